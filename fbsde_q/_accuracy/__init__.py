@@ -1,0 +1,1 @@
+"""The error estimate, and the choice of the next plan."""

@@ -1,0 +1,105 @@
+"""What a plan costs in memory and work, known before anything is allocated."""
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+
+from .._problem.model import Footprint, Model
+from .plan import Plan
+from .stage import is_banded
+
+_DEFAULT_HOST_MEMORY = 4 * 10**9
+# Stages that are rebuilt at every step run faster in chunks of about this size than whole.
+_REBUILT_CHUNK = 2 * 10**8
+# The error estimate runs three operators, of which one has twice the quadrature nodes.
+_OPERATORS = 4
+
+
+def default_memory() -> int:
+    limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+    return int(0.8 * limit) if limit else _DEFAULT_HOST_MEMORY
+
+
+@dataclasses.dataclass(frozen=True)
+class Cost:
+    model: Model
+    steps: int
+    shape: tuple[int, ...]
+    box_shape: tuple[int, ...]
+    actions: int
+    substeps: int
+    quadrature: int
+
+    @staticmethod
+    def of(model: Model, plan: Plan, steps: int) -> "Cost":
+        box = tuple(last - first + 1 for first, last in plan._box)
+        return Cost(
+            model, steps, plan.shape, box, plan._actions.size, plan.substeps, plan.quadrature
+        )
+
+    @property
+    def least_memory(self) -> int:
+        """The bytes for a solve that takes one action at a time."""
+        return self._fixed_bytes + self._bytes_per_action
+
+    def chunk(self, max_memory: int) -> int:
+        """How many actions to back up at a time."""
+        room = max_memory - self._fixed_bytes
+        rebuilt = any(part.reads_time and part.reads_action for part in self.model.parts)
+        if jax.default_backend() == "cpu" and (
+            rebuilt or room < self.actions * self._bytes_per_action
+        ):
+            room = min(room, _REBUILT_CHUNK)
+        chunks = math.ceil(self.actions / max(1, room // self._bytes_per_action))
+        return math.ceil(self.actions / chunks)
+
+    @property
+    def work(self) -> float:
+        """Gathered loads in one sweep, with a flow counted as 300 of them."""
+        nodes, loads = math.prod(self.shape) * self.actions, 0.0
+        for part in self.model.parts:
+            landings = 1 if part.column is None else 2 * self.quadrature
+            if is_banded(part, self.shape, self.quadrature):
+                loads += nodes * self.shape[part.moves[0]] / 8
+            else:
+                loads += nodes * landings * 4 ** len(part.moves)
+            if part.reads_time:
+                loads += 300 * self._points(part) * (self.actions if part.reads_action else 1)
+        return loads * self.substeps * self.steps
+
+    def _points(self, part: Footprint) -> int:
+        landings = 1 if part.column is None else self.quadrature
+        return landings * math.prod(self.shape[i] for i in part.spans)
+
+    def _stage_bytes(self, reading_action: bool) -> int:
+        floats = 0
+        for part in self.model.parts:
+            if part.reads_action == reading_action:
+                # A stencil and its diagnostics an axis, and the landing point while it is built.
+                floats += self._points(part) * (7 * len(part.moves) + len(self.shape) + 1)
+                if is_banded(part, self.shape, self.quadrature):
+                    floats += self.shape[part.moves[0]] ** 2
+        return _OPERATORS * floats * _itemsize()
+
+    @property
+    def _slice_bytes(self) -> int:
+        """One action's Q with its error channels."""
+        return math.prod(self.shape) * (len(self.shape) + 6) * _itemsize()
+
+    @property
+    def _bytes_per_action(self) -> int:
+        return self._stage_bytes(reading_action=True) + 4 * self._slice_bytes
+
+    @property
+    def _fixed_bytes(self) -> int:
+        # The table is held as slices and then stacked, beside the best table so far. Policies are
+        # kept for every step. The estimate holds a few copies of one step for all actions.
+        table = math.prod(size + 2 for size in self.box_shape) * self.actions
+        history = self.steps * (3 * table + 2 * math.prod(self.shape)) * _itemsize()
+        return history + 4 * self.actions * self._slice_bytes + self._stage_bytes(False)
+
+
+def _itemsize() -> int:
+    return jnp.result_type(float).itemsize

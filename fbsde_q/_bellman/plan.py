@@ -1,0 +1,91 @@
+"""A discretisation: everything that `solve` chooses, and that `solve_fixed` takes as given."""
+
+import dataclasses
+import math
+import operator
+
+import equinox as eqx
+import jax
+import numpy as np
+
+from .._dynamics.region import Region
+from .._problem.errors import ProblemError
+from .._representations.axis import Axis
+from .sup import ActionGrid
+
+
+class Plan(eqx.Module):
+    """The grid D_M, and how one Bellman step is computed on it.
+
+    Attributes:
+        substeps: the splitting steps in one decision.
+        quadrature: the nodes for each noise, in each half of a sub-step.
+        max_memory: the bytes within which the operator works, by chunks if it must.
+    """
+
+    _axes: tuple[Axis, ...]
+    _actions: ActionGrid
+    _region: Region
+    # For each axis, the indices of the first and last node in the user's box.
+    _box: tuple[tuple[int, int], ...] = eqx.field(static=True)
+    substeps: int = eqx.field(static=True)
+    quadrature: int = eqx.field(static=True)
+    max_memory: int = eqx.field(static=True)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The number of nodes on each state axis, padding included."""
+        return tuple(axis.size for axis in self._axes)
+
+    @property
+    def nodes(self) -> tuple[jax.Array, ...]:
+        """The nodes of each state axis, padding included."""
+        return tuple(axis.nodes for axis in self._axes)
+
+    @property
+    def action_nodes(self) -> jax.Array:
+        """The actions at which Q is tabulated, one a row."""
+        return self._actions.nodes
+
+    @property
+    def size(self) -> int:
+        """The number of (state, action) nodes at one decision time."""
+        return math.prod(self.shape) * self._actions.size
+
+    def refined(self, factor: int = 2) -> "Plan":
+        """This plan with each cell of each state axis cut into `factor` equal cells."""
+        if not isinstance(factor, int | np.integer) or factor < 1:
+            raise ProblemError(f"factor must be a whole number of 1 or more; got {factor!r}.")
+        factor = operator.index(factor)
+        axes = tuple(_subdivided(axis, factor) for axis in self._axes)
+        box = tuple(
+            (first * factor, last * factor if axis.period is None else axis.size - 1)
+            for axis, (first, last) in zip(axes, self._box, strict=True)
+        )
+        return dataclasses.replace(self, _axes=axes, _box=box)
+
+    def __repr__(self) -> str:
+        states, actions = ("x".join(map(str, s)) for s in (self.shape, self._actions.shape))
+        return (
+            f"Plan({states} states, {actions} actions, "
+            f"substeps={self.substeps}, quadrature={self.quadrature})"
+        )
+
+
+def edges(axis: Axis) -> np.ndarray:
+    """The ends of the axis's cells, on the host: its nodes and, if it wraps, the first again."""
+    nodes = np.asarray(axis.nodes, dtype=float)
+    return nodes if axis.period is None else np.append(nodes, nodes[0] + float(axis.period))
+
+
+def axis_from(edges: np.ndarray, periodic: bool, degree: int) -> Axis:
+    if periodic:
+        return Axis(jax.device_put(edges[:-1]), jax.device_put(edges[-1] - edges[0]), degree)
+    return Axis(jax.device_put(edges), None, degree)
+
+
+def _subdivided(axis: Axis, factor: int) -> Axis:
+    old = edges(axis)
+    index = np.arange((old.size - 1) * factor + 1) / factor
+    new = np.interp(index, np.arange(old.size), old)
+    return axis_from(new, axis.period is not None, axis.degree)

@@ -1,0 +1,120 @@
+"""The ODE flows into which the held-action SDE splits.
+
+In Stratonovich form the generator is V_0 + (V_1^2 + ... + V_d^2) / 2, for vector fields V_j.
+The semigroup of V_j^2 / 2 is the flow of V_j, run for a normally distributed time. Composing those
+symmetrically around the flow of V_0 has weak order 2 for any noise, commuting or not (Ninomiya
+and Victoir's splitting).
+"""
+
+from collections.abc import Callable
+from typing import Any, ClassVar, Protocol
+
+import diffrax
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from .._problem.model import Footprint, Model
+from .region import Region, State
+
+Scalar = Float[Array, ""]
+Action = Float[Array, " m"]
+# The displacement of the state, then the discounted reward collected on the way.
+Move = Float[Array, " n+1"]
+Field = Callable[[Scalar, Move], Move]
+
+
+class Start(eqx.Module):
+    """Where a flow starts, and for how long it runs: a time, or a Brownian increment."""
+
+    t: Scalar
+    s: State
+    a: Action
+    length: Scalar
+
+
+class Integrator(Protocol):
+    def __call__(self, field: Field, part: Footprint, start: Start) -> Move:
+        """y(1), where y' = field(u, y) and y(0) = 0."""
+
+
+class _ClassicalRungeKutta(diffrax.AbstractERK):
+    """Order 4 in four evaluations. Along the noise, a lower order would cost a weak order."""
+
+    tableau: ClassVar = diffrax.ButcherTableau(
+        a_lower=(np.array([0.5]), np.array([0.0, 0.5]), np.array([0.0, 0.0, 1.0])),
+        b_sol=np.array([1.0, 2.0, 2.0, 1.0]) / 6,
+        b_error=np.zeros(4),
+        c=np.array([0.5, 0.5, 1.0]),
+    )
+    interpolation_cls: ClassVar = diffrax.ThirdOrderHermitePolynomialInterpolation.from_k
+
+    def order(self, terms: Any) -> int:
+        return 4
+
+
+class Diffrax(eqx.Module):
+    """The integrator of the exact operator.
+
+    It calls `step` itself, because `diffeqsolve` adds a host callback and compiles more slowly.
+    """
+
+    def __call__(self, field: Field, part: Footprint, start: Start) -> Move:
+        zero, one = jnp.zeros((), start.s.dtype), jnp.ones((), start.s.dtype)
+        origin = jnp.zeros(start.s.size + 1, start.s.dtype)
+        if not (part.bends or part.column is None):
+            return field(zero, origin)  # Constant along its own flow.
+        term = diffrax.ODETerm(lambda u, y, _: field(jnp.asarray(u), y))
+        solver = _ClassicalRungeKutta(scan_kind="lax")
+        state = solver.init(term, zero, one, origin, None)
+        return solver.step(term, zero, one, origin, None, state, False)[0]
+
+
+class Flows(eqx.Module):
+    model: Model
+    region: Region
+    integrator: Integrator = Diffrax()
+
+    def run(self, part: Footprint, start: Start, steps: int | Array = 1) -> tuple[State, Scalar]:
+        """Where the flow of `part` lands, and the discounted reward that it collects."""
+        if part.column is not None:
+            move = self.integrator(self.field(part, start), part, start)
+            return self.region.fold(start.s + move[:-1]), move[-1]
+
+        def step(k: Array, carry: tuple[State, Scalar]) -> tuple[State, Scalar]:
+            s, reward = carry
+            length = start.length / steps
+            piece = Start(start.t + k * length, s, start.a, length)
+            move = self.integrator(self.field(part, piece), part, piece)
+            discount = jnp.exp(-self.model.discount * k * length)
+            return self.region.clip(s + move[:-1]), reward + discount * move[-1]
+
+        return jax.lax.fori_loop(0, steps, step, (start.s, jnp.zeros_like(start.t)))
+
+    def field(self, part: Footprint, start: Start) -> Field:
+        """The vector field of `part`, scaled so that its flow ends at u = 1."""
+
+        def noise(u: Scalar, move: Move) -> Move:
+            s = self.region.fold(start.s + move[:-1])
+            column = self.model.diffusion(start.t, s, start.a)[:, part.column]
+            return start.length * jnp.append(column, 0)
+
+        def drift(u: Scalar, move: Move) -> Move:
+            s = self.region.clip(start.s + move[:-1])
+            # Stay just inside the step, so that a switch at a decision time costs no accuracy.
+            inset = 4 * jnp.finfo(s.dtype).eps * (start.t + start.length)
+            t = start.t + jnp.clip(u * start.length, inset, start.length - inset)
+            discount = jnp.exp(-self.model.discount * u * start.length)
+            reward = discount * self.model.reward(t, s, start.a)
+            return start.length * jnp.append(self.stratonovich_drift(t, s, start.a), reward)
+
+        return drift if part.column is None else noise
+
+    def stratonovich_drift(self, t: Scalar, s: State, a: Action) -> State:
+        drift = self.model.drift(t, s, a)
+        if bending := [part.column for part in self.model.noise_parts if part.bends]:
+            sigma, derivative = jax.linearize(lambda s: self.model.diffusion(t, s, a), s)
+            drift -= sum(derivative(sigma[:, j])[:, j] for j in bending) / 2
+        return drift

@@ -1,0 +1,29 @@
+"""Deterministic rules for the expectation of a function of one standard normal."""
+
+import functools
+
+import numpy as np
+from numpy.polynomial import hermite_e
+from scipy.special import ndtri
+
+# Up to here Gauss-Hermite is the better rule even across a kink.
+_LARGEST_GAUSS_RULE = 7
+
+
+@functools.cache
+def normal_rule(size: int) -> tuple[np.ndarray, np.ndarray]:
+    """Nodes, and positive weights that sum to 1. From 3 nodes on, five moments are exact.
+
+    Across a kink the error of Gauss-Hermite falls only as 1 / size. Larger rules are therefore
+    midpoint rules in the quantiles of a normal twice as wide, whose error falls as 1 / size^2.
+    Their nodes form no lattice, so the errors of two stages in a row do not reinforce each other.
+    """
+    if size <= _LARGEST_GAUSS_RULE:
+        nodes, weights = hermite_e.hermegauss(size)
+        return nodes, weights / weights.sum()
+    nodes = 2 * ndtri((np.arange(size) + 0.5) / size)
+    weights = np.exp(-3 / 8 * nodes**2)
+    # Tilt the weights by a polynomial, so that the moments up to the seventh are exact.
+    powers = nodes ** np.arange(0, 8, 2)[:, None]
+    tilt = np.linalg.solve((powers * weights) @ powers.T, [1.0, 1.0, 3.0, 15.0])
+    return nodes, weights * (tilt @ powers)

@@ -1,0 +1,1 @@
+"""The residual DQN of equation 5, its block and its training."""

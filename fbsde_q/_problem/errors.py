@@ -1,0 +1,78 @@
+"""The package's exceptions, and helpers that word them."""
+
+import difflib
+import functools
+import inspect
+from collections.abc import Callable, Collection
+from typing import Any, ParamSpec, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+
+class Error(Exception):
+    """The root of every exception that this package raises on purpose."""
+
+
+class ProblemError(Error, ValueError):
+    """The problem, or an argument of `solve`, is not valid."""
+
+
+class DomainError(Error, ValueError):
+    """A query asks about a time, state or action that the solution does not cover."""
+
+
+class ToleranceError(Error):
+    """`solve` could not reach eps. `solution` is the best that it found, or None."""
+
+    def __init__(self, message: str, solution: Any = None) -> None:
+        super().__init__(message)
+        self.solution = solution
+
+
+class KeywordError(ProblemError, TypeError):
+    """A misspelt keyword. It is a TypeError too, as for any Python function."""
+
+
+def not_one_of(field: str, got: object, choices: Collection[str]) -> str:
+    close = difflib.get_close_matches(str(got).lower(), choices, n=1)
+    hint = f" Did you mean {close[0]!r}?" if close else ""
+    return f"{field} must be one of {', '.join(map(repr, choices))}; got {got!r}.{hint}"
+
+
+def names_its_keywords(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """Answer a misspelt keyword with the valid ones."""
+    valid = [name for name in inspect.signature(function).parameters if name != "self"]
+    field = f"A keyword of {function.__qualname__.removesuffix('.__init__')}"
+
+    @functools.wraps(function)
+    def checked(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        for name in kwargs:
+            if name not in valid:
+                raise KeywordError(not_one_of(field, name, valid))
+        return function(*args, **kwargs)
+
+    return checked
+
+
+def number(field: str, value: Any, *, zero_ok: bool = False) -> float:
+    """`value` as a finite float above zero, or at zero if that is allowed."""
+    wanted = f"{field} must be a finite number {'of 0 or more' if zero_ok else 'above 0'}"
+    try:
+        result = float(value)
+    except (TypeError, ValueError):
+        raise ProblemError(f"{wanted}; got {value!r}.") from None
+    if not np.isfinite(result) or result < 0 or (result == 0 and not zero_ok):
+        raise ProblemError(f"{wanted}; got {value!r}.")
+    return result
+
+
+def show(values: ArrayLike) -> str:
+    return "[" + ", ".join(f"{x:.6g}" for x in np.ravel(values)) + "]"
+
+
+def show_point(t: float, s: ArrayLike, a: ArrayLike) -> str:
+    return f"t={t:.6g}, s={show(s)}, a={show(a)}"

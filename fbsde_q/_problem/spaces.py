@@ -1,0 +1,131 @@
+"""Sets of states and of actions."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import equinox as eqx
+import numpy as np
+from numpy.typing import ArrayLike
+
+from .errors import ProblemError, names_its_keywords, not_one_of, show
+
+_FACES = ("open", "reflect", "periodic")
+
+
+class Box(eqx.Module):
+    """The points between `low` and `high`, with a rule for each face.
+
+    `boundary` is one word for all axes, or a list with an entry an axis. An entry is a word or
+    a `(low face, high face)` pair of words:
+
+    - `"open"`: answers are wanted inside the box, and the state may leave it.
+    - `"reflect"`: the process reflects, in continuous time.
+    - `"periodic"`: the process wraps around.
+    """
+
+    _low: tuple[float, ...] = eqx.field(static=True)
+    _high: tuple[float, ...] = eqx.field(static=True)
+    boundary: tuple[tuple[str, str], ...] = eqx.field(static=True)
+
+    @names_its_keywords
+    def __init__(
+        self, low: ArrayLike, high: ArrayLike, boundary: str | Sequence[Any] = "open"
+    ) -> None:
+        low, high = np.atleast_1d(_floats("Box low", low), _floats("Box high", high))
+        if low.ndim != 1 or low.shape != high.shape or low.size == 0:
+            raise ProblemError(
+                "Box low and high must be flat lists of equal length, with a number an axis; "
+                f"got shapes {low.shape} and {high.shape}."
+            )
+        if np.any(low >= high):
+            raise ProblemError(
+                f"Box low must be below high on every axis; got low={show(low)}, high={show(high)}."
+            )
+        self._low, self._high = tuple(low.tolist()), tuple(high.tolist())
+        self.boundary = _faces(boundary, low.size)
+
+    @property
+    def low(self) -> np.ndarray:
+        return np.array(self._low)
+
+    @property
+    def high(self) -> np.ndarray:
+        return np.array(self._high)
+
+    @property
+    def dim(self) -> int:
+        return len(self._low)
+
+    def _draw(self, rng: np.random.Generator, count: int, on_faces: float = 0.0) -> np.ndarray:
+        """Uniform points. Each coordinate is on a face with probability `on_faces`."""
+        unit = rng.random((count, self.dim))
+        unit = np.where(rng.random(unit.shape) < on_faces, unit.round(), unit)
+        return self.low * (1 - unit) + self.high * unit
+
+    def __repr__(self) -> str:
+        words = [low if low == high else (low, high) for low, high in self.boundary]
+        boundary = "" if set(words) == {"open"} else f", boundary={words}"
+        return f"Box({show(self.low)}, {show(self.high)}{boundary})"
+
+
+class Discrete(eqx.Module):
+    """A finite set of actions: a list of vectors, or a flat list of scalars."""
+
+    _values: tuple[tuple[float, ...], ...] = eqx.field(static=True)
+
+    @names_its_keywords
+    def __init__(self, values: ArrayLike) -> None:
+        rows = np.atleast_1d(_floats("Discrete values", values))
+        if rows.size == 0 or rows.ndim > 2:
+            raise ProblemError(
+                "Discrete values must be a list of one or more actions, each a number or a "
+                f"vector; got shape {rows.shape}."
+            )
+        self._values = tuple(map(tuple, rows.reshape(len(rows), -1).tolist()))
+
+    @property
+    def values(self) -> np.ndarray:
+        return np.array(self._values)
+
+    @property
+    def dim(self) -> int:
+        return len(self._values[0])
+
+    def _draw(self, rng: np.random.Generator, count: int, on_faces: float = 0.0) -> np.ndarray:
+        return rng.choice(self.values, count)
+
+    def __repr__(self) -> str:
+        return f"Discrete([{', '.join(map(show, self._values))}])"
+
+
+def _floats(field: str, values: Any) -> np.ndarray:
+    try:
+        array = np.asarray(values, dtype=float)
+    except (TypeError, ValueError):
+        raise ProblemError(
+            f"{field} must be plain numbers, in rows of equal length; got {values!r}."
+        ) from None
+    if not np.all(np.isfinite(array)):
+        raise ProblemError(f"{field} must be finite; got {values!r}.")
+    return array
+
+
+def _faces(boundary: Any, dim: int) -> tuple[tuple[str, str], ...]:
+    entries = list(boundary) if isinstance(boundary, list | tuple) else [boundary] * dim
+    if dim == 1 and len(entries) == 2 and isinstance(boundary, tuple):
+        entries = [boundary]  # With one axis, a bare pair can only mean its two faces.
+    if len(entries) != dim:
+        raise ProblemError(
+            f"boundary has {len(entries)} entries, but the box has {dim} axes. Give one of "
+            f"{_FACES} for all axes, or a list with a word or a (low face, high face) pair an axis."
+        )
+    pairs = [tuple(e) if isinstance(e, list | tuple) else (e, e) for e in entries]
+    for pair in pairs:
+        if len(pair) != 2:
+            raise ProblemError(f"A boundary pair is (low face, high face); got {pair!r}.")
+        for face in pair:
+            if face not in _FACES:
+                raise ProblemError(not_one_of("boundary", face, _FACES))
+        if pair.count("periodic") == 1:
+            raise ProblemError(f"boundary 'periodic' needs both faces of its axis; got {pair!r}.")
+    return tuple((low, high) for low, high in pairs)

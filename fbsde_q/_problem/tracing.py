@@ -1,0 +1,127 @@
+"""Turn a user's function into code and data, checking it on the way.
+
+Compiled kernels are cached by the code alone. New lambdas with the same body, or new values in
+captured arrays, therefore compile nothing, and never meet a stale answer.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from .errors import Error, ProblemError
+
+Shape = tuple[int, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Code:
+    lowered: str
+    jaxpr: Any = dataclasses.field(compare=False)
+
+
+class Traced(eqx.Module):
+    """A function of one point, as a jaxpr and the arrays that it captured."""
+
+    code: _Code = eqx.field(static=True)
+    captured: list[Array]
+
+    def __call__(self, *args: Array) -> Array:
+        return jax.core.eval_jaxpr(self.code.jaxpr, self.captured, *args)[0]
+
+
+def trace(function: Callable[..., Array], inputs: tuple[Shape, ...]) -> Traced:
+    specs = _specs(inputs)
+    closed = jax.make_jaxpr(lambda *args: function(*args))(*specs)
+    captured = [jnp.array(constant) for constant in closed.consts]
+    run = jax.jit(lambda captured, *args: jax.core.eval_jaxpr(closed.jaxpr, captured, *args))
+    lowered = run.lower([jax.ShapeDtypeStruct(c.shape, c.dtype) for c in captured], *specs)
+    return Traced(_Code(lowered.as_text(), closed.jaxpr), captured)
+
+
+def check(function: Callable[..., Array], inputs: tuple[Shape, ...]) -> None:
+    jax.eval_shape(lambda *args: function(*args), *_specs(inputs))
+
+
+def guarded(
+    name: str, function: Callable[..., Any], shaped: Callable[[str, Array], Array]
+) -> Callable[..., Array]:
+    """`function`, returning floats in the clean shape and failing in the user's terms."""
+
+    def call(*args: Array) -> Array:
+        try:
+            result = function(*args)
+            if result is None:
+                raise ProblemError(f"{name} returned None. Is a `return` missing?")
+            array = jnp.asarray(result)
+        except Error:
+            raise
+        except Exception as error:
+            raise ProblemError(_explain(name, error, args)) from error
+        if jnp.iscomplexobj(array):
+            raise ProblemError(f"{name} must return real numbers; got {array.dtype}.")
+        return shaped(name, array.astype(float))
+
+    return call
+
+
+def scalar(name: str, value: Array) -> Array:
+    if value.size != 1:
+        raise ProblemError(
+            f"{name} returned shape {value.shape}, but must return a scalar, shape (). "
+            "To add up the entries, use jnp.sum."
+        )
+    return value.reshape(())
+
+
+def vector(n: int, name: str, value: Array) -> Array:
+    if value.shape not in ((n,), (n, 1)) and not (n == 1 and value.size == 1):
+        raise ProblemError(
+            f"{name} returned shape {value.shape}, but must return shape {(n,)}: an entry a state."
+        )
+    return value.reshape(n)
+
+
+def matrix(n: int, name: str, value: Array) -> Array:
+    if n == 1 and value.size == max(value.shape[-1:], default=1):
+        return value.reshape(1, value.size)
+    if value.ndim == 2 and value.shape[0] == n:
+        return value
+    readings = (
+        " Write jnp.diag(x) for an independent noise on each state (a diagonal), or x[:, None] "
+        "for one noise that drives them all (one column)."
+    )
+    raise ProblemError(
+        f"{name} returned shape {value.shape}, but must return shape ({n}, d): a row a state and "
+        f"a column a noise.{readings if value.shape in ((n,), ()) else ''}"
+    )
+
+
+def _specs(inputs: tuple[Shape, ...]) -> list[jax.ShapeDtypeStruct]:
+    return [jax.ShapeDtypeStruct(shape, jnp.result_type(float)) for shape in inputs]
+
+
+def _explain(name: str, error: Exception, args: tuple[Array, ...]) -> str:
+    if isinstance(error, jax.errors.TracerBoolConversionError):
+        return (
+            f"{name} uses a Python `if`, `and`, `or`, `min` or `max` on its arguments, which JAX "
+            "cannot trace. Write jnp.where(condition, x, y), jnp.minimum or jnp.maximum instead."
+        )
+    if isinstance(error, jax.errors.TracerArrayConversionError):
+        return (
+            f"{name} calls NumPy on its arguments, which JAX cannot trace. Write jax.numpy "
+            "instead: jnp.exp for np.exp, and jnp.asarray(table)[i] for table[i]."
+        )
+    # JAX refuses float() of a vector with a plain TypeError, before it looks at the tracer.
+    if isinstance(error, jax.errors.JAXTypeError) or "Python scalars" in str(error):
+        return (
+            f"{name} turns an argument into a Python number, as math.exp, float and int do, which "
+            "JAX cannot trace. Write jax.numpy instead: jnp.exp for math.exp."
+        )
+    names = ("s",) if len(args) == 1 else ("t", "s", "a")
+    shapes = ", ".join(f"{arg} of shape {x.shape}" for arg, x in zip(names, args, strict=True))
+    return f"{name}({', '.join(names)}) failed, given {shapes}. {type(error).__name__}: {error}"

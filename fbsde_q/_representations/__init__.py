@@ -1,0 +1,1 @@
+"""Encoders E_M, which sample a function, and decoders D_M, which rebuild it."""

@@ -1,0 +1,1 @@
+"""What a solve returns: queries and the report."""
