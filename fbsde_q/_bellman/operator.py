@@ -45,7 +45,10 @@ class Backup(eqx.Module):
         ]
 
     def __call__(self, v: Float[Array, "*grid"], t: Time) -> Float[Array, "actions *grid"]:
-        return self.pull_back(lambda stage, u: stage(u), _as_held(v), t)
+        return self.held(v[None], t)
+
+    def held(self, v: Float[Array, "1 *grid"], t: Time) -> Float[Array, "actions *grid"]:
+        return self.pull_back(lambda stage, u: stage(u), v, t)
 
     def pull_back(self, apply: Callable[[Stage, Carry], Carry], end: Carry, t: Time) -> Carry:
         """Pass `end` back through every stage of the step, for all actions."""
@@ -118,11 +121,6 @@ def _is_traced(tree: Any) -> bool:
 
 def _as_float(x: Time) -> Any:
     return x if _is_traced(x) else np.asarray(x, jnp.result_type(float))
-
-
-@jax.jit
-def _as_held(v: Array) -> Array:
-    return v[None]
 
 
 def _spread(pieces: Array, chunk: int, count: int) -> Array:

@@ -74,7 +74,10 @@ def _box_sup(axes: Sequence[Axis], q: Array) -> tuple[Array, list[Array]]:
     def zoom(x: Array, fraction: Array) -> tuple[Array, None]:
         cell = jnp.clip(jnp.searchsorted(first.nodes, x), 1, first.size - 1)
         radius = fraction * (first.nodes[cell] - first.nodes[cell - 1])
-        low, high = jnp.maximum(x - radius, first.nodes[0]), jnp.minimum(x + radius, first.nodes[-1])
+        low, high = (
+            jnp.maximum(x - radius, first.nodes[0]),
+            jnp.minimum(x + radius, first.nodes[-1]),
+        )
         unit = along(jnp.linspace(0, 1, 4), 0, x.ndim + 1)
         values = jax.vmap(lambda x: best_at(x)[0])(low + unit * (high - low))
         return low + _line_sup(unit, values)[1] * (high - low), None

@@ -116,5 +116,6 @@ class Flows(eqx.Module):
         drift = self.model.drift(t, s, a)
         if bending := [part.column for part in self.model.noise_parts if part.bends]:
             sigma, derivative = jax.linearize(lambda s: self.model.diffusion(t, s, a), s)
-            drift -= sum(derivative(sigma[:, j])[:, j] for j in bending) / 2
+            # Where a root is floored at zero, its derivative is 0 times infinity.
+            drift -= sum(jnp.nan_to_num(derivative(sigma[:, j])[:, j]) for j in bending) / 2
         return drift

@@ -34,13 +34,18 @@ class Axis(eqx.Module):
         head, tail = self.nodes[self.size - before :], self.nodes[:after]
         return jnp.concatenate([head - self.period, self.nodes, tail + self.period])
 
+    def wrap(self, x: Float[Array, "*b"]) -> Float[Array, "*b"]:
+        """`x` brought onto the axis: around it if it is periodic, or else to its nearer end."""
+        low, high = self.nodes[0], self.nodes[-1]
+        if self.period is None:
+            # Unlike jnp.clip, this keeps the whole derivative on a face.
+            return jnp.where(x < low, low, jnp.where(x > high, high, x))
+        return x - self.period * jnp.floor((x - low) / self.period)
+
     def locate(self, x: Float[Array, "*b"]) -> tuple[Int[Array, "*b"], Float[Array, "width *b"]]:
         """The first knot of each point's stencil, and its weights. Ends extend as constants."""
         knots, width = self.knots, self.degree + 1
-        if self.period is None:
-            x = jnp.clip(x, knots[0], knots[-1])
-        else:
-            x = x - self.period * jnp.floor((x - self.nodes[0]) / self.period)
+        x = self.wrap(x)
         cell = jnp.searchsorted(knots, x, side="right") - 1
         first = jnp.clip(cell - self.degree // 2, 0, knots.size - width).astype(jnp.int32)
         near = [take(knots[j:], first) for j in range(width)]

@@ -1,0 +1,92 @@
+"""The user's functions at arbitrary points, for the checks that run on the host."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from .._problem.errors import ProblemError, show, show_point
+from .._problem.model import Model
+from .._problem.problem import Problem
+
+# One size for every call, so that it compiles once.
+BATCH = 2**12
+
+# A column a point: its time, then its state, then its action.
+Points = Float[np.ndarray, "1+n+m count"]
+
+
+class Coefficients(NamedTuple):
+    terminal: Float[np.ndarray, " count"]
+    reward: Float[np.ndarray, " count"]
+    drift: Float[np.ndarray, "n count"]
+    diffusion: Float[np.ndarray, "n d count"]
+
+    @property
+    def rows(self) -> Float[np.ndarray, "entries count"]:
+        return np.concatenate([entry.reshape(-1, len(self.reward)) for entry in self])
+
+    @property
+    def finite(self) -> np.ndarray:
+        return np.isfinite(self.rows).all(axis=0)
+
+
+class Sampler:
+    def __init__(self, problem: Problem, model: Model) -> None:
+        self.problem, self.model, self.n = problem, model, problem.states.dim
+
+    def __call__(self, points: Points) -> Coefficients:
+        count = points.shape[1]
+        padded = np.pad(
+            points.astype(jnp.result_type(float)), [(0, 0), (0, -count % BATCH)], "edge"
+        )
+        results = [
+            _evaluate(self.model, batch[0], batch[1 : 1 + self.n], batch[1 + self.n :])
+            for batch in np.split(padded, padded.shape[1] // BATCH, axis=1)
+        ]
+        return Coefficients(
+            *(np.concatenate(x, -1)[..., :count] for x in zip(*results, strict=True))
+        )
+
+    def draw(self, count: int, on_faces: float = 0.0) -> Points:
+        """Points of the user's box, the same at every call."""
+        rng, problem = np.random.default_rng(0), self.problem
+        s, a = (space._draw(rng, count, on_faces).T for space in (problem.states, problem.actions))
+        return np.vstack([problem.horizon * rng.random(count), s, a])
+
+    def checked(self, points: Points, why: str = "") -> Coefficients:
+        """The functions at points where they must be finite."""
+        result = self(points)
+        for name, values in result._asdict().items():
+            bad = ~np.isfinite(values).reshape(-1, points.shape[1]).all(axis=0)
+            if bad.any():
+                k = bad.argmax()
+                t, s, a = np.split(points[:, k], [1, 1 + self.n])
+                where = f"s={show(s)}" if name == "terminal" else show_point(t[0], s, a)
+                kind = "NaN" if np.isnan(values[..., k]).any() else "infinite"
+                raise ProblemError(f"{name} is {kind} at {where}. {why}".strip())
+        return result
+
+    def stiffness(self) -> float:
+        """The fastest rate at which the drift bends paths in the box."""
+        points, box = self.draw(BATCH // 8), self.problem.states
+        middle, width = (box.low + box.high) / 2, box.high - box.low
+        drift, columns = self(points).drift, []
+        for i in range(self.n):
+            moved = points.copy()
+            step = np.where(points[1 + i] < middle[i], 1, -1) * width[i] / 8
+            moved[1 + i] += step
+            columns.append((self(moved).drift - drift) / step)
+        jacobians = np.nan_to_num(np.stack(columns).T)
+        return float(np.abs(np.linalg.eigvals(jacobians)).max())
+
+
+@jax.jit
+def _evaluate(model: Model, t: Array, s: Array, a: Array) -> tuple[Array, ...]:
+    def at(t: Array, s: Array, a: Array) -> tuple[Array, ...]:
+        rates = (function(t, s, a) for function in (model.reward, model.drift, model.diffusion))
+        return model.terminal(s), *rates
+
+    return jax.vmap(at, in_axes=-1, out_axes=-1)(t, s, a)

@@ -1,0 +1,75 @@
+"""One level of refinement: a sweep, and every check of it, added up to an error."""
+
+import dataclasses
+from collections.abc import Callable
+
+import numpy as np
+
+from .._bellman.plan import Plan
+from .._problem.errors import show_point
+from .._problem.schedule import Schedule
+from .estimate import ACTIONS, PADDING, SOURCES, SUBSTEPS, Estimate, estimate
+from .probes import Hidden, probe
+from .reach import Reach, Scouts
+
+# A share of eps too small to plan for.
+NEGLIGIBLE = 0.01
+
+
+@dataclasses.dataclass(frozen=True)
+class Level:
+    estimate: Estimate
+    reach: Reach
+    hidden: Hidden
+    terms: np.ndarray  # By channel. They add up to the error.
+    where: str
+
+    @property
+    def plan(self) -> Plan:
+        return self.estimate.plan
+
+    @property
+    def error(self) -> float:
+        return float(self.terms.sum())
+
+    @property
+    def named_terms(self) -> dict[str, float]:
+        names = [*(f"state {i}" for i in range(len(self.plan.shape))), *SOURCES]
+        return dict(zip(names, self.terms.tolist(), strict=True))
+
+
+def measure(
+    scouts: Scouts, plan: Plan, reach: Reach, eps: float, tick: Callable[[], None]
+) -> Level | None:
+    """Sweep on `plan` and check the result. None if the sweep overflowed."""
+    sampler, schedule = scouts.sampler, scouts.schedule
+    importance = [reach.importance(i, np.asarray(x)) for i, x in enumerate(plan.nodes)]
+    swept = estimate(sampler.model, plan, schedule, importance, tick)
+    if not all(np.isfinite(x).all() for x in (swept.marks.error, swept.marks.extremes)):
+        return None
+    reach = scouts.reach(NEGLIGIBLE * eps, swept)
+    hidden = probe(sampler, schedule, swept, reach, NEGLIGIBLE * eps)
+
+    # The channels peak in different places, so their peaks add up to more than the error.
+    terms = swept.marks.terms.max(axis=0).astype(float)
+    terms *= swept.error / max(terms.sum(), np.finfo(float).tiny)
+    unseen = np.zeros_like(terms)
+    unseen[: len(plan.shape)] = [profile.max() for profile in hidden.states]
+    unseen[ACTIONS] = sum(profile.max() for profile in hidden.actions)
+    unseen[SUBSTEPS] = hidden.time.max()
+    terms += unseen
+    terms[PADDING] += reach.shortfall
+    if unseen.sum() > swept.error:
+        t, s, a = np.split(hidden.worst, [1, 1 + sampler.n])
+        return Level(swept, reach, hidden, terms, show_point(t[0], s, a))
+    return Level(swept, reach, hidden, terms, _worst_node(swept, schedule))
+
+
+def _worst_node(swept: Estimate, schedule: Schedule) -> str:
+    plan, step = swept.plan, swept.marks.error.argmax()
+    nodes = [np.asarray(x)[i : j + 1] for x, (i, j) in zip(plan.nodes, plan._box, strict=True)]
+    action, *state = np.unravel_index(
+        swept.marks.node[step], (plan._actions.size, *map(len, nodes))
+    )
+    s = [x[i] for x, i in zip(nodes, state, strict=True)]
+    return show_point(schedule.times[step], s, np.asarray(plan.action_nodes)[action])

@@ -1,0 +1,198 @@
+"""Refine until the error is within eps, or say why it never will be."""
+
+import dataclasses
+import math
+import time
+from collections.abc import Callable
+
+import jax.numpy as jnp
+import numpy as np
+
+from .._bellman.plan import Plan
+from .._problem.errors import show
+from .._problem.model import Model
+from .._problem.problem import Problem
+from .._problem.schedule import Schedule
+from .coefficients import BATCH, Sampler
+from .estimate import PADDING, ROUNDING
+from .level import NEGLIGIBLE, Level, measure
+from .planner import Draft, Planner
+from .probes import noise_jump
+from .reach import Scouts
+from .walls import find_walls, region_of
+
+MOST_STEPS = 10**6
+_MOST_LEVELS = 16
+# Levels in a row that may fail to cut the error by a fifth.
+_PATIENCE = 3
+# The factors by which one level tries to cut a term, until a plan fits the limits.
+_STRIDES = (1000, 100, 16, 4, 2)
+
+_FLOAT64 = (
+    "Use float64: call jax.config.update('jax_enable_x64', True) at the start of the program, "
+    "or set JAX_ENABLE_X64=1."
+)
+
+
+class Stop(Exception):
+    """eps is out of reach. The message gives the cause and what to try."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Limits:
+    max_memory: int
+    max_seconds: float
+    started: float = dataclasses.field(default_factory=time.perf_counter)
+
+    @property
+    def elapsed(self) -> float:
+        return time.perf_counter() - self.started
+
+    def check_time(self) -> None:
+        if self.elapsed > self.max_seconds:
+            raise Stop(f"max_seconds={self.max_seconds:g} ran out. Raise it, or raise eps.")
+
+
+@dataclasses.dataclass(frozen=True)
+class Attempt:
+    """One level of refinement, as `sol.report.history` lists it."""
+
+    plan: Plan
+    error: float
+    terms: dict[str, float]
+    seconds: float
+
+
+class Refinement:
+    """The loop over levels. `best` and `history` hold what it has found, also after a `Stop`."""
+
+    def __init__(
+        self, problem: Problem, model: Model, schedule: Schedule, degree: int, limits: Limits
+    ) -> None:
+        self.sampler, self.schedule = Sampler(problem, model), schedule
+        self.degree, self.limits = degree, limits
+        self.best: Level | None = None
+        self.history: list[Attempt] = []
+
+    def run(self, eps: float, watch: Callable[[Plan], Callable[[], None]]) -> Level:
+        """`watch` is told of each plan, and returns what to call after each of its steps."""
+        self._refuse_at_once()
+        walls = find_walls(self.sampler)
+        scouts = Scouts(self.sampler, self.schedule, walls)
+        region = region_of(self.sampler, walls)
+        planner = Planner(self.sampler, self.schedule, region, self.degree, self.limits.max_memory)
+        reach = scouts.reach(NEGLIGIBLE * eps)
+        if (point := noise_jump(self.sampler, reach)) is not None:
+            raise Stop(
+                f"diffusion jumps at s={show(point[1 : 1 + self.sampler.n])}, along a state that "
+                "it moves. Smooth the jump, with jnp.tanh for example."
+            )
+        draft, overflows = planner.first(reach, eps), 0
+        self._refuse_size(planner, draft, "Even the first grid")
+        while True:
+            plan, began = planner.plan(draft), self.limits.elapsed
+            level = measure(scouts, plan, reach, eps, self._timed(watch(plan)))
+            if level is None:
+                self._explain_overflow(plan, overflows := overflows + 1)
+                draft = dataclasses.replace(draft, substeps=4 * draft.substeps)
+                continue
+            seconds = self.limits.elapsed - began
+            self.history.append(Attempt(plan, level.error, level.named_terms, seconds))
+            if self.best is None or level.error < self.best.error:
+                self.best = level
+            if level.error <= eps:
+                return level
+            self._refuse_stall(level, eps)
+            if level.terms[PADDING] - level.reach.shortfall > eps / 10:
+                wider = scouts.bolder(NEGLIGIBLE * eps, level.estimate)
+                level = dataclasses.replace(level, reach=wider)
+            draft, reach = self._affordable(planner, level, draft, eps), level.reach
+
+    def _timed(self, tick: Callable[[], None]) -> Callable[[], None]:
+        def timed() -> None:
+            tick()
+            self.limits.check_time()
+
+        return timed
+
+    def _refuse_at_once(self) -> None:
+        if self.schedule.steps > MOST_STEPS:
+            raise Stop(
+                f"horizon / delta is {self.schedule.steps:.3g} steps, and the limit is "
+                f"{MOST_STEPS:.0e}. Use a larger delta."
+            )
+        box = self.sampler.problem.states
+        if (
+            np.spacing(np.abs(box.high).astype(jnp.result_type(float))) * 1024 > box.high - box.low
+        ).any():
+            raise Stop(
+                f"The box is too narrow for so far from zero. Shift the state. {_precision()}"
+            )
+        for on_faces in (0.0, 0.5):
+            self.sampler.checked(self.sampler.draw(BATCH, on_faces), "That point is in the box.")
+
+    def _refuse_size(self, planner: Planner, draft: Draft, subject: str, slack: float = 1) -> None:
+        cost = planner.cost(draft)
+        if cost.least_memory > slack * self.limits.max_memory:
+            raise Stop(
+                f"{subject} needs about {cost.least_memory / 1e9:.3g} GB "
+                f"({'x'.join(map(str, cost.shape))} states, {cost.actions} actions, {cost.steps} "
+                f"steps), and max_memory is {self.limits.max_memory / 1e9:.3g} GB. Raise "
+                "max_memory or eps, or use a smaller box, fewer states or a larger delta."
+            )
+
+    def _refuse_stall(self, level: Level, eps: float) -> None:
+        rounding = level.terms[ROUNDING]
+        errors = [attempt.error for attempt in self.history]
+        stalled = len(errors) >= _MOST_LEVELS or (
+            len(errors) > _PATIENCE + 1
+            and min(errors[-_PATIENCE:]) > 0.8 * min(errors[1:-_PATIENCE])
+        )
+        if rounding > (eps / 3 if stalled and level.error < 4 * eps else eps):
+            raise Stop(f"Rounding alone comes to {rounding:.2g}. {_precision()}")
+        if stalled:
+            name = max(level.named_terms, key=level.named_terms.__getitem__)
+            raise Stop(
+                f"Refining has stopped helping. The largest term is '{name}', and the error sits "
+                f"at {level.where}. If a function jumps or is singular there, smooth it or move "
+                "the box off it; otherwise raise eps."
+            )
+
+    def _affordable(self, planner: Planner, level: Level, current: Draft, eps: float) -> Draft:
+        """The boldest next draft within the limits."""
+        if len(self.history) > 1 or self.sampler.n > 3:
+            # Predictions from a coarse grid overshoot, so only a wide miss is hopeless.
+            hoped = planner.next(level, eps, _STRIDES[0])
+            self._refuse_size(planner, hoped, "Reaching eps", slack=30)
+        pace = self.history[-1].seconds / max(planner.cost(current).work, 1e10)
+        for stride in _STRIDES[self.sampler.n > 1 :]:
+            draft = planner.next(level, eps, stride)
+            cost = planner.cost(draft)
+            late = self.limits.elapsed + pace * cost.work > self.limits.max_seconds
+            if cost.least_memory <= self.limits.max_memory and not late:
+                return draft
+        self._refuse_size(planner, planner.next(level, eps, _STRIDES[0]), "Reaching eps")
+        self._refuse_size(planner, draft, "The next grid")
+        raise Stop(
+            f"The next grid would take about {math.ceil(pace * cost.work)} s, which passes "
+            f"max_seconds={self.limits.max_seconds:g}. Raise it, or raise eps."
+        )
+
+    def _explain_overflow(self, plan: Plan, count: int) -> None:
+        points, rng = self.sampler.draw(16 * BATCH, on_faces=0.2), np.random.default_rng(0)
+        n, size = self.sampler.n, points.shape[1]
+        points[0, ::2] = rng.choice(
+            np.append(self.schedule.times, self.schedule.horizon), size // 2
+        )
+        points[1 : 1 + n] = [rng.choice(np.asarray(x), size) for x in plan.nodes]
+        points[1 + n :] = rng.choice(np.asarray(plan.action_nodes), size).T
+        self.sampler.checked(points, "The grid has to cover that point.")
+        if count > 2:
+            raise Stop(
+                f"The values overflow, even with {plan.substeps} sub-steps. The process or its "
+                "reward may grow without bound: shorten the horizon, or reflect at the faces."
+            )
+
+
+def _precision() -> str:
+    return _FLOAT64 if jnp.result_type(float) == np.float32 else "Rescale the problem or raise eps."

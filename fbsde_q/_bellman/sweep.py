@@ -1,0 +1,72 @@
+"""Value iteration as one backward sweep.
+
+With a finite horizon, iterate k is exact from T - k delta on. L iterations on the whole of D_M
+therefore equal one pass that backs up each decision time once, from the last to the first.
+"""
+
+from collections.abc import Iterator
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from .._dynamics.flows import Diffrax, Flows, Integrator
+from .._problem.model import Model
+from .._problem.schedule import Schedule
+from .._representations.grid import encode
+from .cost import Cost
+from .operator import Backup
+from .plan import Plan
+
+
+def backups(
+    model: Model, plan: Plan, schedule: Schedule, integrator: Integrator | None = None
+) -> tuple[Backup, Backup]:
+    """The operator of the last step, which may be short, and that of all the others."""
+    flows = Flows(model, plan._region, Diffrax() if integrator is None else integrator)
+    chunk = Cost.of(model, plan, schedule.steps).chunk(plan.max_memory)
+    last = Backup(flows, plan, schedule.last_duration, chunk)
+    if schedule.steps == 1 or schedule.last_duration == schedule.delta:
+        return last, last
+    return last, Backup(flows, plan, schedule.delta, chunk)
+
+
+def backwards(
+    model: Model, plan: Plan, schedule: Schedule, integrator: Integrator | None = None
+) -> Iterator[tuple[float, Backup]]:
+    """Each decision time with its operator, from the last to the first."""
+    last, usual = backups(model, plan, schedule, integrator)
+    for k, t in enumerate(schedule.times[::-1]):
+        yield float(t), usual if k else last
+
+
+@eqx.filter_jit
+def sweep(
+    model: Model, plan: Plan, schedule: Schedule, integrator: Integrator | None = None
+) -> Float[Array, "times *box actions"]:
+    """Q at every decision time, on the user's box."""
+    last, usual = backups(model, plan, schedule, integrator)
+    times = jnp.asarray(schedule.times)
+
+    def run(backup: Backup, v: Array, times: Array) -> tuple[Array, Array]:
+        def step(v: Array, t: Array) -> tuple[Array, Array]:
+            q = backup(v, t)
+            return plan._actions.sup(q)[0], crop(plan, q)
+
+        return jax.lax.scan(jax.checkpoint(step, prevent_cse=False), v, times, reverse=True)
+
+    v = encode(model.terminal, plan._axes)
+    if last is usual:
+        return run(usual, v, times)[1]
+    v, final = run(last, v, times[-1:])
+    return jnp.concatenate([run(usual, v, times[:-1])[1], final])
+
+
+def kept(plan: Plan) -> tuple[slice, ...]:
+    """The nodes that decoding inside the box reads: its own, and one more on each side."""
+    return tuple(slice(max(first - 1, 0), last + 2) for first, last in plan._box)
+
+
+def crop(plan: Plan, q: Float[Array, "actions *grid"]) -> Float[Array, "*box actions"]:
+    return jnp.moveaxis(q, 0, -1)[kept(plan)]

@@ -1,0 +1,5 @@
+import equinox as eqx
+
+
+class DQN(eqx.Module):
+    pass

@@ -1,0 +1,31 @@
+"""A progress bar for terminals and notebooks."""
+
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+# Starts a phase with a label and a number of steps, and returns what to call after each step.
+Progress = Callable[[str, int], Callable[[], None]]
+
+
+@contextmanager
+def progress_bar(wanted: bool | None) -> Iterator[Progress]:
+    """By default the bar shows only where someone can watch it."""
+    if wanted is None:
+        wanted = "ipykernel" in sys.modules or sys.stderr.isatty()
+    if not wanted:
+        yield lambda label, total: lambda: None
+        return
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Without ipywidgets tqdm warns, and draws in text.
+        from tqdm.auto import tqdm
+
+    with tqdm(desc="planning", leave=False, unit="step") as bar:
+
+        def start(label: str, total: int) -> Callable[[], None]:
+            bar.set_description(label, refresh=False)
+            bar.reset(total)
+            return bar.update
+
+        yield start

@@ -1,0 +1,116 @@
+"""The gallery's problems, written as a user would write them."""
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from .._problem.problem import Problem
+from .._problem.spaces import Box, Discrete
+
+
+def lq(n: int = 1) -> Problem:
+    """Steer a chain of n coupled states to zero, at quadratic cost. The action moves the last."""
+    coupling, push = np.eye(n, k=1) - 0.5 * np.eye(n), np.eye(n)[-1]
+    return Problem(
+        drift=lambda t, s, a: coupling @ s + push * a[0],
+        diffusion=lambda t, s, a: 0.3 * np.eye(n),
+        reward=lambda t, s, a: -(s @ s + a @ a),
+        terminal=lambda s: -(s @ s),
+        states=Box([-1] * n, [1] * n),
+        actions=Box([-4], [4]),
+        horizon=1.0,
+        delta=0.1,
+        discount=0.1,
+    )
+
+
+def warped_lq(n: int = 1) -> Problem:
+    """`lq` seen through s = sinh(x): nonlinear drift, and noise that depends on the state."""
+    coupling, push = np.eye(n, k=1) - 0.5 * np.eye(n), np.eye(n)[-1]
+
+    def drift(t: Array, s: Array, a: Array) -> Array:
+        return jnp.sqrt(1 + s**2) * (coupling @ jnp.arcsinh(s) + push * a[0]) + 0.3**2 / 2 * s
+
+    return Problem(
+        drift=drift,
+        diffusion=lambda t, s, a: 0.3 * jnp.diag(jnp.sqrt(1 + s**2)),
+        reward=lambda t, s, a: -(jnp.sum(jnp.arcsinh(s) ** 2) + a @ a),
+        terminal=lambda s: -jnp.sum(jnp.arcsinh(s) ** 2),
+        states=Box([-np.sinh(1)] * n, [np.sinh(1)] * n),
+        actions=Box([-4], [4]),
+        horizon=1.0,
+        delta=0.1,
+        discount=0.1,
+    )
+
+
+def merton(volatility: float = 0.3, delta: float = 0.25) -> Problem:
+    """Choose the share of wealth to hold in a risky asset, for power utility at the end."""
+    return Problem(
+        drift=lambda t, w, a: (0.23 + 0.02 * a) * w,
+        diffusion=lambda t, w, a: volatility * a * w,
+        terminal=lambda w: w**0.7,
+        states=Box([0.5], [2]),
+        actions=Box([0], [1]),
+        horizon=2.0,
+        delta=delta,
+    )
+
+
+def pendulum(noise: float = 0.6, delta: float = 0.1) -> Problem:
+    """Swing a noisy pendulum up to the angle 0, with a torque too weak to lift it directly."""
+    return Problem(
+        drift=lambda t, s, a: jnp.array([s[1], 4 * jnp.sin(s[0]) - 0.2 * s[1] + a[0]]),
+        diffusion=lambda t, s, a: jnp.array([[0.0], [noise]]),
+        reward=lambda t, s, a: jnp.cos(s[0]) - 1 - 0.05 * s[1] ** 2 - 0.05 * a[0] ** 2,
+        terminal=lambda s: jnp.cos(s[0]) - 1,
+        states=Box([-np.pi, -4], [np.pi, 4], boundary=["periodic", "open"]),
+        actions=Box([-2], [2]),
+        horizon=2.0,
+        delta=delta,
+        discount=0.1,
+    )
+
+
+def uncertain_volatility(low: float = 0.15, high: float = 0.25, steps: int = 16) -> Problem:
+    """The lowest price of a butterfly spread whose volatility may switch between two values."""
+    return Problem(
+        drift=lambda t, s, a: 0.1 * s,
+        diffusion=lambda t, s, a: a * s,
+        terminal=lambda s: jnp.maximum(10 - jnp.abs(s - 100), 0),
+        states=Box([70], [130]),
+        actions=Discrete([low, high]),
+        horizon=0.25,
+        delta=0.25 / steps,
+        discount=0.1,
+        minimize=True,
+    )
+
+
+def execution(delta: float = 0.1) -> Problem:
+    """Sell a position, weighing the cost of trading fast against the risk of holding on."""
+    return Problem(
+        drift=lambda t, q, a: -a,
+        reward=lambda t, q, a: 0.1 * a**2 + q**2,
+        terminal=lambda q: 10 * q**2,
+        states=Box([-1], [1]),
+        # No decision sells more than the position, and none leaves more than 2.2 of it.
+        actions=Box([-2.2 / delta], [2.2 / delta]),
+        horizon=1.0,
+        delta=delta,
+        minimize=True,
+    )
+
+
+def follower(delta: float = 1 / 16) -> Problem:
+    """Keep a Brownian motion near zero by pushing left or right at full speed."""
+    return Problem(
+        drift=lambda t, s, a: a,
+        diffusion=lambda t, s, a: 1.0,
+        terminal=lambda s: s**2,
+        states=Box([-2], [2]),
+        actions=Discrete([-1, 1]),
+        horizon=1.0,
+        delta=delta,
+        minimize=True,
+    )
