@@ -7,9 +7,9 @@ from ._solution.solution import Solution
 from ._solution.report import Report
 
 
-def solve(problem, eps, method="grid"):
+def solve(problem, eps, method="grid", throw=False, max_seconds=60):
     model = model_of(problem)
-    limits = Limits(default_memory(), 200)
+    limits = Limits(default_memory(), max_seconds)
     r = Refinement(problem, model, Schedule(problem.horizon, problem.delta), 3, limits)
     cause = None
     try:

@@ -13,6 +13,7 @@ from .._problem.problem import Problem
 
 # One size for every call, so that it compiles once.
 BATCH = 2**12
+_LINES = 15
 
 # A column a point: its time, then its state, then its action.
 Points = Float[np.ndarray, "1+n+m count"]
@@ -68,6 +69,13 @@ class Sampler:
                 kind = "NaN" if np.isnan(values[..., k]).any() else "infinite"
                 raise ProblemError(f"{name} is {kind} at {where}. {why}".strip())
         return result
+
+    def volatility(self, axis: int, x: np.ndarray) -> np.ndarray:
+        """The typical size of the noise along `axis`, where that state is each of `x`."""
+        points = np.tile(self.draw(_LINES), len(x))
+        points[1 + axis] = np.repeat(x, _LINES)
+        size = np.linalg.norm(self(points).diffusion[axis].astype(float), axis=0)
+        return np.median(np.nan_to_num(size).reshape(len(x), _LINES), axis=1)
 
     def stiffness(self) -> float:
         """The fastest rate at which the drift bends paths in the box."""

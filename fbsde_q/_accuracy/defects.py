@@ -3,97 +3,130 @@
 For a smooth function the miss is a known multiple of the difference of order degree + 1. At a
 kink it is up to 16 times that multiple. The difference two orders higher tells the cases apart:
 it is negligible in the first, and as large as it can be in the second.
-
-Everything here works along axis 0, on NumPy and on JAX arrays.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import math
+from typing import NamedTuple
 
-import jax.numpy as jnp
-from jaxtyping import Array
+import equinox as eqx
+import numpy as np
+from jaxtyping import Float
 
+from .._arrays import Array, namespace
 from .._representations.axis import Axis
-from .._representations.grid import along
-
-Values = Any
-Defect = Callable[[Values, Values, int], Values]
 
 # The fewest nodes that have a sixth difference.
 FEWEST_NODES = 7
+_GHOSTS = FEWEST_NODES // 2 + 1
 
 
 class _Constants(NamedTuple):
     smooth: float  # The largest miss on a polynomial, over the difference.
     kink: float  # What a kink in the middle of a cell adds to that.
-    kink_ratio: float  # The higher difference over the lower, at a kink.
+    kink_ratio: tuple[float, float]  # The range of the higher difference over the lower, there.
 
 
-_BY_DEGREE = {1: _Constants(1 / 8, 3 / 8, 1.0), 3: _Constants(3 / 128, 45 / 128, 3.0)}
+_BY_DEGREE = {1: _Constants(1 / 8, 3 / 8, (1, 2)), 3: _Constants(3 / 128, 45 / 128, (8 / 3, 3))}
+# A kink may sit on a curve, or between uneven cells.
+_MARGIN = 1.5
 
 
-def smooth(x: Values, u: Values, degree: int) -> Values:
-    """The largest miss, if the function is smooth."""
-    return _BY_DEGREE[degree].smooth * _widen(abs(_differences(x, u, degree + 1)[-1]))
+class Miss(NamedTuple):
+    """The largest miss in the cells beside each node, and what it would be without a kink."""
+
+    largest: Array
+    smooth: Array
 
 
-def largest(x: Values, u: Values, degree: int) -> Values:
-    """The largest miss in the cells beside each node."""
-    xp, constants = u.__array_namespace__(), _BY_DEGREE[degree]
-    *_, lower, _, higher = _differences(x, u, degree + 3)
-    lower = _widen(abs(lower))
-    # Rounding looks like a kink at every node, and has a term of its own.
-    higher = xp.maximum(_widen(abs(higher)) - 32 * xp.finfo(u.dtype).eps * abs(u), 0)
-    ratio = higher / xp.maximum(lower, xp.finfo(u.dtype).tiny + higher / 8)
-    roughness = xp.minimum(ratio / constants.kink_ratio, 1.1)  # A jump reaches 10/9.
-    inner = lower * (constants.smooth + constants.kink * roughness**3)
-    # An end cell has a one-sided stencil, and a kink in it shows at a single node.
-    index = xp.arange(len(u)).reshape(-1, *[1] * (u.ndim - 1))
-    at_end = (index == 0) | (index == len(u) - 1)
-    return xp.where(
-        at_end, 2 * inner + xp.minimum(higher, lower) * xp.minimum(ratio, 1) ** 2, inner
-    )
+class Gauge(eqx.Module):
+    """Differences along one axis, scaled to equal the plain ones where nodes are even."""
+
+    # By order: the weight of each rise between neighbours, in each window of that many.
+    stencils: dict[int, Float[Array, "order windows ..."]]
+    degree: int = eqx.field(static=True)
+    ghosts: int = eqx.field(static=True)
+
+    @staticmethod
+    def of(axis: Axis) -> "Gauge":
+        ghosts = 0 if axis.period is None else _GHOSTS
+        return Gauge.at(np.asarray(axis.extended(ghosts, ghosts)), axis.degree, ghosts)
+
+    @staticmethod
+    def at(x: Float[np.ndarray, "nodes ..."], degree: int, ghosts: int = 0) -> "Gauge":
+        return Gauge({k: _stencil(x, k) for k in {2, degree + 1, degree + 3}}, degree, ghosts)
+
+    def miss(self, u: Array, position: int) -> Miss:
+        """For `u` decoded along its array axis `position`."""
+        xp, constants, u = namespace(u), _BY_DEGREE[self.degree], self._lines(u, position)
+        signed = self._difference(u, self.degree + 1)
+        lower = _widen(self._size(signed, u, self.degree + 1))
+        higher = _widen(self._size(self._difference(u, self.degree + 3), u, self.degree + 3))
+        ratio = higher / xp.maximum(lower, xp.finfo(u.dtype).tiny + higher / 8)
+        # A cell's two differences add up to the same, wherever in the cell a kink lies.
+        by_cell = _pad(abs(signed[1:] + signed[:-1]) / 2, 1)
+        kink = xp.minimum(xp.maximum(by_cell[1:], by_cell[:-1]), lower)
+        # This power just bounds the miss at a kink that noise has smoothed, by any amount.
+        roughness = ((xp.minimum(ratio / constants.kink_ratio[0], 1) ** 2) ** 2) ** 2
+        jump = xp.clip(3 * (ratio - constants.kink_ratio[1]), 0, 1) * lower
+        largest = constants.smooth * lower + constants.kink * (_MARGIN * roughness * kink + jump)
+
+        # An end cell has a one-sided stencil, and a kink in it shows at a single node.
+        def end(i: slice) -> Array:
+            return 2 * largest[i] + xp.minimum(higher[i], lower[i]) * xp.minimum(ratio[i], 1) ** 2
+
+        if not self.ghosts:
+            largest = xp.concatenate([end(slice(1)), largest[1:-1], end(slice(-1, None))])
+        return Miss(*(self._back(x, position) for x in (largest, constants.smooth * lower)))
+
+    def mean_miss(self, u: Array, position: int) -> Array:
+        """The miss that is left once noise has averaged over the cells beside each node."""
+        xp, constants, u = namespace(u), _BY_DEGREE[self.degree], self._lines(u, position)
+        second, lower = (
+            self._difference(u, 2),
+            self._size(self._difference(u, self.degree + 1), u, self.degree + 1),
+        )
+        # A jump could be anywhere in its cell. It shows as second differences of opposite signs.
+        left, right = second[:-1], second[1:]
+        opposed = _pad(xp.maximum(xp.minimum(right, -left), xp.minimum(-right, left)), 1)
+        jump = xp.clip(xp.maximum(opposed[1:], opposed[:-1]), 0, lower / self.degree)
+        return self._back(constants.smooth * lower + constants.kink * jump, position)
+
+    def _lines(self, u: Array, position: int) -> Array:
+        xp = namespace(u)
+        u = xp.moveaxis(u, position, 0)
+        return xp.concatenate([u[-self.ghosts :], u, u[: self.ghosts]]) if self.ghosts else u
+
+    def _back(self, u: Array, position: int) -> Array:
+        return namespace(u).moveaxis(u[self.ghosts : len(u) - self.ghosts], 0, position)
+
+    def _size(self, difference: Array, u: Array, order: int) -> Array:
+        """The size of a difference, less what rounding makes of it: that has a term of its own."""
+        xp = namespace(u)
+        rounding = 2**order * xp.finfo(u.dtype).eps * abs(u)
+        return xp.maximum(abs(difference) - rounding, 0)
+
+    def _difference(self, u: Array, order: int) -> Array:
+        """Centred on each node. Nodes near an end share the nearest whole window."""
+        rises, stencil = u[1:] - u[:-1], self.stencils[order]
+        stencil = stencil.reshape(*stencil.shape, *[1] * (1 + u.ndim - stencil.ndim))
+        terms = (stencil[j] * rises[j : j + len(u) - order] for j in range(order))
+        return _pad(sum(terms), order // 2)
 
 
-def average(x: Values, u: Values, degree: int) -> Values:
-    """The miss that is left once noise has averaged over the cells beside each node."""
-    xp, constants = u.__array_namespace__(), _BY_DEGREE[degree]
-    differences = _differences(x, u, degree + 1)
-    second, lower = differences[1], abs(differences[-1])
-    # A jump could be anywhere in its cell. It shows as second differences of opposite signs.
-    opposed = xp.maximum(xp.minimum(second[1:], -second[:-1]), xp.minimum(-second[1:], second[:-1]))
-    opposed = _pad(xp.maximum(opposed, 0), 1)
-    jump = xp.minimum(xp.maximum(opposed[1:], opposed[:-1]), lower / constants.kink_ratio)
-    return constants.smooth * lower + constants.kink * jump
+def _stencil(x: np.ndarray, order: int) -> np.ndarray:
+    window = [x[j : j + len(x) - order].astype(float) for j in range(order + 1)]
+    cell = (window[-1] - window[0]) / order
+    divided = [
+        math.prod(cell / (window[j] - window[k]) for k in range(order + 1) if k != j)
+        for j in range(order)
+    ]
+    return (-math.factorial(order) * np.cumsum(divided, axis=0)).astype(x.dtype)
 
 
-def on_axis(defect: Defect, axis: Axis, u: Array, position: int) -> Array:
-    """`defect` of `u` along the array axis `position`, whose nodes are those of `axis`."""
-    x, u = axis.nodes, jnp.moveaxis(u, position, 0)
-    ghosts = 0 if axis.period is None else FEWEST_NODES // 2 + 1
-    if axis.period is not None:
-        x = jnp.concatenate([x[-ghosts:] - axis.period, x, x[:ghosts] + axis.period])
-        u = jnp.concatenate([u[-ghosts:], u, u[:ghosts]])
-    result = defect(along(x, 0, u.ndim), u, axis.degree)
-    return jnp.moveaxis(result[ghosts : ghosts + axis.size], 0, position)
+def _pad(u: Array, count: int) -> Array:
+    return namespace(u).concatenate([*[u[:1]] * count, u, *[u[-1:]] * count])
 
 
-def _differences(x: Values, u: Values, order: int) -> list[Values]:
-    """Divided differences, scaled to equal plain ones on even nodes. Even orders are centred."""
-    results, width = [], x[1:] - x[:-1]
-    u = u[1:] - u[:-1]
-    for k in range(2, order + 1):
-        wider = (x[k:] - x[:-k]) / k
-        u = u[1:] * (wider / width[1:]) ** (k - 1) - u[:-1] * (wider / width[:-1]) ** (k - 1)
-        results.append(None if k % 2 else _pad(u, k // 2))
-        width = wider
-    return [None, *results]
-
-
-def _pad(u: Values, count: int) -> Values:
-    return u.__array_namespace__().concat([*[u[:1]] * count, u, *[u[-1:]] * count])
-
-
-def _widen(u: Values) -> Values:
-    xp, padded = u.__array_namespace__(), _pad(u, 1)
+def _widen(u: Array) -> Array:
+    xp, padded = namespace(u), _pad(u, 1)
     return xp.maximum(u, xp.maximum(padded[2:], padded[:-2]))

@@ -8,35 +8,34 @@ Each source of error has a channel of its own, which tells the planner what to r
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Float
 
+from .._arrays import Array, along, floats, kernel, namespace
+from .._bellman.cost import Cost, rounds
 from .._bellman.plan import Plan
-from .._bellman.stage import FULL_TRAVEL, Held, Stage
+from .._bellman.stage import Held
 from .._bellman.sweep import backwards, crop
+from .._dynamics.flows import Flows
 from .._problem.model import Model
 from .._problem.schedule import Schedule
-from .._representations.axis import Axis
-from .._representations.grid import along, encode
-from . import defects
-
-# The channels after those of the state axes.
-SOURCES = ("actions", "substeps", "quadrature", "rounding", "padding")
-ACTIONS, SUBSTEPS, QUADRATURE, ROUNDING, PADDING = range(-len(SOURCES), 0)
+from .._representations.grid import encode
+from .defects import Gauge, Miss
+from .transport import ACTIONS, PADDING, QUADRATURE, ROUNDING, SOURCES, SUBSTEPS
+from .transport import Errors, Tracked, TrackedStage, add
 
 # An error is twice its change under doubling at order 1, and less at any higher order.
 _RICHARDSON = 2
 
-Errors = Float[Array, "#actions *grid channels"]
-
 
 class Marks(NamedTuple):
-    """What one step shows. A profile is a pair: the defect at each node, and its smooth part."""
+    """What one step shows. A profile is a `Miss` along one axis, at its worst over the others."""
 
     error: Array
     node: Array  # The flat index of the (action, state) with that error.
@@ -71,144 +70,139 @@ def estimate(
     tick: Callable[[], None],
 ) -> Estimate:
     """Sweep once. `importance` is, by axis, the chance of reaching each node from the box."""
-    more_steps = dataclasses.replace(plan, substeps=2 * plan.substeps)
-    more_nodes = dataclasses.replace(plan, quadrature=2 * plan.quadrature - 1)
-    operators = [backwards(model, p, schedule) for p in (plan, more_steps, more_nodes)]
-
-    def apply(stage: Stage, carry: tuple[Held, Errors]) -> tuple[Held, Errors]:
-        return _pass_back(stage, plan._axes, carry[0], _charge(stage, plan._axes, *carry))
-
-    weights = jax.device_put(list(importance))
-    v = encode(model.terminal, plan._axes)
-    channels = len(plan.shape) + len(SOURCES)
-    carry = jax.device_put((np.asarray(v)[None], np.zeros((1, *plan.shape, channels))))
-    results = []
-    for (t, backup), (_, finer), (_, fuller) in zip(*operators, strict=True):
-        q, errors = backup.pull_back(apply, carry, t)
-        rivals = finer.held(carry[0], t), fuller.held(carry[0], t) if model.noise_parts else q
-        carry, result = _decide(
-            _bare(plan), carry[0], q, errors, rivals, backup.stage_count, weights
-        )
-        results.append(jax.device_get(result))
-        tick()
-    tables, values, policies, marks = zip(*reversed(results), strict=True)
-    stacked = jax.tree.map(lambda *steps: np.stack(steps), *marks)
-    return Estimate(plan, np.stack(tables), [*values, np.asarray(v)], list(policies), stacked)
-
-
-def _bare(plan: Plan) -> Plan:
-    """The plan's nodes alone, so that a change in the rest compiles nothing."""
-    return dataclasses.replace(plan, substeps=0, quadrature=0, max_memory=0)
-
-
-@jax.jit
-def _charge(stage: Stage, axes: tuple[Axis, ...], u: Held, errors: Errors) -> Errors:
-    """Add what the stage loses by decoding `u`. A flow that stays near its node loses less."""
-    defect = defects.average if stage.reward is None else defects.largest
-    for i, travel in stage.travel.items():
-        errors = _add(errors, i, travel / FULL_TRAVEL * defects.on_axis(defect, axes[i], u, 1 + i))
-    return errors
-
-
-@jax.jit
-def _pass_back(
-    stage: Stage, axes: tuple[Axis, ...], u: Held, errors: Errors
-) -> tuple[Held, Errors]:
-    errors = jnp.maximum(stage.expect(errors), 0)
-    for i, overshoots in stage.overshoot.items():
-        for (outer, inner), overshoot in zip(((0, 1), (-1, -2)), overshoots, strict=True):
-            rise = jax.lax.index_in_dim(u, outer, 1 + i) - jax.lax.index_in_dim(u, inner, 1 + i)
-            slope = jnp.abs(rise / (axes[i].nodes[outer] - axes[i].nodes[inner]))
-            # The function may steepen past the end of the grid, where the decoder is flat.
-            errors = _add(errors, PADDING, 2 * slope * overshoot)
-    return stage(u), errors if stage.discount is None else stage.discount * errors
-
-
-@jax.jit
-def _decide(
-    plan: Plan,
-    previous: Held,
-    q: Held,
-    errors: Errors,
-    rivals: tuple[Held, Held],
-    stages: int,
-    importance: list[Array],
-) -> tuple[tuple[Held, Errors], tuple[Array, Array, Array, Marks]]:
-    """End a step: add its remaining defects, take the sup, and mark what a query would miss."""
-    axes, actions = plan._axes, plan._actions
-    v, policy = actions.sup(q)
-    slopes = [_slope(axis, previous, 1 + i) for i, axis in enumerate(axes)]
-    # Positions are rounded as well as values.
-    places = [along(jnp.abs(axis.nodes), 1 + i, q.ndim) for i, axis in enumerate(axes)]
-    ulp = jnp.finfo(q.dtype).eps * (jnp.abs(q) + sum(map(jnp.multiply, places, slopes)))
-    rounding = (stages + 2) / 4 * ulp
-    errors = _add(errors, ROUNDING, rounding)
-    for channel, rival in zip((SUBSTEPS, QUADRATURE), rivals, strict=True):
-        errors = _add(errors, channel, _RICHARDSON * jnp.maximum(jnp.abs(rival - q) - rounding, 0))
-
-    by_action = q.reshape(*actions.shape, *plan.shape)
-    action_misses = [_misses(axis, by_action, j) for j, axis in enumerate(actions.axes)]
-    for miss, _ in action_misses:
-        errors = _add(errors, ACTIONS, miss.reshape(q.shape))
-    carry = v[None], _error_of_value(plan, q, errors, v, policy)[None]
-
-    box = (..., *(slice(first, last + 1) for first, last in plan._box))
-    q_misses = [_misses(axis, q, 1 + i) for i, axis in enumerate(axes)]
-    for i, (miss, _) in enumerate(q_misses):
-        errors = _add(errors, i, miss)
-    errors = _add(errors, ROUNDING, 2 * ulp)[*box, :]
-    total = errors.sum(axis=-1)
-
-    weights = [along(weight, 1 + i, q.ndim) for i, weight in enumerate(importance)]
-
-    def weigh(x: Array, leave: int = -1) -> Array:
-        return functools.reduce(jnp.multiply, [w for i, w in enumerate(weights) if i != leave], x)
-
-    marks = Marks(
-        error=total.max(),
-        node=total.argmax(),
-        terms=errors.reshape(-1, errors.shape[-1]).max(axis=0),
-        extremes=jnp.stack([v.min(), v.max()]),
-        slopes=jnp.stack([weigh(slope).max() for slope in slopes]),
-        value_profiles=[
-            _profile([weigh(miss, i) for miss in _misses(axis, previous, 1 + i)], 1 + i)
-            for i, axis in enumerate(axes)
-        ],
-        q_profiles=[_profile([x[box] for x in pair], 1 + i) for i, pair in enumerate(q_misses)],
-        action_profiles=[
-            _profile([x[box] for x in pair], j) for j, pair in enumerate(action_misses)
-        ],
+    cost = Cost.of(model, plan, schedule.steps)
+    judge = cost.placed(_Judge.of(plan, importance))
+    placed, flows = cost.placed(plan), Flows(model, plan._region)
+    track = functools.partial(TrackedStage.of, judge.gauges, rounds(model, plan.substeps))
+    steps = zip(
+        backwards(flows, placed, schedule, track),
+        backwards(flows, dataclasses.replace(placed, substeps=2 * plan.substeps), schedule),
+        backwards(flows, dataclasses.replace(placed, quadrature=2 * plan.quadrature - 1), schedule),
+        strict=True,
     )
-    return carry, (crop(plan, q), v, policy, marks)
+    values = [np.asarray(encode(model.terminal, plan._axes))]
+    no_errors = floats(np.zeros((len(plan.shape) + len(SOURCES), 1, *plan.shape)))
+    v, errors, zero = cost.placed((values[0][None], no_errors, no_errors[0]))
+    table, policies, marks = None, [], []
+    for k, ((t, backup), (_, finer), (_, fuller)) in enumerate(steps):
+        q, errors, fresh = backup(Tracked(v, errors, zero), t)
+        rivals = finer(v, t), fuller(v, t) if model.noise_parts else q
+        value, policy = judge.plan._actions.sup(q)
+        errors, slopes, action_misses = judge.close(v, q, errors, fresh, rivals, backup.stage_count)
+        kept, step_marks = judge.mark(v, q, errors, value, slopes, action_misses)
+        v, errors = judge.decide(q, errors, value, policy)
+        if table is None:
+            table = np.empty((schedule.steps, *kept.shape), kept.dtype)
+        table[-1 - k] = kept
+        values.append(np.asarray(value))
+        policies.append(np.asarray(policy))
+        marks.append(jax.device_get(step_marks))
+        tick()
+    stacked = jax.tree.map(lambda *steps: np.stack(steps), *marks[::-1])
+    return Estimate(plan, table, values[::-1], policies[::-1], stacked)
 
 
-def _error_of_value(plan: Plan, q: Held, errors: Errors, v: Array, policy: Array) -> Array:
-    """The error at the chosen action, or more if another action might truly be better."""
-    chosen = jnp.maximum(plan._actions.decode(errors, policy), 0)
-    # Padding is left out: every action that runs off the grid would seem worth a try.
-    errors = errors.at[..., PADDING].set(0)
-    doubt = errors.sum(axis=-1)
-    hope = q + doubt
-    excess = jnp.maximum(hope.max(axis=0) - v - chosen[..., :PADDING].sum(axis=-1), 0)
-    rival = jnp.take_along_axis(errors, hope.argmax(axis=0)[None, ..., None], axis=0)[0]
-    shares = rival / jnp.maximum(rival.sum(axis=-1, keepdims=True), jnp.finfo(q.dtype).tiny)
-    return chosen + excess[..., None] * shares
+class _Judge(eqx.Module):
+    """What the estimate does at the end of each step."""
+
+    plan: Plan
+    gauges: tuple[Gauge, ...]
+    action_gauges: tuple[Gauge, ...]
+    importance: list[Array]
+
+    @staticmethod
+    def of(plan: Plan, importance: Sequence[np.ndarray]) -> "_Judge":
+        gauges = (tuple(map(Gauge.of, axes)) for axes in (plan._axes, plan._actions.axes))
+        weights = [along(floats(x), i, len(importance)) for i, x in enumerate(importance)]
+        # Only the nodes are kept, so that a change in the rest compiles nothing.
+        bare = dataclasses.replace(plan, substeps=0, quadrature=0, max_memory=0)
+        return _Judge(bare, *gauges, weights)
+
+    @kernel
+    def close(
+        self, v: Held, q: Held, errors: Errors, fresh: Held, rivals: tuple[Held, Held], stages: int
+    ) -> tuple[Errors, list[Held], list[Array]]:
+        """Add the defects that belong to a whole step."""
+        xp, axes = namespace(q), self.plan._axes
+        slopes = [_slope(axis.nodes, v, 1 + i) for i, axis in enumerate(axes)]
+        # Positions are rounded as well as values.
+        places = [along(abs(axis.nodes), i, len(axes)) for i, axis in enumerate(axes)]
+        ulp = xp.finfo(q.dtype).eps * (abs(q) + sum(map(xp.multiply, places, slopes)))
+        defects = {ROUNDING: (stages + 2) / 4 * ulp}
+        finer, fuller = (xp.maximum(abs(rival - q) - defects[ROUNDING], 0) for rival in rivals)
+        # Both rivals also decode at other points, and more sub-steps change the quadrature too.
+        # The part of a change that this explains is charged to its cause.
+        explained = xp.minimum(finer, fresh), xp.minimum(fuller, fresh / 2)
+        finer, fuller = finer - explained[0], fuller - explained[1]
+        defects[SUBSTEPS] = _RICHARDSON * xp.maximum(finer - 2 * fuller, 0)
+        defects[QUADRATURE] = _RICHARDSON * fuller + xp.minimum(finer, 2 * fuller)
+        share = sum(explained) / errors[: len(axes)].sum(axis=0)
+        defects |= {i: share * errors[i] for i in range(len(axes))}
+        by_action = q.reshape(*self.plan._actions.shape, *self.plan.shape)
+        misses = [gauge.miss(by_action, j) for j, gauge in enumerate(self.action_gauges)]
+        defects[ACTIONS] = sum(miss.largest.reshape(q.shape) for miss in misses)
+        profiles = [_profile([self._in_box(x) for x in miss], j) for j, miss in enumerate(misses)]
+        return add(errors, defects), slopes, profiles
+
+    @kernel
+    def mark(
+        self,
+        v: Held,
+        q: Held,
+        errors: Errors,
+        value: Array,
+        slopes: list[Held],
+        actions: list[Array],
+    ) -> tuple[Array, Marks]:
+        """Q on the box, and what a query there would miss."""
+        xp, n = namespace(q), len(self.gauges)
+        misses = [Miss(*map(self._in_box, g.miss(q, 1 + i))) for i, g in enumerate(self.gauges)]
+        decoding = {i: miss.largest for i, miss in enumerate(misses)}
+        decoding[ROUNDING] = 2 * xp.finfo(q.dtype).eps * abs(self._in_box(q))
+        errors = add(self._in_box(errors), decoding).reshape(n + len(SOURCES), -1)
+        total = errors.sum(axis=0)
+
+        def weigh(x: Array, leave: int | None = None) -> Array:
+            return x * math.prod(w for i, w in enumerate(self.importance) if i != leave)
+
+        marks = Marks(
+            error=total.max(),
+            node=total.argmax(),
+            terms=errors.max(axis=1),
+            extremes=xp.stack([value.min(), value.max()]),
+            slopes=xp.stack([weigh(slope).max() for slope in slopes]),
+            value_profiles=[
+                _profile([weigh(x, i) for x in gauge.miss(v, 1 + i)], 1 + i)
+                for i, gauge in enumerate(self.gauges)
+            ],
+            q_profiles=[_profile(miss, 1 + i) for i, miss in enumerate(misses)],
+            action_profiles=actions,
+        )
+        return crop(self.plan, q), marks
+
+    @kernel
+    def decide(self, q: Held, errors: Errors, value: Array, policy: Array) -> tuple[Held, Errors]:
+        """V and its error: that at the chosen action, or more if another might truly be better."""
+        xp = namespace(q)
+        chosen = xp.maximum(self.plan._actions.decode(xp.moveaxis(errors, 1, 0), policy), 0)
+        # Padding is left out: every action that runs off the grid would seem worth a try.
+        hope = q + errors[:PADDING].sum(axis=0)
+        excess = xp.maximum(hope.max(axis=0) - value - chosen[:PADDING].sum(axis=0), 0)
+        rival = xp.take_along_axis(errors[:PADDING], hope.argmax(axis=0)[None, None], axis=1)[:, 0]
+        doubts = excess * (rival / rival.sum(axis=0))
+        return value[None], xp.concatenate([chosen[:PADDING] + doubts, chosen[PADDING:]])[:, None]
+
+    def _in_box(self, x: Array) -> Array:
+        return x[..., *(slice(first, last + 1) for first, last in self.plan._box)]
 
 
-def _add(errors: Errors, channel: int, amount: Held) -> Errors:
-    count = errors.shape[-1]
-    return errors + jnp.where(jnp.arange(count) == channel % count, amount[..., None], 0)
-
-
-def _misses(axis: Axis, u: Array, position: int) -> list[Array]:
-    return [defects.on_axis(kind, axis, u, position) for kind in (defects.largest, defects.smooth)]
-
-
-def _profile(fields: list[Array], position: int) -> Array:
+def _profile(fields: Sequence[Array], position: int) -> Array:
     others = tuple(i for i in range(fields[0].ndim) if i != position)
-    return jnp.stack([field.max(axis=others) for field in fields])
+    return namespace(fields).stack([field.max(axis=others) for field in fields])
 
 
-def _slope(axis: Axis, u: Array, position: int) -> Array:
-    slope = jnp.abs(jnp.diff(u, axis=position)) / along(jnp.diff(axis.nodes), position, u.ndim)
-    return jnp.concatenate([slope, jax.lax.index_in_dim(slope, -1, position)], axis=position)
+def _slope(nodes: Array, u: Array, position: int) -> Array:
+    xp = namespace(u)
+    lines = xp.moveaxis(u, position, -1)
+    slope = abs(xp.diff(lines)) / xp.diff(nodes)
+    return xp.moveaxis(xp.concatenate([slope, slope[..., -1:]], axis=-1), -1, position)

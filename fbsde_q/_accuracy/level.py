@@ -8,7 +8,8 @@ import numpy as np
 from .._bellman.plan import Plan
 from .._problem.errors import show_point
 from .._problem.schedule import Schedule
-from .estimate import ACTIONS, PADDING, SOURCES, SUBSTEPS, Estimate, estimate
+from .estimate import Estimate, estimate
+from .transport import ACTIONS, PADDING, SOURCES, SUBSTEPS
 from .probes import Hidden, probe
 from .reach import Reach, Scouts
 

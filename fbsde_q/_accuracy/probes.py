@@ -9,7 +9,6 @@ import math
 
 import numpy as np
 
-from .._bellman.plan import edges
 from .._problem.schedule import Schedule
 from . import defects
 from .coefficients import BATCH, Coefficients, Points, Sampler
@@ -53,7 +52,7 @@ def probe(
         if suspects.size:
             width = defects.FEWEST_NODES
             x, u = _stencils(sampler, points[:, suspects], row, nodes, cell[suspects], width)
-            seen = defects.largest(x[:, None], u, degree).max(axis=0)
+            seen = defects.Gauge.at(x[:, None], degree).miss(u, 0).largest.max(axis=0)
             hidden = importance[suspects] * (stakes @ np.maximum(miss[:, suspects] - seen, 0))
             for side in (0, 1):
                 np.maximum.at(profile, cell[suspects] + side, hidden)
@@ -66,8 +65,8 @@ def probe(
         # Runge-Kutta reads each sub-step at its ends and its middle.
         count = max(2 * plan.substeps * schedule.steps, defects.FEWEST_NODES)
         time = along(0, np.linspace(1e-6, 1 - 1e-6, count + 1) * schedule.horizon, 3)
-    states = [along(1 + i, edges(axis), axis.degree) for i, axis in enumerate(plan._axes)]
-    actions = [along(1 + n + j, edges(axis), 3) for j, axis in enumerate(plan._actions.axes)]
+    states = [along(1 + i, axis.edges, axis.degree) for i, axis in enumerate(plan._axes)]
+    actions = [along(1 + n + j, axis.edges, 3) for j, axis in enumerate(plan._actions.axes)]
     return Hidden(time, states, actions, worst)
 
 
@@ -100,7 +99,7 @@ def _scatter(sampler: Sampler, estimate: Estimate) -> Points:
     # Roberts's sequence: multiples of the powers of a generalised golden ratio.
     ratio = max(np.roots([1, *[0] * (box.dim - 1), -1, -1]).real)
     for i, axis in enumerate(estimate.plan._axes):
-        unit, nodes = (0.5 + np.arange(_COUNT) / ratio ** (1 + i)) % 1, edges(axis)
+        unit, nodes = (0.5 + np.arange(_COUNT) / ratio ** (1 + i)) % 1, axis.edges
         points[1 + i] = box.low[i] + unit * (box.high[i] - box.low[i])
         wide = slice(-_COUNT // 4, None)
         points[1 + i, wide] = np.interp(unit[wide], np.linspace(0, 1, len(nodes)), nodes)

@@ -12,7 +12,6 @@ import math
 import numpy as np
 from jaxtyping import Float
 
-from .._bellman.plan import edges
 from .._problem.schedule import Schedule
 from .coefficients import BATCH, Sampler
 from .estimate import Estimate
@@ -100,7 +99,7 @@ class Scouts:
             grid = self.bounds
         else:
             stake = np.ptp(estimate.marks.extremes)
-            grid = np.array([edges(axis)[[0, -1]] for axis in estimate.plan._axes]).T
+            grid = np.array([axis.edges[[0, -1]] for axis in estimate.plan._axes]).T
         bursts = _BURSTS * np.clip(math.sqrt(2 * math.log1p(float(stake) / tolerance)), 3, 8)
         weight, z = np.exp(-(bursts[self.burst] ** 2) / 2), self.boldness * bursts[self.burst]
         with np.errstate(all="ignore"):  # Roaming scouts may run away to infinity.

@@ -14,7 +14,7 @@ from .._problem.model import Model
 from .._problem.problem import Problem
 from .._problem.schedule import Schedule
 from .coefficients import BATCH, Sampler
-from .estimate import PADDING, ROUNDING
+from .transport import PADDING, ROUNDING
 from .level import NEGLIGIBLE, Level, measure
 from .planner import Draft, Planner
 from .probes import noise_jump
@@ -26,7 +26,7 @@ _MOST_LEVELS = 16
 # Levels in a row that may fail to cut the error by a fifth.
 _PATIENCE = 3
 # The factors by which one level tries to cut a term, until a plan fits the limits.
-_STRIDES = (1000, 100, 16, 4, 2)
+_STRIDES = (30, 8, 3)
 
 _FLOAT64 = (
     "Use float64: call jax.config.update('jax_enable_x64', True) at the start of the program, "
@@ -87,7 +87,7 @@ class Refinement:
                 f"diffusion jumps at s={show(point[1 : 1 + self.sampler.n])}, along a state that "
                 "it moves. Smooth the jump, with jnp.tanh for example."
             )
-        draft, overflows = planner.first(reach, eps), 0
+        draft, overflows = planner.first(reach), 0
         self._refuse_size(planner, draft, "Even the first grid")
         while True:
             plan, began = planner.plan(draft), self.limits.elapsed
@@ -162,16 +162,16 @@ class Refinement:
         """The boldest next draft within the limits."""
         if len(self.history) > 1 or self.sampler.n > 3:
             # Predictions from a coarse grid overshoot, so only a wide miss is hopeless.
-            hoped = planner.next(level, eps, _STRIDES[0])
+            hoped = planner.next(level, eps, 1e4)
             self._refuse_size(planner, hoped, "Reaching eps", slack=30)
-        pace = self.history[-1].seconds / max(planner.cost(current).work, 1e10)
-        for stride in _STRIDES[self.sampler.n > 1 :]:
+        pace = self.history[-1].seconds / max(planner.cost(current).work, 5e8)
+        for stride in _STRIDES:
             draft = planner.next(level, eps, stride)
             cost = planner.cost(draft)
             late = self.limits.elapsed + pace * cost.work > self.limits.max_seconds
             if cost.least_memory <= self.limits.max_memory and not late:
                 return draft
-        self._refuse_size(planner, planner.next(level, eps, _STRIDES[0]), "Reaching eps")
+        self._refuse_size(planner, planner.next(level, eps, 1e4), "Reaching eps")
         self._refuse_size(planner, draft, "The next grid")
         raise Stop(
             f"The next grid would take about {math.ceil(pace * cost.work)} s, which passes "

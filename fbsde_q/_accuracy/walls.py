@@ -2,10 +2,10 @@
 
 import dataclasses
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._arrays import floats
 from .._dynamics.region import Region
 from .coefficients import BATCH, Points, Sampler
 
@@ -40,7 +40,7 @@ def bounds(sampler: Sampler, walls: list[Wall]) -> np.ndarray:
 
 
 def region_of(sampler: Sampler, walls: list[Wall]) -> Region:
-    low, high = map(jax.device_put, bounds(sampler, walls))
+    low, high = map(floats, bounds(sampler, walls))
     return Region(low, high, sampler.problem.states.boundary)
 
 

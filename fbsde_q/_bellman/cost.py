@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,10 @@ from .._problem.model import Footprint, Model
 from .plan import Plan
 from .stage import is_banded
 
+_Tree = TypeVar("_Tree")
+
+# From this `Cost.work` on, compiled kernels save more time than they take to compile.
+WORTH_COMPILING = 2.5e9
 _DEFAULT_HOST_MEMORY = 4 * 10**9
 # Stages that are rebuilt at every step run faster in chunks of about this size than whole.
 _REBUILT_CHUNK = 2 * 10**8
@@ -20,6 +25,11 @@ _OPERATORS = 4
 def default_memory() -> int:
     limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
     return int(0.8 * limit) if limit else _DEFAULT_HOST_MEMORY
+
+
+def rounds(model: Model, substeps: int) -> int:
+    """How often a step passes its stages. Without noise, sub-steps happen inside the one flow."""
+    return substeps if model.noise_parts else 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,17 +67,22 @@ class Cost:
 
     @property
     def work(self) -> float:
-        """Gathered loads in one sweep, with a flow counted as 300 of them."""
+        """Gathered loads in one sweep, with a flow counted as 100 of them and the sup as 40."""
         nodes, loads = math.prod(self.shape) * self.actions, 0.0
+        passes = rounds(self.model, self.substeps)
         for part in self.model.parts:
             landings = 1 if part.column is None else 2 * self.quadrature
             if is_banded(part, self.shape, self.quadrature):
                 loads += nodes * self.shape[part.moves[0]] / 8
             else:
                 loads += nodes * landings * 4 ** len(part.moves)
-            if part.reads_time:
-                loads += 300 * self._points(part) * (self.actions if part.reads_action else 1)
-        return loads * self.substeps * self.steps
+            flows = 100 * self._points(part) * (self.actions if part.reads_action else 1)
+            loads += flows if part.reads_time else flows / (self.steps * passes)
+        return (loads * passes + 40 * nodes) * self.steps
+
+    def placed(self, tree: _Tree) -> _Tree:
+        """`tree` on the device if a sweep repays its compilation, or else on the host."""
+        return jax.device_put(tree) if self.work > WORTH_COMPILING else jax.device_get(tree)
 
     def _points(self, part: Footprint) -> int:
         landings = 1 if part.column is None else self.quadrature

@@ -5,9 +5,9 @@ import math
 import operator
 
 import equinox as eqx
-import jax
 import numpy as np
 
+from .._arrays import Array
 from .._dynamics.region import Region
 from .._problem.errors import ProblemError
 from .._representations.axis import Axis
@@ -38,12 +38,12 @@ class Plan(eqx.Module):
         return tuple(axis.size for axis in self._axes)
 
     @property
-    def nodes(self) -> tuple[jax.Array, ...]:
+    def nodes(self) -> tuple[Array, ...]:
         """The nodes of each state axis, padding included."""
         return tuple(axis.nodes for axis in self._axes)
 
     @property
-    def action_nodes(self) -> jax.Array:
+    def action_nodes(self) -> Array:
         """The actions at which Q is tabulated, one a row."""
         return self._actions.nodes
 
@@ -72,20 +72,8 @@ class Plan(eqx.Module):
         )
 
 
-def edges(axis: Axis) -> np.ndarray:
-    """The ends of the axis's cells, on the host: its nodes and, if it wraps, the first again."""
-    nodes = np.asarray(axis.nodes, dtype=float)
-    return nodes if axis.period is None else np.append(nodes, nodes[0] + float(axis.period))
-
-
-def axis_from(edges: np.ndarray, periodic: bool, degree: int) -> Axis:
-    if periodic:
-        return Axis(jax.device_put(edges[:-1]), jax.device_put(edges[-1] - edges[0]), degree)
-    return Axis(jax.device_put(edges), None, degree)
-
-
 def _subdivided(axis: Axis, factor: int) -> Axis:
-    old = edges(axis)
+    old = axis.edges
     index = np.arange((old.size - 1) * factor + 1) / factor
     new = np.interp(index, np.arange(old.size), old)
-    return axis_from(new, axis.period is not None, axis.degree)
+    return Axis.between(new, axis.period is not None, axis.degree)

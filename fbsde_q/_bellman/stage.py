@@ -1,78 +1,135 @@
 """One stage of the split step: u -> reward + discount * E u(where one flow lands)."""
 
-import functools
 import math
 from collections.abc import Sequence
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Float
 
+from .._arrays import Array, along, floats, fold, kernel, namespace, scatter_sum
 from .._dynamics.flows import Flows, Scalar, Start
 from .._dynamics.quadrature import normal_rule
 from .._problem.model import Footprint
 from .._representations.axis import Axis
-from .._representations.grid import Located, along, decode, map_product
+from .._representations.grid import Located, decode, map_product
 
-# A function of the held action and the state, perhaps with channels after. Its first axis has
-# length 1 until a stage reads the action, so that noise is applied once for all actions.
-Held = Float[Array, "#actions *rest"]
+# Functions of the held action and the state. The action axis has length 1 until a stage reads the
+# action, so that noise is applied once for all actions. A stage also takes a stack of them.
+Held = Float[Array, "#actions *grid"]
+
+
+# Below this many loads, a loop over the quadrature nodes costs more than its work.
+_SMALL = 2**16
+
+
+class Landings(eqx.Module):
+    """Where the flow of one part ends, from each node, along each axis that it moves."""
+
+    part: Footprint = eqx.field(static=True)
+    weights: Float[Array, " quadrature"]
+    places: dict[int, Float[Array, "quadrature #actions *#grid"]]
+    reward: Held | None
+    discount: Scalar | None
+
+
+def land(
+    flows: Flows,
+    part: Footprint,
+    axes: tuple[Axis, ...],
+    actions: Float[Array, "actions m"],
+    quadrature: int,
+    t: Scalar,
+    duration: float,
+    steps: int,
+) -> Landings:
+    """Run the flow of `part`, from one node only along the axes that it neither moves nor reads."""
+    is_drift = part.column is None
+    nodes, weights = normal_rule(1 if is_drift else quadrature)
+    lengths = floats([duration] if is_drift else nodes * math.sqrt(duration))
+    starts = [axis.nodes if i in part.spans else axis.nodes[:1] for i, axis in enumerate(axes)]
+    held = actions if part.reads_action else actions[:1]
+    ends = map_product(_Flight(flows, part, floats(t), steps), [lengths, held, *starts])
+    places, reward = _unstack(ends)
+    places = {i: places[i] for i in part.moves}
+    if not is_drift:
+        return Landings(part, floats(weights), places, None, None)
+    discount = namespace(flows.model.discount).exp(-flows.model.discount * duration)
+    return Landings(part, floats(weights), places, reward, discount)
+
+
+class _Flight(eqx.Module):
+    flows: Flows
+    part: Footprint = eqx.field(static=True)
+    t: Scalar
+    steps: int = eqx.field(static=True)
+
+    def __call__(self, length: Scalar, a: Array, *s: Scalar) -> Float[Array, " n+1"]:
+        start = Start(self.t, jnp.stack(s), a, length)
+        return jnp.append(*self.flows.run(self.part, start, self.steps))
+
+
+@kernel
+def _unstack(ends: Array) -> tuple[list[Array], Array]:
+    *places, reward = (ends[..., i].copy() for i in range(ends.shape[-1]))
+    return places, reward[0]
 
 
 class Gather(eqx.Module):
     """The general expectation: decode at the landing point of each quadrature node."""
 
     axes: tuple[Axis, ...]
-    weights: Float[Array, " nodes"]
+    weights: Float[Array, " quadrature"]
     located: Located
 
     def __call__(self, u: Held) -> Held:
-        layer = along(jnp.arange(len(u)), 0, 1 + len(self.axes))
+        xp, n = namespace(u), len(self.axes)
+        layers = u.reshape(-1, *u.shape[-n:])
+        layer = xp.arange(len(layers)).reshape(*u.shape[:-n], *[1] * n)
 
-        def term(k: int | Array) -> Held:
-            located = jax.tree.map(lambda x: x[k], self.located)
-            return decode(u, self.axes, layer, located)
+        if u.size * self.weights.size < _SMALL:  # Take all the nodes at once.
+            located = jax.tree.map(
+                lambda x: xp.expand_dims(x, tuple(range(-u.ndim, -1 - n))), self.located
+            )
+            terms = decode(layers, self.axes, layer, located)
+            return (along(self.weights, 0, terms.ndim) * terms).sum(axis=0)
 
-        if len(self.weights) == 1:
-            return term(0)
-        zero = jnp.zeros_like(jax.eval_shape(term, 0))
-        return jax.lax.fori_loop(
-            0, len(self.weights), lambda k, total: total + self.weights[k] * term(k), zero
-        )
+        def term(k: int) -> Held:
+            located = {i: (first[k], weights[:, k]) for i, (first, weights) in self.located.items()}
+            return self.weights[k] * decode(layers, self.axes, layer, located)
+
+        return fold(lambda k, total: total + term(k + 1), len(self.weights) - 1, term(0))
 
 
 class Banded(eqx.Module):
     """The expectation for noise along one axis that reads no other: a matrix product."""
 
-    matrix: Float[Array, "#actions size size"]
+    matrix: Float[Array, "#actions source target"]
     axis: int = eqx.field(static=True)
+    n: int = eqx.field(static=True)
+
+    @staticmethod
+    def of(gather: Gather) -> "Banded":
+        ((i, (first, stencil)),) = gather.located.items()
+        xp, axis = namespace(gather), gather.axes[i]
+        stencil = stencil.reshape(*stencil.shape[:3], axis.size)  # Width, quadrature, action, row.
+        width, _, actions, size = stencil.shape
+        first = first.reshape(stencil.shape[1:]) - axis.ghosts[0]
+        source = (first + along(xp.arange(width), 0, 4)) % size
+        index = (xp.arange(actions)[:, None] * size + source) * size + xp.arange(size)
+        matrix = scatter_sum(index, along(gather.weights, 1, 4) * stencil, actions * size**2)
+        matrix = matrix.reshape(actions, size, size)
+        return Banded(matrix / matrix.sum(axis=1, keepdims=True), i, len(gather.axes))
 
     def __call__(self, u: Held) -> Held:
-        lines = jnp.moveaxis(u, 1 + self.axis, -1)
+        xp, n = namespace(u), self.n
+        lines = xp.moveaxis(u, self.axis - n, -1)
         # Accelerators would otherwise multiply in bfloat16 or TF32.
-        product = jnp.einsum("aij,a...j->a...i", self.matrix, lines, precision="highest")
-        return jnp.moveaxis(product, -1, 1 + self.axis)
-
-
-class Stage(eqx.Module):
-    expect: Gather | Banded
-    reward: Held | None
-    discount: Scalar | None
-    # For the error estimate, by axis: the mean distance moved, in cells and capped, and the mean
-    # distance by which a landing point passes the low end and the high end of the grid.
-    travel: dict[int, Held]
-    overshoot: dict[int, tuple[Held, Held]]
-
-    @jax.jit
-    def __call__(self, u: Held) -> Held:
-        if self.reward is None or self.discount is None:
-            return self.expect(u)
-        return self.reward + self.discount * self.expect(u)
-
-
-# The error of cubic interpolation grows as 1/12 of the distance from a node, up to 3/128.
-FULL_TRAVEL = 12 * 3 / 128
+        with jax.default_matmul_precision("highest"):
+            product = lines.reshape(*u.shape[:-n], -1, lines.shape[-1]) @ self.matrix
+        product = product.reshape(*product.shape[:-2], *lines.shape[-n:])
+        return xp.moveaxis(product, -1, self.axis - n)
 
 
 def is_banded(part: Footprint, shape: Sequence[int], quadrature: int) -> bool:
@@ -82,64 +139,29 @@ def is_banded(part: Footprint, shape: Sequence[int], quadrature: int) -> bool:
     size = shape[part.moves[0]]
     lines = math.prod(shape) // size
     # A multiply-add costs a quarter of a gathered load on one line, and far less on many.
-    return size <= quadrature * min(128, 4 * lines)
+    return size <= quadrature * min(128, 16 * lines)
 
 
-@functools.partial(jax.jit, static_argnames=("part", "quadrature"))
-def build_stage(
-    flows: Flows,
-    part: Footprint,
-    axes: tuple[Axis, ...],
-    actions: Float[Array, "actions m"],
-    quadrature: int,
-    t: Scalar,
-    duration: Scalar,
-    steps: Array | None = None,
-) -> Stage:
-    """The stage of `part`. Its flow is run only along the axes that it moves or reads."""
-    is_drift = part.column is None
-    nodes, weights = (jnp.asarray(x) for x in normal_rule(1 if is_drift else quadrature))
-    lengths = jnp.atleast_1d(duration) if is_drift else nodes * jnp.sqrt(duration)
-
-    def land(length: Scalar, a: Array, *s: Scalar) -> Array:
-        start = Start(t, jnp.stack(s), a, length)
-        return jnp.append(*flows.run(part, start, 1 if steps is None else steps))
-
-    starts = [
-        axis.nodes if i in part.spans else axis.nodes[axis.size // 2, None]
-        for i, axis in enumerate(axes)
-    ]
-    landed = map_product(land, [lengths, actions if part.reads_action else actions[:1], *starts])
-
-    def mean(x: Array) -> Held:
-        return (along(weights, 0, x.ndim) * x).sum(axis=0)
-
-    located, travel, overshoot = {}, {}, {}
-    for i in part.moves:
-        axis, x = axes[i], landed[..., i]
-        first, stencil = axis.locate(x)
-        located[i] = (first, jnp.moveaxis(stencil, 0, 1))
-        home, cell = (along(v, 2 + i, x.ndim) for v in (axis.nodes, jnp.gradient(axis.nodes)))
-        travel[i] = mean(jnp.minimum(jnp.abs(x - home) / cell, FULL_TRAVEL))
-        if axis.period is None:
-            below, above = axis.nodes[0] - x, x - axis.nodes[-1]
-            overshoot[i] = (mean(jnp.maximum(below, 0)), mean(jnp.maximum(above, 0)))
-
-    expect: Gather | Banded = Gather(axes, weights, located)
-    if is_drift:
-        discount = jnp.exp(-flows.model.discount * duration)
-        return Stage(expect, landed[0, ..., -1], discount, travel, overshoot)
-    if is_banded(part, [axis.size for axis in axes], quadrature):
-        (i,) = part.moves
-        expect = Banded(_matrix(axes[i], weights, *located[i]), i)
-    return Stage(expect, None, None, travel, overshoot)
+def expectation(landings: Landings, axes: tuple[Axis, ...]) -> Gather | Banded:
+    located = {i: axes[i].locate(x) for i, x in landings.places.items()}
+    gather = Gather(axes, landings.weights, located)
+    if is_banded(landings.part, [axis.size for axis in axes], len(landings.weights)):
+        return Banded.of(gather)
+    return gather
 
 
-def _matrix(axis: Axis, weights: Array, first: Array, stencil: Array) -> Array:
-    nodes, width, actions = stencil.shape[:3]
-    first = first.reshape(nodes, 1, actions, axis.size) - axis.ghosts[0]
-    column = (first + along(jnp.arange(width), 1, 4)) % axis.size
-    entries = along(weights, 0, 4) * stencil.reshape(column.shape)
-    action, row = jnp.arange(actions)[:, None], jnp.arange(axis.size)
-    matrix = jnp.zeros((actions, axis.size, axis.size)).at[action, row, column].add(entries)
-    return matrix / matrix.sum(axis=-1, keepdims=True)
+class Stage(eqx.Module):
+    expect: Gather | Banded
+    reward: Held | None
+    discount: Scalar | None
+
+    @staticmethod
+    @kernel
+    def of(landings: Landings, axes: tuple[Axis, ...]) -> "Stage":
+        return Stage(expectation(landings, axes), landings.reward, landings.discount)
+
+    @kernel
+    def __call__(self, u: Held) -> Held:
+        if self.reward is None:
+            return self.expect(u)
+        return self.reward + self.discount * self.expect(u)

@@ -9,54 +9,52 @@ from collections.abc import Iterator
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Float
 
-from .._dynamics.flows import Diffrax, Flows, Integrator
-from .._problem.model import Model
+from .._arrays import Array, namespace
+from .._dynamics.flows import Flows
 from .._problem.schedule import Schedule
 from .._representations.grid import encode
 from .cost import Cost
-from .operator import Backup
+from .operator import Backup, Build
 from .plan import Plan
+from .stage import Stage
 
 
 def backups(
-    model: Model, plan: Plan, schedule: Schedule, integrator: Integrator | None = None
+    flows: Flows, plan: Plan, schedule: Schedule, build: Build = Stage.of
 ) -> tuple[Backup, Backup]:
     """The operator of the last step, which may be short, and that of all the others."""
-    flows = Flows(model, plan._region, Diffrax() if integrator is None else integrator)
-    chunk = Cost.of(model, plan, schedule.steps).chunk(plan.max_memory)
-    last = Backup(flows, plan, schedule.last_duration, chunk)
+    chunk = Cost.of(flows.model, plan, schedule.steps).chunk(plan.max_memory)
+    last = Backup(flows, plan, schedule.last_duration, chunk, build)
     if schedule.steps == 1 or schedule.last_duration == schedule.delta:
         return last, last
-    return last, Backup(flows, plan, schedule.delta, chunk)
+    return last, Backup(flows, plan, schedule.delta, chunk, build)
 
 
 def backwards(
-    model: Model, plan: Plan, schedule: Schedule, integrator: Integrator | None = None
+    flows: Flows, plan: Plan, schedule: Schedule, build: Build = Stage.of
 ) -> Iterator[tuple[float, Backup]]:
     """Each decision time with its operator, from the last to the first."""
-    last, usual = backups(model, plan, schedule, integrator)
+    last, usual = backups(flows, plan, schedule, build)
     for k, t in enumerate(schedule.times[::-1]):
         yield float(t), usual if k else last
 
 
 @eqx.filter_jit
-def sweep(
-    model: Model, plan: Plan, schedule: Schedule, integrator: Integrator | None = None
-) -> Float[Array, "times *box actions"]:
+def sweep(flows: Flows, plan: Plan, schedule: Schedule) -> Float[Array, "times *box actions"]:
     """Q at every decision time, on the user's box."""
-    last, usual = backups(model, plan, schedule, integrator)
+    last, usual = backups(flows, plan, schedule)
     times = jnp.asarray(schedule.times)
 
     def run(backup: Backup, v: Array, times: Array) -> tuple[Array, Array]:
         def step(v: Array, t: Array) -> tuple[Array, Array]:
-            q = backup(v, t)
+            q = backup(v[None], t)
             return plan._actions.sup(q)[0], crop(plan, q)
 
         return jax.lax.scan(jax.checkpoint(step, prevent_cse=False), v, times, reverse=True)
 
-    v = encode(model.terminal, plan._axes)
+    v = encode(flows.model.terminal, plan._axes)
     if last is usual:
         return run(usual, v, times)[1]
     v, final = run(last, v, times[-1:])
@@ -69,4 +67,4 @@ def kept(plan: Plan) -> tuple[slice, ...]:
 
 
 def crop(plan: Plan, q: Float[Array, "actions *grid"]) -> Float[Array, "*box actions"]:
-    return jnp.moveaxis(q, 0, -1)[kept(plan)]
+    return namespace(q).moveaxis(q, 0, -1)[kept(plan)]

@@ -77,13 +77,13 @@ class Flows(eqx.Module):
     region: Region
     integrator: Integrator = Diffrax()
 
-    def run(self, part: Footprint, start: Start, steps: int | Array = 1) -> tuple[State, Scalar]:
+    def run(self, part: Footprint, start: Start, steps: int) -> tuple[State, Scalar]:
         """Where the flow of `part` lands, and the discounted reward that it collects."""
         if part.column is not None:
             move = self.integrator(self.field(part, start), part, start)
             return self.region.fold(start.s + move[:-1]), move[-1]
 
-        def step(k: Array, carry: tuple[State, Scalar]) -> tuple[State, Scalar]:
+        def step(k: int | Array, carry: tuple[State, Scalar]) -> tuple[State, Scalar]:
             s, reward = carry
             length = start.length / steps
             piece = Start(start.t + k * length, s, start.a, length)
@@ -91,7 +91,8 @@ class Flows(eqx.Module):
             discount = jnp.exp(-self.model.discount * k * length)
             return self.region.clip(s + move[:-1]), reward + discount * move[-1]
 
-        return jax.lax.fori_loop(0, steps, step, (start.s, jnp.zeros_like(start.t)))
+        carry = start.s, jnp.zeros_like(start.t)
+        return step(0, carry) if steps == 1 else jax.lax.fori_loop(0, steps, step, carry)
 
     def field(self, part: Footprint, start: Start) -> Field:
         """The vector field of `part`, scaled so that its flow ends at u = 1."""

@@ -3,10 +3,10 @@
 import dataclasses
 
 import equinox as eqx
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from .._arrays import floats
 from .errors import ProblemError
 from .problem import Problem, clean_functions
 from .structure import ACTION, TIME, dependence, state_bit, union
@@ -77,5 +77,5 @@ def model_of(problem: Problem) -> Model:
         if part.bends:  # Its Stratonovich correction joins the drift.
             drifting[list(part.moves)] |= union(columns[part.column])
     drift_part = footprint(None, drifting, union(dependence(reward, n, m)))
-    discount = jnp.asarray(problem.discount, dtype=float)
+    discount = floats(problem.discount)
     return Model(drift, diffusion, reward, terminal, discount, drift_part, noise)

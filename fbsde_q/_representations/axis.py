@@ -3,8 +3,10 @@
 import math
 
 import equinox as eqx
-import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+import numpy as np
+from jaxtyping import Float, Int
+
+from .._arrays import Array, along, floats, namespace, take
 
 
 class Axis(eqx.Module):
@@ -17,52 +19,58 @@ class Axis(eqx.Module):
     period: Float[Array, ""] | None
     degree: int = eqx.field(static=True)
 
+    @staticmethod
+    def between(edges: np.ndarray, periodic: bool, degree: int) -> "Axis":
+        if periodic:
+            return Axis(floats(edges[:-1]), floats(edges[-1] - edges[0]), degree)
+        return Axis(floats(edges), None, degree)
+
     @property
     def size(self) -> int:
         return self.nodes.shape[-1]
 
     @property
-    def ghosts(self) -> tuple[int, int]:
-        """How many wrapped nodes `knots` has before and after, so that no stencil wraps."""
-        return (0, 0) if self.period is None else (self.degree // 2, self.degree // 2 + 1)
+    def edges(self) -> np.ndarray:
+        """The ends of the cells, on the host: the nodes and, if they wrap, the first again."""
+        nodes = np.asarray(self.nodes, dtype=float)
+        return nodes if self.period is None else np.append(nodes, nodes[0] + float(self.period))
 
     @property
-    def knots(self) -> Float[Array, " knots"]:
+    def ghosts(self) -> tuple[int, int]:
+        """How many wrapped nodes a stencil can need, before the first node and after the last."""
+        return (0, 0) if self.period is None else (self.degree // 2, self.degree // 2 + 1)
+
+    def extended(self, before: int, after: int) -> Float[Array, " knots"]:
+        """The nodes, continued around the period if there is one."""
         if self.period is None:
             return self.nodes
-        before, after = self.ghosts
         head, tail = self.nodes[self.size - before :], self.nodes[:after]
-        return jnp.concatenate([head - self.period, self.nodes, tail + self.period])
+        return namespace(self).concatenate([head - self.period, self.nodes, tail + self.period])
 
     def wrap(self, x: Float[Array, "*b"]) -> Float[Array, "*b"]:
         """`x` brought onto the axis: around it if it is periodic, or else to its nearer end."""
-        low, high = self.nodes[0], self.nodes[-1]
+        xp, low, high = namespace(self, x), self.nodes[0], self.nodes[-1]
         if self.period is None:
-            # Unlike jnp.clip, this keeps the whole derivative on a face.
-            return jnp.where(x < low, low, jnp.where(x > high, high, x))
-        return x - self.period * jnp.floor((x - low) / self.period)
+            # Unlike clip, this keeps the whole derivative on a face.
+            return xp.where(x < low, low, xp.where(x > high, high, x))
+        return x - self.period * xp.floor((x - low) / self.period)
 
     def locate(self, x: Float[Array, "*b"]) -> tuple[Int[Array, "*b"], Float[Array, "width *b"]]:
         """The first knot of each point's stencil, and its weights. Ends extend as constants."""
-        knots, width = self.knots, self.degree + 1
+        xp, knots, width = namespace(self, x), self.extended(*self.ghosts), self.degree + 1
         x = self.wrap(x)
-        cell = jnp.searchsorted(knots, x, side="right") - 1
-        first = jnp.clip(cell - self.degree // 2, 0, knots.size - width).astype(jnp.int32)
+        cell = xp.searchsorted(knots, x, side="right") - 1
+        first = xp.clip(cell - self.degree // 2, 0, knots.size - width)
         near = [take(knots[j:], first) for j in range(width)]
         weights = [
             math.prod((x - near[k]) / (near[j] - near[k]) for k in range(width) if k != j)
             for j in range(1, width)
         ]
         # Weights that miss 1 by a rounding error would bias every one of many stages alike.
-        return first, jnp.stack([1 - sum(weights), *weights])
+        return first, xp.stack([1 - sum(weights), *weights])
 
     def basis(self, x: Float[Array, "*b"]) -> Float[Array, "size *b"]:
         """The weight of every node at each point, on an axis that does not wrap."""
-        first, weights = self.locate(x)
-        offset = jnp.arange(self.size).reshape(-1, *[1] * x.ndim) - first
-        return jnp.asarray(sum(jnp.where(offset == j, w, 0) for j, w in enumerate(weights)))
-
-
-def take(rows: Array, index: Int[Array, "..."]) -> Array:
-    """`rows[index]` without the bounds checks, which cost more than the load."""
-    return rows.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+        xp, (first, weights) = namespace(self, x), self.locate(x)
+        offset = along(xp.arange(self.size), 0, 1 + x.ndim) - first
+        return sum(xp.where(offset == j, weight, 0) for j, weight in enumerate(weights))

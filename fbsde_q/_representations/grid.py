@@ -1,20 +1,24 @@
 """Functions on a tensor grid: the encoder E_M and the decoder D_M of section 2.3."""
 
+import functools
 import math
+import operator
 from collections.abc import Callable, Mapping, Sequence
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+import numpy as np
+from jaxtyping import Float, Int
 
+from .._arrays import Array, along, namespace, take
 from .._problem.errors import ProblemError, names_its_keywords, not_one_of
-from .axis import Axis, take
+from .axis import Axis
 
 DEGREES = {"cubic": 3, "linear": 1}
 
 # Points evaluated at a time. On CPU a batch that stays in cache is 3 to 4 times faster.
-_BATCH = {"cpu": 2**13}
+_HOST_BATCH = 2**12
 _ACCELERATOR_BATCH = 2**20
 
 Located = Mapping[int, tuple[Int[Array, "..."], Float[Array, "width ..."]]]
@@ -38,24 +42,51 @@ class Grid(eqx.Module):
 
 
 def map_product(function: Callable[..., Array], factors: Sequence[Array]) -> Array:
-    """`function` of each combination of one row from every factor, in batches."""
-    shape = tuple(len(factor) for factor in factors)
+    """`function`, a pytree, of each combination of one row from every factor.
+
+    Factors on the host go in batches of one size, so a new grid does not compile it again.
+    """
+    if namespace(factors) is jnp:
+        return _map_on_device(function, factors)
+    shape = tuple(map(len, factors))
+    batches = (
+        _map_rows(function, _rows(factors, start + np.arange(_HOST_BATCH)))
+        for start in range(0, math.prod(shape), _HOST_BATCH)
+    )
+    results = np.concatenate(list(batches))
+    return results[: math.prod(shape)].reshape(*shape, *results.shape[1:])
+
+
+@jax.jit
+def _map_on_device(function: Callable[..., Array], factors: Sequence[Array]) -> Array:
+    shape = tuple(map(len, factors))
     count = math.prod(shape)
-    batch = min(count, _BATCH.get(jax.default_backend(), _ACCELERATOR_BATCH))
-
-    def run(start: Array) -> Array:
-        # Past the end the last point repeats: a short batch would be traced again.
-        indices = jnp.unravel_index(jnp.minimum(start + jnp.arange(batch), count - 1), shape)
-        return jax.vmap(function)(*map(take, factors, indices))
-
-    results = jax.lax.map(run, jnp.arange(0, count, batch))
+    batch = min(count, _HOST_BATCH if jax.default_backend() == "cpu" else _ACCELERATOR_BATCH)
+    results = jax.lax.map(
+        lambda start: _map_rows(function, _rows(factors, start + jnp.arange(batch))),
+        jnp.arange(0, count, batch),
+    )
     each = results.shape[2:]
     return results.reshape(-1, *each)[:count].reshape(*shape, *each)
 
 
+def _rows(factors: Sequence[Array], flat: Int[Array, " batch"]) -> list[Array]:
+    xp, shape = namespace(flat), tuple(map(len, factors))
+    # Past the end the last point repeats: a short batch would be traced again.
+    return list(map(take, factors, xp.unravel_index(xp.minimum(flat, math.prod(shape) - 1), shape)))
+
+
 @jax.jit
+def _map_rows(function: Callable[..., Array], rows: list[Array]) -> Array:
+    return jax.vmap(function)(*rows)
+
+
 def encode(function: Callable[[Array], Array], axes: Sequence[Axis]) -> Float[Array, "*grid"]:
-    return map_product(lambda *s: function(jnp.stack(s)), [axis.nodes for axis in axes])
+    return map_product(jax.tree_util.Partial(_of_stack, function), [axis.nodes for axis in axes])
+
+
+def _of_stack(function: Callable[[Array], Array], *s: Array) -> Array:
+    return function(jnp.stack(s))
 
 
 def decode(
@@ -67,20 +98,19 @@ def decode(
     """Interpolate `values[layer]`, of shape (*grid, *channels), at the `located` points.
 
     `located` maps an axis to what its `locate` returned. Along an axis that it leaves out, the
-    points are the nodes themselves, and the index arrays must have the shape (layers, *grid).
+    points are the nodes themselves, and the shapes of the index arrays must end as the grid's.
     """
-    n = len(axes)
+    xp, n = namespace(values, layer, located), len(axes)
     channels = values.shape[1 + n :]
     ghosts = [axis.ghosts if i in located else (0, 0) for i, axis in enumerate(axes)]
-    values = jnp.pad(values, [(0, 0), *ghosts, *[(0, 0)] * len(channels)], mode="wrap")
+    if any(map(sum, ghosts)):
+        values = xp.pad(values, [(0, 0), *ghosts, *[(0, 0)] * len(channels)], mode="wrap")
     shape = values.shape[1 : 1 + n]
     strides = [math.prod(shape[i + 1 :]) for i in range(n)]
     rows = values.reshape(-1, *channels)
 
-    corner = layer * math.prod(shape)
-    for i, stride in enumerate(strides):
-        first = located[i][0] if i in located else along(jnp.arange(shape[i]), 1 + i, 1 + n)
-        corner = corner + first * stride
+    firsts = [located[i][0] if i in located else along(xp.arange(shape[i]), i, n) for i in range(n)]
+    corner = layer * math.prod(shape) + sum(map(xp.multiply, firsts, strides))
     length = len(rows) - sum(axes[i].degree * strides[i] for i in located)
 
     def weigh(remaining: list[int], offset: int) -> Array:
@@ -88,16 +118,11 @@ def decode(
             # One index into shifted views is twice as fast as shifted indices into one array.
             return take(rows[offset : offset + length], corner)
         i, *rest = remaining
-        terms = [
+        terms = (
             weight.reshape(weight.shape + (1,) * len(channels))
             * weigh(rest, offset + j * strides[i])
             for j, weight in enumerate(located[i][1])
-        ]
-        return sum(terms[1:], terms[0])
+        )
+        return functools.reduce(operator.iadd, terms)
 
     return weigh(list(located), 0)
-
-
-def along(vector: Array, axis: int, ndim: int) -> Array:
-    """`vector`, shaped to broadcast along `axis` of an array with `ndim` axes."""
-    return vector.reshape([-1 if i == axis else 1 for i in range(ndim)])

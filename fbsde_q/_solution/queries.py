@@ -3,26 +3,19 @@
 import warnings
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._arrays import Array, is_traced
 from .._problem.errors import DomainError, show
 from .._problem.schedule import Schedule
 from .._problem.spaces import Box, Discrete
-
-# A NumPy array, unless the query is being traced.
-Values = Any
 
 # Faces and times are matched to within float32 rounding, whatever the working precision.
 _SLACK = 4 * float(np.finfo(np.float32).eps)
 
 
-def is_traced(*trees: Any) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
-
-
-def numbers(name: str, given: Any) -> Values:
+def numbers(name: str, given: Any) -> Array:
     try:
         return (jnp if is_traced(given) else np).asarray(given, dtype=float)
     except (TypeError, ValueError):
@@ -31,7 +24,7 @@ def numbers(name: str, given: Any) -> Values:
         ) from None
 
 
-def points(name: str, given: Any, space: Box | Discrete) -> tuple[Values, Values]:
+def points(name: str, given: Any, space: Box | Discrete) -> tuple[Array, Array]:
     """`given` with shape (..., dim), and which of its points lie in `space`."""
     x = numbers(name, given)
     if space.dim == 1 and x.shape[-1:] != (1,):
@@ -52,7 +45,7 @@ def points(name: str, given: Any, space: Box | Discrete) -> tuple[Values, Values
     return x, inside
 
 
-def steps(given: Any, schedule: Schedule) -> tuple[Values, Values]:
+def steps(given: Any, schedule: Schedule) -> tuple[Array, Array]:
     """Times in steps, whole at a decision time and `steps` at T, and which lie in [0, T]."""
     t = numbers("t", given)
     xp, slack = t.__array_namespace__(), _SLACK * schedule.horizon

@@ -2,15 +2,16 @@
 
 import functools
 import math
-from typing import Any
+from collections.abc import Callable
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Float
 from numpy.typing import ArrayLike
 
+from .._arrays import Array, floats, is_traced, namespace
 from .._bellman.plan import Plan
 from .._network.dqn import DQN
 from .._problem.errors import DomainError
@@ -22,8 +23,8 @@ from . import queries
 from .report import Report
 from .table import Table
 
-# Points decoded at a time. Smaller queries are padded to a power of 8, so few sizes compile.
-_BATCH = 8**4
+# Points decoded at a time.
+_BATCH = 2**12
 
 
 class _Opaque:
@@ -48,7 +49,6 @@ class Solution(eqx.Module):
     plan: Plan
     network: DQN | None
     _table: Table
-    _terminal: Traced
     _states: Box
     _actions: Box | Discrete
     _schedule: Schedule = eqx.field(static=True)
@@ -67,8 +67,7 @@ class Solution(eqx.Module):
         return Solution(
             plan,
             network,
-            Table.of(plan, values),
-            terminal,
+            Table.of(plan, values, terminal),
             problem.states,
             problem.actions,
             Schedule(problem.horizon, problem.delta),
@@ -128,51 +127,31 @@ class Solution(eqx.Module):
                 f"The leading shapes of t, s and a do not broadcast: {step.shape}, "
                 f"{s.shape[:-1]} and {a.shape[:-1]}."
             ) from None
-        traced = queries.is_traced(step, s, a, self._table)
-        xp: Any = jnp if traced else np
-        count = math.prod(shape)
-        batch = min(max(count, 1) if traced else 8 ** math.ceil(math.log(count + 1, 8)), _BATCH)
-
-        def batched(x: Any, each: tuple[int, ...]) -> Any:
-            rows = xp.broadcast_to(x, (*shape, *each)).reshape(count, *each)
-            rows = xp.concatenate([rows, xp.zeros((batch - count % batch, *each))])
-            return rows.reshape(-1, batch, *each)[: max(-(-count // batch), 1)]
-
-        batches = batched(step, ()), batched(s, s.shape[-1:]), batched(a, a.shape[-1:])
-        answer = functools.partial(_answer, kind, self._sign, self._table, self._terminal)
-        if traced:
-            result = jax.lax.map(lambda batch: answer(*batch), batches)
+        if is_traced(step, s, a, self._table):
+            table, run = jax.tree.map(jnp.asarray, self._table), _in_a_trace
         else:
-            result = np.stack([answer(*batch) for batch in zip(*batches, strict=True)])
-        each = result.shape[2:]
-        result = result.reshape(-1, *each)[:count].reshape((*shape, *each))
-        if not traced:
-            return jax.device_put(result)
-        valid = jnp.broadcast_to(valid & inside & allowed, shape)
-        return jnp.where(valid.reshape((*shape, *[1] * len(each))), result, jnp.nan)
+            table, run = jax.device_get(self._table), _on_the_host
+        xp = namespace(table)
+        rows = [
+            floats(xp.broadcast_to(x, (*shape, x.shape[-1])).reshape(-1, x.shape[-1]))
+            for x in (step[..., None], s, a)
+        ]
+        result = run(functools.partial(table.answer, kind), rows)
+        result = xp.where(
+            xp.expand_dims(valid & inside & allowed, -1),
+            result.reshape(*shape, result.shape[-1]),
+            xp.nan,
+        )
+        return jax.device_put(result if kind == "policy" else self._sign * result[..., 0])
 
 
 _NO_REPORT = _Opaque(None)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _answer(
-    kind: str, sign: int, table: Table, terminal: Traced, step: Array, s: Array, a: Array
-) -> Array:
-    last = len(table.values) - 1
-    before = jnp.clip(jnp.floor(step), 0, last).astype(jnp.int32)
-    share, q = step - before, table.by_action(before, s)
+def _on_the_host(answer: Callable[..., Array], rows: list[np.ndarray]) -> np.ndarray:
+    starts = range(0, max(len(rows[0]), 1), _BATCH)
+    return np.concatenate([answer(*(x[i : i + _BATCH] for x in rows)) for i in starts])
 
-    def blended() -> Array:
-        wrapped = jnp.stack([axis.wrap(s[:, i]) for i, axis in enumerate(table.axes)], axis=1)
-        after = table.by_action(jnp.minimum(before + 1, last), s)
-        after = jnp.where(before == last, jax.vmap(terminal)(wrapped), after)
-        # At T every action is as good, so the policy stays that of the last decision.
-        weight = jnp.where(before == last, 0, share) if kind == "policy" else share
-        return (1 - weight) * q + weight * after
 
-    q = jax.lax.cond((share > 0).any(), blended, lambda: q)
-    if kind == "q":
-        return sign * table.actions.decode(q, a.T)
-    value, action = table.actions.sup(q)
-    return sign * value if kind == "value" else action.T
+def _in_a_trace(answer: Callable[..., Array], rows: list[Array]) -> Array:
+    return jax.lax.map(lambda row: answer(*(x[None] for x in row))[0], rows, batch_size=_BATCH)

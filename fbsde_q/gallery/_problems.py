@@ -94,8 +94,7 @@ def execution(delta: float = 0.1) -> Problem:
         reward=lambda t, q, a: 0.1 * a**2 + q**2,
         terminal=lambda q: 10 * q**2,
         states=Box([-1], [1]),
-        # No decision sells more than the position, and none leaves more than 2.2 of it.
-        actions=Box([-2.2 / delta], [2.2 / delta]),
+        actions=Box([-1 / delta], [1 / delta]),  # Enough to close any position in one step.
         horizon=1.0,
         delta=delta,
         minimize=True,

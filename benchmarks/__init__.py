@@ -1,0 +1,1 @@
+"""Measurements of accuracy and speed, and the independent answers that they use."""

@@ -1,0 +1,85 @@
+"""Which nodes of an axis answer for its term of the error, and how wide their cells may be."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from .level import Level
+
+_TINY = 1e-300
+
+
+class Need(NamedTuple):
+    error: np.ndarray  # At each end of a cell. Its peak is the axis's term.
+    order: np.ndarray  # The power of the width at which that error falls.
+    rough: np.ndarray
+
+    def widths(self, x: np.ndarray, allowed: float, stride: float) -> np.ndarray:
+        excess = np.maximum(self.error / allowed, 1e-30)
+        # Errors add up along a path, so cells grow only where their error is far below `allowed`.
+        finer = np.where(excess > 1, excess ** (1 / self.order), np.minimum(8 * excess, 1) ** 0.25)
+        return np.gradient(x) / np.clip(finer, 1 / 2, max(stride**0.5, 2))
+
+
+def of_state(level: Level, i: int, spread: np.ndarray) -> Need:
+    """`spread` is how far the noise of one step carries the state from each node."""
+    axis, (first, last), marks = level.plan._axes[i], level.plan._box[i], level.estimate.marks
+    x = axis.edges
+    passed_on = marks.value_profiles[i].sum(axis=0, dtype=float)
+    passed_on *= level.reach.importance(i, x[: axis.size])
+    queried = np.zeros_like(passed_on)
+    queried[:, first : last + 1] = marks.q_profiles[i].max(axis=0)
+    passed_on, queried = (
+        np.pad(p, [(0, 0), (0, len(x) - axis.size)], "wrap") for p in (passed_on, queried)
+    )
+
+    # Noise averages a miss over its spread, so a narrow peak counts for less than its height.
+    averaged = spread > np.gradient(x) / 2
+    defect = np.where(averaged, passed_on[1], passed_on[0])
+    defect = np.minimum(defect, 2 * _blurred(x, defect, spread))
+    # The sweep knows the size of what was passed on, and the profile only its shape.
+    peak = float(marks.terms[:, i].max())
+    defect *= max(peak - queried[0].max(), peak / 4) / max(defect.max(), _TINY)
+
+    carried = defect > queried[0]
+    roughness = np.where(carried, _roughness(passed_on), _roughness(queried))
+    slowest = np.where(carried & averaged, 2, 1)
+    return _need(
+        defect + queried[0], roughness, slowest, axis.degree, level.terms[i], level.hidden.states[i]
+    )
+
+
+def of_action(level: Level, j: int, term: float) -> Need:
+    profiles = [p.max(axis=0).astype(float) for p in level.estimate.marks.action_profiles]
+    share = profiles[j][0].max() / max(sum(p[0].max() for p in profiles), _TINY)
+    return _need(
+        profiles[j][0], _roughness(profiles[j]), 1, 3, share * term, level.hidden.actions[j]
+    )
+
+
+def _need(
+    shape: np.ndarray,
+    roughness: np.ndarray,
+    slowest: np.ndarray | int,
+    degree: int,
+    term: float,
+    hidden: np.ndarray,
+) -> Need:
+    error = shape * max(term - hidden.max(), 0) / max(shape.max(), _TINY)
+    roughness = np.where(hidden > error, 1, roughness)
+    order = (degree + 1) * (1 - roughness) + np.maximum(slowest, 1.25) * roughness
+    return Need(error + hidden, order, roughness > 0.5)
+
+
+def _roughness(profile: np.ndarray) -> np.ndarray:
+    """0 where the miss is that of a smooth function, and 1 at a kink."""
+    largest, smooth = np.maximum(profile, _TINY)
+    return np.clip(np.log2(largest / smooth / 2) / 2, 0, 1)
+
+
+def _blurred(x: np.ndarray, y: np.ndarray, radius: np.ndarray) -> np.ndarray:
+    """The mean of `y` within `radius` of each node, or within its own cell if that is wider."""
+    area = np.append(0, np.cumsum(np.diff(x) * (y[1:] + y[:-1]) / 2))
+    radius = np.maximum(radius, np.gradient(x) / 2)
+    low, high = np.maximum(x - radius, x[0]), np.minimum(x + radius, x[-1])
+    return (np.interp(high, x, area) - np.interp(low, x, area)) / (high - low)

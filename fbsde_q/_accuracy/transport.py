@@ -1,0 +1,102 @@
+"""A stage of the Bellman step that also passes on the errors of its input, and adds its own."""
+
+import dataclasses
+from typing import NamedTuple
+
+import equinox as eqx
+from jaxtyping import Float
+
+from .._arrays import Array, along, kernel, namespace
+from .._bellman.stage import Banded, Gather, Held, Landings, Stage, expectation
+from .._representations.axis import Axis
+from .defects import Gauge
+
+# Each source of error has a channel. First come the state axes, and then these.
+SOURCES = ("actions", "substeps", "quadrature", "rounding", "padding")
+ACTIONS, SUBSTEPS, QUADRATURE, ROUNDING, PADDING = range(-len(SOURCES), 0)
+
+Errors = Float[Array, "channels #actions *grid"]
+
+# The miss of cubic decoding grows as 1/12 of the distance from a node, up to 3/128.
+_FULL_TRAVEL = 12 * 3 / 128
+
+
+class Tracked(NamedTuple):
+    u: Held
+    errors: Errors
+    fresh: Held  # What decoding has added to the errors since the last decision.
+
+
+class TrackedStage(eqx.Module):
+    stage: Stage
+    spread: Gather | Banded  # Multilinear: cheaper, and it keeps errors positive.
+    gauges: tuple[Gauge, ...]
+    # By axis, the share of a miss that the flow incurs: less if it stays near its node. The second
+    # share is of the extra miss at a kink, which a step incurs once, however many its rounds.
+    travel: dict[int, tuple[Held, Held]]
+    # By axis, how many end cells a landing point lies below the grid and above it.
+    overshoot: dict[int, tuple[Held, Held]]
+
+    @staticmethod
+    @kernel
+    def of(
+        gauges: tuple[Gauge, ...], rounds: int, landings: Landings, axes: tuple[Axis, ...]
+    ) -> "TrackedStage":
+        xp, stage = namespace(landings), Stage.of(landings, axes)
+
+        def mean(x: Array) -> Held:
+            return (along(landings.weights, 0, x.ndim) * x).sum(axis=0)
+
+        travel, overshoot = {}, {}
+        for i, x in landings.places.items():
+            nodes = axes[i].nodes
+            home, cell = (along(v, i, len(axes)) for v in (nodes, xp.gradient(nodes)))
+            distance = abs(x - home) / (_FULL_TRAVEL * cell)
+            travel[i] = mean(xp.minimum(distance, 1)), mean(xp.minimum(distance, 1 / rounds))
+            if axes[i].period is None:
+                below = xp.maximum(nodes[0] - x, 0) / (nodes[1] - nodes[0])
+                above = xp.maximum(x - nodes[-1], 0) / (nodes[-1] - nodes[-2])
+                overshoot[i] = mean(below), mean(above)
+        spread = stage.expect
+        if isinstance(spread, Gather):
+            spread = expectation(landings, tuple(dataclasses.replace(a, degree=1) for a in axes))
+        return TrackedStage(stage, spread, gauges, travel, overshoot)
+
+    def __call__(self, tracked: Tracked) -> Tracked:
+        # Three kernels, because XLA would fuse them and redo each defect for every load.
+        return Tracked(self.stage(tracked.u), *self._pass_back(self._charge(tracked)))
+
+    @kernel
+    def _charge(self, tracked: Tracked) -> Tracked:
+        """Add what the stage loses by decoding."""
+        u, misses = tracked.u, {}
+        for i, (share, kink_share) in self.travel.items():
+            if self.stage.reward is None:
+                misses[i] = share * self.gauges[i].mean_miss(u, 1 + i)
+            else:
+                largest, smooth = self.gauges[i].miss(u, 1 + i)
+                misses[i] = share * smooth + kink_share * (largest - smooth)
+        return Tracked(u, add(tracked.errors, misses), sum(misses.values(), tracked.fresh))
+
+    @kernel
+    def _pass_back(self, tracked: Tracked) -> tuple[Errors, Held]:
+        xp, lost = namespace(tracked), 0
+        for i, (below, above) in self.overshoot.items():
+            ends = xp.moveaxis(tracked.u, 1 + i, 0)
+            for rise, cells in ((ends[1] - ends[0], below), (ends[-1] - ends[-2], above)):
+                # The function may steepen past the end of the grid, where the decoder is flat.
+                lost = lost + 2 * xp.expand_dims(abs(rise), 1 + i) * cells
+        # The floor keeps out subnormal numbers, on which processors are slow.
+        errors = xp.maximum(self.spread(tracked.errors), xp.finfo(tracked.u.dtype).tiny ** 0.6)
+        errors = add(errors, {PADDING: lost})
+        if self.stage.discount is not None:
+            errors = self.stage.discount * errors
+        return errors, self.spread(tracked.fresh)
+
+
+def add(errors: Errors, amounts: dict[int, Held]) -> Errors:
+    """`errors` with an amount added to each of some channels."""
+    xp, channels = namespace(errors), list(errors)
+    for channel, amount in amounts.items():
+        channels[channel] = channels[channel] + amount
+    return xp.stack(xp.broadcast_arrays(*channels))

@@ -1,0 +1,78 @@
+"""Write array code once, and compile it only where that pays.
+
+Every new grid shape costs seconds of compilation, which is more than a whole sweep of a small
+grid. So a `kernel` follows its arguments: it is jitted for JAX arrays, and runs as it stands for
+NumPy arrays. This file holds the few operations that the two libraries spell differently.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+# A JAX or a NumPy array.
+Array = Any
+
+
+def namespace(*trees: Any) -> Any:
+    """`jax.numpy` if any leaf is a JAX array, or else `numpy`."""
+    return jnp if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(trees)) else np
+
+
+def is_traced(*trees: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def kernel(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    compiled = jax.jit(function)
+
+    @functools.wraps(function)
+    def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        if namespace(args, kwargs) is jnp:
+            return compiled(*args, **kwargs)
+        with np.errstate(all="ignore"):  # As in JAX, overflow shows in the result.
+            return function(*args, **kwargs)
+
+    return call
+
+
+def floats(x: Any) -> Array:
+    """`x` in JAX's working precision: on the host, unless it is a JAX array already."""
+    return namespace(x).asarray(x, jnp.result_type(float))
+
+
+def along(vector: Array, axis: int, ndim: int) -> Array:
+    """`vector`, shaped to broadcast along `axis` of an array with `ndim` axes."""
+    return vector.reshape([-1 if i == axis % ndim else 1 for i in range(ndim)])
+
+
+def take(rows: Array, index: Array) -> Array:
+    """`rows[index]` without the bounds checks, which cost more than the load."""
+    if namespace(rows, index) is np:
+        return rows.take(index, axis=0, mode="clip")
+    return jnp.asarray(rows).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def scatter_sum(index: Array, values: Array, size: int) -> Array:
+    if namespace(index, values) is np:
+        return np.bincount(index.ravel(), values.ravel(), size).astype(values.dtype)
+    return jnp.bincount(index.ravel(), values.ravel(), length=size)
+
+
+def fold(step: Callable[[Any, _R], _R], count: int, carry: _R) -> _R:
+    """`step(k, carry)` for each k under `count`. A trace holds the step once."""
+    if is_traced(carry) and count > 0:
+        return jax.lax.fori_loop(0, count, step, carry)
+    for k in range(count):
+        carry = step(k, carry)
+    return carry
+
+
+def stop_gradient(tree: _R) -> _R:
+    return jax.lax.stop_gradient(tree) if is_traced(tree) else tree
