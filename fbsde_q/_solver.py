@@ -17,6 +17,7 @@ def solve(problem, eps, method="grid", throw=False, max_seconds=60):
     except Stop as e:
         cause = str(e)
     l = r.best
+    assert l, cause
     return Solution._of(
         problem,
         model.terminal,

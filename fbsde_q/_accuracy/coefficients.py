@@ -1,5 +1,6 @@
 """The user's functions at arbitrary points, for the checks that run on the host."""
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -77,6 +78,7 @@ class Sampler:
         size = np.linalg.norm(self(points).diffusion[axis].astype(float), axis=0)
         return np.median(np.nan_to_num(size).reshape(len(x), _LINES), axis=1)
 
+    @functools.cached_property
     def stiffness(self) -> float:
         """The fastest rate at which the drift bends paths in the box."""
         points, box = self.draw(BATCH // 8), self.problem.states

@@ -12,7 +12,7 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import Float
 
-from .._arrays import Array, namespace
+from .._arrays import Array, floats, namespace
 from .._representations.axis import Axis
 
 # The fewest nodes that have a sixth difference.
@@ -43,17 +43,22 @@ class Gauge(eqx.Module):
 
     # By order: the weight of each rise between neighbours, in each window of that many.
     stencils: dict[int, Float[Array, "order windows ..."]]
+    noise: Float[Array, ""]  # The relative rounding error of the values.
     degree: int = eqx.field(static=True)
     ghosts: int = eqx.field(static=True)
 
     @staticmethod
-    def of(axis: Axis) -> "Gauge":
+    def of(axis: Axis, stages: int) -> "Gauge":
         ghosts = 0 if axis.period is None else _GHOSTS
-        return Gauge.at(np.asarray(axis.extended(ghosts, ghosts)), axis.degree, ghosts)
+        return Gauge.at(np.asarray(axis.extended(ghosts, ghosts)), axis.degree, stages, ghosts)
 
     @staticmethod
-    def at(x: Float[np.ndarray, "nodes ..."], degree: int, ghosts: int = 0) -> "Gauge":
-        return Gauge({k: _stencil(x, k) for k in {2, degree + 1, degree + 3}}, degree, ghosts)
+    def at(
+        x: Float[np.ndarray, "nodes ..."], degree: int, stages: int = 1, ghosts: int = 0
+    ) -> "Gauge":
+        """For values at `x` that have been through so many `stages`."""
+        stencils = {k: _stencil(x, k) for k in {2, degree + 1, degree + 3}}
+        return Gauge(stencils, np.finfo(floats(0).dtype).eps * 2 * stages**0.5, degree, ghosts)
 
     def miss(self, u: Array, position: int) -> Miss:
         """For `u` decoded along its array axis `position`."""
@@ -101,9 +106,7 @@ class Gauge(eqx.Module):
 
     def _size(self, difference: Array, u: Array, order: int) -> Array:
         """The size of a difference, less what rounding makes of it: that has a term of its own."""
-        xp = namespace(u)
-        rounding = 2**order * xp.finfo(u.dtype).eps * abs(u)
-        return xp.maximum(abs(difference) - rounding, 0)
+        return namespace(u).maximum(abs(difference) - 2**order * self.noise * abs(u), 0)
 
     def _difference(self, u: Array, order: int) -> Array:
         """Centred on each node. Nodes near an end share the nearest whole window."""

@@ -22,7 +22,8 @@ class Level:
     estimate: Estimate
     reach: Reach
     hidden: Hidden
-    terms: np.ndarray  # By channel. They add up to the error.
+    peaks: np.ndarray  # By channel. They lie in different places, so their sum is too large.
+    terms: np.ndarray  # The peaks, scaled to add up to the error.
     where: str
 
     @property
@@ -51,19 +52,18 @@ def measure(
     reach = scouts.reach(NEGLIGIBLE * eps, swept)
     hidden = probe(sampler, schedule, swept, reach, NEGLIGIBLE * eps)
 
-    # The channels peak in different places, so their peaks add up to more than the error.
-    terms = swept.marks.terms.max(axis=0).astype(float)
-    terms *= swept.error / max(terms.sum(), np.finfo(float).tiny)
-    unseen = np.zeros_like(terms)
+    peaks = swept.marks.terms.max(axis=0).astype(float)
+    unseen = np.zeros_like(peaks)
     unseen[: len(plan.shape)] = [profile.max() for profile in hidden.states]
     unseen[ACTIONS] = sum(profile.max() for profile in hidden.actions)
     unseen[SUBSTEPS] = hidden.time.max()
-    terms += unseen
-    terms[PADDING] += reach.shortfall
+    where = _worst_node(swept, schedule)
     if unseen.sum() > swept.error:
         t, s, a = np.split(hidden.worst, [1, 1 + sampler.n])
-        return Level(swept, reach, hidden, terms, show_point(t[0], s, a))
-    return Level(swept, reach, hidden, terms, _worst_node(swept, schedule))
+        where = show_point(t[0], s, a)
+    unseen[PADDING] = reach.shortfall
+    terms = peaks * swept.error / peaks.sum()
+    return Level(swept, reach, hidden, peaks + unseen, terms + unseen, where)
 
 
 def _worst_node(swept: Estimate, schedule: Schedule) -> str:

@@ -17,11 +17,11 @@ class Need(NamedTuple):
     def widths(self, x: np.ndarray, allowed: float, stride: float) -> np.ndarray:
         excess = np.maximum(self.error / allowed, 1e-30)
         # Errors add up along a path, so cells grow only where their error is far below `allowed`.
-        finer = np.where(excess > 1, excess ** (1 / self.order), np.minimum(8 * excess, 1) ** 0.25)
+        finer = np.where(excess > 1, excess ** (1 / self.order), np.minimum(30 * excess, 1) ** 0.25)
         return np.gradient(x) / np.clip(finer, 1 / 2, max(stride**0.5, 2))
 
 
-def of_state(level: Level, i: int, spread: np.ndarray) -> Need:
+def of_state(level: Level, i: int, term: float, spread: np.ndarray, noisy: bool) -> Need:
     """`spread` is how far the noise of one step carries the state from each node."""
     axis, (first, last), marks = level.plan._axes[i], level.plan._box[i], level.estimate.marks
     x = axis.edges
@@ -34,7 +34,7 @@ def of_state(level: Level, i: int, spread: np.ndarray) -> Need:
     )
 
     # Noise averages a miss over its spread, so a narrow peak counts for less than its height.
-    averaged = spread > np.gradient(x) / 2
+    averaged = spread > np.gradient(x) / 4
     defect = np.where(averaged, passed_on[1], passed_on[0])
     defect = np.minimum(defect, 2 * _blurred(x, defect, spread))
     # The sweep knows the size of what was passed on, and the profile only its shape.
@@ -43,31 +43,29 @@ def of_state(level: Level, i: int, spread: np.ndarray) -> Need:
 
     carried = defect > queried[0]
     roughness = np.where(carried, _roughness(passed_on), _roughness(queried))
-    slowest = np.where(carried & averaged, 2, 1)
-    return _need(
-        defect + queried[0], roughness, slowest, axis.degree, level.terms[i], level.hidden.states[i]
-    )
+    slowest = np.where(averaged, np.where(carried, 2, 3), 1.75 if noisy else 1.25)
+    return _need(defect + queried[0], roughness, slowest, axis.degree, term, level.hidden.states[i])
 
 
 def of_action(level: Level, j: int, term: float) -> Need:
     profiles = [p.max(axis=0).astype(float) for p in level.estimate.marks.action_profiles]
     share = profiles[j][0].max() / max(sum(p[0].max() for p in profiles), _TINY)
     return _need(
-        profiles[j][0], _roughness(profiles[j]), 1, 3, share * term, level.hidden.actions[j]
+        profiles[j][0], _roughness(profiles[j]), 2, 3, share * term, level.hidden.actions[j]
     )
 
 
 def _need(
     shape: np.ndarray,
     roughness: np.ndarray,
-    slowest: np.ndarray | int,
+    slowest: np.ndarray | float,
     degree: int,
     term: float,
     hidden: np.ndarray,
 ) -> Need:
     error = shape * max(term - hidden.max(), 0) / max(shape.max(), _TINY)
     roughness = np.where(hidden > error, 1, roughness)
-    order = (degree + 1) * (1 - roughness) + np.maximum(slowest, 1.25) * roughness
+    order = (degree + 1) * (1 - roughness) + slowest * roughness
     return Need(error + hidden, order, roughness > 0.5)
 
 

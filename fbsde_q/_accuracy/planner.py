@@ -6,9 +6,10 @@ import math
 import numpy as np
 
 from .._arrays import floats
-from .._bellman.cost import Cost
+from .._bellman.cost import Cost, rounds
 from .._bellman.plan import Plan
 from .._bellman.sup import ActionGrid
+from .._dynamics.quadrature import LARGEST_GAUSS_RULE
 from .._dynamics.region import Region
 from .._problem.schedule import Schedule
 from .._problem.spaces import Discrete
@@ -20,13 +21,16 @@ from .transport import ACTIONS, PADDING, QUADRATURE, ROUNDING, SUBSTEPS
 from .level import Level
 from .reach import Reach
 
-# Cells a side in the box of the first plan, by the number of states.
-_FIRST_CELLS = (48, 24, 10, 6)
+# Cells a side in the box of the first plan: the most that are cheap, and fewer for more states.
+_FIRST_CELLS = (48, 24, 12, 9, 6, 4)
 # Cells between the box and the place where a flow meets the edge, which puts a kink in Q.
 _ROOM = 3
 # Below this `Cost.work`, a sweep takes less time than the checks around it.
 _CHEAP = 5e7
 _LARGEST_RULE = 1025
+# A Runge-Kutta step that bends this much loses 1e-6 of the state. Such steps decode nothing.
+_BEND = 0.16
+_MOST_FLOW_STEPS = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,76 +52,74 @@ class Planner:
     max_memory: int
 
     def first(self, reach: Reach) -> Draft:
-        problem = self.sampler.problem
-        cells = _FIRST_CELLS[min(self.sampler.n, len(_FIRST_CELLS)) - 1]
-        sizes = []
-        for i, box in enumerate(reach.box.T):
-            x = np.union1d(box, np.linspace(*reach.extent()[:, i], 64))
-            rarity = np.maximum(reach.importance(i, x), 1e-30) ** (-1 / (self.degree + 1))
-            sizes.append((x, np.ptp(box) / cells * rarity))
-        actions = []
-        if not isinstance(problem.actions, Discrete):
-            ends = zip(problem.actions.low, problem.actions.high, strict=True)
-            actions = [np.linspace(low, high, FEWEST_NODES) for low, high in ends]
-        # Runge-Kutta is stable up to a rate of 2.8 a step.
-        duration = min(self.schedule.delta, self.schedule.horizon)
-        substeps = max(1, math.ceil(self.sampler.stiffness() * duration / 2))
-        draft = Draft(self._place(sizes, reach), actions, substeps, quadrature=3)
+        given, actions = self.sampler.problem.actions, []
+        if not isinstance(given, Discrete):
+            actions = list(np.linspace(given.low, given.high, FEWEST_NODES).T)
+        substeps = max(1, math.ceil(self._bending / 2 / _MOST_FLOW_STEPS))
+        for cells in _FIRST_CELLS[min(self.sampler.n, 3) - 1 :]:
+            sizes = [self._first_widths(reach, i, cells) for i in range(self.sampler.n)]
+            draft = Draft(self._place(sizes, reach), actions, substeps, quadrature=3)
+            if self.cost(draft).work < 4 * _CHEAP:
+                break
         return self._fuller(draft, 33)
+
+    def _first_widths(self, reach: Reach, i: int, cells: int) -> tuple[np.ndarray, np.ndarray]:
+        box = reach.box[:, i]
+        x = np.union1d(box, np.linspace(*reach.extent()[:, i], 256))
+        rarity = np.maximum(reach.importance(i, x), 1e-30) ** (-1 / (self.degree + 1))
+        remoteness = 1 + 2 * np.abs(x - np.clip(x, *box)) / np.ptp(box)
+        return x, np.ptp(box) / cells * np.maximum(rarity, remoteness)
 
     def next(self, level: Level, eps: float, stride: float) -> Draft:
         """A draft that should reach eps, unless that is more than `stride` times further."""
+        plan, model, n = level.plan, self.sampler.model, self.sampler.n
         # Far from eps, stop a little short: a near level predicts the last one better.
         if level.error > stride * eps:
-            eps = max(level.error / stride, min(6, stride) * eps)
-        plan = level.plan
-        cheap = Cost.of(self.sampler.model, plan, self.schedule.steps).work < _CHEAP
-        terms, n = level.terms.copy(), len(plan.shape)
+            eps = max(level.error / stride, min(6, stride / 4) * eps)
+        terms = level.peaks.copy()
+        # Terms that peak in different places do not add up, while the grid stays much the same.
+        overlap = (level.error / terms.sum()) ** min(1.5 * eps / level.error, 1)
         # A coarse grid makes Q look rough in every other way too.
-        blamed = max(terms[:n].sum() - eps, 0) / 10
+        blamed = max(level.terms[:n].sum() - eps, 0) / 10
         terms[n:ROUNDING] = np.maximum(terms[n:ROUNDING] - blamed, terms[n:ROUNDING] / 8)
         # Aim lower when another level would cost more than the extra nodes.
-        allowed = _shares(terms, (0.4 if cheap else 0.65) * eps, eps)
-        excess = terms / allowed
+        cheap = Cost.of(model, plan, self.schedule.steps).work < _CHEAP
+        budget = (0.5 if cheap else 0.8) * max(eps / overlap - terms[ROUNDING], eps / 10)
 
-        substeps = math.ceil(plan.substeps * min(max(excess[SUBSTEPS], 1) ** 0.5, 8))
-        quadrature = plan.quadrature
-        if excess[QUADRATURE] > 1:
-            quadrature = math.ceil(quadrature * min(1.2 * excess[QUADRATURE] ** 0.5, 8)) | 1
-        # Every sub-step decodes again.
-        piling = (substeps / plan.substeps) ** 0.5 if self.sampler.model.noise_parts else 1
+        # Sub-steps come in whole numbers and multiply the cost, so they choose first.
+        substeps = math.ceil(plan.substeps * np.clip(2 * terms[SUBSTEPS] / budget, 1, 64) ** 0.5)
+        budget -= min(terms[SUBSTEPS] * (plan.substeps / substeps) ** 2, budget / 2)
+        allowed = _shares(terms, budget)
+        # Every round decodes again.
+        allowed[:n] *= (rounds(model, plan.substeps) / rounds(model, substeps)) ** 0.5
 
         sizes, resolving = [], 0
         for i, axis in enumerate(plan._axes):
             x, step = axis.edges, min(self.schedule.delta, self.schedule.horizon)
             spread = self.sampler.volatility(i, x) * math.sqrt(step)
-            need = needs.of_state(level, i, spread)
-            widths = need.widths(x, allowed[i] / piling, stride)
-            sizes.append((x, widths))
+            need = needs.of_state(level, i, terms[i], spread, bool(model.noise_parts))
+            sizes.append((x, need.widths(x, allowed[i], stride)))
             # Too few quadrature nodes copy a kink where they should smooth it.
-            kinks = need.rough & (need.error > allowed[i] / 2)
+            inside = slice(*plan._box[i])
+            kinks = (need.rough & (need.error > allowed[i] / 2))[inside]
             if kinks.any():
-                cells = np.median((spread / widths)[kinks])
-                resolving = max(resolving, math.ceil(3 * cells / math.sqrt(substeps)) | 1)
+                cells = np.median((spread / sizes[i][1])[inside][kinks])
+                resolving = max(resolving, math.ceil(5 * cells / math.sqrt(substeps)) | 1)
 
-        actions = []
+        actions, each = [], allowed[ACTIONS] / max(len(plan._actions.axes), 1)
         for j, axis in enumerate(plan._actions.axes):
-            x, need, share = (
-                axis.edges,
-                needs.of_action(level, j, terms[ACTIONS]),
-                len(plan._actions.axes),
-            )
-            if need.error.max() > allowed[ACTIONS] / share:
-                widths = need.widths(x, allowed[ACTIONS] / share, stride)
-                x = mesh.place(x, widths, (x[0], x[-1]), (x[0], x[-1]), periodic=False)[0]
+            x, need = axis.edges, needs.of_action(level, j, terms[ACTIONS])
+            if need.error.max() > each:
+                ends = x[0], x[-1]
+                x = mesh.place(x, need.widths(x, each, stride), ends, ends, periodic=False)[0]
             actions.append(x)
-        quadrature = min(max(quadrature, min(resolving, 9)), _LARGEST_RULE)
+        quadrature = _grown_rule(plan.quadrature, terms[QUADRATURE] / allowed[QUADRATURE])
         draft = Draft(self._place(sizes, level.reach), actions, substeps, quadrature)
         return self._fuller(draft, min(resolving, _LARGEST_RULE))
 
     def _fuller(self, draft: Draft, wanted: int) -> Draft:
         """With as many of the `wanted` quadrature nodes as cost little, as in a matrix product."""
-        affordable = _CHEAP + 1.3 * self.cost(draft).work
+        affordable = 2 * _CHEAP + 1.3 * self.cost(draft).work
         while wanted > draft.quadrature and self.sampler.model.noise_parts:
             fuller = dataclasses.replace(draft, quadrature=wanted)
             if self.cost(fuller).work < affordable:
@@ -147,9 +149,14 @@ class Planner:
         pairs = zip(draft.states, self._wraps, strict=True)
         axes = tuple(Axis.between(x, wraps, self.degree) for (x, _), wraps in pairs)
         box = tuple(ends for _, ends in draft.states)
-        return Plan(
-            axes, actions, self.region, box, draft.substeps, draft.quadrature, self.max_memory
-        )
+        flow_steps = np.clip(math.ceil(self._bending / draft.substeps / _BEND), 1, _MOST_FLOW_STEPS)
+        counts = draft.substeps, int(flow_steps), draft.quadrature
+        return Plan(axes, actions, self.region, box, *counts, self.max_memory)
+
+    @property
+    def _bending(self) -> float:
+        """The drift's fastest rate times one decision. Runge-Kutta is stable up to 2.8 a step."""
+        return self.sampler.stiffness * min(self.schedule.delta, self.schedule.horizon)
 
     @property
     def _wraps(self) -> list[bool]:
@@ -169,16 +176,19 @@ class Planner:
         ]
 
 
-def _shares(terms: np.ndarray, aim: float, eps: float) -> np.ndarray:
-    """What each term may be. The slower one converges, the more it gets; none gets what it needs not."""
+def _shares(terms: np.ndarray, budget: float) -> np.ndarray:
+    """What each term may be. What one does not need of its share goes to the others."""
     weights = np.ones_like(terms)
-    weights[[ACTIONS, SUBSTEPS, QUADRATURE, ROUNDING, PADDING]] = 0.7, 1.5, 0.7, 0, 0.2
-    rounding = min(terms[ROUNDING], 0.9 * eps)
-    budget = aim * (1 - rounding / eps)
-    wanted = terms * np.where(np.arange(len(terms)) < len(terms) + ACTIONS, 2, 1)
-    units = np.geomspace(budget / weights.sum(), budget / weights[weights > 0].min(), 64)
-    used = np.minimum(wanted, units[:, None] * weights).sum(axis=1)
+    weights[[ACTIONS, SUBSTEPS, QUADRATURE, ROUNDING, PADDING]] = 0.8, 0, 0.7, 0, 0.2
+    units = np.geomspace(budget / weights.sum(), 5 * budget, 64)
+    used = np.minimum(1.2 * terms, units[:, None] * weights).sum(axis=1)
     unit = units[max(np.searchsorted(used, budget) - 1, 0)]
-    shares = np.minimum(np.maximum(wanted, budget / 100), unit * weights)
-    shares[ROUNDING] = eps
-    return shares
+    return np.minimum(np.maximum(1.2 * terms, budget / 30), unit * weights)
+
+
+def _grown_rule(size: int, excess: float) -> int:
+    if excess <= 1:
+        return size
+    grown = min(math.ceil(size * min(1.2 * excess**0.5, 8)) | 1, _LARGEST_RULE)
+    # On a smooth V the small Gauss rules converge much faster than that.
+    return min(grown, size + 2) if size < LARGEST_GAUSS_RULE else grown

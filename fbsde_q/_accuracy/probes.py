@@ -10,8 +10,8 @@ import math
 import numpy as np
 
 from .._problem.schedule import Schedule
-from . import defects
 from .coefficients import BATCH, Coefficients, Points, Sampler
+from .defects import FEWEST_NODES, Gauge
 from .estimate import Estimate
 from .reach import Reach
 
@@ -45,15 +45,22 @@ def probe(
         miss = np.abs(_lagrange(x, u, points[row]) - rows) - 8 * np.finfo(u.dtype).eps * np.abs(
             u[0]
         )
-        doubt = importance * (stakes @ np.maximum(miss, 0))
+        cells = np.zeros(_COUNT)  # How many cells the noise of a step spreads over.
+        if 1 <= row <= n:
+            spread = np.linalg.norm(exact.diffusion[row - 1], axis=0) * schedule.last_duration**0.5
+            cells = spread / np.diff(nodes)[cell]
+        weight = importance / np.maximum(2 * cells, 1)
+        doubt = weight * (stakes @ np.maximum(miss, 0))
         suspects = np.argpartition(doubt, -BATCH)[-BATCH:]
         suspects = suspects[doubt[suspects] > negligible]
         profile = np.zeros(len(nodes))
         if suspects.size:
-            width = defects.FEWEST_NODES
+            width = min(len(nodes), FEWEST_NODES + 5)
             x, u = _stencils(sampler, points[:, suspects], row, nodes, cell[suspects], width)
-            seen = defects.Gauge.at(x[:, None], degree).miss(u, 0).largest.max(axis=0)
-            hidden = importance[suspects] * (stakes @ np.maximum(miss[:, suspects] - seen, 0))
+            largest, smooth = (m.max(axis=0) for m in Gauge.at(x[:, None], degree).miss(u, 0))
+            # Under noise the sweep counts the mean miss, which needs no kink to be recognised.
+            seen = np.maximum(largest, 16 * smooth * (cells[suspects] > 1 / 2))
+            hidden = weight[suspects] * (stakes @ np.maximum(miss[:, suspects] - seen, 0))
             for side in (0, 1):
                 np.maximum.at(profile, cell[suspects] + side, hidden)
             if hidden.max() > most:
@@ -63,7 +70,7 @@ def probe(
     time = np.zeros(1)
     if any(part.reads_time for part in sampler.model.parts):
         # Runge-Kutta reads each sub-step at its ends and its middle.
-        count = max(2 * plan.substeps * schedule.steps, defects.FEWEST_NODES)
+        count = max(2 * plan.substeps * schedule.steps, FEWEST_NODES)
         time = along(0, np.linspace(1e-6, 1 - 1e-6, count + 1) * schedule.horizon, 3)
     states = [along(1 + i, axis.edges, axis.degree) for i, axis in enumerate(plan._axes)]
     actions = [along(1 + n + j, axis.edges, 3) for j, axis in enumerate(plan._actions.axes)]

@@ -58,7 +58,7 @@ class Scouts:
         self.box = np.stack([problem.states.low, problem.states.high])
         self.bounds = bounds(sampler, walls)
         span = schedule.horizon - schedule.start
-        stable = min(math.ceil(4 * sampler.stiffness() * span), 2**14)
+        stable = min(math.ceil(4 * sampler.stiffness * span), 2**14)
         self.pieces = max(64, min(2 * schedule.steps, 1024), stable)
 
         def often(odds: float, usual: float | np.ndarray, other: np.ndarray) -> np.ndarray:

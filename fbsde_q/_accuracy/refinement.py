@@ -142,13 +142,13 @@ class Refinement:
             )
 
     def _refuse_stall(self, level: Level, eps: float) -> None:
-        rounding = level.terms[ROUNDING]
+        rounding = level.peaks[ROUNDING]
         errors = [attempt.error for attempt in self.history]
         stalled = len(errors) >= _MOST_LEVELS or (
             len(errors) > _PATIENCE + 1
             and min(errors[-_PATIENCE:]) > 0.8 * min(errors[1:-_PATIENCE])
         )
-        if rounding > (eps / 3 if stalled and level.error < 4 * eps else eps):
+        if rounding > eps or (stalled and rounding > level.error / 4):
             raise Stop(f"Rounding alone comes to {rounding:.2g}. {_precision()}")
         if stalled:
             name = max(level.named_terms, key=level.named_terms.__getitem__)
@@ -169,7 +169,9 @@ class Refinement:
             draft = planner.next(level, eps, stride)
             cost = planner.cost(draft)
             late = self.limits.elapsed + pace * cost.work > self.limits.max_seconds
-            if cost.least_memory <= self.limits.max_memory and not late:
+            # The more a prediction costs, the less it is trusted.
+            rash = cost.work > max(12 * planner.cost(current).work, 1e9) and stride > _STRIDES[-1]
+            if cost.least_memory <= self.limits.max_memory and not (late or rash):
                 return draft
         self._refuse_size(planner, planner.next(level, eps, 1e4), "Reaching eps")
         self._refuse_size(planner, draft, "The next grid")

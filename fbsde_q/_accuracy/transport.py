@@ -1,13 +1,15 @@
 """A stage of the Bellman step that also passes on the errors of its input, and adds its own."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import NamedTuple
 
 import equinox as eqx
+import numpy as np
 from jaxtyping import Float
 
 from .._arrays import Array, along, kernel, namespace
-from .._bellman.stage import Banded, Gather, Held, Landings, Stage, expectation
+from .._bellman.stage import Banded, Held, Landings, Stage, expectation
 from .._representations.axis import Axis
 from .defects import Gauge
 
@@ -26,10 +28,15 @@ class Tracked(NamedTuple):
     errors: Errors
     fresh: Held  # What decoding has added to the errors since the last decision.
 
+    @staticmethod
+    def exact(v: Float[np.ndarray, "*grid"]) -> "Tracked":
+        errors = np.zeros((v.ndim + len(SOURCES), 1, *v.shape), v.dtype)
+        return Tracked(v[None], errors, errors[0])
+
 
 class TrackedStage(eqx.Module):
     stage: Stage
-    spread: Gather | Banded  # Multilinear: cheaper, and it keeps errors positive.
+    spread: Callable[[Held], Held]  # Multilinear: cheaper, and it keeps errors positive.
     gauges: tuple[Gauge, ...]
     # By axis, the share of a miss that the flow incurs: less if it stays near its node. The second
     # share is of the extra miss at a kink, which a step incurs once, however many its rounds.
@@ -58,7 +65,7 @@ class TrackedStage(eqx.Module):
                 above = xp.maximum(x - nodes[-1], 0) / (nodes[-1] - nodes[-2])
                 overshoot[i] = mean(below), mean(above)
         spread = stage.expect
-        if isinstance(spread, Gather):
+        if not isinstance(spread, Banded):
             spread = expectation(landings, tuple(dataclasses.replace(a, degree=1) for a in axes))
         return TrackedStage(stage, spread, gauges, travel, overshoot)
 

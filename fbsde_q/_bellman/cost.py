@@ -14,7 +14,7 @@ from .stage import is_banded
 _Tree = TypeVar("_Tree")
 
 # From this `Cost.work` on, compiled kernels save more time than they take to compile.
-WORTH_COMPILING = 2.5e9
+WORTH_COMPILING = 4e9
 _DEFAULT_HOST_MEMORY = 4 * 10**9
 # Stages that are rebuilt at every step run faster in chunks of about this size than whole.
 _REBUILT_CHUNK = 2 * 10**8
@@ -57,7 +57,7 @@ class Cost:
     def chunk(self, max_memory: int) -> int:
         """How many actions to back up at a time."""
         room = max_memory - self._fixed_bytes
-        rebuilt = any(part.reads_time and part.reads_action for part in self.model.parts)
+        rebuilt = {part.reads_time for part in self.model.parts if part.reads_action} == {True}
         if jax.default_backend() == "cpu" and (
             rebuilt or room < self.actions * self._bytes_per_action
         ):

@@ -57,11 +57,6 @@ class Backup:
             pieces = _stack([self._hold(end, t, rows) for rows in chunks])
         return jax.tree.map(lambda x: _joined(_spread(x, axis, self.chunk), axis, count), pieces)
 
-    @property
-    def stage_count(self) -> int:
-        """How many times a step rounds its values."""
-        return self.rounds * (1 + 2 * len(self.flows.model.noise_parts))
-
     def _hold(self, carry: Carry, t: Scalar, actions: Float[Array, "chunk m"]) -> Carry:
         parts = self.flows.model.parts
         steady = self.stored | {
@@ -87,7 +82,7 @@ class Backup:
         plan, length = self.plan, self.duration / self.rounds
         if part.column is not None:
             start, length = start + length / 2, length / 2
-        steps = plan.substeps // self.rounds
+        steps = plan.flow_steps * plan.substeps // self.rounds
         landings = land(
             self.flows, part, plan._axes, actions, plan.quadrature, start, length, steps
         )

@@ -19,6 +19,7 @@ class Plan(eqx.Module):
 
     Attributes:
         substeps: the splitting steps in one decision.
+        flow_steps: the Runge-Kutta steps along the drift in one sub-step.
         quadrature: the nodes for each noise, in each half of a sub-step.
         max_memory: the bytes within which the operator works, by chunks if it must.
     """
@@ -29,6 +30,7 @@ class Plan(eqx.Module):
     # For each axis, the indices of the first and last node in the user's box.
     _box: tuple[tuple[int, int], ...] = eqx.field(static=True)
     substeps: int = eqx.field(static=True)
+    flow_steps: int = eqx.field(static=True)
     quadrature: int = eqx.field(static=True)
     max_memory: int = eqx.field(static=True)
 

@@ -1,11 +1,12 @@
 """One stage of the split step: u -> reward + discount * E u(where one flow lands)."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Float
 
 from .._arrays import Array, along, floats, fold, kernel, namespace, scatter_sum
@@ -22,6 +23,8 @@ Held = Float[Array, "#actions *grid"]
 
 # Below this many loads, a loop over the quadrature nodes costs more than its work.
 _SMALL = 2**16
+# Above this many, a few calls repay a compilation.
+_LARGE = 2**22
 
 
 class Landings(eqx.Module):
@@ -63,7 +66,7 @@ class _Flight(eqx.Module):
     flows: Flows
     part: Footprint = eqx.field(static=True)
     t: Scalar
-    steps: int = eqx.field(static=True)
+    steps: int
 
     def __call__(self, length: Scalar, a: Array, *s: Scalar) -> Float[Array, " n+1"]:
         start = Start(self.t, jnp.stack(s), a, length)
@@ -132,6 +135,21 @@ class Banded(eqx.Module):
         return xp.moveaxis(product, -1, self.axis - n)
 
 
+class _Compiled:
+    """A large gather within a sweep on the host. It compiles quickly, and gains the most."""
+
+    def __init__(self, gather: Gather) -> None:
+        self.gather = jax.device_put(gather)
+
+    def __call__(self, u: Held) -> Held:
+        return np.asarray(_apply(self.gather, u))
+
+
+@jax.jit
+def _apply(gather: Gather, u: Held) -> Held:
+    return gather(u)
+
+
 def is_banded(part: Footprint, shape: Sequence[int], quadrature: int) -> bool:
     """Whether the stage can be a matrix product, and is faster as one."""
     if part.column is None or len(part.spans) != 1:
@@ -142,16 +160,20 @@ def is_banded(part: Footprint, shape: Sequence[int], quadrature: int) -> bool:
     return size <= quadrature * min(128, 16 * lines)
 
 
-def expectation(landings: Landings, axes: tuple[Axis, ...]) -> Gather | Banded:
+def expectation(landings: Landings, axes: tuple[Axis, ...]) -> Callable[[Held], Held]:
     located = {i: axes[i].locate(x) for i, x in landings.places.items()}
     gather = Gather(axes, landings.weights, located)
     if is_banded(landings.part, [axis.size for axis in axes], len(landings.weights)):
         return Banded.of(gather)
+    if namespace(gather) is np and located:
+        starts = math.prod(next(iter(landings.places.values())).shape[:2])
+        loads = starts * math.prod(axis.size for axis in axes) * 4 ** len(located)
+        return _Compiled(gather) if loads > _LARGE else gather
     return gather
 
 
 class Stage(eqx.Module):
-    expect: Gather | Banded
+    expect: Callable[[Held], Held]
     reward: Held | None
     discount: Scalar | None
 

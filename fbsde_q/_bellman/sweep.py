@@ -9,6 +9,7 @@ from collections.abc import Iterator
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Float
 
 from .._arrays import Array, namespace
@@ -64,6 +65,11 @@ def sweep(flows: Flows, plan: Plan, schedule: Schedule) -> Float[Array, "times *
 def kept(plan: Plan) -> tuple[slice, ...]:
     """The nodes that decoding inside the box reads: its own, and one more on each side."""
     return tuple(slice(max(first - 1, 0), last + 2) for first, last in plan._box)
+
+
+def empty_table(plan: Plan, schedule: Schedule) -> Float[np.ndarray, "times *box actions"]:
+    box = (len(nodes[part]) for nodes, part in zip(plan.nodes, kept(plan), strict=True))
+    return np.empty((schedule.steps, *box, plan._actions.size), jnp.result_type(float))
 
 
 def crop(plan: Plan, q: Float[Array, "actions *grid"]) -> Float[Array, "*box actions"]:

@@ -83,7 +83,7 @@ class Flows(eqx.Module):
             move = self.integrator(self.field(part, start), part, start)
             return self.region.fold(start.s + move[:-1]), move[-1]
 
-        def step(k: int | Array, carry: tuple[State, Scalar]) -> tuple[State, Scalar]:
+        def step(k: Array, carry: tuple[State, Scalar]) -> tuple[State, Scalar]:
             s, reward = carry
             length = start.length / steps
             piece = Start(start.t + k * length, s, start.a, length)
@@ -91,8 +91,7 @@ class Flows(eqx.Module):
             discount = jnp.exp(-self.model.discount * k * length)
             return self.region.clip(s + move[:-1]), reward + discount * move[-1]
 
-        carry = start.s, jnp.zeros_like(start.t)
-        return step(0, carry) if steps == 1 else jax.lax.fori_loop(0, steps, step, carry)
+        return jax.lax.fori_loop(0, steps, step, (start.s, jnp.zeros_like(start.t)))
 
     def field(self, part: Footprint, start: Start) -> Field:
         """The vector field of `part`, scaled so that its flow ends at u = 1."""

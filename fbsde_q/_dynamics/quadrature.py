@@ -7,7 +7,7 @@ from numpy.polynomial import hermite_e
 from scipy.special import ndtri
 
 # Up to here Gauss-Hermite is the better rule even across a kink.
-_LARGEST_GAUSS_RULE = 7
+LARGEST_GAUSS_RULE = 7
 
 
 @functools.cache
@@ -18,7 +18,7 @@ def normal_rule(size: int) -> tuple[np.ndarray, np.ndarray]:
     midpoint rules in the quantiles of a normal twice as wide, whose error falls as 1 / size^2.
     Their nodes form no lattice, so the errors of two stages in a row do not reinforce each other.
     """
-    if size <= _LARGEST_GAUSS_RULE:
+    if size <= LARGEST_GAUSS_RULE:
         nodes, weights = hermite_e.hermegauss(size)
         return nodes, weights / weights.sum()
     nodes = 2 * ndtri((np.arange(size) + 0.5) / size)

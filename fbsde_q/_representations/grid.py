@@ -4,6 +4,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -49,36 +50,36 @@ def map_product(function: Callable[..., Array], factors: Sequence[Array]) -> Arr
     if namespace(factors) is jnp:
         return _map_on_device(function, factors)
     shape = tuple(map(len, factors))
-    batches = (
-        _map_rows(function, _rows(factors, start + np.arange(_HOST_BATCH)))
-        for start in range(0, math.prod(shape), _HOST_BATCH)
-    )
-    results = np.concatenate(list(batches))
-    return results[: math.prod(shape)].reshape(*shape, *results.shape[1:])
+    count, columns = math.prod(shape), []
+    for i, factor in enumerate(factors):
+        rows = factor[np.indices(shape, sparse=True)[i]]
+        rows = np.broadcast_to(rows, (*shape, *factor.shape[1:])).reshape(count, *factor.shape[1:])
+        columns.append(np.concatenate([rows, rows[-1:].repeat(-count % _HOST_BATCH, axis=0)]))
+    leaves, tree = jax.tree.flatten(jax.device_put(function))
+    batches = zip(*(np.split(x, len(x) // _HOST_BATCH) for x in columns), strict=True)
+    results = np.concatenate([_map_rows(tree, leaves, rows) for rows in batches])
+    return results[:count].reshape(*shape, *results.shape[1:])
 
 
-@jax.jit
+@functools.partial(jax.jit, static_argnums=0)
+def _map_rows(tree: Any, leaves: list[Array], rows: Sequence[Array]) -> Array:
+    return jax.vmap(tree.unflatten(leaves))(*rows)
+
+
+@eqx.filter_jit
 def _map_on_device(function: Callable[..., Array], factors: Sequence[Array]) -> Array:
     shape = tuple(map(len, factors))
     count = math.prod(shape)
     batch = min(count, _HOST_BATCH if jax.default_backend() == "cpu" else _ACCELERATOR_BATCH)
-    results = jax.lax.map(
-        lambda start: _map_rows(function, _rows(factors, start + jnp.arange(batch))),
-        jnp.arange(0, count, batch),
-    )
+
+    def run(start: Array) -> Array:
+        # Past the end the last point repeats: a short batch would be traced again.
+        indices = jnp.unravel_index(jnp.minimum(start + jnp.arange(batch), count - 1), shape)
+        return jax.vmap(function)(*map(take, factors, indices))
+
+    results = jax.lax.map(run, jnp.arange(0, count, batch))
     each = results.shape[2:]
     return results.reshape(-1, *each)[:count].reshape(*shape, *each)
-
-
-def _rows(factors: Sequence[Array], flat: Int[Array, " batch"]) -> list[Array]:
-    xp, shape = namespace(flat), tuple(map(len, factors))
-    # Past the end the last point repeats: a short batch would be traced again.
-    return list(map(take, factors, xp.unravel_index(xp.minimum(flat, math.prod(shape) - 1), shape)))
-
-
-@jax.jit
-def _map_rows(function: Callable[..., Array], rows: list[Array]) -> Array:
-    return jax.vmap(function)(*rows)
 
 
 def encode(function: Callable[[Array], Array], axes: Sequence[Axis]) -> Float[Array, "*grid"]:
