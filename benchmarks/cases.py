@@ -159,7 +159,7 @@ def random_warped_lq(rng, n, m):
 
 
 def random_option(rng, n, m):
-    """A call and a put on the product of n prices. Both are convex, so extreme volatility is best."""
+    """A call and a put on the product of n prices. They are convex, so a bound is best."""
     low = rng.uniform(0.1, 0.2, m)
     high, rate, minimize = (
         low + rng.uniform(0.05, 0.15, m),

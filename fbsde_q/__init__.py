@@ -1,5 +1,32 @@
-from ._solver import solve
+"""Stochastic optimal control: state an SDE and a tolerance, and get Q within it."""
+
+from . import gallery
+from ._bellman.plan import Plan
+from ._network.dqn import DQN
+from ._network.kernel_block import KernelBlock
+from ._problem.errors import DomainError, Error, ProblemError, ToleranceError
 from ._problem.problem import Problem
 from ._problem.spaces import Box, Discrete
-from . import gallery
+from ._representations.grid import Grid
+from ._solution.report import Report
 from ._solution.solution import Solution
+from ._solver import solve, solve_fixed
+
+__all__ = [
+    "DQN",
+    "Box",
+    "Discrete",
+    "DomainError",
+    "Error",
+    "Grid",
+    "KernelBlock",
+    "Plan",
+    "Problem",
+    "ProblemError",
+    "Report",
+    "Solution",
+    "ToleranceError",
+    "gallery",
+    "solve",
+    "solve_fixed",
+]

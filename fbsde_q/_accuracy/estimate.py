@@ -15,9 +15,9 @@ import numpy as np
 from jaxtyping import Float
 
 from .._bellman.cost import Cost, rounds
+from .._bellman.operator import Splitting
 from .._bellman.plan import Plan
 from .._bellman.sweep import backwards, crop, empty_table
-from .._dynamics.flows import Flows
 from .._problem.model import Model
 from .._problem.schedule import Schedule
 from .._representations.grid import encode
@@ -45,7 +45,7 @@ def estimate(
     plan: Plan,
     schedule: Schedule,
     importance: Sequence[np.ndarray],
-    tick: Callable[[], None],
+    tick: Callable[[], object],
 ) -> Estimate:
     """Sweep once. `importance` is, by axis, the chance of reaching each node from the box."""
     values = [encode(model.terminal, plan._axes)]
@@ -53,14 +53,11 @@ def estimate(
     stages = passes * (1 + 2 * len(model.noise_parts))
     start = plan, Judge.of(plan, importance, stages), Tracked.exact(values[0])
     placed, judge, v = Cost.of(model, plan, schedule.steps).placed(start)
-    flows = Flows(model, plan._region)
-    track = functools.partial(TrackedStage.of, judge.gauges, passes)
-    steps = zip(
-        backwards(flows, placed, schedule, track),
-        backwards(flows, dataclasses.replace(placed, substeps=2 * plan.substeps), schedule),
-        backwards(flows, dataclasses.replace(placed, quadrature=2 * plan.quadrature - 1), schedule),
-        strict=True,
-    )
+    tracking = Splitting(build=functools.partial(TrackedStage.of, judge.gauges, passes))
+    more_steps = dataclasses.replace(placed, substeps=2 * plan.substeps)
+    more_nodes = dataclasses.replace(placed, quadrature=2 * plan.quadrature - 1)
+    runs = (tracking, placed), (Splitting(), more_steps), (Splitting(), more_nodes)
+    steps = zip(*(backwards(operator, model, on, schedule) for operator, on in runs), strict=True)
     table, policies, marks = empty_table(plan, schedule), [], []
     for row, ((t, backup), (_, finer), (_, fuller)) in zip(table[::-1], steps, strict=True):
         q = backup(v, t)

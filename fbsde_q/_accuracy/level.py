@@ -9,9 +9,9 @@ from .._bellman.plan import Plan
 from .._problem.errors import show_point
 from .._problem.schedule import Schedule
 from .estimate import Estimate, estimate
-from .transport import ACTIONS, PADDING, SOURCES, SUBSTEPS
 from .probes import Hidden, probe
 from .reach import Reach, Scouts
+from .transport import ACTIONS, PADDING, SOURCES, SUBSTEPS
 
 # A share of eps too small to plan for.
 NEGLIGIBLE = 0.01
@@ -41,7 +41,7 @@ class Level:
 
 
 def measure(
-    scouts: Scouts, plan: Plan, reach: Reach, eps: float, tick: Callable[[], None]
+    scouts: Scouts, plan: Plan, reach: Reach, eps: float, tick: Callable[[], object]
 ) -> Level | None:
     """Sweep on `plan` and check the result. None if the sweep overflowed."""
     sampler, schedule = scouts.sampler, scouts.schedule

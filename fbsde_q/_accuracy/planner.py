@@ -17,9 +17,9 @@ from .._representations.axis import Axis
 from . import mesh, needs
 from .coefficients import Sampler
 from .defects import FEWEST_NODES
-from .transport import ACTIONS, PADDING, QUADRATURE, ROUNDING, SUBSTEPS
 from .level import Level
 from .reach import Reach
+from .transport import ACTIONS, PADDING, QUADRATURE, ROUNDING, SUBSTEPS
 
 # Cells a side in the box of the first plan: the most that are cheap, and fewer for more states.
 _FIRST_CELLS = (48, 24, 12, 9, 6, 4)
@@ -151,7 +151,16 @@ class Planner:
         box = tuple(ends for _, ends in draft.states)
         flow_steps = np.clip(math.ceil(self._bending / draft.substeps / _BEND), 1, _MOST_FLOW_STEPS)
         counts = draft.substeps, int(flow_steps), draft.quadrature
-        return Plan(axes, actions, self.region, box, *counts, self.max_memory)
+        return Plan(
+            axes,
+            actions,
+            self.region,
+            box,
+            self.sampler.problem.states,
+            given,
+            *counts,
+            self.max_memory,
+        )
 
     @property
     def _bending(self) -> float:

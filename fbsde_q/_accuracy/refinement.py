@@ -2,8 +2,6 @@
 
 import dataclasses
 import math
-import time
-from collections.abc import Callable
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,11 +12,12 @@ from .._problem.model import Model
 from .._problem.problem import Problem
 from .._problem.schedule import Schedule
 from .coefficients import BATCH, Sampler
-from .transport import PADDING, ROUNDING
 from .level import NEGLIGIBLE, Level, measure
+from .limits import Limits, Progress, Stop, more_precision
 from .planner import Draft, Planner
 from .probes import noise_jump
 from .reach import Scouts
+from .transport import PADDING, ROUNDING
 from .walls import find_walls, region_of
 
 MOST_STEPS = 10**6
@@ -27,30 +26,6 @@ _MOST_LEVELS = 16
 _PATIENCE = 3
 # The factors by which one level tries to cut a term, until a plan fits the limits.
 _STRIDES = (30, 8, 3)
-
-_FLOAT64 = (
-    "Use float64: call jax.config.update('jax_enable_x64', True) at the start of the program, "
-    "or set JAX_ENABLE_X64=1."
-)
-
-
-class Stop(Exception):
-    """eps is out of reach. The message gives the cause and what to try."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Limits:
-    max_memory: int
-    max_seconds: float
-    started: float = dataclasses.field(default_factory=time.perf_counter)
-
-    @property
-    def elapsed(self) -> float:
-        return time.perf_counter() - self.started
-
-    def check_time(self) -> None:
-        if self.elapsed > self.max_seconds:
-            raise Stop(f"max_seconds={self.max_seconds:g} ran out. Raise it, or raise eps.")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,6 +36,7 @@ class Attempt:
     error: float
     terms: dict[str, float]
     seconds: float
+    ended: float  # In seconds since the solve began.
 
 
 class Refinement:
@@ -74,8 +50,16 @@ class Refinement:
         self.best: Level | None = None
         self.history: list[Attempt] = []
 
-    def run(self, eps: float, watch: Callable[[Plan], Callable[[], None]]) -> Level:
-        """`watch` is told of each plan, and returns what to call after each of its steps."""
+    def run(self, eps: float, share: float, bar: Progress) -> Level:
+        """A level within that `share` of eps or, if that is out of reach, within eps."""
+        try:
+            return self._refine(share * eps, bar)
+        except Stop:
+            if self.best is None or self.best.error > eps:
+                raise
+            return self.best
+
+    def _refine(self, eps: float, bar: Progress) -> Level:
         self._refuse_at_once()
         walls = find_walls(self.sampler)
         scouts = Scouts(self.sampler, self.schedule, walls)
@@ -91,13 +75,14 @@ class Refinement:
         self._refuse_size(planner, draft, "Even the first grid")
         while True:
             plan, began = planner.plan(draft), self.limits.elapsed
-            level = measure(scouts, plan, reach, eps, self._timed(watch(plan)))
+            tick = bar(f"{'x'.join(map(str, plan.shape))} states", self.schedule.steps)
+            level = measure(scouts, plan, reach, eps, self.limits.timed(tick))
             if level is None:
                 self._explain_overflow(plan, overflows := overflows + 1)
                 draft = dataclasses.replace(draft, substeps=4 * draft.substeps)
                 continue
-            seconds = self.limits.elapsed - began
-            self.history.append(Attempt(plan, level.error, level.named_terms, seconds))
+            now = self.limits.elapsed
+            self.history.append(Attempt(plan, level.error, level.named_terms, now - began, now))
             if self.best is None or level.error < self.best.error:
                 self.best = level
             if level.error <= eps:
@@ -107,13 +92,6 @@ class Refinement:
                 wider = scouts.bolder(NEGLIGIBLE * eps, level.estimate)
                 level = dataclasses.replace(level, reach=wider)
             draft, reach = self._affordable(planner, level, draft, eps), level.reach
-
-    def _timed(self, tick: Callable[[], None]) -> Callable[[], None]:
-        def timed() -> None:
-            tick()
-            self.limits.check_time()
-
-        return timed
 
     def _refuse_at_once(self) -> None:
         if self.schedule.steps > MOST_STEPS:
@@ -126,7 +104,7 @@ class Refinement:
             np.spacing(np.abs(box.high).astype(jnp.result_type(float))) * 1024 > box.high - box.low
         ).any():
             raise Stop(
-                f"The box is too narrow for so far from zero. Shift the state. {_precision()}"
+                f"The box is too narrow for so far from zero. Shift the state. {more_precision()}"
             )
         for on_faces in (0.0, 0.5):
             self.sampler.checked(self.sampler.draw(BATCH, on_faces), "That point is in the box.")
@@ -149,7 +127,7 @@ class Refinement:
             and min(errors[-_PATIENCE:]) > 0.8 * min(errors[1:-_PATIENCE])
         )
         if rounding > eps or (stalled and rounding > level.error / 4):
-            raise Stop(f"Rounding alone comes to {rounding:.2g}. {_precision()}")
+            raise Stop(f"Rounding alone comes to {rounding:.2g}. {more_precision()}")
         if stalled:
             name = max(level.named_terms, key=level.named_terms.__getitem__)
             raise Stop(
@@ -194,7 +172,3 @@ class Refinement:
                 f"The values overflow, even with {plan.substeps} sub-steps. The process or its "
                 "reward may grow without bound: shorten the horizon, or reflect at the faces."
             )
-
-
-def _precision() -> str:
-    return _FLOAT64 if jnp.result_type(float) == np.float32 else "Rescale the problem or raise eps."

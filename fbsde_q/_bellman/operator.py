@@ -8,15 +8,16 @@ sub-steps share. Called under a JAX transformation, its loops become JAX loops.
 """
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
+import equinox as eqx
 import jax
 import numpy as np
 from jaxtyping import Float
 
 from .._arrays import Array, fold, is_traced, kernel, namespace
-from .._dynamics.flows import Flows, Scalar
-from .._problem.model import Footprint
+from .._dynamics.flows import Diffrax, Flows, Integrator, Scalar
+from .._problem.model import Footprint, Model
 from .._representations.axis import Axis
 from .cost import rounds
 from .plan import Plan
@@ -24,15 +25,30 @@ from .stage import Landings, Stage, land
 
 # What passes through the stages: V, shaped (1, *grid), and perhaps more arrays that end likewise.
 Carry = TypeVar("Carry")
+Step = Callable[[Any, Scalar], Any]
 Build = Callable[[Landings, tuple[Axis, ...]], Callable[[Any], Any]]
 
 
-class Backup:
-    """V at t + duration -> Q at t. `flows` decides whether it is exact or learned."""
+class Operator(Protocol):
+    """The Bellman operator, or a network's block that stands in for it."""
 
-    def __init__(
-        self, flows: Flows, plan: Plan, duration: float, chunk: int, build: Build = Stage.of
-    ) -> None:
+    def backup(self, model: Model, plan: Plan, duration: float, chunk: int) -> Step:
+        """V at t + duration, and t -> Q at t, computed `chunk` actions at a time."""
+
+
+class Splitting(eqx.Module):
+    """The split operator. With diffrax as its integrator it is the exact one."""
+
+    integrator: Integrator = Diffrax()
+    build: Build = eqx.field(static=True, default=Stage.of)
+
+    def backup(self, model: Model, plan: Plan, duration: float, chunk: int) -> Step:
+        flows = Flows(model, plan._region, self.integrator)
+        return _Backup(flows, plan, duration, chunk, self.build)
+
+
+class _Backup:
+    def __init__(self, flows: Flows, plan: Plan, duration: float, chunk: int, build: Build) -> None:
         self.flows, self.plan, self.duration, self.build = flows, plan, duration, build
         self.chunk = min(chunk, plan._actions.size)
         self.rounds = rounds(flows.model, plan.substeps)
@@ -79,14 +95,21 @@ class Backup:
         return fold(lambda k, carry: substep(k + 1, carry), self.rounds - 1, substep(0, carry))
 
     def _stage(self, part: Footprint, actions: Array, start: Scalar) -> Callable[[Any], Any]:
-        plan, length = self.plan, self.duration / self.rounds
-        if part.column is not None:
-            start, length = start + length / 2, length / 2
-        steps = plan.flow_steps * plan.substeps // self.rounds
+        plan = self.plan
+        length, steps = flight(self.flows.model, plan, part, self.duration)
+        start = start if part.column is None else start + length
         landings = land(
             self.flows, part, plan._axes, actions, plan.quadrature, start, length, steps
         )
         return self.build(landings, plan._axes)
+
+
+def flight(model: Model, plan: Plan, part: Footprint, duration: float) -> tuple[float, int]:
+    """For how long a stage of `part` runs, and in how many steps of its integrator."""
+    passes = rounds(model, plan.substeps)
+    if part.column is None:
+        return duration / passes, plan.flow_steps * plan.substeps // passes
+    return duration / passes / 2, 1
 
 
 @kernel

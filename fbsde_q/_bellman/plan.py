@@ -2,14 +2,14 @@
 
 import dataclasses
 import math
-import operator
 
 import equinox as eqx
 import numpy as np
 
 from .._arrays import Array
 from .._dynamics.region import Region
-from .._problem.errors import ProblemError
+from .._problem.errors import whole_number
+from .._problem.spaces import Box, Discrete
 from .._representations.axis import Axis
 from .sup import ActionGrid
 
@@ -29,6 +29,8 @@ class Plan(eqx.Module):
     _region: Region
     # For each axis, the indices of the first and last node in the user's box.
     _box: tuple[tuple[int, int], ...] = eqx.field(static=True)
+    _states: Box
+    _choices: Box | Discrete
     substeps: int = eqx.field(static=True)
     flow_steps: int = eqx.field(static=True)
     quadrature: int = eqx.field(static=True)
@@ -56,9 +58,7 @@ class Plan(eqx.Module):
 
     def refined(self, factor: int = 2) -> "Plan":
         """This plan with each cell of each state axis cut into `factor` equal cells."""
-        if not isinstance(factor, int | np.integer) or factor < 1:
-            raise ProblemError(f"factor must be a whole number of 1 or more; got {factor!r}.")
-        factor = operator.index(factor)
+        factor = whole_number("factor", factor, 1)
         axes = tuple(_subdivided(axis, factor) for axis in self._axes)
         box = tuple(
             (first * factor, last * factor if axis.period is None else axis.size - 1)

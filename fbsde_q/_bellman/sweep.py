@@ -4,8 +4,9 @@ With a finite horizon, iterate k is exact from T - k delta on. L iterations on t
 therefore equal one pass that backs up each decision time once, from the last to the first.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
+import chex
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -13,49 +14,63 @@ import numpy as np
 from jaxtyping import Float
 
 from .._arrays import Array, namespace
-from .._dynamics.flows import Flows
+from .._problem.model import Model
 from .._problem.schedule import Schedule
 from .._representations.grid import encode
 from .cost import Cost
-from .operator import Backup, Build
+from .operator import Operator, Step
 from .plan import Plan
-from .stage import Stage
 
 
-def backups(
-    flows: Flows, plan: Plan, schedule: Schedule, build: Build = Stage.of
-) -> tuple[Backup, Backup]:
-    """The operator of the last step, which may be short, and that of all the others."""
-    chunk = Cost.of(flows.model, plan, schedule.steps).chunk(plan.max_memory)
-    last = Backup(flows, plan, schedule.last_duration, chunk, build)
+def backups(operator: Operator, model: Model, plan: Plan, schedule: Schedule) -> tuple[Step, Step]:
+    """The backup of the last step, which may be short, and that of all the others."""
+    chunk = Cost.of(model, plan, schedule.steps).chunk(plan.max_memory)
+    last = operator.backup(model, plan, schedule.last_duration, chunk)
     if schedule.steps == 1 or schedule.last_duration == schedule.delta:
         return last, last
-    return last, Backup(flows, plan, schedule.delta, chunk, build)
+    return last, operator.backup(model, plan, schedule.delta, chunk)
 
 
 def backwards(
-    flows: Flows, plan: Plan, schedule: Schedule, build: Build = Stage.of
-) -> Iterator[tuple[float, Backup]]:
-    """Each decision time with its operator, from the last to the first."""
-    last, usual = backups(flows, plan, schedule, build)
+    operator: Operator, model: Model, plan: Plan, schedule: Schedule
+) -> Iterator[tuple[float, Step]]:
+    """Each decision time with its backup, from the last to the first."""
+    last, usual = backups(operator, model, plan, schedule)
     for k, t in enumerate(schedule.times[::-1]):
         yield float(t), usual if k else last
 
 
+def stepwise(
+    operator: Operator, model: Model, plan: Plan, schedule: Schedule, tick: Callable[[], object]
+) -> Float[np.ndarray, "times *box actions"]:
+    """As `sweep`, but driven from the host, so that it compiles little and can be watched."""
+    placed = Cost.of(model, plan, schedule.steps).placed(plan)
+    v, table = encode(model.terminal, placed._axes), empty_table(plan, schedule)
+    for row, (t, backup) in zip(
+        table[::-1], backwards(operator, model, placed, schedule), strict=True
+    ):
+        q = backup(v[None], t)
+        v, row[...] = plan._actions.sup(q)[0], crop(plan, q)
+        tick()
+    return table
+
+
 @eqx.filter_jit
-def sweep(flows: Flows, plan: Plan, schedule: Schedule) -> Float[Array, "times *box actions"]:
+def sweep(
+    operator: Operator, model: Model, plan: Plan, schedule: Schedule
+) -> Float[Array, "times *box actions"]:
     """Q at every decision time, on the user's box."""
-    last, usual = backups(flows, plan, schedule)
+    last, usual = backups(operator, model, plan, schedule)
     times = jnp.asarray(schedule.times)
 
-    def run(backup: Backup, v: Array, times: Array) -> tuple[Array, Array]:
+    def run(backup: Step, v: Array, times: Array) -> tuple[Array, Array]:
         def step(v: Array, t: Array) -> tuple[Array, Array]:
             q = backup(v[None], t)
             return plan._actions.sup(q)[0], crop(plan, q)
 
         return jax.lax.scan(jax.checkpoint(step, prevent_cse=False), v, times, reverse=True)
 
-    v = encode(flows.model.terminal, plan._axes)
+    v = encode(model.terminal, plan._axes)
     if last is usual:
         return run(usual, v, times)[1]
     v, final = run(last, v, times[-1:])
@@ -73,4 +88,5 @@ def empty_table(plan: Plan, schedule: Schedule) -> Float[np.ndarray, "times *box
 
 
 def crop(plan: Plan, q: Float[Array, "actions *grid"]) -> Float[Array, "*box actions"]:
+    chex.assert_shape(q, (plan._actions.size, *plan.shape))
     return namespace(q).moveaxis(q, 0, -1)[kept(plan)]

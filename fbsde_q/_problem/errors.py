@@ -70,6 +70,23 @@ def number(field: str, value: Any, *, zero_ok: bool = False) -> float:
     return result
 
 
+def whole_number(field: str, value: Any, least: int, most: float = np.inf) -> int:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, int | np.integer)
+        or not least <= value <= most
+    ):
+        span = f"of {least} or more" if most == np.inf else f"from {least} to {most}"
+        raise ProblemError(f"{field} must be a whole number {span}; got {value!r}.")
+    return int(value)
+
+
+def flag(field: str, value: Any) -> bool:
+    if value not in (True, False):
+        raise ProblemError(f"{field} must be True or False; got {value!r}.")
+    return bool(value)
+
+
 def show(values: ArrayLike) -> str:
     return "[" + ", ".join(f"{x:.6g}" for x in np.ravel(values)) + "]"
 

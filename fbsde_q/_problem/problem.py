@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array
 
 from . import tracing
-from .errors import ProblemError, names_its_keywords, number
+from .errors import ProblemError, flag, names_its_keywords, number
 from .spaces import Box, Discrete
 
 Function = Callable[..., Any]
@@ -80,7 +80,7 @@ class Problem(eqx.Module):
         self.horizon = checked(number, "horizon", horizon)
         self.delta = checked(number, "delta", delta)
         self.discount = checked(_discount, discount)
-        self.minimize = checked(_flag, "minimize", minimize)
+        self.minimize = checked(flag, "minimize", minimize)
         if self.states is not None and self.actions is not None:
             for function, inputs in clean_functions(self).values():
                 checked(tracing.check, function, inputs)
@@ -142,9 +142,3 @@ def _discount(discount: Any) -> float | Array:
     if isinstance(discount, jax.core.Tracer):
         return jnp.asarray(discount)
     return number("discount", discount, zero_ok=True)
-
-
-def _flag(name: str, value: Any) -> bool:
-    if value not in (True, False):
-        raise ProblemError(f"{name} must be True or False; got {value!r}.")
-    return bool(value)

@@ -2,11 +2,10 @@
 
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
-# Starts a phase with a label and a number of steps, and returns what to call after each step.
-Progress = Callable[[str, int], Callable[[], None]]
+from .._accuracy.limits import Progress, Tick
 
 
 @contextmanager
@@ -23,7 +22,7 @@ def progress_bar(wanted: bool | None) -> Iterator[Progress]:
 
     with tqdm(desc="planning", leave=False, unit="step") as bar:
 
-        def start(label: str, total: int) -> Callable[[], None]:
+        def start(label: str, total: int) -> Tick:
             bar.set_description(label, refresh=False)
             bar.reset(total)
             return bar.update

@@ -2,7 +2,9 @@
 
 import dataclasses
 
+from .._accuracy.level import Level
 from .._accuracy.refinement import Attempt
+from .._network.dqn import Fit
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -10,6 +12,7 @@ class Report:
     """Print it for a summary.
 
     Attributes:
+        method: where the answers come from. It is `"grid"` if the solve stopped before training.
         terms: the error by source. They add up to `error`.
         where: the time, state and action at which the estimated error is largest.
         history: each level of refinement, with its `plan`, `error`, `terms` and `seconds`.
@@ -25,6 +28,23 @@ class Report:
     seconds: dict[str, float]
     weights: int
     cause: str | None
+
+    @staticmethod
+    def of(
+        eps: float,
+        level: Level,
+        history: list[Attempt],
+        fit: Fit | None,
+        elapsed: float,
+        cause: str | None,
+    ) -> "Report":
+        terms, seconds = level.named_terms, {"targets": elapsed}
+        if fit is None:
+            return Report("grid", eps, terms, level.where, tuple(history), seconds, 0, cause)
+        terms["network"] = fit.error
+        seconds = {"targets": history[-1].ended, "training": elapsed - history[-1].ended}
+        weights = fit.network.weights
+        return Report("dqn", eps, terms, level.where, tuple(history), seconds, weights, cause)
 
     @property
     def error(self) -> float:

@@ -15,10 +15,9 @@ from .._arrays import Array, floats, is_traced, namespace
 from .._bellman.plan import Plan
 from .._network.dqn import DQN
 from .._problem.errors import DomainError
+from .._problem.model import Model
 from .._problem.problem import Problem
 from .._problem.schedule import Schedule
-from .._problem.spaces import Box, Discrete
-from .._problem.tracing import Traced
 from . import queries
 from .report import Report
 from .table import Table
@@ -49,8 +48,6 @@ class Solution(eqx.Module):
     plan: Plan
     network: DQN | None
     _table: Table
-    _states: Box
-    _actions: Box | Discrete
     _schedule: Schedule = eqx.field(static=True)
     _sign: int = eqx.field(static=True)
     _opaque: _Opaque = eqx.field(static=True)
@@ -58,7 +55,7 @@ class Solution(eqx.Module):
     @staticmethod
     def _of(
         problem: Problem,
-        terminal: Traced,
+        model: Model,
         plan: Plan,
         values: Array | np.ndarray,
         network: DQN | None,
@@ -67,9 +64,7 @@ class Solution(eqx.Module):
         return Solution(
             plan,
             network,
-            Table.of(plan, values, terminal),
-            problem.states,
-            problem.actions,
+            Table.of(plan, values, model.terminal),
             Schedule(problem.horizon, problem.delta),
             -1 if problem.minimize else 1,
             _NO_REPORT if report is None else _Opaque(report),
@@ -118,8 +113,10 @@ class Solution(eqx.Module):
 
     def _query(self, kind: str, t: ArrayLike, s: ArrayLike, a: ArrayLike | None = None) -> Array:
         step, valid = queries.steps(t, self._schedule)
-        s, inside = queries.points("s", s, self._states)
-        a, allowed = (np.zeros(1), True) if kind != "q" else queries.points("a", a, self._actions)
+        s, inside = queries.points("s", s, self.plan._states)
+        a, allowed = (
+            (np.zeros(1), True) if kind != "q" else queries.points("a", a, self.plan._choices)
+        )
         try:
             shape = np.broadcast_shapes(step.shape, s.shape[:-1], a.shape[:-1])
         except ValueError:

@@ -1,0 +1,46 @@
+"""The limits on a solve, and how it stops when eps is out of reach."""
+
+import dataclasses
+import time
+from collections.abc import Callable
+
+import jax.numpy as jnp
+
+# Called after each step of a phase.
+Tick = Callable[[], object]
+# Starts a phase, given its label and its number of steps.
+Progress = Callable[[str, int], Tick]
+
+
+class Stop(Exception):
+    """eps is out of reach. The message gives the cause and what to try."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Limits:
+    max_memory: int
+    max_seconds: float
+    started: float = dataclasses.field(default_factory=time.perf_counter)
+
+    @property
+    def elapsed(self) -> float:
+        return time.perf_counter() - self.started
+
+    def timed(self, tick: Tick) -> Tick:
+        """`tick`, which then also stops the solve if its time is up."""
+
+        def check() -> None:
+            tick()
+            if self.elapsed > self.max_seconds:
+                raise Stop(f"max_seconds={self.max_seconds:g} ran out. Raise it, or raise eps.")
+
+        return check
+
+
+def more_precision() -> str:
+    if jnp.result_type(float) == jnp.float64:
+        return "Rescale the problem or raise eps."
+    return (
+        "Use float64: call jax.config.update('jax_enable_x64', True) at the start of the program, "
+        "or set JAX_ENABLE_X64=1."
+    )

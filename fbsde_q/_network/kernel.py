@@ -1,0 +1,95 @@
+"""The kernel of `KernelBlock`: small networks that give the offsets and the reward of each stage.
+
+The block is an integral operator, rho + gamma * sum_k w_k V(s + xi_k), with the stages and the
+quadrature of the operator that it stands in for. Its weights w_k are positive and sum to 1, so it
+is stable at any depth, and nothing in it knows the size of the grid.
+"""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Float
+
+from .._arrays import Array
+from .._dynamics.flows import Field, Move, Start
+from .._problem.errors import ProblemError
+from .._problem.model import Footprint
+from .perceptron import Perceptron
+
+MOST_READS = 4
+# How far ahead each read is taken, in terms of the earlier ones, as in Kutta's rules; and the
+# differences of the reads, which vanish ever faster as the step shrinks.
+_READS = {
+    3: ([[0, 0, 0], [0.5, 0, 0], [-1, 2, 0]], [[1, 0, 0], [-1, 1, 0], [1, -2, 1]]),
+    4: (
+        [[0, 0, 0, 0], [0.5, 0, 0, 0], [0, 0.5, 0, 0], [0, 0, 1, 0]],
+        [[1, 0, 0, 0], [-1, 1, 0, 0], [0, -1, 1, 0], [1, -1, -1, 1]],
+    ),
+}
+
+
+class Inputs(eqx.Module):
+    """What a stage's network is shown at one point."""
+
+    coordinates: Float[Array, " inputs"]
+    # The coefficient fields at the point, and then their differences of rising order further on.
+    fields: Float[Array, "reads n+1"]
+
+    @staticmethod
+    def at(field: Field, part: Footprint, start: Start, reads: int) -> "Inputs":
+        # What the stage cannot depend on is hidden, so the operator's fast paths stay valid.
+        s = jnp.where(np.isin(np.arange(start.s.size), part.spans), start.s, 0)
+        t, a = start.t * part.reads_time, start.a * part.reads_action
+        fields = _read(field, start, reads if part.column is None or part.bends else min(reads, 1))
+        fields = jnp.pad(fields, [(0, reads - len(fields)), (0, 0)])
+        return Inputs(jnp.hstack([t, s, a, start.length, fields[:1].ravel()]), fields)
+
+
+def _read(field: Field, start: Start, reads: int) -> Float[Array, "reads n+1"]:
+    """Read the field along the way that it points."""
+    ahead, differences = (np.array(x, float)[:reads, :reads] for x in _READS[max(reads, 3)])
+
+    def read(j: Array, values: Array) -> Array:
+        weights = jnp.asarray(ahead)[j]
+        return values.at[j].set(field(weights.sum(), (weights[:, None] * values).sum(axis=0)))
+
+    values = jnp.zeros((reads, start.s.size + 1), start.s.dtype)
+    values = jax.lax.fori_loop(0, reads, read, values) if reads else values
+    return (differences[..., None] * values).sum(axis=1)
+
+
+class Frame(eqx.Module):
+    """The part of a stage's network that linear algebra settles before training."""
+
+    centre: Float[Array, " inputs"]
+    spread: Float[Array, " inputs"]
+    skip: Float[Array, " reads"]  # The skip connection from each field to the output.
+    # The sizes of the perceptron's two outputs: a gate on the last field, and a shift.
+    scales: Float[Array, "2 n+1"]
+
+
+def move(mlp: Perceptron, frame: Frame, inputs: Inputs) -> Move:
+    x = (inputs.coordinates - frame.centre) / frame.spread
+    gate, shift = frame.scales * mlp(x / jnp.sqrt(1 + x * x / 9)).reshape(2, -1)
+    skipped = (frame.skip[:, None] * inputs.fields).sum(axis=0)
+    return skipped + gate * inputs.fields[-1:].sum(axis=0) + shift
+
+
+class Kernel(eqx.Module):
+    """Stands in for diffrax as the integrator of each stage."""
+
+    mlps: tuple[Perceptron, ...]
+    frames: tuple[Frame, ...]
+    parts: tuple[Footprint, ...] = eqx.field(static=True)
+
+    def __call__(self, field: Field, part: Footprint, start: Start) -> Move:
+        for known, mlp, frame in zip(self.parts, self.mlps, self.frames, strict=True):
+            if known == part:
+                inputs = Inputs.at(field, part, start, len(frame.skip))
+                if inputs.coordinates.shape == frame.centre.shape:
+                    return move(mlp, frame, inputs)
+        raise ProblemError(
+            "network was trained on other dynamics: the states, the actions, or what the drift, "
+            "diffusion and reward depend on differ. Train one on this problem with solve."
+        )

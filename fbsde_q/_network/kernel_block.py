@@ -1,0 +1,163 @@
+"""`KernelBlock`, and how it is trained."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import equinox as eqx
+import jax
+import numpy as np
+from jaxtyping import Float
+
+from .._arrays import Array, floats
+from .._bellman.operator import Operator, Splitting, flight
+from .._dynamics.flows import Flows, Start
+from .._dynamics.quadrature import normal_rule
+from .._problem.errors import names_its_keywords, whole_number
+from .._problem.model import Footprint
+from .kernel import MOST_READS, Frame, Inputs, Kernel, move
+from .optimise import least_squares
+from .perceptron import Perceptron
+from .targets import Targets
+
+_POOL = 2**14
+_BATCH = 2**11
+# The L-BFGS steps of each round. After a round, the worst points of the pool join the batch.
+_ROUNDS = (150, 300, 600, 1200)
+
+
+class KernelBlock(eqx.Module):
+    """An integral operator whose kernel is learned. Its size does not grow with the grid.
+
+    Args:
+        width: the width of the two hidden layers in the network of each stage.
+        reads: at how many places along a flow it is shown the drift, noise and reward, from 0 to
+            4. By default it tries 3, and then 4 if that misses eps.
+    """
+
+    width: int = eqx.field(static=True)
+    reads: int | None = eqx.field(static=True)
+
+    @names_its_keywords
+    def __init__(self, *, width: int = 24, reads: int | None = None) -> None:
+        self.width = whole_number("width", width, 1, 1024)
+        self.reads = None if reads is None else whole_number("reads", reads, 0, MOST_READS)
+
+    def _lessons(self, targets: Targets, rng: np.random.Generator) -> Iterator[Operator]:
+        """The block after each round of training."""
+        parts = targets.model.parts
+        ladder = [(3, _ROUNDS[:1]), (4, _ROUNDS)] if self.reads is None else [(self.reads, _ROUNDS)]
+        for reads, rounds in ladder:
+            pools = [_pool(targets, part, reads, rng) for part in parts]
+            for trained in zip(*(_train(x, self.width, rounds, rng) for x in pools), strict=True):
+                mlps, frames = zip(*trained, strict=True)
+                yield Splitting(Kernel(mlps, frames, parts))
+
+
+class _Examples(NamedTuple):
+    """A stage applied to planes through V: the reward, plus a slope times the offset."""
+
+    inputs: Inputs
+    planes: Float[Array, "count planes n+1"]
+    moves: Float[Array, "count n+1"]
+
+
+def _train(
+    pool: _Examples, width: int, rounds: tuple[int, ...], rng: np.random.Generator
+) -> Iterator[tuple[Perceptron, Frame]]:
+    frame, chosen = _frame(pool), np.arange(_BATCH)
+    mlp = Perceptron(frame.centre.size, width, width, frame.scales.size, rng=rng)
+    for steps in rounds:
+        if frame.scales.any():  # Otherwise the skip connection is exact, as for constant noise.
+            batch = jax.tree.map(lambda x, rows=chosen: x[rows], pool)
+            mlp = least_squares(_residuals, mlp, (batch, frame), np.array(steps))
+        yield mlp, frame
+        misses = np.abs(jax.jit(_residuals)(mlp, (pool, frame))).max(axis=1)
+        chosen = np.append(chosen[_BATCH // 4 :], np.argsort(misses)[-_BATCH // 4 :])
+
+
+def _frame(pool: _Examples) -> Frame:
+    x, fields = pool.inputs.coordinates, pool.inputs.fields.astype(float)
+    # The fields differ in size by powers of the step, which gradient descent could not bridge.
+    design = np.einsum("cpe,cre->cpr", pool.planes, fields).reshape(pool.planes[..., 0].size, -1)
+    wanted = np.einsum("cpe,ce->cp", pool.planes, pool.moves.astype(float)).ravel()
+    skip = floats(np.linalg.lstsq(design, wanted, rcond=1e-7)[0])
+    weights = np.abs(pool.planes).mean(axis=1)
+    left, last = (
+        np.average(np.abs(y), axis=0, weights=weights)
+        for y in (pool.moves - skip @ fields, fields[:, -1:].sum(axis=1))
+    )
+    scales = np.stack([left / np.maximum(last, np.maximum(left, 1e-300)), left])
+    spread = np.where(np.ptp(x, axis=0) > 0, x.std(axis=0), np.inf)
+    return Frame(x.mean(axis=0), floats(spread), skip, floats(scales))
+
+
+def _residuals(mlp: Perceptron, data: tuple[_Examples, Frame]) -> Array:
+    examples, frame = data
+    moves = jax.vmap(move, (None, None, 0))(mlp, frame, examples.inputs)
+    return (examples.planes * (moves - examples.moves)[:, None]).sum(axis=-1)
+
+
+def _pool(targets: Targets, part: Footprint, reads: int, rng: np.random.Generator) -> _Examples:
+    """Examples between the nodes, each weighted by the chance that the process meets it."""
+    plan, schedule = targets.plan, targets.schedule
+    step = rng.integers(schedule.steps, size=_POOL)
+    duration = np.where(step == schedule.steps - 1, schedule.last_duration, schedule.delta)
+    t = schedule.times[step] + duration * rng.random(_POOL)
+    share, pieces = flight(targets.model, plan, part, 1.0)
+    length, weight = duration * share / pieces, np.ones(_POOL)
+    if part.column is None:
+        t = np.minimum(t, schedule.horizon - length)
+    else:
+        nodes, odds = normal_rule(plan.quadrature)
+        k = rng.integers(len(nodes), size=_POOL)
+        length, weight = nodes[k] * np.sqrt(length), np.sqrt(odds[k] / odds.max())
+
+    s, cells = [], []
+    for i, (axis, (first, last)) in enumerate(zip(plan._axes, plan._box, strict=True)):
+        anywhere = rng.uniform(0, axis.size - 1, _POOL)
+        index = np.where(rng.random(_POOL) < 0.5, rng.uniform(first, last, _POOL), anywhere)
+        s.append(np.interp(index, np.arange(axis.size), axis.nodes))
+        cells.append(index.round().astype(int))
+        weight = weight * np.sqrt(targets.importance(i, s[-1]))
+    a, other = rng.choice(plan.action_nodes, (2, _POOL))
+    if plan._actions.axes:
+        a = a + (other - a) * np.maximum(rng.uniform(-1, 1, (_POOL, 1)), 0)
+
+    start = Start(floats(t), floats(np.stack(s, axis=1)), floats(a), floats(length))
+    inputs, moves = jax.device_get(_run(Flows(targets.model, plan._region), part, start, reads))
+    planes = weight[:, None, None] * _planes(targets, step, cells, rng)
+    # Residuals are relative, so that the loss reaches its floor where rounding begins.
+    planes /= math.sqrt(np.mean((planes * moves[:, None]) ** 2)) or 1
+    return _Examples(inputs, floats(planes), moves)
+
+
+def _planes(
+    targets: Targets, step: np.ndarray, cells: list[np.ndarray], rng: np.random.Generator
+) -> Float[np.ndarray, "count planes n+1"]:
+    """Tangent planes of the iterates, tilted at random so that other iterates are served too."""
+    slopes = np.zeros((_POOL, len(cells)))
+    for k in np.unique(step):
+        v, here = targets.values[k + 1], step == k
+        for i, nodes in enumerate(targets.plan.nodes):
+            slopes[here, i] = np.gradient(v, nodes, axis=i)[*(cell[here] for cell in cells)]
+    typical = np.abs(slopes).mean(axis=0)
+    # Along an axis that V ignores, another terminal reward may vary as much as V does elsewhere.
+    widths = np.array(
+        [
+            np.ptp(x[i : j + 1])
+            for x, (i, j) in zip(targets.plan.nodes, targets.plan._box, strict=True)
+        ]
+    )
+    typical = np.maximum(typical, ((typical * widths).max() or 1) / widths / 4)
+    tilted = slopes[:, None] + typical * rng.normal(size=(_POOL, len(cells) + 1, len(cells)))
+    return np.pad(tilted, [(0, 0), (0, 0), (0, 1)], constant_values=1)
+
+
+@eqx.filter_jit
+def _run(flows: Flows, part: Footprint, starts: Start, reads: int) -> tuple[Inputs, Array]:
+    def run(start: Start) -> tuple[Inputs, Array]:
+        field = flows.field(part, start)
+        return Inputs.at(field, part, start, reads), flows.integrator(field, part, start)
+
+    return jax.vmap(run)(starts)

@@ -1,0 +1,41 @@
+"""The optimiser that every block is trained with."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import optax
+from jax.flatten_util import ravel_pytree
+
+from .._arrays import Array
+
+_Weights = TypeVar("_Weights")
+
+
+@eqx.filter_jit
+def least_squares(
+    residuals: Callable[[_Weights, Any], Array], weights: _Weights, data: Any, steps: Array
+) -> _Weights:
+    """L-BFGS on the log of the mean square, which keeps its pace as the residuals shrink."""
+    trained, fixed = eqx.partition(weights, eqx.is_inexact_array)
+    start, unravel = ravel_pytree(trained)  # One vector compiles much faster than many.
+
+    def loss(x: Array) -> Array:
+        with jax.default_matmul_precision("highest"):
+            squares = residuals(eqx.combine(unravel(x), fixed), data) ** 2
+        return jnp.log(squares.mean() + jnp.finfo(x.dtype).eps ** 2)
+
+    search = optax.scale_by_backtracking_linesearch(20, decrease_factor=0.4, increase_factor=2.5)
+    optimiser = optax.lbfgs(memory_size=20, linesearch=search)
+
+    def step(_: Array, carry: tuple[Array, Any, Array, Array]) -> tuple[Array, Any, Array, Array]:
+        x, state, best, least = carry
+        value, grad = jax.value_and_grad(loss)(x)
+        update, state = optimiser.update(grad, state, x, value=value, grad=grad, value_fn=loss)
+        # At the level of rounding a search can fail, so the best weights are kept apart.
+        return x + update, state, jnp.where(value < least, x, best), jnp.fmin(value, least)
+
+    carry = start, optimiser.init(start), start, jnp.array(jnp.inf, start.dtype)
+    return eqx.combine(unravel(jax.lax.fori_loop(0, steps, step, carry)[2]), fixed)

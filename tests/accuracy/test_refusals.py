@@ -1,0 +1,93 @@
+"""What cannot be solved is refused, with the cause."""
+
+import math
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import fbsde_q as fq
+from tests.helpers import problem
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"reward": lambda t, s, a: jnp.sqrt(s)}, r"reward is NaN at t=.*s=\[-"),
+        ({"terminal": lambda s: 1 / (s + 1)}, r"terminal is infinite at s=\[-1\]"),
+        ({"drift": lambda t, s, a: jnp.log(0.5 - t)}, r"drift is NaN at t=0\.[5-9]"),
+        ({"diffusion": 1, "terminal": lambda s: jnp.log(s + 2)}, r"terminal is .*can get there"),
+    ],
+)
+def test_a_function_that_is_undefined_where_the_process_goes(given, message):
+    with pytest.raises(fq.ProblemError, match=message):
+        fq.solve(problem(**given), 1e-2)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"eps": 0}, "eps must be"),
+        ({"eps": math.nan}, "eps must be"),
+        ({"method": "gird"}, "Did you mean 'grid'"),
+        ({"max_secs": 1}, "Did you mean 'max_seconds'"),
+        ({"max_memory": "1 GB"}, "max_memory must be"),
+        ({"block": fq.KernelBlock}, r"block must be .*KernelBlock\(\)"),
+        ({"method": "grid", "block": fq.KernelBlock()}, "has no network"),
+        ({"key": 0.5}, "key must be"),
+    ],
+)
+def test_a_faulty_argument(options, message):
+    with pytest.raises(fq.ProblemError, match=message):
+        fq.solve(problem(), **{"eps": 0.1} | options)
+
+
+def test_float32_is_named_with_its_cure():
+    with pytest.raises(fq.ToleranceError, match=r"float64.*jax_enable_x64"):
+        fq.solve(problem(terminal=lambda s: 1e6 + s), 1e-3)
+
+
+def test_that_cure_works(float64):
+    sol = fq.solve(problem(terminal=lambda s: 1e6 + s), 1e-3)
+    assert sol.value(0, [0.123]) == pytest.approx(1e6 + 0.123, abs=1e-3, rel=0)
+
+
+def test_a_jump_is_located_and_the_best_solution_kept():
+    with pytest.raises(fq.ToleranceError, match=r"error sits at t=.*s=\[0\.12[23]") as caught:
+        fq.solve(problem(terminal=lambda s: s > 0.123), 1e-2)
+    best = caught.value.solution
+    assert not best.converged
+    assert best.error >= 0.5
+    assert best.value(0, [0.9]) == pytest.approx(1)
+
+
+def test_noise_that_jumps():
+    with pytest.raises(fq.ToleranceError, match=r"diffusion jumps at s=\[0\.2"):
+        fq.solve(problem(diffusion=lambda t, s, a: jnp.where(s > 0.25, 1, 0.5)), 1e-2)
+
+
+def test_six_states_are_refused_before_any_sweep():
+    six = problem(
+        diffusion=np.eye(6), terminal=lambda s: jnp.cos(s.sum()), states=fq.Box([0] * 6, [1] * 6)
+    )
+    with pytest.raises(fq.ToleranceError, match=r"needs about .* GB.*max_memory is 1 GB") as caught:
+        fq.solve(six, 1e-6, max_memory=1e9)
+    assert caught.value.solution is None
+
+
+def test_too_many_steps():
+    with pytest.raises(fq.ToleranceError, match=r"1e\+09 steps.*larger delta"):
+        fq.solve(problem(delta=1e-9), 1e-2)
+
+
+def test_time_runs_out():
+    with pytest.raises(fq.ToleranceError, match="max_seconds"):
+        fq.solve(problem(terminal=jnp.sin), 1e-2, max_seconds=1e-9)
+
+
+def test_without_throw_the_best_solution_is_returned():
+    sol = fq.solve(fq.gallery.pendulum(), 1e-3, max_memory=3e7, throw=False)
+    assert not sol.converged
+    assert sol.network is None
+    assert "max_memory" in str(sol.report)
+    assert abs(sol.value(0, [np.pi, 0]) + 4.7957) <= sol.error

@@ -1,0 +1,34 @@
+import jax
+import numpy as np
+import pytest
+
+from fbsde_q._bellman.sup import ActionGrid
+from fbsde_q._representations.axis import Axis
+
+
+@pytest.mark.parametrize("m", [1, 2, 3])
+@pytest.mark.parametrize("place", [jax.device_get, jax.device_put], ids=["host", "device"])
+def test_the_sup_lies_between_nodes_or_on_a_bound(m, place, float64):
+    rng = np.random.default_rng(m)
+    grid = ActionGrid.product([Axis.between(np.linspace(-1, 1, 7), False, 3)] * m)
+    root, peaks = rng.normal(size=(m, m)), rng.uniform(-1.5, 1.5, (40, m))
+    form = root @ root.T / 2 + np.eye(m)
+
+    def q(a):
+        return -np.einsum("...i,ij,...j", a - peaks, form, a - peaks)
+
+    exact = peaks.clip(-1, 1)
+    for _ in range(500):  # Projected gradient ascent.
+        exact = (exact - 0.1 * (exact - peaks) @ form).clip(-1, 1)
+    value, action = place(grid).sup(q(grid.nodes[:, None]))
+    np.testing.assert_allclose(value, q(exact), atol=1e-5)
+    np.testing.assert_allclose(q(np.asarray(action).T), value, atol=1e-12)
+
+
+def test_the_higher_of_two_peaks_wins():
+    grid = ActionGrid.product([Axis.between(np.linspace(-1, 1, 41), False, 3)])
+    a = grid.nodes[:, 0]
+    # The lower peak is on a node, and the higher between two that are lower still.
+    q = np.maximum(1 - 9 * (a + 0.5) ** 2, 1.002 - 9 * (a - 0.525) ** 2)
+    value, action = grid.sup(q)
+    assert (value, action[0]) == pytest.approx((1.002, 0.525), abs=1e-5)
