@@ -7,7 +7,8 @@ import dataclasses
 from collections.abc import Callable
 
 import numpy as np
-from scipy import integrate, interpolate, optimize, signal, special
+from scipy import integrate, interpolate, optimize, signal, sparse, special
+from scipy.sparse.linalg import splu
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,6 +74,11 @@ def convolution(problem, terminal, mean, deviation, span, to_x=lambda s: s, node
             )
         tables.insert(0, np.exp(-problem.discount * duration) * np.array(rows))
         v = best(tables[0], axis=0)
+    return _tabulated(problem, x, tables, to_x)
+
+
+def _tabulated(problem, x, tables, to_x=np.asarray):
+    actions, best = problem.actions.values[:, 0], np.min if problem.minimize else np.max
 
     def by_action(k, s):
         return interpolate.make_interp_spline(x, tables[k].T, k=1)(to_x(s[:, 0]))
@@ -81,6 +87,39 @@ def convolution(problem, terminal, mean, deviation, span, to_x=lambda s: s, node
         lambda k, s, a: by_action(k, s)[np.arange(len(s)), np.abs(a - actions).argmin(axis=1)],
         lambda k, s: best(by_action(k, s), axis=1),
     )
+
+
+def finite_differences(problem, drift, deviation, reward, terminal, pad=7.0, h=1e-3, pieces=120):
+    """For one state, a finite set of actions, and steady functions of (s, a) that take arrays."""
+    box, actions = problem.states, problem.actions.values[:, 0]
+    faces = box.boundary[0]
+    low, high = box.low[0] - pad * (faces[0] == "open"), box.high[0] + pad * (faces[1] == "open")
+    x, h = np.linspace(low, high, round((high - low) / h) + 1, retstep=True)
+    wraps = faces[0] == "periodic"
+    size = len(x) - wraps
+    index = np.arange(size)
+    below, above = np.abs(index - 1), size - 1 - np.abs(size - 2 - index)  # Mirrored at the ends.
+    if wraps:
+        below, above = (index - 1) % size, (index + 1) % size
+
+    def held(a, v, duration):
+        mean, half = drift(x[:size], a) / (2 * h), (deviation(x[:size], a) / h) ** 2 / 2
+        entries = np.concatenate([half - mean, -2 * half - problem.discount, half + mean])
+        generator = sparse.csc_array((entries, (np.tile(index, 3), np.r_[below, index, above])))
+        dt, rate = duration / pieces, reward(x[:size], a)
+        implicit = splu(sparse.eye_array(size, format="csc") - dt / 2 * generator).solve
+        for _ in range(4):  # Implicit half-steps damp the kinks, before Crank-Nicolson takes over.
+            v = implicit(v + dt / 2 * rate)
+        for _ in range(pieces - 2):
+            v = 2 * implicit(v + dt / 2 * rate) - v
+        return v
+
+    v, tables = terminal(x[:size]), []
+    for duration in np.diff(knots(problem))[::-1]:
+        rows = np.array([held(a, v, duration) for a in actions])
+        tables.insert(0, np.pad(rows, [(0, 0), (0, int(wraps))], "wrap"))
+        v = (np.min if problem.minimize else np.max)(rows, axis=0)
+    return _tabulated(problem, x, tables)
 
 
 def lognormal(problem, growth, variance, best_action, expected):

@@ -196,5 +196,44 @@ def random_option(rng, n, m):
     return Case.of(problem, answer)
 
 
+def rough_case(seed):
+    """One state with a nonlinear drift, kinked rewards, switching actions, and any faces."""
+    rng = np.random.default_rng(seed)
+    faces = ["open", "reflect", "periodic", ("reflect", "open")][seed % 4]
+    c, noise = rng.uniform(-1, 1, 8), np.exp(rng.uniform(np.log(0.1), np.log(0.8)))
+
+    def wave(s, k, xp):
+        return xp.sin(np.pi * (s + c[k]))
+
+    def drift(s, a, xp=np):
+        return a + c[0] * wave(s, 1, xp)
+
+    def deviation(s, a, xp=np):
+        return noise * (1 + 0.4 * c[2] * wave(s, 3, xp) + 0.3 * c[4] * a)
+
+    def reward(s, a, xp=np):
+        return c[5] * abs(wave(s, 6, xp)) - 0.2 * a * a
+
+    def terminal(s, xp=np):
+        return xp.maximum(wave(s, 7, xp), 0)
+
+    problem = fq.Problem(
+        drift=lambda t, s, a: drift(s, a, jnp),
+        diffusion=lambda t, s, a: deviation(s, a, jnp),
+        reward=lambda t, s, a: reward(s, a, jnp),
+        terminal=lambda s: terminal(s, jnp),
+        states=fq.Box([-1], [1], [faces]),
+        actions=fq.Discrete(rng.uniform(-1, 1, 3)),
+        horizon=rng.uniform(0.3, 1),
+        delta=rng.choice([0.05, 0.1, 0.25]),
+        discount=rng.choice([0, 0.5]),
+    )
+    return Case.of(problem, answers.finite_differences(problem, drift, deviation, reward, terminal))
+
+
 def named(name):
-    return GALLERY[name]() if name in GALLERY else random_case(int(name.removeprefix("random-")))
+    """A name of the gallery, or a kind and a seed such as "random-7" or "rough-3"."""
+    if name in GALLERY:
+        return GALLERY[name]()
+    kind, seed = name.split("-")
+    return {"random": random_case, "rough": rough_case}[kind](int(seed))

@@ -16,6 +16,8 @@ from .transport import ACTIONS, PADDING, QUADRATURE, ROUNDING, SUBSTEPS, Errors,
 
 # An error is twice its change under doubling at order 1, and less at any higher order.
 _RICHARDSON = 2
+# At a reflecting face or a wall, the splitting reaches order 1 only from below.
+_RICHARDSON_AT_A_FACE = 3
 
 
 class Marks(NamedTuple):
@@ -79,7 +81,8 @@ class Judge(eqx.Module):
         miss = miss - decoding[2]
         ripple = 8 * fuller.max(axis=0)  # What a gauge makes of an error that changes sign.
         defects[ACTIONS] = xp.maximum(miss - ripple, 0)
-        defects[SUBSTEPS] = _RICHARDSON * xp.maximum(finer - 2 * fuller, 0)
+        factor = _RICHARDSON_AT_A_FACE if self.plan._region.has_ends else _RICHARDSON
+        defects[SUBSTEPS] = factor * xp.maximum(finer - 2 * fuller, 0)
         defects[QUADRATURE] = (
             _RICHARDSON * fuller + xp.minimum(finer, 2 * fuller) + xp.minimum(miss, ripple)
         )

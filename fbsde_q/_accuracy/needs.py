@@ -14,11 +14,11 @@ class Need(NamedTuple):
     order: np.ndarray  # The power of the width at which that error falls.
     rough: np.ndarray
 
-    def widths(self, x: np.ndarray, allowed: float, stride: float) -> np.ndarray:
+    def widths(self, x: np.ndarray, allowed: float, stride: float, coarsen: bool) -> np.ndarray:
         excess = np.maximum(self.error / allowed, 1e-30)
         # Errors add up along a path, so cells grow only where their error is far below `allowed`.
         finer = np.where(excess > 1, excess ** (1 / self.order), np.minimum(30 * excess, 1) ** 0.25)
-        return np.gradient(x) / np.clip(finer, 1 / 2, max(stride**0.5, 2))
+        return np.gradient(x) / np.clip(finer, 1 / 2 if coarsen else 1, max(stride**0.5, 2))
 
 
 def of_state(level: Level, i: int, term: float, spread: np.ndarray, noisy: bool) -> Need:

@@ -65,13 +65,17 @@ class Planner:
 
     def _first_widths(self, reach: Reach, i: int, cells: int) -> tuple[np.ndarray, np.ndarray]:
         box = reach.box[:, i]
-        x = np.union1d(box, np.linspace(*reach.extent()[:, i], 256))
+        x = np.union1d(box, np.linspace(reach.extent()[0, i], reach.extent()[1, i], 256))
         rarity = np.maximum(reach.importance(i, x), 1e-30) ** (-1 / (self.degree + 1))
         remoteness = 1 + 2 * np.abs(x - np.clip(x, *box)) / np.ptp(box)
         return x, np.ptp(box) / cells * np.maximum(rarity, remoteness)
 
-    def next(self, level: Level, eps: float, stride: float) -> Draft:
-        """A draft that should reach eps, unless that is more than `stride` times further."""
+    def next(self, level: Level, eps: float, stride: float, broadly: bool) -> Draft:
+        """A draft that should reach eps, unless that is more than `stride` times further.
+
+        With `broadly`, an axis whose term is too large is refined all along, not only where the
+        profiles point.
+        """
         plan, model, n = level.plan, self.sampler.model, self.sampler.n
         # Far from eps, stop a little short: a near level predicts the last one better.
         if level.error > stride * eps:
@@ -98,12 +102,16 @@ class Planner:
             x, step = axis.edges, min(self.schedule.delta, self.schedule.horizon)
             spread = self.sampler.volatility(i, x) * math.sqrt(step)
             need = needs.of_state(level, i, terms[i], spread, bool(model.noise_parts))
-            sizes.append((x, need.widths(x, allowed[i], stride)))
+            widths = need.widths(x, allowed[i], stride, coarsen=not (cheap or broadly))
+            if broadly:
+                excess = terms[i] / allowed[i] * level.reach.importance(i, x)
+                widths = np.minimum(widths, np.gradient(x) / np.clip(excess ** (1 / 3), 1, 2))
+            sizes.append((x, widths))
             # Too few quadrature nodes copy a kink where they should smooth it.
             inside = slice(*plan._box[i])
             kinks = (need.rough & (need.error > allowed[i] / 2))[inside]
             if kinks.any():
-                cells = np.median((spread / sizes[i][1])[inside][kinks])
+                cells = np.median((spread / widths)[inside][kinks])
                 resolving = max(resolving, math.ceil(5 * cells / math.sqrt(substeps)) | 1)
 
         actions, each = [], allowed[ACTIONS] / max(len(plan._actions.axes), 1)
@@ -111,7 +119,9 @@ class Planner:
             x, need = axis.edges, needs.of_action(level, j, terms[ACTIONS])
             if need.error.max() > each:
                 ends = x[0], x[-1]
-                x = mesh.place(x, need.widths(x, each, stride), ends, ends, periodic=False)[0]
+                x = mesh.place(
+                    x, need.widths(x, each, stride, coarsen=True), ends, ends, periodic=False
+                )[0]
             actions.append(x)
         quadrature = _grown_rule(plan.quadrature, terms[QUADRATURE] / allowed[QUADRATURE])
         draft = Draft(self._place(sizes, level.reach), actions, substeps, quadrature)
@@ -169,7 +179,7 @@ class Planner:
 
     @property
     def _wraps(self) -> list[bool]:
-        return [low == "periodic" for low, _ in self.region.faces]
+        return ["periodic" in interval.faces for interval in self.region.intervals]
 
     def _place(
         self, sizes: list[tuple[np.ndarray, np.ndarray]], reach: Reach
@@ -191,7 +201,7 @@ def _shares(terms: np.ndarray, budget: float) -> np.ndarray:
     weights[[ACTIONS, SUBSTEPS, QUADRATURE, ROUNDING, PADDING]] = 0.8, 0, 0.7, 0, 0.2
     units = np.geomspace(budget / weights.sum(), 5 * budget, 64)
     used = np.minimum(1.2 * terms, units[:, None] * weights).sum(axis=1)
-    unit = units[max(np.searchsorted(used, budget) - 1, 0)]
+    unit = units[max(int(np.searchsorted(used, budget)) - 1, 0)]
     return np.minimum(np.maximum(1.2 * terms, budget / 30), unit * weights)
 
 

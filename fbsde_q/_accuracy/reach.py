@@ -151,14 +151,14 @@ class Scouts:
             move = here.drift * dt + (here.diffusion * (kick * bursting)).sum(axis=1)
             s = self._confine(s + np.where(started & np.isfinite(move), move, 0))
             visited = np.stack([np.minimum(visited[0], s), np.maximum(visited[1], s)])
-        return visited, *payoffs
+        return visited, payoffs[0], payoffs[1]
 
     def _actions(self, step: int, s: np.ndarray, estimate: Estimate | None) -> np.ndarray:
         if estimate is None:
             middle = np.median(self.later_action, axis=1, keepdims=True)
             policy = self.later_action[:, [np.abs(self.later_action - middle).sum(0).argmin()]]
         else:
-            policy = estimate.policies[step][:, *_nearest(estimate, s)]
+            policy = np.stack([a[*_nearest(estimate, s)] for a in estimate.policies[step]])
         roaming = np.where(step < self.turn, self.first_action, self.later_action)
         later = np.where(self.roams, roaming, policy)
         return np.where(step <= self.first_step, self.first_action, later)

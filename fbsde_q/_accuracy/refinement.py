@@ -1,6 +1,7 @@
 """Refine until the error is within eps, or say why it never will be."""
 
 import dataclasses
+import functools
 import math
 
 import jax.numpy as jnp
@@ -26,6 +27,7 @@ _MOST_LEVELS = 16
 _PATIENCE = 3
 # The factors by which one level tries to cut a term, until a plan fits the limits.
 _STRIDES = (30, 8, 3)
+_ALL_THE_WAY = 1e4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -138,20 +140,23 @@ class Refinement:
 
     def _affordable(self, planner: Planner, level: Level, current: Draft, eps: float) -> Draft:
         """The boldest next draft within the limits."""
+        # A level that helped little was refined in the wrong places.
+        broadly = len(self.history) > 1 and level.error > 0.6 * self.history[-2].error
+        draft_for = functools.partial(planner.next, level, eps, broadly=broadly)
         if len(self.history) > 1 or self.sampler.n > 3:
             # Predictions from a coarse grid overshoot, so only a wide miss is hopeless.
-            hoped = planner.next(level, eps, 1e4)
+            hoped = draft_for(_ALL_THE_WAY)
             self._refuse_size(planner, hoped, "Reaching eps", slack=30)
         pace = self.history[-1].seconds / max(planner.cost(current).work, 5e8)
         for stride in _STRIDES:
-            draft = planner.next(level, eps, stride)
+            draft = draft_for(stride)
             cost = planner.cost(draft)
             late = self.limits.elapsed + pace * cost.work > self.limits.max_seconds
             # The more a prediction costs, the less it is trusted.
             rash = cost.work > max(12 * planner.cost(current).work, 1e9) and stride > _STRIDES[-1]
             if cost.least_memory <= self.limits.max_memory and not (late or rash):
                 return draft
-        self._refuse_size(planner, planner.next(level, eps, 1e4), "Reaching eps")
+        self._refuse_size(planner, draft_for(_ALL_THE_WAY), "Reaching eps")
         self._refuse_size(planner, draft, "The next grid")
         raise Stop(
             f"The next grid would take about {math.ceil(pace * cost.work)} s, which passes "

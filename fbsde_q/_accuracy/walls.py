@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._arrays import floats
-from .._dynamics.region import Region
+from .._dynamics.region import Interval, Region
 from .coefficients import BATCH, Points, Sampler
 
 _LINES = 64
@@ -40,8 +40,10 @@ def bounds(sampler: Sampler, walls: list[Wall]) -> np.ndarray:
 
 
 def region_of(sampler: Sampler, walls: list[Wall]) -> Region:
-    low, high = map(floats, bounds(sampler, walls))
-    return Region(low, high, sampler.problem.states.boundary)
+    low, high = (
+        [floats(x) if np.isfinite(x) else None for x in xs] for xs in bounds(sampler, walls)
+    )
+    return Region(tuple(map(Interval, low, high, sampler.problem.states.boundary)))
 
 
 def _wall(sampler: Sampler, axis: int, side: int) -> Wall | None:

@@ -12,6 +12,7 @@ from jaxtyping import Float
 from .._arrays import Array, along, floats, fold, kernel, namespace, scatter_sum
 from .._dynamics.flows import Flows, Scalar, Start
 from .._dynamics.quadrature import normal_rule
+from .._dynamics.region import Interval
 from .._problem.model import Footprint
 from .._representations.axis import Axis
 from .._representations.grid import Located, decode, map_product
@@ -48,35 +49,46 @@ def land(
     steps: int,
 ) -> Landings:
     """Run the flow of `part`, from one node only along the axes that it neither moves nor reads."""
-    is_drift = part.column is None
-    nodes, weights = normal_rule(1 if is_drift else quadrature)
-    lengths = floats([duration] if is_drift else nodes * math.sqrt(duration))
     starts = [axis.nodes if i in part.spans else axis.nodes[:1] for i, axis in enumerate(axes)]
     held = actions if part.reads_action else actions[:1]
-    ends = map_product(_Flight(flows, part, floats(t), steps), [lengths, held, *starts])
-    places, reward = _unstack(ends)
-    places = {i: places[i] for i in part.moves}
-    if not is_drift:
-        return Landings(part, floats(weights), places, None, None)
-    discount = namespace(flows.model.discount).exp(-flows.model.discount * duration)
-    return Landings(part, floats(weights), places, reward, discount)
+    flight = _Flight(flows, part, floats(t), floats(duration), steps)
+    if part.column is None:
+        ends = map_product(flight, [floats([duration]), held, *starts])
+        discount = namespace(flows.model.discount).exp(-flows.model.discount * duration)
+        *states, reward = _unstack(ends)
+        return Landings(part, floats([1]), {i: states[i] for i in part.moves}, reward[0], discount)
+    nodes, weights = map(floats, normal_rule(quadrature))
+    moves = _unstack(map_product(flight, [nodes * math.sqrt(duration), held, *starts]))
+    places = {
+        i: _fair(flows.region.intervals[i], along(starts[i], i, len(axes)), moves[i], weights)
+        for i in part.moves
+    }
+    return Landings(part, weights, places, None, None)
 
 
 class _Flight(eqx.Module):
     flows: Flows
     part: Footprint = eqx.field(static=True)
     t: Scalar
+    duration: Scalar
     steps: int
 
-    def __call__(self, length: Scalar, a: Array, *s: Scalar) -> Float[Array, " n+1"]:
+    def __call__(self, length: Scalar, a: Array, *s: Scalar) -> Array:
         start = Start(self.t, jnp.stack(s), a, length)
-        return jnp.append(*self.flows.run(self.part, start, self.steps))
+        if self.part.column is None:
+            return jnp.append(*self.flows.drift(start, self.steps))
+        return self.flows.noise(self.part, start, self.duration)
 
 
 @kernel
-def _unstack(ends: Array) -> tuple[list[Array], Array]:
-    *places, reward = (ends[..., i].copy() for i in range(ends.shape[-1]))
-    return places, reward[0]
+def _unstack(x: Array) -> list[Array]:
+    return [x[..., i].copy() for i in range(x.shape[-1])]
+
+
+@kernel
+def _fair(interval: Interval, x: Array, moves: Array, weights: Array) -> Array:
+    """Ito noise has no mean. Holding to that keeps the step true where the noise is not smooth."""
+    return interval.fair(x, moves, along(weights, 0, moves.ndim))
 
 
 class Gather(eqx.Module):
@@ -87,6 +99,8 @@ class Gather(eqx.Module):
     located: Located
 
     def __call__(self, u: Held) -> Held:
+        if not self.located:
+            return u
         xp, n = namespace(u), len(self.axes)
         layers = u.reshape(-1, *u.shape[-n:])
         layer = xp.arange(len(layers)).reshape(*u.shape[:-n], *[1] * n)

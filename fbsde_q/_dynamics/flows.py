@@ -1,9 +1,10 @@
 """The ODE flows into which the held-action SDE splits.
 
-In Stratonovich form the generator is V_0 + (V_1^2 + ... + V_d^2) / 2, for vector fields V_j.
-The semigroup of V_j^2 / 2 is the flow of V_j, run for a normally distributed time. Composing those
-symmetrically around the flow of V_0 has weak order 2 for any noise, commuting or not (Ninomiya
-and Victoir's splitting).
+The generator is that of the drift plus that of each column of the noise. Composing their
+semigroups symmetrically has weak order 2 for any noise, commuting or not. One column's semigroup
+is the flow along it for a normally distributed time, with half of Ito's correction before and
+half after (Ninomiya and Victoir's splitting). The correction stays out of the drift, where it
+would push a square-root process through zero.
 """
 
 from collections.abc import Callable
@@ -14,8 +15,9 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Float
 
+from .._arrays import Array
 from .._problem.model import Footprint, Model
 from .region import Region, State
 
@@ -77,21 +79,39 @@ class Flows(eqx.Module):
     region: Region
     integrator: Integrator = Diffrax()
 
-    def run(self, part: Footprint, start: Start, steps: int) -> tuple[State, Scalar]:
-        """Where the flow of `part` lands, and the discounted reward that it collects."""
-        if part.column is not None:
-            move = self.integrator(self.field(part, start), part, start)
-            return self.region.fold(start.s + move[:-1]), move[-1]
+    def drift(self, start: Start, steps: int) -> tuple[State, Scalar]:
+        """Where the drift leads, and the discounted reward on the way."""
+        part, length = self.model.drift_part, start.length / steps
 
         def step(k: Array, carry: tuple[State, Scalar]) -> tuple[State, Scalar]:
             s, reward = carry
-            length = start.length / steps
             piece = Start(start.t + k * length, s, start.a, length)
             move = self.integrator(self.field(part, piece), part, piece)
             discount = jnp.exp(-self.model.discount * k * length)
             return self.region.clip(s + move[:-1]), reward + discount * move[-1]
 
         return jax.lax.fori_loop(0, steps, step, (start.s, jnp.zeros_like(start.t)))
+
+    def noise(self, part: Footprint, start: Start, duration: Scalar) -> State:
+        """How far one column of the noise moves the state, before any face has its say."""
+
+        def column(s: State) -> State:
+            return self.model.diffusion(start.t, self.region.fold(s), start.a)[:, part.column]
+
+        def correction(s: State) -> State:
+            if not part.bends:
+                return jnp.zeros_like(s)
+            # Where a root is floored at zero, its derivative is 0 times infinity.
+            return (
+                -duration
+                / 4
+                * jnp.nan_to_num(jax.jvp(column, (s,), (column(s),))[1], posinf=0, neginf=0)
+            )
+
+        move = correction(start.s)
+        middle = Start(start.t, start.s + move, start.a, start.length)
+        move += self.integrator(self.field(part, middle), part, middle)[:-1]
+        return move + correction(start.s + move)
 
     def field(self, part: Footprint, start: Start) -> Field:
         """The vector field of `part`, scaled so that its flow ends at u = 1."""
@@ -108,14 +128,6 @@ class Flows(eqx.Module):
             t = start.t + jnp.clip(u * start.length, inset, start.length - inset)
             discount = jnp.exp(-self.model.discount * u * start.length)
             reward = discount * self.model.reward(t, s, start.a)
-            return start.length * jnp.append(self.stratonovich_drift(t, s, start.a), reward)
+            return start.length * jnp.append(self.model.drift(t, s, start.a), reward)
 
         return drift if part.column is None else noise
-
-    def stratonovich_drift(self, t: Scalar, s: State, a: Action) -> State:
-        drift = self.model.drift(t, s, a)
-        if bending := [part.column for part in self.model.noise_parts if part.bends]:
-            sigma, derivative = jax.linearize(lambda s: self.model.diffusion(t, s, a), s)
-            # Where a root is floored at zero, its derivative is 0 times infinity.
-            drift -= sum(jnp.nan_to_num(derivative(sigma[:, j])[:, j]) for j in bending) / 2
-        return drift

@@ -1,43 +1,72 @@
 """Where the process can be."""
 
 import equinox as eqx
-import jax.numpy as jnp
-import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Float
+
+from .._arrays import Array, namespace
 
 State = Float[Array, " n"]
 
 
-class Region(eqx.Module):
-    """Reflecting and periodic faces, and the walls past which a function is undefined.
+class Interval(eqx.Module):
+    """One axis: its reflecting or periodic faces, or the walls past which a function is undefined.
 
-    `low` and `high` are infinite where there is neither. The user's functions are only ever
-    called inside, so a Runge-Kutta stage cannot take the root of a negative variance.
+    An end is None where there is neither.
     """
 
-    low: State
-    high: State
-    faces: tuple[tuple[str, str], ...] = eqx.field(static=True)
+    low: Array
+    high: Array
+    faces: tuple[str, str] = eqx.field(static=True)
+
+    def clip(self, x: Array) -> Array:
+        """Where the drift leaves a state: it wraps around, or stays on the end that it met."""
+        return self._wrap(x, periods=1) if "periodic" in self.faces else self._stop(x, self.faces)
+
+    def fold(self, x: Array) -> Array:
+        """Where the noise leaves a state: as `clip`, but mirrored in the reflecting faces."""
+        if self.faces == ("reflect", "reflect"):
+            x = self._wrap(x, periods=2)
+        for face, end, side in zip(self.faces, (self.low, self.high), (-1, 1), strict=True):
+            if face == "reflect":
+                x = x - 2 * side * namespace(x).maximum(side * (x - end), 0)
+        return self.clip(x)
+
+    def fair(self, x: Array, moves: Float[Array, "nodes ..."], weights: Array) -> Array:
+        """Where `moves` take `x`, once they are made to average zero within the walls."""
+        xp = namespace(moves)
+        moves = moves - (weights * moves).sum(axis=0)
+        ends = zip(self.faces, (self.low, self.high), strict=True)
+        if any(face == "open" and end is not None for face, end in ends):
+            # A wall cuts the moves towards it short, so those away from it shrink to match.
+            moves = self._stop(x + moves, ("open",)) - x
+            up, down = ((weights * xp.maximum(side * moves, 0)).sum(axis=0) for side in (1, -1))
+            own = xp.where(moves > 0, up, down)
+            moves = moves * xp.minimum(up, down) / xp.where(own > 0, own, 1)
+        return self.fold(x + moves)
+
+    def _stop(self, x: Array, kinds: tuple[str, ...]) -> Array:
+        for face, end, side in zip(self.faces, (self.low, self.high), (-1, 1), strict=True):
+            if end is not None and face in kinds:
+                x = namespace(x).where(side * (x - end) > 0, end, x)
+        return x
+
+    def _wrap(self, x: Array, periods: int) -> Array:
+        width = periods * (self.high - self.low)
+        return x - width * namespace(x).floor((x - self.low) / width)
+
+
+class Region(eqx.Module):
+    """The user's functions are only called inside, so no flow takes the root of a negative."""
+
+    intervals: tuple[Interval, ...]
+
+    @property
+    def has_ends(self) -> bool:
+        lines = (axis for axis in self.intervals if "periodic" not in axis.faces)
+        return any(axis.low is not None or axis.high is not None for axis in lines)
 
     def clip(self, s: State) -> State:
-        """Where the drift leaves a state: it wraps around, or stays on the face that it met."""
-        periodic = np.array([low == "periodic" for low, _ in self.faces])
-        if periodic.any():
-            s = self._wrap(s, periodic, periods=1)
-        return jnp.where(s < self.low, self.low, jnp.where(s > self.high, self.high, s))
+        return namespace(s).stack([axis.clip(s[i]) for i, axis in enumerate(self.intervals)])
 
     def fold(self, s: State) -> State:
-        """Where the noise leaves a state: as `clip`, but mirrored in the reflecting faces."""
-        low, high = (np.array(self.faces) == "reflect").T
-        if (low & high).any():
-            s = self._wrap(s, low & high, periods=2)
-        for mirrors, face, side in ((low, self.low, -1), (high, self.high, 1)):
-            if mirrors.any():
-                beyond = side * (s - jnp.where(mirrors, face, s))
-                s = s - 2 * side * jnp.maximum(beyond, 0)
-        return self.clip(s)
-
-    def _wrap(self, s: State, axes: np.ndarray, periods: int) -> State:
-        low, high = jnp.where(axes, self.low, 0), jnp.where(axes, self.high, 1)
-        width = periods * (high - low)
-        return s - jnp.where(axes, width * jnp.floor((s - low) / width), 0)
+        return namespace(s).stack([axis.fold(s[i]) for i, axis in enumerate(self.intervals)])

@@ -72,10 +72,6 @@ def model_of(problem: Problem) -> Model:
 
     columns = dependence(diffusion, n, m).T
     noise = tuple(footprint(j, column) for j, column in enumerate(columns) if union(column))
-    drifting = dependence(drift, n, m).copy()
-    for part in noise:
-        if part.bends:  # Its Stratonovich correction joins the drift.
-            drifting[list(part.moves)] |= union(columns[part.column])
-    drift_part = footprint(None, drifting, union(dependence(reward, n, m)))
+    drift_part = footprint(None, dependence(drift, n, m), union(dependence(reward, n, m)))
     discount = floats(problem.discount)
     return Model(drift, diffusion, reward, terminal, discount, drift_part, noise)

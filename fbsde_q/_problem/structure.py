@@ -71,8 +71,9 @@ def _run(jaxpr: Any, captured: Sequence[Any], inputs: list[_Entries]) -> list[_E
     known |= zip(jaxpr.invars, inputs, strict=True)
 
     def read(atom: Any) -> _Entries:
+        aval = atom.aval
         if isinstance(atom, Literal):
-            return _constant(np.asarray(atom.val, atom.aval.dtype))
+            return _constant(np.asarray(atom.val, aval.dtype))
         return known[atom]
 
     for equation in jaxpr.eqns:

@@ -1,10 +1,10 @@
 """The result of a solve."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -33,7 +33,10 @@ class _Opaque:
         self.report = report
 
 
-class Solution(eqx.Module):
+# Not an equinox module, whose bound methods `jax.jit` could not hash.
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Solution:
     """Q, the value and the policy, at any state in the box.
 
     In each query `s` has shape (..., n), `a` has shape (..., m), and `t` broadcasts against their
@@ -48,9 +51,9 @@ class Solution(eqx.Module):
     plan: Plan
     network: DQN | None
     _table: Table
-    _schedule: Schedule = eqx.field(static=True)
-    _sign: int = eqx.field(static=True)
-    _opaque: _Opaque = eqx.field(static=True)
+    _schedule: Schedule = dataclasses.field(metadata={"static": True})
+    _sign: int = dataclasses.field(metadata={"static": True})
+    _opaque: _Opaque = dataclasses.field(metadata={"static": True})
 
     @staticmethod
     def _of(

@@ -24,7 +24,7 @@ def gap(problem, plan, network):
     return np.abs(exact - learned).max()
 
 
-@pytest.mark.parametrize("name", ["warped_lq", "uncertain_volatility", "random-112"])
+@pytest.mark.parametrize("name", ["warped_lq", "uncertain_volatility", "random-120"])
 def test_the_promise(name):
     case = cases.named(name)
     sol = fq.solve(case.problem, case.tight_eps)

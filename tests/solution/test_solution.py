@@ -73,7 +73,7 @@ def test_shapes_broadcast(cylinder):
 def test_queries_transform(cylinder):
     s = jnp.array([[1.0, 0.5], [1.0, 1.5]])
     values = jax.jit(cylinder.value)(0.2, s)
-    assert values[0] == pytest.approx(cylinder.value(0.2, s[0]), abs=1e-6)
+    assert values[0] == pytest.approx(float(cylinder.value(0.2, s[0])), abs=1e-6)
     assert np.isnan(values[1])
     slope = jax.jit(jax.grad(lambda sol, s: sol.value(0.0, s), argnums=1))(cylinder, s[0])
     np.testing.assert_allclose(slope, [np.cos(1), 0], atol=1e-2)
