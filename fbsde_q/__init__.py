@@ -1,23 +1,33 @@
 """Stochastic optimal control: state an SDE and a tolerance, and get Q within it."""
 
-from . import gallery
+from . import gallery, theory
 from ._bellman.plan import Plan
+from ._iteration import Bellman
+from ._network.deeponet_block import DeepONetBlock
+from ._network.dense_block import DenseBlock
 from ._network.dqn import DQN
+from ._network.fourier_block import FourierBlock
 from ._network.kernel_block import KernelBlock
 from ._problem.errors import DomainError, Error, ProblemError, ToleranceError
 from ._problem.problem import Problem
 from ._problem.spaces import Box, Discrete
 from ._representations.grid import Grid
+from ._solution.fbsde import FBSDE
 from ._solution.report import Report
 from ._solution.solution import Solution
 from ._solver import solve, solve_fixed
 
 __all__ = [
     "DQN",
+    "FBSDE",
+    "Bellman",
     "Box",
+    "DeepONetBlock",
+    "DenseBlock",
     "Discrete",
     "DomainError",
     "Error",
+    "FourierBlock",
     "Grid",
     "KernelBlock",
     "Plan",
@@ -29,4 +39,5 @@ __all__ = [
     "gallery",
     "solve",
     "solve_fixed",
+    "theory",
 ]

@@ -1,21 +1,21 @@
-"""Check the arguments of `solve` and `solve_fixed`."""
+"""Check the arguments of `solve`."""
 
 import dataclasses
 import math
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import PRNGKeyArray
 
-from ._accuracy.limits import Limits
-from ._bellman.cost import default_memory
-from ._bellman.plan import Plan
-from ._network.dqn import DQN
+from ._accuracy import phases
+from ._accuracy.limits import Limits, Stop
+from ._bellman.cost import Cost
+from ._bellman.plan import default_memory
+from ._bellman.timetable import SLACK, Timetable
+from ._network.block import Block
 from ._network.kernel_block import KernelBlock
-from ._problem.errors import ProblemError, flag, not_one_of, number
+from ._problem.errors import ProblemError, flag, generator, not_one_of, number
 from ._problem.problem import Problem
+from ._problem.schedule import Schedule
 from ._representations.grid import DEGREES, Grid
 
 METHODS = ("dqn", "grid")
@@ -24,17 +24,20 @@ METHODS = ("dqn", "grid")
 @dataclasses.dataclass(frozen=True)
 class Options:
     eps: float
-    block: KernelBlock
+    block: Block | None
     degree: int
-    key: PRNGKeyArray
+    timetable: Timetable
+    rng: np.random.Generator
     limits: Limits
 
     @staticmethod
     def checked(
+        problem: Problem,
         eps: Any,
         method: Any,
         block: Any,
         representation: Any,
+        times: Any,
         key: Any,
         max_memory: Any,
         max_seconds: Any,
@@ -53,23 +56,26 @@ class Options:
         )
         return Options(
             number("eps", eps),
-            _instance("block", block, KernelBlock, KernelBlock()),
+            _instance("block", block, Block, KernelBlock()) if method == "dqn" else None,
             DEGREES[_instance("representation", representation, Grid, Grid()).decoder],
-            _key(key),
+            _timetable(Schedule.of(problem.horizon, problem.delta), times),
+            generator(key),
             Limits(int(memory), seconds),
         )
 
+    @property
+    def targets_share(self) -> float:
+        """The share of eps that value iteration may use."""
+        return 1 if self.block is None else self.block._targets_share
 
-def check_fixed(problem: Problem, plan: Any, network: Any) -> None:
-    if not isinstance(plan, Plan):
-        raise ProblemError(f"plan must be `sol.plan` of an earlier solve; got {plan!r}.")
-    if not isinstance(network, DQN | None):
-        raise ProblemError(f"network must be `sol.network` of an earlier solve; got {network!r}.")
-    if (plan._states, plan._choices) != (problem.states, problem.actions):
-        raise ProblemError(
-            f"plan was made for states={plan._states!r} and actions={plan._choices!r}, but the "
-            f"problem has {problem.states!r} and {problem.actions!r}."
-        )
+    def admit(self, cost: Cost) -> None:
+        """Stop before a grid that the block could not be trained on."""
+        block, depth = self.block, self.timetable.depth
+        if block is not None and (reason := block._too_large(cost, depth, self.limits.max_memory)):
+            raise Stop(
+                f"The grid of {cost} is too large for {type(block).__name__}: {reason}. Use "
+                "KernelBlock() or method='grid', or raise eps."
+            )
 
 
 def _instance(field: str, given: Any, kind: type, default: Any) -> Any:
@@ -79,15 +85,17 @@ def _instance(field: str, given: Any, kind: type, default: Any) -> Any:
     return default if given is None else given
 
 
-def _key(key: Any) -> PRNGKeyArray:
-    if key is None or isinstance(key, int | np.integer):
-        return jax.random.key(key or 0)
-    if isinstance(key, jax.Array) and key.shape == (2,) and key.dtype == jnp.uint32:
-        return jax.random.wrap_key_data(key)
-    if (
-        isinstance(key, jax.Array)
-        and key.shape == ()
-        and jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
-    ):
-        return key
-    raise ProblemError(f"key must be one JAX key, or a whole number as a seed; got {key!r}.")
+def _timetable(decisions: Schedule, times: Any) -> Timetable:
+    if times is None:
+        return Timetable(decisions)
+    if isinstance(times, str) and times == "all":
+        return phases.first(decisions)
+    wanted = f"times must be 'all', or one or more times in [0, {decisions.horizon:g}]"
+    try:
+        listed = np.unique(np.asarray(times, dtype=float))
+    except (TypeError, ValueError):
+        raise ProblemError(f"{wanted}; got {times!r}.") from None
+    outside = ~(np.abs(listed / decisions.horizon - 0.5) <= 0.5 + SLACK)
+    if listed.size == 0 or outside.any():
+        raise ProblemError(f"{wanted}; got {listed[outside][:3].tolist()}.")
+    return Timetable(decisions, listed=tuple(listed.clip(0, decisions.horizon).tolist()))

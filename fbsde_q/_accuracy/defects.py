@@ -43,6 +43,8 @@ class Gauge(eqx.Module):
 
     # By order: the weight of each rise between neighbours, in each window of that many.
     stencils: dict[int, Float[Array, "order windows ..."]]
+    # How much more an end cell misses for being wider than the cells that gauge it.
+    stretch: Float[Array, "2 ..."]
     noise: Float[Array, ""]  # The relative rounding error of the values.
     degree: int = eqx.field(static=True)
     ghosts: int = eqx.field(static=True)
@@ -58,7 +60,10 @@ class Gauge(eqx.Module):
     ) -> "Gauge":
         """For values at `x` that have been through so many `stages`."""
         stencils = {k: _stencil(x, k) for k in {2, degree + 1, degree + 3}}
-        return Gauge(stencils, np.finfo(floats(0).dtype).eps * 2 * stages**0.5, degree, ghosts)
+        ends = np.stack([x[: degree + 2], x[: -degree - 3 : -1]], axis=1)
+        stretch = np.maximum((degree + 1) * (ends[1] - ends[0]) / (ends[-1] - ends[0]), 1)
+        noise = np.finfo(floats(0).dtype).eps * 2 * stages**0.5
+        return Gauge(stencils, stretch ** (degree + 1), noise, degree, ghosts)
 
     def miss(self, u: Array, position: int) -> Miss:
         """For `u` decoded along its array axis `position`."""
@@ -77,7 +82,9 @@ class Gauge(eqx.Module):
 
         # An end cell has a one-sided stencil, and a kink in it shows at a single node.
         def end(i: slice) -> Array:
-            return 2 * largest[i] + xp.minimum(higher[i], lower[i]) * xp.minimum(ratio[i], 1) ** 2
+            widened = 2 * constants.smooth * lower[i] * (self.stretch[i][0] - 1)
+            lone = xp.minimum(higher[i], lower[i]) * xp.minimum(ratio[i], 1) ** 2
+            return 2 * largest[i] + widened + lone
 
         if not self.ghosts:
             largest = xp.concatenate([end(slice(1)), largest[1:-1], end(slice(-1, None))])

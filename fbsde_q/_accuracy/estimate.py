@@ -17,9 +17,8 @@ from jaxtyping import Float
 from .._bellman.cost import Cost, rounds
 from .._bellman.operator import Splitting
 from .._bellman.plan import Plan
-from .._bellman.sweep import backwards, crop, empty_table
+from .._bellman.sweep import Backups, crop, empty_table
 from .._problem.model import Model
-from .._problem.schedule import Schedule
 from .._representations.grid import encode
 from .judge import Judge, Marks
 from .transport import Tracked, TrackedStage
@@ -27,13 +26,14 @@ from .transport import Tracked, TrackedStage
 
 @dataclasses.dataclass(frozen=True)
 class Estimate:
-    """The result of a sweep, on the host. Its lists run forward in time."""
+    """The result of a sweep, on the host. Its lists have an entry for each row of the table."""
 
     plan: Plan
-    table: Float[np.ndarray, "times *box actions"]
-    values: list[Float[np.ndarray, "*grid"]]  # Ends with the terminal reward.
+    table: Float[np.ndarray, "rows *box actions"]
+    terminal: Float[np.ndarray, "*grid"]
+    values: list[Float[np.ndarray, "*grid"]]
     policies: list[Float[np.ndarray, "m *grid"]]
-    marks: Marks  # With time as the first axis.
+    marks: Marks  # With the row as the first axis.
 
     @property
     def error(self) -> float:
@@ -41,34 +41,33 @@ class Estimate:
 
 
 def estimate(
-    model: Model,
-    plan: Plan,
-    schedule: Schedule,
-    importance: Sequence[np.ndarray],
-    tick: Callable[[], object],
+    model: Model, plan: Plan, importance: Sequence[np.ndarray], tick: Callable[[], object]
 ) -> Estimate:
     """Sweep once. `importance` is, by axis, the chance of reaching each node from the box."""
-    values = [encode(model.terminal, plan._axes)]
+    terminal, timetable = encode(model.terminal, plan._axes), plan._timetable
     passes = rounds(model, plan.substeps)
     stages = passes * (1 + 2 * len(model.noise_parts))
-    start = plan, Judge.of(plan, importance, stages), Tracked.exact(values[0])
-    placed, judge, v = Cost.of(model, plan, schedule.steps).placed(start)
+    start = plan, Judge.of(plan, importance, stages), Tracked.exact(terminal)
+    placed, judge, g = Cost.of(model, plan).placed(start)
     tracking = Splitting(build=functools.partial(TrackedStage.of, judge.gauges, passes))
+    backup = Backups(tracking, model, placed)
     more_steps = dataclasses.replace(placed, substeps=2 * plan.substeps)
     more_nodes = dataclasses.replace(placed, quadrature=2 * plan.quadrature - 1)
-    runs = (tracking, placed), (Splitting(), more_steps), (Splitting(), more_nodes)
-    steps = zip(*(backwards(operator, model, on, schedule) for operator, on in runs), strict=True)
-    table, policies, marks = empty_table(plan, schedule), [], []
-    for row, ((t, backup), (_, finer), (_, fuller)) in zip(table[::-1], steps, strict=True):
-        q = backup(v, t)
-        rivals = finer(v.u, t), fuller(v.u, t) if model.noise_parts else q.u
+    finer, fuller = (Backups(Splitting(), model, rival) for rival in (more_steps, more_nodes))
+    table, values, policies, marks, v = empty_table(plan), [], [], [], g
+    for index in reversed(range(timetable.size)):
+        row = timetable.row(index)
+        v = v if row.depth else g
+        q = backup(v, row)
+        rivals = finer(v.u, row), fuller(v.u, row) if model.noise_parts else q.u
         errors, action_profiles = judge.close(v, q, *rivals)
-        marks.append(jax.device_get(judge.mark(v.u, q.u, errors, action_profiles)))
+        mark = jax.device_get(judge.mark(v.u, q.u, errors, action_profiles))
+        marks.append(mark if timetable.judged[index] else mark.unasked())
         value, policy = plan._actions.sup(q.u)
         v = judge.decide(q.u, errors, value, policy)
-        row[...] = crop(plan, q.u)
+        table[index] = crop(plan, q.u)
         values.append(np.asarray(value))
         policies.append(np.asarray(policy))
         tick()
     stacked = jax.tree.map(lambda *steps: np.stack(steps), *marks[::-1])
-    return Estimate(plan, table, values[::-1], policies[::-1], stacked)
+    return Estimate(plan, table, terminal, values[::-1], policies[::-1], stacked)

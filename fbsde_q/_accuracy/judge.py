@@ -32,6 +32,12 @@ class Marks(NamedTuple):
     q_profiles: list[Array]
     action_profiles: list[Array]
 
+    def unasked(self) -> "Marks":
+        """At a time that eps does not cover, only what is passed on to earlier times counts."""
+        q_profiles = [np.zeros_like(profile) for profile in self.q_profiles]
+        error, terms = np.zeros_like(self.error), np.zeros_like(self.terms)
+        return self._replace(error=error, terms=terms, q_profiles=q_profiles)
+
 
 class Judge(eqx.Module):
     plan: Plan
@@ -48,7 +54,8 @@ class Judge(eqx.Module):
         )
         weights = [along(floats(x), i, len(importance)) for i, x in enumerate(importance)]
         # Only the nodes are kept, so that a change in the rest compiles nothing.
-        bare = dataclasses.replace(plan, substeps=0, flow_steps=0, quadrature=0, max_memory=0)
+        rest = dict.fromkeys(("_timetable", "substeps", "flow_steps", "quadrature", "max_memory"))
+        bare = dataclasses.replace(plan, **rest)  # type: ignore[arg-type]
         return Judge(bare, gauges, action_gauges, weights, floats(stages))
 
     @kernel

@@ -7,7 +7,7 @@ import numpy as np
 
 from .._bellman.plan import Plan
 from .._problem.errors import show_point
-from .._problem.schedule import Schedule
+from . import phases
 from .estimate import Estimate, estimate
 from .probes import Hidden, probe
 from .reach import Reach, Scouts
@@ -24,6 +24,8 @@ class Level:
     hidden: Hidden
     peaks: np.ndarray  # By channel. They lie in different places, so their sum is too large.
     terms: np.ndarray  # The peaks, scaled to add up to the error.
+    # With `times="all"`, what decoding in time can miss beside each phase. Otherwise empty.
+    between_times: np.ndarray
     where: str
 
     @property
@@ -32,45 +34,46 @@ class Level:
 
     @property
     def error(self) -> float:
-        return float(self.terms.sum())
+        return sum(self.named_terms.values())
 
     @property
     def named_terms(self) -> dict[str, float]:
         names = [*(f"state {i}" for i in range(len(self.plan.shape))), *SOURCES]
-        return dict(zip(names, self.terms.tolist(), strict=True))
+        times = {"times": float(self.between_times.max())} if self.between_times.size else {}
+        return dict(zip(names, self.terms.tolist(), strict=True)) | times
 
 
 def measure(
     scouts: Scouts, plan: Plan, reach: Reach, eps: float, tick: Callable[[], object]
 ) -> Level | None:
     """Sweep on `plan` and check the result. None if the sweep overflowed."""
-    sampler, schedule = scouts.sampler, scouts.schedule
+    sampler = scouts.sampler
     importance = [reach.importance(i, np.asarray(x)) for i, x in enumerate(plan.nodes)]
-    swept = estimate(sampler.model, plan, schedule, importance, tick)
+    swept = estimate(sampler.model, plan, importance, tick)
     if not all(np.isfinite(x).all() for x in (swept.marks.error, swept.marks.extremes)):
         return None
     reach = scouts.reach(NEGLIGIBLE * eps, swept)
-    hidden = probe(sampler, schedule, swept, reach, NEGLIGIBLE * eps)
+    hidden = probe(sampler, swept, reach, NEGLIGIBLE * eps)
 
     peaks = swept.marks.terms.max(axis=0).astype(float)
     unseen = np.zeros_like(peaks)
     unseen[: len(plan.shape)] = [profile.max() for profile in hidden.states]
     unseen[ACTIONS] = sum(profile.max() for profile in hidden.actions)
     unseen[SUBSTEPS] = hidden.time.max()
-    where = _worst_node(swept, schedule)
+    where = _worst_node(swept)
     if unseen.sum() > swept.error:
         t, s, a = np.split(hidden.worst, [1, 1 + sampler.n])
         where = show_point(t[0], s, a)
     unseen[PADDING] = reach.shortfall
     terms = peaks * swept.error / peaks.sum()
-    return Level(swept, reach, hidden, peaks + unseen, terms + unseen, where)
+    return Level(swept, reach, hidden, peaks + unseen, terms + unseen, phases.miss(swept), where)
 
 
-def _worst_node(swept: Estimate, schedule: Schedule) -> str:
+def _worst_node(swept: Estimate) -> str:
     plan, step = swept.plan, swept.marks.error.argmax()
     nodes = [np.asarray(x)[i : j + 1] for x, (i, j) in zip(plan.nodes, plan._box, strict=True)]
     action, *state = np.unravel_index(
         swept.marks.node[step], (plan._actions.size, *map(len, nodes))
     )
     s = [x[i] for x, i in zip(nodes, state, strict=True)]
-    return show_point(schedule.times[step], s, np.asarray(plan.action_nodes)[action])
+    return show_point(plan.times[step], s, np.asarray(plan.action_nodes)[action])

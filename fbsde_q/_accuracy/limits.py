@@ -8,8 +8,8 @@ import jax.numpy as jnp
 
 # Called after each step of a phase.
 Tick = Callable[[], object]
-# Starts a phase, given its label and its number of steps.
-Progress = Callable[[str, int], Tick]
+# Starts a phase, given its label and its number of steps, if that is known.
+Progress = Callable[[str, int | None], Tick]
 
 
 class Stop(Exception):

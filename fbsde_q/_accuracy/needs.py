@@ -23,6 +23,7 @@ class Need(NamedTuple):
 
 def of_state(level: Level, i: int, term: float, spread: np.ndarray, noisy: bool) -> Need:
     """`spread` is how far the noise of one step carries the state from each node."""
+    smoothed = 3 if level.plan._timetable.shortest else 1  # At T itself, g keeps its kinks.
     axis, (first, last), marks = level.plan._axes[i], level.plan._box[i], level.estimate.marks
     x = axis.edges
     passed_on = marks.value_profiles[i].sum(axis=0, dtype=float)
@@ -43,7 +44,7 @@ def of_state(level: Level, i: int, term: float, spread: np.ndarray, noisy: bool)
 
     carried = defect > queried[0]
     roughness = np.where(carried, _roughness(passed_on), _roughness(queried))
-    slowest = np.where(averaged, np.where(carried, 2, 3), 1.75 if noisy else 1.25)
+    slowest = np.where(averaged, np.where(carried, 2, smoothed), 1.75 if noisy else 1.25)
     return _need(defect + queried[0], roughness, slowest, axis.degree, term, level.hidden.states[i])
 
 

@@ -9,12 +9,12 @@ from .._arrays import floats
 from .._bellman.cost import Cost, rounds
 from .._bellman.plan import Plan
 from .._bellman.sup import ActionGrid
-from .._dynamics.quadrature import LARGEST_GAUSS_RULE
+from .._bellman.timetable import Timetable
+from .._dynamics.quadrature import LARGEST_GAUSS_RULE, LARGEST_RULE
 from .._dynamics.region import Region
-from .._problem.schedule import Schedule
 from .._problem.spaces import Discrete
 from .._representations.axis import Axis
-from . import mesh, needs
+from . import mesh, needs, phases
 from .coefficients import Sampler
 from .defects import FEWEST_NODES
 from .level import Level
@@ -27,7 +27,6 @@ _FIRST_CELLS = (48, 24, 12, 9, 6, 4)
 _ROOM = 3
 # Below this `Cost.work`, a sweep takes less time than the checks around it.
 _CHEAP = 5e7
-_LARGEST_RULE = 1025
 # A Runge-Kutta step that bends this much loses 1e-6 of the state. Such steps decode nothing.
 _BEND = 0.16
 _MOST_FLOW_STEPS = 16
@@ -37,6 +36,7 @@ _MOST_FLOW_STEPS = 16
 class Draft:
     """A plan on the host, whose cost can be known before anything is allocated."""
 
+    timetable: Timetable
     states: list[tuple[np.ndarray, tuple[int, int]]]
     actions: list[np.ndarray]
     substeps: int
@@ -46,19 +46,18 @@ class Draft:
 @dataclasses.dataclass(frozen=True)
 class Planner:
     sampler: Sampler
-    schedule: Schedule
     region: Region
     degree: int
     max_memory: int
 
-    def first(self, reach: Reach) -> Draft:
+    def first(self, timetable: Timetable, reach: Reach) -> Draft:
         given, actions = self.sampler.problem.actions, []
         if not isinstance(given, Discrete):
             actions = list(np.linspace(given.low, given.high, FEWEST_NODES).T)
         substeps = max(1, math.ceil(self._bending / 2 / _MOST_FLOW_STEPS))
         for cells in _FIRST_CELLS[min(self.sampler.n, 3) - 1 :]:
             sizes = [self._first_widths(reach, i, cells) for i in range(self.sampler.n)]
-            draft = Draft(self._place(sizes, reach), actions, substeps, quadrature=3)
+            draft = Draft(timetable, self._place(sizes, reach), actions, substeps, quadrature=3)
             if self.cost(draft).work < 4 * _CHEAP:
                 break
         return self._fuller(draft, 33)
@@ -80,14 +79,15 @@ class Planner:
         # Far from eps, stop a little short: a near level predicts the last one better.
         if level.error > stride * eps:
             eps = max(level.error / stride, min(6, stride / 4) * eps)
-        terms = level.peaks.copy()
+        timetable, spent = phases.refined(plan._timetable, level.between_times, eps, stride)
+        terms, error, eps = level.peaks.copy(), level.terms.sum(), eps - spent
         # Terms that peak in different places do not add up, while the grid stays much the same.
-        overlap = (level.error / terms.sum()) ** min(1.5 * eps / level.error, 1)
+        overlap = (error / terms.sum()) ** min(1.5 * eps / error, 1)
         # A coarse grid makes Q look rough in every other way too.
         blamed = max(level.terms[:n].sum() - eps, 0) / 10
         terms[n:ROUNDING] = np.maximum(terms[n:ROUNDING] - blamed, terms[n:ROUNDING] / 8)
         # Aim lower when another level would cost more than the extra nodes.
-        cheap = Cost.of(model, plan, self.schedule.steps).work < _CHEAP
+        cheap = Cost.of(model, plan).work < _CHEAP
         budget = (0.5 if cheap else 0.8) * max(eps / overlap - terms[ROUNDING], eps / 10)
 
         # Sub-steps come in whole numbers and multiply the cost, so they choose first.
@@ -99,8 +99,8 @@ class Planner:
 
         sizes, resolving = [], 0
         for i, axis in enumerate(plan._axes):
-            x, step = axis.edges, min(self.schedule.delta, self.schedule.horizon)
-            spread = self.sampler.volatility(i, x) * math.sqrt(step)
+            x = axis.edges
+            spread = self.sampler.volatility(i, x) * math.sqrt(self._step)
             need = needs.of_state(level, i, terms[i], spread, bool(model.noise_parts))
             widths = need.widths(x, allowed[i], stride, coarsen=not (cheap or broadly))
             if broadly:
@@ -124,8 +124,8 @@ class Planner:
                 )[0]
             actions.append(x)
         quadrature = _grown_rule(plan.quadrature, terms[QUADRATURE] / allowed[QUADRATURE])
-        draft = Draft(self._place(sizes, level.reach), actions, substeps, quadrature)
-        return self._fuller(draft, min(resolving, _LARGEST_RULE))
+        draft = Draft(timetable, self._place(sizes, level.reach), actions, substeps, quadrature)
+        return self._fuller(draft, min(resolving, LARGEST_RULE))
 
     def _fuller(self, draft: Draft, wanted: int) -> Draft:
         """With as many of the `wanted` quadrature nodes as cost little, as in a matrix product."""
@@ -142,7 +142,7 @@ class Planner:
         count = len(given.values) if isinstance(given, Discrete) else 1
         return Cost(
             self.sampler.model,
-            self.schedule.steps,
+            draft.timetable.size,
             tuple(len(x) - wraps for (x, _), wraps in zip(draft.states, self._wraps, strict=True)),
             tuple(last - first + 1 for _, (first, last) in draft.states),
             count * math.prod(map(len, draft.actions)),
@@ -160,22 +160,18 @@ class Planner:
         axes = tuple(Axis.between(x, wraps, self.degree) for (x, _), wraps in pairs)
         box = tuple(ends for _, ends in draft.states)
         flow_steps = np.clip(math.ceil(self._bending / draft.substeps / _BEND), 1, _MOST_FLOW_STEPS)
+        domain = self.sampler.problem.states, given, draft.timetable
         counts = draft.substeps, int(flow_steps), draft.quadrature
-        return Plan(
-            axes,
-            actions,
-            self.region,
-            box,
-            self.sampler.problem.states,
-            given,
-            *counts,
-            self.max_memory,
-        )
+        return Plan(axes, actions, self.region, box, *domain, *counts, self.max_memory)
+
+    @property
+    def _step(self) -> float:
+        return min(self.sampler.problem.delta, self.sampler.problem.horizon)
 
     @property
     def _bending(self) -> float:
         """The drift's fastest rate times one decision. Runge-Kutta is stable up to 2.8 a step."""
-        return self.sampler.stiffness * min(self.schedule.delta, self.schedule.horizon)
+        return self.sampler.stiffness * self._step
 
     @property
     def _wraps(self) -> list[bool]:
@@ -208,6 +204,6 @@ def _shares(terms: np.ndarray, budget: float) -> np.ndarray:
 def _grown_rule(size: int, excess: float) -> int:
     if excess <= 1:
         return size
-    grown = min(math.ceil(size * min(1.2 * excess**0.5, 8)) | 1, _LARGEST_RULE)
+    grown = min(math.ceil(size * min(1.2 * excess**0.5, 8)) | 1, LARGEST_RULE)
     # On a smooth V the small Gauss rules converge much faster than that.
     return min(grown, size + 2) if size < LARGEST_GAUSS_RULE else grown

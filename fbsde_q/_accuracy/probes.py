@@ -9,7 +9,6 @@ import math
 
 import numpy as np
 
-from .._problem.schedule import Schedule
 from .coefficients import BATCH, Coefficients, Points, Sampler
 from .defects import FEWEST_NODES, Gauge
 from .estimate import Estimate
@@ -28,10 +27,9 @@ class Hidden:
     worst: np.ndarray  # The point at which the most is hidden.
 
 
-def probe(
-    sampler: Sampler, schedule: Schedule, estimate: Estimate, reach: Reach, negligible: float
-) -> Hidden:
+def probe(sampler: Sampler, estimate: Estimate, reach: Reach, negligible: float) -> Hidden:
     plan, n = estimate.plan, sampler.n
+    schedule, shortest = plan._timetable.decisions, plan._timetable.shortest
     points = _scatter(sampler, estimate)
     exact = sampler.checked(points, "The grid has to cover that point.")
     importance = math.prod(reach.importance(i, points[1 + i]) for i in range(n))
@@ -47,7 +45,7 @@ def probe(
         )
         cells = np.zeros(_COUNT)  # How many cells the noise of a step spreads over.
         if 1 <= row <= n:
-            spread = np.linalg.norm(exact.diffusion[row - 1], axis=0) * schedule.last_duration**0.5
+            spread = np.linalg.norm(exact.diffusion[row - 1], axis=0) * shortest**0.5
             cells = spread / np.diff(nodes)[cell]
         weight = importance / np.maximum(2 * cells, 1)
         doubt = weight * (stakes @ np.maximum(miss, 0))

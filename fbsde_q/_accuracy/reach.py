@@ -77,7 +77,7 @@ class Scouts:
         self.burst_length = np.minimum(self.burst_length, left)
         delay = often(0.5, 0, rng.random(BATCH)) * (left - self.burst_length)
         self.burst_start = self.first_piece + np.floor(delay)
-        noises = sampler(sampler.draw(1)).diffusion.shape[1]
+        noises = sampler.model.noises
         direction = rng.normal(size=(noises, BATCH)) * often(0.3, 1e-6, np.ones((noises, BATCH)))
         self.direction = direction / np.linalg.norm(direction, axis=0)
         # Scouts that once found a prize. They count from then on, or the grid would shrink again.

@@ -3,15 +3,18 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
 
 import jax.numpy as jnp
 import numpy as np
 
+from .._bellman.cost import Cost
 from .._bellman.plan import Plan
+from .._bellman.timetable import Timetable
+from .._dynamics.region import Region
 from .._problem.errors import show
 from .._problem.model import Model
 from .._problem.problem import Problem
-from .._problem.schedule import Schedule
 from .coefficients import BATCH, Sampler
 from .level import NEGLIGIBLE, Level, measure
 from .limits import Limits, Progress, Stop, more_precision
@@ -19,7 +22,7 @@ from .planner import Draft, Planner
 from .probes import noise_jump
 from .reach import Scouts
 from .transport import PADDING, ROUNDING
-from .walls import find_walls, region_of
+from .walls import bounds, find_walls
 
 MOST_STEPS = 10**6
 _MOST_LEVELS = 16
@@ -45,10 +48,17 @@ class Refinement:
     """The loop over levels. `best` and `history` hold what it has found, also after a `Stop`."""
 
     def __init__(
-        self, problem: Problem, model: Model, schedule: Schedule, degree: int, limits: Limits
+        self,
+        problem: Problem,
+        model: Model,
+        timetable: Timetable,
+        degree: int,
+        limits: Limits,
+        admit: Callable[[Cost], None],
     ) -> None:
-        self.sampler, self.schedule = Sampler(problem, model), schedule
-        self.degree, self.limits = degree, limits
+        """`admit` raises `Stop` for a grid that is of no use to the caller."""
+        self.sampler, self.timetable = Sampler(problem, model), timetable
+        self.degree, self.limits, self.admit = degree, limits, admit
         self.best: Level | None = None
         self.history: list[Attempt] = []
 
@@ -64,20 +74,21 @@ class Refinement:
     def _refine(self, eps: float, bar: Progress) -> Level:
         self._refuse_at_once()
         walls = find_walls(self.sampler)
-        scouts = Scouts(self.sampler, self.schedule, walls)
-        region = region_of(self.sampler, walls)
-        planner = Planner(self.sampler, self.schedule, region, self.degree, self.limits.max_memory)
+        scouts = Scouts(self.sampler, self.timetable.schedules[0], walls)
+        region = Region.of(self.sampler.problem.states, bounds(self.sampler, walls))
+        planner = Planner(self.sampler, region, self.degree, self.limits.max_memory)
         reach = scouts.reach(NEGLIGIBLE * eps)
         if (point := noise_jump(self.sampler, reach)) is not None:
             raise Stop(
                 f"diffusion jumps at s={show(point[1 : 1 + self.sampler.n])}, along a state that "
                 "it moves. Smooth the jump, with jnp.tanh for example."
             )
-        draft, overflows = planner.first(reach), 0
+        draft, overflows = planner.first(self.timetable, reach), 0
         self._refuse_size(planner, draft, "Even the first grid")
         while True:
+            self.admit(planner.cost(draft))
             plan, began = planner.plan(draft), self.limits.elapsed
-            tick = bar(f"{'x'.join(map(str, plan.shape))} states", self.schedule.steps)
+            tick = bar(f"{'x'.join(map(str, plan.shape))} states", draft.timetable.size)
             level = measure(scouts, plan, reach, eps, self.limits.timed(tick))
             if level is None:
                 self._explain_overflow(plan, overflows := overflows + 1)
@@ -96,9 +107,9 @@ class Refinement:
             draft, reach = self._affordable(planner, level, draft, eps), level.reach
 
     def _refuse_at_once(self) -> None:
-        if self.schedule.steps > MOST_STEPS:
+        if (steps := self.timetable.decisions.steps) > MOST_STEPS:
             raise Stop(
-                f"horizon / delta is {self.schedule.steps:.3g} steps, and the limit is "
+                f"horizon / delta is {steps:.3g} steps, and the limit is "
                 f"{MOST_STEPS:.0e}. Use a larger delta."
             )
         box = self.sampler.problem.states
@@ -115,9 +126,8 @@ class Refinement:
         cost = planner.cost(draft)
         if cost.least_memory > slack * self.limits.max_memory:
             raise Stop(
-                f"{subject} needs about {cost.least_memory / 1e9:.3g} GB "
-                f"({'x'.join(map(str, cost.shape))} states, {cost.actions} actions, {cost.steps} "
-                f"steps), and max_memory is {self.limits.max_memory / 1e9:.3g} GB. Raise "
+                f"{subject} needs about {cost.least_memory / 1e9:.3g} GB ({cost}), "
+                f"and max_memory is {self.limits.max_memory / 1e9:.3g} GB. Raise "
                 "max_memory or eps, or use a smaller box, fewer states or a larger delta."
             )
 
@@ -166,9 +176,7 @@ class Refinement:
     def _explain_overflow(self, plan: Plan, count: int) -> None:
         points, rng = self.sampler.draw(16 * BATCH, on_faces=0.2), np.random.default_rng(0)
         n, size = self.sampler.n, points.shape[1]
-        points[0, ::2] = rng.choice(
-            np.append(self.schedule.times, self.schedule.horizon), size // 2
-        )
+        points[0, ::2] = rng.choice(np.append(plan.times, self.sampler.problem.horizon), size // 2)
         points[1 : 1 + n] = [rng.choice(np.asarray(x), size) for x in plan.nodes]
         points[1 + n :] = rng.choice(np.asarray(plan.action_nodes), size).T
         self.sampler.checked(points, "The grid has to cover that point.")

@@ -5,8 +5,6 @@ import dataclasses
 import jax.numpy as jnp
 import numpy as np
 
-from .._arrays import floats
-from .._dynamics.region import Interval, Region
 from .coefficients import BATCH, Points, Sampler
 
 _LINES = 64
@@ -31,19 +29,10 @@ def find_walls(sampler: Sampler) -> list[Wall]:
 
 def bounds(sampler: Sampler, walls: list[Wall]) -> np.ndarray:
     """The lowest and highest state that the process can take, as rows."""
-    box = sampler.problem.states
-    is_open = np.array(box.boundary).T == "open"
-    result = np.where(is_open, [[-np.inf], [np.inf]], [box.low, box.high])
+    result = sampler.problem.states._bounds
     for wall in walls:
         result[wall.side, wall.axis] = wall.place
     return result
-
-
-def region_of(sampler: Sampler, walls: list[Wall]) -> Region:
-    low, high = (
-        [floats(x) if np.isfinite(x) else None for x in xs] for xs in bounds(sampler, walls)
-    )
-    return Region(tuple(map(Interval, low, high, sampler.problem.states.boundary)))
 
 
 def _wall(sampler: Sampler, axis: int, side: int) -> Wall | None:

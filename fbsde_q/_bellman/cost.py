@@ -7,6 +7,7 @@ from typing import TypeVar
 import jax
 import jax.numpy as jnp
 
+from .._problem.errors import ProblemError
 from .._problem.model import Footprint, Model
 from .plan import Plan
 from .stage import is_banded
@@ -15,16 +16,10 @@ _Tree = TypeVar("_Tree")
 
 # From this `Cost.work` on, compiled kernels save more time than they take to compile.
 WORTH_COMPILING = 4e9
-_DEFAULT_HOST_MEMORY = 4 * 10**9
 # Stages that are rebuilt at every step run faster in chunks of about this size than whole.
 _REBUILT_CHUNK = 2 * 10**8
 # The error estimate runs three operators, of which one has twice the quadrature nodes.
 _OPERATORS = 4
-
-
-def default_memory() -> int:
-    limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
-    return int(0.8 * limit) if limit else _DEFAULT_HOST_MEMORY
 
 
 def rounds(model: Model, substeps: int) -> int:
@@ -43,11 +38,22 @@ class Cost:
     quadrature: int
 
     @staticmethod
-    def of(model: Model, plan: Plan, steps: int) -> "Cost":
+    def of(model: Model, plan: Plan) -> "Cost":
+        steps = plan._timetable.size
         box = tuple(last - first + 1 for first, last in plan._box)
         return Cost(
             model, steps, plan.shape, box, plan._actions.size, plan.substeps, plan.quadrature
         )
+
+    def __str__(self) -> str:
+        return (
+            f"{'x'.join(map(str, self.shape))} states, {self.actions} actions, {self.steps} steps"
+        )
+
+    @property
+    def size(self) -> int:
+        """The (state, action) nodes at one time."""
+        return math.prod(self.shape) * self.actions
 
     @property
     def least_memory(self) -> int:
@@ -68,7 +74,7 @@ class Cost:
     @property
     def work(self) -> float:
         """Gathered loads in one sweep, with a flow counted as 100 of them and the sup as 40."""
-        nodes, loads = math.prod(self.shape) * self.actions, 0.0
+        nodes, loads = self.size, 0.0
         passes = rounds(self.model, self.substeps)
         for part in self.model.parts:
             landings = 1 if part.column is None else 2 * self.quadrature
@@ -114,6 +120,17 @@ class Cost:
         table = math.prod(size + 2 for size in self.box_shape) * self.actions
         history = self.steps * (3 * table + 2 * math.prod(self.shape)) * _itemsize()
         return history + 4 * self.actions * self._slice_bytes + self._stage_bytes(False)
+
+
+def check_whole(model: Model, plan: Plan) -> None:
+    """Refuse a plan on which an iteration over all times at once would not fit."""
+    cost = Cost.of(model, plan)
+    needed = 4 * cost.steps * cost.size * _itemsize() + cost.least_memory
+    if needed > plan.max_memory:
+        raise ProblemError(
+            f"Whole tables on {plan!r} need about {needed / 1e9:.3g} GB, and its max_memory is "
+            f"{plan.max_memory / 1e9:.3g} GB. Use a coarser plan, or solve_fixed."
+        )
 
 
 def _itemsize() -> int:

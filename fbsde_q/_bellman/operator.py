@@ -7,7 +7,7 @@ Called with concrete arrays, it runs one small kernel a stage, which operators w
 sub-steps share. Called under a JAX transformation, its loops become JAX loops.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeVar
 
 import equinox as eqx
@@ -15,7 +15,7 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from .._arrays import Array, fold, is_traced, kernel, namespace
+from .._arrays import Array, fold, is_traced, kernel, namespace, take
 from .._dynamics.flows import Diffrax, Flows, Integrator, Scalar
 from .._problem.model import Footprint, Model
 from .._representations.axis import Axis
@@ -34,6 +34,22 @@ class Operator(Protocol):
 
     def backup(self, model: Model, plan: Plan, duration: float, chunk: int) -> Step:
         """V at t + duration, and t -> Q at t, computed `chunk` actions at a time."""
+
+
+class Untied(eqx.Module):
+    """An operator with other weights in each layer, stacked along the first axis of its arrays."""
+
+    layers: Operator
+
+    @staticmethod
+    def of(layers: Sequence[Operator]) -> "Untied":
+        return Untied(jax.tree.map(lambda *weights: np.stack(weights), *layers))
+
+    def layer(self, number: Array) -> Operator:
+        # A problem deeper than the network repeats its last layer.
+        return jax.tree.map(
+            lambda x: take(x, namespace(number).minimum(number, len(x) - 1)), self.layers
+        )
 
 
 class Splitting(eqx.Module):

@@ -4,14 +4,22 @@ import dataclasses
 import math
 
 import equinox as eqx
+import jax
 import numpy as np
 
 from .._arrays import Array
+from .._dynamics.quadrature import LARGEST_RULE
 from .._dynamics.region import Region
-from .._problem.errors import whole_number
+from .._problem.errors import ProblemError, names_its_keywords, whole_number
+from .._problem.problem import Problem
+from .._problem.schedule import Schedule
 from .._problem.spaces import Box, Discrete
 from .._representations.axis import Axis
+from .._representations.grid import even_axes
 from .sup import ActionGrid
+from .timetable import Timetable
+
+_DEFAULT_HOST_MEMORY = 4 * 10**9
 
 
 class Plan(eqx.Module):
@@ -31,10 +39,54 @@ class Plan(eqx.Module):
     _box: tuple[tuple[int, int], ...] = eqx.field(static=True)
     _states: Box
     _choices: Box | Discrete
+    _timetable: Timetable = eqx.field(static=True)
     substeps: int = eqx.field(static=True)
     flow_steps: int = eqx.field(static=True)
     quadrature: int = eqx.field(static=True)
     max_memory: int = eqx.field(static=True)
+
+    @staticmethod
+    @names_its_keywords
+    def uniform(
+        problem: Problem,
+        cells: int,
+        *,
+        padding: int = 0,
+        actions: int = 7,
+        decoder: str = "cubic",
+        substeps: int = 1,
+        flow_steps: int = 2,
+        quadrature: int = 7,
+    ) -> "Plan":
+        """A plan of your own, with evenly spaced nodes. Nothing estimates its error.
+
+        Args:
+            cells: the cells on each state axis of the box.
+            padding: more such cells past each open face. Beyond them V is taken to be flat.
+            actions: the nodes on each axis of a box of actions.
+            decoder: as for `Grid`.
+        """
+        if not isinstance(problem, Problem):
+            raise ProblemError(f"problem must be a Problem; got {problem!r}.")
+        axes, box = even_axes(problem.states, cells, padding, decoder)
+        return Plan(
+            axes,
+            ActionGrid.even(problem.actions, actions),
+            Region.of(problem.states),
+            box,
+            problem.states,
+            problem.actions,
+            Timetable(Schedule.of(problem.horizon, problem.delta)),
+            whole_number("substeps", substeps, 1),
+            whole_number("flow_steps", flow_steps, 1),
+            whole_number("quadrature", quadrature, 2, LARGEST_RULE),
+            default_memory(),
+        )
+
+    @property
+    def times(self) -> np.ndarray:
+        """The times at which Q is tabulated: the decision times, unless `times=` was given."""
+        return self._timetable.rows.t.copy()
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -53,7 +105,7 @@ class Plan(eqx.Module):
 
     @property
     def size(self) -> int:
-        """The number of (state, action) nodes at one decision time."""
+        """The number of (state, action) nodes at one time."""
         return math.prod(self.shape) * self._actions.size
 
     def refined(self, factor: int = 2) -> "Plan":
@@ -66,12 +118,42 @@ class Plan(eqx.Module):
         )
         return dataclasses.replace(self, _axes=axes, _box=box)
 
+    def _uncropped(self) -> "Plan":
+        """This plan with its padding counted as part of the box."""
+        ends = np.array([axis.edges[[0, -1]] for axis in jax.device_get(self._axes)]).T
+        given = np.array([self._states.low, self._states.high])
+        is_padded = np.isinf(self._states._bounds)
+        low, high = np.where(is_padded, ends, given)
+        states = Box(low, high, list(self._states.boundary))
+        box = tuple((0, size - 1) for size in self.shape)
+        return dataclasses.replace(self, _box=box, _states=states)
+
     def __repr__(self) -> str:
         states, actions = ("x".join(map(str, s)) for s in (self.shape, self._actions.shape))
         return (
-            f"Plan({states} states, {actions} actions, "
+            f"Plan({self._timetable.size} times, {states} states, {actions} actions, "
             f"substeps={self.substeps}, quadrature={self.quadrature})"
         )
+
+
+def plan_for(problem: Problem, plan: Plan) -> Plan:
+    """`plan`, checked against `problem`. With another horizon or delta it takes their times."""
+    if not isinstance(plan, Plan):
+        raise ProblemError(f"plan must be `sol.plan` or `Plan.uniform(...)`; got {plan!r}.")
+    if (plan._states, plan._choices) != (problem.states, problem.actions):
+        raise ProblemError(
+            f"plan was made for states={plan._states!r} and actions={plan._choices!r}, but the "
+            f"problem has {problem.states!r} and {problem.actions!r}."
+        )
+    decisions = Schedule.of(problem.horizon, problem.delta)
+    if decisions == plan._timetable.decisions:
+        return plan
+    return dataclasses.replace(plan, _timetable=Timetable(decisions))
+
+
+def default_memory() -> int:
+    limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+    return int(0.8 * limit) if limit else _DEFAULT_HOST_MEMORY
 
 
 def _subdivided(axis: Axis, factor: int) -> Axis:

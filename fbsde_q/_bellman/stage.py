@@ -58,7 +58,7 @@ def land(
         *states, reward = _unstack(ends)
         return Landings(part, floats([1]), {i: states[i] for i in part.moves}, reward[0], discount)
     nodes, weights = map(floats, normal_rule(quadrature))
-    moves = _unstack(map_product(flight, [nodes * math.sqrt(duration), held, *starts]))
+    moves = _unstack(map_product(flight, [nodes * duration**0.5, held, *starts]))
     places = {
         i: _fair(flows.region.intervals[i], along(starts[i], i, len(axes)), moves[i], weights)
         for i in part.moves

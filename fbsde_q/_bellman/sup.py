@@ -7,7 +7,11 @@ import numpy as np
 from jaxtyping import Float
 
 from .._arrays import Array, along, floats, fold, kernel, namespace, stop_gradient
+from .._problem.errors import whole_number
+from .._problem.spaces import Box, Discrete
 from .._representations.axis import Axis
+
+_MOST_NODES = 2**20
 
 
 class ActionGrid(eqx.Module):
@@ -21,6 +25,14 @@ class ActionGrid(eqx.Module):
         mesh = np.meshgrid(*(axis.nodes for axis in axes), indexing="ij")
         return ActionGrid(np.stack(mesh, -1).reshape(-1, len(axes)), tuple(axes))
 
+    @staticmethod
+    def even(choices: Box | Discrete, count: int) -> "ActionGrid":
+        if isinstance(choices, Discrete):
+            return ActionGrid(floats(choices.values))
+        count = whole_number("actions", count, 4, int(_MOST_NODES ** (1 / choices.dim)))
+        nodes = np.linspace(choices.low, choices.high, count).T
+        return ActionGrid.product([Axis.between(x, False, 3) for x in nodes])
+
     @property
     def size(self) -> int:
         return self.nodes.shape[0]
@@ -32,10 +44,16 @@ class ActionGrid(eqx.Module):
     @kernel
     def sup(self, q: Float[Array, "actions *b"]) -> tuple[Float[Array, "*b"], Float[Array, "m *b"]]:
         """The largest value over all actions, and an action that attains it."""
+        xp = namespace(q)
+        if self.axes:
+            value, action = _box_sup(self.axes, q.reshape(*self.shape, *q.shape[1:]))
+            if len(self.axes) == 1:
+                return value, xp.stack(action)
+        best, node = q.max(axis=0), self.nodes.T[:, q.argmax(axis=0)]
         if not self.axes:
-            return q.max(axis=0), self.nodes.T[:, q.argmax(axis=0)]
-        value, action = _box_sup(self.axes, q.reshape(*self.shape, *q.shape[1:]))
-        return value, namespace(q).stack(action)
+            return best, node
+        # Where Q is rough, the search over several axes can end below a node.
+        return xp.maximum(value, best), xp.where(best > value, node, xp.stack(action))
 
     def decode(self, q: Float[Array, "actions *rest"], action: Float[Array, "m *b"]) -> Array:
         """`q`, whose shape ends as the points' does, at one action a point."""

@@ -1,10 +1,11 @@
-"""Value iteration as one backward sweep.
+"""Value iteration: as the paper writes it, and as one backward sweep.
 
 With a finite horizon, iterate k is exact from T - k delta on. L iterations on the whole of D_M
-therefore equal one pass that backs up each decision time once, from the last to the first.
+therefore equal one pass that backs up each time once, from the last to the first.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from typing import Any
 
 import chex
 import equinox as eqx
@@ -13,68 +14,87 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from .._arrays import Array, namespace
+from .._arrays import Array, is_traced, namespace
 from .._problem.model import Model
-from .._problem.schedule import Schedule
 from .._representations.grid import encode
 from .cost import Cost
-from .operator import Operator, Step
+from .operator import Operator, Untied
 from .plan import Plan
+from .timetable import Row
+
+Slice = Float[Array, "actions *grid"]
+Whole = Float[Array, "rows actions *grid"]
 
 
-def backups(operator: Operator, model: Model, plan: Plan, schedule: Schedule) -> tuple[Step, Step]:
-    """The backup of the last step, which may be short, and that of all the others."""
-    chunk = Cost.of(model, plan, schedule.steps).chunk(plan.max_memory)
-    last = operator.backup(model, plan, schedule.last_duration, chunk)
-    if schedule.steps == 1 or schedule.last_duration == schedule.delta:
-        return last, last
-    return last, operator.backup(model, plan, schedule.delta, chunk)
+class Backups:
+    """V a step later, and a row -> Q at that row. A step of the usual duration is built once."""
+
+    def __init__(self, operator: Operator | Untied, model: Model, plan: Plan) -> None:
+        self.operator, self.model, self.plan = operator, model, plan
+        self.chunk = Cost.of(model, plan).chunk(plan.max_memory)
+        durations = plan._timetable.rows.duration
+        self.duration, self.all_usual = float(durations[0]), np.ptp(durations) == 0
+        if not isinstance(operator, Untied):
+            self.usual = operator.backup(model, plan, self.duration, self.chunk)
+
+    def __call__(self, v: Any, row: Row) -> Any:
+        operator = self.operator
+
+        def built_now(v: Any, t: Array) -> Any:
+            layer = operator.layer(row.depth) if isinstance(operator, Untied) else operator
+            return layer.backup(self.model, self.plan, row.duration, self.chunk)(v, t)
+
+        if isinstance(operator, Untied):
+            return built_now(v, row.t)
+        is_usual = self.all_usual or row.duration == self.duration
+        if is_traced(is_usual):
+            return jax.lax.cond(is_usual, self.usual, built_now, v, row.t)
+        return (self.usual if is_usual else built_now)(v, row.t)
 
 
-def backwards(
-    operator: Operator, model: Model, plan: Plan, schedule: Schedule
-) -> Iterator[tuple[float, Step]]:
-    """Each decision time with its backup, from the last to the first."""
-    last, usual = backups(operator, model, plan, schedule)
-    for k, t in enumerate(schedule.times[::-1]):
-        yield float(t), usual if k else last
+@eqx.filter_jit
+def iterate(
+    operator: Operator | Untied, model: Model, plan: Plan, q: Whole, layer: Array = 0
+) -> Whole:
+    """B q at every row at once. Untied weights are those of `layer`, where it has work left."""
+    backups, g = Backups(operator, model, plan), encode(model.terminal, plan._axes)
 
+    def step(inputs: tuple[Slice, Row]) -> Slice:
+        later, row = inputs
+        v = jnp.where(row.depth == 0, g, plan._actions.sup(later)[0])
+        return backups(v[None], row._replace(depth=jnp.minimum(row.depth, layer)))
 
-def stepwise(
-    operator: Operator, model: Model, plan: Plan, schedule: Schedule, tick: Callable[[], object]
-) -> Float[np.ndarray, "times *box actions"]:
-    """As `sweep`, but driven from the host, so that it compiles little and can be watched."""
-    placed = Cost.of(model, plan, schedule.steps).placed(plan)
-    v, table = encode(model.terminal, placed._axes), empty_table(plan, schedule)
-    for row, (t, backup) in zip(
-        table[::-1], backwards(operator, model, placed, schedule), strict=True
-    ):
-        q = backup(v[None], t)
-        v, row[...] = plan._actions.sup(q)[0], crop(plan, q)
-        tick()
-    return table
+    return jax.lax.map(step, (jnp.roll(q, -1, axis=0), plan._timetable.rows))
 
 
 @eqx.filter_jit
 def sweep(
-    operator: Operator, model: Model, plan: Plan, schedule: Schedule
-) -> Float[Array, "times *box actions"]:
-    """Q at every decision time, on the user's box."""
-    last, usual = backups(operator, model, plan, schedule)
-    times = jnp.asarray(schedule.times)
+    operator: Operator | Untied, model: Model, plan: Plan
+) -> Float[Array, "rows *box actions"]:
+    """Q at every row, on the user's box."""
+    backups, g = Backups(operator, model, plan), encode(model.terminal, plan._axes)
 
-    def run(backup: Step, v: Array, times: Array) -> tuple[Array, Array]:
-        def step(v: Array, t: Array) -> tuple[Array, Array]:
-            q = backup(v[None], t)
-            return plan._actions.sup(q)[0], crop(plan, q)
+    def step(v: Array, row: Row) -> tuple[Array, Array]:
+        q = backups(jnp.where(row.depth == 0, g, v)[None], row)
+        return plan._actions.sup(q)[0], crop(plan, q)
 
-        return jax.lax.scan(jax.checkpoint(step, prevent_cse=False), v, times, reverse=True)
+    rows = plan._timetable.rows
+    return jax.lax.scan(jax.checkpoint(step, prevent_cse=False), g, rows, reverse=True)[1]
 
-    v = encode(model.terminal, plan._axes)
-    if last is usual:
-        return run(usual, v, times)[1]
-    v, final = run(last, v, times[-1:])
-    return jnp.concatenate([run(usual, v, times[:-1])[1], final])
+
+def stepwise(operator: Operator | Untied, model: Model, plan: Plan) -> Iterator[tuple[int, Slice]]:
+    """Each row of `sweep`, uncropped, from the last. The host drives it, so it compiles little."""
+    placed = Cost.of(model, plan).placed(plan)
+    backups, g = Backups(operator, model, placed), encode(model.terminal, placed._axes)
+    q = None
+    for index in reversed(range(plan._timetable.size)):
+        row = plan._timetable.row(index)
+        q = backups((plan._actions.sup(q)[0] if row.depth else g)[None], row)
+        yield index, q
+
+
+def zeros(plan: Plan) -> Whole:
+    return jnp.zeros((plan._timetable.size, plan._actions.size, *plan.shape))
 
 
 def kept(plan: Plan) -> tuple[slice, ...]:
@@ -82,11 +102,12 @@ def kept(plan: Plan) -> tuple[slice, ...]:
     return tuple(slice(max(first - 1, 0), last + 2) for first, last in plan._box)
 
 
-def empty_table(plan: Plan, schedule: Schedule) -> Float[np.ndarray, "times *box actions"]:
+def empty_table(plan: Plan) -> Float[np.ndarray, "rows *box actions"]:
     box = (len(nodes[part]) for nodes, part in zip(plan.nodes, kept(plan), strict=True))
-    return np.empty((schedule.steps, *box, plan._actions.size), jnp.result_type(float))
+    return np.empty((plan._timetable.size, *box, plan._actions.size), jnp.result_type(float))
 
 
-def crop(plan: Plan, q: Float[Array, "actions *grid"]) -> Float[Array, "*box actions"]:
-    chex.assert_shape(q, (plan._actions.size, *plan.shape))
-    return namespace(q).moveaxis(q, 0, -1)[kept(plan)]
+def crop(plan: Plan, q: Float[Array, "..."]) -> Float[Array, "... actions"]:
+    """One row or all of them, on the box and with the action as the last axis."""
+    chex.assert_shape(q, (..., plan._actions.size, *plan.shape))
+    return namespace(q).moveaxis(q, -1 - len(plan.shape), -1)[..., *kept(plan), :]

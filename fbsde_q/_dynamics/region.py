@@ -1,9 +1,11 @@
 """Where the process can be."""
 
 import equinox as eqx
+import numpy as np
 from jaxtyping import Float
 
-from .._arrays import Array, namespace
+from .._arrays import Array, floats, namespace
+from .._problem.spaces import Box
 
 State = Float[Array, " n"]
 
@@ -59,6 +61,15 @@ class Region(eqx.Module):
     """The user's functions are only called inside, so no flow takes the root of a negative."""
 
     intervals: tuple[Interval, ...]
+
+    @staticmethod
+    def of(box: Box, bounds: np.ndarray | None = None) -> "Region":
+        """Within `bounds`, the lowest and highest states. By default only the faces bound it."""
+        low, high = (
+            [floats(x) if np.isfinite(x) else None for x in ends]
+            for ends in (box._bounds if bounds is None else bounds)
+        )
+        return Region(tuple(map(Interval, low, high, box.boundary)))
 
     @property
     def has_ends(self) -> bool:

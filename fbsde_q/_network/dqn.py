@@ -1,16 +1,25 @@
 """The residual network of equation 5, and its training against the Bellman targets."""
 
+import collections
 import dataclasses
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float, PRNGKeyArray
+from jaxtyping import Float
 
-from .._bellman.operator import Operator
-from .._bellman.sweep import stepwise
-from .kernel_block import KernelBlock
+from .._arrays import Array
+from .._bellman.cost import check_whole
+from .._bellman.operator import Untied
+from .._bellman.plan import Plan, plan_for
+from .._bellman.sweep import Slice, Whole, crop, empty_table, iterate, stepwise, sweep, zeros
+from .._problem.model import Model, model_of
+from .._problem.problem import Problem
+from .block import Block
+from .dense_block import Dense
 from .targets import Targets
 
 # Between the nodes, cubic decoding can enlarge a difference by this much.
@@ -20,12 +29,53 @@ _LEBESGUE = 1.25
 class DQN(eqx.Module):
     """Q <- Q + D_M(N(E_M(Q))), once for each decision time. `solve_fixed` runs it."""
 
-    _block: Operator
+    _block: Any  # An `Operator`, which takes a row at a time, or `Dense`; or either, `Untied`.
 
     @property
     def weights(self) -> int:
         """How many numbers it holds."""
         return sum(leaf.size for leaf in jax.tree.leaves(eqx.filter(self, eqx.is_array)))
+
+    @property
+    def tied(self) -> bool:
+        """Whether all layers share one set of weights."""
+        return not isinstance(self._block, Untied)
+
+    def layers(self, problem: Problem, plan: Plan) -> Iterator[Float[Array, "times *grid actions"]]:
+        """The literal forward pass: Q = 0, and then Q after each layer, shaped as for `Bellman`."""
+        model, plan = model_of(problem), plan_for(problem, plan)
+        check_whole(model, plan)
+        return (problem._sign * jnp.moveaxis(q, 1, -1) for q in self._layers(model, plan))
+
+    @property
+    def _is_dense(self) -> bool:
+        return isinstance(self._block if self.tied else self._block.layers, Dense)
+
+    def _layer(self, model: Model, plan: Plan, q: Whole, number: Array) -> Whole:
+        if not self._is_dense:
+            return iterate(self._block, model, plan, q, jnp.asarray(number))
+        return q + (self._block if self.tied else self._block.layer(number))(q)
+
+    def _layers(self, model: Model, plan: Plan) -> Iterator[Whole]:
+        yield (q := zeros(plan))
+        for number in range(plan._timetable.depth):
+            yield (q := self._layer(model, plan, q, number))
+
+    def _table(self, model: Model, plan: Plan) -> Float[Array, "rows *box actions"]:
+        """The output on the box, as a pure function."""
+        if not self._is_dense:
+            return sweep(self._block, model, plan)
+        q = jax.lax.fori_loop(
+            0, plan._timetable.depth, lambda k, q: self._layer(model, plan, q, k), zeros(plan)
+        )
+        return crop(plan, q)
+
+    def _rows(self, model: Model, plan: Plan) -> Iterator[tuple[int, Slice]]:
+        """The output on the whole grid, from the last row to the first."""
+        if not self._is_dense:
+            return stepwise(self._block, model, plan)
+        (q,) = collections.deque(self._layers(model, plan), maxlen=1)
+        return reversed(list(enumerate(np.asarray(q))))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,21 +83,24 @@ class Fit:
     """A network, the Q of its forward pass, and the largest gap between that and the targets."""
 
     network: DQN
-    table: Float[np.ndarray, "times *box actions"]
+    table: Float[np.ndarray, "rows *box actions"]
     error: float
 
 
 def train(
-    block: KernelBlock,
+    block: Block,
     targets: Targets,
-    key: PRNGKeyArray,
-    watch: Callable[[], Callable[[], object]],
+    rng: np.random.Generator,
+    tick: Callable[[], object],
 ) -> Iterator[Fit]:
     """Train in rounds, and after each run the network forward over the whole grid."""
-    rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))
-    for operator in block._lessons(targets, rng):
-        table = stepwise(operator, targets.model, targets.plan, targets.schedule, watch())
-        gap = np.max([np.abs(x - y).max() for x, y in zip(table, targets.table, strict=True)])
-        yield Fit(
-            DQN(operator), table, _LEBESGUE * float(np.nan_to_num(gap, nan=np.inf, posinf=np.inf))
-        )
+    plan = targets.plan
+    for network in map(DQN, block._course(targets, rng, tick)):
+        table, gaps = empty_table(plan), [0.0]
+        for index, q in network._rows(targets.model, plan):
+            table[index] = crop(plan, q)
+            if plan._timetable.judged[index]:
+                gaps.append(np.abs(table[index] - targets.table[index]).max())
+            tick()
+        gap = np.nan_to_num(np.max(gaps), nan=np.inf, posinf=np.inf)
+        yield Fit(network, table, _LEBESGUE * float(gap))

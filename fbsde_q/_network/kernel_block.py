@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
@@ -10,11 +10,13 @@ import numpy as np
 from jaxtyping import Float
 
 from .._arrays import Array, floats
+from .._bellman.cost import Cost
 from .._bellman.operator import Operator, Splitting, flight
 from .._dynamics.flows import Flows, Start
 from .._dynamics.quadrature import normal_rule
 from .._problem.errors import names_its_keywords, whole_number
 from .._problem.model import Footprint
+from .block import Block
 from .kernel import MOST_READS, Frame, Inputs, Kernel, move
 from .optimise import least_squares
 from .perceptron import Perceptron
@@ -26,25 +28,33 @@ _BATCH = 2**11
 _ROUNDS = (150, 300, 600, 1200)
 
 
-class KernelBlock(eqx.Module):
+class KernelBlock(Block):
     """An integral operator whose kernel is learned. Its size does not grow with the grid.
 
     Args:
         width: the width of the two hidden layers in the network of each stage.
         reads: at how many places along a flow it is shown the drift, noise and reward, from 0 to
             4. By default it tries 3, and then 4 if that misses eps.
+        tied: whether all layers share their weights. None unties them if tied ones miss eps.
     """
 
     width: int = eqx.field(static=True)
     reads: int | None = eqx.field(static=True)
+    tied: bool | None = eqx.field(static=True)
+    _targets_share: ClassVar[float] = 0.9
 
     @names_its_keywords
-    def __init__(self, *, width: int = 24, reads: int | None = None) -> None:
-        self.width = whole_number("width", width, 1, 1024)
+    def __init__(
+        self, *, width: int = 24, reads: int | None = None, tied: bool | None = True
+    ) -> None:
+        self.width, self.tied = whole_number("width", width, 1, 1024), tied
         self.reads = None if reads is None else whole_number("reads", reads, 0, MOST_READS)
 
+    def _bytes(self, cost: Cost, layers: int) -> float:
+        example = (len(cost.shape) + 4) * (len(cost.shape) + 1 + MOST_READS)
+        return 4 * layers * len(cost.model.parts) * (_POOL * example + 2 * self.width**2)
+
     def _lessons(self, targets: Targets, rng: np.random.Generator) -> Iterator[Operator]:
-        """The block after each round of training."""
         parts = targets.model.parts
         ladder = [(3, _ROUNDS[:1]), (4, _ROUNDS)] if self.reads is None else [(self.reads, _ROUNDS)]
         for reads, rounds in ladder:
@@ -100,14 +110,14 @@ def _residuals(mlp: Perceptron, data: tuple[_Examples, Frame]) -> Array:
 
 def _pool(targets: Targets, part: Footprint, reads: int, rng: np.random.Generator) -> _Examples:
     """Examples between the nodes, each weighted by the chance that the process meets it."""
-    plan, schedule = targets.plan, targets.schedule
-    step = rng.integers(schedule.steps, size=_POOL)
-    duration = np.where(step == schedule.steps - 1, schedule.last_duration, schedule.delta)
-    t = schedule.times[step] + duration * rng.random(_POOL)
+    plan, timetable = targets.plan, targets.plan._timetable
+    step = rng.choice(targets.rows, _POOL)
+    duration = timetable.rows.duration[step]
+    t = timetable.rows.t[step] + duration * rng.random(_POOL)
     share, pieces = flight(targets.model, plan, part, 1.0)
     length, weight = duration * share / pieces, np.ones(_POOL)
     if part.column is None:
-        t = np.minimum(t, schedule.horizon - length)
+        t = np.minimum(t, timetable.decisions.horizon - length)
     else:
         nodes, odds = normal_rule(plan.quadrature)
         k = rng.integers(len(nodes), size=_POOL)
@@ -138,7 +148,7 @@ def _planes(
     """Tangent planes of the iterates, tilted at random so that other iterates are served too."""
     slopes = np.zeros((_POOL, len(cells)))
     for k in np.unique(step):
-        v, here = targets.values[k + 1], step == k
+        v, here = targets.later(k), step == k
         for i, nodes in enumerate(targets.plan.nodes):
             slopes[here, i] = np.gradient(v, nodes, axis=i)[*(cell[here] for cell in cells)]
     typical = np.abs(slopes).mean(axis=0)

@@ -27,6 +27,9 @@ class Perceptron(eqx.Module):
             layers[-1] = 0 * layers[-1][0], 0 * layers[-1][1]
         self.layers = tuple((floats(matrix), floats(bias)) for matrix, bias in layers)
 
+    def without_last(self) -> "Perceptron":
+        return eqx.tree_at(lambda mlp: mlp.layers, self, self.layers[:-1])
+
     def __call__(self, x: Float[Array, "*b inputs"]) -> Float[Array, "*b outputs"]:
         for k, (matrix, bias) in enumerate(self.layers):
             x = jnp.matmul(jnp.tanh(x) if k else x, matrix, precision="highest") + bias

@@ -1,22 +1,93 @@
-"""What a network is trained on: the value iterates of a finished sweep."""
+"""What a network is trained on: the value iterates of a finished sweep, and inputs around them."""
 
 import dataclasses
-from collections.abc import Callable
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
+from .._arrays import along, floats
 from .._bellman.plan import Plan
 from .._problem.model import Model
-from .._problem.schedule import Schedule
+
+# The typical size of a perturbation, as a share of the range of V in the box.
+_AMPLITUDE = 0.2
+# The modes that perturb a whole table: those that vary with the action, and the rest.
+WHOLE_MODES = (6, 15)
 
 
 @dataclasses.dataclass(frozen=True)
 class Targets:
     model: Model
     plan: Plan
-    schedule: Schedule
-    table: Float[np.ndarray, "times *box actions"]
-    values: list[Float[np.ndarray, "*grid"]]  # V at each decision time, and then at T.
+    table: Float[np.ndarray, "rows *box actions"]
+    terminal: Float[np.ndarray, "*grid"]
+    values: list[Float[np.ndarray, "*grid"]]
     # For an axis, roughly the chance that the process gets from the box to each of some places.
     importance: Callable[[int, np.ndarray], np.ndarray]
+    layer: int | None = None  # With untied weights, the one layer to train.
+
+    @property
+    def rows(self) -> Int[np.ndarray, " rows"]:
+        """The rows of the table that the layer settles, or all of them."""
+        depths = self.plan._timetable.rows.depth
+        return np.flatnonzero((depths == self.layer) | (self.layer is None))
+
+    def later(self, row: int) -> Float[np.ndarray, "*grid"]:
+        """V one step after `row`."""
+        return self.values[row + 1] if self.plan._timetable.rows.depth[row] else self.terminal
+
+    @functools.cached_property
+    def chance(self) -> Float[np.ndarray, "*grid"]:
+        nodes = enumerate(self.plan.nodes)
+        factors = (along(self.importance(i, x), i, len(self.plan.shape)) for i, x in nodes)
+        return np.asarray(math.prod(factors))
+
+    def bumps(self, rng: np.random.Generator, count: int) -> Float[np.ndarray, "count *grid"]:
+        """Smooth random changes to V."""
+        return self._mix(rng, count, _modes(self._lines, 8))
+
+    def whole_bumps(
+        self, rng: np.random.Generator, count: int
+    ) -> Float[np.ndarray, "count rows actions *grid"]:
+        """Smooth random changes to Q, which vary with the time and the action too."""
+        plan = self.plan
+        t = plan.times / plan._timetable.decisions.horizon
+        modes = _modes([(t, False), *self._lines], WHOLE_MODES[1])[:, :, None]
+        # An action is held for one step, so that is its share of Q.
+        tilt = np.linspace(-1, 1, plan._actions.size) / plan._timetable.depth
+        tilt = along(floats(tilt), 2, modes.ndim)
+        return self._mix(
+            rng, count, np.concatenate([modes + 0 * tilt, modes[: WHOLE_MODES[0]] * tilt])
+        )
+
+    @property
+    def _lines(self) -> list[tuple[np.ndarray, bool]]:
+        wraps = [axis.period is not None for axis in self.plan._axes]
+        sizes = zip(self.plan.shape, wraps, strict=True)
+        return [(np.linspace(0, 1, size, endpoint=not wrap), wrap) for size, wrap in sizes]
+
+    def _mix(self, rng: np.random.Generator, count: int, modes: np.ndarray) -> np.ndarray:
+        box = tuple(slice(first, last + 1) for first, last in self.plan._box)
+        extremes = [f(v[box]) for v in (self.terminal, *self.values) for f in (np.min, np.max)]
+        size = _AMPLITUDE * (float(np.ptp(extremes)) or 1)
+        return np.tensordot(floats(rng.uniform(-size, size, (count, len(modes)))), modes, 1)
+
+
+def _modes(lines: Sequence[tuple[np.ndarray, bool]], count: int) -> np.ndarray:
+    """The smoothest products of waves. A line is places in [0, 1], and whether it wraps."""
+
+    def wave(i: int, k: int) -> np.ndarray:
+        u, wraps = lines[i]
+        angle = 2 * np.pi * ((k + 1) // 2 * u + k % 2 / 4) if wraps else np.pi * k * u
+        return along(floats(np.cos(angle)), i, len(lines))
+
+    axes = range(len(lines))
+    picks = (itertools.combinations_with_replacement(axes, k) for k in itertools.count())
+    smoothest = itertools.islice(itertools.chain.from_iterable(picks), count)
+    return np.stack(
+        [math.prod(wave(i, pick.count(i)) for i in axes) / (1 + len(pick)) for pick in smoothest]
+    )

@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable, Collection
 from typing import Any, ParamSpec, TypeVar
 
+import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -85,6 +86,18 @@ def flag(field: str, value: Any) -> bool:
     if value not in (True, False):
         raise ProblemError(f"{field} must be True or False; got {value!r}.")
     return bool(value)
+
+
+def generator(key: Any) -> np.random.Generator:
+    """Random numbers on the host, from a JAX key of either style or from a seed."""
+    if key is None or isinstance(key, int | np.integer):
+        key = jax.random.key(key or 0)
+    is_array = isinstance(key, jax.Array)
+    if is_array and key.shape == () and jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key):
+        return np.random.default_rng(np.asarray(jax.random.key_data(key)))
+    if is_array and key.shape == (2,) and key.dtype == np.uint32:
+        return np.random.default_rng(np.asarray(key))
+    raise ProblemError(f"key must be one JAX key, or a whole number as a seed; got {key!r}.")
 
 
 def show(values: ArrayLike) -> str:

@@ -47,6 +47,11 @@ class Model(eqx.Module):
     def parts(self) -> tuple[Footprint, ...]:
         return (self.drift_part, *self.noise_parts)
 
+    @property
+    def noises(self) -> int:
+        """d, counting the columns that are zero too."""
+        return self.diffusion.code.jaxpr.outvars[0].aval.shape[1]
+
 
 def model_of(problem: Problem) -> Model:
     if not isinstance(problem, Problem):

@@ -87,6 +87,11 @@ class Problem(eqx.Module):
         if faults:
             raise ProblemError("\n".join(faults))
 
+    @property
+    def _sign(self) -> int:
+        """What turns the solver's values, which it maximises, into the user's and back."""
+        return -1 if self.minimize else 1
+
 
 def clean_functions(problem: Problem) -> dict[str, tuple[Function, tuple[tracing.Shape, ...]]]:
     """Each function of the problem with a clean output, and the shapes of its inputs."""

@@ -8,23 +8,31 @@ import numpy as np
 
 @dataclasses.dataclass(frozen=True)
 class Schedule:
-    """Decisions at `start`, `start + delta`, ... before `horizon`."""
+    """Decisions `delta` apart, of which the last is `last_duration` before `horizon`."""
 
     horizon: float
     delta: float
-    start: float = 0.0
+    steps: int
+    last_duration: float
+
+    @staticmethod
+    def of(horizon: float, delta: float) -> "Schedule":
+        """The one that starts at time 0."""
+        ratio = horizon / delta
+        # 0.3 / 0.1 is three steps, even when either number has been through float32.
+        steps = max(1, math.ceil(ratio - min(1e-6 * ratio, 1e-3)))
+        last = horizon - delta * (steps - 1)
+        return Schedule(horizon, delta, steps, delta if abs(last / delta - 1) < 1e-11 else last)
 
     @property
-    def steps(self) -> int:
-        ratio = (self.horizon - self.start) / self.delta
-        # 0.3 / 0.1 is three steps, even when either number has been through float32.
-        return max(1, math.ceil(ratio - min(1e-6 * ratio, 1e-3)))
+    def start(self) -> float:
+        start = self.horizon - self.last_duration - self.delta * (self.steps - 1)
+        return start if start > 1e-10 * self.horizon else 0.0
 
     @property
     def times(self) -> np.ndarray:
         return self.start + self.delta * np.arange(self.steps)
 
     @property
-    def last_duration(self) -> float:
-        duration = self.horizon - self.start - self.delta * (self.steps - 1)
-        return self.delta if math.isclose(duration, self.delta, rel_tol=1e-11) else duration
+    def durations(self) -> np.ndarray:
+        return np.append(np.full(self.steps - 1, self.delta), self.last_duration)

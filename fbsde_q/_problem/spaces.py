@@ -56,6 +56,12 @@ class Box(eqx.Module):
     def dim(self) -> int:
         return len(self._low)
 
+    @property
+    def _bounds(self) -> np.ndarray:
+        """The lowest and highest points that the faces allow, as rows."""
+        is_open = np.array(self.boundary).T == "open"
+        return np.where(is_open, [[-np.inf], [np.inf]], [self.low, self.high])
+
     def _draw(self, rng: np.random.Generator, count: int, on_faces: float = 0.0) -> np.ndarray:
         """Uniform points. Each coordinate is on a face with probability `on_faces`."""
         unit = rng.random((count, self.dim))

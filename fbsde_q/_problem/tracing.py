@@ -122,6 +122,6 @@ def _explain(name: str, error: Exception, args: tuple[Array, ...]) -> str:
             f"{name} turns an argument into a Python number, as math.exp, float and int do, which "
             "JAX cannot trace. Write jax.numpy instead: jnp.exp for math.exp."
         )
-    names = ("s",) if len(args) == 1 else ("t", "s", "a")
+    names = ("s",) if len(args) == 1 else ("t", "s", "a")[-len(args) :]
     shapes = ", ".join(f"{arg} of shape {x.shape}" for arg, x in zip(names, args, strict=True))
     return f"{name}({', '.join(names)}) failed, given {shapes}. {type(error).__name__}: {error}"

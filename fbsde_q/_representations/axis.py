@@ -57,20 +57,33 @@ class Axis(eqx.Module):
 
     def locate(self, x: Float[Array, "*b"]) -> tuple[Int[Array, "*b"], Float[Array, "width *b"]]:
         """The first knot of each point's stencil, and its weights. Ends extend as constants."""
-        xp, knots, width = namespace(self, x), self.extended(*self.ghosts), self.degree + 1
-        x = self.wrap(x)
-        cell = xp.searchsorted(knots, x, side="right") - 1
-        first = xp.clip(cell - self.degree // 2, 0, knots.size - width)
-        near = [take(knots[j:], first) for j in range(width)]
-        weights = [
-            math.prod((x - near[k]) / (near[j] - near[k]) for k in range(width) if k != j)
-            for j in range(1, width)
-        ]
+        x, first, near = self._stencil(x)
+        weights = [_lagrange(x, near, j, {j}) for j in range(1, len(near))]
         # Weights that miss 1 by a rounding error would bias every one of many stages alike.
-        return first, xp.stack([1 - sum(weights), *weights])
+        return first, namespace(x).stack([1 - sum(weights), *weights])
+
+    def slope(self, x: Float[Array, "*b"]) -> tuple[Int[Array, "*b"], Float[Array, "width *b"]]:
+        """As `locate`, with the weights of the derivative."""
+        x, first, near = self._stencil(x)
+        weights = [
+            sum(_lagrange(x, near, j, {j, k}) / (near[j] - y) for k, y in enumerate(near) if k != j)
+            for j in range(1, len(near))
+        ]
+        return first, namespace(x).stack([-sum(weights), *weights])
 
     def basis(self, x: Float[Array, "*b"]) -> Float[Array, "size *b"]:
         """The weight of every node at each point, on an axis that does not wrap."""
         xp, (first, weights) = namespace(self, x), self.locate(x)
         offset = along(xp.arange(self.size), 0, 1 + x.ndim) - first
         return sum(xp.where(offset == j, weight, 0) for j, weight in enumerate(weights))
+
+    def _stencil(self, x: Array) -> tuple[Array, Array, list[Array]]:
+        xp, knots, width = namespace(self, x), self.extended(*self.ghosts), self.degree + 1
+        x = self.wrap(x)
+        cell = xp.searchsorted(knots, x, side="right") - 1
+        first = xp.clip(cell - self.degree // 2, 0, knots.size - width)
+        return x, first, [take(knots[j:], first) for j in range(width)]
+
+
+def _lagrange(x: Array, near: list[Array], j: int, left_out: set[int]) -> Array:
+    return math.prod((x - y) / (near[j] - y) for k, y in enumerate(near) if k not in left_out)

@@ -13,10 +13,12 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from .._arrays import Array, along, namespace, take
-from .._problem.errors import ProblemError, names_its_keywords, not_one_of
+from .._problem.errors import ProblemError, names_its_keywords, not_one_of, whole_number
+from .._problem.spaces import Box
 from .axis import Axis
 
 DEGREES = {"cubic": 3, "linear": 1}
+_MOST_CELLS = 10**6
 
 # Points evaluated at a time. On CPU a batch that stays in cache is 3 to 4 times faster.
 _HOST_BATCH = 2**12
@@ -40,6 +42,22 @@ class Grid(eqx.Module):
         if decoder not in DEGREES:
             raise ProblemError(not_one_of("decoder", decoder, DEGREES))
         self.decoder = decoder
+
+
+def even_axes(
+    box: Box, cells: int, padding: int, decoder: str
+) -> tuple[tuple[Axis, ...], tuple[tuple[int, int], ...]]:
+    """Axes of equal cells, and the indices of the first and last node of each in `box`."""
+    degree = DEGREES[Grid(decoder).decoder]
+    cells = whole_number("cells", cells, degree + 1, _MOST_CELLS)
+    padding = whole_number("padding", padding, 0, _MOST_CELLS)
+    axes, ends = [], []
+    for low, high, faces in zip(box.low, box.high, box.boundary, strict=True):
+        (before, after), wraps = (padding * (face == "open") for face in faces), "periodic" in faces
+        unit = np.arange(-before, cells + after + 1) / cells
+        axes.append(Axis.between(low * (1 - unit) + high * unit, wraps, degree))
+        ends.append((before, before + cells - wraps))
+    return tuple(axes), tuple(ends)
 
 
 def map_product(function: Callable[..., Array], factors: Sequence[Array]) -> Array:
@@ -88,6 +106,16 @@ def encode(function: Callable[[Array], Array], axes: Sequence[Axis]) -> Float[Ar
 
 def _of_stack(function: Callable[[Array], Array], *s: Array) -> Array:
     return function(jnp.stack(s))
+
+
+def resample(values: Float[Array, "..."], old: Sequence[Axis], new: Sequence[Axis]) -> Array:
+    """`values` on the nodes of `old`, decoded at those of `new`."""
+    n = len(old)
+    for i, (axis, wanted) in enumerate(zip(old, new, strict=True)):
+        lines = namespace(values, old, new).moveaxis(values, i - n, 0)[None]
+        lines = decode(lines, [axis], 0, {0: axis.locate(wanted.nodes)})
+        values = namespace(lines).moveaxis(lines, 0, i - n)
+    return values
 
 
 def decode(

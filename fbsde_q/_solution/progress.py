@@ -22,9 +22,10 @@ def progress_bar(wanted: bool | None) -> Iterator[Progress]:
 
     with tqdm(desc="planning", leave=False, unit="step") as bar:
 
-        def start(label: str, total: int) -> Tick:
+        def start(label: str, total: int | None) -> Tick:
             bar.set_description(label, refresh=False)
-            bar.reset(total)
+            bar.total = total
+            bar.reset()
             return bar.update
 
         yield start

@@ -7,12 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._arrays import Array, is_traced
+from .._bellman.timetable import SLACK, Timetable
 from .._problem.errors import DomainError, show
-from .._problem.schedule import Schedule
 from .._problem.spaces import Box, Discrete
-
-# Faces and times are matched to within float32 rounding, whatever the working precision.
-_SLACK = 4 * float(np.finfo(np.float32).eps)
 
 
 def numbers(name: str, given: Any) -> Array:
@@ -32,10 +29,10 @@ def points(name: str, given: Any, space: Box | Discrete) -> tuple[Array, Array]:
     if x.shape[-1:] != (space.dim,):
         raise DomainError(f"{name} must have shape (..., {space.dim}); got {x.shape}.")
     if isinstance(space, Discrete):
-        slack = _SLACK * np.abs(space.values).max(axis=0)
+        slack = SLACK * np.abs(space.values).max(axis=0)
         inside = (abs(x[..., None, :] - space.values) <= slack).all(axis=-1).any(axis=-1)
     else:
-        slack = _SLACK * np.maximum(np.abs(space.low), np.abs(space.high))
+        slack = SLACK * np.maximum(np.abs(space.low), np.abs(space.high))
         wraps = np.array(space.boundary)[:, 0] == "periodic"
         within = (space.low - slack <= x) & (x <= space.high + slack)
         inside = (within | (wraps & (abs(x) < np.inf))).all(axis=-1)
@@ -45,22 +42,24 @@ def points(name: str, given: Any, space: Box | Discrete) -> tuple[Array, Array]:
     return x, inside
 
 
-def steps(given: Any, schedule: Schedule) -> tuple[Array, Array]:
-    """Times in steps, whole at a decision time and `steps` at T, and which lie in [0, T]."""
-    t = numbers("t", given)
-    xp, slack = t.__array_namespace__(), _SLACK * schedule.horizon
-    knots = np.append(schedule.times, schedule.horizon)
-    inside = (knots[0] - slack <= t) & (t <= knots[-1] + slack)
-    position = xp.interp(t, knots, np.arange(len(knots), dtype=float))
-    nearest = xp.round(position)
-    covered = abs(xp.interp(nearest, np.arange(len(knots), dtype=float), knots) - t) <= slack
+def point(name: str, given: Any, space: Box | Discrete) -> Array:
+    x, _ = points(name, given, space)
+    if x.size != space.dim:
+        raise DomainError(f"{name} must be one point, of shape ({space.dim},); got {x.shape}.")
+    return x.ravel()
+
+
+def times(given: Any, timetable: Timetable) -> tuple[Array, Array]:
+    """`given`, and which of its times lie in [0, T]."""
+    t, horizon = numbers("t", given), timetable.decisions.horizon
+    inside = (-SLACK * horizon <= t) & (t <= (1 + SLACK) * horizon)
     if not is_traced(t):
         if not inside.all():
-            raise DomainError(f"t={t[~inside][0]:.6g} is outside [0, {schedule.horizon:.6g}].")
-        if not covered.all():
+            raise DomainError(f"t={t[~inside][0]:.6g} is outside [0, {horizon:.6g}].")
+        if not (covered := timetable.covers(t)).all():
             warnings.warn(
-                f"t={t[~covered][0]:.6g} is not in sol.times, so the answer is interpolated and "
-                "eps does not cover it. Pass it to solve in times= to cover it.",
+                f"eps does not cover t={t[~covered][0]:.6g}, so the answer is only interpolated. "
+                "To cover it, list it in solve's times=, or pass times='all'.",
                 stacklevel=4,
             )
-    return xp.where(covered, nearest, position), inside
+    return t, inside

@@ -1,10 +1,26 @@
 """What a solve did, and where its error comes from."""
 
 import dataclasses
+from typing import NamedTuple
+
+import numpy as np
 
 from .._accuracy.level import Level
 from .._accuracy.refinement import Attempt
+from .._network.audit import Audit
 from .._network.dqn import Fit
+from .._problem.problem import Problem
+from ..theory import accumulated_error
+
+_MOST_LINES = 24
+
+
+class Layer(NamedTuple):
+    """One layer of the network, measured as in Appendix C."""
+
+    defect: float  # Its block against the Bellman operator, on the layer's own input.
+    error: float  # Its output against the exact iterate, on the box.
+    bound: float  # What the defects so far allow that error to be.
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -18,6 +34,10 @@ class Report:
         history: each level of refinement, with its `plan`, `error`, `terms` and `seconds`.
         seconds: the time spent on `"targets"` and on `"training"`, compilation included.
         cause: why eps was not reached, or None.
+        layers: the `defect`, `error` and `bound` of each layer of the network.
+        operator_error: the block's largest error on inputs around the iterates that it was not
+            trained on (Lemma 4.3). None without a network.
+        memorised_error: what a block that had only memorised the iterates would make of those.
     """
 
     method: str
@@ -26,25 +46,38 @@ class Report:
     where: str
     history: tuple[Attempt, ...]
     seconds: dict[str, float]
-    weights: int
     cause: str | None
+    weights: int = 0
+    layers: tuple[Layer, ...] = ()
+    operator_error: float | None = None
+    memorised_error: float | None = None
 
     @staticmethod
     def of(
+        problem: Problem,
         eps: float,
         level: Level,
         history: list[Attempt],
         fit: Fit | None,
+        audit: Audit | None,
         elapsed: float,
         cause: str | None,
     ) -> "Report":
         terms, seconds = level.named_terms, {"targets": elapsed}
         if fit is None:
-            return Report("grid", eps, terms, level.where, tuple(history), seconds, 0, cause)
+            return Report("grid", eps, terms, level.where, tuple(history), seconds, cause)
         terms["network"] = fit.error
         seconds = {"targets": history[-1].ended, "training": elapsed - history[-1].ended}
-        weights = fit.network.weights
-        return Report("dqn", eps, terms, level.where, tuple(history), seconds, weights, cause)
+        report = Report(
+            "dqn", eps, terms, level.where, tuple(history), seconds, cause, fit.network.weights
+        )
+        if audit is None:
+            return report
+        columns = np.array([audit.defects, audit.errors, accumulated_error(problem, audit.defects)])
+        layers = tuple(map(Layer, *columns.tolist()))
+        return dataclasses.replace(
+            report, layers=layers, operator_error=audit.held_out, memorised_error=audit.memorised
+        )
 
     @property
     def error(self) -> float:
@@ -69,5 +102,18 @@ class Report:
                     f"{number:>5}  {level.error:.1e}  {level.seconds:>7.1f}  {level.plan!r}"
                     for number, level in enumerate(self.history, 1)
                 ),
+                *self._network_lines(),
             ]
         )
+
+    def _network_lines(self) -> list[str]:
+        if not self.layers:
+            return []
+        shown = np.unique(np.linspace(0, len(self.layers) - 1, _MOST_LINES).round().astype(int))
+        return [
+            "",
+            f"operator error on held-out inputs {self.operator_error:.1e} "
+            f"(memorising would give {self.memorised_error:.1e})",
+            "layer  defect   error    bound",
+            *(f"{k + 1:>5}  " + "  ".join(f"{x:.1e}" for x in self.layers[k]) for k in shown),
+        ]

@@ -8,19 +8,18 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, PRNGKeyArray
 from numpy.typing import ArrayLike
 
 from .._arrays import Array, floats, is_traced, namespace
 from .._bellman.plan import Plan
 from .._network.dqn import DQN
-from .._problem.errors import DomainError
+from .._problem.errors import DomainError, generator, names_its_keywords, whole_number
 from .._problem.model import Model
-from .._problem.problem import Problem
-from .._problem.schedule import Schedule
 from . import queries
+from .fbsde import FBSDE, sample
 from .report import Report
-from .table import Table
+from .table import Points, Table
 
 # Points decoded at a time.
 _BATCH = 2**12
@@ -51,44 +50,67 @@ class Solution:
     plan: Plan
     network: DQN | None
     _table: Table
-    _schedule: Schedule = dataclasses.field(metadata={"static": True})
     _sign: int = dataclasses.field(metadata={"static": True})
     _opaque: _Opaque = dataclasses.field(metadata={"static": True})
 
     @staticmethod
     def _of(
-        problem: Problem,
+        sign: int,
         model: Model,
         plan: Plan,
         values: Array | np.ndarray,
         network: DQN | None,
         report: Report | None = None,
     ) -> "Solution":
-        return Solution(
-            plan,
-            network,
-            Table.of(plan, values, model.terminal),
-            Schedule(problem.horizon, problem.delta),
-            -1 if problem.minimize else 1,
-            _NO_REPORT if report is None else _Opaque(report),
-        )
+        opaque = _NO_REPORT if report is None else _Opaque(report)
+        return Solution(plan, network, Table.of(plan, values, model), sign, opaque)
 
     def q(self, t: ArrayLike, s: ArrayLike, a: ArrayLike) -> Float[Array, "..."]:
         """The value of holding `a` for one step from (t, s), and acting best afterwards."""
-        return self._query("q", t, s, a)
+        return self._query(Table.q, t, s, a)
 
     def value(self, t: ArrayLike, s: ArrayLike) -> Float[Array, "..."]:
         """The best Q over all actions."""
-        return self._query("value", t, s)
+        return self._query(Table.value, t, s)
 
     def policy(self, t: ArrayLike, s: ArrayLike) -> Float[Array, "... m"]:
         """An action with the best Q. Its true Q is within twice `error` of the best."""
-        return self._query("policy", t, s)
+        return self._query(Table.policy, t, s)
+
+    def z(self, t: ArrayLike, s: ArrayLike) -> Float[Array, "... d"]:
+        """Z of equation 4: the gradient of the value, times the diffusion under the policy.
+
+        It is a derivative of the decoded Q, so eps does not bound its error.
+        """
+        return self._query(Table.z, t, s)
+
+    @names_its_keywords
+    def fbsde(
+        self,
+        s0: ArrayLike,
+        *,
+        paths: int = 1000,
+        substeps: int = 8,
+        first_action: ArrayLike | None = None,
+        key: PRNGKeyArray | int = 0,
+    ) -> FBSDE:
+        """The state, Y and Z along sample paths that leave `s0` at time 0 under the policy.
+
+        Args:
+            substeps: the Euler steps between two decisions. Each costs about one sweep.
+            first_action: an action to hold first, so that Y starts at Q(0, s0, first_action).
+        """
+        start, action = queries.point("s0", s0, self.plan._states), first_action
+        if action is not None:
+            action = queries.point("first_action", action, self.plan._choices)
+        counts = whole_number("paths", paths, 1), whole_number("substeps", substeps, 1)
+        solved = self._table.model, self.plan, self.network, self._sign
+        return sample(*solved, start, action, *counts, generator(key))
 
     @property
     def times(self) -> np.ndarray:
         """The decision times."""
-        return self._schedule.times
+        return self.plan._timetable.decisions.times
 
     @property
     def report(self) -> Report | None:
@@ -108,50 +130,59 @@ class Solution:
     def __repr__(self) -> str:
         accuracy = "no error estimate"
         if self.report is not None:
-            accuracy = (
-                f"error={self.error:.2e} {'<=' if self.converged else '>'} eps={self.report.eps:g}"
-            )
+            verdict = "" if self.converged else "NOT converged, "
+            accuracy = f"{verdict}error={self.error:.2e}, eps={self.report.eps:g}"
         method = "grid" if self.network is None else "dqn"
-        return f"Solution({method}, {accuracy}, {len(self.times)} decision times, {self.plan!r})"
+        return f"Solution({method}, {accuracy}, {self.plan!r})"
 
-    def _query(self, kind: str, t: ArrayLike, s: ArrayLike, a: ArrayLike | None = None) -> Array:
-        step, valid = queries.steps(t, self._schedule)
+    def _query(
+        self,
+        answer: Callable[[Table, Points], Array],
+        t: ArrayLike,
+        s: ArrayLike,
+        a: ArrayLike | None = None,
+    ) -> Array:
+        t, valid = queries.times(t, self.plan._timetable)
         s, inside = queries.points("s", s, self.plan._states)
         a, allowed = (
-            (np.zeros(1), True) if kind != "q" else queries.points("a", a, self.plan._choices)
+            queries.points("a", a, self.plan._choices) if answer is Table.q else (np.zeros(1), True)
         )
         try:
-            shape = np.broadcast_shapes(step.shape, s.shape[:-1], a.shape[:-1])
+            shape = np.broadcast_shapes(t.shape, s.shape[:-1], a.shape[:-1])
         except ValueError:
             raise DomainError(
-                f"The leading shapes of t, s and a do not broadcast: {step.shape}, "
+                f"The leading shapes of t, s and a do not broadcast: {t.shape}, "
                 f"{s.shape[:-1]} and {a.shape[:-1]}."
             ) from None
-        if is_traced(step, s, a, self._table):
+        if is_traced(t, s, a, self._table):
             table, run = jax.tree.map(jnp.asarray, self._table), _in_a_trace
         else:
             table, run = jax.device_get(self._table), _on_the_host
         xp = namespace(table)
-        rows = [
-            floats(xp.broadcast_to(x, (*shape, x.shape[-1])).reshape(-1, x.shape[-1]))
-            for x in (step[..., None], s, a)
-        ]
-        result = run(functools.partial(table.answer, kind), rows)
-        result = xp.where(
-            xp.expand_dims(valid & inside & allowed, -1),
-            result.reshape(*shape, result.shape[-1]),
-            xp.nan,
-        )
-        return jax.device_put(result if kind == "policy" else self._sign * result[..., 0])
+
+        def flat(x: Array) -> Array:
+            return xp.broadcast_to(x, (*shape, x.shape[-1])).reshape(-1, x.shape[-1])
+
+        stencil = self.plan._timetable.stencil(t.ravel())
+        rows, weights = (flat(x.reshape(*t.shape, x.shape[-1])) for x in stencil)
+        t, s, a = (floats(flat(x)) for x in (t[..., None], s, a))
+        result = run(functools.partial(answer, table), Points(t[:, 0], rows, weights, s, a))
+        result = result.reshape(*shape, result.shape[-1])
+        result = xp.where(xp.expand_dims(valid & inside & allowed, -1), result, xp.nan)
+        result = result if answer is Table.policy else self._sign * result
+        return jax.device_put(result[..., 0] if answer in (Table.q, Table.value) else result)
 
 
 _NO_REPORT = _Opaque(None)
 
 
-def _on_the_host(answer: Callable[..., Array], rows: list[np.ndarray]) -> np.ndarray:
-    starts = range(0, max(len(rows[0]), 1), _BATCH)
-    return np.concatenate([answer(*(x[i : i + _BATCH] for x in rows)) for i in starts])
+def _on_the_host(answer: Callable[[Points], Array], points: Points) -> np.ndarray:
+    starts = range(0, max(len(points.t), 1), _BATCH)
+    return np.concatenate([answer(Points(*(x[i : i + _BATCH] for x in points))) for i in starts])
 
 
-def _in_a_trace(answer: Callable[..., Array], rows: list[Array]) -> Array:
-    return jax.lax.map(lambda row: answer(*(x[None] for x in row))[0], rows, batch_size=_BATCH)
+def _in_a_trace(answer: Callable[[Points], Array], points: Points) -> Array:
+    def one(point: Points) -> Array:
+        return answer(Points(*(x[None] for x in point)))[0]
+
+    return jax.lax.map(one, points, batch_size=_BATCH)

@@ -1,5 +1,8 @@
 """Q at the nodes of the box, and its decoding at any point."""
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import equinox as eqx
 import jax
 from jaxtyping import Float, Int
@@ -8,48 +11,89 @@ from .._arrays import Array, is_traced, namespace
 from .._bellman.plan import Plan
 from .._bellman.sup import ActionGrid
 from .._bellman.sweep import kept
+from .._problem.model import Model
 from .._problem.tracing import Traced
 from .._representations.axis import Axis
 from .._representations.grid import decode
 
 
+class Points(NamedTuple):
+    t: Float[Array, " b"]
+    # The rows of the table that make up each time. One past the last stands for T.
+    rows: Int[Array, "b w"]
+    weights: Float[Array, "b w"]
+    s: Float[Array, "b n"]
+    a: Float[Array, "b m"]
+
+
 class Table(eqx.Module):
-    values: Float[Array, "times *box actions"]
+    """Each answer has a row a point, and is for the problem as the solver maximises it."""
+
+    values: Float[Array, "rows *box actions"]
     axes: tuple[Axis, ...]
     actions: ActionGrid
-    terminal: Traced
+    model: Model
 
     @staticmethod
-    def of(plan: Plan, values: Array, terminal: Traced) -> "Table":
+    def of(plan: Plan, values: Array, model: Model) -> "Table":
         pairs = zip(plan._axes, kept(plan), strict=True)
         axes = tuple(Axis(axis.nodes[part], axis.period, axis.degree) for axis, part in pairs)
-        return Table(values, axes, plan._actions, terminal)
+        return Table(values, axes, plan._actions, model)
 
-    def answer(
-        self, kind: str, row: Float[Array, "b 1"], s: Float[Array, "b n"], a: Float[Array, "b m"]
-    ) -> Float[Array, "b size"]:
-        """Q, the value or the policy. `row` counts the table's times, and is whole at each."""
-        xp, last = namespace(self.values), len(self.values) - 1
-        before = xp.clip(xp.floor(row[:, 0]), 0, last)
-        share, before = row[:, 0] - before, before.astype(int)
-        q = self._by_action(before, s)
-        if is_traced(share) or share.any():
-            after = self._by_action(xp.minimum(before + 1, last), s)
-            # At T every action is as good, so the policy stays that of the last decision.
-            end = q if kind == "policy" else self._terminal_at(s)
-            q = xp.where(share > 0, q + share * (xp.where(before == last, end, after) - q), q)
-        if kind == "q":
-            return self.actions.decode(q, a.T)[:, None]
-        value, action = self.actions.sup(q)
-        return value[:, None] if kind == "value" else action.T
+    def q(self, at: Points) -> Float[Array, "b 1"]:
+        return self.actions.decode(self._by_action(at), at.a.T)[:, None]
 
-    def _by_action(
-        self, row: Int[Array, " b"], s: Float[Array, "b n"]
-    ) -> Float[Array, "actions b"]:
-        located = {i: axis.locate(s[:, i]) for i, axis in enumerate(self.axes)}
-        return decode(self.values, self.axes, row, located).T
+    def value(self, at: Points) -> Float[Array, "b 1"]:
+        return self.actions.sup(self._by_action(at))[0][:, None]
 
-    def _terminal_at(self, s: Float[Array, "b n"]) -> Float[Array, " b"]:
-        xp = namespace(s)
-        wrapped = xp.stack([axis.wrap(s[:, i]) for i, axis in enumerate(self.axes)], axis=1)
-        return xp.asarray(jax.vmap(self.terminal)(wrapped))
+    def policy(self, at: Points) -> Float[Array, "b m"]:
+        # At T every action is as good, so the policy stays that of the last decision.
+        rows = namespace(at).where(at.rows < len(self.values), at.rows, at.rows[:, :1])
+        return self.actions.sup(self._by_action(at._replace(rows=rows)))[1].T
+
+    def z(self, at: Points) -> Float[Array, "b d"]:
+        return self.held_z(at._replace(a=self.policy(at)))
+
+    def held_z(self, at: Points) -> Float[Array, "b d"]:
+        """The gradient of Q in the state, times the diffusion."""
+        sigma = each(self.model.diffusion, at.t, self._wrapped(at.s), at.a)
+        slopes = (self._by_action(at, slope=i) for i in range(len(self.axes)))
+        return sum(
+            self.actions.decode(slope, at.a.T)[:, None] * sigma[:, i]
+            for i, slope in enumerate(slopes)
+        )
+
+    def _by_action(self, at: Points, slope: int | None = None) -> Float[Array, "actions b"]:
+        """Q at each action node or, given an axis as `slope`, its derivative along that axis."""
+        xp, count = namespace(self.values, at), len(self.values)
+        located = {
+            i: (axis.slope if i == slope else axis.locate)(at.s[:, i, None])
+            for i, axis in enumerate(self.axes)
+        }
+        q = decode(self.values, self.axes, xp.minimum(at.rows, count - 1), located)
+        is_end = at.rows == count
+        if is_traced(is_end) or is_end.any():
+            g, s = self.model.terminal, self._wrapped(at.s)
+            end = each(g, s) if slope is None else each(_Gradient(g), s)[:, slope]
+            q = xp.where((is_end & (at.weights != 0))[..., None], end[:, None, None], q)
+        return (at.weights[..., None] * q).sum(axis=1).T
+
+    def _wrapped(self, s: Float[Array, "b n"]) -> Float[Array, "b n"]:
+        return namespace(s).stack([axis.wrap(s[:, i]) for i, axis in enumerate(self.axes)], axis=1)
+
+
+class _Gradient(eqx.Module):
+    function: Traced
+
+    def __call__(self, s: Array) -> Array:
+        return jax.grad(lambda s: self.function(s))(s)
+
+
+def each(function: Callable[..., Array], *rows: Array) -> Array:
+    result = _mapped(function, *rows)
+    return result if is_traced(result) else jax.device_get(result)
+
+
+@jax.jit
+def _mapped(function: Callable[..., Array], *rows: Array) -> Array:
+    return jax.vmap(lambda *point: function(*point))(*rows)

@@ -8,10 +8,9 @@ import pytest
 import fbsde_q as fq
 from fbsde_q._bellman.cost import Cost
 from fbsde_q._bellman.operator import Splitting
-from fbsde_q._bellman.sweep import stepwise, sweep
+from fbsde_q._bellman.sweep import crop, stepwise, sweep
 from fbsde_q._problem.model import model_of
-from fbsde_q._problem.schedule import Schedule
-from tests.helpers import even_plan, problem
+from tests.helpers import problem
 
 ROTATING = problem(
     drift=lambda t, s, a: jnp.array([s[1] + a[0], -jnp.sin(s[0] + t)]),
@@ -27,7 +26,7 @@ ROTATING = problem(
 
 @pytest.fixture(scope="module")
 def monotone():
-    plan = even_plan(ROTATING, 10, pad=3, degree=1, substeps=2)
+    plan = fq.Plan.uniform(ROTATING, 10, padding=3, decoder="linear", substeps=2)
     backup = Splitting().backup(model_of(ROTATING), plan, 0.1, 5)
     return plan, lambda v: backup(v[None].astype("float32"), 0.0)
 
@@ -44,22 +43,22 @@ def test_the_multilinear_operator_obeys_the_laws(monotone, seed):
 
 def test_the_fast_path_agrees_with_the_general_one():
     pendulum = fq.gallery.pendulum(delta=0.5)
-    plan, fast = even_plan(pendulum, 20, pad=6, substeps=2), model_of(pendulum)
+    plan, fast = fq.Plan.uniform(pendulum, 20, padding=6, substeps=2), model_of(pendulum)
     everything = {"moves": (0, 1), "reads": (0, 1), "reads_action": True, "reads_time": True}
     drift, noise = (dataclasses.replace(part, **everything) for part in fast.parts)
     general = dataclasses.replace(fast, drift_part=drift, noise_parts=(noise,))
-    tables = (sweep(Splitting(), model, plan, Schedule(2.0, 0.5)) for model in (fast, general))
+    tables = (sweep(Splitting(), model, plan) for model in (fast, general))
     np.testing.assert_allclose(*tables, atol=5e-5)
 
 
 def test_chunks_and_the_host_change_nothing():
-    model, schedule, whole = model_of(ROTATING), Schedule(0.25, 0.1), even_plan(ROTATING, 12, pad=4)
-    cost = Cost.of(model, whole, schedule.steps)
+    model, whole = model_of(ROTATING), fq.Plan.uniform(ROTATING, 12, padding=4)
+    cost = Cost.of(model, whole)
     chunked = dataclasses.replace(whole, max_memory=cost.least_memory + cost._bytes_per_action)
     assert (cost.chunk(whole.max_memory), cost.chunk(chunked.max_memory)) == (5, 2)
-    reference = sweep(Splitting(), model, whole, schedule)
-    np.testing.assert_allclose(sweep(Splitting(), model, chunked, schedule), reference, atol=1e-5)
-    on_host = stepwise(Splitting(), model, chunked, schedule, lambda: None)
+    reference = sweep(Splitting(), model, whole)
+    np.testing.assert_allclose(sweep(Splitting(), model, chunked), reference, atol=1e-5)
+    on_host = [crop(whole, q) for _, q in stepwise(Splitting(), model, chunked)][::-1]
     np.testing.assert_allclose(on_host, reference, atol=1e-5)
 
 
@@ -68,7 +67,7 @@ def test_solve_fixed_is_pure():
         states = fq.Box([-np.pi], [np.pi], "periodic")
         return problem(diffusion=lambda t, s, a: sigma, terminal=jnp.cos, states=states)
 
-    plan, sigmas = even_plan(heat(0.5), 64), jnp.array([0.3, 0.5])
+    plan, sigmas = fq.Plan.uniform(heat(0.5), 64), jnp.array([0.3, 0.5])
 
     def value(sigma):
         return fq.solve_fixed(heat(sigma), plan).value(0.0, [0.0])
@@ -85,7 +84,7 @@ def test_new_values_change_the_answer_and_trace_nothing(caplog):
         spreading = problem(diffusion=lambda t, s, a: sigma, terminal=lambda s: s**2)
         return float(fq.solve_fixed(spreading, plan).value(0, [0]))
 
-    plan = even_plan(problem(), 16, pad=16)
+    plan = fq.Plan.uniform(problem(), 16, padding=16)
     first, sigma[0] = value(), 0.3
     with jax.log_compiles():
         second = value()
@@ -95,4 +94,4 @@ def test_new_values_change_the_answer_and_trace_nothing(caplog):
 
 def test_a_plan_for_another_box_is_refused():
     with pytest.raises(fq.ProblemError, match="plan was made for states"):
-        fq.solve_fixed(problem(states=fq.Box([0], [3])), even_plan(problem(), 8))
+        fq.solve_fixed(problem(states=fq.Box([0], [3])), fq.Plan.uniform(problem(), 8))

@@ -32,3 +32,11 @@ def test_the_higher_of_two_peaks_wins():
     q = np.maximum(1 - 9 * (a + 0.5) ** 2, 1.002 - 9 * (a - 0.525) ** 2)
     value, action = grid.sup(q)
     assert (value, action[0]) == pytest.approx((1.002, 0.525), abs=1e-5)
+
+
+def test_the_sup_of_a_rough_q_is_never_below_a_node():
+    grid = ActionGrid.product([Axis.between(np.linspace(-1, 1, 7), False, 3)] * 2)
+    q = np.random.default_rng(0).normal(size=(49, 500)).astype("float32")
+    value, action = grid.sup(q)
+    assert (value >= q.max(axis=0)).all()
+    np.testing.assert_allclose(grid.decode(q, action), value, atol=1e-5)

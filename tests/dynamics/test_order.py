@@ -8,7 +8,7 @@ from benchmarks import answers
 from fbsde_q._dynamics.flows import Flows, Start
 from fbsde_q._dynamics.quadrature import normal_rule
 from fbsde_q._problem.model import model_of
-from tests.helpers import even_plan, problem
+from tests.helpers import problem
 
 # Rows act on z = (x, y, a, 1). Cubics are exact on the quadratic Q, so only the splitting errs.
 DRIFT = np.array([[-0.5, 1.0, 0.0, 0.1], [-1.0, -0.2, 0.5, 0.0]])
@@ -42,7 +42,7 @@ def test_weak_order_two(kind, float64):
     )
     s, a, errors = np.array([[0.3, -0.7], [-0.9, 0.5]]), np.ones((2, 1)), []
     for substeps in (2, 4, 8):
-        plan = even_plan(linear, 6, pad=16, substeps=substeps, quadrature=3)
+        plan = fq.Plan.uniform(linear, 6, padding=16, substeps=substeps, quadrature=3)
         errors.append(np.abs(fq.solve_fixed(linear, plan).q(0, s, a) - exact.q(0, s, a)).max())
     np.testing.assert_allclose(np.log2(np.divide(errors[:-1], errors[1:])), 2, atol=0.2)
 
@@ -50,7 +50,7 @@ def test_weak_order_two(kind, float64):
 def test_a_flow_agrees_with_diffeqsolve(float64):
     pendulum = fq.gallery.pendulum()
     model, s, a = model_of(pendulum), jnp.array([0.5, 1.0]), jnp.array([0.7])
-    flows = Flows(model, even_plan(pendulum, 8)._region)
+    flows = Flows(model, fq.Plan.uniform(pendulum, 8)._region)
     end, reward = flows.drift(Start(jnp.array(0.0), s, a, jnp.array(0.3)), 32)
 
     def field(t, y, _):

@@ -6,7 +6,7 @@ import pytest
 
 import fbsde_q as fq
 from fbsde_q._problem.schedule import Schedule
-from tests.helpers import even_plan, problem
+from tests.helpers import problem
 
 PLANE = fq.Box([0, 0], [1, 1])
 
@@ -78,7 +78,7 @@ def test_loose_forms_give_the_same_result_as_the_clean_one():
         horizon=np.int64(1),
         delta=np.float32(0.1),
     )
-    plan = even_plan(clean, 16, pad=30)
+    plan = fq.Plan.uniform(clean, 16, padding=30)
     values = [fq.solve_fixed(p, plan).value(0, [0.3]) for p in (clean, loose)]
     np.testing.assert_allclose(*values, atol=1e-6)
 
@@ -94,4 +94,4 @@ def test_loose_forms_give_the_same_result_as_the_clean_one():
     ],
 )
 def test_the_number_of_decisions(horizon, delta, steps):
-    assert Schedule(float(horizon), float(delta)).steps == steps
+    assert Schedule.of(float(horizon), float(delta)).steps == steps

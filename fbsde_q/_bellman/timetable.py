@@ -1,0 +1,138 @@
+"""The time axis of D_M: the times at which Q is tabulated, and its decoding between them.
+
+Q at a time t depends only on Q at t + delta, t + 2 delta, and so on. Each such chain is a schedule,
+known by its phase: the duration of its last step. A table holds one schedule after another.
+"""
+
+import dataclasses
+import functools
+import math
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from .._arrays import Array, floats, is_traced, namespace, take
+from .._problem.schedule import Schedule
+from .._representations.axis import Axis
+
+# Times and faces are matched to within float32 rounding, whatever the working precision.
+SLACK = 4 * float(np.finfo(np.float32).eps)
+
+
+class Row(NamedTuple):
+    """One time slice of a table or, with arrays as its fields, all of them."""
+
+    t: Array
+    duration: Array
+    depth: Array  # How many decisions follow. The layer of that number settles the row.
+
+
+@dataclasses.dataclass(frozen=True)
+class Timetable:
+    """By default, eps holds at the decision times.
+
+    Attributes:
+        listed: the times at which eps holds instead.
+        phases: if given, eps holds at all times. They rise from 0, and include that of `decisions`.
+    """
+
+    decisions: Schedule
+    listed: tuple[float, ...] | None = None
+    phases: tuple[float, ...] | None = None
+
+    @functools.cached_property
+    def schedules(self) -> tuple[Schedule, ...]:
+        """The one that starts first comes first."""
+        base = self.decisions
+        found = (
+            Schedule(base.horizon, base.delta, base.steps - (phase > base.last_duration), phase)
+            for phase in self.phases or self._listed_phases() or [base.last_duration]
+        )
+        return tuple(sorted(found, key=lambda schedule: schedule.start))
+
+    @property
+    def size(self) -> int:
+        return sum(schedule.steps for schedule in self.schedules)
+
+    @property
+    def depth(self) -> int:
+        """How many layers settle every row."""
+        return self.schedules[0].steps
+
+    @functools.cached_property
+    def rows(self) -> Row:
+        columns = ((s.times, s.durations, np.arange(s.steps)[::-1]) for s in self.schedules)
+        return Row(*map(np.concatenate, zip(*columns, strict=True)))
+
+    def row(self, index: int) -> Row:
+        return Row(*(column[index].item() for column in self.rows))
+
+    @functools.cached_property
+    def judged(self) -> Bool[np.ndarray, " rows"]:
+        """The rows whose error counts. If only T is listed, the last decision stands in."""
+        covered = self.covers(self.rows.t)
+        return covered if covered.any() else self.rows.depth == 0
+
+    @property
+    def shortest(self) -> float:
+        """The least time for which the noise has smoothed g, at a row that counts."""
+        return float(self.rows.duration[self.judged].min())
+
+    def covers(self, t: np.ndarray) -> Bool[np.ndarray, "..."]:
+        if self.phases is not None:
+            return np.ones(t.shape, bool)
+        wanted = np.union1d(self.listed or self.decisions.times, [self.decisions.horizon])
+        nearest = wanted[np.searchsorted((wanted[1:] + wanted[:-1]) / 2, t)]
+        return np.abs(nearest - t) <= self._slack
+
+    @functools.cached_property
+    def intervals(self) -> list[Int[np.ndarray, " phases"]]:
+        """With `phases`, the rows between which Q is smooth in time: by depth, then by phase."""
+        order = np.argsort([schedule.last_duration for schedule in self.schedules])
+        steps = np.array([schedule.steps for schedule in self.schedules])
+        ends, steps = np.cumsum(steps)[order] - 1, steps[order]
+        return [ends[steps > depth] - depth for depth in range(self.decisions.steps)]
+
+    def stencil(self, t: Float[Array, " b"]) -> tuple[Int[Array, "b w"], Float[Array, "b w"]]:
+        """The rows that decode Q at each time, and their weights. The row `size` stands for T."""
+        if self.phases is not None:
+            return self._cubic(t, np.sqrt(self.phases))
+        xp, order = namespace(t), np.append(np.argsort(self.rows.t), self.size)
+        knots = np.append(self.rows.t, self.decisions.horizon)[order]
+        before = xp.clip(xp.searchsorted(knots, t + self._slack) - 1, 0, self.size - 1)
+        past, gap = t - take(knots, before), take(np.diff(knots), before)
+        share = xp.where(abs(past - gap) <= self._slack, 1, past / gap)
+        share = xp.where(abs(past) <= self._slack, 0, share)
+        width = 2 if is_traced(t) or share.any() else 1
+        rows = take(order, before[:, None] + np.arange(width))
+        return rows, floats(xp.stack([1 - share, share], axis=1)[:, :width])
+
+    def _cubic(self, t: Array, roots: np.ndarray) -> tuple[Array, Array]:
+        """In the root of the phase, because that is how noise smooths a kink in g."""
+        xp, base = namespace(t), self.decisions
+        depth = xp.clip(xp.floor((base.horizon - t - self._slack) / base.delta), 0, base.steps - 1)
+        root = xp.sqrt(xp.maximum(base.horizon - t - depth * base.delta, 0))
+        # The earliest interval may be short, and has no rows before time 0.
+        (first, weights), (short_first, short_weights) = (
+            Axis(xp.asarray(roots[:count]), None, 3).locate(root)
+            for count in (len(roots), len(self.intervals[-1]))
+        )
+        is_short = depth == base.steps - 1
+        first = xp.where(is_short, short_first, first) + depth.astype(int) * len(roots)
+        rows = take(np.concatenate(self.intervals), first[:, None] + np.arange(4))
+        return rows, floats(xp.where(is_short, short_weights, weights).T)
+
+    def _listed_phases(self) -> list[float]:
+        base, near, phases = self.decisions, self._slack / 2, [0.0]
+        ahead = (base.horizon - t for t in self.listed or () if t < base.horizon - self._slack)
+        for phase in sorted(x - base.delta * math.floor((x - near) / base.delta) for x in ahead):
+            usual = (x for x in (base.last_duration, base.delta) if abs(x - phase) <= near)
+            phase = next(usual, phase)
+            if phase > phases[-1] + near:
+                phases.append(phase)
+        return phases[1:]
+
+    @property
+    def _slack(self) -> float:
+        return SLACK * self.decisions.horizon

@@ -1,0 +1,62 @@
+"""What every block has in common: it is trained in rounds, with tied weights or without."""
+
+import abc
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar
+
+import equinox as eqx
+import numpy as np
+
+from .._bellman.cost import Cost
+from .._bellman.operator import Untied
+from .._problem.errors import flag
+from .targets import Targets
+
+
+class Block(eqx.Module):
+    """An architecture for one layer of the network. It holds no weights."""
+
+    tied: eqx.AbstractVar[bool | None]
+
+    # The share of eps that the targets may use, which leaves the rest for the network.
+    _targets_share: ClassVar[float] = 0.5
+
+    def __check_init__(self) -> None:
+        flag("tied", self.tied is None or self.tied)
+
+    @abc.abstractmethod
+    def _lessons(self, targets: Targets, rng: np.random.Generator) -> Iterator[Any]:
+        """The weights after each round of training."""
+
+    @abc.abstractmethod
+    def _bytes(self, cost: Cost, layers: int) -> float:
+        """About how much memory it takes to train so many sets of weights."""
+
+    def _too_large(self, cost: Cost, depth: int, max_memory: int) -> str | None:
+        """Why a grid of that size is too large for this block, if it is."""
+        needed = self._bytes(cost, 1 if self.tied else depth)
+        if needed > max_memory:
+            return (
+                f"it needs about {needed / 1e9:.3g} GB, and max_memory is {max_memory / 1e9:.3g} GB"
+            )
+        return None
+
+    def _course(
+        self, targets: Targets, rng: np.random.Generator, tick: Callable[[], object]
+    ) -> Iterator[Any]:
+        """If `tied` is None, tied weights get one round before untied ones take over."""
+        if self.tied is None or self.tied:
+            yield from itertools.islice(self._lessons(targets, rng), None if self.tied else 1)
+        if not self.tied:
+            depth = targets.plan._timetable.depth
+            layers = (dataclasses.replace(targets, layer=k) for k in range(depth))
+            pupils = [_ticking(self._lessons(layer, rng), tick) for layer in layers]
+            yield from map(Untied.of, zip(*pupils, strict=False))
+
+
+def _ticking(lessons: Iterator[Any], tick: Callable[[], object]) -> Iterator[Any]:
+    for weights in lessons:
+        tick()
+        yield weights

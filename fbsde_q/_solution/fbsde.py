@@ -1,0 +1,128 @@
+"""The forward-backward SDE of equations 1, 4, 7 and 8, along sample paths.
+
+Between two decisions Y is the value of holding the action until the next one. That is a Bellman
+backup of a shorter duration, and Z is its gradient times the diffusion.
+"""
+
+import dataclasses
+import functools
+import math
+
+import jax
+import numpy as np
+from jaxtyping import Float
+
+from .._arrays import Array, floats
+from .._bellman.cost import Cost, check_whole
+from .._bellman.operator import Splitting, Step
+from .._bellman.plan import Plan
+from .._bellman.sweep import crop, stepwise
+from .._bellman.timetable import Timetable
+from .._dynamics.paths import follow
+from .._network.dqn import DQN
+from .._problem.errors import ProblemError
+from .._problem.model import Model
+from .._representations.grid import encode
+from .table import Points, Table, each
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class FBSDE:
+    """Sample paths of (s, Y, Z). `actions`, `increments` and `z` hold for the step after a time.
+
+    Attributes:
+        increments: those of the Brownian motion W.
+        residual: Y_u - Y_0 + the integrals up to u of (r - lambda Y) du - Z dW. Equations 4 and 7
+            say that it is 0. What is left is Euler's error, which falls as the root of the step.
+    """
+
+    times: Float[np.ndarray, " steps+1"]
+    states: Float[np.ndarray, "paths steps+1 n"]
+    actions: Float[np.ndarray, "paths steps m"]
+    increments: Float[np.ndarray, "paths steps d"]
+    y: Float[np.ndarray, "paths steps+1"]
+    z: Float[np.ndarray, "paths steps d"]
+    residual: Float[np.ndarray, "paths steps+1"]
+
+    def __repr__(self) -> str:
+        (paths, steps, _), rms = self.z.shape, math.sqrt(np.mean(self.residual[:, -1] ** 2))
+        return f"FBSDE({paths} paths, {steps} steps, rms residual at T {rms:.1e})"
+
+
+def sample(
+    model: Model,
+    plan: Plan,
+    network: DQN | None,
+    sign: int,
+    start: Float[np.ndarray, " n"],
+    first_action: Float[np.ndarray, " m"] | None,
+    paths: int,
+    substeps: int,
+    rng: np.random.Generator,
+) -> FBSDE:
+    schedule = plan._timetable.decisions
+    if plan._timetable.schedules[0] != schedule:
+        plan = dataclasses.replace(plan, _timetable=Timetable(schedule))
+    plan, steps, d = jax.device_get(plan._uncropped()), schedule.steps, model.noises
+    _check_size(model, plan, paths * steps * substeps)
+    # The table of a solution stops at the box, and paths do not.
+    rows = stepwise(Splitting(), model, plan) if network is None else network._rows(model, plan)
+    tables = [np.asarray(q) for index, q in rows if index < steps][::-1]
+    later = [*(plan._actions.sup(q)[0] for q in tables[1:]), encode(model.terminal, plan._axes)]
+
+    def table(q: Array) -> Table:
+        return Table.of(plan, crop(plan, np.asarray(q))[None], model)
+
+    def at(t: float, s: np.ndarray, a: np.ndarray) -> Points:
+        column = np.ones((paths, 1))
+        return Points(floats(t * column[:, 0]), 0 * column.astype(int), floats(column), s, a)
+
+    # Forward: the states, under the policy.
+    times = schedule.times[:, None] + np.outer(schedule.durations, np.linspace(0, 1, substeps + 1))
+    dt = np.diff(times)
+    dw = floats(rng.normal(size=(paths, steps, substeps, d)) * np.sqrt(dt)[..., None])
+    s, legs = floats(np.tile(start, (paths, 1))), []
+    for k, q in enumerate(tables):
+        a = table(q).policy(at(times[k, 0], s, s))
+        a = a if k or first_action is None else floats(np.tile(first_action, (paths, 1)))
+        ends, rates = jax.device_get(follow(model, plan._region, floats(times[k]), s, a, dw[:, k]))
+        legs.append((np.concatenate([s[:, None], ends[:, :-1]], axis=1), a, rates))
+        s = ends[:, -1]
+    states, actions, rates = (np.stack(x, axis=1) for x in zip(*legs, strict=True))
+
+    # Backward: Y and Z, in an order that builds the backup of each duration once.
+    @functools.lru_cache(maxsize=1)
+    def backup(duration: float) -> Step:
+        return Splitting().backup(
+            model, plan, duration, Cost.of(model, plan).chunk(plan.max_memory)
+        )
+
+    y, z = np.empty_like(rates), np.empty_like(dw)
+    for j, k in np.ndindex(substeps, steps):
+        left, t = float(schedule.durations[k]) * (1 - j / substeps), float(times[k, j])
+        held = table(backup(left)(later[k][None], t) if j else tables[k])
+        points = at(t, states[:, k, j], actions[:, k])
+        y[:, k, j], z[:, k, j] = held.q(points)[:, 0], held.held_z(points)
+
+    gains = (rates - float(model.discount) * y) * dt - (z * dw).sum(axis=-1)
+    y = np.column_stack([y.reshape(paths, -1), each(model.terminal, s)])
+    residual = y - y[:, :1] + np.pad(gains.reshape(paths, -1).cumsum(axis=1), [(0, 0), (1, 0)])
+    return FBSDE(
+        np.append(times[:, :-1], schedule.horizon),
+        np.concatenate([states.reshape(paths, -1, len(start)), s[:, None]], axis=1),
+        actions.repeat(substeps, axis=1),
+        dw.reshape(paths, -1, d),
+        sign * y,
+        sign * z.reshape(paths, -1, d),
+        floats(sign * residual),
+    )
+
+
+def _check_size(model: Model, plan: Plan, points: int) -> None:
+    check_whole(model, plan)
+    needed = 16 * points * (len(plan.shape) + plan.action_nodes.shape[1] + 2 * model.noises + 4)
+    if needed > plan.max_memory:
+        raise ProblemError(
+            f"These paths need about {needed / 1e9:.3g} GB, and max_memory is "
+            f"{plan.max_memory / 1e9:.3g} GB. Ask for fewer paths or substeps."
+        )
