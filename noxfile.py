@@ -1,4 +1,4 @@
-"""`nox` runs the checks and the tests. `nox -s accuracy` runs the long accuracy benchmark."""
+"""`nox` runs the checks and the tests. The other sessions are benchmarks: see `nox --list`."""
 
 import nox
 
@@ -7,6 +7,7 @@ nox.options.sessions = ["check"]
 
 @nox.session
 def check(session):
+    """ruff on everything, mypy on the source, and the tests."""
     session.install("-e", ".[test]", "mypy", "ruff")
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
@@ -16,5 +17,13 @@ def check(session):
 
 @nox.session
 def accuracy(session):
+    """True against reported error, on the gallery and on random problems."""
     session.install("-e", ".")
     session.run("python", "-m", "benchmarks.accuracy", *session.posargs)
+
+
+@nox.session
+def paper(session):
+    """Measure the paper's claims, and draw docs/figures."""
+    session.install("-e", ".", "matplotlib")
+    session.run("python", "-m", "benchmarks.paper", *session.posargs)

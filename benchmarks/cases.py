@@ -29,6 +29,7 @@ class Case:
     problem: fq.Problem
     size: float  # The largest |V| in the box, at any decision time.
     true_error: Callable[[fq.Solution], float]
+    answer: answers.Answer | None = None
 
     @staticmethod
     def of(problem, answer):
@@ -37,7 +38,7 @@ class Case:
         s = np.stack(np.meshgrid(*axes), axis=-1).reshape(-1, box.dim)
         times = range(len(answers.knots(problem)) - 1)
         size = max(float(np.abs(answer.value(k, s)).max()) for k in times)
-        return Case(problem, size, lambda sol: answers.true_error(sol, problem, answer))
+        return Case(problem, size, lambda sol: answers.true_error(sol, problem, answer), answer)
 
     @property
     def tight_eps(self):
