@@ -172,14 +172,14 @@ def true_error(solution, problem, answer, points=4000, seed=0):
     rng, worst = np.random.default_rng(seed), 0.0
     count = max(points // len(solution.times), 400)
     for k, t in enumerate(solution.times):
-        s, a = (_draw(rng, space, count) for space in (problem.states, problem.actions))
+        s, a = (draw(rng, space, count) for space in (problem.states, problem.actions))
         misses = solution.q(t, s, a), solution.value(t, s)
         exact = answer.q(k, s, a), answer.value(k, s)
         worst = np.max([worst, np.abs(np.asarray(misses, float) - exact).max()])
     return float(worst)
 
 
-def _draw(rng, space, count):
+def draw(rng, space, count):
     if hasattr(space, "values"):
         return rng.choice(space.values, count)
     unit = rng.random((count, space.dim))

@@ -59,6 +59,21 @@ def take(rows: Array, index: Array) -> Array:
     return jnp.asarray(rows).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
+def search(knots: Array, x: Array) -> Array:
+    """How many of the rising `knots` lie at or below each `x`."""
+    if namespace(knots, x) is np:
+        return knots.searchsorted(x, side="right")
+    # Half the work of jnp.searchsorted, which carries both ends of each interval.
+    bits = len(knots).bit_length()
+    padded = jnp.pad(knots, (1, 2**bits - len(knots) - 1), constant_values=jnp.inf)
+
+    def halve(k: Array, count: Array) -> Array:
+        further = count + (2 ** (bits - 1) >> k)
+        return jnp.where(take(padded, further) <= x, further, count)
+
+    return jax.lax.fori_loop(0, bits, halve, jnp.zeros(x.shape, int))
+
+
 def scatter_sum(index: Array, values: Array, size: int) -> Array:
     if namespace(index, values) is np:
         return np.bincount(index.ravel(), values.ravel(), size).astype(values.dtype)

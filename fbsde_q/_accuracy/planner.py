@@ -110,7 +110,7 @@ class Planner:
             # Too few quadrature nodes copy a kink where they should smooth it.
             inside = slice(*plan._box[i])
             kinks = (need.rough & (need.error > allowed[i] / 2))[inside]
-            if kinks.any():
+            if kinks.any() and timetable.shortest:  # At T, cells are far finer than noise needs.
                 cells = np.median((spread / widths)[inside][kinks])
                 resolving = max(resolving, math.ceil(5 * cells / math.sqrt(substeps)) | 1)
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 
 import equinox as eqx
 import jax
@@ -49,7 +50,7 @@ class Plan(eqx.Module):
     @names_its_keywords
     def uniform(
         problem: Problem,
-        cells: int,
+        cells: int | Sequence[int],
         *,
         padding: int = 0,
         actions: int = 7,
@@ -61,7 +62,7 @@ class Plan(eqx.Module):
         """A plan of your own, with evenly spaced nodes. Nothing estimates its error.
 
         Args:
-            cells: the cells on each state axis of the box.
+            cells: the cells of the box on every state axis, or a list with an entry an axis.
             padding: more such cells past each open face. Beyond them V is taken to be flat.
             actions: the nodes on each axis of a box of actions.
             decoder: as for `Grid`.

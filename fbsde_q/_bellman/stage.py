@@ -105,7 +105,9 @@ class Gather(eqx.Module):
         layers = u.reshape(-1, *u.shape[-n:])
         layer = xp.arange(len(layers)).reshape(*u.shape[:-n], *[1] * n)
 
-        if u.size * self.weights.size < _SMALL:  # Take all the nodes at once.
+        if u.size * self.weights.size < (
+            _SMALL if xp is np else _SMALL // 16
+        ):  # Take all the nodes at once.
             located = jax.tree.map(
                 lambda x: xp.expand_dims(x, tuple(range(-u.ndim, -1 - n))), self.located
             )

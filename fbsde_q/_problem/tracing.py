@@ -37,7 +37,8 @@ class Traced(eqx.Module):
 def trace(function: Callable[..., Array], inputs: tuple[Shape, ...]) -> Traced:
     specs = _specs(inputs)
     closed = jax.make_jaxpr(lambda *args: function(*args))(*specs)
-    captured = [jnp.array(constant) for constant in closed.consts]
+    with jax.ensure_compile_time_eval():  # Under `jax.jit` too, a zero must be seen to be zero.
+        captured = [jnp.array(constant) for constant in closed.consts]
     run = jax.jit(lambda captured, *args: jax.core.eval_jaxpr(closed.jaxpr, captured, *args))
     lowered = run.lower([jax.ShapeDtypeStruct(c.shape, c.dtype) for c in captured], *specs)
     return Traced(_Code(lowered.as_text(), closed.jaxpr), captured)

@@ -6,7 +6,7 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import Float, Int
 
-from .._arrays import Array, along, floats, namespace, take
+from .._arrays import Array, along, floats, namespace, search, take
 
 
 class Axis(eqx.Module):
@@ -80,7 +80,7 @@ class Axis(eqx.Module):
     def _stencil(self, x: Array) -> tuple[Array, Array, list[Array]]:
         xp, knots, width = namespace(self, x), self.extended(*self.ghosts), self.degree + 1
         x = self.wrap(x)
-        cell = xp.searchsorted(knots, x, side="right") - 1
+        cell = search(knots, x) - 1
         first = xp.clip(cell - self.degree // 2, 0, knots.size - width)
         return x, first, [take(knots[j:], first) for j in range(width)]
 

@@ -45,18 +45,20 @@ class Grid(eqx.Module):
 
 
 def even_axes(
-    box: Box, cells: int, padding: int, decoder: str
+    box: Box, cells: int | Sequence[int], padding: int, decoder: str
 ) -> tuple[tuple[Axis, ...], tuple[tuple[int, int], ...]]:
     """Axes of equal cells, and the indices of the first and last node of each in `box`."""
     degree = DEGREES[Grid(decoder).decoder]
-    cells = whole_number("cells", cells, degree + 1, _MOST_CELLS)
+    if np.shape(cells) not in ((), (box.dim,)):
+        raise ProblemError(f"cells must be one number, or one for each of {box.dim} axes.")
+    counts = [whole_number("cells", x, degree + 1, _MOST_CELLS) for x in np.resize(cells, box.dim)]
     padding = whole_number("padding", padding, 0, _MOST_CELLS)
     axes, ends = [], []
-    for low, high, faces in zip(box.low, box.high, box.boundary, strict=True):
+    for count, low, high, faces in zip(counts, box.low, box.high, box.boundary, strict=True):
         (before, after), wraps = (padding * (face == "open") for face in faces), "periodic" in faces
-        unit = np.arange(-before, cells + after + 1) / cells
+        unit = np.arange(-before, count + after + 1) / count
         axes.append(Axis.between(low * (1 - unit) + high * unit, wraps, degree))
-        ends.append((before, before + cells - wraps))
+        ends.append((before, before + count - wraps))
     return tuple(axes), tuple(ends)
 
 

@@ -1,0 +1,1 @@
+"""The speed suite: whole solves, peers at equal true error, and scaling."""
