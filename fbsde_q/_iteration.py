@@ -138,6 +138,7 @@ class Bellman(_Tables):
             dict(enumerate(jnp.moveaxis(ends, (-1, -2), (0, 1)))),
             on_grid(tracing.guarded("reward", reward, tracing.scalar)),
             jnp.asarray(number("gamma", gamma, zero_ok=True)),
+            plan._layout,
         )
         return TransitionBellman(plan, model_of(frame), Stage.of(landings, plan._axes))
 

@@ -11,9 +11,10 @@ from ._accuracy.limits import Limits, Stop
 from ._bellman.cost import Cost
 from ._bellman.plan import default_memory
 from ._bellman.timetable import SLACK, Timetable
+from ._devices import Layout
 from ._network.block import Block
 from ._network.kernel_block import KernelBlock
-from ._problem.errors import ProblemError, flag, generator, not_one_of, number
+from ._problem.errors import ProblemError, device_list, flag, generator, not_one_of, number
 from ._problem.problem import Problem
 from ._problem.schedule import Schedule
 from ._representations.grid import DEGREES, Grid
@@ -39,6 +40,7 @@ class Options:
         representation: Any,
         times: Any,
         key: Any,
+        devices: Any,
         max_memory: Any,
         max_seconds: Any,
         progress: Any,
@@ -50,17 +52,24 @@ class Options:
             raise ProblemError("block is the network's layer, and method='grid' has no network.")
         flag("throw", throw)
         flag("progress", progress or False)
-        memory = default_memory() if max_memory is None else number("max_memory", max_memory)
+        layout = Layout.of(device_list(devices))
+        memory = (
+            default_memory(layout.count) if max_memory is None else number("max_memory", max_memory)
+        )
         seconds = (
             math.inf if max_seconds in (None, math.inf) else number("max_seconds", max_seconds)
         )
+        if seconds < math.inf and layout.mesh is not None and layout.mesh.is_multi_process:
+            raise ProblemError(
+                "max_seconds does not work across processes: one would stop, and the rest wait."
+            )
         return Options(
             number("eps", eps),
             _instance("block", block, Block, KernelBlock()) if method == "dqn" else None,
             DEGREES[_instance("representation", representation, Grid, Grid()).decoder],
             _timetable(Schedule.of(problem.horizon, problem.delta), times),
             generator(key),
-            Limits(int(memory), seconds),
+            Limits(int(memory), seconds, layout),
         )
 
     @property

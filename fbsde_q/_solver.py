@@ -1,6 +1,7 @@
 """`solve`, which follows the proof of Theorem 4.4, and `solve_fixed`, which is one pass of it."""
 
-from typing import Literal
+from collections.abc import Sequence
+from typing import Any, Literal
 
 from jaxtyping import PRNGKeyArray
 from numpy.typing import ArrayLike
@@ -10,12 +11,13 @@ from ._accuracy.refinement import Refinement
 from ._bellman.operator import Splitting
 from ._bellman.plan import Plan, plan_for
 from ._bellman.sweep import sweep
+from ._devices import Layout
 from ._network.audit import Audit, audit
 from ._network.block import Block
 from ._network.dqn import DQN, Fit, train
 from ._network.targets import Targets
 from ._options import Options
-from ._problem.errors import ProblemError, ToleranceError, names_its_keywords
+from ._problem.errors import ProblemError, ToleranceError, device_list, names_its_keywords
 from ._problem.model import model_of
 from ._problem.problem import Problem
 from ._representations.grid import Grid
@@ -34,6 +36,7 @@ def solve(
     representation: Grid | None = None,
     times: Literal["all"] | ArrayLike | None = None,
     key: PRNGKeyArray | int = 0,
+    devices: Sequence[Any] | int | None = None,
     max_memory: float | None = None,
     max_seconds: float | None = None,
     progress: bool | None = None,
@@ -51,7 +54,8 @@ def solve(
         times: where eps must hold: at the decision times by default, at a list of times, or at
             `"all"` of [0, T], which takes 7 sweeps or more for each one.
         key: a JAX key or a seed, for the training. The same key gives the same result.
-        max_memory: the bytes that the arrays may take. By default 4 GB, or most of a GPU.
+        devices: JAX devices to share the work, such as `jax.devices()`, or how many to take.
+        max_memory: the bytes that the arrays may take in all. By default 4 GB, or most of each GPU.
         max_seconds: when to give up. It is checked after each decision time of a sweep.
         progress: whether to show a bar. By default it shows on terminals and in notebooks.
         throw: if False, return the best solution found even if it misses eps.
@@ -69,6 +73,7 @@ def solve(
         representation,
         times,
         key,
+        devices,
         max_memory,
         max_seconds,
         progress,
@@ -133,7 +138,13 @@ class _Training:
 
 
 @names_its_keywords
-def solve_fixed(problem: Problem, plan: Plan, network: DQN | None = None) -> Solution:
+def solve_fixed(
+    problem: Problem,
+    plan: Plan,
+    network: DQN | None = None,
+    *,
+    devices: Sequence[Any] | int | None = None,
+) -> Solution:
     """One pass at the discretisation `plan`, with no refinement and no estimate of its error.
 
     It is pure, so it works under `jax.jit`, `jax.vmap` and `jax.grad`.
@@ -141,8 +152,9 @@ def solve_fixed(problem: Problem, plan: Plan, network: DQN | None = None) -> Sol
     Args:
         plan: `sol.plan` of an earlier solve on the same states and actions, or `Plan.uniform(...)`.
         network: `sol.network` of an earlier solve, to stand in for the Bellman operator.
+        devices: as for `solve`. Each holds its share of the table.
     """
-    model, plan = model_of(problem), plan_for(problem, plan)
+    model, plan = model_of(problem), plan_for(problem, plan, Layout.of(device_list(devices)))
     if not isinstance(network, DQN | None):
         raise ProblemError(f"network must be `sol.network` of an earlier solve; got {network!r}.")
     table = sweep(Splitting(), model, plan) if network is None else network._table(model, plan)

@@ -17,7 +17,7 @@ import fbsde_q as fq
 from .stepping import Mesh, accurate, euler
 
 # A peer with more entries than this in its transition matrix would not fit in memory.
-_MOST_ENTRIES = 4e8
+_MOST_ENTRIES = 2.5e8
 
 
 class TooLarge(Exception):

@@ -14,10 +14,11 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from .._bellman.cost import Cost, rounds
+from .._bellman.cost import placed, rounds
 from .._bellman.operator import Splitting
 from .._bellman.plan import Plan
 from .._bellman.sweep import Backups, crop, empty_table
+from .._devices import fetch
 from .._problem.model import Model
 from .._representations.grid import encode
 from .judge import Judge, Marks
@@ -48,11 +49,11 @@ def estimate(
     passes = rounds(model, plan.substeps)
     stages = passes * (1 + 2 * len(model.noise_parts))
     start = plan, Judge.of(plan, importance, stages), Tracked.exact(terminal)
-    placed, judge, g = Cost.of(model, plan).placed(start)
+    there, judge, g = placed(model, plan, start)
     tracking = Splitting(build=functools.partial(TrackedStage.of, judge.gauges, passes))
-    backup = Backups(tracking, model, placed)
-    more_steps = dataclasses.replace(placed, substeps=2 * plan.substeps)
-    more_nodes = dataclasses.replace(placed, quadrature=2 * plan.quadrature - 1)
+    backup = Backups(tracking, model, there)
+    more_steps = dataclasses.replace(there, substeps=2 * plan.substeps)
+    more_nodes = dataclasses.replace(there, quadrature=2 * plan.quadrature - 1)
     finer, fuller = (Backups(Splitting(), model, rival) for rival in (more_steps, more_nodes))
     table, values, policies, marks, v = empty_table(plan), [], [], [], g
     for index in reversed(range(timetable.size)):
@@ -61,13 +62,13 @@ def estimate(
         q = backup(v, row)
         rivals = finer(v.u, row), fuller(v.u, row) if model.noise_parts else q.u
         errors, action_profiles = judge.close(v, q, *rivals)
-        mark = jax.device_get(judge.mark(v.u, q.u, errors, action_profiles))
+        mark = fetch(judge.mark(v.u, q.u, errors, action_profiles))
         marks.append(mark if timetable.judged[index] else mark.unasked())
         value, policy = plan._actions.sup(q.u)
         v = judge.decide(q.u, errors, value, policy)
-        table[index] = crop(plan, q.u)
-        values.append(np.asarray(value))
-        policies.append(np.asarray(policy))
+        table[index] = fetch(crop(plan, q.u))
+        values.append(fetch(value))
+        policies.append(fetch(policy))
         tick()
     stacked = jax.tree.map(lambda *steps: np.stack(steps), *marks[::-1])
     return Estimate(plan, table, terminal, values[::-1], policies[::-1], stacked)

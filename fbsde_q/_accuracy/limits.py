@@ -6,6 +6,8 @@ from collections.abc import Callable
 
 import jax.numpy as jnp
 
+from .._devices import Layout
+
 # Called after each step of a phase.
 Tick = Callable[[], object]
 # Starts a phase, given its label and its number of steps, if that is known.
@@ -20,6 +22,7 @@ class Stop(Exception):
 class Limits:
     max_memory: int
     max_seconds: float
+    layout: Layout
     started: float = dataclasses.field(default_factory=time.perf_counter)
 
     @property

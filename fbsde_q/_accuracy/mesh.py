@@ -16,9 +16,12 @@ Span = tuple[float, float]
 
 
 def place(
-    x: np.ndarray, widths: np.ndarray, box: Span, extent: Span, periodic: bool
+    x: np.ndarray, widths: np.ndarray, box: Span, extent: Span, periodic: bool, multiple: int = 1
 ) -> tuple[np.ndarray, tuple[int, int]]:
-    """Cell edges over `extent`, about `widths` apart at `x`, and the indices of the box's faces."""
+    """Cell edges over `extent`, about `widths` apart at `x`, and the indices of the box's faces.
+
+    The box gets as many more cells as make the number of nodes a multiple of `multiple`.
+    """
     corners = [extent[0], *box, extent[1]]
     pads = [(face, abs(face - end)) for face, end in zip(box, extent, strict=True) if face != end]
     samples = _samples(x, corners)
@@ -32,10 +35,13 @@ def place(
     density = 1 / _graded(samples, np.maximum(allowed, finest), periodic)
     cells = np.append(0, np.cumsum(np.diff(samples) * (density[1:] + density[:-1]) / 2))
 
-    pieces = []
-    for start, end in pairwise(np.interp(corners, samples, cells)):
-        count = max(math.ceil(end - start - 1e-6), end > start)
-        pieces.append(np.interp(np.linspace(start, end, count + 1)[:-1], cells, samples))
+    spans = list(pairwise(np.interp(corners, samples, cells)))
+    counts = [max(math.ceil(end - start - 1e-6), int(end > start)) for start, end in spans]
+    counts[1] += -(sum(counts) + (not periodic)) % multiple
+    pieces = [
+        np.interp(np.linspace(*span, count, endpoint=False), cells, samples)
+        for span, count in zip(spans, counts, strict=True)
+    ]
     first, last = len(pieces[0]), len(pieces[0]) + len(pieces[1])
     edges = np.concatenate([*pieces, extent[1:]])
     edges[[first, last]] = box

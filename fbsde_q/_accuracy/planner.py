@@ -18,6 +18,7 @@ from . import mesh, needs, phases
 from .coefficients import Sampler
 from .defects import FEWEST_NODES
 from .level import Level
+from .limits import Limits
 from .reach import Reach
 from .transport import ACTIONS, PADDING, QUADRATURE, ROUNDING, SUBSTEPS
 
@@ -48,7 +49,7 @@ class Planner:
     sampler: Sampler
     region: Region
     degree: int
-    max_memory: int
+    limits: Limits
 
     def first(self, timetable: Timetable, reach: Reach) -> Draft:
         given, actions = self.sampler.problem.actions, []
@@ -162,7 +163,16 @@ class Planner:
         flow_steps = np.clip(math.ceil(self._bending / draft.substeps / _BEND), 1, _MOST_FLOW_STEPS)
         domain = self.sampler.problem.states, given, draft.timetable
         counts = draft.substeps, int(flow_steps), draft.quadrature
-        return Plan(axes, actions, self.region, box, *domain, *counts, self.max_memory)
+        return Plan(
+            axes,
+            actions,
+            self.region,
+            box,
+            *domain,
+            *counts,
+            self.limits.max_memory,
+            self.limits.layout,
+        )
 
     @property
     def _step(self) -> float:
@@ -184,9 +194,11 @@ class Planner:
         at_faces = [np.interp(box, *size) for box, size in zip(boxes, sizes, strict=True)]
         room = _ROOM * np.minimum(np.transpose(at_faces), np.ptp(reach.box, axis=0) / 8)
         return [
-            mesh.place(*size, tuple(box), tuple(extent), wraps)
-            for size, box, extent, wraps in zip(
-                sizes, boxes, reach.extent(room=room).T, self._wraps, strict=True
+            mesh.place(
+                *size, tuple(box), tuple(extent), wraps, 1 if i else self.limits.layout.multiple
+            )
+            for i, (size, box, extent, wraps) in enumerate(
+                zip(sizes, boxes, reach.extent(room=room).T, self._wraps, strict=True)
             )
         ]
 

@@ -76,7 +76,7 @@ class Refinement:
         walls = find_walls(self.sampler)
         scouts = Scouts(self.sampler, self.timetable.schedules[0], walls)
         region = Region.of(self.sampler.problem.states, bounds(self.sampler, walls))
-        planner = Planner(self.sampler, region, self.degree, self.limits.max_memory)
+        planner = Planner(self.sampler, region, self.degree, self.limits)
         reach = scouts.reach(NEGLIGIBLE * eps)
         if (point := noise_jump(self.sampler, reach)) is not None:
             raise Stop(

@@ -86,10 +86,6 @@ class Cost:
             loads += flows if part.reads_time else flows / (self.steps * passes)
         return (loads * passes + 40 * nodes) * self.steps
 
-    def placed(self, tree: _Tree) -> _Tree:
-        """`tree` on the device if a sweep repays its compilation, or else on the host."""
-        return jax.device_put(tree) if self.work > WORTH_COMPILING else jax.device_get(tree)
-
     def _points(self, part: Footprint) -> int:
         landings = 1 if part.column is None else self.quadrature
         return landings * math.prod(self.shape[i] for i in part.spans)
@@ -120,6 +116,12 @@ class Cost:
         table = math.prod(size + 2 for size in self.box_shape) * self.actions
         history = self.steps * (3 * table + 2 * math.prod(self.shape)) * _itemsize()
         return history + 4 * self.actions * self._slice_bytes + self._stage_bytes(False)
+
+
+def placed(model: Model, plan: Plan, tree: _Tree) -> _Tree:
+    """`tree` on the host, unless devices were named or a sweep repays its compilation."""
+    on_device = plan._layout.mesh is not None or Cost.of(model, plan).work > WORTH_COMPILING
+    return jax.device_put(tree) if on_device else jax.device_get(tree)
 
 
 def check_whole(model: Model, plan: Plan) -> None:

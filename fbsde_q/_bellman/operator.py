@@ -15,13 +15,13 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from .._arrays import Array, fold, is_traced, kernel, namespace, take
+from .._arrays import Array, floats, fold, is_traced, kernel, namespace, take
 from .._dynamics.flows import Diffrax, Flows, Integrator, Scalar
 from .._problem.model import Footprint, Model
 from .._representations.axis import Axis
 from .cost import rounds
 from .plan import Plan
-from .stage import Landings, Stage, land
+from .stage import Flight, Landings, Stage, land
 
 # What passes through the stages: V, shaped (1, *grid), and perhaps more arrays that end likewise.
 Carry = TypeVar("Carry")
@@ -112,15 +112,14 @@ class _Backup:
 
     def _stage(self, part: Footprint, actions: Array, start: Scalar) -> Callable[[Any], Any]:
         plan = self.plan
-        length, steps = flight(self.flows.model, plan, part, self.duration)
+        length, steps = stage_length(self.flows.model, plan, part, self.duration)
         start = start if part.column is None else start + length
-        landings = land(
-            self.flows, part, plan._axes, actions, plan.quadrature, start, length, steps
-        )
+        flight = Flight(self.flows, part, floats(start), floats(length), steps)
+        landings = land(flight, plan._axes, actions, plan.quadrature, plan._layout)
         return self.build(landings, plan._axes)
 
 
-def flight(model: Model, plan: Plan, part: Footprint, duration: float) -> tuple[float, int]:
+def stage_length(model: Model, plan: Plan, part: Footprint, duration: float) -> tuple[float, int]:
     """For how long a stage of `part` runs, and in how many steps of its integrator."""
     passes = rounds(model, plan.substeps)
     if part.column is None:

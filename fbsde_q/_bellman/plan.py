@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from .._arrays import Array
+from .._devices import Layout
 from .._dynamics.quadrature import LARGEST_RULE
 from .._dynamics.region import Region
 from .._problem.errors import ProblemError, names_its_keywords, whole_number
@@ -45,6 +46,7 @@ class Plan(eqx.Module):
     flow_steps: int = eqx.field(static=True)
     quadrature: int = eqx.field(static=True)
     max_memory: int = eqx.field(static=True)
+    _layout: Layout = eqx.field(static=True, default_factory=Layout.of)
 
     @staticmethod
     @names_its_keywords
@@ -119,6 +121,10 @@ class Plan(eqx.Module):
         )
         return dataclasses.replace(self, _axes=axes, _box=box)
 
+    def _on(self, layout: Layout | None = None) -> "Plan":
+        """By default, on JAX's one default device."""
+        return dataclasses.replace(self, _layout=layout or Layout.of())
+
     def _uncropped(self) -> "Plan":
         """This plan with its padding counted as part of the box."""
         ends = np.array([axis.edges[[0, -1]] for axis in jax.device_get(self._axes)]).T
@@ -137,7 +143,7 @@ class Plan(eqx.Module):
         )
 
 
-def plan_for(problem: Problem, plan: Plan) -> Plan:
+def plan_for(problem: Problem, plan: Plan, layout: Layout | None = None) -> Plan:
     """`plan`, checked against `problem`. With another horizon or delta it takes their times."""
     if not isinstance(plan, Plan):
         raise ProblemError(f"plan must be `sol.plan` or `Plan.uniform(...)`; got {plan!r}.")
@@ -147,14 +153,14 @@ def plan_for(problem: Problem, plan: Plan) -> Plan:
             f"problem has {problem.states!r} and {problem.actions!r}."
         )
     decisions = Schedule.of(problem.horizon, problem.delta)
-    if decisions == plan._timetable.decisions:
-        return plan
-    return dataclasses.replace(plan, _timetable=Timetable(decisions))
+    if decisions != plan._timetable.decisions:
+        plan = dataclasses.replace(plan, _timetable=Timetable(decisions))
+    return plan._on(layout)
 
 
-def default_memory() -> int:
+def default_memory(devices: int = 1) -> int:
     limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
-    return int(0.8 * limit) if limit else _DEFAULT_HOST_MEMORY
+    return int(0.8 * limit) * devices if limit else _DEFAULT_HOST_MEMORY
 
 
 def _subdivided(axis: Axis, factor: int) -> Axis:

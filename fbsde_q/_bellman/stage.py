@@ -10,12 +10,13 @@ import numpy as np
 from jaxtyping import Float
 
 from .._arrays import Array, along, floats, fold, kernel, namespace, scatter_sum
+from .._devices import Layout
 from .._dynamics.flows import Flows, Scalar, Start
 from .._dynamics.quadrature import normal_rule
 from .._dynamics.region import Interval
 from .._problem.model import Footprint
 from .._representations.axis import Axis
-from .._representations.grid import Located, decode, map_product
+from .._representations.grid import Located, decode, decode_by_products, map_product
 
 # Functions of the held action and the state. The action axis has length 1 until a stage reads the
 # action, so that noise is applied once for all actions. A stage also takes a stack of them.
@@ -23,9 +24,11 @@ Held = Float[Array, "#actions *grid"]
 
 
 # Below this many loads, a loop over the quadrature nodes costs more than its work.
-_SMALL = 2**16
+_SMALL = {np: 2**16, jnp: 2**12}
 # Above this many, a few calls repay a compilation.
 _LARGE = 2**22
+# The most numbers that decoding by matrix products may hold at a time.
+_MOST_PRODUCTS = 2**28
 
 
 class Landings(eqx.Module):
@@ -36,37 +39,12 @@ class Landings(eqx.Module):
     places: dict[int, Float[Array, "quadrature #actions *#grid"]]
     reward: Held | None
     discount: Scalar | None
+    layout: Layout = eqx.field(static=True)
 
 
-def land(
-    flows: Flows,
-    part: Footprint,
-    axes: tuple[Axis, ...],
-    actions: Float[Array, "actions m"],
-    quadrature: int,
-    t: Scalar,
-    duration: float,
-    steps: int,
-) -> Landings:
-    """Run the flow of `part`, from one node only along the axes that it neither moves nor reads."""
-    starts = [axis.nodes if i in part.spans else axis.nodes[:1] for i, axis in enumerate(axes)]
-    held = actions if part.reads_action else actions[:1]
-    flight = _Flight(flows, part, floats(t), floats(duration), steps)
-    if part.column is None:
-        ends = map_product(flight, [floats([duration]), held, *starts])
-        discount = namespace(flows.model.discount).exp(-flows.model.discount * duration)
-        *states, reward = _unstack(ends)
-        return Landings(part, floats([1]), {i: states[i] for i in part.moves}, reward[0], discount)
-    nodes, weights = map(floats, normal_rule(quadrature))
-    moves = _unstack(map_product(flight, [nodes * duration**0.5, held, *starts]))
-    places = {
-        i: _fair(flows.region.intervals[i], along(starts[i], i, len(axes)), moves[i], weights)
-        for i in part.moves
-    }
-    return Landings(part, weights, places, None, None)
+class Flight(eqx.Module):
+    """The flow of one part over a stage, from one point."""
 
-
-class _Flight(eqx.Module):
     flows: Flows
     part: Footprint = eqx.field(static=True)
     t: Scalar
@@ -78,6 +56,40 @@ class _Flight(eqx.Module):
         if self.part.column is None:
             return jnp.append(*self.flows.drift(start, self.steps))
         return self.flows.noise(self.part, start, self.duration)
+
+
+def land(
+    flight: Flight,
+    axes: tuple[Axis, ...],
+    actions: Float[Array, "actions m"],
+    quadrature: int,
+    layout: Layout,
+) -> Landings:
+    """Run a flow, from one node only along the axes that it neither moves nor reads."""
+    flows, part, duration = flight.flows, flight.part, flight.duration
+    starts = [axis.nodes if i in part.spans else axis.nodes[:1] for i, axis in enumerate(axes)]
+    held = actions if part.reads_action else actions[:1]
+    nodes, weights = map(floats, ([1], [1]) if part.column is None else normal_rule(quadrature))
+    factors = [nodes * (duration if part.column is None else duration**0.5), held, *starts]
+    ends = _unstack(
+        map_product(flight, factors) if layout.mesh is None else _shared(flight, factors, layout)
+    )
+    if part.column is None:
+        discount = namespace(flows.model.discount, duration).exp(-flows.model.discount * duration)
+        return Landings(
+            part, weights, {i: ends[i] for i in part.moves}, ends[-1][0], discount, layout
+        )
+    places = {
+        i: _fair(flows.region.intervals[i], along(starts[i], i, len(axes)), ends[i], weights)
+        for i in part.moves
+    }
+    return Landings(part, weights, places, None, None, layout)
+
+
+@eqx.filter_jit
+def _shared(flight: Flight, factors: list[Array], layout: Layout) -> Array:
+    lengths, held, first, *rest = factors
+    return layout.share_out(lambda x: map_product(flight, [lengths, held, x, *rest]), first, 2)
 
 
 @kernel
@@ -97,17 +109,18 @@ class Gather(eqx.Module):
     axes: tuple[Axis, ...]
     weights: Float[Array, " quadrature"]
     located: Located
+    layout: Layout = eqx.field(static=True)
 
     def __call__(self, u: Held) -> Held:
         if not self.located:
             return u
         xp, n = namespace(u), len(self.axes)
+        products = xp is jnp and self.layout.products and self._products_fit(u)
+        u = self.layout.split(u, None)  # A flow may land on any device's nodes.
         layers = u.reshape(-1, *u.shape[-n:])
         layer = xp.arange(len(layers)).reshape(*u.shape[:-n], *[1] * n)
 
-        if u.size * self.weights.size < (
-            _SMALL if xp is np else _SMALL // 16
-        ):  # Take all the nodes at once.
+        if u.size * self.weights.size < _SMALL[xp] and not products:  # Take all the nodes at once.
             located = jax.tree.map(
                 lambda x: xp.expand_dims(x, tuple(range(-u.ndim, -1 - n))), self.located
             )
@@ -116,9 +129,20 @@ class Gather(eqx.Module):
 
         def term(k: int) -> Held:
             located = {i: (first[k], weights[:, k]) for i, (first, weights) in self.located.items()}
-            return self.weights[k] * decode(layers, self.axes, layer, located)
+            if products:
+                return self.weights[k] * decode_by_products(u, self.axes, located)
+            return self.weights[k] * self.layout.split(
+                decode(layers, self.axes, layer, located), -n
+            )
 
         return fold(lambda k, total: total + term(k + 1), len(self.weights) - 1, term(0))
+
+    def _products_fit(self, u: Held) -> bool:
+        points = math.prod(
+            np.broadcast_shapes(u.shape, *(x.shape[1:] for x, _ in self.located.values()))
+        )
+        sizes = sorted(self.axes[i].size for i in self.located)
+        return points * max(sizes[-1], math.prod(sizes[:-1])) <= _MOST_PRODUCTS
 
 
 class Banded(eqx.Module):
@@ -178,7 +202,7 @@ def is_banded(part: Footprint, shape: Sequence[int], quadrature: int) -> bool:
 
 def expectation(landings: Landings, axes: tuple[Axis, ...]) -> Callable[[Held], Held]:
     located = {i: axes[i].locate(x) for i, x in landings.places.items()}
-    gather = Gather(axes, landings.weights, located)
+    gather = Gather(axes, landings.weights, located, landings.layout)
     if is_banded(landings.part, [axis.size for axis in axes], len(landings.weights)):
         return Banded.of(gather)
     if namespace(gather) is np and located:
@@ -192,14 +216,21 @@ class Stage(eqx.Module):
     expect: Callable[[Held], Held]
     reward: Held | None
     discount: Scalar | None
+    layout: Layout = eqx.field(static=True)
+    n: int = eqx.field(static=True)
 
     @staticmethod
     @kernel
     def of(landings: Landings, axes: tuple[Axis, ...]) -> "Stage":
-        return Stage(expectation(landings, axes), landings.reward, landings.discount)
+        return Stage(
+            expectation(landings, axes),
+            landings.reward,
+            landings.discount,
+            landings.layout,
+            len(axes),
+        )
 
     @kernel
     def __call__(self, u: Held) -> Held:
-        if self.reward is None:
-            return self.expect(u)
-        return self.reward + self.discount * self.expect(u)
+        mean = self.layout.split(self.expect(u), -self.n)
+        return mean if self.reward is None else self.reward + self.discount * mean

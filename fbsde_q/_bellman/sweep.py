@@ -17,7 +17,7 @@ from jaxtyping import Float
 from .._arrays import Array, is_traced, namespace
 from .._problem.model import Model
 from .._representations.grid import encode
-from .cost import Cost
+from .cost import Cost, placed
 from .operator import Operator, Untied
 from .plan import Plan
 from .timetable import Row
@@ -71,12 +71,12 @@ def iterate(
 def sweep(
     operator: Operator | Untied, model: Model, plan: Plan
 ) -> Float[Array, "rows *box actions"]:
-    """Q at every row, on the user's box."""
+    """Q at every row, on the user's box. On many devices, its first axis may run on past it."""
     backups, g = Backups(operator, model, plan), encode(model.terminal, plan._axes)
 
     def step(v: Array, row: Row) -> tuple[Array, Array]:
         q = backups(jnp.where(row.depth == 0, g, v)[None], row)
-        return plan._actions.sup(q)[0], crop(plan, q)
+        return plan._actions.sup(q)[0], plan._layout.evened(crop(plan, q), 0)
 
     rows = plan._timetable.rows
     return jax.lax.scan(jax.checkpoint(step, prevent_cse=False), g, rows, reverse=True)[1]
@@ -84,8 +84,8 @@ def sweep(
 
 def stepwise(operator: Operator | Untied, model: Model, plan: Plan) -> Iterator[tuple[int, Slice]]:
     """Each row of `sweep`, uncropped, from the last. The host drives it, so it compiles little."""
-    placed = Cost.of(model, plan).placed(plan)
-    backups, g = Backups(operator, model, placed), encode(model.terminal, placed._axes)
+    there = placed(model, plan, plan)
+    backups, g = Backups(operator, model, there), encode(model.terminal, there._axes)
     q = None
     for index in reversed(range(plan._timetable.size)):
         row = plan._timetable.row(index)

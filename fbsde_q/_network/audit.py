@@ -8,9 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from .._arrays import Array
-from .._bellman.cost import Cost
+from .._bellman.cost import placed
 from .._bellman.operator import Splitting
 from .._bellman.sweep import Backups, crop, iterate, zeros
+from .._devices import fetch
 from .dqn import DQN
 from .targets import Targets
 
@@ -49,14 +50,14 @@ def _by_row(
 ) -> tuple[np.ndarray, np.ndarray, list[_Trial]]:
     """In the sweep a layer is measured on the rows that it settles. No others reach the output."""
     model, plan, timetable = targets.model, targets.plan, targets.plan._timetable
-    placed = Cost.of(model, plan).placed(plan)
-    learned, exact = (Backups(x, model, placed) for x in (network._block, Splitting()))
+    there = placed(model, plan, plan)
+    learned, exact = (Backups(x, model, there) for x in (network._block, Splitting()))
     (defects, errors), trials = np.zeros((2, timetable.depth)), []
     tried = rng.choice(timetable.size, min(_HELD_OUT, timetable.size), replace=False)
-    v = targets.terminal
+    v = g = placed(model, plan, targets.terminal)
     for index in reversed(range(timetable.size)):
         row = timetable.row(index)
-        v = (v if row.depth else targets.terminal)[None]
+        v = (v if row.depth else g)[None]
         q, wanted = learned(v, row), exact(v, row)
         defects[row.depth] = np.maximum(defects[row.depth], _sup(q - wanted))
         errors[row.depth] = np.maximum(
@@ -73,7 +74,7 @@ def _by_row(
 def _whole(
     network: DQN, targets: Targets, rng: np.random.Generator, tick: Callable[[], object]
 ) -> tuple[np.ndarray, np.ndarray, list[_Trial]]:
-    model, plan, depth = targets.model, targets.plan, targets.plan._timetable.depth
+    model, plan, depth = targets.model, targets.plan._on(), targets.plan._timetable.depth
 
     def bellman(q: Array) -> Array:
         return iterate(Splitting(), model, plan, q)
@@ -92,4 +93,4 @@ def _whole(
 
 
 def _sup(x: Array) -> float:
-    return float(np.abs(np.asarray(x)).max())
+    return float(np.abs(fetch(x)).max())

@@ -86,7 +86,7 @@ class DenseBlock(Block):
         del left
         mlp = Perceptron(x.shape[1], self.width, self.width, len(lengths), rng=rng)
         for steps in _ROUNDS:
-            mlp = least_squares(_misses, mlp, examples, np.array(steps))
+            mlp = least_squares(_misses, mlp, examples, steps, targets.plan._layout)
             hidden = mlp.without_last()
             features = _with_ones(np.hstack([x, np.tanh(hidden(x))]))
             # The iterates must come out right, since nothing corrects an error off the family.
@@ -127,7 +127,7 @@ def _family(
     targets: Targets, count: int, size: int, rng: np.random.Generator
 ) -> tuple[Float[np.ndarray, "size M"], Float[np.ndarray, "size M"]]:
     """`count` iterates and then inputs around them, with J of each."""
-    model, plan, iterates = targets.model, targets.plan, [zeros(targets.plan)]
+    model, plan, iterates = targets.model, targets.plan._on(), [zeros(targets.plan)]
     for _ in range((targets.layer or 0) + count - 1):
         iterates = [*iterates[-count:], iterate(Splitting(), model, plan, iterates[-1])]
     inputs = targets.whole_bumps(rng, size)

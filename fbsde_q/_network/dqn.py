@@ -16,6 +16,7 @@ from .._bellman.cost import check_whole
 from .._bellman.operator import Untied
 from .._bellman.plan import Plan, plan_for
 from .._bellman.sweep import Slice, Whole, crop, empty_table, iterate, stepwise, sweep, zeros
+from .._devices import fetch
 from .._problem.model import Model, model_of
 from .._problem.problem import Problem
 from .block import Block
@@ -98,7 +99,7 @@ def train(
     for network in map(DQN, block._course(targets, rng, tick)):
         table, gaps = empty_table(plan), [0.0]
         for index, q in network._rows(targets.model, plan):
-            table[index] = crop(plan, q)
+            table[index] = fetch(crop(plan, q))
             if plan._timetable.judged[index]:
                 gaps.append(np.abs(table[index] - targets.table[index]).max())
             tick()

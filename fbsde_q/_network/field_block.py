@@ -86,7 +86,7 @@ class FieldBlock(Block):
         sizes = frame.centre.size, self.width, self.width, self.channels + 1
         heads = _Heads(self._reader(targets.plan._axes, rng), Perceptron(*sizes, rng=rng))
         for steps in _TIED_ROUNDS if targets.layer is None else _UNTIED_ROUNDS:
-            heads = least_squares(_residuals, heads, batch, np.array(steps))
+            heads = least_squares(_residuals, heads, batch, steps, targets.plan._layout)
             yield FieldOperator(heads, frame, frame.gain * np.asarray(_misses(heads, batch)[1]))
 
 
@@ -179,7 +179,7 @@ class _Batch(NamedTuple):
 
 
 def _examples(targets: Targets, rng: np.random.Generator) -> tuple[_Frame, _Batch]:
-    model, plan = targets.model, targets.plan
+    model, plan = targets.model, targets.plan._on()
     # If rows must be left out, keep those near T, where the iterates change fastest.
     by_depth, k = np.argsort(plan._timetable.rows.depth[targets.rows]), np.arange(_MOST_ROWS)
     spare = max(len(by_depth) - _MOST_ROWS, 0)

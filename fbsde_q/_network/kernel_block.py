@@ -11,7 +11,8 @@ from jaxtyping import Float
 
 from .._arrays import Array, floats
 from .._bellman.cost import Cost
-from .._bellman.operator import Operator, Splitting, flight
+from .._bellman.operator import Operator, Splitting, stage_length
+from .._devices import Layout
 from .._dynamics.flows import Flows, Start
 from .._dynamics.quadrature import normal_rule
 from .._problem.errors import names_its_keywords, whole_number
@@ -59,7 +60,8 @@ class KernelBlock(Block):
         ladder = [(3, _ROUNDS[:1]), (4, _ROUNDS)] if self.reads is None else [(self.reads, _ROUNDS)]
         for reads, rounds in ladder:
             pools = [_pool(targets, part, reads, rng) for part in parts]
-            for trained in zip(*(_train(x, self.width, rounds, rng) for x in pools), strict=True):
+            pupils = (_train(x, self.width, rounds, rng, targets.plan._layout) for x in pools)
+            for trained in zip(*pupils, strict=True):
                 mlps, frames = zip(*trained, strict=True)
                 yield Splitting(Kernel(mlps, frames, parts))
 
@@ -73,14 +75,14 @@ class _Examples(NamedTuple):
 
 
 def _train(
-    pool: _Examples, width: int, rounds: tuple[int, ...], rng: np.random.Generator
+    pool: _Examples, width: int, rounds: tuple[int, ...], rng: np.random.Generator, layout: Layout
 ) -> Iterator[tuple[Perceptron, Frame]]:
     frame, chosen = _frame(pool), np.arange(_BATCH)
     mlp = Perceptron(frame.centre.size, width, width, frame.scales.size, rng=rng)
     for steps in rounds:
         if frame.scales.any():  # Otherwise the skip connection is exact, as for constant noise.
             batch = jax.tree.map(lambda x, rows=chosen: x[rows], pool)
-            mlp = least_squares(_residuals, mlp, (batch, frame), np.array(steps))
+            mlp = least_squares(_residuals, mlp, (batch, frame), steps, layout)
         yield mlp, frame
         misses = np.abs(jax.jit(_residuals)(mlp, (pool, frame))).max(axis=1)
         chosen = np.append(chosen[_BATCH // 4 :], np.argsort(misses)[-_BATCH // 4 :])
@@ -114,7 +116,7 @@ def _pool(targets: Targets, part: Footprint, reads: int, rng: np.random.Generato
     step = rng.choice(targets.rows, _POOL)
     duration = timetable.rows.duration[step]
     t = timetable.rows.t[step] + duration * rng.random(_POOL)
-    share, pieces = flight(targets.model, plan, part, 1.0)
+    share, pieces = stage_length(targets.model, plan, part, 1.0)
     length, weight = duration * share / pieces, np.ones(_POOL)
     if part.column is None:
         t = np.minimum(t, timetable.decisions.horizon - length)

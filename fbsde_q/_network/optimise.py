@@ -6,25 +6,41 @@ from typing import Any, TypeVar
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.flatten_util import ravel_pytree
 
 from .._arrays import Array
+from .._devices import Layout, fetch
 
 _Weights = TypeVar("_Weights")
 
 
-@eqx.filter_jit
 def least_squares(
-    residuals: Callable[[_Weights, Any], Array], weights: _Weights, data: Any, steps: Array
+    residuals: Callable[[_Weights, Any], Array],
+    weights: _Weights,
+    data: Any,
+    steps: int,
+    layout: Layout,
+) -> _Weights:
+    """The weights after so many steps. Devices divide the first axis of the residuals."""
+    return fetch(descend(residuals, weights, data, np.array(steps), layout))
+
+
+@eqx.filter_jit
+def descend(
+    residuals: Callable[[_Weights, Any], Array],
+    weights: _Weights,
+    data: Any,
+    steps: Array,
+    layout: Layout,
 ) -> _Weights:
     """L-BFGS on the log of the mean square, which keeps its pace as the residuals shrink."""
     trained, fixed = eqx.partition(weights, eqx.is_inexact_array)
     start, unravel = ravel_pytree(trained)  # One vector compiles much faster than many.
 
     def loss(x: Array) -> Array:
-        with jax.default_matmul_precision("highest"):
-            squares = residuals(eqx.combine(unravel(x), fixed), data) ** 2
+        squares = layout.split(residuals(eqx.combine(unravel(x), fixed), data), 0) ** 2
         return jnp.log(squares.mean() + jnp.finfo(x.dtype).eps ** 2)
 
     search = optax.scale_by_backtracking_linesearch(20, decrease_factor=0.4, increase_factor=2.5)
@@ -38,4 +54,5 @@ def least_squares(
         return x + update, state, jnp.where(value < least, x, best), jnp.fmin(value, least)
 
     carry = start, optimiser.init(start), start, jnp.array(jnp.inf, start.dtype)
-    return eqx.combine(unravel(jax.lax.fori_loop(0, steps, step, carry)[2]), fixed)
+    with jax.default_matmul_precision("highest"):
+        return eqx.combine(unravel(jax.lax.fori_loop(0, steps, step, carry)[2]), fixed)

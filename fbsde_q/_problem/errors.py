@@ -88,6 +88,22 @@ def flag(field: str, value: Any) -> bool:
     return bool(value)
 
 
+def device_list(devices: Any) -> list[Any] | None:
+    """From a list of devices, one device, or how many of `jax.devices()` to take."""
+    if isinstance(devices, int | np.integer):
+        return jax.devices()[: whole_number("devices", devices, 1, jax.device_count())]
+    if devices is None:
+        return None
+    listed = np.ravel(np.array(devices, dtype=object)).tolist()
+    are_devices = all(isinstance(device, jax.Device) for device in listed)
+    if not are_devices or len({x.platform for x in listed}) != 1 or len({*listed}) < len(listed):
+        raise ProblemError(
+            "devices must be a number, or a list of distinct JAX devices of one kind, such as "
+            f"jax.devices(); got {devices!r}."
+        )
+    return listed
+
+
 def generator(key: Any) -> np.random.Generator:
     """Random numbers on the host, from a JAX key of either style or from a seed."""
     if key is None or isinstance(key, int | np.integer):

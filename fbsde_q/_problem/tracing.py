@@ -36,7 +36,8 @@ class Traced(eqx.Module):
 
 def trace(function: Callable[..., Array], inputs: tuple[Shape, ...]) -> Traced:
     specs = _specs(inputs)
-    closed = jax.make_jaxpr(lambda *args: function(*args))(*specs)
+    with jax.default_matmul_precision("highest"):  # For the products in the user's own code.
+        closed = jax.make_jaxpr(lambda *args: function(*args))(*specs)
     with jax.ensure_compile_time_eval():  # Under `jax.jit` too, a zero must be seen to be zero.
         captured = [jnp.array(constant) for constant in closed.consts]
     run = jax.jit(lambda captured, *args: jax.core.eval_jaxpr(closed.jaxpr, captured, *args))

@@ -72,9 +72,14 @@ class Axis(eqx.Module):
         return first, namespace(x).stack([-sum(weights), *weights])
 
     def basis(self, x: Float[Array, "*b"]) -> Float[Array, "size *b"]:
-        """The weight of every node at each point, on an axis that does not wrap."""
-        xp, (first, weights) = namespace(self, x), self.locate(x)
-        offset = along(xp.arange(self.size), 0, 1 + x.ndim) - first
+        """The weight of every node at each point."""
+        return self.spread(*self.locate(x))
+
+    def spread(self, first: Array, weights: Array) -> Float[Array, "size *b"]:
+        """The same, from what `locate` returned."""
+        xp = namespace(first)
+        offset = along(xp.arange(self.size), 0, 1 + first.ndim) - first
+        offset = offset if self.period is None else (offset + self.ghosts[0]) % self.size
         return sum(xp.where(offset == j, weight, 0) for j, weight in enumerate(weights))
 
     def _stencil(self, x: Array) -> tuple[Array, Array, list[Array]]:

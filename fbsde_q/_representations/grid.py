@@ -157,3 +157,14 @@ def decode(
         return functools.reduce(operator.iadd, terms)
 
     return weigh(list(located), 0)
+
+
+def decode_by_products(values: Array, axes: Sequence[Axis], located: Located) -> Array:
+    """As `decode`, with no gather. `values` and the points end in the axes (action, *grid)."""
+    n = len(axes)
+    points = list(range(1 + n))
+    sources = [0, *(1 + n + i if i in located else 1 + i for i in range(n))]
+    operands: list[Any] = [values, [..., *sources]]
+    for i, stencil in located.items():
+        operands += [axes[i].spread(*stencil), [1 + n + i, *points]]
+    return jnp.einsum(*operands, [..., *points], precision="highest")

@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 
 from .._arrays import Array, floats, is_traced, namespace
 from .._bellman.plan import Plan
+from .._devices import fetch
 from .._network.dqn import DQN
 from .._problem.errors import DomainError, generator, names_its_keywords, whole_number
 from .._problem.model import Model
@@ -63,7 +64,7 @@ class Solution:
         report: Report | None = None,
     ) -> "Solution":
         opaque = _NO_REPORT if report is None else _Opaque(report)
-        return Solution(plan, network, Table.of(plan, values, model), sign, opaque)
+        return Solution(plan._on(), network, Table.of(plan, values, model), sign, opaque)
 
     def q(self, t: ArrayLike, s: ArrayLike, a: ArrayLike) -> Float[Array, "..."]:
         """The value of holding `a` for one step from (t, s), and acting best afterwards."""
@@ -135,6 +136,14 @@ class Solution:
         method = "grid" if self.network is None else "dqn"
         return f"Solution({method}, {accuracy}, {self.plan!r})"
 
+    @functools.cached_property
+    def _table_on_the_host(self) -> Table:
+        values = self._table.values
+        if isinstance(values, jax.Array) and not values.is_fully_addressable:
+            # A row at a time, so that no device ever holds the whole.
+            values = np.stack([fetch(values[row]) for row in range(len(values))])
+        return fetch(dataclasses.replace(self._table, values=values))
+
     def _query(
         self,
         answer: Callable[[Table, Points], Array],
@@ -157,7 +166,7 @@ class Solution:
         if is_traced(t, s, a, self._table):
             table, run = jax.tree.map(jnp.asarray, self._table), _in_a_trace
         else:
-            table, run = jax.device_get(self._table), _on_the_host
+            table, run = self._table_on_the_host, _on_the_host
         xp = namespace(table)
 
         def flat(x: Array) -> Array:

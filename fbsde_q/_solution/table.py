@@ -70,7 +70,8 @@ class Table(eqx.Module):
             i: (axis.slope if i == slope else axis.locate)(at.s[:, i, None])
             for i, axis in enumerate(self.axes)
         }
-        q = decode(self.values, self.axes, xp.minimum(at.rows, count - 1), located)
+        values = self.values[:, : self.axes[0].size]  # Devices may have evened their shares.
+        q = decode(values, self.axes, xp.minimum(at.rows, count - 1), located)
         is_end = at.rows == count
         if is_traced(is_end) or is_end.any():
             g, s = self.model.terminal, self._wrapped(at.s)

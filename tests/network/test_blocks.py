@@ -33,7 +33,7 @@ def test_tied(block):
     assert report.operator_error < report.memorised_error / 3
     rounding = 1e-6 * CASE.size
     assert all(layer.error <= layer.bound + rounding for layer in report.layers)
-    assert max(layer.error for layer in report.layers) <= report.terms["network"]
+    assert max(layer.error for layer in report.layers) <= report.terms["network"] + rounding
     assert "held-out" in str(report)
 
     finer, s = sol.plan.refined(2), states(CASE.problem)

@@ -1,0 +1,75 @@
+"""Where the work runs. Many devices split the first state axis between them."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+from ._arrays import Array
+
+_Tree = TypeVar("_Tree")
+_NAME = "nodes"
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    mesh: Mesh | None = None  # None leaves the placement to JAX.
+    # Whether to decode by matrix products where they fit. A TPU is slow at gathers.
+    products: bool = False
+
+    @staticmethod
+    def of(devices: list[Any] | None = None) -> "Layout":
+        if devices is None:
+            return Layout(None, jax.default_backend() == "tpu")
+        mesh = Mesh(np.array(devices), (_NAME,), axis_types=(AxisType.Auto,))
+        return Layout(mesh, devices[0].platform == "tpu")
+
+    @property
+    def count(self) -> int:
+        return 1 if self.mesh is None else self.mesh.size
+
+    @property
+    def multiple(self) -> int:
+        """What the first state axis has a multiple of. 1, 2 and 4 devices so get the same grid."""
+        return math.lcm(4, self.count)
+
+    def split(self, x: Array, axis: int | None) -> Array:
+        """Divide `axis` between the devices or, for None, give each all of `x`."""
+        if self.mesh is None or (axis is not None and x.shape[axis] < self.count):
+            return x
+        spec = PartitionSpec() if axis is None else _spec(axis % x.ndim)
+        return jax.lax.with_sharding_constraint(x, NamedSharding(self.mesh, spec))
+
+    def evened(self, x: Array, axis: int) -> Array:
+        """`x` split along `axis`, with its last entry repeated until the shares are equal."""
+        extra = [(0, -size % self.count * (i == axis)) for i, size in enumerate(x.shape)]
+        return x if self.mesh is None else self.split(jnp.pad(x, extra, "edge"), axis)
+
+    def share_out(self, function: Callable[[Array], Array], rows: Array, axis: int) -> Array:
+        """`function(rows)`, whose `axis` follows `rows`, with each device taking its share."""
+        if self.mesh is None or len(rows) < self.count:
+            return function(rows)
+        shared = jax.shard_map(
+            function, mesh=self.mesh, in_specs=_spec(0), out_specs=_spec(axis), check_vma=False
+        )
+        return jax.lax.slice_in_dim(shared(self.evened(rows, 0)), 0, len(rows), axis=axis)
+
+
+def _spec(axis: int) -> PartitionSpec:
+    return PartitionSpec(*[None] * axis, _NAME)
+
+
+def fetch(tree: _Tree) -> _Tree:
+    """On the host. Every process must call it, if an array is spread over several."""
+
+    def whole(x: Any) -> Any:
+        is_spread = isinstance(x, jax.Array) and not x.is_fully_addressable
+        return multihost_utils.process_allgather(x, tiled=True) if is_spread else x
+
+    return jax.device_get(jax.tree.map(whole, tree))

@@ -1,0 +1,78 @@
+"""What can be checked of GPUs and TPUs without one."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import fbsde_q as fq
+from fbsde_q._bellman.operator import Splitting
+from fbsde_q._bellman.sweep import sweep
+from fbsde_q._devices import Layout
+from fbsde_q._network import optimise
+from fbsde_q._problem.model import model_of
+from tests.bellman.test_operator import ROTATING
+
+LQ = fq.gallery.lq(2)  # Its own functions multiply matrices.
+PRODUCTS = Layout(products=True)
+
+
+def assert_portable(function, *arguments):
+    for platform in ("cuda", "tpu"):
+        text = jax.export.export(jax.jit(function), platforms=[platform])(*arguments).mlir_module()
+        products = re.findall(r"stablehlo\.(?:dot_general|convolution).*", text)
+        assert products
+        assert all("HIGHEST, HIGHEST" in line for line in products)
+        assert not re.search(r"callback|stablehlo\.(send|recv|infeed|outfeed)|xf64", text)
+
+
+@pytest.mark.parametrize("layout", [Layout(), PRODUCTS], ids=["gathers", "products"])
+def test_the_operator(layout):
+    plan = fq.Plan.uniform(LQ, 8, padding=2)._on(layout)
+    assert_portable(lambda plan: sweep(Splitting(), model_of(LQ), plan), plan)
+
+
+def test_the_queries():
+    def queries(sol, t, s, a):
+        return sol.q(t, s, a), sol.value(t, s), sol.policy(t, s), sol.z(t, s)
+
+    sol = fq.solve_fixed(LQ, fq.Plan.uniform(LQ, 8))
+    assert_portable(queries, sol, 0.1, jnp.zeros((5, 2)), jnp.zeros(1))
+
+
+@pytest.mark.parametrize(
+    "block", [fq.KernelBlock, fq.DenseBlock, fq.FourierBlock, fq.DeepONetBlock]
+)
+def test_the_training_step_and_the_forward_pass(block, monkeypatch):
+    descend, given = optimise.descend, fq.gallery.merton(delta=1)
+
+    def lowered_not_run(residuals, weights, data, steps, layout):
+        assert_portable(lambda *x: descend(residuals, *x, layout), weights, data, steps)
+        lowered.append(residuals)
+        return weights
+
+    lowered = []
+    monkeypatch.setattr(optimise, "descend", lowered_not_run)
+    sol = fq.solve(given, 10, block=block())
+    assert lowered
+    assert_portable(lambda network: fq.solve_fixed(given, sol.plan, network), sol.network)
+
+
+@pytest.mark.parametrize("given", [ROTATING, fq.gallery.pendulum(delta=1), fq.gallery.merton()])
+def test_decoding_by_products_equals_gathering(given):
+    model, plan = model_of(given), fq.Plan.uniform(given, 12, padding=2, quadrature=3)
+    gathered, multiplied = (sweep(Splitting(), model, plan._on(x)) for x in (Layout(), PRODUCTS))
+    np.testing.assert_allclose(multiplied, gathered, atol=1e-5)
+
+
+@pytest.mark.parametrize(("backend", "gathers"), [("cpu", True), ("tpu", False)])
+def test_a_step_on_a_tpu_gathers_nothing(backend, gathers, monkeypatch):
+    pendulum = fq.gallery.pendulum()
+    with monkeypatch.context() as patch:
+        patch.setattr(jax, "default_backend", lambda: backend)
+        plan = jax.device_put(fq.Plan.uniform(pendulum, 16))
+    step = Splitting().backup(model_of(pendulum), plan, 0.1, 7)
+    lowered = jax.jit(lambda v: plan._actions.sup(step(v, 0.0))[0]).lower(jnp.zeros((1, 16, 17)))
+    assert ("gather" in lowered.as_text()) == gathers
