@@ -9,15 +9,25 @@ import functools
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
+import jaxlib.version
 import numpy as np
+from jax.extend.core import get_opaque_trace_state
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
 # A JAX or a NumPy array.
 Array = Any
+
+# On CPU, jaxlib 0.10.2 can silently get a sum of broadcast products wrong, in a fusion that has
+# faults in 0.11.0 too. Only an outermost jit can turn it off, so `add_up` also keeps out of it.
+_HAS_FAULTY_FUSION = (0, 10, 2) <= jaxlib.version.__version_info__ < (0, 11, 2)
+_COMPILER_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": ""} if _HAS_FAULTY_FUSION else None
+_UNTRACED = get_opaque_trace_state()
+_MOST_UNROLLED = 16
 
 
 def namespace(*trees: Any) -> Any:
@@ -29,8 +39,23 @@ def is_traced(*trees: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
 
 
+def jit(function: Callable[_P, _R], transform: Any = jax.jit, **options: Any) -> Callable[_P, _R]:
+    nested = transform(function, **options)
+    outermost = transform(function, compiler_options=_COMPILER_OPTIONS, **options)
+
+    @functools.wraps(function)
+    def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        return (outermost if get_opaque_trace_state() == _UNTRACED else nested)(*args, **kwargs)
+
+    return call
+
+
+def filter_jit(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    return jit(function, eqx.filter_jit)
+
+
 def kernel(function: Callable[_P, _R]) -> Callable[_P, _R]:
-    compiled = jax.jit(function)
+    compiled = jit(function)
 
     @functools.wraps(function)
     def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
@@ -50,6 +75,15 @@ def floats(x: Any) -> Array:
 def along(vector: Array, axis: int, ndim: int) -> Array:
     """`vector`, shaped to broadcast along `axis` of an array with `ndim` axes."""
     return vector.reshape([-1 if i == axis % ndim else 1 for i in range(ndim)])
+
+
+def add_up(terms: Array) -> Array:
+    """The sum over the first axis."""
+    if namespace(terms) is np:
+        return terms.sum(axis=0)
+    if 0 < len(terms) <= _MOST_UNROLLED:
+        return functools.reduce(jnp.add, list(terms))
+    return jax.lax.optimization_barrier(terms).sum(axis=0)
 
 
 def take(rows: Array, index: Array) -> Array:

@@ -1,8 +1,10 @@
 """Where the work runs. Many devices split the first state axis between them."""
 
+import contextlib
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import jax
@@ -73,3 +75,20 @@ def fetch(tree: _Tree) -> _Tree:
         return multihost_utils.process_allgather(x, tiled=True) if is_spread else x
 
     return jax.device_get(jax.tree.map(whole, tree))
+
+
+@contextlib.contextmanager
+def side_thread(wanted: bool) -> Iterator[Callable[..., Callable[[], Any]]]:
+    """A way to start a call, beside this thread if `wanted`. It returns a way to get the result."""
+    is_double = jnp.result_type(float) == jnp.float64
+
+    def run(function: Callable[..., Any], *args: Any) -> Any:
+        with jax.enable_x64(is_double):  # JAX keeps this setting by thread.
+            return function(*args)
+
+    def at_once(function: Callable[..., Any], *args: Any) -> Callable[[], Any]:
+        result = function(*args)
+        return lambda: result
+
+    with ThreadPoolExecutor(1) as pool:
+        yield (lambda *call: pool.submit(run, *call).result) if wanted else at_once

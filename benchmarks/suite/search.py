@@ -38,13 +38,13 @@ def stored():
     return json.loads(FILE.read_text())
 
 
-def trial(solver, task, settings, repeats=1):
+def trial(solver, task, settings, repeats=1, clock=time.perf_counter):
     """The true error, the seconds of the first run, and the least of the runs after it."""
     run, read = SOLVERS[solver](task, settings)
     seconds = []
     for _ in range(1 + repeats):
-        began, result = time.perf_counter(), run()
-        seconds.append(time.perf_counter() - began)
+        began, result = clock(), run()
+        seconds.append(clock() - began)
     return task.true_error(read(result)), seconds[0], min(seconds[1:] or seconds)
 
 
@@ -55,7 +55,8 @@ def search(solver, task, tolerance, start, seconds):
         key = json.dumps(settings)
         if key not in tried and time.perf_counter() < deadline:
             with contextlib.suppress(TooLarge):
-                error, _, warm = trial(solver, task, settings)
+                # Processor time, which other work on the machine disturbs less.
+                error, _, warm = trial(solver, task, settings, clock=time.process_time)
                 tried[key] = max(error, tolerance), warm
                 print(f"  {error:.2e} {warm:8.4f} s  {key}", flush=True)
             jax.clear_caches()

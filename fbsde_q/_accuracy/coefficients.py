@@ -6,8 +6,9 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Float
 
+from .._arrays import Array, jit
 from .._problem.errors import ProblemError, show, show_point
 from .._problem.model import Model
 from .._problem.problem import Problem
@@ -93,7 +94,7 @@ class Sampler:
         return float(np.abs(np.linalg.eigvals(jacobians)).max())
 
 
-@jax.jit
+@jit
 def _evaluate(model: Model, t: Array, s: Array, a: Array) -> tuple[Array, ...]:
     def at(t: Array, s: Array, a: Array) -> tuple[Array, ...]:
         rates = (function(t, s, a) for function in (model.reward, model.drift, model.diffusion))

@@ -14,15 +14,19 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
+from .._arrays import namespace
 from .._bellman.cost import placed, rounds
 from .._bellman.operator import Splitting
 from .._bellman.plan import Plan
 from .._bellman.sweep import Backups, crop, empty_table
-from .._devices import fetch
+from .._devices import fetch, side_thread
 from .._problem.model import Model
 from .._representations.grid import encode
 from .judge import Judge, Marks
 from .transport import Tracked, TrackedStage
+
+# From this many nodes on, NumPy leaves Python's lock free for long enough to use a second core.
+_WORTH_A_THREAD = 5 * 10**4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,21 +58,24 @@ def estimate(
     backup = Backups(tracking, model, there)
     more_steps = dataclasses.replace(there, substeps=2 * plan.substeps)
     more_nodes = dataclasses.replace(there, quadrature=2 * plan.quadrature - 1)
-    finer, fuller = (Backups(Splitting(), model, rival) for rival in (more_steps, more_nodes))
+    plans = [more_steps, more_nodes] if model.noise_parts else [more_steps]
+    operators = [Backups(Splitting(), model, rival) for rival in plans]
     table, values, policies, marks, v = empty_table(plan), [], [], [], g
-    for index in reversed(range(timetable.size)):
-        row = timetable.row(index)
-        v = v if row.depth else g
-        q = backup(v, row)
-        rivals = finer(v.u, row), fuller(v.u, row) if model.noise_parts else q.u
-        errors, action_profiles = judge.close(v, q, *rivals)
-        mark = fetch(judge.mark(v.u, q.u, errors, action_profiles))
-        marks.append(mark if timetable.judged[index] else mark.unasked())
-        value, policy = plan._actions.sup(q.u)
-        v = judge.decide(q.u, errors, value, policy)
-        table[index] = fetch(crop(plan, q.u))
-        values.append(fetch(value))
-        policies.append(fetch(policy))
-        tick()
-    stacked = jax.tree.map(lambda *steps: np.stack(steps), *marks[::-1])
+    with side_thread(namespace(there) is np and plan.size > _WORTH_A_THREAD) as aside:
+        for index in reversed(range(timetable.size)):
+            row = timetable.row(index)
+            v = v if row.depth else g
+            rivals = [aside(rival, v.u, row) for rival in operators]
+            q = backup(v, row)
+            errors, action_profiles = judge.close(v, q, *(rival() for rival in rivals))
+            marks.append(aside(judge.mark, v.u, q.u, errors, action_profiles))
+            value, policy = plan._actions.sup(q.u)
+            v = judge.decide(q.u, errors, value, policy)
+            table[index] = fetch(crop(plan, q.u))
+            values.append(fetch(value))
+            policies.append(fetch(policy))
+            tick()
+    found = zip(fetch([mark() for mark in marks[::-1]]), timetable.judged, strict=True)
+    asked = [mark if judged else mark.unasked() for mark, judged in found]
+    stacked = jax.tree.map(lambda *steps: np.stack(steps), *asked)
     return Estimate(plan, table, terminal, values[::-1], policies[::-1], stacked)

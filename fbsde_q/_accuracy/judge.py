@@ -60,13 +60,13 @@ class Judge(eqx.Module):
 
     @kernel
     def close(
-        self, v: Tracked, q: Tracked, finer: Held, fuller: Held
+        self, v: Tracked, q: Tracked, finer: Held, fuller: Held | None = None
     ) -> tuple[Errors, list[Array]]:
         """The errors of Q, with the defects of the step as a whole, and the actions' profiles.
 
         `finer` is Q with twice the sub-steps, and `fuller` with twice the quadrature nodes.
         """
-        xp, axes = namespace(q), self.plan._axes
+        xp, axes, fuller = namespace(q), self.plan._axes, q.u if fuller is None else fuller
         # Positions are rounded as well as values.
         places = [along(abs(axis.nodes), i, len(axes)) for i, axis in enumerate(axes)]
         size = abs(q.u) + sum(map(xp.multiply, places, self._slopes(v.u)))

@@ -9,7 +9,18 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from .._arrays import Array, along, floats, fold, kernel, namespace, scatter_sum
+from .._arrays import (
+    Array,
+    add_up,
+    along,
+    filter_jit,
+    floats,
+    fold,
+    jit,
+    kernel,
+    namespace,
+    scatter_sum,
+)
 from .._devices import Layout
 from .._dynamics.flows import Flows, Scalar, Start
 from .._dynamics.quadrature import normal_rule
@@ -86,7 +97,7 @@ def land(
     return Landings(part, weights, places, None, None, layout)
 
 
-@eqx.filter_jit
+@filter_jit
 def _shared(flight: Flight, factors: list[Array], layout: Layout) -> Array:
     lengths, held, first, *rest = factors
     return layout.share_out(lambda x: map_product(flight, [lengths, held, x, *rest]), first, 2)
@@ -125,7 +136,7 @@ class Gather(eqx.Module):
                 lambda x: xp.expand_dims(x, tuple(range(-u.ndim, -1 - n))), self.located
             )
             terms = decode(layers, self.axes, layer, located)
-            return (along(self.weights, 0, terms.ndim) * terms).sum(axis=0)
+            return add_up(along(self.weights, 0, terms.ndim) * terms)
 
         def term(k: int) -> Held:
             located = {i: (first[k], weights[:, k]) for i, (first, weights) in self.located.items()}
@@ -185,7 +196,7 @@ class _Compiled:
         return np.asarray(_apply(self.gather, u))
 
 
-@jax.jit
+@jit
 def _apply(gather: Gather, u: Held) -> Held:
     return gather(u)
 

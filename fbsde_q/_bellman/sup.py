@@ -6,7 +6,7 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import Float
 
-from .._arrays import Array, along, floats, fold, kernel, namespace, stop_gradient
+from .._arrays import Array, add_up, along, floats, fold, kernel, namespace, stop_gradient
 from .._problem.errors import whole_number
 from .._problem.spaces import Box, Discrete
 from .._representations.axis import Axis
@@ -71,7 +71,7 @@ class ActionGrid(eqx.Module):
 def _slice_at(axis: Axis, q: Array, x: Array) -> Array:
     """Interpolate along the first axis of `q`, at a position that differs from point to point."""
     others = (1,) * (q.ndim - 1 - x.ndim)
-    return (axis.basis(x).reshape(axis.size, *others, *x.shape) * q).sum(axis=0)
+    return add_up(axis.basis(x).reshape(axis.size, *others, *x.shape) * q)
 
 
 def _box_sup(axes: Sequence[Axis], q: Array) -> tuple[Array, list[Array]]:

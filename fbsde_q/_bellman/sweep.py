@@ -8,13 +8,12 @@ from collections.abc import Iterator
 from typing import Any
 
 import chex
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from .._arrays import Array, is_traced, namespace
+from .._arrays import Array, filter_jit, is_traced, namespace
 from .._problem.model import Model
 from .._representations.grid import encode
 from .cost import Cost, placed
@@ -52,7 +51,7 @@ class Backups:
         return (self.usual if is_usual else built_now)(v, row.t)
 
 
-@eqx.filter_jit
+@filter_jit
 def iterate(
     operator: Operator | Untied, model: Model, plan: Plan, q: Whole, layer: Array = 0
 ) -> Whole:
@@ -67,7 +66,7 @@ def iterate(
     return jax.lax.map(step, (jnp.roll(q, -1, axis=0), plan._timetable.rows))
 
 
-@eqx.filter_jit
+@filter_jit
 def sweep(
     operator: Operator | Untied, model: Model, plan: Plan
 ) -> Float[Array, "rows *box actions"]:

@@ -5,13 +5,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Float
 
-from .._arrays import Array
+from .._arrays import Array, jit
 from .._problem.model import Model
 from .flows import Action, Scalar
 from .region import Region, State
 
 
-@jax.jit
+@jit
 def follow(
     model: Model,
     region: Region,

@@ -4,7 +4,7 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import Float
 
-from .._arrays import Array, floats, namespace
+from .._arrays import Array, add_up, floats, namespace
 from .._problem.spaces import Box
 
 State = Float[Array, " n"]
@@ -36,12 +36,12 @@ class Interval(eqx.Module):
     def fair(self, x: Array, moves: Float[Array, "nodes ..."], weights: Array) -> Array:
         """Where `moves` take `x`, once they are made to average zero within the walls."""
         xp = namespace(moves)
-        moves = moves - (weights * moves).sum(axis=0)
+        moves = moves - add_up(weights * moves)
         ends = zip(self.faces, (self.low, self.high), strict=True)
         if any(face == "open" and end is not None for face, end in ends):
             # A wall cuts the moves towards it short, so those away from it shrink to match.
             moves = self._stop(x + moves, ("open",)) - x
-            up, down = ((weights * xp.maximum(side * moves, 0)).sum(axis=0) for side in (1, -1))
+            up, down = (add_up(weights * xp.maximum(side * moves, 0)) for side in (1, -1))
             own = xp.where(moves > 0, up, down)
             moves = moves * xp.minimum(up, down) / xp.where(own > 0, own, 1)
         return self.fold(x + moves)

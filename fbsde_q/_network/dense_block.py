@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from .._arrays import Array, floats
+from .._arrays import Array, filter_jit, floats
 from .._bellman.cost import Cost
 from .._bellman.operator import Splitting
 from .._bellman.plan import Plan
@@ -137,7 +137,7 @@ def _family(
     return inputs.reshape(size, -1), np.concatenate(residuals).reshape(size, -1)
 
 
-@eqx.filter_jit
+@filter_jit
 def _residuals(model: Model, plan: Plan, batch: Array) -> Array:
     return jax.vmap(lambda q: iterate(Splitting(), model, plan, q) - q)(batch)
 

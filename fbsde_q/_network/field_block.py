@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from .._arrays import Array, along, floats, namespace
+from .._arrays import Array, along, filter_jit, floats, namespace
 from .._bellman.cost import Cost
 from .._bellman.operator import Splitting, Step
 from .._bellman.plan import Plan
@@ -128,7 +128,7 @@ class FieldOperator(eqx.Module):
         return step
 
 
-@eqx.filter_jit
+@filter_jit
 def _forward(
     operator: FieldOperator, model: Model, plan: Plan, v: Array, t: Array, duration: Array
 ) -> Array:
@@ -144,7 +144,7 @@ def _forward(
     return v + duration * (points[..., -1] + rate)
 
 
-@eqx.filter_jit
+@filter_jit
 def _points(
     model: Model, plan: Plan, view: View, t: Array, duration: Array
 ) -> Float[Array, "actions *grid inputs"]:
@@ -215,7 +215,7 @@ def _size(x: np.ndarray) -> Array:
     return floats(np.sqrt(np.mean(np.square(x, dtype=float))) or 1)
 
 
-@eqx.filter_jit
+@filter_jit
 def _misses(heads: _Heads, batch: _Batch) -> tuple[Array, Array]:
     """What the heads leave of each target, less the bias that best serves the iterates; and it."""
     m = heads.trunk(batch.points)

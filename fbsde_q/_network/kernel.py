@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from .._arrays import Array
+from .._arrays import Array, add_up
 from .._dynamics.flows import Field, Move, Start
 from .._problem.errors import ProblemError
 from .._problem.model import Footprint
@@ -52,11 +52,11 @@ def _read(field: Field, start: Start, reads: int) -> Float[Array, "reads n+1"]:
 
     def read(j: Array, values: Array) -> Array:
         weights = jnp.asarray(ahead)[j]
-        return values.at[j].set(field(weights.sum(), (weights[:, None] * values).sum(axis=0)))
+        return values.at[j].set(field(weights.sum(), add_up(weights[:, None] * values)))
 
     values = jnp.zeros((reads, start.s.size + 1), start.s.dtype)
     values = jax.lax.fori_loop(0, reads, read, values) if reads else values
-    return (differences[..., None] * values).sum(axis=1)
+    return add_up(differences.T[..., None] * values[:, None])
 
 
 class Frame(eqx.Module):
@@ -72,7 +72,7 @@ class Frame(eqx.Module):
 def move(mlp: Perceptron, frame: Frame, inputs: Inputs) -> Move:
     x = (inputs.coordinates - frame.centre) / frame.spread
     gate, shift = frame.scales * mlp(x / jnp.sqrt(1 + x * x / 9)).reshape(2, -1)
-    skipped = (frame.skip[:, None] * inputs.fields).sum(axis=0)
+    skipped = add_up(frame.skip[:, None] * inputs.fields)
     return skipped + gate * inputs.fields[-1:].sum(axis=0) + shift
 
 

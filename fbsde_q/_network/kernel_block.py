@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from .._arrays import Array, floats
+from .._arrays import Array, filter_jit, floats, jit
 from .._bellman.cost import Cost
 from .._bellman.operator import Operator, Splitting, stage_length
 from .._devices import Layout
@@ -84,7 +84,7 @@ def _train(
             batch = jax.tree.map(lambda x, rows=chosen: x[rows], pool)
             mlp = least_squares(_residuals, mlp, (batch, frame), steps, layout)
         yield mlp, frame
-        misses = np.abs(jax.jit(_residuals)(mlp, (pool, frame))).max(axis=1)
+        misses = np.abs(jit(_residuals)(mlp, (pool, frame))).max(axis=1)
         chosen = np.append(chosen[_BATCH // 4 :], np.argsort(misses)[-_BATCH // 4 :])
 
 
@@ -166,7 +166,7 @@ def _planes(
     return np.pad(tilted, [(0, 0), (0, 0), (0, 1)], constant_values=1)
 
 
-@eqx.filter_jit
+@filter_jit
 def _run(flows: Flows, part: Footprint, starts: Start, reads: int) -> tuple[Inputs, Array]:
     def run(start: Start) -> tuple[Inputs, Array]:
         field = flows.field(part, start)

@@ -10,7 +10,7 @@ import numpy as np
 import optax
 from jax.flatten_util import ravel_pytree
 
-from .._arrays import Array
+from .._arrays import Array, filter_jit
 from .._devices import Layout, fetch
 
 _Weights = TypeVar("_Weights")
@@ -27,7 +27,7 @@ def least_squares(
     return fetch(descend(residuals, weights, data, np.array(steps), layout))
 
 
-@eqx.filter_jit
+@filter_jit
 def descend(
     residuals: Callable[[_Weights, Any], Array],
     weights: _Weights,

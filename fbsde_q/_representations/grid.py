@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Int
 
-from .._arrays import Array, along, namespace, take
+from .._arrays import Array, along, filter_jit, jit, namespace, take
 from .._problem.errors import ProblemError, names_its_keywords, not_one_of, whole_number
 from .._problem.spaces import Box
 from .axis import Axis
@@ -81,12 +81,12 @@ def map_product(function: Callable[..., Array], factors: Sequence[Array]) -> Arr
     return results[:count].reshape(*shape, *results.shape[1:])
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(jit, static_argnums=0)
 def _map_rows(tree: Any, leaves: list[Array], rows: Sequence[Array]) -> Array:
     return jax.vmap(tree.unflatten(leaves))(*rows)
 
 
-@eqx.filter_jit
+@filter_jit
 def _map_on_device(function: Callable[..., Array], factors: Sequence[Array]) -> Array:
     shape = tuple(map(len, factors))
     count = math.prod(shape)

@@ -7,7 +7,7 @@ import equinox as eqx
 import jax
 from jaxtyping import Float, Int
 
-from .._arrays import Array, is_traced, namespace
+from .._arrays import Array, add_up, is_traced, jit, namespace
 from .._bellman.plan import Plan
 from .._bellman.sup import ActionGrid
 from .._bellman.sweep import kept
@@ -77,7 +77,7 @@ class Table(eqx.Module):
             g, s = self.model.terminal, self._wrapped(at.s)
             end = each(g, s) if slope is None else each(_Gradient(g), s)[:, slope]
             q = xp.where((is_end & (at.weights != 0))[..., None], end[:, None, None], q)
-        return (at.weights[..., None] * q).sum(axis=1).T
+        return add_up(xp.moveaxis(at.weights[..., None] * q, 0, -1))
 
     def _wrapped(self, s: Float[Array, "b n"]) -> Float[Array, "b n"]:
         return namespace(s).stack([axis.wrap(s[:, i]) for i, axis in enumerate(self.axes)], axis=1)
@@ -95,6 +95,6 @@ def each(function: Callable[..., Array], *rows: Array) -> Array:
     return result if is_traced(result) else jax.device_get(result)
 
 
-@jax.jit
+@jit
 def _mapped(function: Callable[..., Array], *rows: Array) -> Array:
     return jax.vmap(lambda *point: function(*point))(*rows)

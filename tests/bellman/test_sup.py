@@ -2,6 +2,7 @@ import jax
 import numpy as np
 import pytest
 
+import fbsde_q as fq
 from fbsde_q._bellman.sup import ActionGrid
 from fbsde_q._representations.axis import Axis
 
@@ -40,3 +41,13 @@ def test_the_sup_of_a_rough_q_is_never_below_a_node():
     value, action = grid.sup(q)
     assert (value >= q.max(axis=0)).all()
     np.testing.assert_allclose(grid.decode(q, action), value, atol=1e-5)
+
+
+def test_decoding_many_channels_under_jit():
+    """At this size jaxlib 0.10.2 mixes up the channels of a plain sum of products."""
+    rng, actions = np.random.default_rng(0), ActionGrid.even(fq.Box([-2], [2]), 7)
+    q = (rng.random((7, 7, 132, 101)) * 0.1 ** np.arange(7)[:, None, None, None]).astype("f")
+    chosen = rng.uniform(-2, 2, (1, 132, 101)).astype("f")
+    compiled = jax.jit(lambda q, chosen: actions.decode(q.swapaxes(0, 1), chosen))(q, chosen)
+    wanted = actions.decode(q.swapaxes(0, 1), chosen)
+    np.testing.assert_allclose(compiled[-1], wanted[-1], atol=1e-10)
