@@ -4,15 +4,38 @@ import nox
 
 nox.options.sessions = ["check"]
 
+COLAB = ["jax==0.11.2", "numpy==2.1.3", "optax==0.2.8", "chex==0.1.90"]
+
 
 @nox.session
 def check(session):
-    """ruff on everything, mypy on the source, and the tests."""
-    session.install("-e", ".[test]", "mypy", "ruff")
+    """ruff on everything, mypy on the source, the tests, and the notebook with the quick suite."""
+    session.install("-e", ".[test]", "mypy", "ruff", "nbclient", "ipykernel")
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
     session.run("mypy")
     session.run("pytest", "-n", "auto", *session.posargs)
+    session.run("jupyter-execute", "notebooks/colab.ipynb", env={"FBSDE_Q_SOURCE": ".."})
+
+
+@nox.session
+@nox.parametrize(
+    ("python", "pins"),
+    [("3.11", ["jax==0.10.*"]), ("3.13", COLAB), ("3.13", [])],
+    ids=["oldest", "colab", "newest"],
+)
+def matrix(session, pins):
+    """The tests and the quick suite, on three versions of JAX."""
+    session.install("-e", ".[test]", *pins)
+    session.run("pytest", "-n", "auto", *session.posargs)
+    session.run("python", "-m", "benchmarks.suite", "--quick")
+
+
+@nox.session
+def suite(session):
+    """Speed, against peers too. Pass `-- --quick` or `-- --gpu` for the other modes."""
+    session.install("-e", "." if session.posargs else ".[peers]", "matplotlib")
+    session.run("python", "-m", "benchmarks.suite", *session.posargs)
 
 
 @nox.session

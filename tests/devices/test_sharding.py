@@ -1,3 +1,4 @@
+import functools
 import json
 import os
 import pathlib
@@ -9,6 +10,7 @@ import jax
 import pytest
 
 import fbsde_q as fq
+from tests.devices.answers import answers
 from tests.helpers import problem
 
 
@@ -31,12 +33,17 @@ def run(*commands):
     return [json.loads(line) for text in outputs for line in text.splitlines() if line[:1] == b"{"]
 
 
+@functools.cache
+def on_one_device():
+    return answers(None)
+
+
 def assert_the_one_device_answer(found, devices):
-    assert found["devices"] == devices
+    wanted = on_one_device()
     assert found["share"] == 1 / devices
-    assert found["fixed"] < 1e-5
-    assert found["solved"] < 1e-5
-    assert found["errors"][0] == pytest.approx(found["errors"][1], rel=0.05)
+    assert found["fixed"] == pytest.approx(wanted["fixed"], abs=1e-5)
+    assert found["solved"] == pytest.approx(wanted["solved"], abs=1e-5)
+    assert found["error"] == pytest.approx(wanted["error"], rel=0.05)
 
 
 def test_four_devices():

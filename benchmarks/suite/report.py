@@ -1,0 +1,124 @@
+"""The results as Markdown tables, and as plots of error against time."""
+
+import itertools
+import statistics
+
+OURS = "fbsde_q"
+
+
+def tables(rows):
+    found = {kind: _of(rows, kind) for kind in ("hardware", "peer", "solve", "start", "sweep")}
+    (machine,) = found["hardware"]
+    versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
+    heading = (
+        f"{machine['device']}; {machine['processor']}, {machine['cores']} cores; "
+        f"{machine['bandwidth'] / 1e9:.1f} GB/s; {versions}; commit {machine['commit']}"
+    )
+    lost = [f"Not measured: {row}" for row in rows if "failure" in row]
+    parts = [
+        heading,
+        *_peers(found["peer"]),
+        _table(map(_solve, found["solve"])),
+        _table(map(_start, found["start"])),
+        _table(_sweep(row, machine["bandwidth"]) for row in found["sweep"]),
+        *lost,
+    ]
+    return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def plot(rows, file):
+    import matplotlib.pyplot as plt
+
+    lines = {}
+    for row in _of(rows, "peer"):
+        label = f"{OURS}, one pass" if row["solver"] == OURS else row["solver"]
+        lines.setdefault(row["task"], {}).setdefault(label, []).append((row["warm"], row["error"]))
+    for row, when in itertools.product(_of(rows, "solve"), ("cold", "warm")):
+        if row["method"] == "grid":
+            points = lines.setdefault(row["task"], {}).setdefault(f"{OURS}, {when} solve", [])
+            points.append((row[when], row["error"]))
+    size = 3.3 * len(lines), 3.7
+    figure, axes = plt.subplots(1, len(lines), figsize=size, layout="constrained", squeeze=False)
+    labels, handles = sorted({label for by_label in lines.values() for label in by_label}), {}
+    for ax, (task, by_label) in zip(axes[0], lines.items(), strict=True):
+        for label, points in by_label.items():
+            style = f"C{labels.index(label)}{'o-' if OURS in label else 's--'}"
+            (handles[label],) = ax.loglog(*zip(*points, strict=True), style)
+        ax.set(title=task, xlabel="seconds")
+    axes[0, 0].set_ylabel("true error of V(0)")
+    figure.legend(handles.values(), handles, loc="outside lower center", ncols=len(lines) + 2)
+    figure.savefig(file, dpi=90)
+    plt.close(figure)
+
+
+def _of(rows, kind):
+    return [row for row in rows if row["kind"] == kind and "failure" not in row]
+
+
+def _peers(rows):
+    lines, leads = [], []
+    for (task, tolerance), group in itertools.groupby(rows, lambda x: (x["task"], x["tolerance"])):
+        runs = {row["solver"]: row for row in group}
+        met = {name: row["warm"] for name, row in runs.items() if row["error"] <= tolerance}
+        ours = met.pop(OURS, None)
+        lead = min(met.values()) / ours if ours and met else None
+        leads += [lead] if lead else []
+        cells = {
+            name: f"{row['warm']:.2g} s, {row['error']:.1e}"
+            + " (misses)" * (row["error"] > tolerance)
+            for name, row in runs.items()
+        }
+        lead = f"{lead:.1f}" if lead else ""
+        lines.append({"problem": task, "tolerance": f"{tolerance:g}", **cells, "our lead": lead})
+    mean = (
+        f"The geometric mean of the lead is {statistics.geometric_mean(leads):.1f}."
+        if leads
+        else ""
+    )
+    return _table(lines), mean
+
+
+def _solve(row):
+    return {
+        "problem": row["task"],
+        "eps": f"{row['eps']:g}",
+        "method": row["method"],
+        "cold": f"{row['cold']:.1f} s",
+        "compiling": f"{row['compiling']:.1f} s ({row['compilations']})",
+        "warm targets": f"{row['targets']:.1f} s",
+        "warm training": f"{row['training']:.1f} s" if "training" in row else "",
+        "final pass": f"{row['pass']:.2g} s",
+        "targets / pass": f"{row['targets'] / row['pass']:.0f}",
+        "peak": f"{row['peak bytes'] / 1e9:.2f} GB",
+        "true error": f"{row['error']:.1e}",
+    }
+
+
+def _start(row):
+    return {
+        "problem": row["task"],
+        "persistent cache": row["cache"],
+        "cold": f"{row['cold']:.1f} s",
+        "compiling or loading": f"{row['compiling']:.1f} s ({row['compilations']})",
+    }
+
+
+def _sweep(row, bandwidth):
+    rate = row["backups"] / row["warm"]
+    return {
+        "problem": row["task"],
+        "states": f"{row['states']:,}",
+        "steps": row["steps"],
+        "compiling": f"{row['compiling']:.1f} s",
+        "warm": f"{row['warm']:.3g} s",
+        "memory": f"{row['bytes'] / 1e6:,.0f} MB",
+        "backups a second": f"{rate:.1e}",
+        "of the ceiling": f"{rate * row['bytes a backup'] / bandwidth:.0%}",
+    }
+
+
+def _table(lines):
+    lines = list(lines)
+    names = list({name: None for line in lines for name in line})
+    cells = [names, ["---"] * len(names), *([x.get(name, "") for name in names] for x in lines)]
+    return "\n".join(f"| {' | '.join(map(str, row))} |" for row in cells) if lines else ""
