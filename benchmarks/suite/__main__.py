@@ -55,7 +55,7 @@ MODES = {
         _sweep("warped-lq-3", 3e5, 10),
     ],
     "quick": [
-        *_peers({"timed-lq-2": [1e-2]}, []),
+        *_peers({"timed-lq-2": [3e-2]}, []),
         _solve("butterfly", 1e-2),
         _sweep("pendulum", 1e4, 20),
     ],
@@ -63,7 +63,7 @@ MODES = {
     "gpu": [
         _sweep("pendulum", None, 20),
         _solve("pendulum", 1e-3),
-        *_peers({"pendulum": [1e-2], "warped-lq-3": [3e-2]}, {"bellgrid"} & {*_OPTIONAL}),
+        *_peers({"pendulum": [1e-2], "warped-lq-3": [5e-2]}, {"bellgrid"} & {*_OPTIONAL}),
         _sweep("warped-lq-3", None, 10),
         _sweep("warped-lq-4", None, 10),
         _solve("warped-lq-3", 1e-2),

@@ -133,8 +133,8 @@ def named(name):
     return {
         "butterfly": butterfly,
         "pendulum": pendulum,
-        "timed-lq-2": lambda: warped_lq(2, (1e-2, 3e-3), swing=0.5),
-        "warped-lq-3": lambda: warped_lq(3, (1e-1, 3e-2)),
+        "timed-lq-2": lambda: warped_lq(2, (3e-2, 1e-2), swing=0.5),
+        "warped-lq-3": lambda: warped_lq(3, (1e-1, 5e-2)),
         "warped-lq-4": lambda: warped_lq(4, (1e-1, 3e-2)),
     }[name]()
 

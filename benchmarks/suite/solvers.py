@@ -56,7 +56,7 @@ def plain_jax(task, settings):
     def sweep(s, a, normals):
         def tables(t):
             ends, reward = euler(task, t, s, a, normals, settings["euler_steps"])
-            return task.to_grid(jnp, ends), (odds * reward).sum(axis=0)
+            return task.to_grid(jnp, ends), mesh.mean(reward)
 
         steady = tables(0.0) if task.steady else None
 
@@ -74,26 +74,27 @@ def plain_jax(task, settings):
 
 
 def quantecon(task, settings):
-    """The matrix is assembled by jitted JAX, which is several times faster than NumPy."""
+    """The matrix is assembled by jitted JAX."""
     from quantecon.markov import DiscreteDP, backward_induction
 
     mesh = _mesh(task, settings)
     states, actions, inputs = len(mesh.states[0]), len(mesh.actions), mesh.inputs()
 
-    @jax.jit
-    def entries(t, s, a, normals):
+    @jax.jit  # Apart from `entries`, or XLA would take the step again for each corner.
+    def step(t, s, a, normals):
         ends, reward = accurate(jnp, task, t, s, a, normals)
-        shape = len(mesh.odds), actions, states
-        ends = jax.lax.optimization_barrier(
-            [jnp.broadcast_to(y, shape) for y in task.to_grid(jnp, ends)]
-        )
+        return task.to_grid(jnp, ends), reward
+
+    @jax.jit
+    def entries(ends, reward):
+        ends = [jnp.broadcast_to(y, (len(mesh.odds), actions, states)) for y in ends]
         corners = zip(*mesh.corners([y.T for y in ends], mesh.odds), strict=True)
         indices, weights = (jnp.stack(x, axis=-1).ravel() for x in corners)
-        reward = (mesh.odds[:, None, None] * jnp.broadcast_to(reward, shape)).sum(axis=0)
+        reward = mesh.mean(reward)
         return indices, weights, reward.T.ravel()
 
     def assemble(t):
-        indices, weights, reward = map(np.asarray, entries(t, *inputs))
+        indices, weights, reward = map(np.asarray, entries(*step(t, *inputs)))
         starts = np.arange(0, len(indices) + 1, len(indices) // len(reward), dtype="int32")
         matrix = sparse.csr_matrix((weights.astype(float), indices, starts), (len(reward), states))
         pairs = np.divmod(np.arange(len(reward)), actions)

@@ -105,6 +105,11 @@ class Mesh:
         arrays = self.states, self.actions[:, None], list(self.normals[..., None, None])
         return jax.tree.map(jnp.asarray, arrays)
 
+    def mean(self, x):
+        """Over the outcomes."""
+        x = jnp.broadcast_to(x, (len(self.odds), len(self.actions), len(self.states[0])))
+        return jnp.tensordot(self.odds, x, 1, precision="highest")
+
     def corners(self, ends, odds):
         """The index and the weight of each corner of the cells in which `ends` lie."""
         corners = [(0, jnp.asarray(odds))]
