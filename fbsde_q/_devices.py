@@ -18,6 +18,9 @@ from ._arrays import Array
 _Tree = TypeVar("_Tree")
 _NAME = "nodes"
 
+# Starts a call, and returns a way to get its result.
+Aside = Callable[..., Callable[[], Any]]
+
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
@@ -78,8 +81,8 @@ def fetch(tree: _Tree) -> _Tree:
 
 
 @contextlib.contextmanager
-def side_thread(wanted: bool) -> Iterator[Callable[..., Callable[[], Any]]]:
-    """A way to start a call, beside this thread if `wanted`. It returns a way to get the result."""
+def side_thread(wanted: bool) -> Iterator[Aside]:
+    """Calls run beside this thread if `wanted`, or else at once."""
     is_double = jnp.result_type(float) == jnp.float64
 
     def run(function: Callable[..., Any], *args: Any) -> Any:

@@ -13,16 +13,17 @@ from jaxtyping import Array, Float
 from numpy.typing import ArrayLike
 
 from ._bellman.cost import check_whole
+from ._bellman.landings import Landings
 from ._bellman.operator import Splitting
 from ._bellman.plan import Plan, plan_for
-from ._bellman.stage import Landings, Stage
+from ._bellman.stage import Stage
 from ._bellman.sweep import iterate
+from ._mapping import map_product
 from ._problem import tracing
 from ._problem.errors import ProblemError, names_its_keywords, number, whole_number
 from ._problem.model import Footprint, Model, model_of
 from ._problem.problem import Problem
 from ._problem.spaces import Box, Discrete
-from ._representations.grid import map_product
 from ._solution.solution import Solution
 
 Function = Callable[..., Any]
@@ -115,6 +116,8 @@ class Bellman(_Tables):
         """
         frame = Problem(states=states, actions=actions, horizon=1, delta=1)
         plan, n = Plan.uniform(frame, cells, decoder=decoder), states.dim
+        if states._exits:
+            raise ProblemError("of_transition does not support boundary='absorb'.")
         odds = np.atleast_1d(np.asarray(probabilities, dtype=float))
         if odds.ndim != 1 or not (odds >= 0).all() or abs(odds.sum() - 1) > 1e-6:
             raise ProblemError(f"probabilities must be 0 or more, and sum to 1; got {odds}.")
@@ -131,13 +134,15 @@ class Bellman(_Tables):
             return map_product(lambda a, *s: function(jnp.stack(s), a), factors)
 
         check_whole(model_of(frame), plan)
-        ends = on_grid(tracing.guarded("transition", transition, outcomes))
+        clean = tracing.guarded("transition", transition, outcomes)
+        moves = on_grid(lambda s, a: clean(s, a) - s)
         landings = Landings(
             Footprint(None, tuple(range(n)), tuple(range(n)), reads_action=True, reads_time=False),
             jnp.asarray(odds),
-            dict(enumerate(jnp.moveaxis(ends, (-1, -2), (0, 1)))),
+            dict(enumerate(jnp.moveaxis(moves, (-1, -2), (0, 1)))),
+            None,
             on_grid(tracing.guarded("reward", reward, tracing.scalar)),
-            jnp.asarray(number("gamma", gamma, zero_ok=True)),
+            jnp.asarray(1 - number("gamma", gamma, zero_ok=True)),
             plan._layout,
         )
         return TransitionBellman(plan, model_of(frame), Stage.of(landings, plan._axes))

@@ -27,7 +27,8 @@ class Options:
     eps: float
     block: Block | None
     degree: int
-    timetable: Timetable
+    timetable: Timetable | None  # None for continuous control.
+    listed: tuple[float, ...] | None
     rng: np.random.Generator
     limits: Limits
 
@@ -63,11 +64,16 @@ class Options:
             raise ProblemError(
                 "max_seconds does not work across processes: one would stop, and the rest wait."
             )
+        if problem.horizon == math.inf and not isinstance(block, KernelBlock | None):
+            raise ProblemError("With horizon=inf, no block but KernelBlock() is supported.")
+        is_all = isinstance(times, str) and times == "all"
+        listed = None if is_all or times is None else _listed(problem.horizon, times)
         return Options(
             number("eps", eps),
             _instance("block", block, Block, KernelBlock()) if method == "dqn" else None,
             DEGREES[_instance("representation", representation, Grid, Grid()).decoder],
-            _timetable(Schedule.of(problem.horizon, problem.delta), times),
+            _timetable(problem, listed, is_all and problem.horizon < math.inf),
+            listed,
             generator(key),
             Limits(int(memory), seconds, layout),
         )
@@ -77,9 +83,9 @@ class Options:
         """The share of eps that value iteration may use."""
         return 1 if self.block is None else self.block._targets_share
 
-    def admit(self, cost: Cost) -> None:
+    def admit(self, depth: int, cost: Cost) -> None:
         """Stop before a grid that the block could not be trained on."""
-        block, depth = self.block, self.timetable.depth
+        block = self.block
         if block is not None and (reason := block._too_large(cost, depth, self.limits.max_memory)):
             raise Stop(
                 f"The grid of {cost} is too large for {type(block).__name__}: {reason}. Use "
@@ -94,17 +100,25 @@ def _instance(field: str, given: Any, kind: type, default: Any) -> Any:
     return default if given is None else given
 
 
-def _timetable(decisions: Schedule, times: Any) -> Timetable:
-    if times is None:
-        return Timetable(decisions)
-    if isinstance(times, str) and times == "all":
-        return phases.first(decisions)
-    wanted = f"times must be 'all', or one or more times in [0, {decisions.horizon:g}]"
+def _timetable(
+    problem: Problem, listed: tuple[float, ...] | None, is_all: bool
+) -> Timetable | None:
+    if problem.delta is None:
+        if is_all:
+            raise ProblemError("times='all' is not supported with delta=None. List the times.")
+        return None
+    decisions = Schedule.of(problem.horizon, problem.delta)
+    return phases.first(decisions) if is_all else Timetable(decisions, listed)
+
+
+def _listed(horizon: float, times: Any) -> tuple[float, ...] | None:
+    """None for an infinite horizon, where all times are alike."""
+    wanted = f"times must be 'all', or one or more times in [0, {horizon:g}]"
     try:
         listed = np.unique(np.asarray(times, dtype=float))
     except (TypeError, ValueError):
         raise ProblemError(f"{wanted}; got {times!r}.") from None
-    outside = ~(np.abs(listed / decisions.horizon - 0.5) <= 0.5 + SLACK)
+    outside = ~(np.abs(listed / horizon - 0.5) <= 0.5 + SLACK)
     if listed.size == 0 or outside.any():
         raise ProblemError(f"{wanted}; got {listed[outside][:3].tolist()}.")
-    return Timetable(decisions, listed=tuple(listed.clip(0, decisions.horizon).tolist()))
+    return tuple(listed.clip(0, horizon).tolist()) if horizon < math.inf else None

@@ -1,28 +1,27 @@
 """`solve`, which follows the proof of Theorem 4.4, and `solve_fixed`, which is one pass of it."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any, Literal
 
 from jaxtyping import PRNGKeyArray
 from numpy.typing import ArrayLike
 
-from ._accuracy.limits import Progress, Stop
-from ._accuracy.refinement import Refinement
+from ._accuracy.coefficients import Sampler
+from ._accuracy.limits import Stop
 from ._bellman.operator import Splitting
 from ._bellman.plan import Plan, plan_for
 from ._bellman.sweep import sweep
 from ._devices import Layout
-from ._network.audit import Audit, audit
 from ._network.block import Block
-from ._network.dqn import DQN, Fit, train
-from ._network.targets import Targets
+from ._network.dqn import DQN
 from ._options import Options
 from ._problem.errors import ProblemError, ToleranceError, device_list, names_its_keywords
-from ._problem.model import model_of
+from ._problem.model import Model, model_of
 from ._problem.problem import Problem
 from ._representations.grid import Grid
+from ._search import Continuous, Held
 from ._solution.progress import progress_bar
-from ._solution.report import Report
 from ._solution.solution import Solution
 
 
@@ -52,7 +51,8 @@ def solve(
             `FourierBlock()` or `DeepONetBlock()`.
         representation: `Grid()` by default.
         times: where eps must hold: at the decision times by default, at a list of times, or at
-            `"all"` of [0, T], which takes 7 sweeps or more for each one.
+            `"all"` of [0, T], which takes 7 sweeps or more for each one. With `delta=None` the
+            default is 0, T/4, T/2 and 3T/4.
         key: a JAX key or a seed, for the training. The same key gives the same result.
         devices: JAX devices to share the work, such as `jax.devices()`, or how many to take.
         max_memory: the bytes that the arrays may take in all. By default 4 GB, or most of each GPU.
@@ -79,62 +79,24 @@ def solve(
         progress,
         throw,
     )
-    eps, limits = options.eps, options.limits
-    refinement = Refinement(
-        problem, model, options.timetable, options.degree, limits, options.admit
+    sampler, timetable, cause = Sampler(problem, model), options.timetable, None
+    search = (
+        Continuous(sampler, options) if timetable is None else Held(sampler, options, timetable)
     )
-    training, cause = _Training(options), None
     with progress_bar(progress) as bar:
         try:
-            # Value iteration, on a grid fine enough to leave part of eps for the network.
-            level = refinement.run(eps, options.targets_share, bar)
-            if options.block is not None:
-                swept, importance = level.estimate, level.reach.importance
-                iterates = swept.table, swept.terminal, swept.values
-                targets = Targets(model, level.plan, *iterates, importance)
-                training.run(options.block, targets, eps - level.error, bar)
+            search.run(bar)
         except Stop as stop:
             cause = str(stop)
-    if refinement.best is None:
-        raise ToleranceError(f"eps={eps:g} is out of reach. {cause}")
-
-    level, fit = refinement.best, training.best
-    report = Report.of(
-        problem, eps, level, refinement.history, fit, training.audit, limits.elapsed, cause
-    )
-    table, network = (level.estimate.table, None) if fit is None else (fit.table, fit.network)
-    solution = Solution._of(problem._sign, model, level.plan, table, network, report)
+    if not search.has_answer:
+        raise ToleranceError(f"eps={options.eps:g} is out of reach. {cause}")
+    solution = search.solution(cause)
     if cause is not None and throw:
         raise ToleranceError(
-            f"eps={eps:g} was not reached; the best error is {report.error:.2g}. {cause}", solution
+            f"eps={options.eps:g} was not reached; the best error is {solution.error:.2g}. {cause}",
+            solution,
         )
     return solution
-
-
-class _Training:
-    """The loop over rounds. `best` and its `audit` hold what it has found, also after a `Stop`."""
-
-    def __init__(self, options: Options) -> None:
-        self.options = options
-        self.best: Fit | None = None
-        self.audit: Audit | None = None
-
-    def run(self, block: Block, targets: Targets, budget: float, bar: Progress) -> None:
-        """Train until the network is within `budget` of its targets."""
-        rng, limits = self.options.rng, self.options.limits
-        for fit in train(block, targets, rng, limits.timed(bar("training", None))):
-            if self.best is None or fit.error < self.best.error:
-                self.best = fit
-            if fit.error <= budget:
-                break
-        assert self.best is not None
-        tick = bar("measuring", targets.plan._timetable.size)
-        self.audit = audit(self.best.network, targets, rng, tick)
-        if self.best.error > budget:
-            raise Stop(
-                f"The network stays {self.best.error:.2g} from its targets, and may use "
-                f"{budget:.2g}. Try a wider block, tied=False, another key, or method='grid'."
-            )
 
 
 @names_its_keywords
@@ -157,5 +119,14 @@ def solve_fixed(
     model, plan = model_of(problem), plan_for(problem, plan, Layout.of(device_list(devices)))
     if not isinstance(network, DQN | None):
         raise ProblemError(f"network must be `sol.network` of an earlier solve; got {network!r}.")
+    return _one_pass(problem._sign, model, plan, network)
+
+
+def _one_pass(sign: int, model: Model, plan: Plan, network: DQN | None) -> Solution:
+    coarser, plan = plan._coarser, dataclasses.replace(plan, _coarser=None)
     table = sweep(Splitting(), model, plan) if network is None else network._table(model, plan)
-    return Solution._of(problem._sign, model, plan, table, network)
+    solution = Solution._of(sign, model, plan, table, network)
+    if coarser is None:
+        return solution
+    coarse = _one_pass(sign, model, coarser, network and (network._coarser or network))
+    return solution._extrapolated(coarse, plan._gain)

@@ -1,6 +1,7 @@
 """The user's functions at arbitrary points, for the checks that run on the host."""
 
 import functools
+import math
 from typing import NamedTuple
 
 import jax
@@ -26,10 +27,14 @@ class Coefficients(NamedTuple):
     reward: Float[np.ndarray, " count"]
     drift: Float[np.ndarray, "n count"]
     diffusion: Float[np.ndarray, "n d count"]
+    # These have no rows if the problem has no such function.
+    discount: Float[np.ndarray, "#one count"]
+    stopping: Float[np.ndarray, "#one count"]
+    exit_value: Float[np.ndarray, "exits count"]  # At the nearest point of each absorbing face.
 
     @property
     def rows(self) -> Float[np.ndarray, "entries count"]:
-        return np.concatenate([entry.reshape(-1, len(self.reward)) for entry in self])
+        return np.concatenate([_rows(entry) for entry in self])
 
     @property
     def finite(self) -> np.ndarray:
@@ -57,17 +62,22 @@ class Sampler:
         """Points of the user's box, the same at every call."""
         rng, problem = np.random.default_rng(0), self.problem
         s, a = (space._draw(rng, count, on_faces).T for space in (problem.states, problem.actions))
-        return np.vstack([problem.horizon * rng.random(count), s, a])
+        last = problem.horizon if problem.horizon < np.inf else 0
+        return np.vstack([last * rng.random(count), s, a])
 
     def checked(self, points: Points, why: str = "") -> Coefficients:
         """The functions at points where they must be finite."""
         result = self(points)
         for name, values in result._asdict().items():
-            bad = ~np.isfinite(values).reshape(-1, points.shape[1]).all(axis=0)
+            bad = ~np.isfinite(_rows(values)).all(axis=0)
             if bad.any():
                 k = bad.argmax()
-                t, s, a = np.split(points[:, k], [1, 1 + self.n])
+                t, s, a = np.split(points[:, k].copy(), [1, 1 + self.n])
+                if name == "exit_value":
+                    axis, _, s[axis] = self.model.exits[np.isfinite(values[:, k]).argmin()]
                 where = f"s={show(s)}" if name == "terminal" else show_point(t[0], s, a)
+                if self.model.feasible is not None:
+                    why += " Functions must be finite for infeasible actions too."
                 kind = "NaN" if np.isnan(values[..., k]).any() else "infinite"
                 raise ProblemError(f"{name} is {kind} at {where}. {why}".strip())
         return result
@@ -78,6 +88,24 @@ class Sampler:
         points[1 + axis] = np.repeat(x, _LINES)
         size = np.linalg.norm(self(points).diffusion[axis].astype(float), axis=0)
         return np.median(np.nan_to_num(size).reshape(len(x), _LINES), axis=1)
+
+    @functools.cached_property
+    def rates(self) -> np.ndarray:
+        """The discount rate at points of the box."""
+        return self(self.draw(BATCH, on_faces=0.1)).discount.sum(axis=0) + float(
+            self.model.discount
+        )
+
+    @functools.cached_property
+    def crossing_time(self) -> float:
+        """About the least time in which the drift or the noise carries the state across the box."""
+        found, box = self(self.draw(BATCH)), self.problem.states
+        width = (box.high - box.low)[:, None]
+        speeds = (
+            np.abs(found.drift) / width
+            + (found.diffusion.astype(float) ** 2).sum(axis=1) / width**2
+        )
+        return 1 / max(float(speeds.max()), 1e-30)
 
     @functools.cached_property
     def stiffness(self) -> float:
@@ -91,13 +119,26 @@ class Sampler:
             moved[1 + i] += step
             columns.append((self(moved).drift - drift) / step)
         jacobians = np.nan_to_num(np.stack(columns).T)
-        return float(np.abs(np.linalg.eigvals(jacobians)).max())
+        discounting = np.abs(self.rates).max() if self.model.varying_discount else 0
+        return float(max(np.abs(np.linalg.eigvals(jacobians)).max(), discounting))
+
+
+def _rows(entries: np.ndarray) -> np.ndarray:
+    return entries.reshape(math.prod(entries.shape[:-1]), entries.shape[-1])
 
 
 @jit
 def _evaluate(model: Model, t: Array, s: Array, a: Array) -> tuple[Array, ...]:
     def at(t: Array, s: Array, a: Array) -> tuple[Array, ...]:
         rates = (function(t, s, a) for function in (model.reward, model.drift, model.diffusion))
-        return model.terminal(s), *rates
+        discount = [model.rate(t, s, a)] if model.varying_discount else []
+        stopping = [model.stopping(t, s)] if model.stopping else []
+        exit_value = model.exit_value
+        exits = [exit_value(t, s.at[i].set(place)) for i, _, place in model.exits if exit_value]
+        return (
+            model.terminal(s),
+            *rates,
+            *(jnp.array(x, float) for x in (discount, stopping, exits)),
+        )
 
     return jax.vmap(at, in_axes=-1, out_axes=-1)(t, s, a)

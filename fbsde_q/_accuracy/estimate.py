@@ -9,21 +9,27 @@ Each source of error has a channel of its own, which tells the planner what to r
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
 from jaxtyping import Float
 
-from .._arrays import namespace
+from .._arrays import Array, namespace
 from .._bellman.cost import placed, rounds
+from .._bellman.decision import Decision, feasible_nodes
+from .._bellman.landings import Held
 from .._bellman.operator import Splitting
 from .._bellman.plan import Plan
 from .._bellman.sweep import Backups, crop, empty_table
-from .._devices import fetch, side_thread
+from .._bellman.timetable import Row
+from .._devices import Aside, fetch, side_thread
+from .._problem.errors import ProblemError, show
 from .._problem.model import Model
-from .._representations.grid import encode
+from .._representations.grid import resample
+from .endless import endless_errors
 from .judge import Judge, Marks
-from .transport import Tracked, TrackedStage
+from .transport import Errors, Tracked, TrackedStage, absorb
 
 # From this many nodes on, NumPy leaves Python's lock free for long enough to use a second core.
 _WORTH_A_THREAD = 5 * 10**4
@@ -35,10 +41,11 @@ class Estimate:
 
     plan: Plan
     table: Float[np.ndarray, "rows *box actions"]
-    terminal: Float[np.ndarray, "*grid"]
+    terminal: Float[np.ndarray, "*grid"]  # g, or the stationary V.
     values: list[Float[np.ndarray, "*grid"]]
     policies: list[Float[np.ndarray, "m *grid"]]
     marks: Marks  # With the row as the first axis.
+    unsettled: float | None  # With an infinite horizon, what the iterations left undone.
 
     @property
     def error(self) -> float:
@@ -46,36 +53,90 @@ class Estimate:
 
 
 def estimate(
-    model: Model, plan: Plan, importance: Sequence[np.ndarray], tick: Callable[[], object]
+    model: Model,
+    plan: Plan,
+    importance: Sequence[np.ndarray],
+    tick: Callable[[], object],
+    earlier: Estimate | None = None,
 ) -> Estimate:
     """Sweep once. `importance` is, by axis, the chance of reaching each node from the box."""
-    terminal, timetable = encode(model.terminal, plan._axes), plan._timetable
-    passes = rounds(model, plan.substeps)
-    stages = passes * (1 + 2 * len(model.noise_parts))
-    start = plan, Judge.of(plan, importance, stages), Tracked.exact(terminal)
-    there, judge, g = placed(model, plan, start)
-    tracking = Splitting(build=functools.partial(TrackedStage.of, judge.gauges, passes))
-    backup = Backups(tracking, model, there)
-    more_steps = dataclasses.replace(there, substeps=2 * plan.substeps)
-    more_nodes = dataclasses.replace(there, quadrature=2 * plan.quadrature - 1)
-    plans = [more_steps, more_nodes] if model.noise_parts else [more_steps]
-    operators = [Backups(Splitting(), model, rival) for rival in plans]
-    table, values, policies, marks, v = empty_table(plan), [], [], [], g
-    with side_thread(namespace(there) is np and plan.size > _WORTH_A_THREAD) as aside:
+    timetable, table, values, policies, marks = plan._timetable, empty_table(plan), [], [], []
+    steps, unsettled = _Steps(model, plan, importance), None
+    plain, guess = steps.plain, None
+    if earlier is not None and plan._is_stationary:
+        guess = resample(earlier.terminal, earlier.plan._axes, plan._axes)
+    terminal = fetch(plain.start(guess, tick))
+    v = g = placed(model, plan, Tracked.exact(terminal))
+    with side_thread(namespace(g) is np and plan.size > _WORTH_A_THREAD) as aside:
         for index in reversed(range(timetable.size)):
             row = timetable.row(index)
             v = v if row.depth else g
-            rivals = [aside(rival, v.u, row) for rival in operators]
-            q = backup(v, row)
-            errors, action_profiles = judge.close(v, q, *(rival() for rival in rivals))
-            marks.append(aside(judge.mark, v.u, q.u, errors, action_profiles))
-            value, policy = plan._actions.sup(q.u)
-            v = judge.decide(q.u, errors, value, policy)
-            table[index] = fetch(crop(plan, q.u))
+            step = steps(v, row, aside)
+            errors, value = step.errors, step.decision.value(steps.plan)
+            pass_on = functools.partial(steps.pass_on, step)
+            if plan._is_stationary and np.isfinite(fetch(value)).all():
+                errors, unsettled = endless_errors(
+                    plain, terminal, step.decision, errors, pass_on, importance, tick
+                )
+            marks.append(aside(steps.judge.mark, v.u, step.q, errors, step.wanted, step.profiles))
+            v = Tracked(value[None], pass_on(errors)[:, None], namespace(value).zeros_like(v.u))
+            table[index] = fetch(crop(plan, step.q))
             values.append(fetch(value))
-            policies.append(fetch(policy))
+            policies.append(fetch(step.decision.choice.policy))
             tick()
     found = zip(fetch([mark() for mark in marks[::-1]]), timetable.judged, strict=True)
     asked = [mark if judged else mark.unasked() for mark, judged in found]
     stacked = jax.tree.map(lambda *steps: np.stack(steps), *asked)
-    return Estimate(plan, table, terminal, values[::-1], policies[::-1], stacked)
+    return Estimate(plan, table, terminal, values[::-1], policies[::-1], stacked, unsettled)
+
+
+class _Step(NamedTuple):
+    q: Held
+    errors: Errors
+    profiles: list[Array]
+    decision: Decision
+    allowed: Held | None  # The feasible nodes, if not all are.
+    wanted: Held | None  # The nodes whose error counts, if not all do.
+
+
+class _Steps:
+    """A Bellman step with its errors, beside rivals that have more sub-steps or quadrature."""
+
+    def __init__(self, model: Model, plan: Plan, importance: Sequence[np.ndarray]) -> None:
+        passes = rounds(model, plan.substeps)
+        judge = Judge.of(plan, importance, stages=passes * (1 + 2 * len(model.noise_parts)))
+        self.model, (self.plan, self.judge) = model, placed(model, plan, (plan, judge))
+        build = functools.partial(TrackedStage.of, self.judge.gauges, passes)
+        self.tracked = Backups(Splitting(build=build, absorb=absorb), model, self.plan)
+        more_steps = dataclasses.replace(self.plan, substeps=2 * plan.substeps)
+        more_nodes = dataclasses.replace(self.plan, quadrature=2 * plan.quadrature - 1)
+        plans = [more_steps, more_nodes] if model.noise_parts else [more_steps]
+        self.rivals = [Backups(Splitting(), model, rival) for rival in plans]
+        self.plain = Backups(Splitting(), model, self.plan)
+
+    def __call__(self, v: Tracked, row: Row, aside: Aside) -> _Step:
+        rivals = [aside(rival, v.u, row) for rival in self.rivals]
+        q, feasible = self.tracked(v, row), self.model.feasible
+        decision = Decision.of(self.model, self.plan, row.t, q.u)
+        allowed = wanted = None
+        if feasible is not None:
+            allowed = wanted = feasible_nodes(feasible, self.plan, row.t)
+            self._refuse_dead(fetch(decision.dead & ~allowed.any(axis=0)), row.t)
+        if self.plan._timetable.is_limit:
+            contends = q.u + q.errors.sum(axis=0) >= decision.choice.best
+            wanted = contends if allowed is None else contends & allowed
+        if wanted is not None:
+            wanted = self.judge.beside(wanted, decision.choice.policy)
+        closed = self.judge.close(v, q, wanted, *(rival() for rival in rivals))
+        return _Step(q.u, *closed, decision, allowed, wanted)
+
+    def pass_on(self, step: _Step, errors: Errors) -> Errors:
+        """From those of Q to those of V."""
+        decided = self.judge.decide(step.q, errors, step.decision.choice, step.allowed)
+        return step.decision.continued(self.plan, decided, sloped=False)
+
+    def _refuse_dead(self, dead: np.ndarray, t: float) -> None:
+        box = tuple(slice(first, last + 1) for first, last in self.plan._box)
+        for node in np.argwhere(dead[box])[:1]:
+            s = [x[part][i] for x, part, i in zip(self.plan.nodes, box, node, strict=True)]
+            raise ProblemError(f"No action is feasible at t={t:.6g}, s={show(s)}, in the box.")

@@ -9,15 +9,28 @@ import equinox as eqx
 import numpy as np
 
 from .._arrays import Array, along, floats, kernel, namespace
+from .._bellman.decision import Choice
+from .._bellman.landings import Held
 from .._bellman.plan import Plan
-from .._bellman.stage import Held
 from .defects import Gauge, Miss
-from .transport import ACTIONS, PADDING, QUADRATURE, ROUNDING, SUBSTEPS, Errors, Tracked, add
+from .transport import (
+    ACTIONS,
+    PADDING,
+    QUADRATURE,
+    ROUNDING,
+    SUBSTEPS,
+    Errors,
+    Tracked,
+    add,
+    floored,
+)
 
 # An error is twice its change under doubling at order 1, and less at any higher order.
 _RICHARDSON = 2
 # At a reflecting face or a wall, the splitting reaches order 1 only from below.
 _RICHARDSON_AT_A_FACE = 3
+# The user's functions see rounded positions. In all, that costs as much as so many whole steps.
+_STEPS_OF_ROUNDED_PLACES = 8
 
 
 class Marks(NamedTuple):
@@ -45,6 +58,7 @@ class Judge(eqx.Module):
     action_gauges: tuple[Gauge, ...]
     importance: list[Array]
     stages: Array  # How many times a step rounds its values.
+    places: list[Array]  # By axis, the distance whose rounding each step suffers.
 
     @staticmethod
     def of(plan: Plan, importance: Sequence[np.ndarray], stages: int) -> "Judge":
@@ -55,21 +69,26 @@ class Judge(eqx.Module):
         weights = [along(floats(x), i, len(importance)) for i, x in enumerate(importance)]
         # Only the nodes are kept, so that a change in the rest compiles nothing.
         rest = dict.fromkeys(("_timetable", "substeps", "flow_steps", "quadrature", "max_memory"))
+        depth = math.inf if plan._is_stationary else plan._timetable.depth
+        share = float(np.clip(_STEPS_OF_ROUNDED_PLACES / depth, 1e-3, 1))
+        places = [
+            along(share * abs(x) + np.gradient(x), i, len(weights))
+            for i, x in enumerate(plan.nodes)
+        ]
         bare = dataclasses.replace(plan, **rest)  # type: ignore[arg-type]
-        return Judge(bare, gauges, action_gauges, weights, floats(stages))
+        return Judge(bare, gauges, action_gauges, weights, floats(stages), places)
 
     @kernel
     def close(
-        self, v: Tracked, q: Tracked, finer: Held, fuller: Held | None = None
+        self, v: Tracked, q: Tracked, wanted: Held | None, finer: Held, fuller: Held | None = None
     ) -> tuple[Errors, list[Array]]:
         """The errors of Q, with the defects of the step as a whole, and the actions' profiles.
 
         `finer` is Q with twice the sub-steps, and `fuller` with twice the quadrature nodes.
+        `wanted` marks the nodes whose error counts, if not all do.
         """
         xp, axes, fuller = namespace(q), self.plan._axes, q.u if fuller is None else fuller
-        # Positions are rounded as well as values.
-        places = [along(abs(axis.nodes), i, len(axes)) for i, axis in enumerate(axes)]
-        size = abs(q.u) + sum(map(xp.multiply, places, self._slopes(v.u)))
+        size = abs(q.u) + sum(map(xp.multiply, self.places, self._slopes(v.u)))
         rounding = (self.stages + 2) / 4 * xp.finfo(size.dtype).eps * size
         # Where a flow runs off the grid Q has a kink, for which the padding alone answers.
         edge = 2 * xp.maximum(q.errors[PADDING] - v.errors[PADDING], 0)
@@ -94,17 +113,24 @@ class Judge(eqx.Module):
             _RICHARDSON * fuller + xp.minimum(finer, 2 * fuller) + xp.minimum(miss, ripple)
         )
         defects[ROUNDING] = rounding
-        profiles = [_profile([self._in_box(x) for x in miss], j) for j, miss in enumerate(misses)]
+        profiles = [
+            _profile([self._asked(x, wanted) for x in miss], j) for j, miss in enumerate(misses)
+        ]
         return add(q.errors, defects), profiles
 
     @kernel
-    def mark(self, v: Held, q: Held, errors: Errors, action_profiles: list[Array]) -> Marks:
+    def mark(
+        self, v: Held, q: Held, errors: Errors, wanted: Held | None, action_profiles: list[Array]
+    ) -> Marks:
         """What a query in the box would miss, and where the step lost what it passed on."""
         xp = namespace(q)
-        misses = [Miss(*map(self._in_box, g.miss(q, 1 + i))) for i, g in enumerate(self.gauges)]
+        misses = [
+            Miss(*(self._asked(x, wanted) for x in gauge.miss(q, 1 + i)))
+            for i, gauge in enumerate(self.gauges)
+        ]
         decoding = {i: miss.largest for i, miss in enumerate(misses)}
-        decoding[ROUNDING] = 1.5 * self.gauges[0].noise * abs(self._in_box(q))
-        errors = add(self._in_box(errors), decoding).reshape(len(errors), -1)
+        decoding[ROUNDING] = 1.5 * self.gauges[0].noise * abs(self._asked(q, wanted))
+        errors = add(self._asked(errors, wanted), decoding).reshape(len(errors), -1)
         total, best = errors.sum(axis=0), q.max(axis=0)
 
         def weigh(x: Array, leave: int | None = None) -> Array:
@@ -125,19 +151,42 @@ class Judge(eqx.Module):
         )
 
     @kernel
-    def decide(self, q: Held, errors: Errors, value: Array, policy: Array) -> Tracked:
-        """V and its error: that at the chosen action, or more if another might truly be better."""
-        xp = namespace(q)
+    def decide(self, q: Held, errors: Errors, choice: Choice, allowed: Held | None) -> Errors:
+        """The error of V: that at the chosen action, or more if another might truly be better."""
+        xp, (value, policy, payoff) = namespace(q), choice
         chosen = xp.maximum(self.plan._actions.decode(xp.moveaxis(errors, 1, 0), policy), 0)
         # Padding is left out: every action that runs off the grid would seem worth a try.
         hope = q + errors[:PADDING].sum(axis=0)
-        excess = xp.maximum(hope.max(axis=0) - value - chosen[:PADDING].sum(axis=0), 0)
+        hope = hope if allowed is None else xp.where(allowed, hope, -xp.inf)
+        excess = xp.fmax(hope.max(axis=0) - value - chosen[:PADDING].sum(axis=0), 0)
         rival = xp.take_along_axis(errors[:PADDING], hope.argmax(axis=0)[None, None], axis=1)[:, 0]
         doubts = chosen[:PADDING] + excess * (rival / rival.sum(axis=0))
         errors = xp.concatenate([doubts, chosen[PADDING:]])
-        return Tracked(value[None], errors[:, None], xp.zeros_like(value)[None])
+        if payoff is not None:  # Where stopping wins by more than the error, V is exact.
+            lead = xp.maximum(payoff - value, 0)
+            errors = floored(errors * xp.maximum(1 - lead / floored(errors.sum(axis=0)), 0))
+        return errors
 
-    def _in_box(self, x: Array) -> Array:
+    @kernel
+    def beside(self, marked: Held, policy: Array) -> Held:
+        """The corners of the cells that hold a `marked` node, or the policy."""
+        xp, actions = namespace(marked), self.plan._actions
+        nodes = actions.nodes.reshape(*actions.nodes.shape, *[1] * (policy.ndim - 1))
+        distance = abs(nodes - policy).sum(axis=1)
+        marked = (marked | (distance == distance.min(axis=0))).reshape(
+            *actions.shape, *self.plan.shape
+        )
+        for i in range(0 if actions.axes else 1, marked.ndim):
+            index = np.arange(marked.shape[i])
+            before, after = (
+                xp.take(marked, (index + k).clip(0, index[-1]), axis=i) for k in (-1, 1)
+            )
+            marked = marked | before | after
+        return marked.reshape(distance.shape)
+
+    def _asked(self, x: Array, wanted: Held | None) -> Array:
+        if wanted is not None:
+            x = x * wanted.reshape(x.shape if x.size == wanted.size else wanted.shape)
         return x[..., *(slice(first, last + 1) for first, last in self.plan._box)]
 
     def _slopes(self, v: Held) -> list[Held]:

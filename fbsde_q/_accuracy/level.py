@@ -9,8 +9,10 @@ from .._bellman.plan import Plan
 from .._problem.errors import show_point
 from . import phases
 from .estimate import Estimate, estimate
+from .limits import Stop
 from .probes import Hidden, probe
-from .reach import Reach, Scouts
+from .reach import Reach
+from .scouts import Scouts
 from .transport import ACTIONS, PADDING, SOURCES, SUBSTEPS
 
 # A share of eps too small to plan for.
@@ -40,18 +42,31 @@ class Level:
     def named_terms(self) -> dict[str, float]:
         names = [*(f"state {i}" for i in range(len(self.plan.shape))), *SOURCES]
         times = {"times": float(self.between_times.max())} if self.between_times.size else {}
-        return dict(zip(names, self.terms.tolist(), strict=True)) | times
+        unsettled = (
+            {} if self.estimate.unsettled is None else {"iteration": self.estimate.unsettled}
+        )
+        return dict(zip(names, self.terms.tolist(), strict=True)) | times | unsettled
 
 
 def measure(
-    scouts: Scouts, plan: Plan, reach: Reach, eps: float, tick: Callable[[], object]
+    scouts: Scouts,
+    plan: Plan,
+    reach: Reach,
+    eps: float,
+    tick: Callable[[], object],
+    earlier: Level | None,
 ) -> Level | None:
     """Sweep on `plan` and check the result. None if the sweep overflowed."""
     sampler = scouts.sampler
     importance = [reach.importance(i, np.asarray(x)) for i, x in enumerate(plan.nodes)]
-    swept = estimate(sampler.model, plan, importance, tick)
+    swept = estimate(sampler.model, plan, importance, tick, earlier.estimate if earlier else None)
     if not all(np.isfinite(x).all() for x in (swept.marks.error, swept.marks.extremes)):
         return None
+    if swept.unsettled == np.inf:
+        raise Stop(
+            "The values do not settle. Under the best policy the process may never end, or last "
+            "for too many steps. Raise the discount or delta, or use a finite horizon."
+        )
     reach = scouts.reach(NEGLIGIBLE * eps, swept)
     hidden = probe(sampler, swept, reach, NEGLIGIBLE * eps)
 

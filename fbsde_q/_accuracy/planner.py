@@ -50,6 +50,14 @@ class Planner:
     region: Region
     degree: int
     limits: Limits
+    step: float  # The longest decision.
+
+    def resumed(self, timetable: Timetable, level: Level) -> Draft:
+        """The grid of a level that was solved with twice the delta."""
+        plan = level.plan
+        states = [(axis.edges, box) for axis, box in zip(plan._axes, plan._box, strict=True)]
+        actions = [axis.edges for axis in plan._actions.axes]
+        return Draft(timetable, states, actions, math.ceil(plan.substeps / 2), plan.quadrature)
 
     def first(self, timetable: Timetable, reach: Reach) -> Draft:
         given, actions = self.sampler.problem.actions, []
@@ -64,11 +72,14 @@ class Planner:
         return self._fuller(draft, 33)
 
     def _first_widths(self, reach: Reach, i: int, cells: int) -> tuple[np.ndarray, np.ndarray]:
-        box = reach.box[:, i]
-        x = np.union1d(box, np.linspace(reach.extent()[0, i], reach.extent()[1, i], 256))
+        box, extent = reach.box[:, i], reach.extent()[:, i]
+        # A state that stays above zero through an open face, like a price, is spaced in its log.
+        is_price = 0 < extent[0] < box[0]
+        x = np.union1d(box, (np.geomspace if is_price else np.linspace)(extent[0], extent[1], 256))
+        y, ends = (np.log(x), np.log(box)) if is_price else (x, box)
         rarity = np.maximum(reach.importance(i, x), 1e-30) ** (-1 / (self.degree + 1))
-        remoteness = 1 + 2 * np.abs(x - np.clip(x, *box)) / np.ptp(box)
-        return x, np.ptp(box) / cells * np.maximum(rarity, remoteness)
+        remoteness = 1 + 2 * np.abs(y - np.clip(y, *ends)) / np.ptp(ends)
+        return x, np.ptp(ends) / cells * np.maximum(rarity, remoteness) * (x if is_price else 1)
 
     def next(self, level: Level, eps: float, stride: float, broadly: bool) -> Draft:
         """A draft that should reach eps, unless that is more than `stride` times further.
@@ -101,7 +112,7 @@ class Planner:
         sizes, resolving = [], 0
         for i, axis in enumerate(plan._axes):
             x = axis.edges
-            spread = self.sampler.volatility(i, x) * math.sqrt(self._step)
+            spread = self.sampler.volatility(i, x) * math.sqrt(self.step)
             need = needs.of_state(level, i, terms[i], spread, bool(model.noise_parts))
             widths = need.widths(x, allowed[i], stride, coarsen=not (cheap or broadly))
             if broadly:
@@ -149,6 +160,7 @@ class Planner:
             count * math.prod(map(len, draft.actions)),
             draft.substeps,
             draft.quadrature,
+            draft.timetable.decisions.is_stationary,
         )
 
     def plan(self, draft: Draft) -> Plan:
@@ -175,13 +187,9 @@ class Planner:
         )
 
     @property
-    def _step(self) -> float:
-        return min(self.sampler.problem.delta, self.sampler.problem.horizon)
-
-    @property
     def _bending(self) -> float:
         """The drift's fastest rate times one decision. Runge-Kutta is stable up to 2.8 a step."""
-        return self.sampler.stiffness * self._step
+        return self.sampler.stiffness * self.step
 
     @property
     def _wraps(self) -> list[bool]:

@@ -9,9 +9,11 @@ import math
 
 import numpy as np
 
+from .._problem.spaces import Face
 from .coefficients import BATCH, Coefficients, Points, Sampler
 from .defects import FEWEST_NODES, Gauge
 from .estimate import Estimate
+from .judge import Marks
 from .reach import Reach
 
 _COUNT = 16 * BATCH
@@ -33,11 +35,14 @@ def probe(sampler: Sampler, estimate: Estimate, reach: Reach, negligible: float)
     points = _scatter(sampler, estimate)
     exact = sampler.checked(points, "The grid has to cover that point.")
     importance = math.prod(reach.importance(i, points[1 + i]) for i in range(n))
-    stakes = _stakes(exact, schedule.horizon, estimate.marks.slopes.max(axis=0))
+    all_stakes = _stakes(exact, min(schedule.horizon, reach.lifetime), estimate.marks)
+    flags = (np.full_like(x[..., :1], x is exact.stopping) for x in exact)
+    is_stopping = Coefficients(*flags).rows[:, 0] > 0
     rows, most, worst = exact.rows, 0.0, points[:, 0]
 
     def along(row: int, nodes: np.ndarray, degree: int) -> np.ndarray:
         nonlocal most, worst
+        stakes = all_stakes if row else np.where(is_stopping, 0, all_stakes)  # It is read exactly.
         cell = np.clip(np.searchsorted(nodes, points[row]) - 1, 0, len(nodes) - 2)
         x, u = _stencils(sampler, points, row, nodes, cell, degree + 1)
         miss = np.abs(_lagrange(x, u, points[row]) - rows) - 8 * np.finfo(u.dtype).eps * np.abs(
@@ -66,7 +71,7 @@ def probe(sampler: Sampler, estimate: Estimate, reach: Reach, negligible: float)
         return profile
 
     time = np.zeros(1)
-    if any(part.reads_time for part in sampler.model.parts):
+    if any(part.reads_time for part in (*sampler.model.parts, sampler.model.exit_part)):
         # Runge-Kutta reads each sub-step at its ends and its middle.
         count = max(2 * plan.substeps * schedule.steps, FEWEST_NODES)
         time = along(0, np.linspace(1e-6, 1 - 1e-6, count + 1) * schedule.horizon, 3)
@@ -98,6 +103,25 @@ def noise_jump(sampler: Sampler, reach: Reach) -> np.ndarray | None:
     return None
 
 
+def fading_exit(sampler: Sampler) -> Face | None:
+    """An absorbing face that the process can reach though its noise ends and its drift points away.
+
+    That is a square-root process without Feller's condition, which the scheme would reflect.
+    """
+    box, points = sampler.problem.states, sampler.draw(64)
+    for face in sampler.model.exits:
+        inward, gap = 1 - 2 * face.side, 1e-4 * (box.high - box.low)[face.axis]
+        found = []
+        for distance in (0, gap):
+            points[1 + face.axis] = face.place + inward * distance
+            found.append(sampler(points))
+        on, near = ((x.diffusion[face.axis].astype(float) ** 2).sum(axis=0) for x in found)
+        drift = inward * found[0].drift[face.axis]
+        if ((on < near / 100) & (drift > 0) & (2 * drift * gap < 0.999 * near)).any():
+            return face
+    return None
+
+
 def _scatter(sampler: Sampler, estimate: Estimate) -> Points:
     """Points that fill the box evenly, and a quarter as many that fill the whole grid."""
     points, box = sampler.draw(_COUNT), sampler.problem.states
@@ -111,10 +135,13 @@ def _scatter(sampler: Sampler, estimate: Estimate) -> Points:
     return points.astype(estimate.table.dtype).astype(float)
 
 
-def _stakes(like: Coefficients, horizon: float, slopes: np.ndarray) -> np.ndarray:
+def _stakes(like: Coefficients, horizon: float, marks: Marks) -> np.ndarray:
     """How much Q can move for a unit change in each entry of each function."""
+    slopes = marks.slopes.max(axis=0)
     noise = np.repeat(math.sqrt(horizon) * slopes, like.diffusion.shape[1])
-    return np.concatenate([[1, horizon], horizon * slopes, noise])
+    discount = np.full(len(like.discount), horizon * np.abs(marks.extremes).max())
+    payoffs = np.ones(len(like.stopping) + len(like.exit_value))
+    return np.concatenate([[1, horizon], horizon * slopes, noise, discount, payoffs])
 
 
 def _stencils(

@@ -1,28 +1,13 @@
-"""How far the process goes from the box, which decides the padding of open faces.
-
-A few thousand scouts follow the most likely paths to rare places. Each gets one burst of noise of
-z standard deviations, and so stands for paths of probability about exp(-z^2 / 2). Most take any
-first action, as Q allows, and then the current policy. The rest roam under arbitrary actions, in
-case there is a prize off the grid that the policy cannot know of.
-"""
+"""How far the process goes from the box, which decides the padding of open faces."""
 
 import dataclasses
-import math
 
 import numpy as np
 from jaxtyping import Float
 
-from .._problem.schedule import Schedule
-from .coefficients import BATCH, Sampler
-from .estimate import Estimate
-from .walls import Wall, bounds
-
-# The bursts, as shares of the largest that the grid must hold. The last looks past the grid.
-_BURSTS = np.array([0.0, 0.25, 0.5, 0.75, 1.0, 1.3])
-_BURST_ODDS = np.array([3, 1, 1, 1, 4, 1]) / 11
 # Room beyond the farthest scout, as a share of its distance from the box.
-_MARGIN = 0.15
-_OUTWARD = np.array([[-1.0], [1.0]])
+MARGIN = 0.15
+OUTWARD = np.array([[-1.0], [1.0]])
 
 Extent = Float[np.ndarray, "2 n"]  # The low ends, then the high ends.
 
@@ -35,14 +20,15 @@ class Reach:
     farthest: Float[np.ndarray, "bursts 2 n"]
     # What the grid that was scouted may have missed by being too small. Usually 0.
     shortfall: float
+    lifetime: float  # About how long the process matters.
 
-    def extent(self, margin: float = _MARGIN, room: Extent | float = 0.0) -> Extent:
+    def extent(self, margin: float = MARGIN, room: Extent | float = 0.0) -> Extent:
         """What a grid must cover, with `room` to spare on each side that the process leaves by."""
         far = self.farthest[-1]
-        wanted = far + margin * (far - self.box) + np.where(far == self.box, 0, _OUTWARD * room)
+        wanted = far + margin * (far - self.box) + np.where(far == self.box, 0, OUTWARD * room)
         # A state that stays on one side of zero gets no node on the other.
-        wanted = np.where(_OUTWARD * far < 0, _inner(wanted, far / (1 + 4 * margin)), wanted)
-        return _outer(_inner(wanted, self.bounds), self.box)
+        wanted = np.where(OUTWARD * far < 0, inner(wanted, far / (1 + 4 * margin)), wanted)
+        return outer(inner(wanted, self.bounds), self.box)
 
     def importance(self, axis: int, x: np.ndarray) -> np.ndarray:
         """Roughly, the chance that the process gets to `x` from the worst start in the box."""
@@ -51,156 +37,9 @@ class Reach:
         return np.where((low[0] <= x) & (x <= high[0]), 1, np.exp(-(z**2) / 2))
 
 
-class Scouts:
-    def __init__(self, sampler: Sampler, schedule: Schedule, walls: list[Wall]) -> None:
-        self.sampler, self.schedule, self.walls = sampler, schedule, walls
-        problem, rng = sampler.problem, np.random.default_rng(0)
-        self.box = np.stack([problem.states.low, problem.states.high])
-        self.bounds = bounds(sampler, walls)
-        span = schedule.horizon - schedule.start
-        stable = min(math.ceil(4 * sampler.stiffness * span), 2**14)
-        self.pieces = max(64, min(2 * schedule.steps, 1024), stable)
-
-        def often(odds: float, usual: float | np.ndarray, other: np.ndarray) -> np.ndarray:
-            return np.where(rng.random(other.shape) < odds, usual, other)
-
-        self.starts = problem.states._draw(rng, BATCH, on_faces=0.8).T
-        self.first_step = often(0.6, 0, rng.integers(schedule.steps, size=BATCH))
-        self.first_action = problem.actions._draw(rng, BATCH, on_faces=0.7).T
-        self.roams = np.arange(BATCH) % 4 == 0
-        self.turn = often(0.5, 0, rng.integers(schedule.steps, size=BATCH))
-        self.later_action = problem.actions._draw(rng, BATCH, on_faces=0.5).T
-        self.burst = rng.choice(len(_BURSTS), BATCH, p=_BURST_ODDS)
-        self.first_piece = (self.first_step * schedule.delta / span * self.pieces).astype(int)
-        left = self.pieces - self.first_piece
-        self.burst_length = np.ceil(often(0.5, left, left * (8 / left) ** rng.random(BATCH)))
-        self.burst_length = np.minimum(self.burst_length, left)
-        delay = often(0.5, 0, rng.random(BATCH)) * (left - self.burst_length)
-        self.burst_start = self.first_piece + np.floor(delay)
-        noises = sampler.model.noises
-        direction = rng.normal(size=(noises, BATCH)) * often(0.3, 1e-6, np.ones((noises, BATCH)))
-        self.direction = direction / np.linalg.norm(direction, axis=0)
-        # Scouts that once found a prize. They count from then on, or the grid would shrink again.
-        self.lured = np.zeros(BATCH, bool)
-        self.boldness = 1.0
-
-    def bolder(self, tolerance: float, estimate: Estimate) -> Reach:
-        """Go further from now on: the sweep lost more at its edges than the scouts foresaw."""
-        self.boldness *= 1.25
-        return self.reach(tolerance, estimate)
-
-    def reach(self, tolerance: float, estimate: Estimate | None = None) -> Reach:
-        """Where the grid must go, for the paths that leave it to matter by `tolerance` at most."""
-        if not np.isinf(self.bounds).any() and not self.walls:
-            return Reach(self.box, self.bounds, np.zeros(1), self.box[None], 0.0)
-        if estimate is None:
-            sample = self.sampler(self.sampler.draw(BATCH))
-            stake = np.ptp(sample.terminal) + self.schedule.horizon * np.ptp(sample.reward)
-            grid = self.bounds
-        else:
-            stake = np.ptp(estimate.marks.extremes)
-            grid = np.array([axis.edges[[0, -1]] for axis in estimate.plan._axes]).T
-        bursts = _BURSTS * np.clip(math.sqrt(2 * math.log1p(float(stake) / tolerance)), 3, 8)
-        weight, z = np.exp(-(bursts[self.burst] ** 2) / 2), self.boldness * bursts[self.burst]
-        with np.errstate(all="ignore"):  # Roaming scouts may run away to infinity.
-            visited, payoff, payoff_on_grid = self._walk(z, estimate, grid)
-            prize = np.abs(payoff - payoff_on_grid) * (self.burst == len(bursts) - 1)
-            if estimate is not None:
-                known = np.maximum(payoff_on_grid, self._values_at_start(estimate))
-                prize = np.where(self.roams, payoff - known, prize)
-            prize = np.nan_to_num(weight * prize, posinf=0)
-        self.lured |= prize > tolerance
-        likely = self.burst < len(bursts) - 1
-        counted = (likely & ~self.roams) | self.lured
-        self._check_walls(visited, counted, likely)
-
-        groups = [counted & (self.burst <= k) for k in range(len(bursts))]
-        farthest = np.stack([self._span(visited, group) for group in groups])
-        reach = Reach(self.box, self.bounds, bursts, farthest, 0.0)
-        if estimate is None:
-            return reach
-        # A policy stops short of a flat edge, so a scout that comes close is a warning too.
-        needed = dataclasses.replace(reach, farthest=farthest[:1]).extent(_MARGIN / 3)
-        cramped = (_OUTWARD * (needed - grid) > 1e-6 * np.abs(grid)).any()
-        shortfall = max(stake * cramped, prize.max() * (prize.max() > tolerance))
-        return dataclasses.replace(reach, shortfall=float(shortfall))
-
-    def _walk(
-        self, z: np.ndarray, estimate: Estimate | None, grid: Extent
-    ) -> tuple[Float[np.ndarray, "2 n scouts"], np.ndarray, np.ndarray]:
-        """Each scout's extreme states, its payoff, and the payoff of its shadow on the grid."""
-        schedule, discount = self.schedule, float(self.sampler.model.discount)
-        dt = (schedule.horizon - schedule.start) / self.pieces
-        kick = self.direction * z * np.sqrt(dt / np.maximum(self.burst_length, 8))
-        s, a, decided = self.starts, self.first_action, -1
-        visited, payoffs = np.stack([s, s]), np.zeros((2, BATCH))
-        for piece in range(self.pieces + 1):
-            step = min(int((piece + 1e-6) * dt / schedule.delta), schedule.steps - 1)
-            if step > decided:
-                a, decided = self._actions(step, s, estimate), step
-            t = np.full(BATCH, schedule.start + min(piece + 0.5, self.pieces - 0.5) * dt)
-            here, shadow = self.sampler(np.vstack([t, s, a])), np.clip(s, *grid[..., None])
-            there = self.sampler(np.vstack([t, shadow, a])) if (shadow != s).any() else here
-            started = piece >= self.first_piece
-            factor = np.exp(-discount * dt * np.maximum(piece - self.first_piece, 0))
-            if piece == self.pieces:
-                payoffs += factor * np.stack([here.terminal, there.terminal])
-                break
-            payoffs += started * factor * dt * np.stack([here.reward, there.reward])
-            bursting = (self.burst_start <= piece) & (piece < self.burst_start + self.burst_length)
-            move = here.drift * dt + (here.diffusion * (kick * bursting)).sum(axis=1)
-            s = self._confine(s + np.where(started & np.isfinite(move), move, 0))
-            visited = np.stack([np.minimum(visited[0], s), np.maximum(visited[1], s)])
-        return visited, payoffs[0], payoffs[1]
-
-    def _actions(self, step: int, s: np.ndarray, estimate: Estimate | None) -> np.ndarray:
-        if estimate is None:
-            middle = np.median(self.later_action, axis=1, keepdims=True)
-            policy = self.later_action[:, [np.abs(self.later_action - middle).sum(0).argmin()]]
-        else:
-            policy = np.stack([a[*_nearest(estimate, s)] for a in estimate.policies[step]])
-        roaming = np.where(step < self.turn, self.first_action, self.later_action)
-        later = np.where(self.roams, roaming, policy)
-        return np.where(step <= self.first_step, self.first_action, later)
-
-    def _confine(self, s: np.ndarray) -> np.ndarray:
-        low, high = self.box[..., None]
-        periodic = np.array(self.sampler.problem.states.boundary)[:, :1] == "periodic"
-        if periodic.any():
-            s = np.where(periodic, low + (s - low) % (high - low), s)
-        return np.clip(s, *self.bounds[..., None])
-
-    def _values_at_start(self, estimate: Estimate) -> np.ndarray:
-        nodes = np.stack(_nearest(estimate, self.starts), axis=1)
-        return np.array(
-            [estimate.values[k][*i] for k, i in zip(self.first_step, nodes, strict=True)]
-        )
-
-    def _span(self, visited: np.ndarray, scouts: np.ndarray) -> Extent:
-        low, high = visited[..., scouts]
-        return _outer(np.stack([low.min(axis=1), high.max(axis=1)]), self.box)
-
-    def _check_walls(self, visited: np.ndarray, counted: np.ndarray, likely: np.ndarray) -> None:
-        for wall in self.walls:
-            met = _OUTWARD[wall.side] * (visited[wall.side, wall.axis] - wall.place) >= 0
-            # A roamer that merely overflows has found a bad policy, not a bad problem.
-            undefined = np.isnan(self.sampler(wall.undefined).rows).any()
-            if not wall.natural and (met & (counted | (likely & undefined))).any():
-                self.sampler.checked(
-                    wall.undefined,
-                    "The process can get there from the box, through an open face. Define the "
-                    "function there, or give that face another boundary.",
-                )
+def outer(first: Extent, second: Extent) -> Extent:
+    return OUTWARD * np.maximum(OUTWARD * first, OUTWARD * second)
 
 
-def _nearest(estimate: Estimate, s: np.ndarray) -> list[np.ndarray]:
-    nodes = map(np.asarray, estimate.plan.nodes)
-    return [np.searchsorted((x[1:] + x[:-1]) / 2, row) for x, row in zip(nodes, s, strict=True)]
-
-
-def _outer(first: Extent, second: Extent) -> Extent:
-    return _OUTWARD * np.maximum(_OUTWARD * first, _OUTWARD * second)
-
-
-def _inner(first: Extent, second: Extent) -> Extent:
-    return _OUTWARD * np.minimum(_OUTWARD * first, _OUTWARD * second)
+def inner(first: Extent, second: Extent) -> Extent:
+    return OUTWARD * np.minimum(OUTWARD * first, OUTWARD * second)

@@ -12,15 +12,13 @@ from .._bellman.cost import Cost
 from .._bellman.plan import Plan
 from .._bellman.timetable import Timetable
 from .._dynamics.region import Region
-from .._problem.errors import show
-from .._problem.model import Model
-from .._problem.problem import Problem
+from .._problem.errors import ProblemError, show
 from .coefficients import BATCH, Sampler
 from .level import NEGLIGIBLE, Level, measure
 from .limits import Limits, Progress, Stop, more_precision
 from .planner import Draft, Planner
-from .probes import noise_jump
-from .reach import Scouts
+from .probes import fading_exit, noise_jump
+from .scouts import Scouts
 from .transport import PADDING, ROUNDING
 from .walls import bounds, find_walls
 
@@ -49,15 +47,18 @@ class Refinement:
 
     def __init__(
         self,
-        problem: Problem,
-        model: Model,
+        sampler: Sampler,
         timetable: Timetable,
         degree: int,
         limits: Limits,
         admit: Callable[[Cost], None],
+        seed: Level | None = None,
     ) -> None:
-        """`admit` raises `Stop` for a grid that is of no use to the caller."""
-        self.sampler, self.timetable = Sampler(problem, model), timetable
+        """`admit` raises `Stop` for a grid that is of no use to the caller.
+
+        `seed` is a solution with twice the delta, to start from.
+        """
+        self.sampler, self.timetable, self.seed = sampler, timetable, seed
         self.degree, self.limits, self.admit = degree, limits, admit
         self.best: Level | None = None
         self.history: list[Attempt] = []
@@ -76,25 +77,37 @@ class Refinement:
         walls = find_walls(self.sampler)
         scouts = Scouts(self.sampler, self.timetable.schedules[0], walls)
         region = Region.of(self.sampler.problem.states, bounds(self.sampler, walls))
-        planner = Planner(self.sampler, region, self.degree, self.limits)
-        reach = scouts.reach(NEGLIGIBLE * eps)
+        decisions, seed = self.timetable.decisions, self.seed
+        step = min(decisions.delta, decisions.horizon)
+        planner = Planner(self.sampler, region, self.degree, self.limits, step)
+        if self.sampler.model.feasible is not None:
+            points = self.sampler.draw(BATCH // 8, on_faces=0.3)
+            points[0] = np.resize(self.timetable.rows.t, len(points[0]))
+            scouts.legality.refuse(points[: 1 + self.sampler.n])
+        reach = seed.reach if seed else scouts.reach(NEGLIGIBLE * eps)
         if (point := noise_jump(self.sampler, reach)) is not None:
             raise Stop(
                 f"diffusion jumps at s={show(point[1 : 1 + self.sampler.n])}, along a state that "
                 "it moves. Smooth the jump, with jnp.tanh for example."
             )
-        draft, overflows = planner.first(self.timetable, reach), 0
+        draft = (
+            planner.resumed(self.timetable, seed) if seed else planner.first(self.timetable, reach)
+        )
+        overflows, earlier = 0, seed
         self._refuse_size(planner, draft, "Even the first grid")
         while True:
             self.admit(planner.cost(draft))
             plan, began = planner.plan(draft), self.limits.elapsed
-            tick = bar(f"{'x'.join(map(str, plan.shape))} states", draft.timetable.size)
-            level = measure(scouts, plan, reach, eps, self.limits.timed(tick))
+            tick = bar(
+                f"{'x'.join(map(str, plan.shape))} states",
+                None if decisions.is_stationary else draft.timetable.size,
+            )
+            level = measure(scouts, plan, reach, eps, self.limits.timed(tick), earlier)
             if level is None:
                 self._explain_overflow(plan, overflows := overflows + 1)
                 draft = dataclasses.replace(draft, substeps=4 * draft.substeps)
                 continue
-            now = self.limits.elapsed
+            now, earlier = self.limits.elapsed, level
             self.history.append(Attempt(plan, level.error, level.named_terms, now - began, now))
             if self.best is None or level.error < self.best.error:
                 self.best = level
@@ -121,6 +134,18 @@ class Refinement:
             )
         for on_faces in (0.0, 0.5):
             self.sampler.checked(self.sampler.draw(BATCH, on_faces), "That point is in the box.")
+        model = self.sampler.model
+        if (face := fading_exit(self.sampler)) is not None:
+            raise ProblemError(
+                f"The noise of state {face.axis} fades like a square root at its absorbing face, "
+                "where the drift points inward. That is not supported: move the face a little."
+            )
+        is_endless = self.timetable.decisions.is_stationary and not (model.exits or model.stopping)
+        if is_endless and self.sampler.rates.max() <= 0:
+            raise ProblemError(
+                "horizon=inf has no finite value, as discount is nowhere above 0 and nothing ends "
+                "the process."
+            )
 
     def _refuse_size(self, planner: Planner, draft: Draft, subject: str, slack: float = 1) -> None:
         cost = planner.cost(draft)
@@ -176,7 +201,8 @@ class Refinement:
     def _explain_overflow(self, plan: Plan, count: int) -> None:
         points, rng = self.sampler.draw(16 * BATCH, on_faces=0.2), np.random.default_rng(0)
         n, size = self.sampler.n, points.shape[1]
-        points[0, ::2] = rng.choice(np.append(plan.times, self.sampler.problem.horizon), size // 2)
+        times = np.append(plan.times, self.sampler.problem.horizon)
+        points[0, ::2] = rng.choice(times[times < np.inf], size // 2)
         points[1 : 1 + n] = [rng.choice(np.asarray(x), size) for x in plan.nodes]
         points[1 + n :] = rng.choice(np.asarray(plan.action_nodes), size).T
         self.sampler.checked(points, "The grid has to cover that point.")

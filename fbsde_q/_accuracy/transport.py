@@ -9,7 +9,9 @@ import numpy as np
 from jaxtyping import Float
 
 from .._arrays import Array, along, kernel, namespace
-from .._bellman.stage import Banded, Held, Landings, Stage, expectation
+from .._bellman.exits import Exits
+from .._bellman.landings import Held, Landings
+from .._bellman.stage import Banded, Stage, expectation
 from .._representations.axis import Axis
 from .defects import Gauge
 
@@ -55,14 +57,14 @@ class TrackedStage(eqx.Module):
             return (along(landings.weights, 0, x.ndim) * x).sum(axis=0)
 
         travel, overshoot = {}, {}
-        for i, x in landings.places.items():
+        for i, move in landings.moves.items():
             nodes = axes[i].nodes
             home, cell = (along(v, i, len(axes)) for v in (nodes, xp.gradient(nodes)))
-            distance = abs(x - home) / (_FULL_TRAVEL * cell)
+            distance = abs(move) / (_FULL_TRAVEL * cell)
             travel[i] = mean(xp.minimum(distance, 1)), mean(xp.minimum(distance, 1 / rounds))
             if axes[i].period is None:
-                below = xp.maximum(nodes[0] - x, 0) / (nodes[1] - nodes[0])
-                above = xp.maximum(x - nodes[-1], 0) / (nodes[-1] - nodes[-2])
+                below = xp.maximum(nodes[0] - (home + move), 0) / (nodes[1] - nodes[0])
+                above = xp.maximum(home + move - nodes[-1], 0) / (nodes[-1] - nodes[-2])
                 overshoot[i] = mean(below), mean(above)
         spread = stage.expect
         if not isinstance(spread, Banded):
@@ -93,12 +95,22 @@ class TrackedStage(eqx.Module):
             for rise, cells in ((ends[1] - ends[0], below), (ends[-1] - ends[-2], above)):
                 # The function may steepen past the end of the grid, where the decoder is flat.
                 lost = lost + 2 * xp.expand_dims(abs(rise), 1 + i) * cells
-        # The floor keeps out subnormal numbers, on which processors are slow.
-        errors = xp.maximum(self.spread(tracked.errors), xp.finfo(tracked.u.dtype).tiny ** 0.6)
-        errors = add(errors, {PADDING: lost})
-        if self.stage.discount is not None:
-            errors = self.stage.discount * errors
-        return errors, self.spread(tracked.fresh)
+        errors = add(floored(self.spread(tracked.errors)), {PADDING: lost})
+        if self.stage.loss is not None:
+            errors = (1 - self.stage.loss) * errors
+        return errors, xp.maximum(self.spread(tracked.fresh), 0)
+
+
+@kernel
+def absorb(exits: Exits, before: Tracked, after: Tracked) -> Tracked:
+    """A path that exits leaves its errors behind."""
+    errors = exits.pulled(before.errors, after.errors, worth=0)
+    return Tracked(exits(before.u, after.u), floored(errors), after.fresh)
+
+
+def floored(errors: Errors) -> Errors:
+    """The floor keeps out subnormal numbers, on which processors are slow."""
+    return namespace(errors).maximum(errors, np.finfo(errors.dtype).tiny ** 0.6)
 
 
 def add(errors: Errors, amounts: dict[int, Held]) -> Errors:

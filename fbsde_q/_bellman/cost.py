@@ -20,11 +20,13 @@ WORTH_COMPILING = 4e9
 _REBUILT_CHUNK = 2 * 10**8
 # The error estimate runs three operators, of which one has twice the quadrature nodes.
 _OPERATORS = 4
+# Finding a stationary value and its error takes about as long as so many steps of an estimate.
+_SETTLING = 60
 
 
 def rounds(model: Model, substeps: int) -> int:
-    """How often a step passes its stages. Without noise, sub-steps happen inside the one flow."""
-    return substeps if model.noise_parts else 1
+    """How often a step passes its stages. If there is only one, sub-steps are inside its flow."""
+    return substeps if model.noise_parts or model.exits else 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,14 +38,13 @@ class Cost:
     actions: int
     substeps: int
     quadrature: int
+    is_stationary: bool
 
     @staticmethod
     def of(model: Model, plan: Plan) -> "Cost":
-        steps = plan._timetable.size
         box = tuple(last - first + 1 for first, last in plan._box)
-        return Cost(
-            model, steps, plan.shape, box, plan._actions.size, plan.substeps, plan.quadrature
-        )
+        counts = plan._actions.size, plan.substeps, plan.quadrature
+        return Cost(model, plan._timetable.size, plan.shape, box, *counts, plan._is_stationary)
 
     def __str__(self) -> str:
         return (
@@ -74,7 +75,7 @@ class Cost:
     @property
     def work(self) -> float:
         """Gathered loads in one sweep, with a flow counted as 100 of them and the sup as 40."""
-        nodes, loads = self.size, 0.0
+        nodes, loads, steps = self.size, 0.0, _SETTLING if self.is_stationary else self.steps
         passes = rounds(self.model, self.substeps)
         for part in self.model.parts:
             landings = 1 if part.column is None else 2 * self.quadrature
@@ -83,8 +84,8 @@ class Cost:
             else:
                 loads += nodes * landings * 4 ** len(part.moves)
             flows = 100 * self._points(part) * (self.actions if part.reads_action else 1)
-            loads += flows if part.reads_time else flows / (self.steps * passes)
-        return (loads * passes + 40 * nodes) * self.steps
+            loads += flows if part.reads_time else flows / (steps * passes)
+        return (loads * passes + 40 * nodes) * steps
 
     def _points(self, part: Footprint) -> int:
         landings = 1 if part.column is None else self.quadrature
@@ -95,7 +96,11 @@ class Cost:
         for part in self.model.parts:
             if part.reads_action == reading_action:
                 # A stencil and its diagnostics an axis, and the landing point while it is built.
-                floats += self._points(part) * (7 * len(part.moves) + len(self.shape) + 1)
+                floats += (
+                    self._points(part)
+                    * (7 * len(part.moves) + len(self.shape) + 1)
+                    * (1 + bool(self.model.exits))
+                )
                 if is_banded(part, self.shape, self.quadrature):
                     floats += self.shape[part.moves[0]] ** 2
         return _OPERATORS * floats * _itemsize()

@@ -1,7 +1,8 @@
 """The Bellman operator of equation 6, for one decision of a given duration.
 
-Each sub-step is half the noise, the drift with its reward, and the other half of the noise. The
-stages are composed on the grid, for each held action, so their costs add where a tree's multiply.
+Each sub-step is half the noise, the drift with its reward, and the other half of the noise; then
+come the exits. The stages are composed on the grid, for each held action, so their costs add where
+a tree's multiply.
 
 Called with concrete arrays, it runs one small kernel a stage, which operators with other
 sub-steps share. Called under a JAX transformation, its loops become JAX loops.
@@ -20,13 +21,16 @@ from .._dynamics.flows import Diffrax, Flows, Integrator, Scalar
 from .._problem.model import Footprint, Model
 from .._representations.axis import Axis
 from .cost import rounds
+from .exits import Exits
+from .landings import Flight, Landings, land
 from .plan import Plan
-from .stage import Flight, Landings, Stage, land
+from .stage import Stage
 
 # What passes through the stages: V, shaped (1, *grid), and perhaps more arrays that end likewise.
 Carry = TypeVar("Carry")
 Step = Callable[[Any, Scalar], Any]
 Build = Callable[[Landings, tuple[Axis, ...]], Callable[[Any], Any]]
+Absorb = Callable[[Exits, Any, Any], Any]
 
 
 class Operator(Protocol):
@@ -57,20 +61,25 @@ class Splitting(eqx.Module):
 
     integrator: Integrator = Diffrax()
     build: Build = eqx.field(static=True, default=Stage.of)
+    absorb: Absorb = eqx.field(static=True, default=Exits.__call__)
 
     def backup(self, model: Model, plan: Plan, duration: float, chunk: int) -> Step:
         flows = Flows(model, plan._region, self.integrator)
-        return _Backup(flows, plan, duration, chunk, self.build)
+        return _Backup(flows, plan, duration, chunk, self)
 
 
 class _Backup:
-    def __init__(self, flows: Flows, plan: Plan, duration: float, chunk: int, build: Build) -> None:
-        self.flows, self.plan, self.duration, self.build = flows, plan, duration, build
+    def __init__(
+        self, flows: Flows, plan: Plan, duration: float, chunk: int, kind: Splitting
+    ) -> None:
+        self.flows, self.plan, self.duration, self.kind = flows, plan, duration, kind
         self.chunk = min(chunk, plan._actions.size)
         self.rounds = rounds(flows.model, plan.substeps)
+        exits = [flows.model.exit_part] if flows.model.exits else []
+        self.parts = dict(enumerate([*flows.model.parts, *exits]))
         self.stored = {
-            part: self._stage(part, plan.action_nodes, 0.0)
-            for part in flows.model.parts
+            k: self._stage(k, plan.action_nodes, 0.0)
+            for k, part in self.parts.items()
             if not part.reads_time and (chunk >= plan._actions.size or not part.reads_action)
         }
 
@@ -90,33 +99,34 @@ class _Backup:
         return jax.tree.map(lambda x: _joined(_spread(x, axis, self.chunk), axis, count), pieces)
 
     def _hold(self, carry: Carry, t: Scalar, actions: Float[Array, "chunk m"]) -> Carry:
-        parts = self.flows.model.parts
         steady = self.stored | {
-            part: self._stage(part, actions, 0.0)
-            for part in parts
-            if not (part.reads_time or part in self.stored)
+            k: self._stage(k, actions, 0.0)
+            for k, part in self.parts.items()
+            if not (part.reads_time or k in self.stored)
         }
 
         def substep(k: int, carry: Carry) -> Carry:
             start = t + (self.rounds - 1 - k) * self.duration / self.rounds
             drift, *noise = (
-                self._stage(part, actions, start) if part.reads_time else steady[part]
-                for part in parts
+                steady[j] if j in steady else self._stage(j, actions, start) for j in self.parts
             )
+            before, exits = carry, noise.pop() if self.flows.model.exits else None
             for stage in (*noise, drift, *reversed(noise)):
                 carry = stage(carry)
-            return carry
+            return carry if exits is None else self.kind.absorb(exits, before, carry)
 
         # The first sub-step gives the carry its action axis, so a JAX loop can only follow it.
         return fold(lambda k, carry: substep(k + 1, carry), self.rounds - 1, substep(0, carry))
 
-    def _stage(self, part: Footprint, actions: Array, start: Scalar) -> Callable[[Any], Any]:
-        plan = self.plan
-        length, steps = stage_length(self.flows.model, plan, part, self.duration)
+    def _stage(self, number: int, actions: Array, start: Scalar) -> Any:
+        model, plan, part = self.flows.model, self.plan, self.parts[number]
+        length, steps = stage_length(model, plan, part, self.duration)
+        if number == len(model.parts):
+            return Exits.of(model, plan._axes, actions, start, length)
         start = start if part.column is None else start + length
         flight = Flight(self.flows, part, floats(start), floats(length), steps)
         landings = land(flight, plan._axes, actions, plan.quadrature, plan._layout)
-        return self.build(landings, plan._axes)
+        return self.kind.build(landings, plan._axes)
 
 
 def stage_length(model: Model, plan: Plan, part: Footprint, duration: float) -> tuple[float, int]:

@@ -47,6 +47,10 @@ class Plan(eqx.Module):
     quadrature: int = eqx.field(static=True)
     max_memory: int = eqx.field(static=True)
     _layout: Layout = eqx.field(static=True, default_factory=Layout.of)
+    # For continuous control: the plan with twice the delta, and the multiple of the difference
+    # between their values that is added to this one's.
+    _coarser: "Plan | None" = None
+    _gain: float = eqx.field(static=True, default=0.0)
 
     @staticmethod
     @names_its_keywords
@@ -71,6 +75,10 @@ class Plan(eqx.Module):
         """
         if not isinstance(problem, Problem):
             raise ProblemError(f"problem must be a Problem; got {problem!r}.")
+        if problem.delta is None:
+            raise ProblemError(
+                "Plan.uniform does not support delta=None. Give the problem a delta."
+            )
         axes, box = even_axes(problem.states, cells, padding, decoder)
         return Plan(
             axes,
@@ -111,6 +119,15 @@ class Plan(eqx.Module):
         """The number of (state, action) nodes at one time."""
         return math.prod(self.shape) * self._actions.size
 
+    @property
+    def delta(self) -> float:
+        """The time between decisions, which `solve` chose if control is continuous."""
+        return self._timetable.decisions.delta
+
+    @property
+    def _is_stationary(self) -> bool:
+        return self._timetable.decisions.is_stationary
+
     def refined(self, factor: int = 2) -> "Plan":
         """This plan with each cell of each state axis cut into `factor` equal cells."""
         factor = whole_number("factor", factor, 1)
@@ -119,11 +136,13 @@ class Plan(eqx.Module):
             (first * factor, last * factor if axis.period is None else axis.size - 1)
             for axis, (first, last) in zip(axes, self._box, strict=True)
         )
-        return dataclasses.replace(self, _axes=axes, _box=box)
+        coarser = self._coarser and self._coarser.refined(factor)
+        return dataclasses.replace(self, _axes=axes, _box=box, _coarser=coarser)
 
     def _on(self, layout: Layout | None = None) -> "Plan":
         """By default, on JAX's one default device."""
-        return dataclasses.replace(self, _layout=layout or Layout.of())
+        coarser = self._coarser and self._coarser._on(layout)
+        return dataclasses.replace(self, _layout=layout or Layout.of(), _coarser=coarser)
 
     def _uncropped(self) -> "Plan":
         """This plan with its padding counted as part of the box."""
@@ -137,8 +156,11 @@ class Plan(eqx.Module):
 
     def __repr__(self) -> str:
         states, actions = ("x".join(map(str, s)) for s in (self.shape, self._actions.shape))
+        times = (
+            f"delta={self.delta:.3g}" if self._is_stationary else f"{self._timetable.size} times"
+        )
         return (
-            f"Plan({self._timetable.size} times, {states} states, {actions} actions, "
+            f"Plan({times}, {states} states, {actions} actions, "
             f"substeps={self.substeps}, quadrature={self.quadrature})"
         )
 
@@ -152,9 +174,17 @@ def plan_for(problem: Problem, plan: Plan, layout: Layout | None = None) -> Plan
             f"plan was made for states={plan._states!r} and actions={plan._choices!r}, but the "
             f"problem has {problem.states!r} and {problem.actions!r}."
         )
-    decisions = Schedule.of(problem.horizon, problem.delta)
-    if decisions != plan._timetable.decisions:
-        plan = dataclasses.replace(plan, _timetable=Timetable(decisions))
+    if problem.delta is None:
+        if not plan._timetable.is_limit or problem.horizon != plan._timetable.decisions.horizon:
+            raise ProblemError(
+                "With delta=None, plan must be from a solve with delta=None and the same horizon."
+            )
+    else:
+        decisions = Schedule.of(problem.horizon, problem.delta)
+        if decisions != plan._timetable.decisions or plan._timetable.is_limit:
+            plan = dataclasses.replace(
+                plan, _timetable=Timetable(decisions), _coarser=None, _gain=0.0
+            )
     return plan._on(layout)
 
 

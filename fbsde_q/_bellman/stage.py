@@ -13,8 +13,6 @@ from .._arrays import (
     Array,
     add_up,
     along,
-    filter_jit,
-    floats,
     fold,
     jit,
     kernel,
@@ -22,17 +20,11 @@ from .._arrays import (
     scatter_sum,
 )
 from .._devices import Layout
-from .._dynamics.flows import Flows, Scalar, Start
-from .._dynamics.quadrature import normal_rule
-from .._dynamics.region import Interval
+from .._dynamics.flows import Scalar
 from .._problem.model import Footprint
 from .._representations.axis import Axis
-from .._representations.grid import Located, decode, decode_by_products, map_product
-
-# Functions of the held action and the state. The action axis has length 1 until a stage reads the
-# action, so that noise is applied once for all actions. A stage also takes a stack of them.
-Held = Float[Array, "#actions *grid"]
-
+from .._representations.grid import Located, decode, decode_by_products
+from .landings import Held, Landings
 
 # Below this many loads, a loop over the quadrature nodes costs more than its work.
 _SMALL = {np: 2**16, jnp: 2**12}
@@ -40,78 +32,6 @@ _SMALL = {np: 2**16, jnp: 2**12}
 _LARGE = 2**22
 # The most numbers that decoding by matrix products may hold at a time.
 _MOST_PRODUCTS = 2**28
-
-
-class Landings(eqx.Module):
-    """Where the flow of one part ends, from each node, along each axis that it moves."""
-
-    part: Footprint = eqx.field(static=True)
-    weights: Float[Array, " quadrature"]
-    places: dict[int, Float[Array, "quadrature #actions *#grid"]]
-    reward: Held | None
-    discount: Scalar | None
-    layout: Layout = eqx.field(static=True)
-
-
-class Flight(eqx.Module):
-    """The flow of one part over a stage, from one point."""
-
-    flows: Flows
-    part: Footprint = eqx.field(static=True)
-    t: Scalar
-    duration: Scalar
-    steps: int
-
-    def __call__(self, length: Scalar, a: Array, *s: Scalar) -> Array:
-        start = Start(self.t, jnp.stack(s), a, length)
-        if self.part.column is None:
-            return jnp.append(*self.flows.drift(start, self.steps))
-        return self.flows.noise(self.part, start, self.duration)
-
-
-def land(
-    flight: Flight,
-    axes: tuple[Axis, ...],
-    actions: Float[Array, "actions m"],
-    quadrature: int,
-    layout: Layout,
-) -> Landings:
-    """Run a flow, from one node only along the axes that it neither moves nor reads."""
-    flows, part, duration = flight.flows, flight.part, flight.duration
-    starts = [axis.nodes if i in part.spans else axis.nodes[:1] for i, axis in enumerate(axes)]
-    held = actions if part.reads_action else actions[:1]
-    nodes, weights = map(floats, ([1], [1]) if part.column is None else normal_rule(quadrature))
-    factors = [nodes * (duration if part.column is None else duration**0.5), held, *starts]
-    ends = _unstack(
-        map_product(flight, factors) if layout.mesh is None else _shared(flight, factors, layout)
-    )
-    if part.column is None:
-        discount = namespace(flows.model.discount, duration).exp(-flows.model.discount * duration)
-        return Landings(
-            part, weights, {i: ends[i] for i in part.moves}, ends[-1][0], discount, layout
-        )
-    places = {
-        i: _fair(flows.region.intervals[i], along(starts[i], i, len(axes)), ends[i], weights)
-        for i in part.moves
-    }
-    return Landings(part, weights, places, None, None, layout)
-
-
-@filter_jit
-def _shared(flight: Flight, factors: list[Array], layout: Layout) -> Array:
-    lengths, held, first, *rest = factors
-    return layout.share_out(lambda x: map_product(flight, [lengths, held, x, *rest]), first, 2)
-
-
-@kernel
-def _unstack(x: Array) -> list[Array]:
-    return [x[..., i].copy() for i in range(x.shape[-1])]
-
-
-@kernel
-def _fair(interval: Interval, x: Array, moves: Array, weights: Array) -> Array:
-    """Ito noise has no mean. Holding to that keeps the step true where the noise is not smooth."""
-    return interval.fair(x, moves, along(weights, 0, moves.ndim))
 
 
 class Gather(eqx.Module):
@@ -212,12 +132,13 @@ def is_banded(part: Footprint, shape: Sequence[int], quadrature: int) -> bool:
 
 
 def expectation(landings: Landings, axes: tuple[Axis, ...]) -> Callable[[Held], Held]:
-    located = {i: axes[i].locate(x) for i, x in landings.places.items()}
-    gather = Gather(axes, landings.weights, located, landings.layout)
+    weights, moves = landings.signed()
+    located = {i: axes[i].locate(along(axes[i].nodes, i, len(axes)), x) for i, x in moves.items()}
+    gather = Gather(axes, weights, located, landings.layout)
     if is_banded(landings.part, [axis.size for axis in axes], len(landings.weights)):
         return Banded.of(gather)
     if namespace(gather) is np and located:
-        starts = math.prod(next(iter(landings.places.values())).shape[:2])
+        starts = math.prod(next(iter(moves.values())).shape[:2])
         loads = starts * math.prod(axis.size for axis in axes) * 4 ** len(located)
         return _Compiled(gather) if loads > _LARGE else gather
     return gather
@@ -226,7 +147,7 @@ def expectation(landings: Landings, axes: tuple[Axis, ...]) -> Callable[[Held], 
 class Stage(eqx.Module):
     expect: Callable[[Held], Held]
     reward: Held | None
-    discount: Scalar | None
+    loss: Held | Scalar | None
     layout: Layout = eqx.field(static=True)
     n: int = eqx.field(static=True)
 
@@ -236,7 +157,7 @@ class Stage(eqx.Module):
         return Stage(
             expectation(landings, axes),
             landings.reward,
-            landings.discount,
+            landings.loss,
             landings.layout,
             len(axes),
         )
@@ -244,4 +165,4 @@ class Stage(eqx.Module):
     @kernel
     def __call__(self, u: Held) -> Held:
         mean = self.layout.split(self.expect(u), -self.n)
-        return mean if self.reward is None else self.reward + self.discount * mean
+        return mean if self.reward is None else mean + (self.reward - self.loss * mean)

@@ -64,11 +64,11 @@ class ActionGrid(eqx.Module):
             return xp.take_along_axis(q, nearest, axis=0)[0]
         q = q.reshape(*self.shape, *q.shape[1:])
         for axis, x in zip(self.axes, action, strict=True):
-            q = _slice_at(axis, q, x)
+            q = slice_at(axis, q, x)
         return q
 
 
-def _slice_at(axis: Axis, q: Array, x: Array) -> Array:
+def slice_at(axis: Axis, q: Array, x: Array) -> Array:
     """Interpolate along the first axis of `q`, at a position that differs from point to point."""
     others = (1,) * (q.ndim - 1 - x.ndim)
     return add_up(axis.basis(x).reshape(axis.size, *others, *x.shape) * q)
@@ -90,16 +90,25 @@ def _box_sup(axes: Sequence[Axis], q: Array) -> tuple[Array, list[Array]]:
         low, high = xp.maximum(x - radius, first.nodes[0]), xp.minimum(x + radius, first.nodes[-1])
         unit = floats(np.linspace(0, 1, 4))
         tries = low + along(unit, 0, 1 + x.ndim) * (high - low)
-        values, _ = _box_sup(rest, _slice_at(first, xp.expand_dims(fixed, len(axes)), tries))
+        values, _ = _box_sup(rest, slice_at(first, xp.expand_dims(fixed, len(axes)), tries))
         return low + _line_sup(unit, values)[1] * (high - low)
 
     x = fold(zoom, 2, x)
-    value, others = _box_sup(rest, _slice_at(first, q, x))
+    value, others = _box_sup(rest, slice_at(first, q, x))
     return value, [x, *others]
 
 
 def _line_sup(nodes: Array, f: Array) -> tuple[Array, Array]:
-    """The maximum along axis 0 of the piecewise cubic through `f`, cell by cell in closed form."""
+    """The maximum along axis 0 of the piecewise cubic through `f`."""
+    xp, (inner, at), nodes = namespace(f), peaks(nodes, f), along(nodes, 0, f.ndim)
+    ends = xp.maximum(f[:-1], f[1:])
+    best = xp.where(inner > ends, inner, ends)
+    place = xp.where(inner > ends, at, xp.where(f[1:] > f[:-1], nodes[1:], nodes[:-1]))
+    return best.max(axis=0), xp.take_along_axis(place, best.argmax(axis=0)[None], axis=0)[0]
+
+
+def peaks(nodes: Array, f: Array) -> tuple[Array, Array]:
+    """The height and the place of that cubic's local maximum in each cell, or else of an end."""
     xp, nodes = namespace(f), along(nodes, 0, f.ndim)
     h = nodes[1:] - nodes[:-1]
     d1 = (f[1:] - f[:-1]) / h
@@ -117,10 +126,4 @@ def _line_sup(nodes: Array, f: Array) -> tuple[Array, Array]:
     denominator = xp.sqrt(xp.maximum(c * c - 3 * b * d, 0)) - c
     flat = denominator == 0
     theta = xp.clip(xp.where(flat, -2 * c / xp.where(d == 0, 1, 3 * d), b / denominator), 0, 1)
-    inner = f[:-1] + theta * (linear + theta * (quadratic + theta * cubic))
-
-    ends = xp.maximum(f[:-1], f[1:])
-    best = xp.where(inner > ends, inner, ends)
-    place = xp.where(f[1:] > f[:-1], nodes[1:], nodes[:-1])
-    place = xp.where(inner > ends, nodes[:-1] + theta * h, place)
-    return best.max(axis=0), xp.take_along_axis(place, best.argmax(axis=0)[None], axis=0)[0]
+    return f[:-1] + theta * (linear + theta * (quadratic + theta * cubic)), nodes[:-1] + theta * h

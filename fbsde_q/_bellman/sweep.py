@@ -1,10 +1,12 @@
 """Value iteration: as the paper writes it, and as one backward sweep.
 
 With a finite horizon, iterate k is exact from T - k delta on. L iterations on the whole of D_M
-therefore equal one pass that backs up each time once, from the last to the first.
+therefore equal one pass that backs up each time once, from the last to the first. With an infinite
+horizon there is one time, and the pass starts from the fixed point in place of g.
 """
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import chex
@@ -17,8 +19,10 @@ from .._arrays import Array, filter_jit, is_traced, namespace
 from .._problem.model import Model
 from .._representations.grid import encode
 from .cost import Cost, placed
-from .operator import Operator, Untied
+from .decision import Decision
+from .operator import Operator, Step, Untied
 from .plan import Plan
+from .stationary import settle, settle_traced
 from .timetable import Row
 
 Slice = Float[Array, "actions *grid"]
@@ -33,8 +37,13 @@ class Backups:
         self.chunk = Cost.of(model, plan).chunk(plan.max_memory)
         durations = plan._timetable.rows.duration
         self.duration, self.all_usual = float(durations[0]), np.ptp(durations) == 0
-        if not isinstance(operator, Untied):
-            self.usual = operator.backup(model, plan, self.duration, self.chunk)
+        if is_traced(plan) and not isinstance(operator, Untied):
+            _ = self.usual  # Outside the loop that is about to be traced.
+
+    @functools.cached_property
+    def usual(self) -> Step:
+        assert not isinstance(self.operator, Untied)
+        return self.operator.backup(self.model, self.plan, self.duration, self.chunk)
 
     def __call__(self, v: Any, row: Row) -> Any:
         operator = self.operator
@@ -50,6 +59,26 @@ class Backups:
             return jax.lax.cond(is_usual, self.usual, built_now, v, row.t)
         return (self.usual if is_usual else built_now)(v, row.t)
 
+    def start(self, guess: Array | None = None, tick: Callable[[], object] = lambda: None) -> Array:
+        """What the last row is backed up from: g, or else the stationary V."""
+        model, plan = self.model, self.plan
+        if not plan._is_stationary:
+            return encode(model.terminal, plan._axes)
+
+        def backup(v: Array) -> Slice:
+            tick()
+            return self(namespace(plan).asarray(v)[None], plan._timetable.row(0))
+
+        return (
+            settle_traced(backup, model, plan)
+            if is_traced(plan)
+            else settle(backup, model, plan, guess)
+        )
+
+    def decided(self, q: Slice, t: Array) -> Array:
+        """V at the time of `q`."""
+        return Decision.of(self.model, self.plan, t, q).value(self.plan)
+
 
 @filter_jit
 def iterate(
@@ -58,12 +87,14 @@ def iterate(
     """B q at every row at once. Untied weights are those of `layer`, where it has work left."""
     backups, g = Backups(operator, model, plan), encode(model.terminal, plan._axes)
 
-    def step(inputs: tuple[Slice, Row]) -> Slice:
-        later, row = inputs
-        v = jnp.where(row.depth == 0, g, plan._actions.sup(later)[0])
+    def step(inputs: tuple[Slice, Array, Row]) -> Slice:
+        later, t, row = inputs
+        v = backups.decided(later, t)
+        v = v if plan._is_stationary else jnp.where(row.depth == 0, g, v)
         return backups(v[None], row._replace(depth=jnp.minimum(row.depth, layer)))
 
-    return jax.lax.map(step, (jnp.roll(q, -1, axis=0), plan._timetable.rows))
+    rows = plan._timetable.rows
+    return jax.lax.map(step, (jnp.roll(q, -1, axis=0), np.roll(rows.t, -1), rows))
 
 
 @filter_jit
@@ -71,24 +102,27 @@ def sweep(
     operator: Operator | Untied, model: Model, plan: Plan
 ) -> Float[Array, "rows *box actions"]:
     """Q at every row, on the user's box. On many devices, its first axis may run on past it."""
-    backups, g = Backups(operator, model, plan), encode(model.terminal, plan._axes)
+    backups = Backups(operator, model, plan)
+    g = backups.start()
 
     def step(v: Array, row: Row) -> tuple[Array, Array]:
         q = backups(jnp.where(row.depth == 0, g, v)[None], row)
-        return plan._actions.sup(q)[0], plan._layout.evened(crop(plan, q), 0)
+        return backups.decided(q, row.t), plan._layout.evened(crop(plan, q), 0)
 
     rows = plan._timetable.rows
     return jax.lax.scan(jax.checkpoint(step, prevent_cse=False), g, rows, reverse=True)[1]
 
 
-def stepwise(operator: Operator | Untied, model: Model, plan: Plan) -> Iterator[tuple[int, Slice]]:
+def stepwise(
+    operator: Operator | Untied, model: Model, plan: Plan, guess: Array | None = None
+) -> Iterator[tuple[int, Slice]]:
     """Each row of `sweep`, uncropped, from the last. The host drives it, so it compiles little."""
-    there = placed(model, plan, plan)
-    backups, g = Backups(operator, model, there), encode(model.terminal, there._axes)
-    q = None
+    backups = Backups(operator, model, placed(model, plan, plan))
+    v = g = placed(model, plan, backups.start(guess))
     for index in reversed(range(plan._timetable.size)):
         row = plan._timetable.row(index)
-        q = backups((plan._actions.sup(q)[0] if row.depth else g)[None], row)
+        q = backups((v if row.depth else g)[None], row)
+        v = backups.decided(q, row.t)
         yield index, q
 
 

@@ -35,11 +35,13 @@ class Timetable:
     Attributes:
         listed: the times at which eps holds instead.
         phases: if given, eps holds at all times. They rise from 0, and include that of `decisions`.
+        is_limit: whether `decisions` stand in for continuous control. Only V then counts.
     """
 
     decisions: Schedule
     listed: tuple[float, ...] | None = None
     phases: tuple[float, ...] | None = None
+    is_limit: bool = False
 
     @functools.cached_property
     def schedules(self) -> tuple[Schedule, ...]:
@@ -80,7 +82,7 @@ class Timetable:
         return float(self.rows.duration[self.judged].min())
 
     def covers(self, t: np.ndarray) -> Bool[np.ndarray, "..."]:
-        if self.phases is not None:
+        if self.phases is not None or self.decisions.is_stationary:
             return np.ones(t.shape, bool)
         wanted = np.union1d(self.listed or self.decisions.times, [self.decisions.horizon])
         nearest = wanted[np.searchsorted((wanted[1:] + wanted[:-1]) / 2, t)]
@@ -96,6 +98,8 @@ class Timetable:
 
     def stencil(self, t: Float[Array, " b"]) -> tuple[Int[Array, "b w"], Float[Array, "b w"]]:
         """The rows that decode Q at each time, and their weights. The row `size` stands for T."""
+        if self.decisions.is_stationary:
+            return np.zeros((len(t), 1), int), floats(np.ones((len(t), 1)))
         if self.phases is not None:
             return self._cubic(t, np.sqrt(self.phases))
         xp, order = namespace(t), np.append(np.argsort(self.rows.t), self.size)

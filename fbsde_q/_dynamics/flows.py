@@ -19,12 +19,13 @@ from jaxtyping import Float
 
 from .._arrays import Array
 from .._problem.model import Footprint, Model
-from .region import Region, State
+from .region import Region, State, amended
 
 Scalar = Float[Array, ""]
 Action = Float[Array, " m"]
-# The displacement of the state, then the discounted reward collected on the way.
-Move = Float[Array, " n+1"]
+# The displacement of the state, then the discounted reward collected on the way and, if the
+# discount rate varies, its integral.
+Move = Float[Array, " n+tallies"]
 Field = Callable[[Scalar, Move], Move]
 
 
@@ -65,7 +66,7 @@ class Diffrax(eqx.Module):
 
     def __call__(self, field: Field, part: Footprint, start: Start) -> Move:
         zero, one = jnp.zeros((), start.s.dtype), jnp.ones((), start.s.dtype)
-        origin = jnp.zeros(start.s.size + 1, start.s.dtype)
+        origin = jnp.zeros(start.s.size + part.tallies, start.s.dtype)
         if not (part.bends or part.column is None):
             return field(zero, origin)  # Constant along its own flow.
         term = diffrax.ODETerm(lambda u, y, _: field(jnp.asarray(u), y))
@@ -79,18 +80,18 @@ class Flows(eqx.Module):
     region: Region
     integrator: Integrator = Diffrax()
 
-    def drift(self, start: Start, steps: int) -> tuple[State, Scalar]:
-        """Where the drift leads, and the discounted reward on the way."""
-        part, length = self.model.drift_part, start.length / steps
+    def drift(self, start: Start, steps: int) -> Move:
+        part, length, n = self.model.drift_part, start.length / steps, start.s.size
 
-        def step(k: Array, carry: tuple[State, Scalar]) -> tuple[State, Scalar]:
-            s, reward = carry
+        def step(k: Array, total: Move) -> Move:
+            s = self.region.clip(start.s + total[:n])
             piece = Start(start.t + k * length, s, start.a, length)
             move = self.integrator(self.field(part, piece), part, piece)
-            discount = jnp.exp(-self.model.discount * k * length)
-            return self.region.clip(s + move[:-1]), reward + discount * move[-1]
+            discount = self._discount(k * length, total[n + 1 :])
+            total += jnp.where(np.arange(move.size) == n, discount * move, move)
+            return jnp.append(amended(self.region.carry, start.s, total[:n]), total[n:])
 
-        return jax.lax.fori_loop(0, steps, step, (start.s, jnp.zeros_like(start.t)))
+        return jax.lax.fori_loop(0, steps, step, jnp.zeros(n + part.tallies, start.s.dtype))
 
     def noise(self, part: Footprint, start: Start, duration: Scalar) -> State:
         """How far one column of the noise moves the state, before any face has its say."""
@@ -122,12 +123,17 @@ class Flows(eqx.Module):
             return start.length * jnp.append(column, 0)
 
         def drift(u: Scalar, move: Move) -> Move:
-            s = self.region.clip(start.s + move[:-1])
+            n = start.s.size
+            s = self.region.clip(start.s + move[:n])
             # Stay just inside the step, so that a switch at a decision time costs no accuracy.
             inset = 4 * jnp.finfo(s.dtype).eps * (start.t + start.length)
             t = start.t + jnp.clip(u * start.length, inset, start.length - inset)
-            discount = jnp.exp(-self.model.discount * u * start.length)
-            reward = discount * self.model.reward(t, s, start.a)
-            return start.length * jnp.append(self.model.drift(t, s, start.a), reward)
+            point = t, s, start.a
+            reward = self._discount(u * start.length, move[n + 1 :]) * self.model.reward(*point)
+            tallies = (reward, self.model.rate(*point))[: part.tallies]
+            return start.length * jnp.hstack([self.model.drift(*point), *tallies])
 
         return drift if part.column is None else noise
+
+    def _discount(self, elapsed: Scalar, integral: Float[Array, " tallies-1"]) -> Scalar:
+        return jnp.exp(-integral[0] if integral.size else -self.model.discount * elapsed)

@@ -19,8 +19,8 @@ def follow(
     starts: Float[Array, "paths n"],
     actions: Float[Array, "paths m"],
     increments: Float[Array, "paths steps d"],
-) -> tuple[Float[Array, "paths steps n"], Float[Array, "paths steps"]]:
-    """The state after each Euler step, and the rate of reward at its start.
+) -> tuple[Float[Array, "paths steps n"], Float[Array, "paths steps 2"]]:
+    """The state after each Euler step, and the rates of reward and of discount at its start.
 
     Euler's is the one solver of diffrax that converges to Ito's solution for any noise.
     """
@@ -37,7 +37,7 @@ def follow(
                 ),
             )
             moved = region.fold(solver.step(terms, t, end, s, a, None, False)[0])
-            return moved, (moved, model.reward(t, s, a))
+            return moved, (moved, jnp.stack([model.reward(t, s, a), model.rate(t, s, a)]))
 
         return jax.lax.scan(step, s, (times[:-1], times[1:], increments))[1]
 

@@ -1,5 +1,7 @@
 """Where the process can be."""
 
+from collections.abc import Callable
+
 import equinox as eqx
 import numpy as np
 from jaxtyping import Float
@@ -9,9 +11,17 @@ from .._problem.spaces import Box
 
 State = Float[Array, " n"]
 
+_MIRRORS = ("reflect", "absorb")
+
+
+def amended(rule: Callable[[Array], Array], x: Array, move: Array) -> Array:
+    """The move from `x` to `rule(x + move)`. Where the rule changes nothing, no digit is lost."""
+    end = rule(x + move)
+    return namespace(end).where(end == x + move, move, end - x)
+
 
 class Interval(eqx.Module):
-    """One axis: its reflecting or periodic faces, or the walls past which a function is undefined.
+    """One axis: its faces that are not open, or the walls past which a function is undefined.
 
     An end is None where there is neither.
     """
@@ -25,16 +35,24 @@ class Interval(eqx.Module):
         return self._wrap(x, periods=1) if "periodic" in self.faces else self._stop(x, self.faces)
 
     def fold(self, x: Array) -> Array:
-        """Where the noise leaves a state: as `clip`, but mirrored in the reflecting faces."""
-        if self.faces == ("reflect", "reflect"):
+        """Where the noise leaves a state: as `clip`, but mirrored in the faces."""
+        if all(face in _MIRRORS for face in self.faces):
             x = self._wrap(x, periods=2)
         for face, end, side in zip(self.faces, (self.low, self.high), (-1, 1), strict=True):
-            if face == "reflect":
+            if face in _MIRRORS:
                 x = x - 2 * side * namespace(x).maximum(side * (x - end), 0)
         return self.clip(x)
 
+    def carry(self, x: Array) -> Array:
+        """As `clip`, but on through absorbing faces, which a later stage attends to."""
+        return self.clip(x) if "periodic" in self.faces else self._stop(x, ("open", "reflect"))
+
+    def halt(self, x: Array) -> Array:
+        """As `fold`, but stopped on the absorbing faces."""
+        return self.fold(self._stop(x, ("absorb",)))
+
     def fair(self, x: Array, moves: Float[Array, "nodes ..."], weights: Array) -> Array:
-        """Where `moves` take `x`, once they are made to average zero within the walls."""
+        """The `moves` from `x`, made to average zero within the walls."""
         xp = namespace(moves)
         moves = moves - add_up(weights * moves)
         ends = zip(self.faces, (self.low, self.high), strict=True)
@@ -44,7 +62,7 @@ class Interval(eqx.Module):
             up, down = (add_up(weights * xp.maximum(side * moves, 0)) for side in (1, -1))
             own = xp.where(moves > 0, up, down)
             moves = moves * xp.minimum(up, down) / xp.where(own > 0, own, 1)
-        return self.fold(x + moves)
+        return moves
 
     def _stop(self, x: Array, kinds: tuple[str, ...]) -> Array:
         for face, end, side in zip(self.faces, (self.low, self.high), (-1, 1), strict=True):
@@ -78,6 +96,9 @@ class Region(eqx.Module):
 
     def clip(self, s: State) -> State:
         return namespace(s).stack([axis.clip(s[i]) for i, axis in enumerate(self.intervals)])
+
+    def carry(self, s: State) -> State:
+        return namespace(s).stack([axis.carry(s[i]) for i, axis in enumerate(self.intervals)])
 
     def fold(self, s: State) -> State:
         return namespace(s).stack([axis.fold(s[i]) for i, axis in enumerate(self.intervals)])

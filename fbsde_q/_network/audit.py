@@ -54,7 +54,7 @@ def _by_row(
     learned, exact = (Backups(x, model, there) for x in (network._block, Splitting()))
     (defects, errors), trials = np.zeros((2, timetable.depth)), []
     tried = rng.choice(timetable.size, min(_HELD_OUT, timetable.size), replace=False)
-    v = g = placed(model, plan, targets.terminal)
+    v = g = placed(model, plan, learned.start(targets.terminal))
     for index in reversed(range(timetable.size)):
         row = timetable.row(index)
         v = (v if row.depth else g)[None]
@@ -66,7 +66,7 @@ def _by_row(
         if index in tried:
             bump = targets.bumps(rng, 1)
             trials.append(_Trial(learned(v + bump, row), exact(v + bump, row), wanted + bump))
-        v = plan._actions.sup(q)[0]
+        v = learned.decided(q, row.t)
         tick()
     return defects, errors, trials
 

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -31,6 +32,7 @@ class DQN(eqx.Module):
     """Q <- Q + D_M(N(E_M(Q))), once for each decision time. `solve_fixed` runs it."""
 
     _block: Any  # An `Operator`, which takes a row at a time, or `Dense`; or either, `Untied`.
+    _coarser: "DQN | None" = None  # For continuous control, the network of `Plan._coarser`.
 
     @property
     def weights(self) -> int:
@@ -43,7 +45,10 @@ class DQN(eqx.Module):
         return not isinstance(self._block, Untied)
 
     def layers(self, problem: Problem, plan: Plan) -> Iterator[Float[Array, "times *grid actions"]]:
-        """The literal forward pass: Q = 0, and then Q after each layer, shaped as for `Bellman`."""
+        """The literal forward pass: Q = 0, and then Q after each layer, shaped as for `Bellman`.
+
+        With an infinite horizon it has no end, and the solution is its limit.
+        """
         model, plan = model_of(problem), plan_for(problem, plan)
         check_whole(model, plan)
         return (problem._sign * jnp.moveaxis(q, 1, -1) for q in self._layers(model, plan))
@@ -59,7 +64,7 @@ class DQN(eqx.Module):
 
     def _layers(self, model: Model, plan: Plan) -> Iterator[Whole]:
         yield (q := zeros(plan))
-        for number in range(plan._timetable.depth):
+        for number in itertools.count() if plan._is_stationary else range(plan._timetable.depth):
             yield (q := self._layer(model, plan, q, number))
 
     def _table(self, model: Model, plan: Plan) -> Float[Array, "rows *box actions"]:
@@ -71,10 +76,12 @@ class DQN(eqx.Module):
         )
         return crop(plan, q)
 
-    def _rows(self, model: Model, plan: Plan) -> Iterator[tuple[int, Slice]]:
+    def _rows(
+        self, model: Model, plan: Plan, guess: Array | None = None
+    ) -> Iterator[tuple[int, Slice]]:
         """The output on the whole grid, from the last row to the first."""
         if not self._is_dense:
-            return stepwise(self._block, model, plan)
+            return stepwise(self._block, model, plan, guess)
         (q,) = collections.deque(self._layers(model, plan), maxlen=1)
         return reversed(list(enumerate(np.asarray(q))))
 
@@ -98,7 +105,7 @@ def train(
     plan = targets.plan
     for network in map(DQN, block._course(targets, rng, tick)):
         table, gaps = empty_table(plan), [0.0]
-        for index, q in network._rows(targets.model, plan):
+        for index, q in network._rows(targets.model, plan, targets.terminal):
             table[index] = fetch(crop(plan, q))
             if plan._timetable.judged[index]:
                 gaps.append(np.abs(table[index] - targets.table[index]).max())

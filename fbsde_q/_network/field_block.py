@@ -22,10 +22,11 @@ from .._bellman.cost import Cost
 from .._bellman.operator import Splitting, Step
 from .._bellman.plan import Plan
 from .._bellman.sweep import Backups
+from .._mapping import map_product
 from .._problem.errors import ProblemError
 from .._problem.model import Model
 from .._representations.axis import Axis
-from .._representations.grid import map_product, resample
+from .._representations.grid import resample
 from .block import Block
 from .optimise import least_squares
 from .perceptron import Perceptron

@@ -41,12 +41,16 @@ class Inputs(eqx.Module):
         # What the stage cannot depend on is hidden, so the operator's fast paths stay valid.
         s = jnp.where(np.isin(np.arange(start.s.size), part.spans), start.s, 0)
         t, a = start.t * part.reads_time, start.a * part.reads_action
-        fields = _read(field, start, reads if part.column is None or part.bends else min(reads, 1))
+        fields = _read(
+            field,
+            start.s.size + part.tallies,
+            reads if part.column is None or part.bends else min(reads, 1),
+        )
         fields = jnp.pad(fields, [(0, reads - len(fields)), (0, 0)])
         return Inputs(jnp.hstack([t, s, a, start.length, fields[:1].ravel()]), fields)
 
 
-def _read(field: Field, start: Start, reads: int) -> Float[Array, "reads n+1"]:
+def _read(field: Field, size: int, reads: int) -> Float[Array, "reads n+1"]:
     """Read the field along the way that it points."""
     ahead, differences = (np.array(x, float)[:reads, :reads] for x in _READS[max(reads, 3)])
 
@@ -54,7 +58,7 @@ def _read(field: Field, start: Start, reads: int) -> Float[Array, "reads n+1"]:
         weights = jnp.asarray(ahead)[j]
         return values.at[j].set(field(weights.sum(), add_up(weights[:, None] * values)))
 
-    values = jnp.zeros((reads, start.s.size + 1), start.s.dtype)
+    values = jnp.zeros((reads, size))
     values = jax.lax.fori_loop(0, reads, read, values) if reads else values
     return add_up(differences.T[..., None] * values[:, None])
 

@@ -138,7 +138,7 @@ def _pool(targets: Targets, part: Footprint, reads: int, rng: np.random.Generato
 
     start = Start(floats(t), floats(np.stack(s, axis=1)), floats(a), floats(length))
     inputs, moves = jax.device_get(_run(Flows(targets.model, plan._region), part, start, reads))
-    planes = weight[:, None, None] * _planes(targets, step, cells, rng)
+    planes = weight[:, None, None] * _planes(targets, step, cells, rng)[..., : moves.shape[1]]
     # Residuals are relative, so that the loss reaches its floor where rounding begins.
     planes /= math.sqrt(np.mean((planes * moves[:, None]) ** 2)) or 1
     return _Examples(inputs, floats(planes), moves)
@@ -146,11 +146,12 @@ def _pool(targets: Targets, part: Footprint, reads: int, rng: np.random.Generato
 
 def _planes(
     targets: Targets, step: np.ndarray, cells: list[np.ndarray], rng: np.random.Generator
-) -> Float[np.ndarray, "count planes n+1"]:
+) -> Float[np.ndarray, "count planes n+2"]:
     """Tangent planes of the iterates, tilted at random so that other iterates are served too."""
-    slopes = np.zeros((_POOL, len(cells)))
+    slopes, heights = np.zeros((_POOL, len(cells))), np.zeros(_POOL)
     for k in np.unique(step):
         v, here = targets.later(k), step == k
+        heights[here] = v[*(cell[here] for cell in cells)]
         for i, nodes in enumerate(targets.plan.nodes):
             slopes[here, i] = np.gradient(v, nodes, axis=i)[*(cell[here] for cell in cells)]
     typical = np.abs(slopes).mean(axis=0)
@@ -163,7 +164,9 @@ def _planes(
     )
     typical = np.maximum(typical, ((typical * widths).max() or 1) / widths / 4)
     tilted = slopes[:, None] + typical * rng.normal(size=(_POOL, len(cells) + 1, len(cells)))
-    return np.pad(tilted, [(0, 0), (0, 0), (0, 1)], constant_values=1)
+    # The reward counts as it is, and the integral of a varying discount rate times -V.
+    tallies = np.stack([np.ones(_POOL), -heights], axis=1)[:, None].repeat(len(cells) + 1, axis=1)
+    return np.concatenate([tilted, tallies], axis=-1)
 
 
 @filter_jit

@@ -1,6 +1,9 @@
 """The problem in the form that the solver reads: traced, maximising, its structure known."""
 
 import dataclasses
+import functools
+import math
+from collections.abc import Callable
 
 import equinox as eqx
 import numpy as np
@@ -9,8 +12,11 @@ from jaxtyping import Array, Float
 from .._arrays import floats
 from .errors import ProblemError
 from .problem import Problem, clean_functions
+from .spaces import Face
 from .structure import ACTION, TIME, dependence, state_bit, union
 from .tracing import Traced, trace
+
+_PAYOFFS = ("reward", "terminal", "stopping", "exit_value")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +28,8 @@ class Footprint:
     reads: tuple[int, ...]
     reads_action: bool
     reads_time: bool
+    # What its flow adds up beside the state: the reward and, if it varies, the discount rate.
+    tallies: int = 1
 
     @property
     def spans(self) -> tuple[int, ...]:
@@ -35,13 +43,22 @@ class Footprint:
 
 
 class Model(eqx.Module):
+    """What a problem does not have is None."""
+
     drift: Traced
     diffusion: Traced
     reward: Traced
     terminal: Traced
-    discount: Float[Array, ""]
+    stopping: Traced | None
+    exit_value: Traced | None
+    feasible: Traced | None
+    discount: Float[Array, ""]  # 0 if the rate varies.
+    varying_discount: Traced | None
     drift_part: Footprint = eqx.field(static=True)
     noise_parts: tuple[Footprint, ...] = eqx.field(static=True)
+    exits: tuple[Face, ...] = eqx.field(static=True)
+    # What the chance of an exit, and its value, read.
+    exit_part: Footprint = eqx.field(static=True)
 
     @property
     def parts(self) -> tuple[Footprint, ...]:
@@ -52,20 +69,35 @@ class Model(eqx.Module):
         """d, counting the columns that are zero too."""
         return self.diffusion.code.jaxpr.outvars[0].aval.shape[1]
 
+    def rate(self, t: Array, s: Array, a: Array) -> Array:
+        """The discount rate at a point."""
+        return self.discount if self.varying_discount is None else self.varying_discount(t, s, a)
+
 
 def model_of(problem: Problem) -> Model:
     if not isinstance(problem, Problem):
         raise ProblemError(f"problem must be a Problem; got {problem!r}.")
-    n, m = problem.states.dim, problem.actions.dim
+    n, m, exits = problem.states.dim, problem.actions.dim, tuple(problem.states._exits)
+    traced = {
+        name: trace(
+            functools.partial(_negated, f) if problem.minimize and name in _PAYOFFS else f, inputs
+        )
+        for name, (f, inputs) in clean_functions(problem).items()
+    }
+    masks = {name: dependence(f, n, m) for name, f in traced.items() if name != "terminal"}
+    timed = [name for name in masks if union(masks[name]) & TIME]
+    if timed and problem.horizon == math.inf:
+        raise ProblemError(
+            f"{timed[0]} depends on t, which is not supported with horizon=inf. Make the time a "
+            "state, periodic if it is a season, or use a finite horizon."
+        )
 
-    def traced(name: str, negate: bool = False) -> Traced:
-        function, inputs = clean_functions(problem)[name]
-        return trace((lambda *point: -function(*point)) if negate else function, inputs)
+    def reads(*names: str) -> int:
+        return union(np.array([union(masks[name]) for name in names if name in masks], object))
 
-    drift, diffusion = traced("drift"), traced("diffusion")
-    reward, terminal = traced("reward", problem.minimize), traced("terminal", problem.minimize)
-
-    def footprint(column: int | None, entries: np.ndarray, also: int = 0) -> Footprint:
+    def footprint(
+        column: int | None, entries: np.ndarray, also: int = 0, tallies: int = 1
+    ) -> Footprint:
         mask = union(entries) | also
         return Footprint(
             column,
@@ -73,10 +105,28 @@ def model_of(problem: Problem) -> Model:
             reads=tuple(axis for axis in range(n) if mask & state_bit(axis)),
             reads_action=bool(mask & ACTION),
             reads_time=bool(mask & TIME),
+            tallies=tallies,
         )
 
-    columns = dependence(diffusion, n, m).T
-    noise = tuple(footprint(j, column) for j, column in enumerate(columns) if union(column))
-    drift_part = footprint(None, dependence(drift, n, m), union(dependence(reward, n, m)))
-    discount = floats(problem.discount)
-    return Model(drift, diffusion, reward, terminal, discount, drift_part, noise)
+    columns, varies = enumerate(masks["diffusion"].T), "discount" in traced
+    normals = [face.axis for face in exits]
+    crossing = union(masks["drift"][normals]) | union(masks["diffusion"][normals])
+    return Model(
+        drift=traced["drift"],
+        diffusion=traced["diffusion"],
+        reward=traced["reward"],
+        terminal=traced["terminal"],
+        stopping=traced.get("stopping"),
+        exit_value=traced.get("exit_value"),
+        feasible=traced.get("feasible"),
+        discount=floats(0 if varies else problem.discount),
+        varying_discount=traced.get("discount"),
+        drift_part=footprint(None, masks["drift"], reads("reward", "discount"), 1 + varies),
+        noise_parts=tuple(footprint(j, column) for j, column in columns if union(column)),
+        exits=exits,
+        exit_part=footprint(None, np.zeros(0), crossing | reads("exit_value")),
+    )
+
+
+def _negated(function: Callable[..., Array], *point: Array) -> Array:
+    return -function(*point)

@@ -1,6 +1,7 @@
 """The control problem, as the user states it."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +16,8 @@ from .errors import ProblemError, flag, names_its_keywords, number
 from .spaces import Box, Discrete
 
 Function = Callable[..., Any]
+# The search for the best feasible action takes 60 times as long for each further axis.
+_MOST_CONSTRAINED = 3
 
 
 class Problem(eqx.Module):
@@ -29,23 +32,30 @@ class Problem(eqx.Module):
         diffusion: `(t, s, a) -> (n, d)`, in Ito's sense, for d independent Brownian motions.
         reward: `(t, s, a) -> ()`, a rate.
         terminal: `(s) -> ()`.
+        stopping: `(t, s) -> ()`, a payoff that may be taken at any decision, ending the process.
+        exit_value: `(t, s) -> ()`, the payoff on reaching an absorbing face.
+        feasible: `(t, s, a) -> bool`, the actions that are allowed at a decision.
         states: the box in which answers are wanted, and what its faces do.
         actions: a `Box` or a `Discrete` set. Leave it out if there is nothing to choose.
-        horizon: the final time T.
-        delta: the time between decisions. The last step is short if it does not divide T.
-        discount: the rate lambda in exp(-lambda t).
-        minimize: read `reward` and `terminal` as costs. Results keep their sign.
+        horizon: the final time T, or `math.inf` if no function depends on the time.
+        delta: the time between decisions. The last step is short if it does not divide T. With
+            None, control is continuous.
+        discount: the rate lambda in exp(-lambda t), or a rate `(t, s, a) -> ()`.
+        minimize: read every reward and payoff as a cost. Results keep their sign.
     """
 
     drift: Function | None
     diffusion: Function | None
     reward: Function | None
     terminal: Function | None
+    stopping: Function | None
+    exit_value: Function | None
+    feasible: Function | None
     states: Box
     actions: Box | Discrete
     horizon: float = eqx.field(static=True)
-    delta: float = eqx.field(static=True)
-    discount: float | Array
+    delta: float | None = eqx.field(static=True)
+    discount: float | Array | Function
     minimize: bool = eqx.field(static=True)
 
     @names_its_keywords
@@ -54,13 +64,16 @@ class Problem(eqx.Module):
         *,
         states: Box,
         horizon: float,
-        delta: float,
+        delta: float | None,
         drift: Function | None = None,
         diffusion: Function | None = None,
         reward: Function | None = None,
         terminal: Function | None = None,
+        stopping: Function | None = None,
+        exit_value: Function | None = None,
+        feasible: Function | None = None,
         actions: Box | Discrete | None = None,
-        discount: float | Array = 0.0,
+        discount: float | Array | Function = 0.0,
         minimize: bool = False,
     ) -> None:
         faults: list[str] = []
@@ -75,15 +88,21 @@ class Problem(eqx.Module):
         self.diffusion = checked(_function, "diffusion", diffusion)
         self.reward = checked(_function, "reward", reward)
         self.terminal = checked(_function, "terminal", terminal)
+        self.stopping = checked(_function, "stopping", stopping)
+        self.exit_value = checked(_function, "exit_value", exit_value)
+        self.feasible = checked(_function, "feasible", feasible, None)
         self.states = checked(_states, states)
         self.actions = checked(_actions, actions)
-        self.horizon = checked(number, "horizon", horizon)
-        self.delta = checked(number, "delta", delta)
+        self.horizon = (
+            math.inf if np.array_equal(horizon, math.inf) else checked(number, "horizon", horizon)
+        )
+        self.delta = None if delta is None else checked(number, "delta", delta)
         self.discount = checked(_discount, discount)
         self.minimize = checked(flag, "minimize", minimize)
         if self.states is not None and self.actions is not None:
             for function, inputs in clean_functions(self).values():
                 checked(tracing.check, function, inputs)
+            checked(_check_combination, self)
         if faults:
             raise ProblemError("\n".join(faults))
 
@@ -94,7 +113,7 @@ class Problem(eqx.Module):
 
 
 def clean_functions(problem: Problem) -> dict[str, tuple[Function, tuple[tracing.Shape, ...]]]:
-    """Each function of the problem with a clean output, and the shapes of its inputs."""
+    """Each function that the problem has, with a clean output, and the shapes of its inputs."""
     n = problem.states.dim
     point = ((), (n,), (problem.actions.dim,))
     forms: dict[str, tuple[Function, tracing.Shape, tuple[tracing.Shape, ...]]] = {
@@ -103,24 +122,51 @@ def clean_functions(problem: Problem) -> dict[str, tuple[Function, tuple[tracing
         "reward": (tracing.scalar, (), point),
         "terminal": (tracing.scalar, (), ((n,),)),
     }
+    optional = {
+        "discount": (callable(problem.discount), tracing.scalar, point),
+        "stopping": (problem.stopping is not None, tracing.scalar, point[:2]),
+        "exit_value": (bool(problem.states._exits), tracing.scalar, point[:2]),
+        "feasible": (problem.feasible is not None, tracing.truth, point),
+    }
+    forms |= {name: (shaped, (), inputs) for name, (has, shaped, inputs) in optional.items() if has}
     cleaned = {}
     for name, (shaped, zero_shape, inputs) in forms.items():
-        given = getattr(problem, name)
+        given = (
+            None if name == "terminal" and problem.horizon == math.inf else getattr(problem, name)
+        )
         function = functools.partial(_constant, np.zeros(zero_shape)) if given is None else given
         cleaned[name] = (tracing.guarded(name, function, shaped), inputs)
     return cleaned
+
+
+def _check_combination(problem: Problem) -> None:
+    if problem.exit_value is not None and not problem.states._exits:
+        raise ProblemError("exit_value needs a face with boundary='absorb', and states has none.")
+    can_end = problem.stopping is not None or problem.states._exits
+    is_free = isinstance(problem.discount, float) and problem.discount == 0
+    if problem.horizon == math.inf and is_free and not can_end:
+        raise ProblemError(
+            "horizon=inf with discount=0 has no finite value, as nothing ends the process. Give "
+            "a discount above 0, an absorbing face, or stopping."
+        )
+    is_box = isinstance(problem.actions, Box)
+    if problem.feasible is not None and is_box and problem.actions.dim > _MOST_CONSTRAINED:
+        raise ProblemError(
+            f"feasible is not supported on a Box of more than {_MOST_CONSTRAINED} actions. Use "
+            "Discrete actions, or actions that meet the constraint by construction."
+        )
 
 
 def _constant(value: Any, *point: Array) -> Any:
     return value
 
 
-def _function(name: str, given: Any) -> Function | None:
+def _function(name: str, given: Any, dtype: type | None = float) -> Function | None:
     if given is None:
         return None
     if not callable(given):
         try:
-            return jax.tree_util.Partial(_constant, jnp.asarray(given, dtype=float))
+            return jax.tree_util.Partial(_constant, jnp.asarray(given, dtype=dtype))
         except (TypeError, ValueError):
             raise ProblemError(f"{name} must be a function or a constant; got {given!r}.") from None
     # A module stays as it is, so that its arrays are leaves; a plain function becomes static.
@@ -143,7 +189,9 @@ def _actions(actions: Any) -> Box | Discrete:
     return actions
 
 
-def _discount(discount: Any) -> float | Array:
+def _discount(discount: Any) -> float | Array | Function | None:
+    if callable(discount):
+        return _function("discount", discount)
     if isinstance(discount, jax.core.Tracer):
         return jnp.asarray(discount)
     return number("discount", discount, zero_ok=True)

@@ -8,7 +8,10 @@ import numpy as np
 
 @dataclasses.dataclass(frozen=True)
 class Schedule:
-    """Decisions `delta` apart, of which the last is `last_duration` before `horizon`."""
+    """Decisions `delta` apart, of which the last is `last_duration` before `horizon`.
+
+    With an infinite horizon all decisions are alike, and one stands for them.
+    """
 
     horizon: float
     delta: float
@@ -18,11 +21,17 @@ class Schedule:
     @staticmethod
     def of(horizon: float, delta: float) -> "Schedule":
         """The one that starts at time 0."""
+        if horizon == math.inf:
+            return Schedule(horizon, delta, 1, delta)
         ratio = horizon / delta
         # 0.3 / 0.1 is three steps, even when either number has been through float32.
         steps = max(1, math.ceil(ratio - min(1e-6 * ratio, 1e-3)))
         last = horizon - delta * (steps - 1)
         return Schedule(horizon, delta, steps, delta if abs(last / delta - 1) < 1e-11 else last)
+
+    @property
+    def is_stationary(self) -> bool:
+        return self.horizon == math.inf
 
     @property
     def start(self) -> float:
@@ -31,7 +40,9 @@ class Schedule:
 
     @property
     def times(self) -> np.ndarray:
-        return self.start + self.delta * np.arange(self.steps)
+        # Rounded, so that a rule such as t >= 0.9 holds at 3 times 0.3.
+        digits = 14 - math.ceil(math.log10(self.delta * self.steps))
+        return np.round(self.start + self.delta * np.arange(self.steps), digits)
 
     @property
     def durations(self) -> np.ndarray:

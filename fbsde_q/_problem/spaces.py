@@ -1,7 +1,7 @@
 """Sets of states and of actions."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import numpy as np
@@ -9,7 +9,13 @@ from numpy.typing import ArrayLike
 
 from .errors import ProblemError, names_its_keywords, not_one_of, show
 
-_FACES = ("open", "reflect", "periodic")
+_FACES = ("open", "reflect", "absorb", "periodic")
+
+
+class Face(NamedTuple):
+    axis: int
+    side: int  # 0 for the low face, 1 for the high one.
+    place: float
 
 
 class Box(eqx.Module):
@@ -20,6 +26,7 @@ class Box(eqx.Module):
 
     - `"open"`: answers are wanted inside the box, and the state may leave it.
     - `"reflect"`: the process reflects, in continuous time.
+    - `"absorb"`: the process ends when it first gets there, with the problem's `exit_value`.
     - `"periodic"`: the process wraps around.
     """
 
@@ -61,6 +68,12 @@ class Box(eqx.Module):
         """The lowest and highest points that the faces allow, as rows."""
         is_open = np.array(self.boundary).T == "open"
         return np.where(is_open, [[-np.inf], [np.inf]], [self.low, self.high])
+
+    @property
+    def _exits(self) -> list[Face]:
+        """The absorbing faces."""
+        found = np.argwhere(np.array(self.boundary) == "absorb").tolist()
+        return [Face(axis, side, (self._low, self._high)[side][axis]) for axis, side in found]
 
     def _draw(self, rng: np.random.Generator, count: int, on_faces: float = 0.0) -> np.ndarray:
         """Uniform points. Each coordinate is on a face with probability `on_faces`."""
@@ -134,4 +147,4 @@ def _faces(boundary: Any, dim: int) -> tuple[tuple[str, str], ...]:
                 raise ProblemError(not_one_of("boundary", face, _FACES))
         if pair.count("periodic") == 1:
             raise ProblemError(f"boundary 'periodic' needs both faces of its axis; got {pair!r}.")
-    return tuple((low, high) for low, high in pairs)
+    return tuple((str(low), str(high)) for low, high in pairs)

@@ -66,7 +66,7 @@ def guarded(
             raise ProblemError(_explain(name, error, args)) from error
         if jnp.iscomplexobj(array):
             raise ProblemError(f"{name} must return real numbers; got {array.dtype}.")
-        return shaped(name, array.astype(float))
+        return shaped(name, array).astype(float)
 
     return call
 
@@ -76,6 +76,15 @@ def scalar(name: str, value: Array) -> Array:
         raise ProblemError(
             f"{name} returned shape {value.shape}, but must return a scalar, shape (). "
             "To add up the entries, use jnp.sum."
+        )
+    return value.reshape(())
+
+
+def truth(name: str, value: Array) -> Array:
+    if value.dtype != bool or value.size != 1:
+        raise ProblemError(
+            f"{name} returned {value.dtype} of shape {value.shape}, but must return one bool, such "
+            "as a[0] <= s[0]. To join conditions, use & or jnp.all."
         )
     return value.reshape(())
 
@@ -124,6 +133,6 @@ def _explain(name: str, error: Exception, args: tuple[Array, ...]) -> str:
             f"{name} turns an argument into a Python number, as math.exp, float and int do, which "
             "JAX cannot trace. Write jax.numpy instead: jnp.exp for math.exp."
         )
-    names = ("s",) if len(args) == 1 else ("t", "s", "a")[-len(args) :]
+    names = ("s", "a")[: len(args)] if args[0].ndim else ("t", "s", "a")[: len(args)]
     shapes = ", ".join(f"{arg} of shape {x.shape}" for arg, x in zip(names, args, strict=True))
     return f"{name}({', '.join(names)}) failed, given {shapes}. {type(error).__name__}: {error}"

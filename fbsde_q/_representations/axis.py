@@ -55,21 +55,27 @@ class Axis(eqx.Module):
             return xp.where(x < low, low, xp.where(x > high, high, x))
         return x - self.period * xp.floor((x - low) / self.period)
 
-    def locate(self, x: Float[Array, "*b"]) -> tuple[Int[Array, "*b"], Float[Array, "width *b"]]:
-        """The first knot of each point's stencil, and its weights. Ends extend as constants."""
-        x, first, near = self._stencil(x)
-        weights = [_lagrange(x, near, j, {j}) for j in range(1, len(near))]
+    def locate(
+        self, x: Float[Array, "*b"], move: Array = 0
+    ) -> tuple[Int[Array, "*b"], Float[Array, "width *b"]]:
+        """The first knot of the stencil at `x + move`, and its weights. Ends extend flat."""
+        gaps, first, near = self._stencil(x, move)
+        weights = [_lagrange(gaps, near, j, {j}) for j in range(1, len(near))]
         # Weights that miss 1 by a rounding error would bias every one of many stages alike.
-        return first, namespace(x).stack([1 - sum(weights), *weights])
+        return first, namespace(first).stack([1 - sum(weights), *weights])
 
     def slope(self, x: Float[Array, "*b"]) -> tuple[Int[Array, "*b"], Float[Array, "width *b"]]:
         """As `locate`, with the weights of the derivative."""
-        x, first, near = self._stencil(x)
+        gaps, first, near = self._stencil(x, 0)
         weights = [
-            sum(_lagrange(x, near, j, {j, k}) / (near[j] - y) for k, y in enumerate(near) if k != j)
+            sum(
+                _lagrange(gaps, near, j, {j, k}) / (near[j] - y)
+                for k, y in enumerate(near)
+                if k != j
+            )
             for j in range(1, len(near))
         ]
-        return first, namespace(x).stack([-sum(weights), *weights])
+        return first, namespace(first).stack([-sum(weights), *weights])
 
     def basis(self, x: Float[Array, "*b"]) -> Float[Array, "size *b"]:
         """The weight of every node at each point."""
@@ -82,13 +88,17 @@ class Axis(eqx.Module):
         offset = offset if self.period is None else (offset + self.ghosts[0]) % self.size
         return sum(xp.where(offset == j, weight, 0) for j, weight in enumerate(weights))
 
-    def _stencil(self, x: Array) -> tuple[Array, Array, list[Array]]:
-        xp, knots, width = namespace(self, x), self.extended(*self.ghosts), self.degree + 1
-        x = self.wrap(x)
-        cell = search(knots, x) - 1
+    def _stencil(self, x: Array, move: Array) -> tuple[list[Array], Array, list[Array]]:
+        xp, knots, width = namespace(self, x, move), self.extended(*self.ghosts), self.degree + 1
+        place = self.wrap(x + move)
+        cell = search(knots, place) - 1
         first = xp.clip(cell - self.degree // 2, 0, knots.size - width)
-        return x, first, [take(knots[j:], first) for j in range(width)]
+        near = [take(knots[j:], first) for j in range(width)]
+        # Far from zero, the sum would lose the last digits of the move, alike at every step.
+        is_plain = place == x + move
+        x, move = xp.where(is_plain, x, place), xp.where(is_plain, move, 0)
+        return [(x - y) + move for y in near], first, near
 
 
-def _lagrange(x: Array, near: list[Array], j: int, left_out: set[int]) -> Array:
-    return math.prod((x - y) / (near[j] - y) for k, y in enumerate(near) if k not in left_out)
+def _lagrange(gaps: list[Array], near: list[Array], j: int, left_out: set[int]) -> Array:
+    return math.prod(gaps[k] / (near[j] - y) for k, y in enumerate(near) if k not in left_out)

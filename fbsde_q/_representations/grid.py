@@ -12,17 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Int
 
-from .._arrays import Array, along, filter_jit, jit, namespace, take
+from .._arrays import Array, along, namespace, take
+from .._mapping import map_product
 from .._problem.errors import ProblemError, names_its_keywords, not_one_of, whole_number
 from .._problem.spaces import Box
 from .axis import Axis
 
 DEGREES = {"cubic": 3, "linear": 1}
 _MOST_CELLS = 10**6
-
-# Points evaluated at a time. On CPU a batch that stays in cache is 3 to 4 times faster.
-_HOST_BATCH = 2**12
-_ACCELERATOR_BATCH = 2**20
 
 Located = Mapping[int, tuple[Int[Array, "..."], Float[Array, "width ..."]]]
 
@@ -60,46 +57,6 @@ def even_axes(
         axes.append(Axis.between(low * (1 - unit) + high * unit, wraps, degree))
         ends.append((before, before + count - wraps))
     return tuple(axes), tuple(ends)
-
-
-def map_product(function: Callable[..., Array], factors: Sequence[Array]) -> Array:
-    """`function`, a pytree, of each combination of one row from every factor.
-
-    Factors on the host go in batches of one size, so a new grid does not compile it again.
-    """
-    if namespace(factors) is jnp:
-        return _map_on_device(function, factors)
-    shape = tuple(map(len, factors))
-    count, columns = math.prod(shape), []
-    for i, factor in enumerate(factors):
-        rows = factor[np.indices(shape, sparse=True)[i]]
-        rows = np.broadcast_to(rows, (*shape, *factor.shape[1:])).reshape(count, *factor.shape[1:])
-        columns.append(np.concatenate([rows, rows[-1:].repeat(-count % _HOST_BATCH, axis=0)]))
-    leaves, tree = jax.tree.flatten(jax.device_put(function))
-    batches = zip(*(np.split(x, len(x) // _HOST_BATCH) for x in columns), strict=True)
-    results = np.concatenate([_map_rows(tree, leaves, rows) for rows in batches])
-    return results[:count].reshape(*shape, *results.shape[1:])
-
-
-@functools.partial(jit, static_argnums=0)
-def _map_rows(tree: Any, leaves: list[Array], rows: Sequence[Array]) -> Array:
-    return jax.vmap(tree.unflatten(leaves))(*rows)
-
-
-@filter_jit
-def _map_on_device(function: Callable[..., Array], factors: Sequence[Array]) -> Array:
-    shape = tuple(map(len, factors))
-    count = math.prod(shape)
-    batch = min(count, _HOST_BATCH if jax.default_backend() == "cpu" else _ACCELERATOR_BATCH)
-
-    def run(start: Array) -> Array:
-        # Past the end the last point repeats: a short batch would be traced again.
-        indices = jnp.unravel_index(jnp.minimum(start + jnp.arange(batch), count - 1), shape)
-        return jax.vmap(function)(*map(take, factors, indices))
-
-    results = jax.lax.map(run, jnp.arange(0, count, batch))
-    each = results.shape[2:]
-    return results.reshape(-1, *each)[:count].reshape(*shape, *each)
 
 
 def encode(function: Callable[[Array], Array], axes: Sequence[Axis]) -> Float[Array, "*grid"]:

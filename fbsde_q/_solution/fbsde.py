@@ -14,16 +14,18 @@ from jaxtyping import Float
 
 from .._arrays import Array, floats
 from .._bellman.cost import Cost, check_whole
+from .._bellman.decision import Decision
 from .._bellman.operator import Splitting, Step
 from .._bellman.plan import Plan
 from .._bellman.sweep import crop, stepwise
 from .._bellman.timetable import Timetable
 from .._dynamics.paths import follow
+from .._mapping import map_rows
 from .._network.dqn import DQN
 from .._problem.errors import ProblemError
 from .._problem.model import Model
 from .._representations.grid import encode
-from .table import Points, Table, each
+from .table import Points, Table
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -61,6 +63,11 @@ def sample(
     rng: np.random.Generator,
 ) -> FBSDE:
     schedule = plan._timetable.decisions
+    if model.stopping or model.exits or schedule.is_stationary or plan._timetable.is_limit:
+        raise ProblemError(
+            "fbsde does not support stopping, absorbing faces, horizon=inf or delta=None: its "
+            "paths run to T, under held actions."
+        )
     if plan._timetable.schedules[0] != schedule:
         plan = dataclasses.replace(plan, _timetable=Timetable(schedule))
     plan, steps, d = jax.device_get(plan._uncropped()), schedule.steps, model.noises
@@ -68,7 +75,10 @@ def sample(
     # The table of a solution stops at the box, and paths do not.
     rows = stepwise(Splitting(), model, plan) if network is None else network._rows(model, plan)
     tables = [np.asarray(q) for index, q in rows if index < steps][::-1]
-    later = [*(plan._actions.sup(q)[0] for q in tables[1:]), encode(model.terminal, plan._axes)]
+    decisions = (
+        Decision.of(model, plan, t, q) for t, q in zip(schedule.times, tables, strict=True)
+    )
+    later = [*(x.value(plan) for x in decisions), encode(model.terminal, plan._axes)][1:]
 
     def table(q: Array) -> Table:
         return Table.of(plan, crop(plan, np.asarray(q))[None], model)
@@ -97,15 +107,15 @@ def sample(
             model, plan, duration, Cost.of(model, plan).chunk(plan.max_memory)
         )
 
-    y, z = np.empty_like(rates), np.empty_like(dw)
+    y, z = np.empty_like(rates[..., 0]), np.empty_like(dw)
     for j, k in np.ndindex(substeps, steps):
         left, t = float(schedule.durations[k]) * (1 - j / substeps), float(times[k, j])
         held = table(backup(left)(later[k][None], t) if j else tables[k])
         points = at(t, states[:, k, j], actions[:, k])
         y[:, k, j], z[:, k, j] = held.q(points)[:, 0], held.held_z(points)
 
-    gains = (rates - float(model.discount) * y) * dt - (z * dw).sum(axis=-1)
-    y = np.column_stack([y.reshape(paths, -1), each(model.terminal, s)])
+    gains = (rates[..., 0] - rates[..., 1] * y) * dt - (z * dw).sum(axis=-1)
+    y = np.column_stack([y.reshape(paths, -1), map_rows(model.terminal, s)])
     residual = y - y[:, :1] + np.pad(gains.reshape(paths, -1).cumsum(axis=1), [(0, 0), (1, 0)])
     return FBSDE(
         np.append(times[:, :-1], schedule.horizon),

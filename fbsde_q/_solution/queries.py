@@ -52,7 +52,9 @@ def point(name: str, given: Any, space: Box | Discrete) -> Array:
 def times(given: Any, timetable: Timetable) -> tuple[Array, Array]:
     """`given`, and which of its times lie in [0, T]."""
     t, horizon = numbers("t", given), timetable.decisions.horizon
-    inside = (-SLACK * horizon <= t) & (t <= (1 + SLACK) * horizon)
+    inside = (-SLACK * min(horizon, timetable.decisions.delta * timetable.depth) <= t) & (
+        t <= (1 + SLACK) * horizon
+    )
     if not is_traced(t):
         if not inside.all():
             raise DomainError(f"t={t[~inside][0]:.6g} is outside [0, {horizon:.6g}].")
@@ -63,3 +65,8 @@ def times(given: Any, timetable: Timetable) -> tuple[Array, Array]:
                 stacklevel=4,
             )
     return t, inside
+
+
+def warn_if_infeasible(allowed: np.ndarray) -> None:
+    if not allowed.all():
+        warnings.warn("eps does not cover Q at an action that is not feasible.", stacklevel=4)

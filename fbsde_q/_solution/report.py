@@ -1,6 +1,8 @@
 """What a solve did, and where its error comes from."""
 
 import dataclasses
+import itertools
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -9,8 +11,6 @@ from .._accuracy.level import Level
 from .._accuracy.refinement import Attempt
 from .._network.audit import Audit
 from .._network.dqn import Fit
-from .._problem.problem import Problem
-from ..theory import accumulated_error
 
 _MOST_LINES = 24
 
@@ -38,6 +38,8 @@ class Report:
         operator_error: the block's largest error on inputs around the iterates that it was not
             trained on (Lemma 4.3). None without a network.
         memorised_error: what a block that had only memorised the iterates would make of those.
+        order: for continuous control, the measured order of convergence in delta.
+        extrapolated: whether the value is extrapolated from the last two deltas.
     """
 
     method: str
@@ -51,15 +53,17 @@ class Report:
     layers: tuple[Layer, ...] = ()
     operator_error: float | None = None
     memorised_error: float | None = None
+    order: float | None = None
+    extrapolated: bool = False
 
     @staticmethod
     def of(
-        problem: Problem,
         eps: float,
         level: Level,
         history: list[Attempt],
         fit: Fit | None,
         audit: Audit | None,
+        contraction: float,
         elapsed: float,
         cause: str | None,
     ) -> "Report":
@@ -73,7 +77,12 @@ class Report:
         )
         if audit is None:
             return report
-        columns = np.array([audit.defects, audit.errors, accumulated_error(problem, audit.defects)])
+        bounds = list(
+            itertools.accumulate(audit.defects, lambda e, defect: contraction * e + defect)
+        )
+        if level.plan._is_stationary:  # One layer stands for all of them.
+            bounds = [bounds[0] / (1 - contraction) if contraction < 1 else math.inf]
+        columns = np.array([audit.defects, audit.errors, bounds])
         layers = tuple(map(Layer, *columns.tolist()))
         return dataclasses.replace(
             report, layers=layers, operator_error=audit.held_out, memorised_error=audit.memorised
@@ -87,11 +96,13 @@ class Report:
         verdict = "converged" if self.cause is None else "NOT converged"
         weights = f", {self.weights:,} weights" if self.weights else ""
         seconds = ", ".join(f"{name} {value:.1f} s" for name, value in self.seconds.items())
+        how = "extrapolated" if self.extrapolated else "not extrapolated"
         return "\n".join(
             [
                 f"{verdict}: error {self.error:.2e}, eps {self.eps:.2e} ({self.method}{weights})",
                 *filter(None, [self.cause]),
                 f"largest at {self.where}",
+                *([f"order {self.order:.2f} in delta, {how}"] if self.order is not None else []),
                 f"time: {seconds}",
                 "",
                 "error by source",

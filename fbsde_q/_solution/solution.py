@@ -8,7 +8,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float, PRNGKeyArray
+from jaxtyping import Bool, Float, PRNGKeyArray
 from numpy.typing import ArrayLike
 
 from .._arrays import Array, floats, is_traced, namespace
@@ -51,6 +51,7 @@ class Solution:
     plan: Plan
     network: DQN | None
     _table: Table
+    _coarser: "Solution | None"  # For continuous control, the solution on `Plan._coarser`.
     _sign: int = dataclasses.field(metadata={"static": True})
     _opaque: _Opaque = dataclasses.field(metadata={"static": True})
 
@@ -64,19 +65,36 @@ class Solution:
         report: Report | None = None,
     ) -> "Solution":
         opaque = _NO_REPORT if report is None else _Opaque(report)
-        return Solution(plan._on(), network, Table.of(plan, values, model), sign, opaque)
+        return Solution(plan._on(), network, Table.of(plan, values, model), None, sign, opaque)
+
+    def _extrapolated(self, coarser: "Solution", gain: float) -> "Solution":
+        plan = dataclasses.replace(self.plan, _coarser=coarser.plan, _gain=gain)
+        network = self.network and dataclasses.replace(self.network, _coarser=coarser.network)
+        return dataclasses.replace(self, plan=plan, network=network, _coarser=coarser)
+
+    def _reporting(self, report: Report) -> "Solution":
+        return dataclasses.replace(self, _opaque=_Opaque(report))
 
     def q(self, t: ArrayLike, s: ArrayLike, a: ArrayLike) -> Float[Array, "..."]:
-        """The value of holding `a` for one step from (t, s), and acting best afterwards."""
-        return self._query(Table.q, t, s, a)
+        """The value of holding `a` for one step from (t, s), and acting best afterwards.
+
+        eps covers feasible actions only. Under continuous control a step is no time, and Q is V.
+        """
+        if not self.plan._timetable.is_limit:
+            return self._query(Table.q, t, s, a, has_action=True)
+        return self._query(Table.value, t, s, a, has_action=True)
 
     def value(self, t: ArrayLike, s: ArrayLike) -> Float[Array, "..."]:
-        """The best Q over all actions."""
+        """The best Q over the feasible actions, or the stopping payoff if that is better."""
         return self._query(Table.value, t, s)
 
     def policy(self, t: ArrayLike, s: ArrayLike) -> Float[Array, "... m"]:
-        """An action with the best Q. Its true Q is within twice `error` of the best."""
+        """A feasible action with the best Q. Its true Q is within twice `error` of the best."""
         return self._query(Table.policy, t, s)
+
+    def stop(self, t: ArrayLike, s: ArrayLike) -> Bool[Array, "..."]:
+        """Whether to take the stopping payoff. A wrong answer loses at most `error`."""
+        return self._query(Table.stop, t, s) > 0
 
     def z(self, t: ArrayLike, s: ArrayLike) -> Float[Array, "... d"]:
         """Z of equation 4: the gradient of the value, times the diffusion under the policy.
@@ -110,8 +128,13 @@ class Solution:
 
     @property
     def times(self) -> np.ndarray:
-        """The decision times."""
-        return self.plan._timetable.decisions.times
+        """The decision times. With `horizon=inf` just 0; with `delta=None`, the covered ones."""
+        timetable = self.plan._timetable
+        return (
+            np.array(timetable.listed)
+            if timetable.is_limit and timetable.listed
+            else timetable.decisions.times
+        )
 
     @property
     def report(self) -> Report | None:
@@ -150,11 +173,12 @@ class Solution:
         t: ArrayLike,
         s: ArrayLike,
         a: ArrayLike | None = None,
+        has_action: bool = False,
     ) -> Array:
         t, valid = queries.times(t, self.plan._timetable)
         s, inside = queries.points("s", s, self.plan._states)
         a, allowed = (
-            queries.points("a", a, self.plan._choices) if answer is Table.q else (np.zeros(1), True)
+            queries.points("a", a, self.plan._choices) if has_action else (np.zeros(1), True)
         )
         try:
             shape = np.broadcast_shapes(t.shape, s.shape[:-1], a.shape[:-1])
@@ -163,6 +187,28 @@ class Solution:
                 f"The leading shapes of t, s and a do not broadcast: {t.shape}, "
                 f"{s.shape[:-1]} and {a.shape[:-1]}."
             ) from None
+        result = self._decoded(answer, shape, t, s, a)
+        xp, feasible = namespace(result), self._table.model.feasible
+        if answer is Table.value and self._coarser is not None:
+            result = result + self.plan._gain * (
+                result - self._coarser._decoded(answer, shape, t, s, a)
+            )
+            if self._table.model.stopping is not None:
+                result = xp.maximum(result, self._decoded(Table.payoff, shape, t, s, a))
+        if has_action and feasible is not None and xp is np:
+            queries.warn_if_infeasible(self._decoded(Table.allowed, shape, t, s, a))
+        result = xp.where(xp.expand_dims(valid & inside & allowed, -1), result, xp.nan)
+        result = result if answer in (Table.policy, Table.stop) else self._sign * result
+        return jax.device_put(result if answer in (Table.policy, Table.z) else result[..., 0])
+
+    def _decoded(
+        self,
+        answer: Callable[[Table, Points], Array],
+        shape: tuple[int, ...],
+        t: Array,
+        s: Array,
+        a: Array,
+    ) -> Array:
         if is_traced(t, s, a, self._table):
             table, run = jax.tree.map(jnp.asarray, self._table), _in_a_trace
         else:
@@ -176,10 +222,7 @@ class Solution:
         rows, weights = (flat(x.reshape(*t.shape, x.shape[-1])) for x in stencil)
         t, s, a = (floats(flat(x)) for x in (t[..., None], s, a))
         result = run(functools.partial(answer, table), Points(t[:, 0], rows, weights, s, a))
-        result = result.reshape(*shape, result.shape[-1])
-        result = xp.where(xp.expand_dims(valid & inside & allowed, -1), result, xp.nan)
-        result = result if answer is Table.policy else self._sign * result
-        return jax.device_put(result[..., 0] if answer in (Table.q, Table.value) else result)
+        return result.reshape(*shape, result.shape[-1])
 
 
 _NO_REPORT = _Opaque(None)

@@ -1,16 +1,17 @@
 """Q at the nodes of the box, and its decoding at any point."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import equinox as eqx
 import jax
 from jaxtyping import Float, Int
 
-from .._arrays import Array, add_up, is_traced, jit, namespace
+from .._arrays import Array, add_up, is_traced, namespace
+from .._bellman.decision import Choice, choose
 from .._bellman.plan import Plan
 from .._bellman.sup import ActionGrid
 from .._bellman.sweep import kept
+from .._mapping import map_rows
 from .._problem.model import Model
 from .._problem.tracing import Traced
 from .._representations.axis import Axis
@@ -44,24 +45,44 @@ class Table(eqx.Module):
         return self.actions.decode(self._by_action(at), at.a.T)[:, None]
 
     def value(self, at: Points) -> Float[Array, "b 1"]:
-        return self.actions.sup(self._by_action(at))[0][:, None]
+        return self._choice(at).value[:, None]
 
     def policy(self, at: Points) -> Float[Array, "b m"]:
         # At T every action is as good, so the policy stays that of the last decision.
         rows = namespace(at).where(at.rows < len(self.values), at.rows, at.rows[:, :1])
-        return self.actions.sup(self._by_action(at._replace(rows=rows)))[1].T
+        return self._choice(at._replace(rows=rows)).policy.T
+
+    def stop(self, at: Points) -> Float[Array, "b 1"]:
+        return self._choice(at).stops[:, None]
+
+    def payoff(self, at: Points) -> Float[Array, "b 1"]:
+        return self._choice(at).payoff[:, None]  # type: ignore[index]
+
+    def allowed(self, at: Points) -> Float[Array, "b 1"]:
+        return map_rows(self.model.feasible, at.t, self._wrapped(at.s), at.a)[:, None]  # type: ignore[arg-type]
 
     def z(self, at: Points) -> Float[Array, "b d"]:
-        return self.held_z(at._replace(a=self.policy(at)))
+        z = self.held_z(at._replace(a=self.policy(at)))
+        return z if self.model.stopping is None else z * ~self.stop(at)
 
     def held_z(self, at: Points) -> Float[Array, "b d"]:
         """The gradient of Q in the state, times the diffusion."""
-        sigma = each(self.model.diffusion, at.t, self._wrapped(at.s), at.a)
+        sigma = map_rows(self.model.diffusion, at.t, self._wrapped(at.s), at.a)
         slopes = (self._by_action(at, slope=i) for i in range(len(self.axes)))
         return sum(
             self.actions.decode(slope, at.a.T)[:, None] * sigma[:, i]
             for i, slope in enumerate(slopes)
         )
+
+    def _choice(self, at: Points) -> Choice:
+        q = self._by_action(at)
+        choice = choose(self.model, self.actions, at.t, self._wrapped(at.s), q)
+        if self.model.stopping is None and self.model.feasible is None:
+            return choice
+        # At T there is no decision: g is paid.
+        xp, is_end = namespace(q), ((at.rows == len(self.values)) & (at.weights == 1)).any(axis=1)
+        payoff = None if choice.payoff is None else xp.where(is_end, -xp.inf, choice.payoff)
+        return Choice(xp.where(is_end, q[0], choice.best), choice.policy, payoff)
 
     def _by_action(self, at: Points, slope: int | None = None) -> Float[Array, "actions b"]:
         """Q at each action node or, given an axis as `slope`, its derivative along that axis."""
@@ -75,7 +96,7 @@ class Table(eqx.Module):
         is_end = at.rows == count
         if is_traced(is_end) or is_end.any():
             g, s = self.model.terminal, self._wrapped(at.s)
-            end = each(g, s) if slope is None else each(_Gradient(g), s)[:, slope]
+            end = map_rows(g, s) if slope is None else map_rows(_Gradient(g), s)[:, slope]
             q = xp.where((is_end & (at.weights != 0))[..., None], end[:, None, None], q)
         return add_up(xp.moveaxis(at.weights[..., None] * q, 0, -1))
 
@@ -88,13 +109,3 @@ class _Gradient(eqx.Module):
 
     def __call__(self, s: Array) -> Array:
         return jax.grad(lambda s: self.function(s))(s)
-
-
-def each(function: Callable[..., Array], *rows: Array) -> Array:
-    result = _mapped(function, *rows)
-    return result if is_traced(result) else jax.device_get(result)
-
-
-@jit
-def _mapped(function: Callable[..., Array], *rows: Array) -> Array:
-    return jax.vmap(lambda *point: function(*point))(*rows)

@@ -1,5 +1,29 @@
 """Named problems. Each function returns a `Problem`, and takes the model's parameters."""
 
-from ._problems import execution, follower, lq, merton, pendulum, uncertain_volatility, warped_lq
+from ._problems import (
+    bermudan_put,
+    dividends,
+    execution,
+    follower,
+    lq,
+    max_call,
+    merton,
+    pendulum,
+    two_rates,
+    uncertain_volatility,
+    warped_lq,
+)
 
-__all__ = ["execution", "follower", "lq", "merton", "pendulum", "uncertain_volatility", "warped_lq"]
+__all__ = [
+    "bermudan_put",
+    "dividends",
+    "execution",
+    "follower",
+    "lq",
+    "max_call",
+    "merton",
+    "pendulum",
+    "two_rates",
+    "uncertain_volatility",
+    "warped_lq",
+]

@@ -1,5 +1,7 @@
 """The gallery's problems, written as a user would write them."""
 
+import math
+
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
@@ -44,7 +46,7 @@ def warped_lq(n: int = 1) -> Problem:
     )
 
 
-def merton(volatility: float = 0.3, delta: float = 0.25) -> Problem:
+def merton(volatility: float = 0.3, delta: float | None = 0.25) -> Problem:
     """Choose the share of wealth to hold in a risky asset, for power utility at the end."""
     return Problem(
         drift=lambda t, w, a: (0.23 + 0.02 * a) * w,
@@ -57,7 +59,7 @@ def merton(volatility: float = 0.3, delta: float = 0.25) -> Problem:
     )
 
 
-def pendulum(noise: float = 0.6, delta: float = 0.1) -> Problem:
+def pendulum(noise: float = 0.6, delta: float | None = 0.1) -> Problem:
     """Swing a noisy pendulum up to the angle 0, with a torque too weak to lift it directly."""
     return Problem(
         drift=lambda t, s, a: jnp.array([s[1], 4 * jnp.sin(s[0]) - 0.2 * s[1] + a[0]]),
@@ -72,7 +74,7 @@ def pendulum(noise: float = 0.6, delta: float = 0.1) -> Problem:
     )
 
 
-def uncertain_volatility(low: float = 0.15, high: float = 0.25, steps: int = 16) -> Problem:
+def uncertain_volatility(low: float = 0.15, high: float = 0.25, steps: int | None = 16) -> Problem:
     """The lowest price of a butterfly spread whose volatility may switch between two values."""
     return Problem(
         drift=lambda t, s, a: 0.1 * s,
@@ -81,27 +83,28 @@ def uncertain_volatility(low: float = 0.15, high: float = 0.25, steps: int = 16)
         states=Box([70], [130]),
         actions=Discrete([low, high]),
         horizon=0.25,
-        delta=0.25 / steps,
+        delta=steps and 0.25 / steps,
         discount=0.1,
         minimize=True,
     )
 
 
-def execution(delta: float = 0.1) -> Problem:
+def execution(delta: float | None = 0.1) -> Problem:
     """Sell a position, weighing the cost of trading fast against the risk of holding on."""
+    fastest = 1 / delta if delta else 100  # Enough to close any position in one step, or at T.
     return Problem(
         drift=lambda t, q, a: -a,
         reward=lambda t, q, a: 0.1 * a**2 + q**2,
         terminal=lambda q: 10 * q**2,
         states=Box([-1], [1]),
-        actions=Box([-1 / delta], [1 / delta]),  # Enough to close any position in one step.
+        actions=Box([-fastest], [fastest]),
         horizon=1.0,
         delta=delta,
         minimize=True,
     )
 
 
-def follower(delta: float = 1 / 16) -> Problem:
+def follower(delta: float | None = 1 / 16) -> Problem:
     """Keep a Brownian motion near zero by pushing left or right at full speed."""
     return Problem(
         drift=lambda t, s, a: a,
@@ -112,4 +115,60 @@ def follower(delta: float = 1 / 16) -> Problem:
         horizon=1.0,
         delta=delta,
         minimize=True,
+    )
+
+
+def bermudan_put(volatility: float = 0.2, delta: float | None = 1 / 50) -> Problem:
+    """A put with strike 40 that may be exercised at each decision. `delta=None` is American."""
+    return Problem(
+        drift=lambda t, s, a: 0.06 * s,
+        diffusion=lambda t, s, a: volatility * s,
+        stopping=lambda t, s: jnp.maximum(40 - s, 0),
+        terminal=lambda s: jnp.maximum(40 - s, 0),
+        states=Box([30], [50]),
+        horizon=1.0,
+        delta=delta,
+        discount=0.06,
+    )
+
+
+def dividends(discount: float = 0.5, delta: float | None = None) -> Problem:
+    """Pay dividends out of a noisy surplus, which ends for good when it reaches zero."""
+    return Problem(
+        drift=lambda t, s, a: 1 - a,
+        diffusion=lambda t, s, a: 1.0,
+        reward=lambda t, s, a: a,
+        states=Box([0], [3], boundary=[("absorb", "open")]),
+        actions=Box([0], [2]),
+        horizon=math.inf,
+        delta=delta,
+        discount=discount,
+    )
+
+
+def two_rates(lend: float = 0.01, borrow: float = 0.06, delta: float | None = None) -> Problem:
+    """The price of a call spread, when its hedge borrows at a higher rate than it lends."""
+    return Problem(
+        drift=lambda t, s, a: a * s,
+        diffusion=lambda t, s, a: 0.2 * s,
+        terminal=lambda s: jnp.maximum(s - 95, 0) - 2 * jnp.maximum(s - 105, 0),
+        states=Box([85], [115]),
+        actions=Discrete([lend, borrow]),
+        horizon=0.25,
+        delta=delta,
+        discount=lambda t, s, a: a,
+    )
+
+
+def max_call(n: int = 2) -> Problem:
+    """A call on the dearest of n independent assets, with nine dates of exercise."""
+    return Problem(
+        drift=lambda t, s, a: -0.05 * s,
+        diffusion=lambda t, s, a: 0.2 * jnp.diag(s),
+        stopping=lambda t, s: jnp.maximum(s.max() - 100, 0),
+        terminal=lambda s: jnp.maximum(s.max() - 100, 0),
+        states=Box([90] * n, [110] * n),
+        horizon=3.0,
+        delta=1 / 3,
+        discount=0.05,
     )

@@ -2,11 +2,12 @@
 
 import itertools
 import math
+import sys
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .._problem.errors import number, whole_number
+from .._problem.errors import ProblemError, number, whole_number
 from .._problem.problem import Problem
 from .._problem.schedule import Schedule
 from ._constants import Constants
@@ -14,12 +15,12 @@ from ._constants import Constants
 
 def contraction(problem: Problem) -> float:
     """exp(-lambda delta), the factor by which B contracts (Lemma 3.1)."""
-    return math.exp(-float(problem.discount) * problem.delta)
+    return math.exp(-_rate(problem) * _delta(problem))
 
 
 def value_bound(problem: Problem, constants: Constants) -> float:
     """M_Q, a bound on Q* and on every iterate. Appendix A's is for t = 0; M_g is that for t = T."""
-    rate, horizon = float(problem.discount), problem.horizon
+    rate, horizon = _rate(problem), problem.horizon
     at_start = constants.bound_r * _annuity(rate, horizon)
     return max(at_start + constants.bound_g * math.exp(-rate * horizon), constants.bound_g)
 
@@ -27,7 +28,8 @@ def value_bound(problem: Problem, constants: Constants) -> float:
 def depth(problem: Problem, eps: float, value_bound: float) -> int:
     """L, for a truncation error under eps / 2: Appendix C's, or T / delta if that is smaller."""
     ratio = 2 * number("value_bound", value_bound, zero_ok=True) / number("eps", eps)
-    rate, steps = float(problem.discount) * problem.delta, _steps(problem)
+    rate = _rate(problem) * _delta(problem)
+    steps = _steps(problem) if problem.horizon < math.inf else sys.maxsize
     if ratio <= 1:
         return 1
     return (
@@ -39,8 +41,9 @@ def depth(problem: Problem, eps: float, value_bound: float) -> int:
 
 def layer_budget(problem: Problem, eps: float, depth: int | None = None) -> float:
     """eps_1, the error that each of `depth` layers may make for eps / 2 in all (Appendix C)."""
-    layers = _steps(problem) if depth is None else whole_number("depth", depth, 1)
-    rate = float(problem.discount) * problem.delta
+    if depth is None:
+        depth = _steps(problem) if problem.horizon < math.inf else sys.maxsize
+    layers, rate = whole_number("depth", depth, 1), _rate(problem) * _delta(problem)
     return number("eps", eps) / 2 * _annuity(rate, 1) / _annuity(rate, layers)
 
 
@@ -55,11 +58,11 @@ def lipschitz_recursion(problem: Problem, constants: Constants) -> tuple[float, 
     The paper leaves K_A and C_S unspecified. These come from Gronwall's inequality, and hold
     between points at one time. In t there is no such constant if g has a kink and there is noise.
     """
-    c, step = constants, min(problem.delta, problem.horizon)
+    c, step = constants, min(_delta(problem), problem.horizon)
     with np.errstate(over="ignore"):
         # With u = |s - s'| + |a - a'|, the mean of u^2 grows at a rate of at most twice this.
         stability = float(np.exp((c.lipschitz_h + c.lipschitz_sigma**2 / 2) * step))
-    k_a = stability * (c.lipschitz_r * _annuity(float(problem.discount), step) + c.lipschitz_g)
+    k_a = stability * (c.lipschitz_r * _annuity(_rate(problem), step) + c.lipschitz_g)
     return k_a, contraction(problem) * (1 + stability)
 
 
@@ -90,8 +93,24 @@ def grid_size(problem: Problem, eps: float, smoothness: float = 1, constant: flo
         return float(ratio ** (dimension / number("smoothness", smoothness)))
 
 
+def _rate(problem: Problem) -> float:
+    if callable(problem.discount) or (problem.horizon == math.inf and problem.discount == 0):
+        raise ProblemError("The paper's bounds need a constant discount, above 0 if horizon=inf.")
+    return float(problem.discount)
+
+
+def _delta(problem: Problem) -> float:
+    if problem.delta is None:
+        raise ProblemError(
+            "The paper's bounds do not support delta=None: they are for held actions."
+        )
+    return problem.delta
+
+
 def _steps(problem: Problem) -> int:
-    return Schedule.of(problem.horizon, problem.delta).steps
+    if problem.horizon == math.inf:
+        raise ProblemError("This bound does not support horizon=inf: it lists every layer.")
+    return Schedule.of(problem.horizon, _delta(problem)).steps
 
 
 def _annuity(rate: float, time: float) -> float:

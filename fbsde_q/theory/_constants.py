@@ -36,7 +36,7 @@ def constants(problem: Problem, samples: int = 2**15) -> Constants:
     """
     sampler = Sampler(problem, model_of(problem))
     points = sampler.draw(whole_number("samples", samples, 2, 2**22), on_faces=0.3)
-    points[0, ::4] = problem.horizon * (points[0, ::4] > problem.horizon / 2)
+    points[0, ::4] = np.where(points[0, ::4] > problem.horizon / 2, problem.horizon, 0)
     here, other, n = sampler.checked(points), np.roll(points, 1, axis=1), sampler.n
     # The metric is a sum over t, s and a, so the steepest pairs differ in just one of them.
     shares = _NEAR, _NEAR, _NEAR if isinstance(problem.actions, Box) else 1

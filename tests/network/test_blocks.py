@@ -70,7 +70,7 @@ def test_a_dense_block_is_bounded():
 @pytest.mark.parametrize(
     ("block", "given", "memory", "cause"),
     [
-        (fq.DenseBlock, problem(delta=1e-4), None, "M is 490,000"),
+        (fq.DenseBlock, problem(delta=1e-4), None, "M is 520,000"),
         (fq.DenseBlock, problem(delta=1e-2), 5e7, "needs about"),
         (fq.FourierBlock, fq.gallery.lq(4), None, "its limit is 65,536"),
         (fq.DeepONetBlock, fq.gallery.lq(4), None, "its limit is 65,536"),

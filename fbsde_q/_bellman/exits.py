@@ -1,0 +1,86 @@
+"""Absorbing faces, watched in continuous time.
+
+The other stages continue u oddly past such a face, so its value there drifts away from the exit
+value. This stage ends each sub-step, and pulls it back. By Duhamel's principle a gap that was
+there all along is owed by every path that reaches the face, and one that grew during the sub-step
+in proportion to the time then left. Holding the face fixed in each stage would be of order 1.
+"""
+
+import equinox as eqx
+import jax.numpy as jnp
+
+from .._arrays import Array, floats, kernel
+from .._dynamics.flows import Scalar
+from .._dynamics.passage import first_passage
+from .._mapping import map_product
+from .._problem.model import Model
+from .._problem.spaces import Face
+from .._representations.axis import Axis
+from .landings import Held
+
+
+class _Approach(eqx.Module):
+    """From one point: `first_passage`, and the exit value at both ends of the sub-step."""
+
+    model: Model
+    face: Face = eqx.field(static=True)
+    t: Scalar
+    duration: Scalar
+
+    def __call__(self, a: Array, *state: Scalar) -> Array:
+        model, (axis, side, place) = self.model, self.face
+        inward = 1 - 2 * side
+        assert model.exit_value is not None
+        s = jnp.stack(state).at[axis].set(place)
+        point = self.t + self.duration / 2, s, a
+        drift, variance = model.drift(*point)[axis], (model.diffusion(*point)[axis] ** 2).sum()
+        distance = inward * (state[axis] - place)
+        odds = first_passage(distance, inward * drift * self.duration, variance * self.duration)
+        return jnp.stack(
+            [*odds, *(model.exit_value(t, s) for t in (self.t, self.t + self.duration))]
+        )
+
+
+class Exit(eqx.Module):
+    reached: Held
+    left: Held
+    value_at_start: Held
+    value_at_end: Held
+    face: Face = eqx.field(static=True)
+
+
+class Exits(eqx.Module):
+    exits: tuple[Exit, ...]
+
+    @staticmethod
+    def of(
+        model: Model, axes: tuple[Axis, ...], actions: Array, t: Scalar, duration: float
+    ) -> "Exits":
+        part, exits = model.exit_part, []
+        for face in model.exits:
+            spans = {face.axis, *part.reads}
+            starts = [axis.nodes if i in spans else axis.nodes[:1] for i, axis in enumerate(axes)]
+            approach = _Approach(model, face, floats(t), floats(duration))
+            found = map_product(approach, [actions if part.reads_action else actions[:1], *starts])
+            start, end = (_on_face(found[:1, ..., k], face, len(axes)) for k in (2, 3))
+            exits.append(Exit(found[..., 0], found[..., 1], start, end, face))
+        return Exits(tuple(exits))
+
+    @kernel
+    def __call__(self, before: Held, after: Held) -> Held:
+        """`after`, which the other stages made of `before`, with what the exits change."""
+        return self.pulled(before, after, worth=1)
+
+    def pulled(self, before: Held, after: Held, worth: float) -> Held:
+        """With the exit values multiplied by `worth`. At 0 it is linear, as errors need."""
+        for exit in self.exits:
+            n = exit.reached.ndim - 1
+            gap = worth * exit.value_at_end - _on_face(before, exit.face, n)
+            grown = worth * exit.value_at_start - _on_face(after, exit.face, n) - gap
+            after = after + exit.reached * gap + exit.left * grown
+        return after
+
+
+def _on_face(u: Held, face: Face, n: int) -> Held:
+    end = slice(-1, None) if face.side else slice(1)
+    return u[..., end, *[slice(None)] * (n - 1 - face.axis)]

@@ -1,0 +1,158 @@
+"""The work of `solve`: at the problem's delta or, for continuous control, at ever smaller ones."""
+
+import dataclasses
+import functools
+
+import numpy as np
+
+from ._accuracy import continuum
+from ._accuracy.coefficients import Sampler
+from ._accuracy.level import Level
+from ._accuracy.limits import Progress, Stop
+from ._accuracy.refinement import Refinement
+from ._bellman.timetable import Timetable
+from ._network.audit import Audit, audit
+from ._network.block import Block
+from ._network.dqn import Fit, train
+from ._network.targets import Targets
+from ._options import Options
+from ._solution.report import Report
+from ._solution.solution import Solution
+
+_MOST_HALVINGS = 12
+# The most states at which the values of two deltas are compared.
+_MOST_COMPARED = 2**13
+
+
+class Held:
+    """The search at one delta. It keeps the best that it has found, also after a `Stop`."""
+
+    def __init__(
+        self, sampler: Sampler, options: Options, timetable: Timetable, seed: Level | None = None
+    ) -> None:
+        self.sampler, self.options = sampler, options
+        admit = functools.partial(options.admit, timetable.depth)
+        self.refinement = Refinement(
+            sampler, timetable, options.degree, options.limits, admit, seed
+        )
+        self.fit: Fit | None = None
+        self.audit: Audit | None = None
+
+    @property
+    def level(self) -> Level:
+        assert self.refinement.best is not None
+        return self.refinement.best
+
+    @property
+    def has_answer(self) -> bool:
+        return self.refinement.best is not None
+
+    def run(self, bar: Progress) -> None:
+        eps, block = self.options.eps, self.options.block
+        # Value iteration, on a grid fine enough to leave part of eps for the network.
+        level = self.refinement.run(eps, self.options.targets_share, bar)
+        if block is not None:
+            self.train(block, eps - level.error, bar)
+
+    def train(self, block: Block, budget: float, bar: Progress) -> None:
+        """Until the network is within `budget` of its targets."""
+        rng, limits, swept = self.options.rng, self.options.limits, self.level.estimate
+        iterates = swept.table, swept.terminal, swept.values
+        targets = Targets(self.sampler.model, swept.plan, *iterates, self.level.reach.importance)
+        for fit in train(block, targets, rng, limits.timed(bar("training", None))):
+            if self.fit is None or fit.error < self.fit.error:
+                self.fit = fit
+            if fit.error <= budget:
+                break
+        assert self.fit is not None
+        self.audit = audit(self.fit.network, targets, rng, bar("measuring", len(swept.values)))
+        if self.fit.error > budget:
+            raise Stop(
+                f"The network stays {self.fit.error:.2g} from its targets, and may use "
+                f"{budget:.2g}. Try a wider block, tied=False, another key, or method='grid'."
+            )
+
+    def report(self, cause: str | None) -> Report:
+        found = self.level, self.refinement.history, self.fit, self.audit
+        return Report.of(
+            self.options.eps, *found, self.contraction, self.options.limits.elapsed, cause
+        )
+
+    @property
+    def contraction(self) -> float:
+        return float(np.exp(-self.sampler.rates.min() * self.level.plan.delta))
+
+    def solution(self, cause: str | None = None) -> Solution:
+        level, fit, sampler = self.level, self.fit, self.sampler
+        table, network = (level.estimate.table, None) if fit is None else (fit.table, fit.network)
+        return Solution._of(
+            sampler.problem._sign, sampler.model, level.plan, table, network, self.report(cause)
+        )
+
+
+class Continuous:
+    """A `Held` search for each delta, until their limit is known well enough."""
+
+    def __init__(self, sampler: Sampler, options: Options) -> None:
+        self.sampler, self.options = sampler, options
+        self.solves: list[Held] = []
+        self.limit = continuum.limit_of([], [])
+
+    @property
+    def has_answer(self) -> bool:
+        return bool(self.solves)
+
+    def run(self, bar: Progress) -> None:
+        eps, block = self.options.eps, self.options.block
+        wanted = eps * max(self.options.targets_share, 0.7)
+        for timetable in continuum.timetables(self.sampler, self.options.listed):
+            held = Held(
+                self.sampler,
+                self.options,
+                timetable,
+                self.solves[-1].level if self.solves else None,
+            )
+            held.refinement.run(wanted / 2, 2 * continuum.SOLVE_SHARE, bar)
+            self.solves.append(held)
+            errors = [solve.level.error for solve in self.solves]
+            self.limit = continuum.limit_of(self._values(), errors)
+            if (error := self.limit.error(errors)) <= wanted:
+                break
+            if len(self.solves) > _MOST_HALVINGS:
+                raise Stop(
+                    f"At delta={held.level.plan.delta:.2g} the value still changes, at order "
+                    f"{self.limit.order:.2g}. Give a delta, or raise eps."
+                )
+        if block is not None:
+            for held in self.solves[-2 if self.limit.gain else -1 :]:
+                held.train(block, (eps - error) / (1 + 2 * self.limit.gain), bar)
+
+    def solution(self, cause: str | None = None) -> Solution:
+        fine, (gain, term, order) = self.solves[-1].solution(cause), self.limit
+        report = self.solves[-1].report(cause)
+        terms = {name: (1 + gain) * x for name, x in report.terms.items()}
+        if gain:
+            coarse = self.solves[-2].solution()
+            for name, x in self.solves[-2].report(None).terms.items():
+                terms[name] = terms.get(name, 0) + gain * x
+            fine = fine._extrapolated(coarse, gain)
+        history = tuple(level for solve in self.solves for level in solve.refinement.history)
+        report = dataclasses.replace(
+            report,
+            terms=terms | {"delta": term},
+            history=history,
+            order=order,
+            extrapolated=bool(gain),
+        )
+        return fine._reporting(report)
+
+    def _values(self) -> list[np.ndarray]:
+        """Of the last solves, at the covered times and at nodes of the finest."""
+        plan = self.solves[-1].level.plan
+        nodes = [
+            x[first : last + 1] for x, (first, last) in zip(plan.nodes, plan._box, strict=True)
+        ]
+        s = np.stack(np.meshgrid(*nodes), axis=-1).reshape(-1, len(nodes))
+        s = np.random.default_rng(0).permutation(s)[:_MOST_COMPARED]
+        solutions = [solve.solution() for solve in self.solves[-4:]]
+        return [np.asarray(sol.value(sol.times[:, None], s)) for sol in solutions]
