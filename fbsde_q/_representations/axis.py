@@ -96,7 +96,7 @@ class Axis(eqx.Module):
         near = [take(knots[j:], first) for j in range(width)]
         # Far from zero, the sum would lose the last digits of the move, alike at every step.
         is_plain = place == x + move
-        x, move = xp.where(is_plain, x, place), xp.where(is_plain, move, 0)
+        x, move = xp.where(is_plain, x, place), xp.where(is_plain, move, 0 * place)
         return [(x - y) + move for y in near], first, near
 
 
