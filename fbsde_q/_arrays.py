@@ -30,6 +30,12 @@ _UNTRACED = get_opaque_trace_state()
 _MOST_UNROLLED = 16
 
 
+class Record(eqx.Module):
+    """A module whose methods are plain. Equinox would make a pytree of one at every call."""
+
+    __getattribute__ = object.__getattribute__
+
+
 def namespace(*trees: Any) -> Any:
     """`jax.numpy` if any leaf is a JAX array, or else `numpy`."""
     return jnp if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(trees)) else np

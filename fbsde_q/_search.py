@@ -112,7 +112,7 @@ class Continuous:
                 timetable,
                 self.solves[-1].level if self.solves else None,
             )
-            held.refinement.run(wanted / 2, 2 * continuum.SOLVE_SHARE, bar)
+            held.refinement.run(wanted / 2, 2 * self.limit.share, bar)
             self.solves.append(held)
             errors = [solve.level.error for solve in self.solves]
             self.limit = continuum.limit_of(self._values(), errors)
@@ -128,7 +128,7 @@ class Continuous:
                 held.train(block, (eps - error) / (1 + 2 * self.limit.gain), bar)
 
     def solution(self, cause: str | None = None) -> Solution:
-        fine, (gain, term, order) = self.solves[-1].solution(cause), self.limit
+        fine, (gain, term, order, _) = self.solves[-1].solution(cause), self.limit
         report = self.solves[-1].report(cause)
         terms = {name: (1 + gain) * x for name, x in report.terms.items()}
         if gain:
@@ -141,7 +141,7 @@ class Continuous:
             report,
             terms=terms | {"delta": term},
             history=history,
-            order=order,
+            order=float(order),
             extrapolated=bool(gain),
         )
         return fine._reporting(report)

@@ -15,13 +15,13 @@ from .._bellman.timetable import Timetable
 from .._problem.schedule import Schedule
 from .coefficients import Sampler
 
-# The share of eps for each solve. Extrapolating at order 1 triples their errors.
-SOLVE_SHARE = 0.2
 _FIRST_STEPS = 8
 # Unless times are listed, eps holds at so many, evenly spaced from 0.
 _COVERED = 4
 # Smooth problems have order 2, bang-bang control and stopping 1, and a kink at a barrier 1/2.
 _ORDERS = (0.5, 1.0, 2.0)
+# Extrapolation takes two measured orders, and their trend, within this share of one of those.
+_STEADY = 0.2
 _SAFETY = 1.25
 
 
@@ -31,6 +31,12 @@ class Limit(NamedTuple):
     gain: float
     term: float  # How far that is from the limit.
     order: float  # As measured.
+    could_extrapolate: bool = False
+
+    @property
+    def share(self) -> float:
+        """Of eps, for the next solve. Extrapolating at order 1 triples the errors of the solves."""
+        return 0.2 if self.gain or not self.could_extrapolate else 0.35
 
     def error(self, errors: Sequence[float]) -> float:
         """In all, given the `errors` of the solves."""
@@ -57,22 +63,30 @@ def limit_of(values: Sequence[np.ndarray], errors: Sequence[float]) -> Limit:
     rises = np.diff(np.array(values[-4:], float), axis=0)
     if len(rises) < 2:
         return Limit(0, math.inf, math.nan)
-    before, last = (float(np.abs(x).max()) + 1e-300 for x in rises[-2:])
-    order, noise = math.log2(before / last), sum(errors[-2:])
-    found = [Limit(0, _remainder(before, last, noise), order)]
-    if len(rises) > 2 and order > _ORDERS[0] / 2:
-        gain = 1 / (2 ** min(_ORDERS, key=lambda x: abs(math.log(x / order))) - 1)
-        changes = rises[1:] + gain * np.diff(rises, axis=0)
-        before, last = (float(np.abs(x).max()) + 1e-300 for x in changes)
-        found.append(Limit(gain, _remainder(before, last, (1 + gain) * noise), order))
+    sizes, noise, has_trend = _sizes(rises), sum(errors[-2:]), len(rises) > 2
+    orders = -np.diff(np.log2(sizes))
+    # An order that is falling will go on falling, and a single one may be about to.
+    coming = 2 * orders[-1] - orders[0] if has_trend else 0
+    lasting = min(orders[-1], max(coming, _ORDERS[0]))
+    found = [Limit(0, _remainder(sizes, lasting, noise), orders[-1], has_trend)]
+    for order in _ORDERS:
+        if np.abs(np.append(orders, coming) / order - 1).max() < _STEADY:
+            gain = 1 / (2**order - 1)
+            sizes = _sizes(rises[1:] + gain * np.diff(rises, axis=0))
+            term = _remainder(sizes, math.log2(sizes[0] / sizes[1]), (1 + gain) * noise)
+            found.append(Limit(gain, term, orders[-1], has_trend))
     return min(found, key=lambda limit: limit.error(errors))
 
 
-def _remainder(before: float, last: float, noise: float) -> float:
-    """What a sequence has still to go after two such changes. It is never credited an order over 1.
+def _sizes(changes: np.ndarray) -> np.ndarray:
+    return np.abs(changes).reshape(len(changes), -1).max(axis=1) + 1e-300
 
-    A change within the `noise` of the solves says nothing of the rate, which is then taken as 1/2.
+
+def _remainder(sizes: np.ndarray, order: float, noise: float) -> float:
+    """What a sequence has still to go after changes of these sizes, at an order of 1 at most.
+
+    A change within the `noise` of the solves says nothing of the order, which is then 1/2 or more.
     """
-    tail = 1 / np.clip(before / last - 1, 0.4 if last < noise else 0.05, 1)
+    order = np.clip(order, _ORDERS[0] if sizes[-1] < noise else 0.07, 1)
     # One change can be small by accident.
-    return _SAFETY * max(float(tail) * last, before / 4)
+    return _SAFETY * float(max(sizes[-1] / (2**order - 1), sizes[-2] / 4))

@@ -12,7 +12,7 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import Float
 
-from .._arrays import Array, floats, namespace
+from .._arrays import Array, Record, floats, namespace
 from .._representations.axis import Axis
 
 # The fewest nodes that have a sixth difference.
@@ -38,7 +38,7 @@ class Miss(NamedTuple):
     smooth: Array
 
 
-class Gauge(eqx.Module):
+class Gauge(Record):
     """Differences along one axis, scaled to equal the plain ones where nodes are even."""
 
     # By order: the weight of each rise between neighbours, in each window of that many.

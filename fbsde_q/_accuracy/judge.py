@@ -5,10 +5,9 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import equinox as eqx
 import numpy as np
 
-from .._arrays import Array, along, floats, kernel, namespace
+from .._arrays import Array, Record, along, floats, kernel, namespace
 from .._bellman.decision import Choice
 from .._bellman.landings import Held
 from .._bellman.plan import Plan
@@ -52,7 +51,7 @@ class Marks(NamedTuple):
         return self._replace(error=error, terms=terms, q_profiles=q_profiles)
 
 
-class Judge(eqx.Module):
+class Judge(Record):
     plan: Plan
     gauges: tuple[Gauge, ...]
     action_gauges: tuple[Gauge, ...]

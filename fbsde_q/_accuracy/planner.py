@@ -52,9 +52,14 @@ class Planner:
     limits: Limits
     step: float  # The longest decision.
 
-    def resumed(self, timetable: Timetable, level: Level) -> Draft:
-        """The grid of a level that was solved with twice the delta."""
+    def resumed(self, timetable: Timetable, level: Level, eps: float) -> Draft:
+        """From a level that was solved with twice the delta, and so decoded half as often."""
         plan = level.plan
+        if level.error + level.terms[: self.sampler.n].sum() > eps:
+            finer = self.next(level, level.error / 2, stride=8, broadly=False)
+            return dataclasses.replace(
+                finer, timetable=timetable, substeps=math.ceil(finer.substeps / 2)
+            )
         states = [(axis.edges, box) for axis, box in zip(plan._axes, plan._box, strict=True)]
         actions = [axis.edges for axis in plan._actions.axes]
         return Draft(timetable, states, actions, math.ceil(plan.substeps / 2), plan.quadrature)

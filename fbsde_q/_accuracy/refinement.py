@@ -91,7 +91,9 @@ class Refinement:
                 "it moves. Smooth the jump, with jnp.tanh for example."
             )
         draft = (
-            planner.resumed(self.timetable, seed) if seed else planner.first(self.timetable, reach)
+            planner.resumed(self.timetable, seed, eps)
+            if seed
+            else planner.first(self.timetable, reach)
         )
         overflows, earlier = 0, seed
         self._refuse_size(planner, draft, "Even the first grid")

@@ -65,7 +65,8 @@ class Scouts:
         self.turn = often(0.5, 0, rng.integers(schedule.steps, size=BATCH))
         self.later_action = problem.actions._draw(rng, BATCH, on_faces=0.5).T
         self.burst = rng.choice(len(_BURSTS), BATCH, p=_BURST_ODDS)
-        self.first_piece = (self.first_step * schedule.delta / span * self.pieces).astype(int)
+        first_piece = np.ceil(self.first_step * schedule.delta / span * self.pieces - 1e-6)
+        self.first_piece = np.minimum(first_piece, self.pieces - 1).astype(int)
         left = self.pieces - self.first_piece
         self.burst_length = np.ceil(often(0.5, left, left * (8 / left) ** rng.random(BATCH)))
         self.burst_length = np.minimum(self.burst_length, left)

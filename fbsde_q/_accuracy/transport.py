@@ -4,11 +4,10 @@ import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple
 
-import equinox as eqx
 import numpy as np
 from jaxtyping import Float
 
-from .._arrays import Array, along, kernel, namespace
+from .._arrays import Array, Record, along, kernel, namespace
 from .._bellman.exits import Exits
 from .._bellman.landings import Held, Landings
 from .._bellman.stage import Banded, Stage, expectation
@@ -36,7 +35,7 @@ class Tracked(NamedTuple):
         return Tracked(v[None], errors, errors[0])
 
 
-class TrackedStage(eqx.Module):
+class TrackedStage(Record):
     stage: Stage
     spread: Callable[[Held], Held]  # Multilinear: cheaper, and it keeps errors positive.
     gauges: tuple[Gauge, ...]

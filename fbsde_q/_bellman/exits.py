@@ -9,7 +9,7 @@ in proportion to the time then left. Holding the face fixed in each stage would 
 import equinox as eqx
 import jax.numpy as jnp
 
-from .._arrays import Array, floats, kernel
+from .._arrays import Array, Record, floats, kernel
 from .._dynamics.flows import Scalar
 from .._dynamics.passage import first_passage
 from .._mapping import map_product
@@ -19,7 +19,7 @@ from .._representations.axis import Axis
 from .landings import Held
 
 
-class _Approach(eqx.Module):
+class _Approach(Record):
     """From one point: `first_passage`, and the exit value at both ends of the sub-step."""
 
     model: Model
@@ -41,7 +41,7 @@ class _Approach(eqx.Module):
         )
 
 
-class Exit(eqx.Module):
+class Exit(Record):
     reached: Held
     left: Held
     value_at_start: Held
@@ -49,7 +49,7 @@ class Exit(eqx.Module):
     face: Face = eqx.field(static=True)
 
 
-class Exits(eqx.Module):
+class Exits(Record):
     exits: tuple[Exit, ...]
 
     @staticmethod

@@ -4,7 +4,7 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Float
 
-from .._arrays import Array, along, filter_jit, floats, kernel, namespace
+from .._arrays import Array, Record, along, filter_jit, floats, kernel, namespace
 from .._devices import Layout
 from .._dynamics.flows import Flows, Scalar, Start
 from .._dynamics.quadrature import normal_rule
@@ -19,7 +19,7 @@ Held = Float[Array, "#actions *grid"]
 Moves = dict[int, Float[Array, "quadrature #actions *#grid"]]
 
 
-class Landings(eqx.Module):
+class Landings(Record):
     part: Footprint = eqx.field(static=True)
     weights: Float[Array, " quadrature"]
     moves: Moves  # Along each axis that the part moves.
@@ -38,7 +38,7 @@ class Landings(eqx.Module):
         return xp.concatenate([2 * self.weights, -self.weights]), moves
 
 
-class Flight(eqx.Module):
+class Flight(Record):
     """The flow of one part over a stage, from one point."""
 
     flows: Flows

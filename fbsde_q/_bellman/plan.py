@@ -8,7 +8,7 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from .._arrays import Array
+from .._arrays import Array, Record
 from .._devices import Layout
 from .._dynamics.quadrature import LARGEST_RULE
 from .._dynamics.region import Region
@@ -24,7 +24,7 @@ from .timetable import Timetable
 _DEFAULT_HOST_MEMORY = 4 * 10**9
 
 
-class Plan(eqx.Module):
+class Plan(Record):
     """The grid D_M, and how one Bellman step is computed on it.
 
     Attributes:

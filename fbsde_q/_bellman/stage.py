@@ -11,6 +11,7 @@ from jaxtyping import Float
 
 from .._arrays import (
     Array,
+    Record,
     add_up,
     along,
     fold,
@@ -34,7 +35,7 @@ _LARGE = 2**22
 _MOST_PRODUCTS = 2**28
 
 
-class Gather(eqx.Module):
+class Gather(Record):
     """The general expectation: decode at the landing point of each quadrature node."""
 
     axes: tuple[Axis, ...]
@@ -76,7 +77,7 @@ class Gather(eqx.Module):
         return points * max(sizes[-1], math.prod(sizes[:-1])) <= _MOST_PRODUCTS
 
 
-class Banded(eqx.Module):
+class Banded(Record):
     """The expectation for noise along one axis that reads no other: a matrix product."""
 
     matrix: Float[Array, "#actions source target"]
@@ -144,7 +145,7 @@ def expectation(landings: Landings, axes: tuple[Axis, ...]) -> Callable[[Held], 
     return gather
 
 
-class Stage(eqx.Module):
+class Stage(Record):
     expect: Callable[[Held], Held]
     reward: Held | None
     loss: Held | Scalar | None

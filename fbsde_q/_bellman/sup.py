@@ -2,11 +2,10 @@
 
 from collections.abc import Sequence
 
-import equinox as eqx
 import numpy as np
 from jaxtyping import Float
 
-from .._arrays import Array, add_up, along, floats, fold, kernel, namespace, stop_gradient
+from .._arrays import Array, Record, add_up, along, floats, fold, kernel, namespace, stop_gradient
 from .._problem.errors import whole_number
 from .._problem.spaces import Box, Discrete
 from .._representations.axis import Axis
@@ -14,7 +13,7 @@ from .._representations.axis import Axis
 _MOST_NODES = 2**20
 
 
-class ActionGrid(eqx.Module):
+class ActionGrid(Record):
     """The actions at which Q is tabulated: a finite set, or the product of `axes` in a box."""
 
     nodes: Float[Array, "actions m"]

@@ -6,7 +6,7 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import Float
 
-from .._arrays import Array, add_up, floats, namespace
+from .._arrays import Array, Record, add_up, floats, namespace
 from .._problem.spaces import Box
 
 State = Float[Array, " n"]
@@ -20,7 +20,7 @@ def amended(rule: Callable[[Array], Array], x: Array, move: Array) -> Array:
     return namespace(end).where(end == x + move, move, end - x)
 
 
-class Interval(eqx.Module):
+class Interval(Record):
     """One axis: its faces that are not open, or the walls past which a function is undefined.
 
     An end is None where there is neither.
@@ -75,7 +75,7 @@ class Interval(eqx.Module):
         return x - width * namespace(x).floor((x - self.low) / width)
 
 
-class Region(eqx.Module):
+class Region(Record):
     """The user's functions are only called inside, so no flow takes the root of a negative."""
 
     intervals: tuple[Interval, ...]

@@ -9,7 +9,7 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._arrays import floats
+from .._arrays import Record, floats
 from .errors import ProblemError
 from .problem import Problem, clean_functions
 from .spaces import Face
@@ -42,7 +42,7 @@ class Footprint:
         return bool({*self.moves} & {*self.reads})
 
 
-class Model(eqx.Module):
+class Model(Record):
     """What a problem does not have is None."""
 
     drift: Traced

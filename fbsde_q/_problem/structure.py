@@ -44,7 +44,7 @@ def state_bit(axis: int) -> int:
 def dependence(function: Traced, n: int, m: int) -> np.ndarray:
     """The mask of each entry of `function(t, s, a)` or `function(t, s)`; 0 if it is always 0."""
     masks = (TIME, [state_bit(axis) for axis in range(n)], [ACTION] * m)
-    inputs = [_Entries(np.array(mask, dtype=object) | NONZERO) for mask in masks]
+    inputs = [_Entries(np.array(np.array(mask, object) | NONZERO, object)) for mask in masks]
     with jax.ensure_compile_time_eval():
         jaxpr = function.code.jaxpr
         return _run(jaxpr, function.captured, inputs[: len(jaxpr.invars)])[0].mask

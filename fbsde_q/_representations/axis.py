@@ -6,10 +6,10 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import Float, Int
 
-from .._arrays import Array, along, floats, namespace, search, take
+from .._arrays import Array, Record, along, floats, namespace, search, take
 
 
-class Axis(eqx.Module):
+class Axis(Record):
     """Increasing nodes, at any spacing, decoded piecewise by polynomials of `degree` 1 or 3.
 
     On a periodic axis the nodes stop short of `nodes[0] + period`.

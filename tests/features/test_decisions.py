@@ -1,0 +1,91 @@
+"""Constraints and stopping."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import fbsde_q as fq
+from benchmarks import practice
+from tests.helpers import assert_promise, problem, states
+
+UNIT = fq.Box([0], [1])
+
+
+def test_an_action_that_becomes_feasible():
+    given = problem(
+        reward=lambda t, s, a: a, feasible=lambda t, s, a: (a == 0) | (t >= 0.5), actions=fq.Discrete([0, 1])
+    )
+    sol = assert_promise(given, lambda t, s: min(1 - t, 0.5), 1e-4)
+    assert sol.policy(sol.times, [0.3]).ravel().tolist() == [0] * 5 + [1] * 5
+    with pytest.warns(UserWarning, match="not feasible"):
+        assert sol.q(0, 0.3, 1) == pytest.approx(0.6)
+
+
+def test_eating_a_cake():
+    given = problem(
+        drift=lambda t, s, a: -a,
+        reward=lambda t, s, a: a,
+        feasible=lambda t, s, a: 0.1 * a <= s,
+        states=UNIT,
+        actions=fq.Box([0], [2]),
+    )
+    sol = assert_promise(given, lambda t, s: np.minimum(s, 2 * (1 - t)), 5e-3)
+    s = states(given)
+    for t in sol.times:
+        s = s - 0.1 * np.asarray(sol.policy(t, np.maximum(s, 0)))
+        assert s.min() > -2e-7
+    assert sol.policy(0.9, 0.137)[0] == pytest.approx(1.37, abs=1e-6)
+    assert jax.jit(fq.solve_fixed)(given, sol.plan).value(0, 0.3) == pytest.approx(0.3, abs=5e-3)
+
+
+def test_two_actions_on_a_curved_constraint():
+    given = problem(
+        reward=lambda t, s, a: a[0] + 2 * a[1],
+        feasible=lambda t, s, a: a @ a <= (0.5 + 0.4 * s[0]) ** 2,
+        states=UNIT,
+        actions=fq.Box([-1, -1], [1, 1]),
+        delta=0.5,
+    )
+    assert_promise(given, lambda t, s: (1 - t) * 5**0.5 * (0.5 + 0.4 * s), 1e-4)
+
+
+def test_a_feasible_set_with_a_hole():
+    given = problem(
+        reward=lambda t, s, a: (a - 0.2 * s) ** 2,
+        feasible=lambda t, s, a: abs(a) >= 0.43,
+        actions=fq.Box([-1], [1]),
+        delta=1,
+        minimize=True,
+    )
+    assert_promise(given, lambda t, s: (0.43 - 0.2 * abs(s)) ** 2, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"feasible": lambda t, s, a: a <= s}, r"No action is feasible at .*s=\[0.*in the box"),
+        ({"feasible": lambda t, s, a: s >= 0, "diffusion": 0.3}, r"s=\[-.*can reach from the box"),
+        ({"feasible": lambda t, s, a: s - a}, "must return one bool"),
+    ],
+)
+def test_faulty_constraints(given, message):
+    with pytest.raises(fq.ProblemError, match=message):
+        fq.solve(problem(**given, states=UNIT, actions=fq.Box([0.5], [1])), 0.1)
+
+
+def test_the_bermudan_put():
+    given, eps, true_error = practice.quoted("bermudan_put")
+    sol = fq.solve(given, eps, method="grid")
+    assert true_error(sol) <= sol.error <= eps
+    assert sol.stop(0, [31, 36]).tolist() == [True, False]
+    assert sol.value(0, 31) == 9
+    assert sol.q(0, 31, 0) == pytest.approx(40 * np.exp(-0.06 / 50) - 31, abs=0.02)
+    assert sol.z(0, 31) == 0
+    assert not sol.stop(1, 31)
+
+
+def test_stopping_to_cut_a_cost():
+    given = problem(reward=1.0, stopping=lambda t, s: jnp.abs(s) + t, minimize=True)
+    sol = assert_promise(given, lambda t, s: np.minimum(abs(s) + t, 1 - t), 1e-2)
+    assert jax.jit(sol.stop)(0.2, jnp.array([0.1, 0.9])).tolist() == [True, False]

@@ -1,0 +1,74 @@
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import integrate, special
+
+import fbsde_q as fq
+from fbsde_q._dynamics.passage import first_passage
+from tests.helpers import assert_promise, problem
+
+BOTH = fq.Box([0], [1], "absorb")
+
+
+@pytest.mark.parametrize("drift", [-30, -2, -0.02, 0, 0.04, 1, 20])
+def test_first_passage(drift):
+    def reached(u, x):
+        root = np.sqrt(u)
+        back = np.exp(-2 * drift * x + special.log_ndtr((drift * u - x) / root))
+        return special.ndtr(-(x + drift * u) / root) + back
+
+    x = np.array([0.01, 0.3, 1, 2.5, 29])
+    found = first_passage(jnp.asarray(x), jnp.float32(drift), jnp.float32(1))
+    wanted = reached(1, x), integrate.quad_vec(lambda u: reached(u, x), 1e-12, 1)[0]
+    np.testing.assert_allclose(found, wanted, atol=2e-4)
+
+
+def test_heat():
+    given = problem(diffusion=1.0, terminal=lambda s: jnp.sin(np.pi * s), states=BOTH, horizon=0.1, delta=0.05)
+    assert_promise(given, lambda t, s: np.exp(np.pi**2 * (t - 0.1) / 2) * np.sin(np.pi * s), 1e-4)
+
+
+def test_survival_is_watched_between_decisions():
+    box = fq.Box([0], [2], ("absorb", "open"))
+    given = problem(drift=-0.4, diffusion=0.7, terminal=1.0, states=box, delta=0.5)
+
+    def exact(t, s):
+        mean, spread = -0.4 * (1 - t), 0.7 * np.sqrt(1 - t)
+        return special.ndtr((s + mean) / spread) - np.exp(0.8 * s / 0.49) * special.ndtr((mean - s) / spread)
+
+    assert_promise(given, exact, 1e-3)
+
+
+def test_an_exit_value_that_varies_in_time_and_along_the_face():
+    """A solution of the equation serves as the data."""
+
+    def exact(t, s, xp=np):
+        return xp.exp(s[..., 0] - 1.5 * t) + (s[..., 0] - t) * s[..., 1]
+
+    given = problem(
+        drift=[1.0, 0.0],
+        diffusion=np.diag([1.0, 0.5]),
+        terminal=lambda s: exact(0.2, s, jnp),
+        exit_value=lambda t, s: exact(t, s, jnp),
+        states=fq.Box([0, 0], [1, 1], "absorb"),
+        horizon=0.2,
+        minimize=True,
+    )
+    assert_promise(given, exact, 1e-2)
+
+
+def test_an_exit_without_noise():
+    given = problem(drift=-1.0, reward=1.0, states=fq.Box([0], [2], ("absorb", "open")), delta=0.25)
+    assert_promise(given, lambda t, s: np.minimum(s, 1 - t), 5e-3)
+
+
+def test_a_square_root_that_would_be_reflected_is_refused():
+    box = fq.Box([0], [1], ("absorb", "open"))
+    given = problem(drift=0.1, diffusion=lambda t, s, a: jnp.sqrt(s), states=box)
+    with pytest.raises(fq.ProblemError, match="not supported"):
+        fq.solve(given, 0.1)
+
+
+def test_an_exit_value_needs_an_exit():
+    with pytest.raises(fq.ProblemError, match="exit_value needs"):
+        problem(exit_value=1.0)

@@ -1,0 +1,116 @@
+"""An infinite horizon, continuous control, and a discount rate that varies."""
+
+import itertools
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import fbsde_q as fq
+from benchmarks import practice
+from fbsde_q._accuracy.continuum import limit_of
+from tests.helpers import assert_promise, problem, states
+
+
+def reverting(noise=0.5, discount=0.1, delta=0.01):
+    return problem(
+        drift=lambda t, s, a: -s,
+        diffusion=lambda t, s, a: noise,
+        reward=lambda t, s, a: s**2,
+        horizon=math.inf,
+        delta=delta,
+        discount=discount,
+    )
+
+
+def test_a_discount_times_delta_of_a_thousandth():
+    sol = assert_promise(reverting(), lambda t, s: (s**2 + 0.25 / 0.1) / 2.1, 2e-3)
+    assert sol.value(123.0, 0.5) == sol.value(0, 0.5)
+
+
+def test_the_derivative_of_a_stationary_value():
+    plan = fq.Plan.uniform(reverting(delta=0.1), 12, padding=10)
+    value, slope = jax.value_and_grad(lambda x: fq.solve_fixed(reverting(x, delta=0.1), plan).value(0, 0))(0.5)
+    assert (value, slope) == pytest.approx((2.5 / 2.1, 10 / 2.1), rel=5e-3)
+
+
+def test_value_iteration_contracts_to_it_as_the_paper_says():
+    given = reverting(discount=1.0, delta=0.5)
+    sol = fq.solve(given, 1e-2)
+    bellman, depth = fq.Bellman(given, sol.plan), fq.theory.depth(given, 1e-2, value_bound=2)
+    last = bellman.decode(list(bellman.iterates(depth))[-1])
+    s = states(given, 50)
+    assert depth == 13
+    np.testing.assert_allclose(last(0, s, 0), sol.value(0, s), atol=1e-2)
+    assert sol.report.layers[0].error <= sol.report.layers[0].bound + 1e-6
+
+
+def test_the_mean_time_to_exit_needs_no_discount():
+    given = problem(diffusion=1.0, reward=1.0, states=fq.Box([0], [1], "absorb"), horizon=math.inf)
+    assert_promise(given, lambda t, s: s * (1 - s), 1e-3)
+
+
+def test_a_process_that_never_ends_does_not_converge():
+    box = fq.Box([0], [1], "reflect")
+    given = problem(diffusion=1.0, reward=1.0, stopping=0.0, states=box, horizon=math.inf)
+    with pytest.raises(fq.ToleranceError, match="do not settle"):
+        fq.solve(given, 1e-2)
+
+
+def test_a_rate_that_is_the_state():
+    """A bond under Merton's short rate, which goes below zero."""
+    given = problem(diffusion=0.3, terminal=1.0, discount=lambda t, s, a: s, delta=0.25)
+    assert_promise(given, lambda t, s: np.exp(-s * (1 - t) + 0.09 * (1 - t) ** 3 / 6), 1e-3, method="dqn")
+
+
+def test_continuous_execution():
+    rate = 10**0.5
+
+    def exact(t, q):
+        return q**2 / rate / np.tanh(rate * (1 - t) + np.arctanh(0.1 / rate))
+
+    sol = assert_promise(fq.gallery.execution(None), exact, 2e-3)
+    assert sol.report.order == pytest.approx(2, abs=0.2)
+    assert sol.q(0, 1, 50) == sol.value(0, 1)
+
+
+def test_extrapolation_is_kept_by_solve_fixed():
+    given, _, true_error = practice.quoted("two_rates")
+    sol = fq.solve(given, 4e-3, method="grid", times=[0])
+    assert sol.report.extrapolated
+    assert true_error(sol) <= sol.error <= 4e-3
+    assert fq.solve_fixed(given, sol.plan).value(0, 100) == pytest.approx(float(sol.value(0, 100)), abs=5e-5)
+
+
+@pytest.mark.parametrize("orders", list(itertools.combinations([0.5, 1, 1.5, 2, 3], 2)))
+def test_the_distance_to_the_limit_covers_mixed_orders(orders):
+    deltas = 0.5 ** np.arange(4)[:, None]
+    for weight in np.geomspace(0.01, 100, 30):
+        values = deltas ** orders[0] + weight * deltas ** orders[1]
+        gain, term, *_ = limit_of(list(values), [0] * 4)
+        if weight < 1:  # Otherwise the slower order may not show yet.
+            assert abs(values[-1] + gain * (values[-1] - values[-2])) <= term
+
+
+@pytest.mark.parametrize(("seed", "method"), [(15, "dqn"), (31, "grid"), (45, "dqn"), (62, "grid")])
+def test_features_combine(seed, method):
+    given, eps, true_error = practice.mixed(seed)
+    sol = fq.solve(given, 3 * eps, method=method)
+    assert true_error(sol) <= sol.error <= 3 * eps
+
+
+@pytest.mark.parametrize(
+    ("given", "options", "message"),
+    [
+        ({"horizon": math.inf}, {}, "nothing ends the process"),
+        ({"horizon": math.inf, "discount": lambda t, s, a: 0 * s}, {}, "nothing ends"),
+        ({"horizon": math.inf, "discount": 1, "reward": lambda t, s, a: t}, {}, "reward depends on t"),
+        ({"horizon": math.inf, "discount": 1}, {"block": fq.DenseBlock()}, "no block but"),
+        ({"delta": None}, {"times": "all"}, "not supported with delta=None"),
+    ],
+)
+def test_what_is_not_supported_says_so(given, options, message):
+    with pytest.raises(fq.ProblemError, match=message):
+        fq.solve(problem(**given), 0.1, **options)
