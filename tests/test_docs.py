@@ -8,7 +8,8 @@ PAGES = {page.name: page.read_text() for page in (ROOT / "README.md", *ROOT.glob
 
 
 @pytest.mark.parametrize("name", sorted(name for name in PAGES if "```python" in PAGES[name]))
-def test_the_examples_run(name, capsys):
+def test_the_examples_run(name, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     exec("\n".join(re.findall(r"```python\n(.*?)```", PAGES[name], re.DOTALL)), {})
     printed = capsys.readouterr().out
     assert printed
