@@ -35,13 +35,14 @@ class Held:
         self.refinement = Refinement(
             sampler, timetable, options.degree, options.limits, admit, seed
         )
+        self.trained_on: Level | None = None
         self.fit: Fit | None = None
         self.audit: Audit | None = None
 
     @property
     def level(self) -> Level:
         assert self.refinement.best is not None
-        return self.refinement.best
+        return self.trained_on or self.refinement.best
 
     @property
     def has_answer(self) -> bool:
@@ -51,11 +52,20 @@ class Held:
         eps, block = self.options.eps, self.options.block
         # Value iteration, on a grid fine enough to leave part of eps for the network.
         level = self.refinement.run(eps, self.options.targets_share, bar)
-        if block is not None:
-            self.train(block, eps - level.error, bar)
+        if block is None:
+            return
+        try:
+            self.train(block, level, eps - level.error, bar)
+        except Stop:
+            if self.audit is None or self.fit is None or self.fit.error > eps / 3:
+                raise
+            # The network is good, as when only rounding is left. The targets must make room.
+            level = self.refinement.run(eps - 1.5 * self.fit.error, 1, bar)
+            self.train(block, level, eps - level.error, bar)
 
-    def train(self, block: Block, budget: float, bar: Progress) -> None:
+    def train(self, block: Block, level: Level, budget: float, bar: Progress) -> None:
         """Until the network is within `budget` of its targets."""
+        self.trained_on, self.fit, self.audit = level, None, None
         rng, limits, swept = self.options.rng, self.options.limits, self.level.estimate
         iterates = swept.table, swept.terminal, swept.values
         targets = Targets(self.sampler.model, swept.plan, *iterates, self.level.reach.importance)
@@ -125,7 +135,7 @@ class Continuous:
                 )
         if block is not None:
             for held in self.solves[-2 if self.limit.gain else -1 :]:
-                held.train(block, (eps - error) / (1 + 2 * self.limit.gain), bar)
+                held.train(block, held.level, (eps - error) / (1 + 2 * self.limit.gain), bar)
 
     def solution(self, cause: str | None = None) -> Solution:
         fine, (gain, term, order, _) = self.solves[-1].solution(cause), self.limit

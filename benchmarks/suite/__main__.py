@@ -48,7 +48,7 @@ def _sweep(task, nodes, steps):
 MODES = {
     "full": [
         *_peers(_TOLERANCES, _OPTIONAL),
-        *(_solve(task, eps) for task in _TOLERANCES for eps in _TOLERANCES[task]),
+        *(_solve(task, _TOLERANCES[task][-1]) for task in _TOLERANCES),
         _solve("pendulum", 1e-2, "dqn"),
         *({"kind": "start", "task": "pendulum", "eps": 0.1, "cache": x} for x in ("empty", "full")),
         *(_sweep("pendulum", *size) for size in ((3e4, 20), (3e5, 20), (3e4, 200))),

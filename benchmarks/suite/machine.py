@@ -21,7 +21,7 @@ def describe():
         "backend": jax.default_backend(),
         "device": jax.devices()[0].device_kind,
         "processor": _first_line("grep -m1 'model name' /proc/cpuinfo").split(": ")[-1],
-        "cores": os.cpu_count(),
+        "cores": len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count(),
         "versions": {"python": platform.python_version()}
         | {name: found[name] for name in _PACKAGES if name in found},
         "commit": _first_line("git describe --always --dirty"),

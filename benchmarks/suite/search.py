@@ -19,6 +19,7 @@ from .solvers import SOLVERS, TooLarge, installed
 
 FILE = pathlib.Path(__file__).with_name("settings.json")
 _CELLS = sorted({round(4 * 2 ** (k / 6)) for k in range(70)})
+_ENOUGH_SECONDS = 2  # Of warm runs. Longer ones vary too little to repeat.
 LADDERS = {
     "cells0": _CELLS,
     "cells1": _CELLS,
@@ -45,6 +46,8 @@ def trial(solver, task, settings, repeats=1, clock=time.perf_counter):
     for _ in range(1 + repeats):
         began, result = clock(), run()
         seconds.append(clock() - began)
+        if sum(seconds[1:]) > _ENOUGH_SECONDS:
+            break
     return task.true_error(read(result)), seconds[0], min(seconds[1:] or seconds)
 
 

@@ -74,6 +74,7 @@ class Refinement:
 
     def _refine(self, eps: float, bar: Progress) -> Level:
         self._refuse_at_once()
+        self.first = len(self.history)  # A second run starts its count afresh.
         walls = find_walls(self.sampler)
         scouts = Scouts(self.sampler, self.timetable.schedules[0], walls)
         region = Region.of(self.sampler.problem.states, bounds(self.sampler, walls))
@@ -160,7 +161,7 @@ class Refinement:
 
     def _refuse_stall(self, level: Level, eps: float) -> None:
         rounding = level.peaks[ROUNDING]
-        errors = [attempt.error for attempt in self.history]
+        errors = [attempt.error for attempt in self.history[self.first :]]
         stalled = len(errors) >= _MOST_LEVELS or (
             len(errors) > _PATIENCE + 1
             and min(errors[-_PATIENCE:]) > 0.8 * min(errors[1:-_PATIENCE])

@@ -14,7 +14,9 @@ UNIT = fq.Box([0], [1])
 
 def test_an_action_that_becomes_feasible():
     given = problem(
-        reward=lambda t, s, a: a, feasible=lambda t, s, a: (a == 0) | (t >= 0.5), actions=fq.Discrete([0, 1])
+        reward=lambda t, s, a: a,
+        feasible=lambda t, s, a: (a == 0) | (t >= 0.5),
+        actions=fq.Discrete([0, 1]),
     )
     sol = assert_promise(given, lambda t, s: min(1 - t, 0.5), 1e-4)
     assert sol.policy(sol.times, [0.3]).ravel().tolist() == [0] * 5 + [1] * 5

@@ -24,7 +24,9 @@ def test_first_passage(drift):
 
 
 def test_heat():
-    given = problem(diffusion=1.0, terminal=lambda s: jnp.sin(np.pi * s), states=BOTH, horizon=0.1, delta=0.05)
+    given = problem(
+        diffusion=1.0, terminal=lambda s: jnp.sin(np.pi * s), states=BOTH, horizon=0.1, delta=0.05
+    )
     assert_promise(given, lambda t, s: np.exp(np.pi**2 * (t - 0.1) / 2) * np.sin(np.pi * s), 1e-4)
 
 
@@ -34,7 +36,9 @@ def test_survival_is_watched_between_decisions():
 
     def exact(t, s):
         mean, spread = -0.4 * (1 - t), 0.7 * np.sqrt(1 - t)
-        return special.ndtr((s + mean) / spread) - np.exp(0.8 * s / 0.49) * special.ndtr((mean - s) / spread)
+        return special.ndtr((s + mean) / spread) - np.exp(0.8 * s / 0.49) * special.ndtr(
+            (mean - s) / spread
+        )
 
     assert_promise(given, exact, 1e-3)
 

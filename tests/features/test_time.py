@@ -4,7 +4,6 @@ import itertools
 import math
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -32,7 +31,9 @@ def test_a_discount_times_delta_of_a_thousandth():
 
 def test_the_derivative_of_a_stationary_value():
     plan = fq.Plan.uniform(reverting(delta=0.1), 12, padding=10)
-    value, slope = jax.value_and_grad(lambda x: fq.solve_fixed(reverting(x, delta=0.1), plan).value(0, 0))(0.5)
+    value, slope = jax.value_and_grad(
+        lambda x: fq.solve_fixed(reverting(x, delta=0.1), plan).value(0, 0)
+    )(0.5)
     assert (value, slope) == pytest.approx((2.5 / 2.1, 10 / 2.1), rel=5e-3)
 
 
@@ -62,7 +63,9 @@ def test_a_process_that_never_ends_does_not_converge():
 def test_a_rate_that_is_the_state():
     """A bond under Merton's short rate, which goes below zero."""
     given = problem(diffusion=0.3, terminal=1.0, discount=lambda t, s, a: s, delta=0.25)
-    assert_promise(given, lambda t, s: np.exp(-s * (1 - t) + 0.09 * (1 - t) ** 3 / 6), 1e-3, method="dqn")
+    assert_promise(
+        given, lambda t, s: np.exp(-s * (1 - t) + 0.09 * (1 - t) ** 3 / 6), 1e-3, method="dqn"
+    )
 
 
 def test_continuous_execution():
@@ -81,7 +84,9 @@ def test_extrapolation_is_kept_by_solve_fixed():
     sol = fq.solve(given, 4e-3, method="grid", times=[0])
     assert sol.report.extrapolated
     assert true_error(sol) <= sol.error <= 4e-3
-    assert fq.solve_fixed(given, sol.plan).value(0, 100) == pytest.approx(float(sol.value(0, 100)), abs=5e-5)
+    assert fq.solve_fixed(given, sol.plan).value(0, 100) == pytest.approx(
+        float(sol.value(0, 100)), abs=5e-5
+    )
 
 
 @pytest.mark.parametrize("orders", list(itertools.combinations([0.5, 1, 1.5, 2, 3], 2)))
@@ -106,7 +111,11 @@ def test_features_combine(seed, method):
     [
         ({"horizon": math.inf}, {}, "nothing ends the process"),
         ({"horizon": math.inf, "discount": lambda t, s, a: 0 * s}, {}, "nothing ends"),
-        ({"horizon": math.inf, "discount": 1, "reward": lambda t, s, a: t}, {}, "reward depends on t"),
+        (
+            {"horizon": math.inf, "discount": 1, "reward": lambda t, s, a: t},
+            {},
+            "reward depends on t",
+        ),
         ({"horizon": math.inf, "discount": 1}, {"block": fq.DenseBlock()}, "no block but"),
         ({"delta": None}, {"times": "all"}, "not supported with delta=None"),
     ],
