@@ -14,7 +14,7 @@ def check(session):
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
     session.run("mypy")
-    session.run("pytest", "-n", "auto", *session.posargs)
+    session.run("pytest", "-n", "auto", "--dist=worksteal", "-m", "not slow", *session.posargs)
     session.run("jupyter-execute", "notebooks/colab.ipynb", env={"FBSDE_Q_SOURCE": ".."})
 
 
@@ -25,7 +25,7 @@ def check(session):
     ids=["oldest", "colab", "newest"],
 )
 def matrix(session, pins):
-    """The tests and the quick suite, on three versions of JAX."""
+    """All the tests and the quick suite, on three versions of JAX."""
     session.install("-e", ".[test]", *pins)
     session.run("pytest", "-n", "auto", *session.posargs)
     session.run("python", "-m", "benchmarks.suite", "--quick")

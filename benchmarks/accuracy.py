@@ -1,6 +1,7 @@
 """Is true error <= reported error <= eps, and at what cost? Each row is a cold process.
 
-    python -m benchmarks.accuracy [gallery] [random] [rough] [cold] [scaling] [--jobs N]
+    python -m benchmarks.accuracy [gallery] [random] [rough] [quoted] [mixed] [cold] [spacing]
+        [--jobs N]
 
 It prints Markdown tables, and fails if a reported error is under the true one.
 """
@@ -25,14 +26,18 @@ def measure(name, method, looser):
     import fbsde_q as fq
 
     imported = time.perf_counter() - began
-    from . import cases
+    from . import cases, practice
 
-    case = cases.named(name)
-    eps, began = looser * case.tight_eps, time.perf_counter()
-    sol = fq.solve(case.problem, eps, method=method, throw=False, progress=False)
+    if name in practice.QUOTED or name.startswith("mixed"):
+        problem, eps, true_error = practice.named(name)
+    else:
+        case = cases.named(name)
+        problem, eps, true_error = case.problem, looser * case.tight_eps, case.true_error
+    began = time.perf_counter()
+    sol = fq.solve(problem, eps, method=method, throw=False, progress=False)
     seconds = imported + time.perf_counter() - began
     megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
-    true = case.true_error(sol)
+    true = true_error(sol)
     return name, method, eps, sol.error, true, seconds, megabytes, sol.converged
 
 
@@ -59,40 +64,50 @@ def table(rows, jobs):
     return held
 
 
-def scaling():
-    """Warm `solve_fixed` on the pendulum, against the number of steps and of nodes."""
+def spacing(eps=1e-3):
+    """The nodes that `solve` places, against the even ones that reach the same true error."""
+    import numpy as np
+
     import fbsde_q as fq
 
-    plan = fq.solve(fq.gallery.pendulum(), 0.2, method="grid").plan
-    print("\nsteps | nodes a step | seconds | ns a node and step\n--- | --- | --- | ---")
-    for steps, factor in [(20, 1), (80, 1), (320, 1), (20, 2), (20, 4)]:
-        problem, finer, runs = fq.gallery.pendulum(delta=2 / steps), plan.refined(factor), []
-        for _ in range(4):
-            began = time.perf_counter()
-            fq.solve_fixed(problem, finer).value(0, [0, 0])
-            runs.append(time.perf_counter() - began)
-        print(
-            f"{steps} | {finer.size} | {min(runs):.3f} | {min(runs) / steps / finer.size * 1e9:.0f}"
-        )
+    print("\nproblem | true error | placed nodes | even nodes\n--- | --- | --- | ---")
+    for name in ("uncertain_volatility", "bermudan_put"):
+        problem = getattr(fq.gallery, name)()
+        sol, finest = (fq.solve(problem, x, method="grid") for x in (eps, eps / 8))
+        (nodes,), (low,), (high,) = sol.plan.nodes, problem.states.low, problem.states.high
+        points = sol.times[:, None], np.linspace(low, high, 2001)
+        exact = finest.value(*points)
+        true, span = np.abs(sol.value(*points) - exact).max(), np.ptp(nodes) / (high - low)
+        for cells in (round(64 * 2 ** (k / 3)) for k in range(16)):
+            padding = round(cells * min(span - 1, 0.99 * low / (high - low)))
+            plan = fq.Plan.uniform(problem, cells, padding=padding, quadrature=sol.plan.quadrature)
+            if np.abs(fq.solve_fixed(problem, plan).value(*points) - exact).max() <= true:
+                break
+        in_box = ((low <= nodes) & (nodes <= high)).sum()
+        counts = f"{len(nodes)} ({in_box} in the box) | {round(span * cells)} ({cells + 1})"
+        print(f"{name} | {true:.1e} | {counts}")
 
 
 def main():
     from .cases import GALLERY, pendulum
+    from .practice import QUOTED
 
     suites = {
         "gallery": [(name, m, k) for name in GALLERY for k in LOOSER for m in METHODS],
         # A seed's kind has period 2 and its size period 12, so this meets all with both methods.
         "random": [(f"random-{k}", METHODS[k // 12 % 2], 1) for k in range(204, 240)],
         "rough": [(f"rough-{k}", METHODS[k // 4 % 2], 10) for k in range(200, 212)],
+        "quoted": [(name, "grid", 1) for name in QUOTED],
+        "mixed": [(f"mixed-{k}", METHODS[k % 3 == 0], 1) for k in range(64, 128)],
         "cold": [("pendulum", m, 1e-2 / pendulum().tight_eps) for m in METHODS],
     }
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=[*suites, "scaling"])
+    parser.add_argument("parts", nargs="*", default=[*suites, "spacing"])
     parser.add_argument("--jobs", type=int, default=1, help="rows at a time; over 1 slows each")
     given, held = parser.parse_args(), True
     for part in given.parts:
-        if part == "scaling":
-            scaling()
+        if part == "spacing":
+            spacing()
         else:
             held &= table(suites[part], given.jobs)
     return 0 if held else 1

@@ -26,7 +26,7 @@ from .transport import (
 
 # An error is twice its change under doubling at order 1, and less at any higher order.
 _RICHARDSON = 2
-# At a reflecting face or a wall, the splitting reaches order 1 only from below.
+# At a face that is not open, or a wall, the splitting reaches order 1 only from below.
 _RICHARDSON_AT_A_FACE = 3
 # The user's functions see rounded positions. In all, that costs as much as so many whole steps.
 _STEPS_OF_ROUNDED_PLACES = 8
@@ -101,12 +101,13 @@ class Judge(Record):
         # too. The part of a difference that this explains is charged to its cause.
         decoding = [xp.minimum(x, k * q.fresh) for x, k in ((finer, 1), (fuller, 0.5), (miss, 2))]
         finer, fuller = finer - decoding[0], fuller - decoding[1]
-        share = sum(decoding) / q.errors[: len(axes)].sum(axis=0)
+        factor = _RICHARDSON_AT_A_FACE if self.plan._region.has_ends else _RICHARDSON
+        # Sub-steps may be the cause after all. With `fresh` itself, this makes up their factor.
+        share = (sum(decoding) + (factor - 2) * decoding[0]) / q.errors[: len(axes)].sum(axis=0)
         defects = {i: share * q.errors[i] for i in range(len(axes))}
         miss = miss - decoding[2]
         ripple = 8 * fuller.max(axis=0)  # What a gauge makes of an error that changes sign.
         defects[ACTIONS] = xp.maximum(miss - ripple, 0)
-        factor = _RICHARDSON_AT_A_FACE if self.plan._region.has_ends else _RICHARDSON
         defects[SUBSTEPS] = factor * xp.maximum(finer - 2 * fuller, 0)
         defects[QUADRATURE] = (
             _RICHARDSON * fuller + xp.minimum(finer, 2 * fuller) + xp.minimum(miss, ripple)

@@ -104,7 +104,8 @@ class TrackedStage(Record):
 def absorb(exits: Exits, before: Tracked, after: Tracked) -> Tracked:
     """A path that exits leaves its errors behind."""
     errors = exits.pulled(before.errors, after.errors, worth=0)
-    return Tracked(exits(before.u, after.u), floored(errors), after.fresh)
+    fresh = exits.pulled(before.fresh, after.fresh, worth=0)
+    return Tracked(exits(before.u, after.u), floored(errors), floored(fresh))
 
 
 def floored(errors: Errors) -> Errors:

@@ -99,11 +99,14 @@ def test_the_distance_to_the_limit_covers_mixed_orders(orders):
             assert abs(values[-1] + gain * (values[-1] - values[-2])) <= term
 
 
-@pytest.mark.parametrize(("seed", "method"), [(15, "dqn"), (31, "grid"), (45, "dqn"), (62, "grid")])
+@pytest.mark.parametrize(
+    ("seed", "method"), [(9, "grid"), (15, "dqn"), (31, "grid"), (45, "dqn"), (62, "grid")]
+)
 def test_features_combine(seed, method):
     given, eps, true_error = practice.mixed(seed)
-    sol = fq.solve(given, 3 * eps, method=method)
-    assert true_error(sol) <= sol.error <= 3 * eps
+    eps *= 1 if seed == 9 else 3  # That one has a thin layer at its exit.
+    sol = fq.solve(given, eps, method=method)
+    assert true_error(sol) <= sol.error <= eps
 
 
 @pytest.mark.parametrize(

@@ -45,6 +45,7 @@ def test_tied(block):
         np.testing.assert_allclose(moved.value(0, s), sol.value(0, s), atol=5e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("block", BLOCKS)
 def test_untied(block):
     sol = fq.solve(SHORT, 5e-2, block=block(tied=False))
