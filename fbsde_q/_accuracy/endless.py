@@ -32,7 +32,9 @@ def endless_errors(
     plan, n, there = backups.plan, v.ndim, namespace(defects).asarray
     box = (..., *(slice(first, last + 1) for first, last in plan._box))
     chance = math.prod(along(x, i, n) for i, x in enumerate(importance))
-    weights = np.maximum(chance, _FAINTEST)
+    # A place where V is far larger than in the box must be as much rarer.
+    largest = float(abs(v[box]).max()) or 1.0
+    weights = np.maximum(chance, _FAINTEST) / np.maximum(abs(v) / largest, 1)
 
     def backup(w: Value) -> Array:
         tick()

@@ -23,7 +23,7 @@ from .walls import Wall, bounds
 # The bursts, as shares of the largest that the grid must hold. The last looks past the grid.
 _BURSTS = np.array([0.0, 0.25, 0.5, 0.75, 1.0, 1.3])
 _BURST_ODDS = np.array([3, 1, 1, 1, 4, 1]) / 11
-# With an infinite horizon: the pieces of a walk, and how many widths a grid may grow by at once.
+# With an infinite horizon: the pieces of a walk, and how many widths a grid may grow by at first.
 _ENDLESS_PIECES = 256
 _GROWTH = 2
 
@@ -77,7 +77,7 @@ class Scouts:
         self.direction = direction / np.linalg.norm(direction, axis=0)
         # Scouts that once found a prize. They count from then on, or the grid would shrink again.
         self.lured = np.zeros(BATCH, bool)
-        self.boldness = 1.0
+        self.boldness, self.growth = 1.0, _GROWTH
 
     def bolder(self, tolerance: float, estimate: Estimate) -> Reach:
         """Go further from now on: the sweep lost more at its edges than the scouts foresaw."""
@@ -94,7 +94,12 @@ class Scouts:
             stake = np.ptp(payoffs) + self.lifetime * np.ptp(sample.reward)
             grid = self.bounds
         else:
-            stake = np.ptp(estimate.marks.extremes)
+            # With no horizon, far values would raise the stake, and the stake the distance.
+            stake = (
+                2 * np.abs(estimate.table).max()
+                if self.is_endless
+                else np.ptp(estimate.marks.extremes)
+            )
             grid = np.array([axis.edges[[0, -1]] for axis in estimate.plan._axes]).T
         bursts = _BURSTS * np.clip(math.sqrt(2 * math.log1p(float(stake) / tolerance)), 3, 8)
         weight, z = np.exp(-(bursts[self.burst] ** 2) / 2), self.boldness * bursts[self.burst]
@@ -120,7 +125,9 @@ class Scouts:
         farthest = np.stack([self._span(visited, counted & usual & (rarity <= z)) for z in bursts])
         if self.is_endless:  # Until the policy is good, scouts may run away.
             known = self.box if estimate is None else grid
-            farthest = inner(farthest, known + OUTWARD * _GROWTH * np.ptp(known, axis=0))
+            limit = known + OUTWARD * self.growth * np.ptp(known, axis=0)
+            farthest = inner(farthest, limit)
+            self.growth *= _GROWTH**2 if (farthest == limit).any() else 1
         reach = Reach(self.box, self.bounds, bursts, farthest, 0.0, self.lifetime)
         if estimate is None:
             return reach
