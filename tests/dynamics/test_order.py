@@ -51,7 +51,8 @@ def test_a_flow_agrees_with_diffeqsolve(float64):
     pendulum = fq.gallery.pendulum()
     model, s, a = model_of(pendulum), jnp.array([0.5, 1.0]), jnp.array([0.7])
     flows = Flows(model, fq.Plan.uniform(pendulum, 8)._region)
-    end, reward = flows.drift(Start(jnp.array(0.0), s, a, jnp.array(0.3)), 32)
+    move = flows.drift(Start(jnp.array(0.0), s, a, jnp.array(0.3)), 32)
+    end, reward = s + move[:2], move[2]
 
     def field(t, y, _):
         rate = jnp.exp(-0.1 * t) * pendulum.reward(t, y[:2], a)

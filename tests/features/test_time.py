@@ -29,6 +29,7 @@ def test_a_discount_times_delta_of_a_thousandth():
     assert sol.value(123.0, 0.5) == sol.value(0, 0.5)
 
 
+@pytest.mark.slow
 def test_the_derivative_of_a_stationary_value():
     plan = fq.Plan.uniform(reverting(delta=0.1), 12, padding=10)
     value, slope = jax.value_and_grad(
@@ -100,7 +101,14 @@ def test_the_distance_to_the_limit_covers_mixed_orders(orders):
 
 
 @pytest.mark.parametrize(
-    ("seed", "method"), [(9, "grid"), (15, "dqn"), (31, "grid"), (45, "dqn"), (62, "grid")]
+    ("seed", "method"),
+    [
+        (9, "grid"),
+        (15, "dqn"),
+        (31, "grid"),
+        pytest.param(45, "dqn", marks=pytest.mark.slow),
+        (62, "grid"),
+    ],
 )
 def test_features_combine(seed, method):
     given, eps, true_error = practice.mixed(seed)
