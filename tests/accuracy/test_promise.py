@@ -18,7 +18,8 @@ from tests.helpers import assert_promise, problem
             (name, 1)
             for name in ("lq-2", "warped_lq", "merton", "uncertain_volatility", "follower")
         ),
-        *((f"random-{seed}", 1) for seed in (101, 103, 108, 110)),
+        *((f"random-{seed}", 1) for seed in (101, 103, 108)),
+        pytest.param("random-110", 1, marks=pytest.mark.slow),
         ("execution", 30),
         ("pendulum", 10),
         ("warped_lq-3", 2),
