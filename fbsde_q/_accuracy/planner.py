@@ -54,15 +54,13 @@ class Planner:
 
     def resumed(self, timetable: Timetable, level: Level, eps: float) -> Draft:
         """From a level that was solved with twice the delta, and so decoded half as often."""
-        plan = level.plan
+        plan, substeps = level.plan, math.ceil(level.plan.substeps / 2)
         if level.error + level.terms[: self.sampler.n].sum() > eps:
             finer = self.next(level, level.error / 2, stride=8, broadly=False)
-            return dataclasses.replace(
-                finer, timetable=timetable, substeps=math.ceil(finer.substeps / 2)
-            )
+            return dataclasses.replace(finer, timetable=timetable, substeps=substeps)
         states = [(axis.edges, box) for axis, box in zip(plan._axes, plan._box, strict=True)]
         actions = [axis.edges for axis in plan._actions.axes]
-        return Draft(timetable, states, actions, math.ceil(plan.substeps / 2), plan.quadrature)
+        return Draft(timetable, states, actions, substeps, plan.quadrature)
 
     def first(self, timetable: Timetable, reach: Reach) -> Draft:
         given, actions = self.sampler.problem.actions, []
@@ -109,6 +107,9 @@ class Planner:
 
         # Sub-steps come in whole numbers and multiply the cost, so they choose first.
         substeps = math.ceil(plan.substeps * np.clip(2 * terms[SUBSTEPS] / budget, 1, 64) ** 0.5)
+        # Each adds rounding, which would then pass for a need of more.
+        affordable = plan.substeps * max(eps / 2 / max(terms[ROUNDING], eps / 1e3), 1)
+        substeps = min(substeps, math.ceil(affordable)) if rounds(model, 2) > 1 else substeps
         budget -= min(terms[SUBSTEPS] * (plan.substeps / substeps) ** 2, budget / 2)
         allowed = _shares(terms, budget)
         # Every round decodes again.
