@@ -65,7 +65,7 @@ def table(rows, jobs):
 
 
 def spacing(eps=1e-3):
-    """The nodes that `solve` places, against the even ones that reach the same true error."""
+    """The nodes that `solve` places in the box, against the even ones that reach the same true error."""
     import numpy as np
 
     import fbsde_q as fq
@@ -84,8 +84,7 @@ def spacing(eps=1e-3):
             if np.abs(fq.solve_fixed(problem, plan).value(*points) - exact).max() <= true:
                 break
         in_box = ((low <= nodes) & (nodes <= high)).sum()
-        counts = f"{len(nodes)} ({in_box} in the box) | {round(span * cells)} ({cells + 1})"
-        print(f"{name} | {true:.1e} | {counts}")
+        print(f"{name} | {true:.1e} | {in_box} | {cells + 1}")
 
 
 def main():
