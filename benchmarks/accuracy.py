@@ -65,7 +65,7 @@ def table(rows, jobs):
 
 
 def spacing(eps=1e-3):
-    """The nodes that `solve` places in the box, against the even ones that reach the same true error."""
+    """The nodes that `solve` places in the box, against even ones of the same true error."""
     import numpy as np
 
     import fbsde_q as fq
