@@ -37,6 +37,8 @@ def plot(rows, file):
         if row["method"] == "grid":
             points = lines.setdefault(row["task"], {}).setdefault(f"{OURS}, {when} solve", [])
             points.append((row[when], row["error"]))
+    if not lines:
+        return
     size = 3.3 * len(lines), 3.7
     figure, axes = plt.subplots(1, len(lines), figsize=size, layout="constrained", squeeze=False)
     labels, handles = sorted({label for by_label in lines.values() for label in by_label}), {}
