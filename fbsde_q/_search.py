@@ -68,7 +68,9 @@ class Held:
         self.trained_on, self.fit, self.audit = level, None, None
         rng, limits, swept = self.options.rng, self.options.limits, self.level.estimate
         iterates = swept.table, swept.terminal, swept.values
-        targets = Targets(self.sampler.model, swept.plan, *iterates, self.level.reach.importance)
+        targets = Targets(
+            self.sampler.model, swept.plan, *iterates, level.reach.importance, limits.recall
+        )
         for fit in train(block, targets, rng, limits.timed(bar("training", None))):
             if self.fit is None or fit.error < self.fit.error:
                 self.fit = fit
@@ -122,11 +124,11 @@ class Continuous:
                 timetable,
                 self.solves[-1].level if self.solves else None,
             )
-            held.refinement.run(wanted / 2, 2 * self.limit.share, bar)
+            is_last = functools.partial(_is_within, wanted, [*self.solves, held])
+            held.refinement.run(wanted / 2, 2 * self.limit.share, bar, enough=is_last)
             self.solves.append(held)
-            errors = [solve.level.error for solve in self.solves]
-            self.limit = continuum.limit_of(self._values(), errors)
-            if (error := self.limit.error(errors)) <= wanted:
+            self.limit, error = _limit(self.solves)
+            if error <= wanted:
                 break
             if len(self.solves) > _MOST_HALVINGS:
                 raise Stop(
@@ -156,13 +158,16 @@ class Continuous:
         )
         return fine._reporting(report)
 
-    def _values(self) -> list[np.ndarray]:
-        """Of the last solves, at the covered times and at nodes of the finest."""
-        plan = self.solves[-1].level.plan
-        nodes = [
-            x[first : last + 1] for x, (first, last) in zip(plan.nodes, plan._box, strict=True)
-        ]
-        s = np.stack(np.meshgrid(*nodes), axis=-1).reshape(-1, len(nodes))
-        s = np.random.default_rng(0).permutation(s)[:_MOST_COMPARED]
-        solutions = [solve.solution() for solve in self.solves[-4:]]
-        return [np.asarray(sol.value(sol.times[:, None], s)) for sol in solutions]
+
+def _limit(solves: list[Held]) -> tuple[continuum.Limit, float]:
+    """And its error in all. The solves are compared at the covered times, on the last's nodes."""
+    s = np.random.default_rng(0).permutation(solves[-1].level.plan._box_nodes)[:_MOST_COMPARED]
+    solutions = [solve.solution() for solve in solves[-4:]]
+    values = [np.asarray(sol.value(sol.times[:, None], s)) for sol in solutions]
+    errors = [solve.level.error for solve in solves]
+    limit = continuum.limit_of(values, errors)
+    return limit, limit.error(errors)
+
+
+def _is_within(wanted: float, solves: list[Held]) -> bool:
+    return len(solves) > 2 and _limit(solves)[1] <= wanted

@@ -63,16 +63,18 @@ class Refinement:
         self.best: Level | None = None
         self.history: list[Attempt] = []
 
-    def run(self, eps: float, share: float, bar: Progress) -> Level:
-        """A level within that `share` of eps or, if that is out of reach, within eps."""
+    def run(
+        self, eps: float, share: float, bar: Progress, enough: Callable[[], bool] = lambda: False
+    ) -> Level:
+        """A level within that `share` of eps; or within eps, if that is `enough` or the best."""
         try:
-            return self._refine(share * eps, bar)
+            return self._refine(share * eps, bar, lambda level: level.error <= eps and enough())
         except Stop:
             if self.best is None or self.best.error > eps:
                 raise
             return self.best
 
-    def _refine(self, eps: float, bar: Progress) -> Level:
+    def _refine(self, eps: float, bar: Progress, enough: Callable[[Level], bool]) -> Level:
         self._refuse_at_once()
         self.first = len(self.history)  # A second run starts its count afresh.
         walls = find_walls(self.sampler)
@@ -105,7 +107,9 @@ class Refinement:
                 f"{'x'.join(map(str, plan.shape))} states",
                 None if decisions.is_stationary else draft.timetable.size,
             )
-            level = measure(scouts, plan, reach, eps, self.limits.timed(tick), earlier)
+            level = measure(
+                scouts, plan, reach, eps, self.limits.timed(tick), earlier, self.limits.recall
+            )
             if level is None:
                 self._explain_overflow(plan, overflows := overflows + 1)
                 draft = dataclasses.replace(draft, substeps=4 * draft.substeps)
@@ -114,8 +118,8 @@ class Refinement:
             self.history.append(Attempt(plan, level.error, level.named_terms, now - began, now))
             if self.best is None or level.error < self.best.error:
                 self.best = level
-            if level.error <= eps:
-                return level
+            if level.error <= eps or enough(self.best):
+                return self.best
             self._refuse_stall(level, eps)
             if level.terms[PADDING] - level.reach.shortfall > eps / 10:
                 wider = scouts.bolder(NEGLIGIBLE * eps, level.estimate)
