@@ -22,6 +22,7 @@ _SCAN = 65
 _OUTER_SCAN = 33
 # On an outer axis, each pair of tries halves the distance to the best action.
 _OUTER_HALVINGS = 15
+_RETREATS = (0, 2, 32)  # In units of rounding.
 
 Allowed = Callable[[Array], Array]
 
@@ -93,6 +94,9 @@ def _search_line(axis: Axis, q: Array, allowed: Allowed) -> tuple[Array, Array]:
 
     ends = scan[cells + ~inside[cells]], scan[cells + inside[cells]]
     edge, _ = jax.lax.fori_loop(0, jnp.finfo(q.dtype).nmant + 1, halve, ends)
+    # Asked again, in other compiled code, the edge itself may round to the wrong side.
+    retreat = jnp.finfo(q.dtype).eps * abs(scan).max() * jnp.sign(ends[0] - ends[1])
+    edge = jnp.clip(edge + floats(_RETREATS)[:, None] * retreat, scan[0], scan[-1]).ravel()
     tops, at = peaks(axis.nodes, q)
     places = jnp.concatenate([axis.nodes, at, edge])
     return _best(places, jnp.concatenate([q, tops, decode(edge)]), allowed(places))
