@@ -8,13 +8,14 @@ from ._network.dense_block import DenseBlock
 from ._network.dqn import DQN
 from ._network.fourier_block import FourierBlock
 from ._network.kernel_block import KernelBlock
-from ._problem.errors import DomainError, Error, ProblemError, ToleranceError
+from ._problem.errors import DomainError, Error, ProblemError, StorageError, ToleranceError
 from ._problem.problem import Problem
 from ._problem.spaces import Box, Discrete
 from ._representations.grid import Grid
 from ._solution.fbsde import FBSDE
 from ._solution.report import Report
-from ._solution.solution import Solution
+from ._solution.simulation import Simulation
+from ._solution.solution import Solution, load
 from ._solver import solve, solve_fixed
 
 __all__ = [
@@ -34,9 +35,12 @@ __all__ = [
     "Problem",
     "ProblemError",
     "Report",
+    "Simulation",
     "Solution",
+    "StorageError",
     "ToleranceError",
     "gallery",
+    "load",
     "solve",
     "solve_fixed",
     "theory",

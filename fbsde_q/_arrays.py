@@ -28,6 +28,8 @@ _HAS_FAULTY_FUSION = (0, 10, 2) <= jaxlib.version.__version_info__ < (0, 11, 2)
 _COMPILER_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": ""} if _HAS_FAULTY_FUSION else None
 _UNTRACED = get_opaque_trace_state()
 _MOST_UNROLLED = 16
+# The metadata of a field that files leave out.
+UNSTORED = {"stored": False}
 
 
 class Record(eqx.Module):

@@ -1,28 +1,129 @@
-"""The command `fbsde-q`."""
+"""What the command `fbsde-q` does. `_fbsde_q_command` reads its arguments."""
 
 import argparse
+import contextlib
+import inspect
+import json
+import math
+import os
+import pathlib
+import runpy
 import sys
-from collections.abc import Sequence
+import traceback
+from typing import Any
+
+import jax
 
 from . import gallery
-from ._options import METHODS
-from ._problem.errors import Error, ToleranceError
+from ._problem.errors import Error, ProblemError, StorageError, not_one_of
+from ._problem.problem import Problem
+from ._solution.solution import Solution, load
 from ._solver import solve
+from ._storage.files import failing_as, path_of
+from ._views.slices import optional
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="fbsde-q", description="Stochastic optimal control.")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    command = commands.add_parser("solve", help="solve a problem of the gallery, and report")
-    command.add_argument("name", choices=gallery.__all__, metavar="NAME", help="one of %(choices)s")
-    command.add_argument("--eps", type=float, required=True, help="the largest error in Q")
-    command.add_argument("--method", choices=METHODS, default="dqn", help="default: %(default)s")
-    given = parser.parse_args(arguments)
+def run(given: argparse.Namespace) -> int:
+    """The exit status."""
     try:
-        print(solve(getattr(gallery, given.name)(), given.eps, method=given.method).report)
-    except Error as error:
-        if isinstance(error, ToleranceError) and error.solution is not None:
-            print(error.solution.report)
+        {"solve": _solve, "list": _list, "show": _show}[given.command](given)
+    except (Error, ImportError) as error:
         print(f"fbsde-q: {error}", file=sys.stderr)
         return 1
     return 0
+
+
+def _solve(given: argparse.Namespace) -> None:
+    # A solve may take minutes, so its files are checked first.
+    _check_image(given.plot)
+    _check_writable(given.out)
+    with contextlib.redirect_stdout(sys.stderr if given.json else sys.stdout):
+        problem = _problem(given.problem)
+        options = {"method": given.method, "checkpoint": given.checkpoint, "throw": False}
+        solution = solve(problem, given.eps, **options)
+    try:
+        if given.out is not None:
+            solution.save(given.out)
+    finally:
+        _present(solution, given)
+    if solution.report is not None and solution.report.cause is not None:
+        raise Error(f"eps={given.eps:g} was not reached. {solution.report.cause}")
+
+
+def _list(given: argparse.Namespace) -> None:
+    width = max(map(len, gallery.__all__))
+    for name in gallery.__all__:
+        print(f"{name:<{width}}  {(inspect.getdoc(getattr(gallery, name)) or '').splitlines()[0]}")
+
+
+def _show(given: argparse.Namespace) -> None:
+    _check_image(given.plot)
+    with jax.enable_x64():  # That opens a file of either precision.
+        _present(load(given.file), given)
+
+
+def _present(solution: Solution, given: argparse.Namespace) -> None:
+    print(json.dumps(_facts(solution), indent=2) if given.json else solution.report or solution)
+    if given.plot is not None:
+        with failing_as("write", path := path_of(given.plot)):
+            solution.plot().savefig(path)
+
+
+def _facts(solution: Solution) -> dict[str, Any]:
+    def plain(x: Any) -> Any:
+        if isinstance(x, dict):
+            return {key: plain(entry) for key, entry in x.items()}
+        return None if isinstance(x, float) and not math.isfinite(x) else x  # JSON has no NaN.
+
+    names = ("error", "eps", "method", "cause", "terms", "seconds", "where", "scope")
+    facts = {name: plain(getattr(solution.report, name, None)) for name in names}
+    return {"converged": solution.converged, **facts, "plan": repr(solution.plan)}
+
+
+def _problem(text: str) -> Problem:
+    if text in gallery.__all__:
+        return getattr(gallery, text)()
+    file, _, name = (text, "", "problem") if text.endswith(".py") else text.rpartition(":")
+    if not file:
+        raise ProblemError(f"{not_one_of('PROBLEM', text, gallery.__all__)} Or give FILE.py:NAME.")
+    if not (path := path_of(file)).is_file():
+        raise ProblemError(f"There is no file {path}.")
+    sys.path.insert(0, str(path.resolve().parent))  # As for a script, so it finds its neighbours.
+    try:
+        defined = runpy.run_path(str(path))
+        found = defined.get(name)
+        found = found() if callable(found) else found
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [f", line {frame.lineno}" for frame in frames if frame.filename == str(path)]
+        kind = "" if isinstance(error, Error) else f"{type(error).__name__}: "
+        raise ProblemError(f"{path}{''.join(lines[-1:])}: {kind}{error}") from error
+    if not isinstance(found, Problem):
+        others = ", ".join(key for key, x in defined.items() if isinstance(x, Problem))
+        raise ProblemError(
+            f"{path} defines no Problem, and no function that returns one, named {name!r}."
+            + f" It has: {others}." * bool(others)
+        )
+    return found
+
+
+def _check_writable(given: str | None) -> None:
+    if given is None:
+        return
+    path = path_of(given)
+    if path.is_dir():
+        raise StorageError(f"Cannot write {path}: it is a folder.")
+    if not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+        raise StorageError(f"Cannot write {path}: its folder does not exist, or is read-only.")
+
+
+def _check_image(given: str | None) -> None:
+    if given is None:
+        return
+    _check_writable(given)
+    optional("matplotlib", "plot").use("agg")
+    formats = optional(
+        "matplotlib.backend_bases", "plot"
+    ).FigureCanvasBase.get_supported_filetypes()
+    if (suffix := pathlib.Path(given).suffix.lower().lstrip(".")) not in formats:
+        raise ProblemError(not_one_of("The extension of --plot", suffix, sorted(formats)))

@@ -40,6 +40,10 @@ class Layout:
         return 1 if self.mesh is None else self.mesh.size
 
     @property
+    def spans_processes(self) -> bool:
+        return self.mesh is not None and self.mesh.is_multi_process
+
+    @property
     def multiple(self) -> int:
         """What the first state axis has a multiple of. 1, 2 and 4 devices so get the same grid."""
         return math.lcm(4, self.count)

@@ -30,7 +30,7 @@ def map_rows(function: Callable[..., Array], *columns: Array, batch: int = _HOST
         if len(rows[0]) < batch:
             rows = [np.resize(x, (batch, *x.shape[1:])) for x in rows]
         results.append(_map_batch(tree, leaves, rows))
-    return np.concatenate(results)[:count]
+    return jax.tree.map(lambda *pieces: np.concatenate(pieces)[:count], *results)
 
 
 def map_product(function: Callable[..., Array], factors: Sequence[Array]) -> Array:
@@ -73,4 +73,4 @@ def _in_batches(function: Callable[[Array], Array], count: int) -> Array:
         return jax.vmap(function)(jnp.minimum(start + jnp.arange(batch), count - 1))
 
     results = jax.lax.map(run, jnp.arange(0, count, batch))
-    return results.reshape(-1, *results.shape[2:])[:count]
+    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:count], results)

@@ -15,9 +15,11 @@ from ._devices import Layout
 from ._network.block import Block
 from ._network.kernel_block import KernelBlock
 from ._problem.errors import ProblemError, device_list, flag, generator, not_one_of, number
+from ._problem.model import Model
 from ._problem.problem import Problem
 from ._problem.schedule import Schedule
 from ._representations.grid import DEGREES, Grid
+from ._storage.checkpoint import Checkpoint
 
 METHODS = ("dqn", "grid")
 
@@ -60,7 +62,7 @@ class Options:
         seconds = (
             math.inf if max_seconds in (None, math.inf) else number("max_seconds", max_seconds)
         )
-        if seconds < math.inf and layout.mesh is not None and layout.mesh.is_multi_process:
+        if seconds < math.inf and layout.spans_processes:
             raise ProblemError(
                 "max_seconds does not work across processes: one would stop, and the rest wait."
             )
@@ -77,6 +79,14 @@ class Options:
             generator(key),
             Limits(int(memory), seconds, layout),
         )
+
+    def resuming(self, checkpoint: Any, problem: Problem, model: Model) -> "Options":
+        if checkpoint is None:
+            return self
+        if self.limits.layout.spans_processes:
+            raise ProblemError("checkpoint does not work across processes.")
+        limits = dataclasses.replace(self.limits, recall=Checkpoint(checkpoint, problem, model))
+        return dataclasses.replace(self, limits=limits)
 
     @property
     def targets_share(self) -> float:

@@ -1,6 +1,7 @@
 """`solve`, which follows the proof of Theorem 4.4, and `solve_fixed`, which is one pass of it."""
 
 import dataclasses
+import os
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -39,6 +40,7 @@ def solve(
     max_memory: float | None = None,
     max_seconds: float | None = None,
     progress: bool | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
     throw: bool = True,
 ) -> Solution:
     """Q, the value and the policy, with |Q - Q*| <= `sol.error` <= `eps` all over the box.
@@ -58,11 +60,14 @@ def solve(
         max_memory: the bytes that the arrays may take in all. By default 4 GB, or most of each GPU.
         max_seconds: when to give up. It is checked after each decision time of a sweep.
         progress: whether to show a bar. By default it shows on terminals and in notebooks.
+        checkpoint: a file that keeps each level of refinement and each round of training as it is
+            finished. The same call then resumes from it, with the result of an unbroken run.
         throw: if False, return the best solution found even if it misses eps.
 
     Raises:
         ProblemError: the problem or an argument is not valid.
         ToleranceError: eps is out of reach. It says why, and carries the best `.solution`.
+        StorageError: the checkpoint cannot be written or read, or is that of another problem.
     """
     model = model_of(problem)
     options = Options.checked(
@@ -78,7 +83,7 @@ def solve(
         max_seconds,
         progress,
         throw,
-    )
+    ).resuming(checkpoint, problem, model)
     sampler, timetable, cause = Sampler(problem, model), options.timetable, None
     search = (
         Continuous(sampler, options) if timetable is None else Held(sampler, options, timetable)

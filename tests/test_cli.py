@@ -1,6 +1,6 @@
 import pytest
 
-from fbsde_q._cli import main
+from _fbsde_q_command import main
 
 
 def test_solve_prints_the_report(capsys):

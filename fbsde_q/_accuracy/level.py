@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -9,7 +10,8 @@ from .._bellman.plan import Plan
 from .._problem.errors import show_point
 from . import phases
 from .estimate import Estimate, estimate
-from .limits import Stop
+from .judge import Marks
+from .limits import Recall, Stop
 from .probes import Hidden, probe
 from .reach import Reach
 from .scouts import Scouts
@@ -55,11 +57,19 @@ def measure(
     eps: float,
     tick: Callable[[], object],
     earlier: Level | None,
+    recall: Recall,
 ) -> Level | None:
     """Sweep on `plan` and check the result. None if the sweep overflowed."""
     sampler = scouts.sampler
     importance = [reach.importance(i, np.asarray(x)) for i, x in enumerate(plan.nodes)]
-    swept = estimate(sampler.model, plan, importance, tick, earlier.estimate if earlier else None)
+
+    def sweep() -> tuple[Any, ...]:
+        x = estimate(sampler.model, plan, importance, tick, earlier.estimate if earlier else None)
+        return x.table, x.terminal, x.values, x.policies, tuple(x.marks), x.unsettled
+
+    inputs = dataclasses.replace(plan, max_memory=0), importance
+    table, terminal, values, policies, marks, unsettled = recall(inputs, sweep)
+    swept = Estimate(plan, table, terminal, values, policies, Marks(*marks), unsettled)
     if not all(np.isfinite(x).all() for x in (swept.marks.error, swept.marks.extremes)):
         return None
     if swept.unsettled == np.inf:

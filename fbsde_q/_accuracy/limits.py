@@ -3,6 +3,7 @@
 import dataclasses
 import time
 from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
 
@@ -12,6 +13,8 @@ from .._devices import Layout
 Tick = Callable[[], object]
 # Starts a phase, given its label and its number of steps, if that is known.
 Progress = Callable[[str, int | None], Tick]
+# Given all that a stage depends on and a way to compute it, gives its result. It may know it.
+Recall = Callable[[Any, Callable[[], Any]], Any]
 
 
 class Stop(Exception):
@@ -23,6 +26,7 @@ class Limits:
     max_memory: int
     max_seconds: float
     layout: Layout
+    recall: Recall = lambda inputs, compute: compute()
     started: float = dataclasses.field(default_factory=time.perf_counter)
 
     @property

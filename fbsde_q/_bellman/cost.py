@@ -129,10 +129,10 @@ def placed(model: Model, plan: Plan, tree: _Tree) -> _Tree:
     return jax.device_put(tree) if on_device else jax.device_get(tree)
 
 
-def check_whole(model: Model, plan: Plan) -> None:
+def check_whole(model: Model, plan: Plan, tables: int = 4) -> None:
     """Refuse a plan on which an iteration over all times at once would not fit."""
     cost = Cost.of(model, plan)
-    needed = 4 * cost.steps * cost.size * _itemsize() + cost.least_memory
+    needed = tables * cost.steps * cost.size * _itemsize() + cost.least_memory
     if needed > plan.max_memory:
         raise ProblemError(
             f"Whole tables on {plan!r} need about {needed / 1e9:.3g} GB, and its max_memory is "

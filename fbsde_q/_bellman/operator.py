@@ -16,7 +16,7 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from .._arrays import Array, floats, fold, is_traced, kernel, namespace, take
+from .._arrays import UNSTORED, Array, floats, fold, is_traced, kernel, namespace, take
 from .._dynamics.flows import Diffrax, Flows, Integrator, Scalar
 from .._problem.model import Footprint, Model
 from .._representations.axis import Axis
@@ -60,8 +60,8 @@ class Splitting(eqx.Module):
     """The split operator. With diffrax as its integrator it is the exact one."""
 
     integrator: Integrator = Diffrax()
-    build: Build = eqx.field(static=True, default=Stage.of)
-    absorb: Absorb = eqx.field(static=True, default=Exits.__call__)
+    build: Build = eqx.field(static=True, default=Stage.of, metadata=UNSTORED)
+    absorb: Absorb = eqx.field(static=True, default=Exits.__call__, metadata=UNSTORED)
 
     def backup(self, model: Model, plan: Plan, duration: float, chunk: int) -> Step:
         flows = Flows(model, plan._region, self.integrator)

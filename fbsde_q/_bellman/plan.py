@@ -8,7 +8,7 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from .._arrays import Array, Record
+from .._arrays import UNSTORED, Array, Record
 from .._devices import Layout
 from .._dynamics.quadrature import LARGEST_RULE
 from .._dynamics.region import Region
@@ -46,7 +46,7 @@ class Plan(Record):
     flow_steps: int = eqx.field(static=True)
     quadrature: int = eqx.field(static=True)
     max_memory: int = eqx.field(static=True)
-    _layout: Layout = eqx.field(static=True, default_factory=Layout.of)
+    _layout: Layout = eqx.field(static=True, default_factory=Layout.of, metadata=UNSTORED)
     # For continuous control: the plan with twice the delta, and the multiple of the difference
     # between their values that is added to this one's.
     _coarser: "Plan | None" = None
@@ -128,6 +128,17 @@ class Plan(Record):
     def _is_stationary(self) -> bool:
         return self._timetable.decisions.is_stationary
 
+    @property
+    def _centre(self) -> np.ndarray:
+        return (self._states.low + self._states.high) / 2
+
+    @property
+    def _box_nodes(self) -> np.ndarray:
+        """The states at the nodes in the user's box, one a row."""
+        pairs = zip(self.nodes, self._box, strict=True)
+        nodes = [x[first : last + 1] for x, (first, last) in pairs]
+        return np.stack(np.meshgrid(*nodes), axis=-1).reshape(-1, len(nodes))
+
     def refined(self, factor: int = 2) -> "Plan":
         """This plan with each cell of each state axis cut into `factor` equal cells."""
         factor = whole_number("factor", factor, 1)
@@ -150,7 +161,7 @@ class Plan(Record):
         given = np.array([self._states.low, self._states.high])
         is_padded = np.isinf(self._states._bounds)
         low, high = np.where(is_padded, ends, given)
-        states = Box(low, high, list(self._states.boundary))
+        states = Box(low, high, list(self._states.boundary), names=self._states.names)
         box = tuple((0, size - 1) for size in self.shape)
         return dataclasses.replace(self, _box=box, _states=states)
 
@@ -169,7 +180,10 @@ def plan_for(problem: Problem, plan: Plan, layout: Layout | None = None) -> Plan
     """`plan`, checked against `problem`. With another horizon or delta it takes their times."""
     if not isinstance(plan, Plan):
         raise ProblemError(f"plan must be `sol.plan` or `Plan.uniform(...)`; got {plan!r}.")
-    if (plan._states, plan._choices) != (problem.states, problem.actions):
+    if (plan._states._shape, plan._choices._shape) != (
+        problem.states._shape,
+        problem.actions._shape,
+    ):
         raise ProblemError(
             f"plan was made for states={plan._states!r} and actions={plan._choices!r}, but the "
             f"problem has {problem.states!r} and {problem.actions!r}."

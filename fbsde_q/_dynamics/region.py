@@ -47,6 +47,12 @@ class Interval(Record):
         """As `clip`, but on through absorbing faces, which a later stage attends to."""
         return self.clip(x) if "periodic" in self.faces else self._stop(x, ("open", "reflect"))
 
+    def passed(self, x: Array) -> Array:
+        """As `fold`, but on through absorbing faces."""
+        ends = zip((self.low, self.high), self.faces, strict=True)
+        (low, below), (high, above) = ((None, "open") if x[1] == "absorb" else x for x in ends)
+        return Interval(low, high, (below, above)).fold(x)
+
     def halt(self, x: Array) -> Array:
         """As `fold`, but stopped on the absorbing faces."""
         return self.fold(self._stop(x, ("absorb",)))
@@ -95,10 +101,18 @@ class Region(Record):
         return any(axis.low is not None or axis.high is not None for axis in lines)
 
     def clip(self, s: State) -> State:
-        return namespace(s).stack([axis.clip(s[i]) for i, axis in enumerate(self.intervals)])
+        return self._each(Interval.clip, s)
 
     def carry(self, s: State) -> State:
-        return namespace(s).stack([axis.carry(s[i]) for i, axis in enumerate(self.intervals)])
+        return self._each(Interval.carry, s)
+
+    def passed(self, s: State) -> State:
+        return self._each(Interval.passed, s)
 
     def fold(self, s: State) -> State:
-        return namespace(s).stack([axis.fold(s[i]) for i, axis in enumerate(self.intervals)])
+        return self._each(Interval.fold, s)
+
+    def _each(self, rule: Callable[[Interval, Array], Array], s: State) -> State:
+        if all(axis.low is None and axis.high is None for axis in self.intervals):
+            return s  # With a hundred states, taking them apart would be most of the work.
+        return namespace(s).stack([rule(axis, s[i]) for i, axis in enumerate(self.intervals)])

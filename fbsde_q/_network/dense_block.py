@@ -18,7 +18,6 @@ from .._bellman.sweep import Whole, iterate, zeros
 from .._problem.errors import ProblemError, names_its_keywords, whole_number
 from .._problem.model import Model
 from .block import Block
-from .optimise import least_squares
 from .perceptron import Perceptron
 from .targets import WHOLE_MODES, Targets
 
@@ -86,7 +85,7 @@ class DenseBlock(Block):
         del left
         mlp = Perceptron(x.shape[1], self.width, self.width, len(lengths), rng=rng)
         for steps in _ROUNDS:
-            mlp = least_squares(_misses, mlp, examples, steps, targets.plan._layout)
+            mlp = targets.fitted(_misses, mlp, examples, steps)
             hidden = mlp.without_last()
             features = _with_ones(np.hstack([x, np.tanh(hidden(x))]))
             # The iterates must come out right, since nothing corrects an error off the family.

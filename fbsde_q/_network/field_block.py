@@ -28,7 +28,6 @@ from .._problem.model import Model
 from .._representations.axis import Axis
 from .._representations.grid import resample
 from .block import Block
-from .optimise import least_squares
 from .perceptron import Perceptron
 from .targets import Targets
 
@@ -85,13 +84,13 @@ class FieldBlock(Block):
     def _lessons(self, targets: Targets, rng: np.random.Generator) -> Iterator["FieldOperator"]:
         frame, batch = _examples(targets, rng)
         sizes = frame.centre.size, self.width, self.width, self.channels + 1
-        heads = _Heads(self._reader(targets.plan._axes, rng), Perceptron(*sizes, rng=rng))
+        heads = Heads(self._reader(targets.plan._axes, rng), Perceptron(*sizes, rng=rng))
         for steps in _TIED_ROUNDS if targets.layer is None else _UNTIED_ROUNDS:
-            heads = least_squares(_residuals, heads, batch, steps, targets.plan._layout)
+            heads = targets.fitted(_residuals, heads, batch, steps)
             yield FieldOperator(heads, frame, frame.gain * np.asarray(_misses(heads, batch)[1]))
 
 
-class _Heads(eqx.Module):
+class Heads(eqx.Module):
     reader: Reader
     trunk: Perceptron
 
@@ -101,7 +100,7 @@ class _Heads(eqx.Module):
         return jnp.einsum("...c,a...c->a...", z, m, precision="highest")
 
 
-class _Frame(eqx.Module):
+class Scaling(eqx.Module):
     """How inputs and outputs are scaled."""
 
     axes: tuple[Axis, ...]
@@ -117,8 +116,8 @@ class _Frame(eqx.Module):
 
 
 class FieldOperator(eqx.Module):
-    heads: _Heads
-    frame: _Frame
+    heads: Heads
+    frame: Scaling
     bias: Float[Array, "actions *grid"]
 
     def backup(self, model: Model, plan: Plan, duration: float, chunk: int) -> Step:
@@ -179,7 +178,7 @@ class _Batch(NamedTuple):
     weights: Float[Array, "*grid"]
 
 
-def _examples(targets: Targets, rng: np.random.Generator) -> tuple[_Frame, _Batch]:
+def _examples(targets: Targets, rng: np.random.Generator) -> tuple[Scaling, _Batch]:
     model, plan = targets.model, targets.plan._on()
     # If rows must be left out, keep those near T, where the iterates change fastest.
     by_depth, k = np.argsort(plan._timetable.rows.depth[targets.rows]), np.arange(_MOST_ROWS)
@@ -203,7 +202,7 @@ def _examples(targets: Targets, rng: np.random.Generator) -> tuple[_Frame, _Batc
     window = weights / _size(weights * (inputs - mean))
     spread = np.where(np.ptp(flat, axis=0) > 0, flat.std(axis=0), np.inf)
     gain = _size(weights * (np.array(rates) - np.mean(rates, axis=(0, 1))))
-    frame = _Frame(plan._axes, mean, window, flat.mean(axis=0), floats(spread), gain)
+    frame = Scaling(plan._axes, mean, window, flat.mean(axis=0), floats(spread), gain)
     steady = all(np.array_equal(x, points[0]) for x in points)
     seen = frame.squashed(np.stack(points[:1] if steady else points))
     shares = floats([row.duration for row in rows]) / _size(plan._timetable.rows.duration)
@@ -217,7 +216,7 @@ def _size(x: np.ndarray) -> Array:
 
 
 @filter_jit
-def _misses(heads: _Heads, batch: _Batch) -> tuple[Array, Array]:
+def _misses(heads: Heads, batch: _Batch) -> tuple[Array, Array]:
     """What the heads leave of each target, less the bias that best serves the iterates; and it."""
     m = heads.trunk(batch.points)
     m = jnp.broadcast_to(m, (len(batch.inputs), *m.shape[1:]))
@@ -227,7 +226,7 @@ def _misses(heads: _Heads, batch: _Batch) -> tuple[Array, Array]:
     return left - bias, bias
 
 
-def _residuals(heads: _Heads, batch: _Batch) -> Array:
+def _residuals(heads: Heads, batch: _Batch) -> Array:
     misses = _misses(heads, batch)[0]
     # The output is made of the iterates alone, so each weighs as much as all its variants.
     emphasis = floats([misses.shape[1] ** 0.5] + [1] * (misses.shape[1] - 1))

@@ -12,14 +12,12 @@ from jaxtyping import Float
 from .._arrays import Array, filter_jit, floats, jit
 from .._bellman.cost import Cost
 from .._bellman.operator import Operator, Splitting, stage_length
-from .._devices import Layout
 from .._dynamics.flows import Flows, Start
 from .._dynamics.quadrature import normal_rule
 from .._problem.errors import names_its_keywords, whole_number
 from .._problem.model import Footprint
 from .block import Block
 from .kernel import MOST_READS, Frame, Inputs, Kernel, move
-from .optimise import least_squares
 from .perceptron import Perceptron
 from .targets import Targets
 
@@ -60,7 +58,7 @@ class KernelBlock(Block):
         ladder = [(3, _ROUNDS[:1]), (4, _ROUNDS)] if self.reads is None else [(self.reads, _ROUNDS)]
         for reads, rounds in ladder:
             pools = [_pool(targets, part, reads, rng) for part in parts]
-            pupils = (_train(x, self.width, rounds, rng, targets.plan._layout) for x in pools)
+            pupils = (_train(x, self.width, rounds, rng, targets) for x in pools)
             for trained in zip(*pupils, strict=True):
                 mlps, frames = zip(*trained, strict=True)
                 yield Splitting(Kernel(mlps, frames, parts))
@@ -75,14 +73,14 @@ class _Examples(NamedTuple):
 
 
 def _train(
-    pool: _Examples, width: int, rounds: tuple[int, ...], rng: np.random.Generator, layout: Layout
+    pool: _Examples, width: int, rounds: tuple[int, ...], rng: np.random.Generator, targets: Targets
 ) -> Iterator[tuple[Perceptron, Frame]]:
     frame, chosen = _frame(pool), np.arange(_BATCH)
     mlp = Perceptron(frame.centre.size, width, width, frame.scales.size, rng=rng)
     for steps in rounds:
         if frame.scales.any():  # Otherwise the skip connection is exact, as for constant noise.
             batch = jax.tree.map(lambda x, rows=chosen: x[rows], pool)
-            mlp = least_squares(_residuals, mlp, (batch, frame), steps, layout)
+            mlp = targets.fitted(_residuals, mlp, (batch, frame), steps)
         yield mlp, frame
         misses = np.abs(jit(_residuals)(mlp, (pool, frame))).max(axis=1)
         chosen = np.append(chosen[_BATCH // 4 :], np.argsort(misses)[-_BATCH // 4 :])

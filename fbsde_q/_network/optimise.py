@@ -6,25 +6,13 @@ from typing import Any, TypeVar
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from jax.flatten_util import ravel_pytree
 
 from .._arrays import Array, filter_jit
-from .._devices import Layout, fetch
+from .._devices import Layout
 
 _Weights = TypeVar("_Weights")
-
-
-def least_squares(
-    residuals: Callable[[_Weights, Any], Array],
-    weights: _Weights,
-    data: Any,
-    steps: int,
-    layout: Layout,
-) -> _Weights:
-    """The weights after so many steps. Devices divide the first axis of the residuals."""
-    return fetch(descend(residuals, weights, data, np.array(steps), layout))
 
 
 @filter_jit
@@ -35,7 +23,10 @@ def descend(
     steps: Array,
     layout: Layout,
 ) -> _Weights:
-    """L-BFGS on the log of the mean square, which keeps its pace as the residuals shrink."""
+    """L-BFGS on the log of the mean square, which keeps its pace as the residuals shrink.
+
+    Devices divide the first axis of the residuals.
+    """
     trained, fixed = eqx.partition(weights, eqx.is_inexact_array)
     start, unravel = ravel_pytree(trained)  # One vector compiles much faster than many.
 

@@ -5,13 +5,19 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
+import jax
 import numpy as np
 from jaxtyping import Float, Int
 
-from .._arrays import along, floats
+from .._arrays import Array, along, floats
 from .._bellman.plan import Plan
+from .._devices import fetch
 from .._problem.model import Model
+from .optimise import descend
+
+_Weights = TypeVar("_Weights")
 
 # The typical size of a perturbation, as a share of the range of V in the box.
 _AMPLITUDE = 0.2
@@ -28,7 +34,20 @@ class Targets:
     values: list[Float[np.ndarray, "*grid"]]
     # For an axis, roughly the chance that the process gets from the box to each of some places.
     importance: Callable[[int, np.ndarray], np.ndarray]
+    recall: Callable[[Any, Callable[[], Any]], Any]  # A checkpoint may know a round's result.
     layer: int | None = None  # With untied weights, the one layer to train.
+
+    def fitted(
+        self, residuals: Callable[[_Weights, Any], Array], weights: _Weights, data: Any, steps: int
+    ) -> _Weights:
+        """The weights after one round of training."""
+        leaves, tree = jax.tree.flatten(weights)
+
+        def train() -> list[Array]:
+            trained = descend(residuals, weights, data, np.array(steps), self.plan._layout)
+            return fetch(jax.tree.leaves(trained))
+
+        return jax.tree.unflatten(tree, self.recall((leaves, jax.tree.leaves(data), steps), train))
 
     @property
     def rows(self) -> Int[np.ndarray, " rows"]:

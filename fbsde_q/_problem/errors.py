@@ -26,6 +26,10 @@ class DomainError(Error, ValueError):
     """A query asks about a time, state or action that the solution does not cover."""
 
 
+class StorageError(Error):
+    """A saved solution or a checkpoint cannot be written, read, or used with this problem."""
+
+
 class ToleranceError(Error):
     """`solve` could not reach eps. `solution` is the best that it found, or None."""
 

@@ -17,6 +17,12 @@ from .structure import ACTION, TIME, dependence, state_bit, union
 from .tracing import Traced, trace
 
 _PAYOFFS = ("reward", "terminal", "stopping", "exit_value")
+# The fields of a `Model` that are functions, and their arguments.
+FUNCTIONS = {
+    **dict.fromkeys(("drift", "diffusion", "reward", "feasible", "varying_discount"), "tsa"),
+    **dict.fromkeys(("stopping", "exit_value"), "ts"),
+    "terminal": "s",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,6 +60,7 @@ class Model(Record):
     feasible: Traced | None
     discount: Float[Array, ""]  # 0 if the rate varies.
     varying_discount: Traced | None
+    noises: int = eqx.field(static=True)  # d, counting the columns that are zero too.
     drift_part: Footprint = eqx.field(static=True)
     noise_parts: tuple[Footprint, ...] = eqx.field(static=True)
     exits: tuple[Face, ...] = eqx.field(static=True)
@@ -63,11 +70,6 @@ class Model(Record):
     @property
     def parts(self) -> tuple[Footprint, ...]:
         return (self.drift_part, *self.noise_parts)
-
-    @property
-    def noises(self) -> int:
-        """d, counting the columns that are zero too."""
-        return self.diffusion.code.jaxpr.outvars[0].aval.shape[1]
 
     def rate(self, t: Array, s: Array, a: Array) -> Array:
         """The discount rate at a point."""
@@ -121,6 +123,7 @@ def model_of(problem: Problem) -> Model:
         feasible=traced.get("feasible"),
         discount=floats(0 if varies else problem.discount),
         varying_discount=traced.get("discount"),
+        noises=masks["diffusion"].shape[1],
         drift_part=footprint(None, masks["drift"], reads("reward", "discount"), 1 + varies),
         noise_parts=tuple(footprint(j, column) for j, column in columns if union(column)),
         exits=exits,

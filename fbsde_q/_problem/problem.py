@@ -84,13 +84,13 @@ class Problem(eqx.Module):
             except ProblemError as fault:
                 faults.append(str(fault))
 
-        self.drift = checked(_function, "drift", drift)
-        self.diffusion = checked(_function, "diffusion", diffusion)
-        self.reward = checked(_function, "reward", reward)
-        self.terminal = checked(_function, "terminal", terminal)
-        self.stopping = checked(_function, "stopping", stopping)
-        self.exit_value = checked(_function, "exit_value", exit_value)
-        self.feasible = checked(_function, "feasible", feasible, None)
+        self.drift = checked(as_function, "drift", drift)
+        self.diffusion = checked(as_function, "diffusion", diffusion)
+        self.reward = checked(as_function, "reward", reward)
+        self.terminal = checked(as_function, "terminal", terminal)
+        self.stopping = checked(as_function, "stopping", stopping)
+        self.exit_value = checked(as_function, "exit_value", exit_value)
+        self.feasible = checked(as_function, "feasible", feasible, None)
         self.states = checked(_states, states)
         self.actions = checked(_actions, actions)
         self.horizon = (
@@ -161,7 +161,7 @@ def _constant(value: Any, *point: Array) -> Any:
     return value
 
 
-def _function(name: str, given: Any, dtype: type | None = float) -> Function | None:
+def as_function(name: str, given: Any, dtype: type | None = float) -> Function | None:
     if given is None:
         return None
     if not callable(given):
@@ -191,7 +191,7 @@ def _actions(actions: Any) -> Box | Discrete:
 
 def _discount(discount: Any) -> float | Array | Function | None:
     if callable(discount):
-        return _function("discount", discount)
+        return as_function("discount", discount)
     if isinstance(discount, jax.core.Tracer):
         return jnp.asarray(discount)
     return number("discount", discount, zero_ok=True)

@@ -28,15 +28,23 @@ class Box(eqx.Module):
     - `"reflect"`: the process reflects, in continuous time.
     - `"absorb"`: the process ends when it first gets there, with the problem's `exit_value`.
     - `"periodic"`: the process wraps around.
+
+    `names`, a string an axis, labels plots and datasets.
     """
 
     _low: tuple[float, ...] = eqx.field(static=True)
     _high: tuple[float, ...] = eqx.field(static=True)
     boundary: tuple[tuple[str, str], ...] = eqx.field(static=True)
+    names: tuple[str, ...] | None = eqx.field(static=True)
 
     @names_its_keywords
     def __init__(
-        self, low: ArrayLike, high: ArrayLike, boundary: str | Sequence[Any] = "open"
+        self,
+        low: ArrayLike,
+        high: ArrayLike,
+        boundary: str | Sequence[Any] = "open",
+        *,
+        names: str | Sequence[str] | None = None,
     ) -> None:
         low, high = np.atleast_1d(_floats("Box low", low), _floats("Box high", high))
         if low.ndim != 1 or low.shape != high.shape or low.size == 0:
@@ -49,7 +57,7 @@ class Box(eqx.Module):
                 f"Box low must be below high on every axis; got low={show(low)}, high={show(high)}."
             )
         self._low, self._high = tuple(low.tolist()), tuple(high.tolist())
-        self.boundary = _faces(boundary, low.size)
+        self.boundary, self.names = _faces(boundary, low.size), _names(names, low.size)
 
     @property
     def low(self) -> np.ndarray:
@@ -62,6 +70,11 @@ class Box(eqx.Module):
     @property
     def dim(self) -> int:
         return len(self._low)
+
+    @property
+    def _shape(self) -> tuple[Any, ...]:
+        """All but the names."""
+        return self._low, self._high, self.boundary
 
     @property
     def _bounds(self) -> np.ndarray:
@@ -88,12 +101,16 @@ class Box(eqx.Module):
 
 
 class Discrete(eqx.Module):
-    """A finite set of actions: a list of vectors, or a flat list of scalars."""
+    """A finite set of actions: a list of vectors, or a flat list of scalars.
+
+    `names`, a string for each entry of an action, labels plots and datasets.
+    """
 
     _values: tuple[tuple[float, ...], ...] = eqx.field(static=True)
+    names: tuple[str, ...] | None = eqx.field(static=True)
 
     @names_its_keywords
-    def __init__(self, values: ArrayLike) -> None:
+    def __init__(self, values: ArrayLike, *, names: str | Sequence[str] | None = None) -> None:
         rows = np.atleast_1d(_floats("Discrete values", values))
         if rows.size == 0 or rows.ndim > 2:
             raise ProblemError(
@@ -101,6 +118,7 @@ class Discrete(eqx.Module):
                 f"vector; got shape {rows.shape}."
             )
         self._values = tuple(map(tuple, rows.reshape(len(rows), -1).tolist()))
+        self.names = _names(names, self.dim)
 
     @property
     def values(self) -> np.ndarray:
@@ -109,6 +127,11 @@ class Discrete(eqx.Module):
     @property
     def dim(self) -> int:
         return len(self._values[0])
+
+    @property
+    def _shape(self) -> tuple[Any, ...]:
+        """All but the names."""
+        return self._values
 
     def _draw(self, rng: np.random.Generator, count: int, on_faces: float = 0.0) -> np.ndarray:
         return rng.choice(self.values, count)
@@ -127,6 +150,15 @@ def _floats(field: str, values: Any) -> np.ndarray:
     if not np.all(np.isfinite(array)):
         raise ProblemError(f"{field} must be finite; got {values!r}.")
     return array
+
+
+def _names(given: Any, dim: int) -> tuple[str, ...] | None:
+    if given is None:
+        return None
+    names = np.ravel(np.array(given, dtype=object)).tolist()
+    if not all(isinstance(name, str) for name in names) or not len({*names}) == len(names) == dim:
+        raise ProblemError(f"names must be {dim} distinct strings, one an axis; got {given!r}.")
+    return tuple(map(str, names))
 
 
 def _faces(boundary: Any, dim: int) -> tuple[tuple[str, str], ...]:

@@ -46,8 +46,8 @@ def dependence(function: Traced, n: int, m: int) -> np.ndarray:
     masks = (TIME, [state_bit(axis) for axis in range(n)], [ACTION] * m)
     inputs = [_Entries(np.array(np.array(mask, object) | NONZERO, object)) for mask in masks]
     with jax.ensure_compile_time_eval():
-        jaxpr = function.code.jaxpr
-        return _run(jaxpr, function.captured, inputs[: len(jaxpr.invars)])[0].mask
+        operands = [*map(_constant, function.captured), *inputs[: len(function.inputs)]]
+        return _run(function.code.jaxpr, [], operands)[0].mask
 
 
 def union(masks: np.ndarray) -> int:

@@ -25,13 +25,18 @@ class _Code:
 
 
 class Traced(eqx.Module):
-    """A function of one point, as a jaxpr and the arrays that it captured."""
+    """A function of one point, as a jaxpr whose first inputs are the arrays that it captured."""
 
     code: _Code = eqx.field(static=True)
     captured: list[Array]
 
     def __call__(self, *args: Array) -> Array:
-        return jax.core.eval_jaxpr(self.code.jaxpr, self.captured, *args)[0]
+        return jax.core.eval_jaxpr(self.code.jaxpr, [], *self.captured, *args)[0]
+
+    @property
+    def inputs(self) -> list[Any]:
+        """The shapes and types of the point."""
+        return [x.aval for x in self.code.jaxpr.invars[len(self.captured) :]]
 
 
 def trace(function: Callable[..., Array], inputs: tuple[Shape, ...]) -> Traced:
@@ -40,9 +45,13 @@ def trace(function: Callable[..., Array], inputs: tuple[Shape, ...]) -> Traced:
         closed = jax.make_jaxpr(lambda *args: function(*args))(*specs)
     with jax.ensure_compile_time_eval():  # Under `jax.jit` too, a zero must be seen to be zero.
         captured = [jnp.array(constant) for constant in closed.consts]
-    run = jax.jit(lambda captured, *args: jax.core.eval_jaxpr(closed.jaxpr, captured, *args))
-    lowered = run.lower([jax.ShapeDtypeStruct(c.shape, c.dtype) for c in captured], *specs)
-    return Traced(_Code(lowered.as_text(), closed.jaxpr), captured)
+    # JAX reuses its copy of a NumPy array, even a stale one, for as long as a jaxpr holds on to it.
+    jaxpr = closed.jaxpr.replace(
+        constvars=[], invars=[*closed.jaxpr.constvars, *closed.jaxpr.invars]
+    )
+    run = jax.jit(lambda *args: jax.core.eval_jaxpr(jaxpr, [], *args))
+    lowered = run.lower(*(jax.ShapeDtypeStruct(c.shape, c.dtype) for c in captured), *specs)
+    return Traced(_Code(lowered.as_text(), jaxpr), captured)
 
 
 def check(function: Callable[..., Array], inputs: tuple[Shape, ...]) -> None:
@@ -91,9 +100,7 @@ def truth(name: str, value: Array) -> Array:
 
 def vector(n: int, name: str, value: Array) -> Array:
     if value.shape not in ((n,), (n, 1)) and not (n == 1 and value.size == 1):
-        raise ProblemError(
-            f"{name} returned shape {value.shape}, but must return shape {(n,)}: an entry a state."
-        )
+        raise ProblemError(f"{name} returned shape {value.shape}, but must return shape {(n,)}.")
     return value.reshape(n)
 
 

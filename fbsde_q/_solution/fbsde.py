@@ -13,18 +13,18 @@ import numpy as np
 from jaxtyping import Float
 
 from .._arrays import Array, floats
-from .._bellman.cost import Cost, check_whole
+from .._bellman.cost import Cost
 from .._bellman.decision import Decision
 from .._bellman.operator import Splitting, Step
 from .._bellman.plan import Plan
-from .._bellman.sweep import crop, stepwise
-from .._bellman.timetable import Timetable
+from .._bellman.sweep import crop
 from .._dynamics.paths import follow
 from .._mapping import map_rows
 from .._network.dqn import DQN
 from .._problem.errors import ProblemError
 from .._problem.model import Model
 from .._representations.grid import encode
+from .pilot import whole_rows
 from .table import Points, Table
 
 
@@ -68,12 +68,8 @@ def sample(
             "fbsde does not support stopping, absorbing faces, horizon=inf or delta=None: its "
             "paths run to T, under held actions."
         )
-    if plan._timetable.schedules[0] != schedule:
-        plan = dataclasses.replace(plan, _timetable=Timetable(schedule))
-    plan, steps, d = jax.device_get(plan._uncropped()), schedule.steps, model.noises
+    (plan, rows), steps, d = whole_rows(model, plan, network), schedule.steps, model.noises
     _check_size(model, plan, paths * steps * substeps)
-    # The table of a solution stops at the box, and paths do not.
-    rows = stepwise(Splitting(), model, plan) if network is None else network._rows(model, plan)
     tables = [np.asarray(q) for index, q in rows if index < steps][::-1]
     decisions = (
         Decision.of(model, plan, t, q) for t, q in zip(schedule.times, tables, strict=True)
@@ -83,17 +79,13 @@ def sample(
     def table(q: Array) -> Table:
         return Table.of(plan, crop(plan, np.asarray(q))[None], model)
 
-    def at(t: float, s: np.ndarray, a: np.ndarray) -> Points:
-        column = np.ones((paths, 1))
-        return Points(floats(t * column[:, 0]), 0 * column.astype(int), floats(column), s, a)
-
     # Forward: the states, under the policy.
     times = schedule.times[:, None] + np.outer(schedule.durations, np.linspace(0, 1, substeps + 1))
     dt = np.diff(times)
     dw = floats(rng.normal(size=(paths, steps, substeps, d)) * np.sqrt(dt)[..., None])
     s, legs = floats(np.tile(start, (paths, 1))), []
     for k, q in enumerate(tables):
-        a = table(q).policy(at(times[k, 0], s, s))
+        a = table(q).policy(Points.on_row(0, times[k, 0], s, s))
         a = a if k or first_action is None else floats(np.tile(first_action, (paths, 1)))
         ends, rates = jax.device_get(follow(model, plan._region, floats(times[k]), s, a, dw[:, k]))
         legs.append((np.concatenate([s[:, None], ends[:, :-1]], axis=1), a, rates))
@@ -111,7 +103,7 @@ def sample(
     for j, k in np.ndindex(substeps, steps):
         left, t = float(schedule.durations[k]) * (1 - j / substeps), float(times[k, j])
         held = table(backup(left)(later[k][None], t) if j else tables[k])
-        points = at(t, states[:, k, j], actions[:, k])
+        points = Points.on_row(0, t, states[:, k, j], actions[:, k])
         y[:, k, j], z[:, k, j] = held.q(points)[:, 0], held.held_z(points)
 
     gains = (rates[..., 0] - rates[..., 1] * y) * dt - (z * dw).sum(axis=-1)
@@ -129,7 +121,6 @@ def sample(
 
 
 def _check_size(model: Model, plan: Plan, points: int) -> None:
-    check_whole(model, plan)
     needed = 16 * points * (len(plan.shape) + plan.action_nodes.shape[1] + 2 * model.noises + 4)
     if needed > plan.max_memory:
         raise ProblemError(

@@ -28,18 +28,21 @@ def points(name: str, given: Any, space: Box | Discrete) -> tuple[Array, Array]:
         x = x[..., None]
     if x.shape[-1:] != (space.dim,):
         raise DomainError(f"{name} must have shape (..., {space.dim}); got {x.shape}.")
-    if isinstance(space, Discrete):
-        slack = SLACK * np.abs(space.values).max(axis=0)
-        inside = (abs(x[..., None, :] - space.values) <= slack).all(axis=-1).any(axis=-1)
-    else:
-        slack = SLACK * np.maximum(np.abs(space.low), np.abs(space.high))
-        wraps = np.array(space.boundary)[:, 0] == "periodic"
-        within = (space.low - slack <= x) & (x <= space.high + slack)
-        inside = (within | (wraps & (abs(x) < np.inf))).all(axis=-1)
+    inside = within(x, space)
     if not is_traced(x) and not inside.all():
         advice = "Widen it, and solve again." if isinstance(space, Box) else "Use one of those."
         raise DomainError(f"{name}={show(x[~inside][0])} is outside {space!r}. {advice}")
     return x, inside
+
+
+def within(x: Array, space: Box | Discrete) -> Array:
+    if isinstance(space, Discrete):
+        slack = SLACK * np.abs(space.values).max(axis=0)
+        return (abs(x[..., None, :] - space.values) <= slack).all(axis=-1).any(axis=-1)
+    slack = SLACK * np.maximum(np.abs(space.low), np.abs(space.high))
+    wraps = np.array(space.boundary)[:, 0] == "periodic"
+    between = (space.low - slack <= x) & (x <= space.high + slack)
+    return (between | (wraps & (abs(x) < np.inf))).all(axis=-1)
 
 
 def point(name: str, given: Any, space: Box | Discrete) -> Array:

@@ -40,6 +40,7 @@ class Report:
         memorised_error: what a block that had only memorised the iterates would make of those.
         order: for continuous control, the measured order of convergence in delta.
         extrapolated: whether the value is extrapolated from the last two deltas.
+        scope: in words, what `error` holds for.
     """
 
     method: str
@@ -55,6 +56,7 @@ class Report:
     memorised_error: float | None = None
     order: float | None = None
     extrapolated: bool = False
+    scope: str = "Q and the value, all over the box, at the covered times"
 
     @staticmethod
     def of(

@@ -3,7 +3,9 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,16 +16,33 @@ from numpy.typing import ArrayLike
 from .._arrays import Array, floats, is_traced, namespace
 from .._bellman.plan import Plan
 from .._devices import fetch
+from .._dynamics.rollout import Crowd, Pilot
 from .._network.dqn import DQN
-from .._problem.errors import DomainError, generator, names_its_keywords, whole_number
+from .._problem.errors import (
+    DomainError,
+    ProblemError,
+    flag,
+    generator,
+    names_its_keywords,
+    number,
+    whole_number,
+)
 from .._problem.model import Model
-from . import queries
+from .._problem.problem import Problem
+from .._views.dataset import dataset_of
+from .._views.plots import Plots
+from .._views.slices import Along, At
+from .._views.summary import html_of
+from . import queries, saving, simulation
 from .fbsde import FBSDE, sample
+from .pilot import pilot_of, stepper_of
 from .report import Report
+from .simulation import Simulation
 from .table import Points, Table
 
 # Points decoded at a time.
 _BATCH = 2**12
+_MOST_PATHS, _MOST_SUBSTEPS = 10**8, 10**4
 
 
 class _Opaque:
@@ -104,6 +123,56 @@ class Solution:
         return self._query(Table.z, t, s)
 
     @names_its_keywords
+    def simulate(
+        self,
+        s0: ArrayLike,
+        paths: int = 1000,
+        key: PRNGKeyArray | int = 0,
+        *,
+        policy: Callable[..., Any] | ArrayLike | None = None,
+        stop: Callable[..., Any] | bool | None = None,
+        control_variate: bool = False,
+        substeps: int | None = None,
+        keep: int | None = None,
+        until: float | None = None,
+    ) -> Simulation:
+        """Follow the policy from `s0` at time 0. The mean return estimates the value there.
+
+        Args:
+            key: a JAX key or a seed.
+            policy: another policy to evaluate: `(t, s) -> a` at one point, a constant action, or
+                the `policy` of another solution.
+            stop: likewise, another stopping rule: `(t, s) -> bool`.
+            control_variate: take the integral of Z dW off each return. That keeps the mean, and
+                removes most of the variance.
+            substeps: the steps of the SDE in one decision. By default, twice the plan's or more.
+            keep: how many paths to record. By default all, or as many as fit in 256 MB.
+            until: with `horizon=inf`, when to cut the paths off. By default, once what is left
+                is about 1e-4 of the return.
+        """
+        plan, model, schedule = self.plan, self._table.model, self.plan._timetable.decisions
+        start, paths = (
+            queries.point("s0", s0, plan._states),
+            whole_number("paths", paths, 1, _MOST_PATHS),
+        )
+        substeps = (
+            None if substeps is None else whole_number("substeps", substeps, 1, _MOST_SUBSTEPS)
+        )
+        keep = None if keep is None else whole_number("keep", keep, 0)
+        until = None if until is None else number("until", until)
+        if until is not None and not schedule.is_stationary:
+            raise ProblemError("until is for horizon=inf. These paths run to the horizon.")
+        # It is built on first use, which another policy may never come to.
+        own = Pilot(lambda t, s: self._pilot.decide(t, s))
+        own = self._pilot if flag("control_variate", control_variate) else own
+        rules = self._borrowed(policy), self._borrowed(stop)
+        pilot = simulation.overruled(own, *rules, model, plan._states.dim, plan._choices)
+        crowd = Crowd(
+            stepper_of(model, plan, substeps), plan._states, plan._choices.dim, start, paths
+        )
+        return simulation.run(crowd, pilot, schedule, self._sign, keep, until, generator(key))
+
+    @names_its_keywords
     def fbsde(
         self,
         s0: ArrayLike,
@@ -125,6 +194,33 @@ class Solution:
         counts = whole_number("paths", paths, 1), whole_number("substeps", substeps, 1)
         solved = self._table.model, self.plan, self.network, self._sign
         return sample(*solved, start, action, *counts, generator(key))
+
+    @property
+    def plot(self) -> Plots:
+        """`plot()` draws an overview. It also has `value`, `policy`, `stopping` and `error`."""
+        return Plots(self)
+
+    @names_its_keywords
+    def to_xarray(
+        self, points: int | Sequence[int] | None = None, *, along: Along = None, at: At = None
+    ) -> Any:
+        """An `xarray.Dataset` of the value and the policy, at the covered times on an even grid.
+
+        It also has `stop` if there is stopping, and `q` for unconstrained `Discrete` actions.
+
+        Args:
+            points: how many on every axis, or a list. By default up to 201, and a million in all.
+            along: the states to vary, by index or by name. By default all.
+            at: where the others stand, as for a plot.
+        """
+        return dataset_of(self, points, along, at)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one file, which `load` opens. If that fails, an earlier file stays whole."""
+        parts = [self] if self._coarser is None else [self, self._coarser]
+        tables = [dataclasses.replace(x._table_on_the_host, model=None) for x in parts]  # type: ignore[arg-type]
+        about = self._sign, self.plan, self.network, self.report, self._table.model
+        saving.save(path, saving.Saved(*about, tables))
 
     @property
     def times(self) -> np.ndarray:
@@ -158,6 +254,28 @@ class Solution:
             accuracy = f"{verdict}error={self.error:.2e}, eps={self.report.eps:g}"
         method = "grid" if self.network is None else "dqn"
         return f"Solution({method}, {accuracy}, {self.plan!r})"
+
+    def _repr_html_(self) -> str:
+        return html_of(self)
+
+    @functools.cached_property
+    def _pilot(self) -> Pilot:
+        return pilot_of(self._table.model, self.plan, self.network)
+
+    def _borrowed(self, rule: Any) -> Any:
+        """The rule of a solution reaches past its box, where a query would not."""
+        owner = getattr(rule, "__self__", None)
+        if not isinstance(owner, Solution):
+            return rule
+        ours, theirs = (
+            (x._states.dim, x._choices.dim, x._timetable.decisions) for x in (self.plan, owner.plan)
+        )
+        if ours != theirs:
+            raise ProblemError(
+                "The rule of another solution needs the same numbers of states and actions, the "
+                "same horizon and the same delta."
+            )
+        return owner._pilot
 
     @functools.cached_property
     def _table_on_the_host(self) -> Table:
@@ -226,6 +344,25 @@ class Solution:
 
 
 _NO_REPORT = _Opaque(None)
+
+
+@names_its_keywords
+def load(path: str | os.PathLike[str], problem: Problem | None = None) -> Solution:
+    """Open what `Solution.save` wrote. It answers as the original did.
+
+    Args:
+        problem: if given, it is checked against the file, and stands in for the stored functions.
+
+    Raises:
+        StorageError: the file is missing, damaged or of a newer format, or of another problem.
+    """
+    saved = saving.load(path, problem)
+    plan, network, coarser = saved.plan, saved.network, None
+    table, *rest = (dataclasses.replace(x, model=saved.model) for x in saved.tables)
+    if plan._coarser is not None:
+        coarse = plan._coarser, network and network._coarser, rest[0]
+        coarser = Solution(*coarse, None, saved.sign, _NO_REPORT)
+    return Solution(plan, network, table, coarser, saved.sign, _Opaque(saved.report))
 
 
 def _on_the_host(answer: Callable[[Points], Array], points: Points) -> np.ndarray:

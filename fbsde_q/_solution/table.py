@@ -4,14 +4,18 @@ from typing import NamedTuple
 
 import equinox as eqx
 import jax
+import numpy as np
 from jaxtyping import Float, Int
 
-from .._arrays import Array, add_up, is_traced, namespace
+from .._arrays import Array, add_up, floats, is_traced, namespace
 from .._bellman.decision import Choice, choose
 from .._bellman.plan import Plan
 from .._bellman.sup import ActionGrid
 from .._bellman.sweep import kept
+from .._bellman.timetable import Timetable
+from .._dynamics.rollout import Pilot
 from .._mapping import map_rows
+from .._problem.errors import ProblemError, show
 from .._problem.model import Model
 from .._problem.tracing import Traced
 from .._representations.axis import Axis
@@ -25,6 +29,11 @@ class Points(NamedTuple):
     weights: Float[Array, "b w"]
     s: Float[Array, "b n"]
     a: Float[Array, "b m"]
+
+    @staticmethod
+    def on_row(row: int, t: float, s: np.ndarray, a: np.ndarray) -> "Points":
+        ones = np.ones((len(s), 1), s.dtype)
+        return Points(floats(t * ones[:, 0]), np.full(ones.shape, row), ones, s, a)
 
 
 class Table(eqx.Module):
@@ -73,6 +82,24 @@ class Table(eqx.Module):
             self.actions.decode(slope, at.a.T)[:, None] * sigma[:, i]
             for i, slope in enumerate(slopes)
         )
+
+    def pilot(self, timetable: Timetable) -> Pilot:
+        """For a table on the host, whose first rows are the decision times."""
+        schedule = timetable.decisions
+
+        def at(t: float, s: np.ndarray, a: np.ndarray) -> Points:
+            return Points.on_row(min(round(t / schedule.delta), schedule.steps - 1), t, s, a)
+
+        def decide(t: float, s: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            here = at(t, s, s)
+            choice = choose(self.model, self.actions, here.t, s, self._by_action(here))
+            for stuck in s[choice.value == -np.inf][:1]:
+                raise ProblemError(
+                    f"No action is feasible at t={t:.6g}, s={show(stuck)}, on a path."
+                )
+            return choice.policy.T, choice.stops
+
+        return Pilot(decide, lambda t, s, a: self.held_z(at(t, s, a)))
 
     def _choice(self, at: Points) -> Choice:
         q = self._by_action(at)

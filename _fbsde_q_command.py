@@ -1,0 +1,46 @@
+"""The arguments of the command `fbsde-q`.
+
+This stands outside the package, whose import takes seconds, so that `--help` answers at once.
+"""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+
+def parser() -> argparse.ArgumentParser:
+    whole = argparse.ArgumentParser(prog="fbsde-q", description="Stochastic optimal control.")
+    commands = whole.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    solve = commands.add_parser("solve", help="solve a problem, and print the report")
+    solve.add_argument(
+        "problem",
+        metavar="PROBLEM",
+        help="a name from `fbsde-q list`, or FILE.py:NAME for a Problem, or a function that "
+        "returns one, in your own file",
+    )
+    solve.add_argument("--eps", type=float, required=True, help="the largest error in Q")
+    solve.add_argument("--method", choices=("dqn", "grid"), default="dqn", help="default: dqn")
+    solve.add_argument("--out", metavar="FILE", help="save the solution, even if it misses eps")
+    solve.add_argument("--checkpoint", metavar="FILE", help="keep finished stages, and resume")
+
+    commands.add_parser("list", help="list the problems of the gallery")
+
+    show = commands.add_parser("show", help="print the report of a saved solution")
+    show.add_argument("file", metavar="FILE")
+    for command in (solve, show):
+        command.add_argument("--plot", metavar="IMAGE", help="draw an overview: .png, .svg or .pdf")
+        command.add_argument("--json", action="store_true", help="print the report as JSON")
+    return whole
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    given = parser().parse_args(arguments)
+    try:
+        from fbsde_q._cli import run
+
+        return run(given)
+    except KeyboardInterrupt:
+        hint = " The same command resumes it." if getattr(given, "checkpoint", None) else ""
+        print(f"fbsde-q: interrupted.{hint}", file=sys.stderr)
+        return 130

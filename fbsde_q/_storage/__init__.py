@@ -1,0 +1,1 @@
+"""Files: saved solutions and checkpoints. docs/files.md describes their format."""

@@ -1,0 +1,211 @@
+"""Plots. Names are the user's text, so none is read as mathematics."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from .._problem.errors import ProblemError, names_its_keywords, whole_number
+from .._problem.spaces import Box, Discrete
+from .slices import Along, At, Slice, Solved, covered_times, index_of, names_of, optional
+
+_TEXT = {"parse_math": False, "usetex": False}
+_POINTS = {1: 401, 2: 161}  # On each axis, by the number of axes.
+_MOST_LINES, _MOST_TIMES, _MOST_ACTIONS, _MOST_FIXED = 4, 200, 3, 3
+_STOP_COLOURS = "#f0f0f0", "#d9774b"
+
+
+class Plots:
+    """`sol.plot`. Call it for an overview, or call one of its methods for one picture.
+
+    The methods return matplotlib axes, and share these arguments.
+
+    Args:
+        t: a time or, along one state, several. By default the first, or a few.
+        along: one or two states, by index or by name. By default the first two.
+        at: where the other states stand: a whole state, or a dict by index or by name. By default
+            the centre of the box.
+        ax: the axes to draw on. By default a new figure.
+    """
+
+    def __init__(self, solution: Solved) -> None:
+        self._solution = solution
+
+    @names_its_keywords
+    def __call__(
+        self, t: ArrayLike | None = None, *, along: Along = None, at: At = None, ax: Any = None
+    ) -> Any:
+        """A figure of the value, the policy, the stopping region and the error.
+
+        Given `ax`, it draws the value alone.
+        """
+        if ax is not None:
+            return self.value(t, along=along, at=at, ax=ax).figure
+        solution, choices = self._solution, self._solution.plan._choices
+        Slice.of(solution, along, at, 2)  # Any fault shows before there is a figure.
+        has_choice = not isinstance(choices, Discrete) or len(choices.values) > 1
+        actions = range(min(choices.dim, _MOST_ACTIONS) * has_choice)
+        panels: list[tuple[Callable[..., Any], dict[str, Any]]] = [(self.value, {})]
+        panels += [(self.policy, {"action": j}) for j in actions]
+        panels += [(self.stopping, {})] * (solution._table.model.stopping is not None)
+        count = len(panels) + (solution.report is not None)
+        rows, columns = (1, count) if count < 4 else (2, (count + 1) // 2)
+        figure = _pyplot().figure(figsize=(4 * columns, 3.1 * rows), layout="constrained")
+        axes = [figure.add_subplot(rows, columns, 1 + k) for k in range(count)]
+        for (draw, more), panel in zip(panels, axes, strict=False):
+            draw(t, along=along, at=at, ax=panel, **more)
+        if solution.report is not None:
+            self.error(ax=axes[-1])
+        return figure
+
+    @names_its_keywords
+    def value(
+        self, t: ArrayLike | None = None, *, along: Along = None, at: At = None, ax: Any = None
+    ) -> Any:
+        """The value: lines along one state, or colours over two."""
+        return self._field(self._solution.value, "value", False, t, along, at, ax)
+
+    @names_its_keywords
+    def policy(
+        self,
+        t: ArrayLike | None = None,
+        *,
+        action: int | str = 0,
+        along: Along = None,
+        at: At = None,
+        ax: Any = None,
+    ) -> Any:
+        """One entry of the best action, by index or by name."""
+        names = names_of(self._solution.plan._choices, "a")
+        j = index_of("action", action, names)
+
+        def entry(t: np.ndarray, s: np.ndarray) -> Any:
+            return np.asarray(self._solution.policy(t, s))[..., j]
+
+        return self._field(entry, names[j], True, t, along, at, ax)
+
+    @names_its_keywords
+    def stopping(
+        self, t: ArrayLike | None = None, *, along: Along = None, at: At = None, ax: Any = None
+    ) -> Any:
+        """Where to stop: over time and one state, or over two states at one time."""
+        solution, cut = self._solution, Slice.of(self._solution, along, at, 2)
+        if solution._table.model.stopping is None:
+            raise ProblemError("The problem has no stopping payoff, so it has no stopping region.")
+        lines = cut.lines(_POINTS[len(cut.axes)])
+        if len(lines) == 2:
+            times = self._times(t, cut)
+            stops, labels = solution.stop(times[0], cut.states(lines)), cut.names
+        else:
+            times = np.sort(self._times(t, cut, _MOST_TIMES))
+            stops, labels = solution.stop(times[:, None], cut.states(lines)), ["t", *cut.names]
+            if len(times) == 1:  # One time needs a width to be seen.
+                times, stops = times + np.array([0, solution.plan.delta]), np.repeat(stops, 2, 0)
+            lines = [times, *lines]
+        ax, colours = _axes(ax), optional("matplotlib.colors", "plot").ListedColormap(_STOP_COLOURS)
+        mesh = ax.pcolormesh(*lines, np.transpose(stops), cmap=colours, vmin=-0.5, vmax=1.5)
+        ax.figure.colorbar(mesh, ax=ax).set_ticks([0, 1], labels=["go on", "stop"])
+        return self._labelled(ax, labels[0], labels[1], cut, times)
+
+    @names_its_keywords
+    def error(self, *, ax: Any = None) -> Any:
+        """The error budget: each term of the estimate, and their sum against eps."""
+        report = self._solution.report
+        if report is None:
+            raise ProblemError("solve_fixed makes no estimate of the error. Use solve.")
+        names = names_of(self._solution.plan._states, "s")
+        renamed = {f"state {i}": f"nodes of {name}" for i, name in enumerate(names)}
+        labels = [*(renamed.get(name, name) for name in report.terms), "in all"]
+        sizes = np.nan_to_num([*report.terms.values(), report.error], posinf=0)
+        ax, places = _axes(ax), -np.arange(len(labels))
+        bars = ax.barh(places, sizes, color=["C0"] * len(report.terms) + ["0.3"])
+        shown = (
+            f"{x:.1e}" if x > report.error / 1e3 or x == np.inf else ""
+            for x in [*report.terms.values(), report.error]
+        )
+        ax.bar_label(bars, list(shown), padding=2, fontsize="small")
+        ax.axvline(report.eps, color="C3", linestyle="--", label=f"eps = {report.eps:g}")
+        ax.set_yticks(places, labels, **_TEXT)
+        ax.set(xlabel="estimated error", xlim=(0, 1.3 * max(report.eps, sizes.max())))
+        ax.ticklabel_format(axis="x", scilimits=(-2, 3))
+        ax.legend(loc="upper right", fontsize="small")
+        return ax
+
+    def _field(
+        self,
+        query: Callable[..., Any],
+        label: str,
+        is_signed: bool,
+        t: ArrayLike | None,
+        along: Along,
+        at: At,
+        ax: Any,
+    ) -> Any:
+        cut = Slice.of(self._solution, along, at, 2)
+        lines, times = cut.lines(_POINTS[len(cut.axes)]), self._times(t, cut)
+        values = np.array([query(time, cut.states(lines)) for time in times])
+        ax = _axes(ax)
+        if len(lines) == 1:
+            for time, row in zip(times, values, strict=True):
+                ax.plot(lines[0], row, label=f"t = {time:.4g}")
+            if len(times) > 1:
+                ax.legend(fontsize="small")
+            return self._labelled(ax, cut.names[0], label, cut, times)
+        style, size = {}, np.abs(values).max()
+        if is_signed and values.min() < 0 < values.max():
+            style = {"cmap": "RdBu_r", "vmin": -size, "vmax": size}
+        mesh = ax.pcolormesh(*lines, values[0].T, rasterized=True, **style)
+        ax.figure.colorbar(mesh, ax=ax).set_label(label, **_TEXT)
+        return self._labelled(ax, cut.names[0], cut.names[1], cut, times)
+
+    def _times(self, t: ArrayLike | None, cut: Slice, most: int = _MOST_LINES) -> np.ndarray:
+        if t is None:
+            times = covered_times(self._solution)
+            picked = np.linspace(0, len(times) - 1, most if len(cut.axes) == 1 else 1)
+            return times[np.unique(picked.round().astype(int))]
+        times = np.ravel(t)
+        if times.size != 1 and (len(cut.axes) == 2 or not times.size):
+            raise ProblemError(f"t must be one time or, along one state, several; got {t!r}.")
+        return times
+
+    def _labelled(self, ax: Any, x: str, y: str, cut: Slice, times: np.ndarray) -> Any:
+        fixed = [f"{name} = {place:.4g}" for name, place in cut.fixed.items()]
+        fixed = fixed if len(fixed) <= _MOST_FIXED else [*fixed[:_MOST_FIXED], "..."]
+        is_timed = len(times) == 1 and not self._solution.plan._timetable.decisions.is_stationary
+        ax.set_title(", ".join([f"t = {times[0]:.4g}"] * is_timed + fixed), size="medium", **_TEXT)
+        ax.set_xlabel(x, **_TEXT)
+        ax.set_ylabel(y, **_TEXT)
+        return ax
+
+
+def sample_paths(
+    times: np.ndarray,
+    states: np.ndarray,
+    ends: np.ndarray,
+    box: Box,
+    state: Any,
+    count: int,
+    ax: Any,
+) -> Any:
+    names = names_of(box, "s")
+    i, count = index_of("state", state, names), whole_number("paths", count, 1)
+    ax, paths = _axes(ax), states[:count, :, i]
+    for x, end in zip(paths, ends, strict=False):
+        t = np.minimum(times, end)
+        if "periodic" in box.boundary[i]:  # Leave a gap where it wraps.
+            wraps = 1 + np.flatnonzero(np.abs(np.diff(x)) > (box.high - box.low)[i] / 2)
+            t, x = np.insert(t, wraps, np.nan), np.insert(x, wraps, np.nan)
+        marker = {"marker": "o", "markersize": 3, "markevery": [-1]} if end < times[-1] else {}
+        ax.plot(t, x, linewidth=0.8, alpha=0.8, **marker)
+    ax.set_xlabel("t")
+    ax.set_ylabel(names[i], **_TEXT)
+    return ax
+
+
+def _pyplot() -> Any:
+    return optional("matplotlib.pyplot", "plot")
+
+
+def _axes(ax: Any) -> Any:
+    return _pyplot().subplots(figsize=(5, 3.6), layout="constrained")[1] if ax is None else ax

@@ -1,0 +1,94 @@
+"""A line, a plane or more through the box, with named axes."""
+
+import dataclasses
+import importlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float
+
+from .._problem.errors import ProblemError, not_one_of, whole_number
+from .._problem.spaces import Box, Discrete
+
+# What a view is given: a `Solution`, which imports the views.
+Solved = Any
+Along = int | str | Sequence[int | str] | None
+At = Mapping[int | str, float] | Sequence[float] | None
+
+
+def optional(module: str, extra: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        name = module.partition(".")[0]
+        raise ImportError(
+            f"This needs {name}. Run `pip install {name}`, or install fbsde-q[{extra}]."
+        ) from error
+
+
+def names_of(space: Box | Discrete, letter: str) -> tuple[str, ...]:
+    return space.names or tuple(letter + f"{i}" * (space.dim > 1) for i in range(space.dim))
+
+
+def index_of(field: str, given: Any, names: tuple[str, ...]) -> int:
+    if not isinstance(given, str):
+        return whole_number(field, given, 0, len(names) - 1)
+    if given not in names:
+        raise ProblemError(not_one_of(field, given, names))
+    return names.index(given)
+
+
+def covered_times(solution: Solved) -> np.ndarray:
+    return np.array(solution.plan._timetable.listed or solution.times)
+
+
+@dataclasses.dataclass(frozen=True)
+class Slice:
+    box: Box
+    axes: tuple[int, ...]
+    through: Float[np.ndarray, " n"]
+
+    @staticmethod
+    def of(solution: Solved, along: Along, at: At, most: int) -> "Slice":
+        """By default along the first axes that `at` does not name, through the centre."""
+        box, through = solution.plan._states, np.array(solution.plan._centre)
+        names, fixed = names_of(box, "s"), {}
+        try:
+            if isinstance(at, Mapping):
+                fixed = {index_of("A key of at", name, names): x for name, x in at.items()}
+                through[list(fixed)] = list(fixed.values())
+            elif at is not None:
+                through = np.reshape(np.asarray(at, float), box.dim)
+        except ProblemError:
+            raise
+        except (TypeError, ValueError):
+            raise ProblemError(
+                f"at must be one state of {box.dim} numbers, or a dict from axes to numbers; got "
+                f"{at!r}."
+            ) from None
+        if along is None:
+            axes = [i for i in range(box.dim) if i not in fixed][:most]
+        else:
+            axes = [index_of("along", x, names) for x in np.ravel(np.array(along, object))]
+        if not 1 <= len({*axes}) == len(axes) <= most or fixed.keys() & axes:
+            raise ProblemError(f"along must be 1 to {most} distinct axes that at leaves free.")
+        return Slice(box, tuple(axes), through)
+
+    @property
+    def names(self) -> list[str]:
+        return [names_of(self.box, "s")[i] for i in self.axes]
+
+    @property
+    def fixed(self) -> dict[str, float]:
+        pairs = enumerate(zip(names_of(self.box, "s"), self.through.tolist(), strict=True))
+        return {name: x for i, (name, x) in pairs if i not in self.axes}
+
+    def lines(self, counts: int | Sequence[int]) -> list[np.ndarray]:
+        pairs = zip(self.axes, np.resize(counts, len(self.axes)), strict=True)
+        return [np.linspace(self.box.low[i], self.box.high[i], count) for i, count in pairs]
+
+    def states(self, lines: Sequence[np.ndarray]) -> Float[np.ndarray, "*lines n"]:
+        s = np.tile(self.through, (*map(len, lines), 1))
+        s[..., self.axes] = np.stack(np.meshgrid(*lines, indexing="ij"), axis=-1)
+        return s
