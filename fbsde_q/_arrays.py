@@ -80,6 +80,11 @@ def floats(x: Any) -> Array:
     return namespace(x).asarray(x, jnp.result_type(float))
 
 
+def rounding() -> float:
+    """The machine epsilon of that precision. `jnp.finfo(float)` is always that of float64."""
+    return float(np.finfo(jnp.result_type(float)).eps)
+
+
 def along(vector: Array, axis: int, ndim: int) -> Array:
     """`vector`, shaped to broadcast along `axis` of an array with `ndim` axes."""
     return vector.reshape([-1 if i == axis % ndim else 1 for i in range(ndim)])

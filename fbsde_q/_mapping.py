@@ -23,8 +23,8 @@ def map_rows(function: Callable[..., Array], *columns: Array, batch: int = _HOST
     """
     if namespace(columns) is jnp or is_traced(function):
         return _map_rows_on_device(function, columns)
-    count, (leaves, tree) = len(columns[0]), jax.tree.flatten(jax.device_put(function))
-    results = []
+    count, results = len(columns[0]), []
+    leaves, tree = jax.tree.flatten(jax.device_put(function) if count > 4 * batch else function)
     for start in range(0, max(count, 1), batch):
         rows = [x[start : start + batch] for x in columns]
         if len(rows[0]) < batch:

@@ -1,6 +1,27 @@
+import json
+import pathlib
+import subprocess
+import sys
+
 import pytest
 
+import fbsde_q as fq
 from _fbsde_q_command import main
+
+MODEL = """
+import fbsde_q as fq
+print("a stray line")
+problem = fq.Problem(reward=2, states=fq.Box([0], [1]), horizon=1, delta=0.5)
+def broken():
+    return 1 / 0
+"""
+
+
+@pytest.fixture(autouse=True)
+def _folder_with_a_model(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    (tmp_path / "my model.py").write_text(MODEL)
 
 
 def test_solve_prints_the_report(capsys):
@@ -10,13 +31,46 @@ def test_solve_prints_the_report(capsys):
     assert "network" in output
 
 
-@pytest.mark.parametrize(("eps", "cause"), [("-1", "eps must be"), ("1e-9", "float64")])
-def test_a_failure_is_one_message(eps, cause, capsys):
-    assert main(["solve", "lq", "--eps", eps]) == 1
-    assert cause in capsys.readouterr().err
+def test_from_a_file_to_a_file(capsys):
+    options = ["--eps", "1e-3", "--method", "grid", "--out", "a.fbq", "--plot", "a.png", "--json"]
+    assert main(["solve", "my model.py:problem", *options]) == 0
+    facts = json.loads(capsys.readouterr().out)
+    assert (facts["converged"], facts["method"]) == (True, "grid")
+    assert fq.load("a.fbq").value(0, 0.5) == pytest.approx(2)
+    assert pathlib.Path("a.png").read_bytes().startswith(b"\x89PNG")
+    assert main(["show", "a.fbq", "--json", "--plot", "b.svg"]) == 0
+    assert json.loads(capsys.readouterr().out) == facts
 
 
-def test_an_unknown_name_lists_the_gallery(capsys):
-    with pytest.raises(SystemExit):
-        main(["solve", "pendulm", "--eps", "1"])
-    assert "uncertain_volatility" in capsys.readouterr().err
+def test_list(capsys):
+    assert main(["list"]) == 0
+    lines = capsys.readouterr().out.splitlines()
+    assert [line.split()[0] for line in lines] == fq.gallery.__all__
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["solve", "lq", "--eps", "-1"], "eps must be"),
+        (["solve", "lq", "--eps", "1e-9"], "float64"),
+        (["solve", "pendulm", "--eps", "1"], "Did you mean 'pendulum'"),
+        (["solve", "none.py:problem", "--eps", "1"], "no file none.py"),
+        (["solve", "my model.py:other", "--eps", "1"], "It has: problem"),
+        (["solve", "my model.py:broken", "--eps", "1"], "line 6: ZeroDivisionError"),
+        (["solve", "lq", "--eps", "1", "--out", "none/a"], "does not exist"),
+        (["solve", "lq", "--eps", "1", "--plot", "a.xyz"], "extension"),
+        (["show", "my model.py"], "not a solution"),
+    ],
+)
+def test_a_failure_is_one_message(arguments, cause, capsys):
+    assert main(arguments) == 1
+    (message,) = capsys.readouterr().err.splitlines()
+    assert cause in message
+
+
+def test_help_imports_no_jax():
+    code = "import _fbsde_q_command as c, sys; c.parser().print_help(); print('jax' in sys.modules)"
+    root = pathlib.Path(__file__).parents[1]
+    output = subprocess.check_output([sys.executable, "-c", code], cwd=root, text=True)
+    assert "show" in output
+    assert output.endswith("False\n")

@@ -3,9 +3,9 @@
 import math
 from itertools import pairwise
 
-import jax.numpy as jnp
 import numpy as np
 
+from .._arrays import rounding
 from .defects import FEWEST_NODES
 
 # How much wider a cell may be than its neighbour. Cubic stencils stay well conditioned.
@@ -31,7 +31,7 @@ def place(
     for face, pad in pads:  # A thin pad is one cell, which its neighbours must not dwarf.
         allowed[samples == face] = np.minimum(allowed[samples == face], 2 * pad)
     # Keep nodes apart in floating point.
-    finest = 64 * float(jnp.finfo(float).eps) * np.maximum(np.abs(samples), 1e-3 * np.ptp(box))
+    finest = 64 * rounding() * np.maximum(np.abs(samples), 1e-3 * np.ptp(box))
     density = 1 / _graded(samples, np.maximum(allowed, finest), periodic)
     cells = np.append(0, np.cumsum(np.diff(samples) * (density[1:] + density[:-1]) / 2))
 

@@ -2,9 +2,9 @@
 
 import dataclasses
 
-import jax.numpy as jnp
 import numpy as np
 
+from .._arrays import rounding
 from .coefficients import BATCH, Points, Sampler
 
 _LINES = 64
@@ -60,13 +60,9 @@ def _wall(sampler: Sampler, axis: int, side: int) -> Wall | None:
 
     # Stand a little inside, where derivatives are finite too.
     gap = abs(stops[0] - face)
-    inset = max(1e-6 * min(gap, width) or 1e-12 * width, 2 * _ulp(stops[0]))
+    inset = max(1e-6 * min(gap, width) or 1e-12 * width, 2 * rounding() * abs(stops[0]))
     place = float(stops[0] - outward * inset)
     near, inside = sampler(at(np.array([place]))), sampler(lines)
     quiet = np.abs(near.diffusion[axis]).max() <= 0.05 * np.abs(inside.diffusion[axis]).max()
     inward = (outward * near.drift[axis]).max() <= 1e-3 * np.abs(inside.drift[axis]).max()
     return Wall(axis, side, place, bool(quiet and inward), undefined)
-
-
-def _ulp(x: float) -> float:
-    return float(jnp.finfo(float).eps) * abs(x)

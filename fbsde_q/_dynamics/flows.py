@@ -70,7 +70,7 @@ class Diffrax(eqx.Module):
         if not (part.bends or part.column is None):
             return field(zero, origin)  # Constant along its own flow.
         term = diffrax.ODETerm(lambda u, y, _: field(jnp.asarray(u), y))
-        solver = _ClassicalRungeKutta(scan_kind="lax")
+        solver = _ClassicalRungeKutta(scan_kind="bounded")  # It has derivatives in both modes.
         state = solver.init(term, zero, one, origin, None)
         return solver.step(term, zero, one, origin, None, state, False)[0]
 

@@ -3,10 +3,9 @@
 import dataclasses
 from typing import Any
 
-import jax.numpy as jnp
-
 from .._accuracy.limits import more_precision
 from .._accuracy.refinement import Attempt
+from .._arrays import rounding
 from .._bellman.operator import Splitting, Untied
 from .._bellman.plan import Plan
 from .._bellman.sup import ActionGrid
@@ -72,7 +71,7 @@ def load(path: Any, problem: Problem | None) -> Saved:
             f"{path} is from a newer release: this one does not know {unknown}. Upgrade fbsde_q."
         ) from None
     saved, mark = stored["solution"], stored["problem"]
-    if mark["rounding"] < jnp.finfo(float).eps:
+    if mark["rounding"] < rounding():
         raise StorageError(f"{path} is in float64, and would lose its accuracy. {more_precision()}")
     if problem is None:
         return saved

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import equinox as eqx
 import jax
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
-from .._arrays import Array, add_up, floats, is_traced, namespace
+from .._arrays import Array, add_up, floats, is_traced, namespace, rounding
 from .._bellman.decision import Choice, choose
 from .._bellman.plan import Plan
 from .._bellman.sup import ActionGrid
@@ -62,7 +62,7 @@ class Table(eqx.Module):
         return self._choice(at._replace(rows=rows)).policy.T
 
     def stop(self, at: Points) -> Float[Array, "b 1"]:
-        return self._choice(at).stops[:, None]
+        return self._stops(self._choice(at))[:, None]
 
     def payoff(self, at: Points) -> Float[Array, "b 1"]:
         return self._choice(at).payoff[:, None]  # type: ignore[index]
@@ -97,9 +97,15 @@ class Table(eqx.Module):
                 raise ProblemError(
                     f"No action is feasible at t={t:.6g}, s={show(stuck)}, on a path."
                 )
-            return choice.policy.T, choice.stops
+            return choice.policy.T, self._stops(choice)
 
         return Pilot(decide, lambda t, s, a: self.held_z(at(t, s, a)))
+
+    def _stops(self, choice: Choice) -> Bool[Array, " b"]:
+        """Where both are worth nothing, rounding must not decide. With no horizon, a tie stops."""
+        if choice.payoff is None or len(self.values) == 1:
+            return choice.stops
+        return choice.payoff > choice.best + 16 * rounding() * abs(self.values[0]).max()
 
     def _choice(self, at: Points) -> Choice:
         q = self._by_action(at)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._arrays import Array, floats
+from .._arrays import Array, floats, rounding
 from .._mapping import map_rows
 from .._problem.errors import StorageError
 from .._problem.model import FUNCTIONS, Model
@@ -43,7 +43,7 @@ def of(
     samples = map_rows(jax.tree_util.Partial(_samples, model), *points, batch=_POINTS)
     return {
         "settings": settings | {"horizon": horizon, "delta": delta},
-        "rounding": float(jnp.finfo(float).eps),
+        "rounding": rounding(),
         "samples": samples,
     }
 
