@@ -1,8 +1,12 @@
-"""`nox` runs the checks and the tests. The other sessions are benchmarks: see `nox --list`."""
+"""`nox` runs the checks and builds the manual. For the other sessions, see `nox --list`."""
+
+import pathlib
+import re
+import shutil
 
 import nox
 
-nox.options.sessions = ["check"]
+nox.options.sessions = ["check", "docs"]
 
 COLAB = ["jax==0.11.2", "numpy==2.1.3", "optax==0.2.8", "chex==0.1.90"]
 
@@ -16,6 +20,18 @@ def check(session):
     session.run("mypy")
     session.run("pytest", "-n", "auto", "--dist=worksteal", "-m", "not slow", *session.posargs)
     session.run("jupyter-execute", "notebooks/colab.ipynb", env={"FBSDE_Q_SOURCE": ".."})
+
+
+@nox.session(venv_backend="none")
+def docs(session):
+    """Run the README's install command in a clean copy, and there build the site, to build/docs."""
+    copy, site = pathlib.Path(".nox/docs").resolve(), pathlib.Path("build/docs").resolve()
+    shutil.rmtree(copy, ignore_errors=True)
+    shutil.copytree(".", copy, ignore=shutil.ignore_patterns(".*", "build"))
+    session.chdir(copy)
+    session.run("sh", "-ec", re.findall(r"```sh\n(.*)", (copy / "README.md").read_text())[0])
+    session.run(".venv/bin/pip", "install", "-q", "sphinx", "myst-parser", "furo")
+    session.run(".venv/bin/sphinx-build", "-q", "--fail-on-warning", "docs", str(site))
 
 
 @nox.session

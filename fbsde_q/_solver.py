@@ -43,7 +43,7 @@ def solve(
     checkpoint: str | os.PathLike[str] | None = None,
     throw: bool = True,
 ) -> Solution:
-    """Q, the value and the policy, with |Q - Q*| <= `sol.error` <= `eps` all over the box.
+    """Q, the value and the policy, within `sol.error` <= `eps` of the truth all over the box.
 
     Args:
         eps: the largest absolute error, in the units of the reward.

@@ -1,20 +1,37 @@
+import os
 import pathlib
 import re
+import subprocess
+import sys
 
 import pytest
 
 ROOT = pathlib.Path(__file__).parents[1]
 PAGES = {page.name: page.read_text() for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"))}
+BLOCKS = {name: re.findall(r"```(\S+).*?\n(.*?)```", x, re.DOTALL) for name, x in PAGES.items()}
+# Sphinx's directives run in `nox -s docs`, and so does the README's install command.
+PROGRAMS = {name: [x for x in blocks if x[0][0] != "{"] for name, blocks in BLOCKS.items()}
 
 
-@pytest.mark.parametrize("name", sorted(name for name in PAGES if "```python" in PAGES[name]))
-def test_the_examples_run(name, capsys, tmp_path, monkeypatch):
+@pytest.mark.parametrize("name", sorted(name for name in PROGRAMS if PROGRAMS[name]))
+def test_the_examples_run(name, capfd, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    exec("\n".join(re.findall(r"```python\n(.*?)```", PAGES[name], re.DOTALL)), {})
-    printed = capsys.readouterr().out
+    monkeypatch.setenv("PATH", os.path.dirname(sys.executable), prepend=os.pathsep)
+    names = {}
+    for language, code in PROGRAMS[name]:
+        assert language in ("python", "sh")
+        if file := re.match(r"# (\w+\.py)\n", code):
+            (tmp_path / file[1]).write_text(code)
+        elif language == "python":
+            exec(code, names)
+        elif name != "README.md":
+            subprocess.run(["sh", "-ec", code], check=True)
+    printed = capfd.readouterr().out
     assert printed
     assert "nan" not in printed
 
 
-def test_ci_runs_the_command_of_the_readme():
-    assert (ROOT / ".ci/run").read_text().splitlines()[-1] in PAGES["README.md"]
+def test_ci_runs_the_commands_of_the_readme():
+    install, test = (code.strip() for language, code in BLOCKS["README.md"] if language == "sh")
+    assert (ROOT / ".ci/run").read_text().splitlines()[-1] == test
+    assert "pip install" in install

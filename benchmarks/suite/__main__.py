@@ -25,6 +25,7 @@ _TOLERANCES = {
         pathlib.Path(__file__).with_name("settings.json").read_text()
     ).items()
 }
+_PARAMETERS = {"butterfly": 200, "pendulum": 48, "timed-lq-2": 16}
 _OPTIONAL = [name for name in ("quantecon", "bellgrid") if importlib.util.find_spec(name)]
 
 
@@ -53,6 +54,7 @@ MODES = {
         *({"kind": "start", "task": "pendulum", "eps": 0.1, "cache": x} for x in ("empty", "full")),
         *(_sweep("pendulum", *size) for size in ((3e4, 20), (3e5, 20), (3e4, 200))),
         _sweep("warped-lq-3", 3e5, 10),
+        *({"kind": "parameters", "task": x, "cells": k} for x, k in _PARAMETERS.items()),
     ],
     "quick": [
         *_peers({"timed-lq-2": [3e-2]}, []),

@@ -65,6 +65,34 @@ def sweep(scratch, task, nodes, steps):
     return _pass(problem, fq.Plan.uniform(problem, round(nodes ** (1 / n)), quadrature=3))
 
 
+def parameters(scratch, task, cells):
+    """A pass as a function of two parameters: alone, with its gradient, and for many at once."""
+    given, s = problems.named(task).problem, problems.named(task).points[:16]
+    plan = jax.device_put(fq.Plan.uniform(given, cells, padding=cells // 8, quadrature=5))
+    fields = "reward", "terminal", "states", "actions", "horizon", "delta", "discount", "minimize"
+
+    def value(scales, plan):
+        problem = fq.Problem(
+            drift=lambda t, s, a: scales[0] * given.drift(t, s, a),
+            diffusion=lambda t, s, a: scales[1] * given.diffusion(t, s, a),
+            **{k: getattr(given, k) for k in fields},
+        )
+        return fq.solve_fixed(problem, plan).value(0, s).sum()
+
+    def measured(function, scales):
+        run = jax.jit(function).lower(scales, plan).compile()
+        warm = timeit.repeat(lambda: jax.block_until_ready(run(scales, plan)), number=1, repeat=4)
+        return min(warm), run.memory_analysis().temp_size_in_bytes
+
+    many = np.random.default_rng(0).uniform(0.9, 1.1, (64, 2)).astype(np.float32)
+    return {
+        "states": math.prod(plan.shape),
+        "pass": measured(value, many[0]),
+        "gradient": measured(jax.value_and_grad(value), many[0]),
+        "64 sets": measured(jax.vmap(value, (0, None)), many),
+    }
+
+
 def _pass(problem, plan):
     began, plan = time.perf_counter(), jax.device_put(plan)
     run = solvers.fixed_pass(problem).lower(plan).compile()

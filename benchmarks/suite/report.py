@@ -7,8 +7,7 @@ OURS = "fbsde_q"
 
 
 def tables(rows):
-    found = {kind: _of(rows, kind) for kind in ("hardware", "peer", "solve", "start", "sweep")}
-    (machine,) = found["hardware"]
+    (machine,) = _of(rows, "hardware")
     versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
     heading = (
         f"{machine['device']}; {machine['processor']}, {machine['cores']} cores; "
@@ -17,10 +16,11 @@ def tables(rows):
     lost = [f"Not measured: {row}" for row in rows if "failure" in row]
     parts = [
         heading,
-        *_peers(found["peer"]),
-        _table(map(_solve, found["solve"])),
-        _table(map(_start, found["start"])),
-        _table(_sweep(row, machine["bandwidth"]) for row in found["sweep"]),
+        *_peers(_of(rows, "peer")),
+        _table(map(_solve, _of(rows, "solve"))),
+        _table(map(_start, _of(rows, "start"))),
+        _table(_sweep(row, machine["bandwidth"]) for row in _of(rows, "sweep")),
+        _table(map(_parameters, _of(rows, "parameters"))),
         *lost,
     ]
     return "\n\n".join(filter(None, parts)) + "\n"
@@ -116,6 +116,19 @@ def _sweep(row, bandwidth):
         "memory": f"{row['bytes'] / 1e6:,.0f} MB",
         "backups a second": f"{rate:.1e}",
         "of the ceiling": f"{rate * row['bytes a backup'] / bandwidth:.0%}",
+    }
+
+
+def _parameters(row):
+    seconds, size = row["pass"]
+    return {
+        "problem": row["task"],
+        "states": f"{row['states']:,}",
+        "a pass": f"{seconds:.2g} s, {size / 1e6:.2g} MB",
+        **{
+            name: f"{row[name][0] / seconds:.1f} passes, {row[name][1] / 1e6:.2g} MB"
+            for name in ("gradient", "64 sets")
+        },
     }
 
 
