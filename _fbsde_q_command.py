@@ -4,12 +4,15 @@ This stands outside the package, whose import takes seconds, so that `--help` an
 """
 
 import argparse
+import importlib.metadata
+import os
 import sys
 from collections.abc import Sequence
 
 
 def parser() -> argparse.ArgumentParser:
     whole = argparse.ArgumentParser(prog="fbsde-q", description="Stochastic optimal control.")
+    whole.add_argument("--version", action="version", version=importlib.metadata.version("fbsde-q"))
     commands = whole.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     solve = commands.add_parser("solve", help="solve a problem, and print the report")
@@ -17,10 +20,11 @@ def parser() -> argparse.ArgumentParser:
         "problem",
         metavar="PROBLEM",
         help="a name from `fbsde-q list`, or FILE.py:NAME for a Problem, or a function that "
-        "returns one, in your own file",
+        "returns one, in your own file. NAME is `problem` if left out.",
     )
     solve.add_argument("--eps", type=float, required=True, help="the largest error in Q")
     solve.add_argument("--method", choices=("dqn", "grid"), default="dqn", help="default: dqn")
+    solve.add_argument("--max-seconds", type=float, metavar="S", help="when to give up")
     solve.add_argument("--out", metavar="FILE", help="save the solution, even if it misses eps")
     solve.add_argument("--checkpoint", metavar="FILE", help="keep finished stages, and resume")
 
@@ -36,11 +40,24 @@ def parser() -> argparse.ArgumentParser:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     given = parser().parse_args(arguments)
+
+    def interrupted() -> int:
+        hint = " The same command resumes it." if getattr(given, "checkpoint", None) else ""
+        print(f"fbsde-q: interrupted.{hint}", file=sys.stderr, flush=True)
+        return 130
+
+    def on_ignored(event: "sys.UnraisableHookArgs") -> None:
+        # Ctrl-C often lands in JAX's hook for the garbage collector, where Python would drop it.
+        if event.exc_type is KeyboardInterrupt:
+            os._exit(interrupted())
+        usual(event)
+
+    usual, sys.unraisablehook = sys.unraisablehook, on_ignored
     try:
         from fbsde_q._cli import run
 
         return run(given)
     except KeyboardInterrupt:
-        hint = " The same command resumes it." if getattr(given, "checkpoint", None) else ""
-        print(f"fbsde-q: interrupted.{hint}", file=sys.stderr)
-        return 130
+        return interrupted()
+    finally:
+        sys.unraisablehook = usual

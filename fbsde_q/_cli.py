@@ -37,10 +37,15 @@ def _solve(given: argparse.Namespace) -> None:
     # A solve may take minutes, so its files are checked first.
     _check_image(given.plot)
     _check_writable(given.out)
+    files = [path_of(x).resolve() for x in (given.out, given.plot, given.checkpoint) if x]
+    if len({*files}) < len(files):
+        raise StorageError("--out, --plot and --checkpoint must name different files.")
+    if given.checkpoint and path_of(given.checkpoint).is_file():
+        print(f"fbsde-q: resuming from {given.checkpoint}", file=sys.stderr)
     with contextlib.redirect_stdout(sys.stderr if given.json else sys.stdout):
         problem = _problem(given.problem)
-        options = {"method": given.method, "checkpoint": given.checkpoint, "throw": False}
-        solution = solve(problem, given.eps, **options)
+        options = {name: getattr(given, name) for name in ("method", "checkpoint", "max_seconds")}
+        solution = solve(problem, given.eps, throw=False, **options)
     try:
         if given.out is not None:
             solution.save(given.out)
@@ -87,7 +92,7 @@ def _problem(text: str) -> Problem:
     if not file:
         raise ProblemError(f"{not_one_of('PROBLEM', text, gallery.__all__)} Or give FILE.py:NAME.")
     if not (path := path_of(file)).is_file():
-        raise ProblemError(f"There is no file {path}.")
+        raise ProblemError(f"There is no file {path}." + " Is .py missing?" * (not path.suffix))
     sys.path.insert(0, str(path.resolve().parent))  # As for a script, so it finds its neighbours.
     try:
         defined = runpy.run_path(str(path))
@@ -98,13 +103,17 @@ def _problem(text: str) -> Problem:
         lines = [f", line {frame.lineno}" for frame in frames if frame.filename == str(path)]
         kind = "" if isinstance(error, Error) else f"{type(error).__name__}: "
         raise ProblemError(f"{path}{''.join(lines[-1:])}: {kind}{error}") from error
+    if name not in defined:
+        own = (key for key, x in defined.items() if isinstance(x, Problem) or _is_from(path, x))
+        raise ProblemError(f"{path} defines no {name!r}. It has: {', '.join(own) or 'no Problem'}.")
     if not isinstance(found, Problem):
-        others = ", ".join(key for key, x in defined.items() if isinstance(x, Problem))
-        raise ProblemError(
-            f"{path} defines no Problem, and no function that returns one, named {name!r}."
-            + f" It has: {others}." * bool(others)
-        )
+        verb = "returned" if callable(defined[name]) else "is"
+        raise ProblemError(f"{path}: {name} {verb} {found!r}, and not a Problem.")
     return found
+
+
+def _is_from(path: pathlib.Path, x: Any) -> bool:
+    return inspect.isfunction(x) and x.__code__.co_filename == str(path)
 
 
 def _check_writable(given: str | None) -> None:

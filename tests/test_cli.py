@@ -14,6 +14,8 @@ print("a stray line")
 problem = fq.Problem(reward=2, states=fq.Box([0], [1]), horizon=1, delta=0.5)
 def broken():
     return 1 / 0
+def forgetful():
+    problem
 """
 
 
@@ -55,7 +57,9 @@ def test_list(capsys):
         (["solve", "lq", "--eps", "1e-9"], "float64"),
         (["solve", "pendulm", "--eps", "1"], "Did you mean 'pendulum'"),
         (["solve", "none.py:problem", "--eps", "1"], "no file none.py"),
-        (["solve", "my model.py:other", "--eps", "1"], "It has: problem"),
+        (["solve", "my model.py:other", "--eps", "1"], "It has: problem, broken, forgetful"),
+        (["solve", "my model.py:forgetful", "--eps", "1"], "returned None"),
+        (["solve", "lq", "--eps", "1", "--out", "a", "--checkpoint", "./a"], "different files"),
         (["solve", "my model.py:broken", "--eps", "1"], "line 6: ZeroDivisionError"),
         (["solve", "lq", "--eps", "1", "--out", "none/a"], "does not exist"),
         (["solve", "lq", "--eps", "1", "--plot", "a.xyz"], "extension"),
@@ -66,6 +70,15 @@ def test_a_failure_is_one_message(arguments, cause, capsys):
     assert main(arguments) == 1
     (message,) = capsys.readouterr().err.splitlines()
     assert cause in message
+
+
+def test_an_interrupt_that_python_would_drop_ends_the_command():
+    pathlib.Path("slow.py").write_text(
+        "class Hook:\n  def __del__(self): raise KeyboardInterrupt\nHook()\nprint('went on')"
+    )
+    command = [pathlib.Path(sys.executable).with_name("fbsde-q"), "solve", "slow.py", "--eps", "1"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, done.stdout, done.stderr) == (130, "", "fbsde-q: interrupted.\n")
 
 
 def test_help_imports_no_jax():

@@ -86,7 +86,10 @@ def _remainder(sizes: np.ndarray, order: float, noise: float) -> float:
     """What a sequence has still to go after changes of these sizes, at an order of 1 at most.
 
     A change within the `noise` of the solves says nothing of the order, which is then 1/2 or more.
+    But if it hardly fell, noise may hide as much again, or the changes may not have peaked yet.
     """
-    order = np.clip(order, _ORDERS[0] if sizes[-1] < noise else 0.07, 1)
+    is_blurred = sizes[-1] < noise
+    sizes = sizes * (2 if is_blurred and order < _ORDERS[0] / 2 else 1)
+    order = np.clip(order, _ORDERS[0] if is_blurred else 0.07, 1)
     # One change can be small by accident.
     return _SAFETY * float(max(sizes[-1] / (2**order - 1), sizes[-2] / 4))

@@ -171,7 +171,7 @@ class Refinement:
             and min(errors[-_PATIENCE:]) > 0.8 * min(errors[1:-_PATIENCE])
         )
         if rounding > eps or (stalled and rounding > level.error / 4):
-            raise Stop(f"Rounding alone comes to {rounding:.2g}. {more_precision()}")
+            raise Stop(f"At its worst, rounding alone is {rounding:.2g}. {more_precision()}")
         if stalled:
             name = max(level.named_terms, key=level.named_terms.__getitem__)
             raise Stop(

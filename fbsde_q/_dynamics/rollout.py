@@ -106,11 +106,11 @@ class Crowd:
         return s + (s.clip(low, high) - s).clip(-slack, slack)
 
 
-def decisions(schedule: Schedule) -> Iterator[tuple[float, float]]:
+def decisions(schedule: Schedule, first: int = 0) -> Iterator[tuple[float, float]]:
     """The time and the duration of each."""
     if schedule.is_stationary:
         return ((k * schedule.delta, schedule.delta) for k in itertools.count())
-    return zip(schedule.times.tolist(), schedule.durations.tolist(), strict=True)
+    return zip(schedule.times[first:].tolist(), schedule.durations[first:].tolist(), strict=True)
 
 
 def _chunks(rows: np.ndarray) -> Iterator[np.ndarray]:

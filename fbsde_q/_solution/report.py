@@ -108,7 +108,11 @@ class Report:
                 f"time: {seconds}",
                 "",
                 "error by source",
-                *(f"  {name:<12}{value:.1e}" for name, value in self.terms.items()),
+                *(
+                    f"  {k:<12}{x:.1e}"
+                    for k, x in self.terms.items()
+                    if x > self.error * 1e-9 or x == math.inf
+                ),
                 "",
                 "level  error    seconds  plan",
                 *(

@@ -13,7 +13,7 @@ from .._arrays import floats
 from .._dynamics.rollout import BATCH, Actions, Crowd, Pilot, States, decisions
 from .._mapping import map_rows
 from .._problem import tracing
-from .._problem.errors import ProblemError, names_its_keywords, show_point
+from .._problem.errors import ProblemError, names_its_keywords, number, show_point
 from .._problem.model import Model
 from .._problem.problem import as_function
 from .._problem.schedule import Schedule
@@ -46,6 +46,7 @@ class Simulation:
     returns: Float[np.ndarray, " paths"]
     ends: Float[np.ndarray, " paths"]
     _box: Box
+    _choices: Box | Discrete
 
     @property
     def mean(self) -> float:
@@ -60,8 +61,11 @@ class Simulation:
 
     @names_its_keywords
     def plot(self, state: int | str = 0, *, paths: int = 30, ax: Any = None) -> Any:
-        """Draw one state, by index or by name, along the first `paths`. Returns the axes."""
-        return plots.sample_paths(self.times, self.states, self.ends, self._box, state, paths, ax)
+        """Draw a state, by index or by name, or an action, by name, along the first `paths`.
+
+        It returns the axes.
+        """
+        return plots.sample_paths(self, state, paths, ax)
 
     def __repr__(self) -> str:
         paths, kept = len(self.returns), len(self.states)
@@ -75,15 +79,17 @@ def run(
     crowd: Crowd,
     pilot: Pilot,
     schedule: Schedule,
+    first: int,
+    choices: Box | Discrete,
     sign: int,
     keep: int | None,
     until: float | None,
     rng: np.random.Generator,
 ) -> Simulation:
     kept = len(crowd.s) if keep is None else keep
-    times, states = [0.0], [crowd.s[:kept].copy()]
+    times, states = [float(schedule.times[first])], [crowd.s[:kept].copy()]
     actions: list[np.ndarray] = []
-    for t, duration in decisions(schedule):
+    for t, duration in decisions(schedule, first):
         before = crowd.returns.copy()
         crowd.step(pilot, t, duration, rng)
         each = len(states) * (crowd.s[0].nbytes + crowd.a[0].nbytes)
@@ -97,7 +103,17 @@ def run(
             break
     crowd.finish(times[-1])
     recorded = np.array(times), np.stack(states, axis=1), np.stack(actions, axis=1)
-    return Simulation(*recorded, sign * crowd.returns, crowd.ends, crowd.box)
+    return Simulation(*recorded, sign * crowd.returns, crowd.ends, crowd.box, choices)
+
+
+def first_decision(schedule: Schedule, t: Any) -> int:
+    t = number("t", t, zero_ok=True)
+    k = int(np.abs(schedule.times - t).argmin())
+    if not (schedule.is_stationary or abs(schedule.times[k] - t) < 1e-4 * schedule.delta):
+        raise ProblemError(
+            f"t must be a decision time, such as {schedule.times[k]:.6g}; got {t:g}."
+        )
+    return k
 
 
 def _is_over(crowd: Crowd, before: np.ndarray, times: list[float], until: float | None) -> bool:

@@ -129,6 +129,7 @@ class Solution:
         paths: int = 1000,
         key: PRNGKeyArray | int = 0,
         *,
+        t: float = 0.0,
         policy: Callable[..., Any] | ArrayLike | None = None,
         stop: Callable[..., Any] | bool | None = None,
         control_variate: bool = False,
@@ -136,7 +137,7 @@ class Solution:
         keep: int | None = None,
         until: float | None = None,
     ) -> Simulation:
-        """Follow the policy from `s0` at time 0. The mean return estimates the value there.
+        """Follow the policy from `s0` at the decision time `t`. Its mean return checks V.
 
         Args:
             key: a JAX key or a seed.
@@ -151,10 +152,8 @@ class Solution:
                 is about 1e-4 of the return.
         """
         plan, model, schedule = self.plan, self._table.model, self.plan._timetable.decisions
-        start, paths = (
-            queries.point("s0", s0, plan._states),
-            whole_number("paths", paths, 1, _MOST_PATHS),
-        )
+        start, first = queries.point("s0", s0, plan._states), simulation.first_decision(schedule, t)
+        paths = whole_number("paths", paths, 1, _MOST_PATHS)
         substeps = (
             None if substeps is None else whole_number("substeps", substeps, 1, _MOST_SUBSTEPS)
         )
@@ -170,7 +169,9 @@ class Solution:
         crowd = Crowd(
             stepper_of(model, plan, substeps), plan._states, plan._choices.dim, start, paths
         )
-        return simulation.run(crowd, pilot, schedule, self._sign, keep, until, generator(key))
+        return simulation.run(
+            crowd, pilot, schedule, first, plan._choices, self._sign, keep, until, generator(key)
+        )
 
     @names_its_keywords
     def fbsde(

@@ -7,12 +7,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .._problem.errors import ProblemError, names_its_keywords, whole_number
-from .._problem.spaces import Box, Discrete
+from .._problem.spaces import Discrete
 from .slices import Along, At, Slice, Solved, covered_times, index_of, names_of, optional
 
 _TEXT = {"parse_math": False, "usetex": False}
 _POINTS = {1: 401, 2: 161}  # On each axis, by the number of axes.
-_MOST_LINES, _MOST_TIMES, _MOST_ACTIONS, _MOST_FIXED = 4, 200, 3, 3
+_MOST_LINES, _MOST_TIMES, _MOST_ACTIONS, _MOST_FIXED, _MOST_TICKS = 4, 200, 3, 3, 7
+_BACKDROP = {"color": "white", "pad": 0.5}
 _STOP_COLOURS = "#f0f0f0", "#d9774b"
 
 
@@ -76,12 +77,13 @@ class Plots:
         at: At = None,
         ax: Any = None,
     ) -> Any:
-        """One entry of the best action, by index or by name."""
-        names = names_of(self._solution.plan._choices, "a")
+        """One entry of the best action, by index or by name. It is blank where to stop is best."""
+        solution = self._solution
+        names = names_of(solution.plan._choices, "a")
         j = index_of("action", action, names)
 
         def entry(t: np.ndarray, s: np.ndarray) -> Any:
-            return np.asarray(self._solution.policy(t, s))[..., j]
+            return np.where(solution.stop(t, s), np.nan, np.asarray(solution.policy(t, s))[..., j])
 
         return self._field(entry, names[j], True, t, along, at, ax)
 
@@ -124,12 +126,12 @@ class Plots:
             f"{x:.1e}" if x > report.error / 1e3 or x == np.inf else ""
             for x in [*report.terms.values(), report.error]
         )
-        ax.bar_label(bars, list(shown), padding=2, fontsize="small")
-        ax.axvline(report.eps, color="C3", linestyle="--", label=f"eps = {report.eps:g}")
+        ax.bar_label(bars, list(shown), padding=3, fontsize="small", bbox=_BACKDROP)
+        ax.axvline(report.eps, color="C3", linestyle="--")
+        ax.set_title(f"eps = {report.eps:g}", size="medium", color="C3")
         ax.set_yticks(places, labels, **_TEXT)
         ax.set(xlabel="estimated error", xlim=(0, 1.3 * max(report.eps, sizes.max())))
         ax.ticklabel_format(axis="x", scilimits=(-2, 3))
-        ax.legend(loc="upper right", fontsize="small")
         return ax
 
     def _field(
@@ -152,11 +154,13 @@ class Plots:
             if len(times) > 1:
                 ax.legend(fontsize="small")
             return self._labelled(ax, cut.names[0], label, cut, times)
-        style, size = {}, np.abs(values).max()
-        if is_signed and values.min() < 0 < values.max():
+        style, size = {}, np.abs(np.nan_to_num(values)).max()
+        if is_signed and (values < 0).any() and (values > 0).any():
             style = {"cmap": "RdBu_r", "vmin": -size, "vmax": size}
         mesh = ax.pcolormesh(*lines, values[0].T, rasterized=True, **style)
-        ax.figure.colorbar(mesh, ax=ax).set_label(label, **_TEXT)
+        levels = np.unique(values[~np.isnan(values)])
+        ticks = levels if len(levels) <= _MOST_TICKS else None
+        ax.figure.colorbar(mesh, ax=ax, ticks=ticks).set_label(label, **_TEXT)
         return self._labelled(ax, cut.names[0], cut.names[1], cut, times)
 
     def _times(self, t: ArrayLike | None, cut: Slice, most: int = _MOST_LINES) -> np.ndarray:
@@ -179,25 +183,24 @@ class Plots:
         return ax
 
 
-def sample_paths(
-    times: np.ndarray,
-    states: np.ndarray,
-    ends: np.ndarray,
-    box: Box,
-    state: Any,
-    count: int,
-    ax: Any,
-) -> Any:
-    names = names_of(box, "s")
-    i, count = index_of("state", state, names), whole_number("paths", count, 1)
-    ax, paths = _axes(ax), states[:count, :, i]
-    for x, end in zip(paths, ends, strict=False):
-        t = np.minimum(times, end)
-        if "periodic" in box.boundary[i]:  # Leave a gap where it wraps.
+def sample_paths(run: Any, entry: Any, count: int, ax: Any) -> Any:
+    """`run` is a `Simulation`."""
+    box, names = run._box, (*names_of(run._box, "s"), *names_of(run._choices, "a"))
+    i, count = index_of("state", entry, names), whole_number("paths", count, 1)
+    held = np.pad(run.actions[:count], [(0, 0), (0, 1), (0, 0)], "edge")
+    ax, paths = _axes(ax), np.concatenate([run.states[:count], held], axis=-1)[..., i]
+    style = {
+        "linewidth": 0.8,
+        "alpha": 0.8,
+        "drawstyle": "default" if i < box.dim else "steps-post",
+    }
+    for x, end in zip(paths, run.ends, strict=False):
+        t = np.minimum(run.times, end)
+        if i < box.dim and "periodic" in box.boundary[i]:  # Leave a gap where it wraps.
             wraps = 1 + np.flatnonzero(np.abs(np.diff(x)) > (box.high - box.low)[i] / 2)
             t, x = np.insert(t, wraps, np.nan), np.insert(x, wraps, np.nan)
-        marker = {"marker": "o", "markersize": 3, "markevery": [-1]} if end < times[-1] else {}
-        ax.plot(t, x, linewidth=0.8, alpha=0.8, **marker)
+        marker = {"marker": "o", "markersize": 3, "markevery": [-1]} if end < run.times[-1] else {}
+        ax.plot(t, x, **style, **marker)
     ax.set_xlabel("t")
     ax.set_ylabel(names[i], **_TEXT)
     return ax

@@ -108,11 +108,13 @@ def test_the_distance_to_the_limit_covers_mixed_orders(orders):
         (31, "grid"),
         pytest.param(45, "dqn", marks=pytest.mark.slow),
         (62, "grid"),
+        (102, "grid"),
     ],
 )
 def test_features_combine(seed, method):
     given, eps, true_error = practice.mixed(seed)
-    eps *= 1 if seed == 9 else 3  # That one has a thin layer at its exit.
+    # The first has a thin layer at its exit. In the second, the changes grow as delta first halves.
+    eps *= 1 if seed in (9, 102) else 3
     sol = fq.solve(given, eps, method=method)
     assert true_error(sol) <= sol.error <= eps
 

@@ -80,6 +80,8 @@ def test_actions_are_held_and_paths_have_their_shapes(steered):
     )
     assert run.mean == steered.simulate(0.5, 50, jax.random.key(3)).mean
     assert run.mean != steered.simulate(0.5, 50, 4).mean
+    late = steered.simulate(0.5, 9000, t=0.5)
+    assert abs(late.mean - steered.value(0.5, 0.5)) < 3.5 * late.stderr + steered.error
 
 
 def test_z_removes_most_of_the_variance(put):
@@ -138,6 +140,7 @@ def test_memory_is_bounded(steered, monkeypatch):
         ({"policy": 0.5}, "outside Discrete"),
         ({"policy": lambda t, s: 1 if s > 0 else 0}, "jnp.where"),
         ({"stop": True}, "stopping payoff"),
+        ({"t": 0.3}, "such as 0.25"),
         ({"until": 2}, "horizon=inf"),
     ],
 )

@@ -93,7 +93,7 @@ def test_the_report_adds_up(cylinder):
         sum(cylinder.report.terms.values()) == cylinder.error == cylinder.report.history[-1].error
     )
     assert all(
-        word in str(cylinder.report) for word in ("converged", "state 1", "padding", "Plan(")
+        word in str(cylinder.report) for word in ("converged", "state 0", "rounding", "Plan(")
     )
     assert repr(cylinder).startswith("Solution(grid, error=")
 

@@ -61,6 +61,8 @@ def test_slices(cube):
     assert ax.collections[0].get_array()[0, -1] == pytest.approx(4.5, abs=1e-3)
     y, v = cube.plot.policy(action="v", along=1).lines[0].get_data()
     np.testing.assert_allclose(v, y / 2, atol=2e-3)
+    run = cube.simulate([0.5, 1, 0], paths=1)
+    np.testing.assert_allclose(run.plot("u").lines[0].get_ydata(), 0.25, atol=2e-3)
     with pytest.raises(fq.ProblemError, match="one of 'x', 'y', 'z'"):
         cube.plot(along="w")
     with pytest.raises(fq.ProblemError, match="no stopping"):
