@@ -11,7 +11,7 @@ from ._network.kernel_block import KernelBlock
 from ._problem.errors import DomainError, Error, ProblemError, StorageError, ToleranceError
 from ._problem.problem import Problem
 from ._problem.spaces import Box, Discrete
-from ._representations.grid import Grid
+from ._representations.kinds import Chebyshev, Grid, MeshFree, SparseGrid
 from ._solution.fbsde import FBSDE
 from ._solution.report import Report
 from ._solution.simulation import Simulation
@@ -23,6 +23,7 @@ __all__ = [
     "FBSDE",
     "Bellman",
     "Box",
+    "Chebyshev",
     "DeepONetBlock",
     "DenseBlock",
     "Discrete",
@@ -31,12 +32,14 @@ __all__ = [
     "FourierBlock",
     "Grid",
     "KernelBlock",
+    "MeshFree",
     "Plan",
     "Problem",
     "ProblemError",
     "Report",
     "Simulation",
     "Solution",
+    "SparseGrid",
     "StorageError",
     "ToleranceError",
     "gallery",

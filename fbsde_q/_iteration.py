@@ -68,7 +68,7 @@ class _Tables(eqx.Module):
         def at(*point: Array) -> Array:
             return clean(*point[:count], jnp.stack(point[count:-1]), point[-1])
 
-        factors = [*leading, *plan.nodes, plan.action_nodes]
+        factors = [*leading, *plan._grid.nodes, plan.action_nodes]
         return map_product(at, [jnp.asarray(x, dtype=float) for x in factors])
 
 
@@ -87,11 +87,8 @@ class Bellman(_Tables):
     _sign: int = eqx.field(static=True)
 
     def __init__(self, problem: Problem, plan: Plan) -> None:
-        self._model, self.plan, self._sign = (
-            model_of(problem),
-            plan_for(problem, plan),
-            problem._sign,
-        )
+        self._model, self._sign = model_of(problem), problem._sign
+        self.plan = plan_for(problem, plan)
         check_whole(self._model, self.plan)
 
     @staticmethod
@@ -145,7 +142,7 @@ class Bellman(_Tables):
             jnp.asarray(1 - number("gamma", gamma, zero_ok=True)),
             plan._layout,
         )
-        return TransitionBellman(plan, model_of(frame), Stage.of(landings, plan._axes))
+        return TransitionBellman(plan, model_of(frame), Stage.of(landings, plan._grid))
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -9,7 +9,7 @@ import numpy as np
 from ._accuracy import phases
 from ._accuracy.limits import Limits, Stop
 from ._bellman.cost import Cost
-from ._bellman.plan import default_memory
+from ._bellman.plan import default_memory, unsupported
 from ._bellman.timetable import SLACK, Timetable
 from ._devices import Layout
 from ._network.block import Block
@@ -18,7 +18,7 @@ from ._problem.errors import ProblemError, device_list, flag, generator, not_one
 from ._problem.model import Model
 from ._problem.problem import Problem
 from ._problem.schedule import Schedule
-from ._representations.grid import DEGREES, Grid
+from ._representations.kinds import Grid, MeshFree, Representation
 from ._storage.checkpoint import Checkpoint
 
 METHODS = ("dqn", "grid")
@@ -28,7 +28,7 @@ METHODS = ("dqn", "grid")
 class Options:
     eps: float
     block: Block | None
-    degree: int
+    representation: Representation
     timetable: Timetable | None  # None for continuous control.
     listed: tuple[float, ...] | None
     rng: np.random.Generator
@@ -70,10 +70,12 @@ class Options:
             raise ProblemError("With horizon=inf, no block but KernelBlock() is supported.")
         is_all = isinstance(times, str) and times == "all"
         listed = None if is_all or times is None else _listed(problem.horizon, times)
+        representation = _instance("representation", representation, Representation, Grid())
+        _check_support(problem, representation, layout, block, is_all, listed)
         return Options(
             number("eps", eps),
             _instance("block", block, Block, KernelBlock()) if method == "dqn" else None,
-            DEGREES[_instance("representation", representation, Grid, Grid()).decoder],
+            representation,
             _timetable(problem, listed, is_all and problem.horizon < math.inf),
             listed,
             generator(key),
@@ -101,6 +103,29 @@ class Options:
                 f"The grid of {cost} is too large for {type(block).__name__}: {reason}. Use "
                 "KernelBlock() or method='grid', or raise eps."
             )
+
+
+def _check_support(
+    problem: Problem,
+    representation: Representation,
+    layout: Layout,
+    block: Any,
+    is_all: bool,
+    listed: tuple[float, ...] | None,
+) -> None:
+    is_free = isinstance(representation, MeshFree)
+    used = {
+        unsupported(problem, layout): True,
+        "times='all'": is_all,
+        f"block={type(block).__name__}()": isinstance(block, Block)
+        and (is_free or not isinstance(block, KernelBlock)),
+        "times other than 0": is_free and any(listed or ()),
+        "horizon=inf": is_free and problem.horizon == math.inf,
+    }
+    for feature, is_used in used.items():
+        if feature and is_used and not isinstance(representation, Grid):
+            name = type(representation).__name__
+            raise ProblemError(f"{feature} is not supported with {name}. Use Grid().")
 
 
 def _instance(field: str, given: Any, kind: type, default: Any) -> Any:

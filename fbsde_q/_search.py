@@ -2,20 +2,23 @@
 
 import dataclasses
 import functools
+from typing import Any
 
 import numpy as np
 
 from ._accuracy import continuum
+from ._accuracy.adaptation import Adaptation
 from ._accuracy.coefficients import Sampler
-from ._accuracy.level import Level
+from ._accuracy.ladder import Ladder, Measured
 from ._accuracy.limits import Progress, Stop
 from ._accuracy.refinement import Refinement
 from ._bellman.timetable import Timetable
 from ._network.audit import Audit, audit
 from ._network.block import Block
 from ._network.dqn import Fit, train
-from ._network.targets import Targets
+from ._network.targets import BasisTargets, Targets
 from ._options import Options
+from ._representations.kinds import Grid
 from ._solution.report import Report
 from ._solution.solution import Solution
 
@@ -28,19 +31,20 @@ class Held:
     """The search at one delta. It keeps the best that it has found, also after a `Stop`."""
 
     def __init__(
-        self, sampler: Sampler, options: Options, timetable: Timetable, seed: Level | None = None
+        self, sampler: Sampler, options: Options, timetable: Timetable, seed: Any = None
     ) -> None:
         self.sampler, self.options = sampler, options
         admit = functools.partial(options.admit, timetable.depth)
-        self.refinement = Refinement(
-            sampler, timetable, options.degree, options.limits, admit, seed
+        self.is_grid = isinstance(options.representation, Grid)
+        self.refinement: Ladder[Any] = (Refinement if self.is_grid else Adaptation)(
+            sampler, timetable, options.representation, options.limits, admit, seed
         )
-        self.trained_on: Level | None = None
+        self.trained_on: Measured | None = None
         self.fit: Fit | None = None
         self.audit: Audit | None = None
 
     @property
-    def level(self) -> Level:
+    def level(self) -> Measured:
         assert self.refinement.best is not None
         return self.trained_on or self.refinement.best
 
@@ -63,13 +67,12 @@ class Held:
             level = self.refinement.run(eps - 1.5 * self.fit.error, 1, bar)
             self.train(block, level, eps - level.error, bar)
 
-    def train(self, block: Block, level: Level, budget: float, bar: Progress) -> None:
+    def train(self, block: Block, level: Measured, budget: float, bar: Progress) -> None:
         """Until the network is within `budget` of its targets."""
         self.trained_on, self.fit, self.audit = level, None, None
-        rng, limits, swept = self.options.rng, self.options.limits, self.level.estimate
-        iterates = swept.table, swept.terminal, swept.values
-        targets = Targets(
-            self.sampler.model, swept.plan, *iterates, level.reach.importance, limits.recall
+        rng, limits = self.options.rng, self.options.limits
+        targets = (Targets if self.is_grid else BasisTargets)(
+            self.sampler.model, level.plan, *level.iterates, level.reach.importance, limits.recall
         )
         for fit in train(block, targets, rng, limits.timed(bar("training", None))):
             if self.fit is None or fit.error < self.fit.error:
@@ -77,7 +80,7 @@ class Held:
             if fit.error <= budget:
                 break
         assert self.fit is not None
-        self.audit = audit(self.fit.network, targets, rng, bar("measuring", len(swept.values)))
+        self.audit = audit(self.fit.network, targets, rng, bar("measuring", len(targets.values)))
         if self.fit.error > budget:
             raise Stop(
                 f"The network stays {self.fit.error:.2g} from its targets, and may use "
@@ -96,7 +99,7 @@ class Held:
 
     def solution(self, cause: str | None = None) -> Solution:
         level, fit, sampler = self.level, self.fit, self.sampler
-        table, network = (level.estimate.table, None) if fit is None else (fit.table, fit.network)
+        table, network = (level.iterates[0], None) if fit is None else (fit.table, fit.network)
         return Solution._of(
             sampler.problem._sign, sampler.model, level.plan, table, network, self.report(cause)
         )
@@ -161,7 +164,9 @@ class Continuous:
 
 def _limit(solves: list[Held]) -> tuple[continuum.Limit, float]:
     """And its error in all. The solves are compared at the covered times, on the last's nodes."""
-    s = np.random.default_rng(0).permutation(solves[-1].level.plan._box_nodes)[:_MOST_COMPARED]
+    s = np.random.default_rng(0).permutation(solves[-1].level.plan._space.inside)[:_MOST_COMPARED]
+    if not solves[-1].is_grid:  # A sparse grid has no nodes in the corners.
+        s = np.vstack([s[:1000], solves[-1].sampler.draw(2000, 0.3)[1 : 1 + s.shape[1]].T])
     solutions = [solve.solution() for solve in solves[-4:]]
     values = [np.asarray(sol.value(sol.times[:, None], s)) for sol in solutions]
     errors = [solve.level.error for solve in solves]

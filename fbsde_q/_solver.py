@@ -20,7 +20,7 @@ from ._options import Options
 from ._problem.errors import ProblemError, ToleranceError, device_list, names_its_keywords
 from ._problem.model import Model, model_of
 from ._problem.problem import Problem
-from ._representations.grid import Grid
+from ._representations.kinds import Representation
 from ._search import Continuous, Held
 from ._solution.progress import progress_bar
 from ._solution.solution import Solution
@@ -33,7 +33,7 @@ def solve(
     *,
     method: str = "dqn",
     block: Block | None = None,
-    representation: Grid | None = None,
+    representation: Representation | None = None,
     times: Literal["all"] | ArrayLike | None = None,
     key: PRNGKeyArray | int = 0,
     devices: Sequence[Any] | int | None = None,
@@ -51,7 +51,8 @@ def solve(
             targets, with no training.
         block: the network's layer: `KernelBlock()`, which is the default, `DenseBlock()`,
             `FourierBlock()` or `DeepONetBlock()`.
-        representation: `Grid()` by default.
+        representation: `Grid()`, which is the default, `Chebyshev()`, `SparseGrid()` or
+            `MeshFree(start)`. With the last, eps holds only for the value at the start.
         times: where eps must hold: at the decision times by default, at a list of times, or at
             `"all"` of [0, T], which takes 7 sweeps or more for each one. With `delta=None` the
             default is 0, T/4, T/2 and 3T/4.

@@ -29,6 +29,7 @@ from .._problem.model import Model
 from .._representations.grid import resample
 from .endless import endless_errors
 from .judge import Judge, Marks
+from .scouts import Guide
 from .transport import Errors, Tracked, TrackedStage, absorb
 
 # From this many nodes on, NumPy leaves Python's lock free for long enough to use a second core.
@@ -50,6 +51,20 @@ class Estimate:
     @property
     def error(self) -> float:
         return float(self.marks.error.max())
+
+    @property
+    def guide(self) -> Guide:
+        middles = [(x[1:] + x[:-1]) / 2 for x in map(np.asarray, self.plan.nodes)]
+        # With no horizon, far values would raise the stake, and the stake the distance.
+        is_endless = self.plan._is_stationary
+        return Guide(
+            np.array([axis.edges[[0, -1]] for axis in self.plan._axes]).T,
+            2 * np.abs(self.table).max() if is_endless else np.ptp(self.marks.extremes),
+            lambda row, s: np.stack(
+                [a[*map(np.searchsorted, middles, s)] for a in self.policies[row]]
+            ),
+            lambda row, s: self.values[row][*map(np.searchsorted, middles, s)],
+        )
 
 
 def estimate(

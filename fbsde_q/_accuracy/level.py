@@ -11,14 +11,12 @@ from .._problem.errors import show_point
 from . import phases
 from .estimate import Estimate, estimate
 from .judge import Marks
+from .ladder import NEGLIGIBLE, Iterates
 from .limits import Recall, Stop
 from .probes import Hidden, probe
 from .reach import Reach
 from .scouts import Scouts
 from .transport import ACTIONS, PADDING, SOURCES, SUBSTEPS
-
-# A share of eps too small to plan for.
-NEGLIGIBLE = 0.01
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +33,10 @@ class Level:
     @property
     def plan(self) -> Plan:
         return self.estimate.plan
+
+    @property
+    def iterates(self) -> Iterates:
+        return self.estimate.table, self.estimate.terminal, self.estimate.values
 
     @property
     def error(self) -> float:
@@ -77,7 +79,7 @@ def measure(
             "The values do not settle. Under the best policy the process may never end, or last "
             "for too many steps. Raise the discount or delta, or use a finite horizon."
         )
-    reach = scouts.reach(NEGLIGIBLE * eps, swept)
+    reach = scouts.reach(NEGLIGIBLE * eps, swept.guide)
     hidden = probe(sampler, swept, reach, NEGLIGIBLE * eps)
 
     peaks = swept.marks.terms.max(axis=0).astype(float)

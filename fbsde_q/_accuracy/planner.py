@@ -14,6 +14,7 @@ from .._dynamics.quadrature import LARGEST_GAUSS_RULE, LARGEST_RULE
 from .._dynamics.region import Region
 from .._problem.spaces import Discrete
 from .._representations.axis import Axis
+from .._representations.grid import Tensor
 from . import mesh, needs, phases
 from .coefficients import Sampler
 from .defects import FEWEST_NODES
@@ -66,7 +67,7 @@ class Planner:
         given, actions = self.sampler.problem.actions, []
         if not isinstance(given, Discrete):
             actions = list(np.linspace(given.low, given.high, FEWEST_NODES).T)
-        substeps = max(1, math.ceil(self._bending / 2 / _MOST_FLOW_STEPS))
+        substeps = fewest_substeps(self._bending)
         for cells in _FIRST_CELLS[min(self.sampler.n, 3) - 1 :]:
             sizes = [self._first_widths(reach, i, cells) for i in range(self.sampler.n)]
             draft = Draft(timetable, self._place(sizes, reach), actions, substeps, quadrature=3)
@@ -141,7 +142,7 @@ class Planner:
                     x, need.widths(x, each, stride, coarsen=True), ends, ends, periodic=False
                 )[0]
             actions.append(x)
-        quadrature = _grown_rule(plan.quadrature, terms[QUADRATURE] / allowed[QUADRATURE])
+        quadrature = grown_rule(plan.quadrature, terms[QUADRATURE] / allowed[QUADRATURE])
         draft = Draft(timetable, self._place(sizes, level.reach), actions, substeps, quadrature)
         return self._fuller(draft, min(resolving, LARGEST_RULE))
 
@@ -178,14 +179,12 @@ class Planner:
         pairs = zip(draft.states, self._wraps, strict=True)
         axes = tuple(Axis.between(x, wraps, self.degree) for (x, _), wraps in pairs)
         box = tuple(ends for _, ends in draft.states)
-        flow_steps = np.clip(math.ceil(self._bending / draft.substeps / _BEND), 1, _MOST_FLOW_STEPS)
         domain = self.sampler.problem.states, given, draft.timetable
-        counts = draft.substeps, int(flow_steps), draft.quadrature
+        counts = draft.substeps, flow_steps(self._bending, draft.substeps), draft.quadrature
         return Plan(
-            axes,
+            Tensor(axes, box),
             actions,
             self.region,
-            box,
             *domain,
             *counts,
             self.limits.max_memory,
@@ -217,6 +216,14 @@ class Planner:
         ]
 
 
+def fewest_substeps(bending: float) -> int:
+    return max(1, math.ceil(bending / 2 / _MOST_FLOW_STEPS))
+
+
+def flow_steps(bending: float, substeps: int) -> int:
+    return int(np.clip(math.ceil(bending / substeps / _BEND), 1, _MOST_FLOW_STEPS))
+
+
 def _shares(terms: np.ndarray, budget: float) -> np.ndarray:
     """What each term may be. What one does not need of its share goes to the others."""
     weights = np.ones_like(terms)
@@ -227,7 +234,7 @@ def _shares(terms: np.ndarray, budget: float) -> np.ndarray:
     return np.minimum(np.maximum(1.2 * terms, budget / 30), unit * weights)
 
 
-def _grown_rule(size: int, excess: float) -> int:
+def grown_rule(size: int, excess: float) -> int:
     if excess <= 1:
         return size
     grown = min(math.ceil(size * min(1.2 * excess**0.5, 8)) | 1, LARGEST_RULE)

@@ -21,6 +21,8 @@ class Reach:
     # What the grid that was scouted may have missed by being too small. Usually 0.
     shortfall: float
     lifetime: float  # About how long the process matters.
+    # States outside the box that scouts were seen at. Each follows its earliest time and chance.
+    visits: Float[np.ndarray, "count 2+n"] | None = None
 
     def extent(self, margin: float = MARGIN, room: Extent | float = 0.0) -> Extent:
         """What a grid must cover, with `room` to spare on each side that the process leaves by."""

@@ -8,6 +8,7 @@ case there is a prize off the grid that the policy cannot know of.
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +16,6 @@ from jaxtyping import Float
 
 from .._problem.schedule import Schedule
 from .coefficients import BATCH, Sampler
-from .estimate import Estimate
 from .legality import Legality
 from .reach import MARGIN, OUTWARD, Extent, Reach, inner, outer
 from .walls import Wall, bounds
@@ -26,6 +26,16 @@ _BURST_ODDS = np.array([3, 1, 1, 1, 4, 1]) / 11
 # With an infinite horizon: the pieces of a walk, and how many widths a grid may grow by at first.
 _ENDLESS_PIECES = 256
 _GROWTH = 2
+_SIGHTINGS = 3
+
+
+class Guide(NamedTuple):
+    """What a sweep knows. The functions take a row of its table, and states as columns."""
+
+    extent: Extent
+    stake: float  # The range of its values or, with an infinite horizon, of those in the box.
+    policy: Callable[[int, np.ndarray], Float[np.ndarray, "m count"]]
+    value: Callable[[int, np.ndarray], Float[np.ndarray, " count"]]
 
 
 class _Walk(NamedTuple):
@@ -34,6 +44,7 @@ class _Walk(NamedTuple):
     payoffs: Float[np.ndarray, "2 scouts"]  # Its own, and that of its shadow on the grid.
     lawful: np.ndarray  # Whether all its actions were feasible.
     stranded: Float[np.ndarray, "1+n scouts"]  # When and where it found none, or NaN.
+    sightings: Float[np.ndarray, "sightings 1+n scouts"]  # How rare its path was, and its state.
 
 
 class Scouts:
@@ -75,41 +86,36 @@ class Scouts:
         noises = sampler.model.noises
         direction = rng.normal(size=(noises, BATCH)) * often(0.3, 1e-6, np.ones((noises, BATCH)))
         self.direction = direction / np.linalg.norm(direction, axis=0)
+        self.seen_at = self.first_piece + np.floor(rng.random((_SIGHTINGS, BATCH)) * left)
         # Scouts that once found a prize. They count from then on, or the grid would shrink again.
         self.lured = np.zeros(BATCH, bool)
         self.boldness, self.growth = 1.0, _GROWTH
 
-    def bolder(self, tolerance: float, estimate: Estimate) -> Reach:
+    def bolder(self, tolerance: float, guide: Guide) -> Reach:
         """Go further from now on: the sweep lost more at its edges than the scouts foresaw."""
         self.boldness *= 1.25
-        return self.reach(tolerance, estimate)
+        return self.reach(tolerance, guide)
 
-    def reach(self, tolerance: float, estimate: Estimate | None = None) -> Reach:
+    def reach(self, tolerance: float, guide: Guide | None = None) -> Reach:
         """Where the grid must go, for the paths that leave it to matter by `tolerance` at most."""
         if not np.isinf(self.bounds).any() and not self.walls:
             return Reach(self.box, self.bounds, np.zeros(1), self.box[None], 0.0, self.lifetime)
-        if estimate is None:
+        if guide is None:
             sample = self.sampler(self.sampler.draw(BATCH))
             payoffs = np.vstack([sample.terminal, sample.stopping, sample.exit_value])
             stake = np.ptp(payoffs) + self.lifetime * np.ptp(sample.reward)
             grid = self.bounds
         else:
-            # With no horizon, far values would raise the stake, and the stake the distance.
-            stake = (
-                2 * np.abs(estimate.table).max()
-                if self.is_endless
-                else np.ptp(estimate.marks.extremes)
-            )
-            grid = np.array([axis.edges[[0, -1]] for axis in estimate.plan._axes]).T
+            stake, grid = guide.stake, guide.extent
         bursts = _BURSTS * np.clip(math.sqrt(2 * math.log1p(float(stake) / tolerance)), 3, 8)
         weight, z = np.exp(-(bursts[self.burst] ** 2) / 2), self.boldness * bursts[self.burst]
         with np.errstate(all="ignore"):  # Roaming scouts may run away to infinity.
-            visited, (payoff, payoff_on_grid), lawful, stranded = self._walk(
-                z, bursts, estimate, grid
+            visited, (payoff, payoff_on_grid), lawful, stranded, sightings = self._walk(
+                z, bursts, guide, grid
             )
             prize = np.abs(payoff - payoff_on_grid) * (self.burst == len(bursts) - 1)
-            if estimate is not None:
-                known = np.maximum(payoff_on_grid, self._values_at_start(estimate))
+            if guide is not None:
+                known = np.maximum(payoff_on_grid, self._values_at_start(guide))
                 prize = np.where(self.roams, payoff - known, prize)
             prize = np.nan_to_num(weight * prize, posinf=0)
         self.lured |= prize > tolerance
@@ -124,12 +130,17 @@ class Scouts:
         usual = (rarity <= bursts[-2]) | ~lawful | self.lured
         farthest = np.stack([self._span(visited, counted & usual & (rarity <= z)) for z in bursts])
         if self.is_endless:  # Until the policy is good, scouts may run away.
-            known = self.box if estimate is None else grid
+            known = self.box if guide is None else grid
             limit = known + OUTWARD * self.growth * np.ptp(known, axis=0)
             farthest = inner(farthest, limit)
             self.growth *= _GROWTH**2 if (farthest == limit).any() else 1
-        reach = Reach(self.box, self.bounds, bursts, farthest, 0.0, self.lifetime)
-        if estimate is None:
+        z, *s = np.hstack(list(sightings[..., counted]))
+        age = (self.seen_at - self.first_piece)[:, counted].ravel() / self.pieces
+        span = (self.schedule.horizon - self.schedule.start) * (not self.is_endless)
+        visits = np.column_stack([span * age, np.exp(-(z**2) / 2), *s])
+        is_out = (visits[:, 2:] != visits[:, 2:].clip(*self.box)).any(axis=1)
+        reach = Reach(self.box, self.bounds, bursts, farthest, 0.0, self.lifetime, visits[is_out])
+        if guide is None:
             return reach
         # A policy stops short of a flat edge, so a scout that comes close is a warning too.
         needed = dataclasses.replace(reach, farthest=farthest[:1]).extent(MARGIN / 3)
@@ -137,9 +148,7 @@ class Scouts:
         shortfall = max(stake * cramped, prize.max() * (prize.max() > tolerance))
         return dataclasses.replace(reach, shortfall=float(shortfall))
 
-    def _walk(
-        self, z: np.ndarray, bursts: np.ndarray, estimate: Estimate | None, grid: Extent
-    ) -> _Walk:
+    def _walk(self, z: np.ndarray, bursts: np.ndarray, guide: Guide | None, grid: Extent) -> _Walk:
         schedule, discount = self.schedule, float(self.sampler.model.discount)
         dt = (schedule.horizon - schedule.start) / self.pieces
         kick = self.direction * z * np.sqrt(dt / np.maximum(self.burst_length, 8))
@@ -147,11 +156,12 @@ class Scouts:
         visited, payoffs, factor = np.stack([s, s]), np.zeros((2, BATCH)), np.ones((2, BATCH))
         stopped, previous = np.full((2, BATCH), -np.inf), s
         stages: list[np.ndarray] = []
+        sightings = np.zeros((_SIGHTINGS, 1 + len(s), BATCH))
         lawful, stranded = np.ones(BATCH, bool), np.full((1 + len(s), BATCH), np.nan)
         for piece in range(self.pieces + 1):
             step = min(int((piece + 1e-6) * dt / schedule.delta), schedule.steps - 1)
             if step > decided:
-                a, decided = self._actions(step, s, estimate), step
+                a, decided = self._actions(step, s, guide), step
                 if self.sampler.model.feasible is not None:
                     now = np.full(BATCH, schedule.times[step])
                     legal, is_stuck = self.legality.nearest(now, s, a)
@@ -183,21 +193,20 @@ class Scouts:
             move = here.drift * dt + (here.diffusion * (kick * bursting)).sum(axis=1)
             moves = started & np.isfinite(move) & np.isnan(stranded[0])
             previous, s = s, self._confine(s + np.where(moves, move, 0))
+            k, seen = np.nonzero(self.seen_at == piece)
+            spent = np.clip((piece + 1 - self.burst_start[seen]) / self.burst_length[seen], 0, 1)
+            rarity = np.sqrt(z[seen] ** 2 * spent + 2 * self.fading * dt * piece)
+            sightings[k, :, seen] = np.vstack([rarity, s[:, seen]]).T
             visited = np.stack([np.minimum(visited[0], s), np.maximum(visited[1], s)])
         stages += [visited] * (len(bursts) - len(stages))
-        return _Walk(np.stack(stages), np.fmax(payoffs, stopped), lawful, stranded)
+        return _Walk(np.stack(stages), np.fmax(payoffs, stopped), lawful, stranded, sightings)
 
-    def _actions(self, step: int, s: np.ndarray, estimate: Estimate | None) -> np.ndarray:
-        if estimate is None:
+    def _actions(self, step: int, s: np.ndarray, guide: Guide | None) -> np.ndarray:
+        if guide is None:
             middle = np.median(self.later_action, axis=1, keepdims=True)
             policy = self.later_action[:, [np.abs(self.later_action - middle).sum(0).argmin()]]
         else:
-            policy = np.stack(
-                [
-                    a[*_nearest(estimate, s)]
-                    for a in estimate.policies[0 if self.is_endless else step]
-                ]
-            )
+            policy = guide.policy(0 if self.is_endless else step, s)
         roaming = np.where(step < self.turn, self.first_action, self.later_action)
         later = np.where(self.roams, roaming, policy)
         return np.where(step <= self.first_step, self.first_action, later)
@@ -209,11 +218,11 @@ class Scouts:
             s = np.where(periodic, low + (s - low) % (high - low), s)
         return np.clip(s, *self.bounds[..., None])
 
-    def _values_at_start(self, estimate: Estimate) -> np.ndarray:
-        nodes = np.stack(_nearest(estimate, self.starts), axis=1)
-        return np.array(
-            [estimate.values[k][*i] for k, i in zip(self.first_step, nodes, strict=True)]
-        )
+    def _values_at_start(self, guide: Guide) -> np.ndarray:
+        values = np.empty(BATCH)
+        for k in np.unique(self.first_step):
+            values[self.first_step == k] = guide.value(k, self.starts[:, self.first_step == k])
+        return values
 
     def _span(self, visited: np.ndarray, scouts: np.ndarray) -> Extent:
         low, high = np.moveaxis(visited, 0, 2)[..., scouts]
@@ -237,8 +246,3 @@ def _finite(sampler: Sampler, delta: float, fading: float) -> Schedule:
     steering = 1 / max(delta, sampler.crossing_time / 8)
     piece = 1 / max(_ENDLESS_PIECES * fading / 16, 4 * sampler.stiffness, steering)
     return Schedule.of(_ENDLESS_PIECES * piece, max(delta, piece))
-
-
-def _nearest(estimate: Estimate, s: np.ndarray) -> list[np.ndarray]:
-    nodes = map(np.asarray, estimate.plan.nodes)
-    return [np.searchsorted((x[1:] + x[:-1]) / 2, row) for x, row in zip(nodes, s, strict=True)]

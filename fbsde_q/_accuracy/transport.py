@@ -11,7 +11,7 @@ from .._arrays import Array, Record, along, kernel, namespace
 from .._bellman.exits import Exits
 from .._bellman.landings import Held, Landings
 from .._bellman.stage import Banded, Stage, expectation
-from .._representations.axis import Axis
+from .._representations.grid import Tensor
 from .defects import Gauge
 
 # Each source of error has a channel. First come the state axes, and then these.
@@ -48,9 +48,9 @@ class TrackedStage(Record):
     @staticmethod
     @kernel
     def of(
-        gauges: tuple[Gauge, ...], rounds: int, landings: Landings, axes: tuple[Axis, ...]
+        gauges: tuple[Gauge, ...], rounds: int, landings: Landings, grid: Tensor
     ) -> "TrackedStage":
-        xp, stage = namespace(landings), Stage.of(landings, axes)
+        xp, stage, axes = namespace(landings), Stage.of(landings, grid), grid.axes
 
         def mean(x: Array) -> Held:
             return (along(landings.weights, 0, x.ndim) * x).sum(axis=0)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from .._problem.errors import ProblemError
 from .._problem.model import Footprint, Model
+from .._representations.basis import Basis
 from .plan import Plan
 from .stage import is_banded
 
@@ -42,9 +43,12 @@ class Cost:
 
     @staticmethod
     def of(model: Model, plan: Plan) -> "Cost":
+        counts = plan._actions.size, plan.substeps, plan.quadrature, plan._is_stationary
+        if isinstance(basis := plan._space, Basis):
+            sizes = plan._timetable.size, basis.shape, (basis.size,), *counts
+            return BasisCost(model, *sizes, fill=basis.fill)
         box = tuple(last - first + 1 for first, last in plan._box)
-        counts = plan._actions.size, plan.substeps, plan.quadrature
-        return Cost(model, plan._timetable.size, plan.shape, box, *counts, plan._is_stationary)
+        return Cost(model, plan._timetable.size, plan.shape, box, *counts)
 
     def __str__(self) -> str:
         return (
@@ -121,6 +125,28 @@ class Cost:
         table = math.prod(size + 2 for size in self.box_shape) * self.actions
         history = self.steps * (3 * table + 2 * math.prod(self.shape)) * _itemsize()
         return history + 4 * self.actions * self._slice_bytes + self._stage_bytes(False)
+
+
+@dataclasses.dataclass(frozen=True)
+class BasisCost(Cost):
+    """Its stages are sparse matrices, with 12 bytes an entry."""
+
+    fill: float
+
+    def __str__(self) -> str:
+        return f"{self.box_shape[0]} nodes, {self.actions} actions, {self.steps} steps"
+
+    @property
+    def work(self) -> float:
+        return 0  # Compiled, its matrices would have to keep their zeros.
+
+    def _stage_bytes(self, reading_action: bool) -> int:
+        parts = sum(part.reads_action == reading_action for part in self.model.parts)
+        return int(12 * parts * self.shape[0] * self.fill)
+
+    @property
+    def _slice_bytes(self) -> int:
+        return 16 * self.shape[0]
 
 
 def placed(model: Model, plan: Plan, tree: _Tree) -> _Tree:

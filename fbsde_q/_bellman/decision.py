@@ -65,7 +65,7 @@ class Decision(NamedTuple):
         if model.feasible is None and model.stopping is None:
             return Decision(Choice(*plan._actions.sup(q), None), None)
         xp = namespace(q, t)
-        s = xp.stack(xp.meshgrid(*plan.nodes, indexing="ij"), axis=-1).reshape(-1, q.ndim - 1)
+        s = xp.asarray(floats(plan._space.points))
         flat = choose(model, plan._actions, xp.full(len(s), floats(t)), s, q.reshape(len(q), -1))
         choice = jax.tree.map(lambda x: x.reshape(*x.shape[:-1], *plan.shape), flat)
         return Decision(choice, None if model.feasible is None else choice.value == -jnp.inf)

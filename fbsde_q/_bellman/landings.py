@@ -11,7 +11,7 @@ from .._dynamics.quadrature import normal_rule
 from .._dynamics.region import Interval, amended
 from .._mapping import map_product
 from .._problem.model import Footprint
-from .._representations.axis import Axis
+from .._representations.space import Space
 
 # Functions of the held action and the state. The action axis has length 1 until a stage reads the
 # action, so that noise is applied once for all actions. A stage also takes a stack of them.
@@ -47,8 +47,8 @@ class Flight(Record):
     duration: Scalar
     steps: int
 
-    def __call__(self, length: Scalar, a: Array, *s: Scalar) -> Array:
-        start = Start(self.t, jnp.stack(s), a, length)
+    def __call__(self, length: Scalar, a: Array, *s: Array) -> Array:
+        start = Start(self.t, jnp.hstack(s), a, length)
         if self.part.column is None:
             return self.flows.drift(start, self.steps)
         return self.flows.noise(self.part, start, self.duration)
@@ -56,14 +56,13 @@ class Flight(Record):
 
 def land(
     flight: Flight,
-    axes: tuple[Axis, ...],
+    space: Space,
     actions: Float[Array, "actions m"],
     quadrature: int,
     layout: Layout,
 ) -> Landings:
-    """Run a flow, from one node only along the axes that it neither moves nor reads."""
-    model, part, duration, n = flight.flows.model, flight.part, flight.duration, len(axes)
-    starts = [axis.nodes if i in part.spans else axis.nodes[:1] for i, axis in enumerate(axes)]
+    model, part, duration = flight.flows.model, flight.part, flight.duration
+    (starts, places), n = space.starts(part.spans), len(flight.flows.region.intervals)
     held, is_noise = actions if part.reads_action else actions[:1], part.column is not None
     nodes, weights = map(floats, normal_rule(quadrature) if is_noise else ([1], [1]))
     factors = [nodes * (duration**0.5 if is_noise else duration), held, *starts]
@@ -75,7 +74,7 @@ def land(
     crosses = any(face.axis in shaken & {*part.moves} for face in model.exits)
     moves, halted = {}, {}
     for i in part.moves:
-        interval, x = flight.flows.region.intervals[i], along(starts[i], i, n)
+        interval, x = flight.flows.region.intervals[i], places[i]
         free = _fair(interval, x, ends[i], weights) if is_noise else ends[i]
         if is_noise or "absorb" in interval.faces:
             moves[i], halted[i] = _confined(interval, x, free)

@@ -19,7 +19,6 @@ from jaxtyping import Float
 from .._arrays import UNSTORED, Array, floats, fold, is_traced, kernel, namespace, take
 from .._dynamics.flows import Diffrax, Flows, Integrator, Scalar
 from .._problem.model import Footprint, Model
-from .._representations.axis import Axis
 from .cost import rounds
 from .exits import Exits
 from .landings import Flight, Landings, land
@@ -29,7 +28,7 @@ from .stage import Stage
 # What passes through the stages: V, shaped (1, *grid), and perhaps more arrays that end likewise.
 Carry = TypeVar("Carry")
 Step = Callable[[Any, Scalar], Any]
-Build = Callable[[Landings, tuple[Axis, ...]], Callable[[Any], Any]]
+Build = Callable[[Landings, Any], Callable[[Any], Any]]
 Absorb = Callable[[Exits, Any, Any], Any]
 
 
@@ -125,8 +124,8 @@ class _Backup:
             return Exits.of(model, plan._axes, actions, start, length)
         start = start if part.column is None else start + length
         flight = Flight(self.flows, part, floats(start), floats(length), steps)
-        landings = land(flight, plan._axes, actions, plan.quadrature, plan._layout)
-        return self.kind.build(landings, plan._axes)
+        landings = land(flight, plan._space, actions, plan.quadrature, plan._layout)
+        return self.kind.build(landings, plan._space)
 
 
 def stage_length(model: Model, plan: Plan, part: Footprint, duration: float) -> tuple[float, int]:

@@ -17,7 +17,8 @@ from .._problem.problem import Problem
 from .._problem.schedule import Schedule
 from .._problem.spaces import Box, Discrete
 from .._representations.axis import Axis
-from .._representations.grid import even_axes
+from .._representations.grid import Tensor, even
+from .._representations.space import Space
 from .sup import ActionGrid
 from .timetable import Timetable
 
@@ -34,11 +35,9 @@ class Plan(Record):
         max_memory: the bytes within which the operator works, by chunks if it must.
     """
 
-    _axes: tuple[Axis, ...]
+    _space: Space
     _actions: ActionGrid
     _region: Region
-    # For each axis, the indices of the first and last node in the user's box.
-    _box: tuple[tuple[int, int], ...] = eqx.field(static=True)
     _states: Box
     _choices: Box | Discrete
     _timetable: Timetable = eqx.field(static=True)
@@ -79,12 +78,10 @@ class Plan(Record):
             raise ProblemError(
                 "Plan.uniform does not support delta=None. Give the problem a delta."
             )
-        axes, box = even_axes(problem.states, cells, padding, decoder)
         return Plan(
-            axes,
+            even(problem.states, cells, padding, decoder),
             ActionGrid.even(problem.actions, actions),
             Region.of(problem.states),
-            box,
             problem.states,
             problem.actions,
             Timetable(Schedule.of(problem.horizon, problem.delta)),
@@ -101,13 +98,13 @@ class Plan(Record):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """The number of nodes on each state axis, padding included."""
-        return tuple(axis.size for axis in self._axes)
+        """The number of nodes on each state axis, padding included. Without a `Grid`, in all."""
+        return self._space.shape
 
     @property
     def nodes(self) -> tuple[Array, ...]:
-        """The nodes of each state axis, padding included."""
-        return tuple(axis.nodes for axis in self._axes)
+        """The nodes of each state axis, padding included. Without a `Grid`, of each node."""
+        return self._space.nodes
 
     @property
     def action_nodes(self) -> Array:
@@ -133,11 +130,18 @@ class Plan(Record):
         return (self._states.low + self._states.high) / 2
 
     @property
-    def _box_nodes(self) -> np.ndarray:
-        """The states at the nodes in the user's box, one a row."""
-        pairs = zip(self.nodes, self._box, strict=True)
-        nodes = [x[first : last + 1] for x, (first, last) in pairs]
-        return np.stack(np.meshgrid(*nodes), axis=-1).reshape(-1, len(nodes))
+    def _grid(self) -> Tensor:
+        if not isinstance(self._space, Tensor):
+            raise ProblemError(f"This is supported only with a plan from Grid(); got {self!r}.")
+        return self._space
+
+    @property
+    def _axes(self) -> tuple[Axis, ...]:
+        return self._grid.axes
+
+    @property
+    def _box(self) -> tuple[tuple[int, int], ...]:
+        return self._grid.box
 
     def refined(self, factor: int = 2) -> "Plan":
         """This plan with each cell of each state axis cut into `factor` equal cells."""
@@ -148,7 +152,7 @@ class Plan(Record):
             for axis, (first, last) in zip(axes, self._box, strict=True)
         )
         coarser = self._coarser and self._coarser.refined(factor)
-        return dataclasses.replace(self, _axes=axes, _box=box, _coarser=coarser)
+        return dataclasses.replace(self, _space=Tensor(axes, box), _coarser=coarser)
 
     def _on(self, layout: Layout | None = None) -> "Plan":
         """By default, on JAX's one default device."""
@@ -157,21 +161,23 @@ class Plan(Record):
 
     def _uncropped(self) -> "Plan":
         """This plan with its padding counted as part of the box."""
+        if not isinstance(self._space, Tensor):
+            return self
         ends = np.array([axis.edges[[0, -1]] for axis in jax.device_get(self._axes)]).T
         given = np.array([self._states.low, self._states.high])
         is_padded = np.isinf(self._states._bounds)
         low, high = np.where(is_padded, ends, given)
         states = Box(low, high, list(self._states.boundary), names=self._states.names)
-        box = tuple((0, size - 1) for size in self.shape)
-        return dataclasses.replace(self, _box=box, _states=states)
+        whole = Tensor(self._axes, tuple((0, size - 1) for size in self.shape))
+        return dataclasses.replace(self, _space=whole, _states=states)
 
     def __repr__(self) -> str:
-        states, actions = ("x".join(map(str, s)) for s in (self.shape, self._actions.shape))
+        actions = "x".join(map(str, self._actions.shape))
         times = (
             f"delta={self.delta:.3g}" if self._is_stationary else f"{self._timetable.size} times"
         )
         return (
-            f"Plan({times}, {states} states, {actions} actions, "
+            f"Plan({times}, {self._space}, {actions} actions, "
             f"substeps={self.substeps}, quadrature={self.quadrature})"
         )
 
@@ -199,7 +205,19 @@ def plan_for(problem: Problem, plan: Plan, layout: Layout | None = None) -> Plan
             plan = dataclasses.replace(
                 plan, _timetable=Timetable(decisions), _coarser=None, _gain=0.0
             )
+    if reason := unsupported(problem, layout, isinstance(plan._space, Tensor)):
+        raise ProblemError(f"{reason} is supported only with a plan from Grid(); got {plan!r}.")
     return plan._on(layout)
+
+
+def unsupported(problem: Problem, layout: Layout | None, is_grid: bool = False) -> str | None:
+    """The first feature in use that no representation but `Grid` has."""
+    used = {
+        "boundary='absorb'": problem.states._exits,
+        "feasible": problem.feasible is not None,
+        "devices": layout is not None and layout.mesh is not None,
+    }
+    return next((name for name, is_used in used.items() if is_used and not is_grid), None)
 
 
 def default_memory(devices: int = 1) -> int:

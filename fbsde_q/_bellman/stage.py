@@ -24,8 +24,10 @@ from .._devices import Layout
 from .._dynamics.flows import Scalar
 from .._problem.model import Footprint
 from .._representations.axis import Axis
-from .._representations.grid import Located, decode, decode_by_products
+from .._representations.basis import Basis
+from .._representations.grid import Located, Tensor, decode, decode_by_products
 from .landings import Held, Landings
+from .scattered import Scattered
 
 # Below this many loads, a loop over the quadrature nodes costs more than its work.
 _SMALL = {np: 2**16, jnp: 2**12}
@@ -154,14 +156,12 @@ class Stage(Record):
 
     @staticmethod
     @kernel
-    def of(landings: Landings, axes: tuple[Axis, ...]) -> "Stage":
-        return Stage(
-            expectation(landings, axes),
-            landings.reward,
-            landings.loss,
-            landings.layout,
-            len(axes),
-        )
+    def of(landings: Landings, space: Tensor | Basis) -> "Stage":
+        if isinstance(space, Tensor):
+            expect = expectation(landings, space.axes)
+        else:
+            expect = Scattered.of(landings, space)
+        return Stage(expect, landings.reward, landings.loss, landings.layout, len(space.shape))
 
     @kernel
     def __call__(self, u: Held) -> Held:

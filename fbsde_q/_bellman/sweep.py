@@ -17,7 +17,6 @@ from jaxtyping import Float
 
 from .._arrays import Array, filter_jit, is_traced, namespace
 from .._problem.model import Model
-from .._representations.grid import encode
 from .cost import Cost, placed
 from .decision import Decision
 from .operator import Operator, Step, Untied
@@ -63,7 +62,7 @@ class Backups:
         """What the last row is backed up from: g, or else the stationary V."""
         model, plan = self.model, self.plan
         if not plan._is_stationary:
-            return encode(model.terminal, plan._axes)
+            return plan._space.encode(model.terminal)
 
         def backup(v: Array) -> Slice:
             tick()
@@ -85,7 +84,7 @@ def iterate(
     operator: Operator | Untied, model: Model, plan: Plan, q: Whole, layer: Array = 0
 ) -> Whole:
     """B q at every row at once. Untied weights are those of `layer`, where it has work left."""
-    backups, g = Backups(operator, model, plan), encode(model.terminal, plan._axes)
+    backups, g = Backups(operator, model, plan), plan._space.encode(model.terminal)
 
     def step(inputs: tuple[Slice, Array, Row]) -> Slice:
         later, t, row = inputs
@@ -130,17 +129,12 @@ def zeros(plan: Plan) -> Whole:
     return jnp.zeros((plan._timetable.size, plan._actions.size, *plan.shape))
 
 
-def kept(plan: Plan) -> tuple[slice, ...]:
-    """The nodes that decoding inside the box reads: its own, and one more on each side."""
-    return tuple(slice(max(first - 1, 0), last + 2) for first, last in plan._box)
-
-
 def empty_table(plan: Plan) -> Float[np.ndarray, "rows *box actions"]:
-    box = (len(nodes[part]) for nodes, part in zip(plan.nodes, kept(plan), strict=True))
+    box = plan._space.kept_shape
     return np.empty((plan._timetable.size, *box, plan._actions.size), jnp.result_type(float))
 
 
 def crop(plan: Plan, q: Float[Array, "..."]) -> Float[Array, "... actions"]:
-    """One row or all of them, on the box and with the action as the last axis."""
+    """What a table keeps of a row, or on a grid of all, with the action as the last axis."""
     chex.assert_shape(q, (..., plan._actions.size, *plan.shape))
-    return namespace(q).moveaxis(q, -1 - len(plan.shape), -1)[..., *kept(plan), :]
+    return plan._space.kept(namespace(q).moveaxis(q, -1 - len(plan.shape), -1))

@@ -10,8 +10,10 @@ import numpy as np
 from .._arrays import Array
 from .._bellman.cost import placed
 from .._bellman.operator import Splitting
+from .._bellman.plan import Plan
 from .._bellman.sweep import Backups, crop, iterate, zeros
 from .._devices import fetch
+from .._representations.grid import Tensor
 from .dqn import DQN
 from .targets import Targets
 
@@ -40,7 +42,8 @@ def audit(
     measure = _whole if network._is_dense else _by_row
     defects, errors, trials = measure(network, targets, rng, tick)
     misses = [
-        [_sup(crop(targets.plan, x - t.exact)) for x in (t.learned, t.memorised)] for t in trials
+        [_in_box(targets.plan, crop(targets.plan, x - t.exact)) for x in (t.learned, t.memorised)]
+        for t in trials
     ]
     return Audit(defects, errors, *np.max(misses, axis=0).tolist())
 
@@ -61,7 +64,7 @@ def _by_row(
         q, wanted = learned(v, row), exact(v, row)
         defects[row.depth] = np.maximum(defects[row.depth], _sup(q - wanted))
         errors[row.depth] = np.maximum(
-            errors[row.depth], _sup(crop(plan, q) - targets.table[index])
+            errors[row.depth], _in_box(plan, crop(plan, q) - targets.table[index])
         )
         if index in tried:
             bump = targets.bumps(rng, 1)
@@ -90,6 +93,10 @@ def _whole(
             trials.append(_Trial(learned, bellman(q + bump), wanted + bump))
         tick()
     return defects, errors, trials
+
+
+def _in_box(plan: Plan, kept: Array) -> float:
+    return _sup(kept) if isinstance(plan._space, Tensor) else plan._space.largest(kept)
 
 
 def _sup(x: Array) -> float:

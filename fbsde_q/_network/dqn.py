@@ -24,9 +24,6 @@ from .block import Block
 from .dense_block import Dense
 from .targets import Targets
 
-# Between the nodes, cubic decoding can enlarge a difference by this much.
-_LEBESGUE = 1.25
-
 
 class DQN(eqx.Module):
     """Q <- Q + D_M(N(E_M(Q))), once for each decision time. `solve_fixed` runs it."""
@@ -104,11 +101,11 @@ def train(
     """Train in rounds, and after each run the network forward over the whole grid."""
     plan = targets.plan
     for network in map(DQN, block._course(targets, rng, tick)):
-        table, gaps = empty_table(plan), [0.0]
+        table = empty_table(plan)
         for index, q in network._rows(targets.model, plan, targets.terminal):
             table[index] = fetch(crop(plan, q))
-            if plan._timetable.judged[index]:
-                gaps.append(np.abs(table[index] - targets.table[index]).max())
             tick()
-        gap = np.nan_to_num(np.max(gaps), nan=np.inf, posinf=np.inf)
-        yield Fit(network, table, _LEBESGUE * float(gap))
+        # In pieces, so that no third table is held.
+        pieces = np.array_split(rows := np.flatnonzero(plan._timetable.judged), min(len(rows), 8))
+        gap = np.max([plan._space.largest(table[k] - targets.table[k]) for k in pieces])
+        yield Fit(network, table, float(np.nan_to_num(gap, nan=np.inf, posinf=np.inf)))

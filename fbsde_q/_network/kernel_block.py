@@ -16,6 +16,7 @@ from .._dynamics.flows import Flows, Start
 from .._dynamics.quadrature import normal_rule
 from .._problem.errors import names_its_keywords, whole_number
 from .._problem.model import Footprint
+from .._problem.spaces import Box
 from .block import Block
 from .kernel import MOST_READS, Frame, Inputs, Kernel, move
 from .perceptron import Perceptron
@@ -123,47 +124,32 @@ def _pool(targets: Targets, part: Footprint, reads: int, rng: np.random.Generato
         k = rng.integers(len(nodes), size=_POOL)
         length, weight = nodes[k] * np.sqrt(length), np.sqrt(odds[k] / odds.max())
 
-    s, cells = [], []
-    for i, (axis, (first, last)) in enumerate(zip(plan._axes, plan._box, strict=True)):
-        anywhere = rng.uniform(0, axis.size - 1, _POOL)
-        index = np.where(rng.random(_POOL) < 0.5, rng.uniform(first, last, _POOL), anywhere)
-        s.append(np.interp(index, np.arange(axis.size), axis.nodes))
-        cells.append(index.round().astype(int))
-        weight = weight * np.sqrt(targets.importance(i, s[-1]))
+    s, heights, slopes = targets.sites(step, rng)
+    weight = weight * np.sqrt(math.prod(targets.importance(i, x) for i, x in enumerate(s.T)))
     a, other = rng.choice(plan.action_nodes, (2, _POOL))
     if plan._actions.axes:
         a = a + (other - a) * np.maximum(rng.uniform(-1, 1, (_POOL, 1)), 0)
 
-    start = Start(floats(t), floats(np.stack(s, axis=1)), floats(a), floats(length))
+    start = Start(floats(t), floats(s), floats(a), floats(length))
     inputs, moves = jax.device_get(_run(Flows(targets.model, plan._region), part, start, reads))
-    planes = weight[:, None, None] * _planes(targets, step, cells, rng)[..., : moves.shape[1]]
+    planes = (
+        weight[:, None, None] * _planes(plan._states, heights, slopes, rng)[..., : moves.shape[1]]
+    )
     # Residuals are relative, so that the loss reaches its floor where rounding begins.
     planes /= math.sqrt(np.mean((planes * moves[:, None]) ** 2)) or 1
     return _Examples(inputs, floats(planes), moves)
 
 
 def _planes(
-    targets: Targets, step: np.ndarray, cells: list[np.ndarray], rng: np.random.Generator
+    box: Box, heights: np.ndarray, slopes: np.ndarray, rng: np.random.Generator
 ) -> Float[np.ndarray, "count planes n+2"]:
     """Tangent planes of the iterates, tilted at random so that other iterates are served too."""
-    slopes, heights = np.zeros((_POOL, len(cells))), np.zeros(_POOL)
-    for k in np.unique(step):
-        v, here = targets.later(k), step == k
-        heights[here] = v[*(cell[here] for cell in cells)]
-        for i, nodes in enumerate(targets.plan.nodes):
-            slopes[here, i] = np.gradient(v, nodes, axis=i)[*(cell[here] for cell in cells)]
-    typical = np.abs(slopes).mean(axis=0)
+    typical, widths, n = np.abs(slopes).mean(axis=0), box.high - box.low, box.dim
     # Along an axis that V ignores, another terminal reward may vary as much as V does elsewhere.
-    widths = np.array(
-        [
-            np.ptp(x[i : j + 1])
-            for x, (i, j) in zip(targets.plan.nodes, targets.plan._box, strict=True)
-        ]
-    )
     typical = np.maximum(typical, ((typical * widths).max() or 1) / widths / 4)
-    tilted = slopes[:, None] + typical * rng.normal(size=(_POOL, len(cells) + 1, len(cells)))
+    tilted = slopes[:, None] + typical * rng.normal(size=(_POOL, n + 1, n))
     # The reward counts as it is, and the integral of a varying discount rate times -V.
-    tallies = np.stack([np.ones(_POOL), -heights], axis=1)[:, None].repeat(len(cells) + 1, axis=1)
+    tallies = np.stack([np.ones(_POOL), -heights], axis=1)[:, None].repeat(n + 1, axis=1)
     return np.concatenate([tilted, tallies], axis=-1)
 
 

@@ -18,6 +18,9 @@ from .._problem.model import Model
 from .optimise import descend
 
 _Weights = TypeVar("_Weights")
+Sites = tuple[
+    Float[np.ndarray, "count n"], Float[np.ndarray, " count"], Float[np.ndarray, "count n"]
+]
 
 # The typical size of a perturbation, as a share of the range of V in the box.
 _AMPLITUDE = 0.2
@@ -59,6 +62,23 @@ class Targets:
         """V one step after `row`."""
         return self.values[row + 1] if self.plan._timetable.rows.depth[row] else self.terminal
 
+    def sites(self, rows: np.ndarray, rng: np.random.Generator) -> Sites:
+        """For each of `rows`, a state between the nodes, and there the later V and its gradient."""
+        plan, count, s, cells = self.plan, len(rows), [], []
+        for axis, (first, last) in zip(plan._axes, plan._box, strict=True):
+            anywhere = rng.uniform(0, axis.size - 1, count)
+            index = np.where(rng.random(count) < 0.5, rng.uniform(first, last, count), anywhere)
+            s.append(np.interp(index, np.arange(axis.size), axis.nodes))
+            cells.append(index.round().astype(int))
+        heights, slopes = np.zeros(count), np.zeros((count, len(s)))
+        for k in np.unique(rows):
+            v, here = self.later(k), rows == k
+            nearest = tuple(cell[here] for cell in cells)
+            heights[here] = v[nearest]
+            for i, nodes in enumerate(plan.nodes):
+                slopes[here, i] = np.gradient(v, nodes, axis=i)[nearest]
+        return np.stack(s, axis=1), heights, slopes
+
     @functools.cached_property
     def chance(self) -> Float[np.ndarray, "*grid"]:
         nodes = enumerate(self.plan.nodes)
@@ -94,6 +114,29 @@ class Targets:
         extremes = [f(v[box]) for v in (self.terminal, *self.values) for f in (np.min, np.max)]
         size = _AMPLITUDE * (float(np.ptp(extremes)) or 1)
         return np.tensordot(floats(rng.uniform(-size, size, (count, len(modes)))), modes, 1)
+
+
+class BasisTargets(Targets):
+    """Those of a sweep on a sparse or spectral basis."""
+
+    def sites(self, rows: np.ndarray, rng: np.random.Generator) -> Sites:
+        basis, box, count = self.plan._space, self.plan._states, len(rows)
+        nodes = rng.choice(basis.points, (2, count))
+        between = nodes[0] + rng.random(nodes[0].shape) * (nodes[1] - nodes[0])
+        s = np.where(rng.random(between.shape) < 0.5, box._draw(rng, count, 0.2), between)
+        later = basis.kept(np.transpose([self.later(k) for k in range(len(self.values))]))
+        heights, *slopes = (
+            basis.decode(later.T[..., None], rows[:, None], s, axis).ravel()
+            for axis in (None, *range(box.dim))
+        )
+        return s, heights, np.transpose(slopes)
+
+    def bumps(self, rng: np.random.Generator, count: int) -> Float[np.ndarray, "count nodes"]:
+        box = self.plan._states
+        turns = np.where(np.array(box.boundary)[:, 0] == "periodic", 2, 1)
+        waves = np.cos(np.pi * turns * (self.plan._space.points - box.low) / (box.high - box.low))
+        size = _AMPLITUDE * self.plan._space.largest(self.table[:1]) / box.dim
+        return rng.uniform(-size, size, (count, box.dim)) @ waves.T
 
 
 def _modes(lines: Sequence[tuple[np.ndarray, bool]], count: int) -> np.ndarray:

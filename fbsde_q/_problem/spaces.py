@@ -46,7 +46,7 @@ class Box(eqx.Module):
         *,
         names: str | Sequence[str] | None = None,
     ) -> None:
-        low, high = np.atleast_1d(_floats("Box low", low), _floats("Box high", high))
+        low, high = np.atleast_1d(finite("Box low", low), finite("Box high", high))
         if low.ndim != 1 or low.shape != high.shape or low.size == 0:
             raise ProblemError(
                 "Box low and high must be flat lists of equal length, with a number an axis; "
@@ -111,7 +111,7 @@ class Discrete(eqx.Module):
 
     @names_its_keywords
     def __init__(self, values: ArrayLike, *, names: str | Sequence[str] | None = None) -> None:
-        rows = np.atleast_1d(_floats("Discrete values", values))
+        rows = np.atleast_1d(finite("Discrete values", values))
         if rows.size == 0 or rows.ndim > 2:
             raise ProblemError(
                 "Discrete values must be a list of one or more actions, each a number or a "
@@ -140,7 +140,7 @@ class Discrete(eqx.Module):
         return f"Discrete([{', '.join(map(show, self._values))}])"
 
 
-def _floats(field: str, values: Any) -> np.ndarray:
+def finite(field: str, values: Any) -> np.ndarray:
     try:
         array = np.asarray(values, dtype=float)
     except (TypeError, ValueError):

@@ -12,39 +12,94 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Int
 
-from .._arrays import Array, along, namespace, take
+from .._arrays import Array, Record, along, namespace, take
 from .._mapping import map_product
-from .._problem.errors import ProblemError, names_its_keywords, not_one_of, whole_number
+from .._problem.errors import ProblemError, whole_number
 from .._problem.spaces import Box
 from .axis import Axis
+from .kinds import DEGREES, Grid
 
-DEGREES = {"cubic": 3, "linear": 1}
+# Between the nodes, cubic decoding can enlarge a difference by this much.
+_LEBESGUE = 1.25
 _MOST_CELLS = 10**6
 
 Located = Mapping[int, tuple[Int[Array, "..."], Float[Array, "width ..."]]]
 
 
-class Grid(eqx.Module):
-    """A tensor grid, whose nodes the solver chooses.
+class Tensor(Record):
+    """The `Space` of a `Grid`."""
 
-    Args:
-        decoder: `"cubic"` is of order 4. `"linear"` (multilinear) is of order 2 and needs far more
-            nodes, but is monotone: the operator on the grid contracts exactly as in Lemma 3.1.
-    """
+    axes: tuple[Axis, ...]
+    # For each axis, the indices of the first and last node in the user's box.
+    box: tuple[tuple[int, int], ...] = eqx.field(static=True)
 
-    decoder: str = eqx.field(static=True)
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(axis.size for axis in self.axes)
 
-    @names_its_keywords
-    def __init__(self, decoder: str = "cubic") -> None:
-        if decoder not in DEGREES:
-            raise ProblemError(not_one_of("decoder", decoder, DEGREES))
-        self.decoder = decoder
+    @property
+    def kept_shape(self) -> tuple[int, ...]:
+        return tuple(len(range(k)[part]) for k, part in zip(self.shape, self._kept, strict=True))
+
+    @property
+    def nodes(self) -> tuple[Array, ...]:
+        return tuple(axis.nodes for axis in self.axes)
+
+    @property
+    def points(self) -> Float[Array, "count n"]:
+        return _product(self.nodes)
+
+    @property
+    def inside(self) -> Float[np.ndarray, "count n"]:
+        return _product([x[i : j + 1] for x, (i, j) in zip(self.nodes, self.box, strict=True)])
+
+    def starts(self, spans: tuple[int, ...]) -> tuple[list[Array], list[Array]]:
+        """One node stands for all, along an axis that the flow neither moves nor reads."""
+        factors = [x if i in spans else x[:1] for i, x in enumerate(self.nodes)]
+        return factors, [along(x, i, len(factors)) for i, x in enumerate(factors)]
+
+    def encode(self, function: Callable[[Array], Array]) -> Float[Array, "*grid"]:
+        return encode(function, self.axes)
+
+    def kept(self, values: Float[Array, "... actions"]) -> Float[Array, "... actions"]:
+        return values[..., *self._kept, :]
+
+    def cropped(self) -> "Tensor":
+        pairs = zip(self.axes, self._kept, strict=True)
+        axes = tuple(Axis(axis.nodes[part], axis.period, axis.degree) for axis, part in pairs)
+        return Tensor(axes, tuple((0, axis.size - 1) for axis in axes))
+
+    def decode(
+        self, kept: Array, rows: Int[Array, "b w"], s: Array, slope: int | None = None
+    ) -> Float[Array, "b w actions"]:
+        located = {
+            i: (axis.slope if i == slope else axis.locate)(s[:, i, None])
+            for i, axis in enumerate(self.axes)
+        }
+        # Devices may have evened their shares.
+        return decode(kept[:, : self.axes[0].size], self.axes, rows, located)
+
+    def wrapped(self, s: Float[Array, "b n"]) -> Float[Array, "b n"]:
+        return namespace(s).stack([axis.wrap(s[:, i]) for i, axis in enumerate(self.axes)], axis=1)
+
+    def largest(self, kept: np.ndarray) -> float:
+        return _LEBESGUE * float(np.abs(kept).max())
+
+    @property
+    def _kept(self) -> tuple[slice, ...]:
+        """The nodes that decoding inside the box reads: its own, and one more on each side."""
+        return tuple(slice(max(first - 1, 0), last + 2) for first, last in self.box)
+
+    def __str__(self) -> str:
+        return f"{'x'.join(map(str, self.shape))} states"
 
 
-def even_axes(
-    box: Box, cells: int | Sequence[int], padding: int, decoder: str
-) -> tuple[tuple[Axis, ...], tuple[tuple[int, int], ...]]:
-    """Axes of equal cells, and the indices of the first and last node of each in `box`."""
+def _product(nodes: Sequence[Array]) -> Float[Array, "count n"]:
+    xp = namespace(nodes)
+    return xp.stack(xp.meshgrid(*nodes, indexing="ij"), axis=-1).reshape(-1, len(nodes))
+
+
+def even(box: Box, cells: int | Sequence[int], padding: int, decoder: str) -> Tensor:
     degree = DEGREES[Grid(decoder).decoder]
     if np.shape(cells) not in ((), (box.dim,)):
         raise ProblemError(f"cells must be one number, or one for each of {box.dim} axes.")
@@ -56,7 +111,7 @@ def even_axes(
         unit = np.arange(-before, count + after + 1) / count
         axes.append(Axis.between(low * (1 - unit) + high * unit, wraps, degree))
         ends.append((before, before + count - wraps))
-    return tuple(axes), tuple(ends)
+    return Tensor(tuple(axes), tuple(ends))
 
 
 def encode(function: Callable[[Array], Array], axes: Sequence[Axis]) -> Float[Array, "*grid"]:

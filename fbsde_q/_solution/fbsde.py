@@ -23,7 +23,6 @@ from .._mapping import map_rows
 from .._network.dqn import DQN
 from .._problem.errors import ProblemError
 from .._problem.model import Model
-from .._representations.grid import encode
 from .pilot import whole_rows
 from .table import Points, Table
 
@@ -74,7 +73,7 @@ def sample(
     decisions = (
         Decision.of(model, plan, t, q) for t, q in zip(schedule.times, tables, strict=True)
     )
-    later = [*(x.value(plan) for x in decisions), encode(model.terminal, plan._axes)][1:]
+    later = [*(x.value(plan) for x in decisions), plan._space.encode(model.terminal)][1:]
 
     def table(q: Array) -> Table:
         return Table.of(plan, crop(plan, np.asarray(q))[None], model)

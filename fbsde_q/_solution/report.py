@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._accuracy.level import Level
-from .._accuracy.refinement import Attempt
+from .._accuracy.ladder import Attempt, Measured
 from .._network.audit import Audit
 from .._network.dqn import Fit
 
@@ -61,7 +60,7 @@ class Report:
     @staticmethod
     def of(
         eps: float,
-        level: Level,
+        level: Measured,
         history: list[Attempt],
         fit: Fit | None,
         audit: Audit | None,

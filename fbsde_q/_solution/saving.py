@@ -3,8 +3,8 @@
 import dataclasses
 from typing import Any
 
+from .._accuracy.ladder import Attempt
 from .._accuracy.limits import more_precision
-from .._accuracy.refinement import Attempt
 from .._arrays import rounding
 from .._bellman.operator import Splitting, Untied
 from .._bellman.plan import Plan
@@ -20,6 +20,9 @@ from .._problem.problem import Problem
 from .._problem.schedule import Schedule
 from .._problem.spaces import Box, Discrete, Face
 from .._representations.axis import Axis
+from .._representations.basis import Basis, Stencil
+from .._representations.grid import Tensor
+from .._representations.line import Line
 from .._storage import files, fingerprint, trees
 from .._storage.functions import Exported, exported
 from .report import Layer, Report
@@ -30,6 +33,7 @@ _KIND = "solution"
 _RECORDS = (
     *(Box, Discrete, Face, Model, Footprint, Exported),
     *(Plan, Axis, ActionGrid, Region, Interval, Timetable, Schedule),
+    *(Tensor, Basis, Line, Stencil),
     *(Report, Attempt, Layer, Table),
     *(DQN, Untied, Splitting, Perceptron, kernel.Kernel, kernel.Frame, dense_block.Dense),
     *(field_block.FieldOperator, field_block.Heads, field_block.Scaling),

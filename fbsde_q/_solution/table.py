@@ -11,15 +11,13 @@ from .._arrays import Array, add_up, floats, is_traced, namespace, rounding
 from .._bellman.decision import Choice, choose
 from .._bellman.plan import Plan
 from .._bellman.sup import ActionGrid
-from .._bellman.sweep import kept
 from .._bellman.timetable import Timetable
 from .._dynamics.rollout import Pilot
 from .._mapping import map_rows
 from .._problem.errors import ProblemError, show
 from .._problem.model import Model
 from .._problem.tracing import Traced
-from .._representations.axis import Axis
-from .._representations.grid import decode
+from .._representations.space import Space
 
 
 class Points(NamedTuple):
@@ -40,15 +38,13 @@ class Table(eqx.Module):
     """Each answer has a row a point, and is for the problem as the solver maximises it."""
 
     values: Float[Array, "rows *box actions"]
-    axes: tuple[Axis, ...]
+    space: Space
     actions: ActionGrid
     model: Model
 
     @staticmethod
     def of(plan: Plan, values: Array, model: Model) -> "Table":
-        pairs = zip(plan._axes, kept(plan), strict=True)
-        axes = tuple(Axis(axis.nodes[part], axis.period, axis.degree) for axis, part in pairs)
-        return Table(values, axes, plan._actions, model)
+        return Table(values, plan._space.cropped(), plan._actions, model)
 
     def q(self, at: Points) -> Float[Array, "b 1"]:
         return self.actions.decode(self._by_action(at), at.a.T)[:, None]
@@ -68,7 +64,7 @@ class Table(eqx.Module):
         return self._choice(at).payoff[:, None]  # type: ignore[index]
 
     def allowed(self, at: Points) -> Float[Array, "b 1"]:
-        return map_rows(self.model.feasible, at.t, self._wrapped(at.s), at.a)[:, None]  # type: ignore[arg-type]
+        return map_rows(self.model.feasible, at.t, self.space.wrapped(at.s), at.a)[:, None]  # type: ignore[arg-type]
 
     def z(self, at: Points) -> Float[Array, "b d"]:
         z = self.held_z(at._replace(a=self.policy(at)))
@@ -76,8 +72,8 @@ class Table(eqx.Module):
 
     def held_z(self, at: Points) -> Float[Array, "b d"]:
         """The gradient of Q in the state, times the diffusion."""
-        sigma = map_rows(self.model.diffusion, at.t, self._wrapped(at.s), at.a)
-        slopes = (self._by_action(at, slope=i) for i in range(len(self.axes)))
+        sigma = map_rows(self.model.diffusion, at.t, self.space.wrapped(at.s), at.a)
+        slopes = (self._by_action(at, slope=i) for i in range(at.s.shape[1]))
         return sum(
             self.actions.decode(slope, at.a.T)[:, None] * sigma[:, i]
             for i, slope in enumerate(slopes)
@@ -109,7 +105,7 @@ class Table(eqx.Module):
 
     def _choice(self, at: Points) -> Choice:
         q = self._by_action(at)
-        choice = choose(self.model, self.actions, at.t, self._wrapped(at.s), q)
+        choice = choose(self.model, self.actions, at.t, self.space.wrapped(at.s), q)
         if self.model.stopping is None and self.model.feasible is None:
             return choice
         # At T there is no decision: g is paid.
@@ -120,21 +116,13 @@ class Table(eqx.Module):
     def _by_action(self, at: Points, slope: int | None = None) -> Float[Array, "actions b"]:
         """Q at each action node or, given an axis as `slope`, its derivative along that axis."""
         xp, count = namespace(self.values, at), len(self.values)
-        located = {
-            i: (axis.slope if i == slope else axis.locate)(at.s[:, i, None])
-            for i, axis in enumerate(self.axes)
-        }
-        values = self.values[:, : self.axes[0].size]  # Devices may have evened their shares.
-        q = decode(values, self.axes, xp.minimum(at.rows, count - 1), located)
+        q = self.space.decode(self.values, xp.minimum(at.rows, count - 1), at.s, slope)
         is_end = at.rows == count
         if is_traced(is_end) or is_end.any():
-            g, s = self.model.terminal, self._wrapped(at.s)
+            g, s = self.model.terminal, self.space.wrapped(at.s)
             end = map_rows(g, s) if slope is None else map_rows(_Gradient(g), s)[:, slope]
             q = xp.where((is_end & (at.weights != 0))[..., None], end[:, None, None], q)
         return add_up(xp.moveaxis(at.weights[..., None] * q, 0, -1))
-
-    def _wrapped(self, s: Float[Array, "b n"]) -> Float[Array, "b n"]:
-        return namespace(s).stack([axis.wrap(s[:, i]) for i, axis in enumerate(self.axes)], axis=1)
 
 
 class _Gradient(eqx.Module):

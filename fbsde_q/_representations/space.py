@@ -1,0 +1,54 @@
+"""What the sweep and the solution ask of a representation."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from .._arrays import Array
+
+
+class Space(Protocol):
+    """A sweep holds values at the nodes. A table holds what is `kept` of them."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def kept_shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def nodes(self) -> tuple[Array, ...]:
+        """The coordinates on each state axis."""
+
+    @property
+    def points(self) -> Float[Array, "count n"]:
+        """Every node, in the order of `shape`."""
+
+    @property
+    def inside(self) -> Float[np.ndarray, "count n"]:
+        """Those in the user's box."""
+
+    def starts(self, spans: tuple[int, ...]) -> tuple[list[Array], list[Array]]:
+        """For a flow that differs along `spans`: factors whose product is its starts; and each
+        coordinate of those, shaped to broadcast."""
+
+    def encode(self, function: Callable[[Array], Array]) -> Float[Array, "*shape"]:
+        """E_M."""
+
+    def kept(self, values: Float[Array, "*shape actions"]) -> Float[Array, "*kept actions"]: ...
+
+    def cropped(self) -> "Space":
+        """The space that decodes what is kept."""
+
+    def decode(
+        self, kept: Array, rows: Int[Array, "b w"], s: Float[Array, "b n"], slope: int | None = None
+    ) -> Float[Array, "b w actions"]:
+        """D_M of some rows of a table or, given an axis as `slope`, its derivative."""
+
+    def wrapped(self, s: Float[Array, "b n"]) -> Float[Array, "b n"]:
+        """Where the user's functions are read for `s`."""
+
+    def largest(self, kept: Float[np.ndarray, "... actions"]) -> float:
+        """About the sup norm, over the box, of what that decodes to."""
