@@ -21,20 +21,6 @@ def continuous_follower():
     return fq.Problem(**rest, actions=fq.Box([-1], [1]), delta=None, minimize=True)
 
 
-def lqg():
-    return fq.Problem(
-        drift=lambda t, s, a: 2 * a,
-        diffusion=lambda t, s, a: math.sqrt(2) * jnp.eye(2),
-        reward=lambda t, s, a: a @ a,
-        terminal=lambda s: jnp.log((1 + s @ s) / 2),
-        states=fq.Box([-1, -1], [1, 1]),
-        actions=fq.Box([-1, -1], [1, 1]),
-        horizon=1,
-        delta=None,
-        minimize=True,
-    )
-
-
 def _butterfly(steps):
     return functools.partial(gallery.uncertain_volatility, steps=steps)
 
@@ -52,7 +38,7 @@ QUOTED = {
     "dividends": (gallery.dividends, {0.5: "1.079111", 1: "1.650077", 2: "2.447030"}),
     "two_rates": (gallery.two_rates, {100: "2.958454"}),
     "max_call": (gallery.max_call, {(100, 100): "13.902"}),
-    "lqg-2": (lqg, {(0, 0): "0.399817"}),
+    "lqg-2": (gallery.lqg, {(0, 0): "0.399817"}),
 }
 
 

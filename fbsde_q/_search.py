@@ -1,10 +1,11 @@
-"""The work of `solve`: at the problem's delta or, for continuous control, at ever smaller ones."""
+"""The work of `solve`: at the problem's delta; at ever smaller ones; or on sample paths."""
 
 import dataclasses
 import functools
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ._accuracy import continuum
 from ._accuracy.adaptation import Adaptation
@@ -13,14 +14,20 @@ from ._accuracy.ladder import Ladder, Measured
 from ._accuracy.limits import Progress, Stop
 from ._accuracy.refinement import Refinement
 from ._bellman.timetable import Timetable
+from ._meshfree.rounds import Rounds
 from ._network.audit import Audit, audit
 from ._network.block import Block
 from ._network.dqn import Fit, train
 from ._network.targets import BasisTargets, Targets
 from ._options import Options
-from ._representations.kinds import Grid
+from ._problem.errors import DomainError, ProblemError, show
+from ._problem.model import Model
+from ._problem.problem import Problem
+from ._representations.kinds import Grid, MeshFree
+from ._solution import queries
+from ._solution.fitted import Fitted
 from ._solution.report import Report
-from ._solution.solution import Solution
+from ._solution.solution import Opaque, Solution
 
 _MOST_HALVINGS = 12
 # The most states at which the values of two deltas are compared.
@@ -160,6 +167,52 @@ class Continuous:
             extrapolated=bool(gain),
         )
         return fine._reporting(report)
+
+
+class Sampled:
+    """The search of `MeshFree`."""
+
+    def __init__(self, problem: Problem, model: Model, options: Options, start: ArrayLike) -> None:
+        self.problem, self.options = problem, options
+        try:
+            self.start = np.asarray(queries.point("start", start, problem.states))
+        except DomainError as fault:
+            raise ProblemError(str(fault)) from None
+        seed = int(options.rng.integers(2**31))
+        self.rounds = Rounds(problem, model, self.start, options.limits, seed)
+
+    @property
+    def has_answer(self) -> bool:
+        return self.rounds.best is not None
+
+    def run(self, bar: Progress) -> None:
+        self.rounds.run(self.options.eps, bar)
+
+    def solution(self, cause: str | None = None) -> Solution:
+        best, sign = self.rounds.best, self.problem._sign
+        assert best is not None
+        report = Report(
+            "mesh-free",
+            self.options.eps,
+            best.terms,
+            f"t=0, s={show(self.start)}",
+            tuple(self.rounds.history),
+            {"targets": self.options.limits.elapsed},
+            cause,
+            scope="the value at the start at time 0 only. Other answers are fits, with no bound",
+            simulated=(sign * best.mean, best.terms["sampling"]),
+            bounds=(sign * best.value - best.error, sign * best.value + best.error),
+        )
+        table = Fitted.of(best.agent, self.start, best.value)
+        return Solution(best.plan, None, table, None, sign, Opaque(report))
+
+
+def search_for(problem: Problem, model: Model, options: Options) -> Held | Continuous | Sampled:
+    if isinstance(options.representation, MeshFree):
+        return Sampled(problem, model, options, options.representation.start)
+    if options.timetable is None:
+        return Continuous(Sampler(problem, model), options)
+    return Held(Sampler(problem, model), options, options.timetable)
 
 
 def _limit(solves: list[Held]) -> tuple[continuum.Limit, float]:

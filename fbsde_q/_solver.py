@@ -8,7 +8,6 @@ from typing import Any, Literal
 from jaxtyping import PRNGKeyArray
 from numpy.typing import ArrayLike
 
-from ._accuracy.coefficients import Sampler
 from ._accuracy.limits import Stop
 from ._bellman.operator import Splitting
 from ._bellman.plan import Plan, plan_for
@@ -21,7 +20,7 @@ from ._problem.errors import ProblemError, ToleranceError, device_list, names_it
 from ._problem.model import Model, model_of
 from ._problem.problem import Problem
 from ._representations.kinds import Representation
-from ._search import Continuous, Held
+from ._search import search_for
 from ._solution.progress import progress_bar
 from ._solution.solution import Solution
 
@@ -85,10 +84,7 @@ def solve(
         progress,
         throw,
     ).resuming(checkpoint, problem, model)
-    sampler, timetable, cause = Sampler(problem, model), options.timetable, None
-    search = (
-        Continuous(sampler, options) if timetable is None else Held(sampler, options, timetable)
-    )
+    search, cause = search_for(problem, model, options), None
     with progress_bar(progress) as bar:
         try:
             search.run(bar)

@@ -118,7 +118,8 @@ class Adaptation(Ladder[BasisLevel]):
         self, selection: Selection, plan: Plan, reach: Reach, goal: float, eps: float, bar: Progress
     ) -> tuple[Plan, Lookouts, Residuals]:
         """The plan once its basis is within `goal`, or has had its rounds."""
-        count, many = _FEW, int(np.clip(_MOST_PAIRS / plan._actions.size, 2 * _FEW, _MANY))
+        enough = min(_MOST_PAIRS / plan._actions.size, _FEW * self.sampler.n**2)
+        count, many = _FEW, int(np.clip(enough, _FEW + 6, _MANY))
         for number in range(_MOST_ROUNDS + 1):
             plan = dataclasses.replace(plan, _space=selection.basis())
             lookouts = Lookouts(selection, reach, count)
@@ -221,7 +222,9 @@ class Adaptation(Ladder[BasisLevel]):
         ]
         quadrature = grown_rule(plan.quadrature, excess("quadrature", terms["quadrature"]))
         plan = dataclasses.replace(plan, _actions=self._actions(counts), quadrature=quadrature)
-        more = np.clip(excess("substeps", terms["substeps"]), 1, 100) ** 0.5
+        # More sub-steps also bring more quadrature nodes, which are the cheaper way to get those.
+        splitting = max(terms["substeps"] - 2 * terms["quadrature"], terms["substeps"] / 8)
+        more = np.clip(excess("substeps", splitting), 1, 100) ** 0.5
         return self._stepped(plan, math.ceil(plan.substeps * more))
 
     def _stepped(self, plan: Plan, substeps: int) -> Plan:

@@ -17,6 +17,7 @@ from .._problem.problem import Problem
 from .._problem.schedule import Schedule
 from .._problem.spaces import Box, Discrete
 from .._representations.axis import Axis
+from .._representations.cloud import Cloud
 from .._representations.grid import Tensor, even
 from .._representations.space import Space
 from .sup import ActionGrid
@@ -127,7 +128,9 @@ class Plan(Record):
 
     @property
     def _centre(self) -> np.ndarray:
-        return (self._states.low + self._states.high) / 2
+        """Where a slice passes by default."""
+        box, space = self._states, self._space
+        return np.array(space.start) if isinstance(space, Cloud) else (box.low + box.high) / 2
 
     @property
     def _grid(self) -> Tensor:
@@ -176,6 +179,8 @@ class Plan(Record):
         times = (
             f"delta={self.delta:.3g}" if self._is_stationary else f"{self._timetable.size} times"
         )
+        if isinstance(self._space, Cloud):
+            return f"Plan({times}, {self._space.samples} paths, substeps={self.substeps})"
         return (
             f"Plan({times}, {self._space}, {actions} actions, "
             f"substeps={self.substeps}, quadrature={self.quadrature})"
@@ -186,6 +191,8 @@ def plan_for(problem: Problem, plan: Plan, layout: Layout | None = None) -> Plan
     """`plan`, checked against `problem`. With another horizon or delta it takes their times."""
     if not isinstance(plan, Plan):
         raise ProblemError(f"plan must be `sol.plan` or `Plan.uniform(...)`; got {plan!r}.")
+    if isinstance(plan._space, Cloud):
+        raise ProblemError("A plan from MeshFree is not supported here: it has no nodes to sweep.")
     if (plan._states._shape, plan._choices._shape) != (
         problem.states._shape,
         problem.actions._shape,

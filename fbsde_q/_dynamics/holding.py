@@ -85,6 +85,9 @@ class Hold(Record):
 
     def _shaken(self, start: Start, dw: Array, reverse: Array) -> State:
         model, n = self.flows.model, start.s.size
+        if not any(part.reads for part in model.noise_parts):  # Such columns all commute.
+            sigma = model.diffusion(start.t, start.s, start.a)
+            return self.flows.region.passed(start.s + jnp.matmul(sigma, dw, precision="highest"))
         groups, everywhere = _commuting(model.noise_parts, n), tuple(range(n))
         bends = any(part.bends for part in model.noise_parts)
         part = Footprint(0, everywhere, everywhere if bends else (), True, True)
@@ -96,7 +99,7 @@ class Hold(Record):
             return self.flows.region.passed(s + flows.noise(part, each, start.length)), None
 
         if len(groups) < 2:
-            return shake(start.s, groups[0])[0] if len(groups) else start.s
+            return shake(start.s, groups[0])[0]
         return jax.lax.scan(shake, start.s, jnp.where(reverse, groups[::-1], groups))[0]
 
     def _cut(self, start: Start, end: State, luck: Array) -> tuple[Scalar, Array, State]:

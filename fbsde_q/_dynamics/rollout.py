@@ -51,12 +51,16 @@ class Stepper:
         self, t: float, duration: float, s: States, a: Actions, normals: np.ndarray
     ) -> Leg:
         leg = map_rows(self.hold(t, duration), s, a, normals, batch=BATCH)
-        for k in np.flatnonzero(~np.isfinite(leg.s.sum(axis=1) + leg.gain))[:1]:
-            raise ProblemError(
-                f"A path is NaN or infinite after {show_point(t, s[k], a[k])}. Is drift, diffusion "
-                "or reward undefined where it leads, or does the process explode?"
-            )
+        check_finite(t, s, a, leg.s, leg.gain)
         return leg
+
+
+def check_finite(t: float, s: States, a: Actions, ends: States, gains: np.ndarray) -> None:
+    for k in np.flatnonzero(~(np.isfinite(ends).all(axis=1) & np.isfinite(gains)))[:1]:
+        raise ProblemError(
+            f"A path is NaN or infinite after {show_point(t, s[k], a[k])}. Is drift, diffusion "
+            "or reward undefined where it leads, or does the process explode?"
+        )
 
 
 class Crowd:

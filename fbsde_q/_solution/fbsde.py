@@ -23,6 +23,7 @@ from .._mapping import map_rows
 from .._network.dqn import DQN
 from .._problem.errors import ProblemError
 from .._problem.model import Model
+from .._representations.cloud import Cloud
 from .pilot import whole_rows
 from .table import Points, Table
 
@@ -62,6 +63,8 @@ def sample(
     rng: np.random.Generator,
 ) -> FBSDE:
     schedule = plan._timetable.decisions
+    if isinstance(plan._space, Cloud):
+        raise ProblemError("fbsde is not supported with MeshFree. Use simulate.")
     if model.stopping or model.exits or schedule.is_stationary or plan._timetable.is_limit:
         raise ProblemError(
             "fbsde does not support stopping, absorbing faces, horizon=inf or delta=None: its "

@@ -27,7 +27,8 @@ class Report:
     """Print it for a summary.
 
     Attributes:
-        method: where the answers come from. It is `"grid"` if the solve stopped before training.
+        method: where the answers come from. It is `"grid"` if the solve stopped before training,
+            and `"mesh-free"` with `MeshFree`.
         terms: the error by source. They add up to `error`.
         where: the time, state and action at which the estimated error is largest.
         history: each level of refinement, with its `plan`, `error`, `terms` and `seconds`.
@@ -40,6 +41,8 @@ class Report:
         order: for continuous control, the measured order of convergence in delta.
         extrapolated: whether the value is extrapolated from the last two deltas.
         scope: in words, what `error` holds for.
+        simulated: with `MeshFree`, the policy's mean return, and three standard errors of it.
+        bounds: with `MeshFree`, the least and the most that the value at the start can be.
     """
 
     method: str
@@ -56,6 +59,8 @@ class Report:
     order: float | None = None
     extrapolated: bool = False
     scope: str = "Q and the value, all over the box, at the covered times"
+    simulated: tuple[float, float] | None = None
+    bounds: tuple[float, float] | None = None
 
     @staticmethod
     def of(
@@ -102,7 +107,7 @@ class Report:
             [
                 f"{verdict}: error {self.error:.2e}, eps {self.eps:.2e} ({self.method}{weights})",
                 *filter(None, [self.cause]),
-                f"largest at {self.where}",
+                *self._scope_lines(),
                 *([f"order {self.order:.2f} in delta, {how}"] if self.order is not None else []),
                 f"time: {seconds}",
                 "",
@@ -121,6 +126,15 @@ class Report:
                 *self._network_lines(),
             ]
         )
+
+    def _scope_lines(self) -> list[str]:
+        if self.bounds is None or self.simulated is None:
+            return [f"largest at {self.where}"]
+        return [
+            f"eps applies to {self.scope}.",
+            "The policy earns {:.6g} +- {:.2g} in simulation.".format(*self.simulated),
+            "With the dual bound, the value lies in [{:.6g}, {:.6g}].".format(*self.bounds),
+        ]
 
     def _network_lines(self) -> list[str]:
         if not self.layers:

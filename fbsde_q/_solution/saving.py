@@ -11,6 +11,8 @@ from .._bellman.plan import Plan
 from .._bellman.sup import ActionGrid
 from .._bellman.timetable import Timetable
 from .._dynamics.region import Interval, Region
+from .._meshfree.agent import Rule, Search
+from .._meshfree.fit import Fit
 from .._network import deeponet_block, dense_block, field_block, fourier_block, kernel
 from .._network.dqn import DQN
 from .._network.perceptron import Perceptron
@@ -21,10 +23,12 @@ from .._problem.schedule import Schedule
 from .._problem.spaces import Box, Discrete, Face
 from .._representations.axis import Axis
 from .._representations.basis import Basis, Stencil
+from .._representations.cloud import Cloud
 from .._representations.grid import Tensor
 from .._representations.line import Line
 from .._storage import files, fingerprint, trees
 from .._storage.functions import Exported, exported
+from .fitted import Fitted
 from .report import Layer, Report
 from .table import Table
 
@@ -34,6 +38,7 @@ _RECORDS = (
     *(Box, Discrete, Face, Model, Footprint, Exported),
     *(Plan, Axis, ActionGrid, Region, Interval, Timetable, Schedule),
     *(Tensor, Basis, Line, Stencil),
+    *(Cloud, Fitted, Rule, Fit, Search),
     *(Report, Attempt, Layer, Table),
     *(DQN, Untied, Splitting, Perceptron, kernel.Kernel, kernel.Frame, dense_block.Dense),
     *(field_block.FieldOperator, field_block.Heads, field_block.Scaling),
@@ -48,7 +53,7 @@ class Saved:
     network: DQN | None
     report: Report | None
     model: Model
-    tables: list[Table]  # Without their model. For continuous control there may be two.
+    tables: list[Table | Fitted]  # Without their model. For continuous control there may be two.
 
 
 def save(path: Any, saved: Saved) -> None:

@@ -35,6 +35,7 @@ from .._views.slices import Along, At
 from .._views.summary import html_of
 from . import queries, saving, simulation
 from .fbsde import FBSDE, sample
+from .fitted import Fitted
 from .pilot import pilot_of, stepper_of
 from .report import Report
 from .simulation import Simulation
@@ -45,7 +46,7 @@ _BATCH = 2**12
 _MOST_PATHS, _MOST_SUBSTEPS = 10**8, 10**4
 
 
-class _Opaque:
+class Opaque:
     """Carries the report through JAX's transformations, which need not look inside."""
 
     def __init__(self, report: Report | None) -> None:
@@ -69,10 +70,10 @@ class Solution:
 
     plan: Plan
     network: DQN | None
-    _table: Table
+    _table: Table | Fitted
     _coarser: "Solution | None"  # For continuous control, the solution on `Plan._coarser`.
     _sign: int = dataclasses.field(metadata={"static": True})
-    _opaque: _Opaque = dataclasses.field(metadata={"static": True})
+    _opaque: Opaque = dataclasses.field(metadata={"static": True})
 
     @staticmethod
     def _of(
@@ -83,7 +84,7 @@ class Solution:
         network: DQN | None,
         report: Report | None = None,
     ) -> "Solution":
-        opaque = _NO_REPORT if report is None else _Opaque(report)
+        opaque = _NO_REPORT if report is None else Opaque(report)
         return Solution(plan._on(), network, Table.of(plan, values, model), None, sign, opaque)
 
     def _extrapolated(self, coarser: "Solution", gain: float) -> "Solution":
@@ -92,7 +93,7 @@ class Solution:
         return dataclasses.replace(self, plan=plan, network=network, _coarser=coarser)
 
     def _reporting(self, report: Report) -> "Solution":
-        return dataclasses.replace(self, _opaque=_Opaque(report))
+        return dataclasses.replace(self, _opaque=Opaque(report))
 
     def q(self, t: ArrayLike, s: ArrayLike, a: ArrayLike) -> Float[Array, "..."]:
         """The value of holding `a` for one step from (t, s), and acting best afterwards.
@@ -100,27 +101,27 @@ class Solution:
         eps covers feasible actions only. Under continuous control a step is no time, and Q is V.
         """
         if not self.plan._timetable.is_limit:
-            return self._query(Table.q, t, s, a, has_action=True)
-        return self._query(Table.value, t, s, a, has_action=True)
+            return self._query("q", t, s, a, has_action=True)
+        return self._query("value", t, s, a, has_action=True)
 
     def value(self, t: ArrayLike, s: ArrayLike) -> Float[Array, "..."]:
         """The best Q over the feasible actions, or the stopping payoff if that is better."""
-        return self._query(Table.value, t, s)
+        return self._query("value", t, s)
 
     def policy(self, t: ArrayLike, s: ArrayLike) -> Float[Array, "... m"]:
         """A feasible action with the best Q. Its true Q is within twice `error` of the best."""
-        return self._query(Table.policy, t, s)
+        return self._query("policy", t, s)
 
     def stop(self, t: ArrayLike, s: ArrayLike) -> Bool[Array, "..."]:
         """Whether to take the stopping payoff. A wrong answer loses at most `error`."""
-        return self._query(Table.stop, t, s) > 0
+        return self._query("stop", t, s) > 0
 
     def z(self, t: ArrayLike, s: ArrayLike) -> Float[Array, "... d"]:
         """Z of equation 4: the gradient of the value, times the diffusion under the policy.
 
         It is a derivative of the decoded Q, so eps does not bound its error.
         """
-        return self._query(Table.z, t, s)
+        return self._query("z", t, s)
 
     @names_its_keywords
     def simulate(
@@ -261,6 +262,8 @@ class Solution:
 
     @functools.cached_property
     def _pilot(self) -> Pilot:
+        if isinstance(self._table, Fitted):
+            return self._table.pilot(self.plan._timetable)
         return pilot_of(self._table.model, self.plan, self.network)
 
     def _borrowed(self, rule: Any) -> Any:
@@ -279,7 +282,7 @@ class Solution:
         return owner._pilot
 
     @functools.cached_property
-    def _table_on_the_host(self) -> Table:
+    def _table_on_the_host(self) -> Table | Fitted:
         values = self._table.values
         if isinstance(values, jax.Array) and not values.is_fully_addressable:
             # A row at a time, so that no device ever holds the whole.
@@ -288,7 +291,7 @@ class Solution:
 
     def _query(
         self,
-        answer: Callable[[Table, Points], Array],
+        answer: str,
         t: ArrayLike,
         s: ArrayLike,
         a: ArrayLike | None = None,
@@ -308,21 +311,21 @@ class Solution:
             ) from None
         result = self._decoded(answer, shape, t, s, a)
         xp, feasible = namespace(result), self._table.model.feasible
-        if answer is Table.value and self._coarser is not None:
+        if answer == "value" and self._coarser is not None:
             result = result + self.plan._gain * (
                 result - self._coarser._decoded(answer, shape, t, s, a)
             )
             if self._table.model.stopping is not None:
-                result = xp.maximum(result, self._decoded(Table.payoff, shape, t, s, a))
+                result = xp.maximum(result, self._decoded("payoff", shape, t, s, a))
         if has_action and feasible is not None and xp is np:
-            queries.warn_if_infeasible(self._decoded(Table.allowed, shape, t, s, a))
+            queries.warn_if_infeasible(self._decoded("allowed", shape, t, s, a))
         result = xp.where(xp.expand_dims(valid & inside & allowed, -1), result, xp.nan)
-        result = result if answer in (Table.policy, Table.stop) else self._sign * result
-        return jax.device_put(result if answer in (Table.policy, Table.z) else result[..., 0])
+        result = result if answer in ("policy", "stop") else self._sign * result
+        return jax.device_put(result if answer in ("policy", "z") else result[..., 0])
 
     def _decoded(
         self,
-        answer: Callable[[Table, Points], Array],
+        answer: str,
         shape: tuple[int, ...],
         t: Array,
         s: Array,
@@ -340,11 +343,11 @@ class Solution:
         stencil = self.plan._timetable.stencil(t.ravel())
         rows, weights = (flat(x.reshape(*t.shape, x.shape[-1])) for x in stencil)
         t, s, a = (floats(flat(x)) for x in (t[..., None], s, a))
-        result = run(functools.partial(answer, table), Points(t[:, 0], rows, weights, s, a))
+        result = run(getattr(table, answer), Points(t[:, 0], rows, weights, s, a))
         return result.reshape(*shape, result.shape[-1])
 
 
-_NO_REPORT = _Opaque(None)
+_NO_REPORT = Opaque(None)
 
 
 @names_its_keywords
@@ -363,7 +366,7 @@ def load(path: str | os.PathLike[str], problem: Problem | None = None) -> Soluti
     if plan._coarser is not None:
         coarse = plan._coarser, network and network._coarser, rest[0]
         coarser = Solution(*coarse, None, saved.sign, _NO_REPORT)
-    return Solution(plan, network, table, coarser, saved.sign, _Opaque(saved.report))
+    return Solution(plan, network, table, coarser, saved.sign, Opaque(saved.report))
 
 
 def _on_the_host(answer: Callable[[Points], Array], points: Points) -> np.ndarray:

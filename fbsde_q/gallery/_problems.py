@@ -174,3 +174,19 @@ def max_call(n: int = 2) -> Problem:
         delta=1 / 3,
         discount=0.05,
     )
+
+
+def lqg(n: int = 2, strength: float = 1.0, delta: float | None = None) -> Problem:
+    """Steer n noisy states, each with an action of its own, against a logarithmic final cost."""
+    fastest = math.sqrt(strength)  # The best action is that times a slope of at most 1.
+    return Problem(
+        drift=lambda t, s, a: 2 * math.sqrt(strength) * a,
+        diffusion=lambda t, s, a: math.sqrt(2) * jnp.eye(n),
+        reward=lambda t, s, a: a @ a,
+        terminal=lambda s: jnp.log((1 + s @ s) / 2),
+        states=Box([-1] * n, [1] * n),
+        actions=Box([-fastest] * n, [fastest] * n),
+        horizon=1.0,
+        delta=delta,
+        minimize=True,
+    )

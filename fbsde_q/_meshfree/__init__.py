@@ -1,0 +1,1 @@
+"""No nodes: regression on sample paths from one start, and simulated bounds on its value."""

@@ -1,0 +1,150 @@
+"""Q, the choice and Z at one decision, from its fit."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Float
+
+from .._arrays import Array, Record, floats, take
+from .._bellman.decision import Choice
+from .._dynamics.flows import Action, Flows, Scalar
+from .._dynamics.holding import Hold
+from .._dynamics.region import State
+from .._dynamics.rollout import Actions, States, check_finite
+from .._mapping import map_rows
+from .._problem.errors import ProblemError, show
+from .._problem.model import Model
+from .._problem.spaces import Box, Discrete
+from .ascent import ascend
+from .fit import BATCH, Fit
+
+_MOST_STEPS = 30
+# With up to so many actions, the ascent starts from the best of some spread over their box.
+_MOST_SCANNED, _SCAN = 4, 12
+
+
+class Search(Record):
+    """Over a finite set, or from the best of a few over a box."""
+
+    tries: Float[Array, "tries m"]
+    box: Float[Array, "2 m"] | None
+    tolerance: Scalar
+
+    @staticmethod
+    def of(choices: Box | Discrete, tolerance: float) -> "Search":
+        if isinstance(choices, Discrete):
+            return Search(floats(choices.values), None, floats(tolerance))
+        count, ends = _SCAN * (choices.dim <= _MOST_SCANNED), [choices.low, choices.high]
+        drawn = choices._draw(np.random.default_rng(0), count, on_faces=0.3)
+        return Search(floats([np.mean(ends, axis=0), *drawn]), floats(ends), floats(tolerance))
+
+    @property
+    def has_choice(self) -> bool:
+        return self.box is not None or len(self.tries) > 1
+
+
+class Rule(NamedTuple):
+    """What differs between decisions. Stacked, it holds them all."""
+
+    t: Scalar
+    duration: Scalar
+    fit: Fit
+
+    @staticmethod
+    def stacked(rules: Sequence["Rule"]) -> "Rule":
+        return jax.tree.map(lambda *x: np.stack(x), *rules)
+
+
+class Move(NamedTuple):
+    """One step, and the same with no noise."""
+
+    s: State
+    gain: Scalar  # The reward, less Z dW.
+    factor: Scalar
+    calm: State
+    calm_gain: Scalar
+    calm_factor: Scalar
+
+
+class Agent(Record):
+    flows: Flows
+    search: Search
+    rule: Rule
+    flow_steps: int = eqx.field(static=True)  # In a decision.
+
+    @property
+    def model(self) -> Model:
+        return self.flows.model
+
+    def at(self, row: Array) -> "Agent":
+        return self.following(jax.tree.map(lambda x: take(x, row), self.rule))
+
+    def following(self, rule: Rule) -> "Agent":
+        return dataclasses.replace(self, rule=rule)
+
+    def q(self, s: State, a: Action) -> Scalar:
+        y, gain, factor = self._hold(1).drifted(self.rule.t, s, a, self.rule.duration)
+        return gain + factor * self.rule.fit(self.model, y, a)
+
+    def choice(self, s: State) -> Choice:
+        """The action carries no derivative, and by the envelope theorem the value needs none."""
+        (agent, state), search = jax.lax.stop_gradient((self, s)), self.search
+        a = search.tries[0]
+        if len(search.tries) > 1:
+            values = jax.vmap(lambda a: agent.q(state, a))(search.tries)
+            a = take(search.tries, jnp.nan_to_num(values, nan=-jnp.inf).argmax())
+        if search.box is not None:
+            limits = *search.box, search.tolerance, _MOST_STEPS
+            a = ascend(lambda a: agent.q(state, a), a, *limits)[1]
+        stopping = self.model.stopping
+        return Choice(self.q(s, a), a, None if stopping is None else stopping(self.rule.t, s))
+
+    def move(self, s: State, a: Action, normals: Array, curved: bool = False) -> Move:
+        """If `curved`, the next term of Ito's expansion comes off the gain too. Both average 0."""
+        t, duration, fit = self.rule
+        leg = self._hold(len(normals))(s, a, normals)
+        y, gain, factor = self._hold(1).drifted(t, s, a, duration)
+
+        def slope(y: State, push: State) -> Scalar:
+            gradient = jax.grad(lambda y: fit(self.model, y, a))(y)
+            return (jnp.nan_to_num(gradient, posinf=0, neginf=0) * push).sum()
+
+        def curve(push: State) -> Scalar:
+            return jnp.nan_to_num(jax.jvp(lambda y: slope(y, push), (y,), (push,))[1])
+
+        sigma = self.model.diffusion(t + duration / 2, y, a)
+        push = jnp.matmul(sigma, leg.increment, precision="highest")
+        hedge = slope(y, push)
+        if curved:
+            hedge += (curve(push) - duration * jax.vmap(curve, 1)(sigma).sum()) / 2
+        return Move(leg.s, leg.gain - factor * hedge, leg.factor, y, gain, factor)
+
+    def choices(self, s: States) -> Choice:
+        """For rows of states on the host. The policy has a row for each."""
+        found = map_rows(jax.tree_util.Partial(Agent.choice, self), s, batch=BATCH)
+        if found.payoff is not None:
+            _check("stopping", s, found.payoff)
+        return found
+
+    def moves(self, s: States, a: Actions, normals: np.ndarray) -> Move:
+        found = map_rows(jax.tree_util.Partial(Agent.move, self), s, a, normals, batch=BATCH)
+        check_finite(float(self.rule.t), s, a, found.s, found.gain)
+        return found
+
+    def terminal(self, s: States) -> np.ndarray:
+        return _check("terminal", s, map_rows(self.model.terminal, s, batch=BATCH))
+
+    def _hold(self, substeps: int) -> Hold:
+        steps = -(-self.flow_steps // (1 if substeps == 1 else 2 * substeps))
+        return Hold(self.flows, self.rule.t, self.rule.duration, steps)
+
+
+def _check(name: str, s: States, paid: np.ndarray) -> np.ndarray:
+    for place in s[~np.isfinite(paid)][:1]:
+        raise ProblemError(f"{name} is NaN or infinite at s={show(place)}, on a path.")
+    return paid

@@ -1,0 +1,163 @@
+"""Bounds on the value at the start, from paths that no fit has seen.
+
+The policy's mean return is a lower bound. What it may lose is bounded by duality: a player who sees
+the whole path, but pays a martingale for it, does at least as well as the best policy (Rogers;
+Brown, Smith and Sun). That holds for any fit, and the gap closes as the fit nears the truth.
+"""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Float
+
+from .._accuracy.limits import Tick
+from .._arrays import Array, floats
+from .._dynamics.rollout import Actions, States
+from .._mapping import map_rows
+from .agent import Agent
+from .ascent import ascend
+from .learning import normals
+
+# The numbers in the states of the paths that are followed at a time.
+_CHUNK = 2**20
+_FORESIGHT_BATCH, _FORESIGHT_STEPS = 64, 40
+
+Samples = Float[np.ndarray, " paths"]
+
+
+class Trial(NamedTuple):
+    agent: Agent
+    start: Float[np.ndarray, " n"]
+    substeps: int
+    tick: Tick
+
+    def returns(self, count: int, seed: int, drawn: int, taken: int, every: int = 1) -> Samples:
+        """With Z as a control variate, in `taken` sub-steps, and deciding at `every` decision.
+
+        Calls with the same seed and `drawn` sub-steps follow the same Brownian paths.
+        """
+        rng, size = np.random.default_rng(seed), max(_CHUNK // len(self.start), 2**12)
+        sizes = np.diff([*range(0, count, size), count])
+        return np.concatenate([self._returns(k, rng, drawn, taken, every) for k in sizes])
+
+    def _returns(
+        self, count: int, rng: np.random.Generator, drawn: int, taken: int, every: int
+    ) -> Samples:
+        s, totals, factors = self._starts(count), np.zeros(count), np.ones(count)
+        for k, agent in enumerate(self._agents):
+            if k % every == 0:
+                choice = agent.choices(s)
+            if k % every == 0 and choice.payoff is not None:
+                totals += factors * np.where(choice.stops, choice.payoff, 0)
+                factors *= ~choice.stops
+            noise = normals(agent, rng, count, drawn)
+            if taken < drawn:
+                noise = (
+                    noise.reshape(count, taken, -1, noise.shape[-1]).sum(2) * (taken / drawn) ** 0.5
+                )
+            move = agent.moves(s, choice.policy, noise)
+            s, totals, factors = move.s, totals + factors * move.gain, factors * move.factor
+            self.tick()
+        return totals + factors * agent.terminal(s)
+
+    def hindsight(self, count: int, inner: int, seed: int) -> Samples:
+        """What better stopping could gain and, among discrete actions, what better ones could.
+
+        The martingale is that of the fitted value, whose means come from `inner` branches.
+        """
+        rng, agents, search = np.random.default_rng(seed), self._agents, self.agent.search
+        s, factors, kept = self._starts(count), np.ones(count), np.zeros(count)
+        best, taken, regret = np.full(count, -np.inf), np.full(count, np.nan), np.zeros(count)
+        for agent, later in zip(agents, [*agents[1:], None], strict=True):
+            choice = agent.choices(s)
+            if choice.payoff is not None:
+                offer = kept + factors * choice.payoff
+                best, taken = (
+                    np.maximum(best, offer),
+                    np.where(np.isnan(taken) & choice.stops, offer, taken),
+                )
+            branches = functools.partial(
+                self._branches, agent, later, s, inner, int(rng.integers(2**31))
+            )
+            mean = (
+                branches(choice.policy) if search.box is not None or not search.has_choice else None
+            )
+            if mean is None:
+                means = np.array([branches(np.tile(a, (count, 1))) for a in search.tries])
+                own = abs(choice.policy - search.tries[:, None]).sum(axis=-1).argmin(axis=0)
+                mean = means[own, np.arange(count)]
+                regret += factors * (means.max(axis=0) - mean) * np.isnan(taken)
+            move = agent.moves(s, choice.policy, normals(agent, rng, count, self.substeps))
+            # The reward, less the martingale's increment.
+            kept += factors * (mean - move.factor * self._value(later, move.s))
+            s, factors = move.s, factors * move.factor
+        offer = kept + factors * agent.terminal(s)
+        return np.maximum(best, offer) - np.where(np.isnan(taken), offer, taken) + regret
+
+    def foresight(self, count: int, seed: int) -> Samples:
+        """What actions from a box gain when they are fitted, by gradient, to each whole path."""
+        rng, s, steps = np.random.default_rng(seed), self._starts(count), []
+        for agent in self._agents:
+            choice, noise = agent.choices(s), normals(agent, rng, count, self.substeps)
+            steps.append((choice.policy, choice.stops, noise))
+            s = agent.moves(s, choice.policy, noise).s
+        columns = [np.stack(x, axis=1) for x in zip(*steps, strict=True)]
+        gain, found = jax.tree_util.Partial(_foresight, self.agent, floats(self.start)), []
+        for k in range(0, count, _FORESIGHT_BATCH):
+            rows = (x[k : k + _FORESIGHT_BATCH] for x in columns)
+            found.append(map_rows(gain, *rows, batch=_FORESIGHT_BATCH))
+            self.tick()
+        return np.nan_to_num(np.concatenate(found), nan=np.inf)
+
+    @property
+    def _agents(self) -> list[Agent]:
+        return [self.agent.at(k) for k in range(len(self.agent.rule.t))]
+
+    def _starts(self, count: int) -> States:
+        return floats(np.tile(self.start, (count, 1)))
+
+    def _value(self, later: Agent | None, s: States) -> np.ndarray:
+        return self.agent.terminal(s) if later is None else later.choices(s).value
+
+    def _branches(
+        self, agent: Agent, later: Agent | None, s: States, inner: int, seed: int, a: Actions
+    ) -> Samples:
+        """Q by simulation of one step, in antithetic pairs."""
+        rng, size, found = np.random.default_rng(seed), max(_CHUNK // (inner * s.shape[1]), 1), []
+        for k in range(0, len(s), size):
+            rows = [x[k : k + size].repeat(inner, axis=0) for x in (s, a)]
+            noise = normals(agent, rng, len(rows[0]) // 2, self.substeps).repeat(2, axis=0)
+            noise[1::2] *= -1
+            move = agent.moves(rows[0], rows[1], noise)
+            values = move.gain + move.factor * self._value(later, move.s)
+            found.append(values.reshape(-1, inner).mean(axis=1, dtype=float))
+            self.tick()
+        return np.concatenate(found)
+
+
+def _foresight(agent: Agent, start: Array, actions: Array, stops: Array, noise: Array) -> Array:
+    model, search = agent.model, agent.search
+    # An action that scales the noise could otherwise bet on the squares of the increments.
+    curved = any(part.reads_action for part in model.noise_parts)
+
+    def total(actions: Array) -> Array:
+        def step(
+            carry: tuple[Array, ...], inputs: tuple[Array, ...]
+        ) -> tuple[tuple[Array, ...], None]:
+            (s, total, factor), (rule, a, stop, normals) = carry, inputs
+            if model.stopping is not None:
+                total += factor * jnp.where(stop, model.stopping(rule.t, s), 0)
+                factor *= ~stop
+            move = agent.following(rule).move(s, a, normals, curved)
+            return (move.s, total + factor * move.gain, factor * move.factor), None
+
+        zero, inputs = jnp.zeros((), start.dtype), (agent.rule, actions, stops, noise)
+        s, total, factor = jax.lax.scan(jax.checkpoint(step), (start, zero, zero + 1), inputs)[0]
+        return total + factor * model.terminal(s)
+
+    assert search.box is not None
+    limits = *search.box, search.tolerance, _FORESIGHT_STEPS
+    return jnp.maximum(ascend(total, actions, *limits)[0] - total(actions), 0)
