@@ -33,7 +33,7 @@ _FEW, _MANY, _MOST_PAIRS = 1200, 10_200, 40_000
 _STRIDE = 30
 _MOST_ROUNDS = 12
 # The shares of eps that these terms may take. The basis has the rest.
-_SHARES = {"substeps": 0.25, "quadrature": 0.08, "actions": 0.12}
+_SHARES = {"substeps": 0.35, "quadrature": 0.08, "actions": 0.12}
 _FEWEST_ACTIONS, _MOST_ACTIONS = 5, 2**12
 
 
@@ -75,7 +75,7 @@ class Adaptation(Ladder[BasisLevel]):
                 return best
             self._refuse_stall(level, level.named_terms["rounding"], eps)
             terms, aim = level.named_terms, max(level.error / _STRIDE, eps)
-            aim = eps if aim < 3 * eps else aim
+            aim = eps if aim < 8 * eps else aim
             plan, reach = self._finer(plan, terms, found.actions, aim, eps), level.reach
             rest = min(sum(terms[name] for name in _SHARES), aim * sum(_SHARES.values()))
             goal = 0.95 * aim - rest - min(terms["rounding"], aim / 4)
@@ -216,15 +216,16 @@ class Adaptation(Ladder[BasisLevel]):
         def excess(name: str, term: float) -> float:
             return (term - blamed) / (_SHARES[name] * aim)
 
+        most = 8 if blamed else 27
         counts = [
-            1 + math.ceil((k - 1) * np.clip(excess("actions", x * len(actions)), 1, 64) ** (1 / 3))
+            1 + math.ceil((k - 1) * np.cbrt(np.clip(excess("actions", x * len(actions)), 1, most)))
             for k, x in zip(plan._actions.shape, actions, strict=False)
         ]
         quadrature = grown_rule(plan.quadrature, excess("quadrature", terms["quadrature"]))
         plan = dataclasses.replace(plan, _actions=self._actions(counts), quadrature=quadrature)
         # More sub-steps also bring more quadrature nodes, which are the cheaper way to get those.
         splitting = max(terms["substeps"] - 2 * terms["quadrature"], terms["substeps"] / 8)
-        more = np.clip(excess("substeps", splitting), 1, 100) ** 0.5
+        more = np.clip(excess("substeps", splitting), 1, 400) ** 0.5
         return self._stepped(plan, math.ceil(plan.substeps * more))
 
     def _stepped(self, plan: Plan, substeps: int) -> Plan:

@@ -18,7 +18,11 @@ _LEAST_GROWTH = 0.25
 _PRICE_OF_AN_AXIS = 5
 # What is left of the chance of a place that no scout was seen at.
 _UNSEEN = 0.03
-_SUSPECTS = 16
+_SUSPECTS, _WITNESSES = 16, 256
+# How many times more a candidate may promise than any point in its support shows.
+_DOUBT = 4
+# A neighbour whose surplus is so many times larger is taken for the cause.
+_ROUGHER = 8
 
 
 class Lookouts:
@@ -51,7 +55,11 @@ class Lookouts:
         own, count = np.zeros(len(self.blocks)), len(self.owners)
         np.maximum.at(own, self.owners, scores[:count])
         orders = np.array([np.count_nonzero(block) for block in self.blocks])
-        gains = own * self._importance() / _PRICE_OF_AN_AXIS**orders
+        # A wide block's surplus may be far from where the process goes. The points know better.
+        seen, unseen = self._worst_in_supports(scores * self.chance)
+        gains = own * self._importance()
+        gains = gains.clip(np.minimum(own, seen), _DOUBT * np.maximum(seen, unseen))
+        gains /= _PRICE_OF_AN_AXIS**orders
         sizes, order = self.selection.count(self.blocks), np.argsort(-gains)
         growth = _LEAST_GROWTH * self.selection.count(self.selection.blocks).sum()
         bar = gains.max(initial=0) * max(_BAND, 0.5 / excess)
@@ -64,7 +72,20 @@ class Lookouts:
             if scores[k] > 2 * own[over].sum() and weighted[k - count] > weighted.max() / 4:
                 over = over[np.argsort(np.take(depths, over), kind="stable")]
                 found += [*over[sizes[over].cumsum() - sizes[over] <= growth / 2]]
+        causes = set(found) if self.selection.is_spectral else set()
+        while causes:
+            causes = {k for j in causes for k in self._beside(j) if own[k] > _ROUGHER * own[j]}
+            found += causes
         return [self.blocks[k] for k in found]
+
+    def _beside(self, k: int) -> np.ndarray:
+        """The candidates that touch it along one axis. A kink at the joint rings through both."""
+        touches = (self.supports[0] <= self.supports[1, k]) & (
+            self.supports[0, k] <= self.supports[1]
+        )
+        differs = np.array(self.blocks) != self.blocks[k]
+        is_finite = np.isfinite(self.supports[0] - self.supports[1])
+        return np.flatnonzero((differs.sum(1) == 1) & (differs & touches & is_finite).any(1))
 
     def _probes(self, rng: np.random.Generator, count: int) -> list[np.ndarray]:
         """In the box, on its faces and corners, and where the basis is finest."""
@@ -85,6 +106,13 @@ class Lookouts:
         return np.where(
             ((self.supports[0] < high) & (low < self.supports[1])).all(axis=1), 1, found
         )
+
+    def _worst_in_supports(self, weighted: np.ndarray) -> tuple[np.ndarray, float]:
+        """For each candidate, among the worst points; and the most that any other point has."""
+        found, worst = np.zeros(len(self.blocks)), np.argsort(weighted)[-_WITNESSES:]
+        for k in worst:
+            found[self._hold(self.points[k])] = weighted[k]
+        return found, weighted[worst[0]]
 
     def _hold(self, s: Float[np.ndarray, " n"]) -> Bool[np.ndarray, " blocks"]:
         return ((self.supports[0] <= s) & (s <= self.supports[1])).all(axis=1)

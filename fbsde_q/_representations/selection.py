@@ -24,6 +24,10 @@ class Selection:
         self.cover(np.array([axis.unwarped(np.array(axis.extent)) for axis in axes]).T)
         self.add(tuple(int(i in pair) for i in range(len(axes))) for pair in pairs)
 
+    @property
+    def is_spectral(self) -> bool:
+        return self.axes[0].degree is None
+
     def cover(self, extent: Float[np.ndarray, "2 n"]) -> None:
         origin = (0,) * len(self.axes)
         for i, (axis, span) in enumerate(zip(self.axes, extent.T, strict=True)):
@@ -42,7 +46,7 @@ class Selection:
             for i, group in enumerate(block)
             for child in known[i][group]
         } - self.blocks
-        if len(found) > 3 * len(self.blocks) or self.axes[0].degree is None:
+        if len(found) > 3 * len(self.blocks) or self.is_spectral:
             found = {x for x in found if self.blocks.issuperset(self._parents(x))}
         return sorted(found)
 
