@@ -34,7 +34,7 @@ class Case:
     @staticmethod
     def of(problem, answer):
         box = problem.states
-        axes = np.linspace(box.low, box.high, 21).T
+        axes = np.linspace(box.low, box.high, 21 if box.dim < 4 else 2).T
         s = np.stack(np.meshgrid(*axes), axis=-1).reshape(-1, box.dim)
         times = range(len(answers.knots(problem)) - 1)
         size = max(float(np.abs(answer.value(k, s)).max()) for k in times)
@@ -233,8 +233,12 @@ def rough_case(seed):
 
 
 def named(name):
-    """A name of the gallery, or a kind and a seed such as "random-7" or "rough-3"."""
+    """A name of the gallery, or a kind and a seed such as "random-7" or "rough-3".
+
+    The number in "warped_lq-6" is that of the states.
+    """
     if name in GALLERY:
         return GALLERY[name]()
     kind, seed = name.split("-")
-    return {"random": random_case, "rough": rough_case}[kind](int(seed))
+    warped = functools.partial(lq, warped=True)
+    return {"random": random_case, "rough": rough_case, "warped_lq": warped}[kind](int(seed))

@@ -75,7 +75,7 @@ class _Tables(eqx.Module):
 class Bellman(_Tables):
     """B on the whole grid D_M. It is pure, so it works under `jax.jit`, `vmap` and `grad`.
 
-    A table has the axes (time, *states, action), at `plan.times`, `plan.nodes` and
+    A table has the axes `(time, *states, action)`, at `plan.times`, `plan.nodes` and
     `plan.action_nodes`. For a problem that minimises it holds costs, and the sup is an inf.
 
     Args:

@@ -200,7 +200,7 @@ class Sampled:
             {"targets": self.options.limits.elapsed},
             cause,
             scope="the value at the start at time 0 only. Other answers are fits, with no bound",
-            simulated=(sign * best.mean, best.terms["sampling"]),
+            simulated=(sign * best.simulated[0], best.simulated[1]),
             bounds=(sign * best.value - best.error, sign * best.value + best.error),
         )
         table = Fitted.of(best.agent, self.start, best.value)

@@ -1,6 +1,6 @@
 """Measure speed on whichever backend JAX finds, and write JSON, tables and plots as it goes.
 
-    python -m benchmarks.suite [--quick | --gpu] [--out FOLDER]
+    python -m benchmarks.suite [--quick | --gpu | --representations] [--out FOLDER]
 
 Each row is a new process, and this one leaves the device alone. The quick mode runs in one
 process instead, because a notebook that holds a TPU cannot share it.
@@ -16,7 +16,7 @@ import sys
 import tempfile
 import time
 
-from . import report
+from . import report, representations
 
 _GPU_SECONDS = 460
 _TOLERANCES = {
@@ -61,6 +61,7 @@ MODES = {
         _solve("butterfly", 1e-2),
         _sweep("pendulum", 1e4, 20),
     ],
+    "representations": representations.ROWS,
     # The most wanted come first, in case time runs out.
     "gpu": [
         _sweep("pendulum", None, 20),
@@ -76,6 +77,8 @@ MODES = {
 
 
 def measure(scratch, kind, **arguments):
+    if kind == "representation":
+        return representations.measure(scratch, **arguments)
     from . import measures
 
     return getattr(measures, kind)(scratch, **arguments)
@@ -116,14 +119,14 @@ def run(mode, out):
             (out / "results.json").write_text("[\n" + ",\n".join(map(json.dumps, rows)) + "\n]\n")
             (out / "results.md").write_text(report.tables(rows))
     if importlib.util.find_spec("matplotlib"):
-        report.plot(rows, out / "speed.png")
+        report.plot(rows, out)
     return rows
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     modes = parser.add_mutually_exclusive_group()
-    for mode in ("quick", "gpu"):
+    for mode in ("quick", "gpu", "representations"):
         modes.add_argument(f"--{mode}", dest="mode", action="store_const", const=mode)
     parser.add_argument("--out", default="build/suite", help="default: %(default)s")
     given = parser.parse_args()

@@ -3,6 +3,8 @@
 import itertools
 import statistics
 
+from . import representations
+
 OURS = "fbsde_q"
 
 
@@ -21,12 +23,19 @@ def tables(rows):
         _table(map(_start, _of(rows, "start"))),
         _table(_sweep(row, machine["bandwidth"]) for row in _of(rows, "sweep")),
         _table(map(_parameters, _of(rows, "parameters"))),
+        _table(representations.table(_of(rows, "representation"))),
         *lost,
     ]
     return "\n\n".join(filter(None, parts)) + "\n"
 
 
-def plot(rows, file):
+def plot(rows, folder):
+    _plot_speed(rows, folder / "speed.png")
+    if compared := _of(rows, "representation"):
+        representations.plot(compared, folder / "representations.png")
+
+
+def _plot_speed(rows, file):
     import matplotlib.pyplot as plt
 
     lines = {}

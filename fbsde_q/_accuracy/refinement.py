@@ -29,6 +29,11 @@ class Refinement(Ladder[Level]):
         return DEGREES[self.representation.decoder]
 
     def _refine(self, eps: float, bar: Progress, enough: Callable[[Level], bool]) -> Level:
+        if 4 * (fewest := 4.0**self.sampler.n) > self.limits.max_memory:
+            raise Stop(
+                f"Even 4 nodes on each axis make {fewest:.3g}, which max_memory cannot hold. Use "
+                f"fewer states. {self._other_ways}"
+            )
         scouts, region, reach = self._survey(eps)
         seed, decisions = self.seed, self.timetable.decisions
         planner = Planner(self.sampler, region, self.degree, self.limits, self._step)

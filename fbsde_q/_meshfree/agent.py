@@ -69,6 +69,8 @@ class Move(NamedTuple):
     calm: State
     calm_gain: Scalar
     calm_factor: Scalar
+    push: State  # sigma dW.
+    hedge: Scalar  # Z dW, as of the end of the step.
 
 
 class Agent(Record):
@@ -100,7 +102,7 @@ class Agent(Record):
             a = take(search.tries, jnp.nan_to_num(values, nan=-jnp.inf).argmax())
         if search.box is not None:
             limits = *search.box, search.tolerance, _MOST_STEPS
-            a = ascend(lambda a: agent.q(state, a), a, *limits)[1]
+            a = ascend(lambda a: agent.q(state, a), a, *limits).place
         stopping = self.model.stopping
         return Choice(self.q(s, a), a, None if stopping is None else stopping(self.rule.t, s))
 
@@ -122,7 +124,7 @@ class Agent(Record):
         hedge = slope(y, push)
         if curved:
             hedge += (curve(push) - duration * jax.vmap(curve, 1)(sigma).sum()) / 2
-        return Move(leg.s, leg.gain - factor * hedge, leg.factor, y, gain, factor)
+        return Move(leg.s, leg.gain - factor * hedge, leg.factor, y, gain, factor, push, hedge)
 
     def choices(self, s: States) -> Choice:
         """For rows of states on the host. The policy has a row for each."""

@@ -12,12 +12,25 @@ from .._arrays import Array
 _PROBE = 1e-2
 
 
+class Summit(NamedTuple):
+    place: Array
+    gain: Array  # Over the start.
+    promise: Array  # About what may be left, by the slope and the flattest curvature met.
+
+
 class _Climb(NamedTuple):
-    u: Array  # The best point so far, in the unit box.
+    u: Array  # The way from the start, in widths of the box.
     value: Array
     slope: Array
     length: Array
-    count: Array
+    longest: Array
+
+
+class _State(NamedTuple):
+    now: _Climb
+    best: _Climb
+    first: Array  # The value at the start.
+    steps: Array
 
 
 def ascend(
@@ -27,42 +40,57 @@ def ascend(
     high: Array,
     tolerance: Array,
     most_steps: int,
-) -> tuple[Array, Array]:
-    """A local maximum and its place. It ends when the next step promises under `tolerance`.
+    dips: bool = False,
+) -> Summit:
+    """To a local maximum. It ends when the promise is under `tolerance`.
 
-    The steps are Barzilai and Borwein's, which are exact on a round paraboloid.
+    The steps are Barzilai and Borwein's, which are exact on a round paraboloid. On a narrow ridge
+    they owe their speed to going down at times. With `dips` they may, as far as the first value.
     """
 
     def place(u: Array) -> Array:
         return jnp.clip(start + u * (high - low), low, high)
 
-    def at(u: Array) -> tuple[Array, Array]:
-        value, slope = jax.value_and_grad(function)(place(u))
-        return value, jnp.nan_to_num(slope * (high - low), posinf=0, neginf=0)
-
-    def move(x: _Climb) -> Array:
+    def move(x: _Climb, length: Array) -> Array:
         ends = ((end - start) / (high - low) for end in (low, high))
-        return jnp.clip(x.u + x.length * x.slope, *ends) - x.u
+        return jnp.clip(x.u + length * x.slope, *ends) - x.u
+
+    def promise(state: _State) -> Array:
+        return (state.best.slope * move(state.best, state.now.longest)).sum()
 
     def crossing(slope: Array) -> Array:
         """The length that takes the steepest entry across the box."""
         return 1 / (abs(slope).max() + jnp.finfo(slope.dtype).tiny ** 0.5)
 
-    def step(x: _Climb) -> _Climb:
-        change = jnp.where(x.count == 0, 0, move(x))
-        value, slope = at(x.u + change)
+    def step(state: _State) -> _State:
+        x, is_first = state.now, state.steps == 0
+        change = move(x, x.length)
+        value, slope = jax.value_and_grad(function)(place(x.u + change))
+        slope = jnp.nan_to_num(slope * (high - low), posinf=0, neginf=0)
         bend = jnp.vdot(change, x.slope - slope, precision="highest")
         length = jnp.where(bend > 0, (change**2).sum() / bend, 30 * crossing(slope))
-        length = jnp.where(x.count == 0, _PROBE * crossing(slope), length)
-        tried = _Climb(x.u + change, value, slope, length, x.count + 1)
+        length = jnp.where(is_first, _PROBE * crossing(slope), length)
+        longest = jnp.where(bend > 0, jnp.fmax(x.longest, length), x.longest)
+        tried = _Climb(x.u + change, value, slope, length, longest)
         shorter = jnp.fmin(jnp.fmin(length, x.length / 2), crossing(x.slope) / 2)
-        stayed = x._replace(length=shorter, count=x.count + 1)
-        is_better = (value >= x.value) | (x.count == 0)
-        return jax.tree.map(lambda new, old: jnp.where(is_better, new, old), tried, stayed)
+        stayed = x._replace(length=shorter, longest=longest)
+        return _State(
+            _either(is_first | (value > (state.first if dips else x.value)), tried, stayed),
+            _either(is_first | (value > state.best.value), tried, state.best),
+            jnp.where(is_first, value, state.first),
+            state.steps + 1,
+        )
 
-    def goes_on(x: _Climb) -> Array:
-        return (x.count < 3) | ((x.count < most_steps) & ((x.slope * move(x)).sum() > tolerance))
+    def goes_on(state: _State) -> Array:
+        next_gain = (state.now.slope * move(state.now, state.now.length)).sum()
+        is_hopeful = jnp.maximum(promise(state), next_gain) > tolerance
+        return (state.steps < 3) | ((state.steps < most_steps) & is_hopeful)
 
     zero = jnp.zeros((), start.dtype)
-    end = jax.lax.while_loop(goes_on, step, _Climb(0 * start, zero, 0 * start, zero, jnp.array(0)))
-    return end.value, place(end.u)
+    origin = _Climb(0 * start, zero, 0 * start, zero, zero)
+    end = jax.lax.while_loop(goes_on, step, _State(origin, origin, zero, jnp.array(0)))
+    return Summit(place(end.best.u), end.best.value - end.first, promise(end))
+
+
+def _either(is_first: Array, first: _Climb, second: _Climb) -> _Climb:
+    return jax.tree.map(lambda x, y: jnp.where(is_first, x, y), first, second)

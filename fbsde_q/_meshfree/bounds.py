@@ -23,7 +23,9 @@ from .learning import normals
 
 # The numbers in the states of the paths that are followed at a time.
 _CHUNK = 2**20
-_FORESIGHT_BATCH, _FORESIGHT_STEPS = 64, 40
+_FORESIGHT_BATCH, _FORESIGHT_STEPS = 64, 100
+# With no noise the bound is attained, so an ascent that ends a little short needs a margin.
+_UNCLIMBED = 1.1
 
 Samples = Float[np.ndarray, " paths"]
 
@@ -160,4 +162,6 @@ def _foresight(agent: Agent, start: Array, actions: Array, stops: Array, noise: 
 
     assert search.box is not None
     limits = *search.box, search.tolerance, _FORESIGHT_STEPS
-    return jnp.maximum(ascend(total, actions, *limits)[0] - total(actions), 0)
+    summit = ascend(total, actions, *limits, dips=True)
+    # At a kink the slope promises much that is not there.
+    return _UNCLIMBED * summit.gain + jnp.minimum(summit.promise, summit.gain)

@@ -13,7 +13,8 @@ from .._mapping import map_rows
 from .._problem.schedule import Schedule
 from .._problem.spaces import Box
 from .agent import Agent, Rule
-from .fit import BATCH, regress
+from .fit import BATCH
+from .regression import Samples, regress
 
 # A state that has no noise is spread at the start by this share of the box, to give it a slope.
 _QUIET_SPREAD = 0.03
@@ -50,7 +51,8 @@ def learn(
             value = old.terminal(move.s) if later is None else later.choices(move.s).value
             targets = (move.gain + move.factor * value - move.calm_gain) / move.calm_factor
             effort = course.steps, int(rng.integers(2**31))
-            fit = regress(fit, old.model, t + duration, move.calm, a, targets, *effort)
+            samples = Samples(move.calm, a, move.push, targets, move.hedge)
+            fit = regress(fit, old.model, t + duration, samples, *effort)
             fit = fit if old.search.has_choice else dataclasses.replace(fit, ceiling=floats(np.inf))
         rules.append(Rule(t, duration, fit))
         later = old.following(rules[-1])

@@ -32,7 +32,9 @@ CONFIDENCE = 3
 _FIRST_SAMPLES, _MOST_SAMPLES = 2**12, 2**20
 _FIRST_TRAINING, _MOST_TRAINING = 300, 8000
 _FIRST_DECISIONS, _MOST_DECISIONS = 8, 2**10
-_PATHS, _MOST_PATHS, _DUAL_PATHS = 2**12, 2**23, 2**9
+_PATHS, _DUAL_PATHS = 2**12, 2**9
+# The most paths for a bound, for each one that was fitted. Past that, a better fit is cheaper.
+_BOUNDING = 64
 _MOST_ROUNDS, _PATIENCE = 10, 2
 # At order 1/2, the changes still to come as delta halves are 2.4 times the last.
 _STILL_TO_COME = 2.5
@@ -43,7 +45,7 @@ class Round(NamedTuple):
     agent: Agent
     value: float  # The middle of the bounds.
     terms: dict[str, float]
-    mean: float  # Of the policy's returns.
+    simulated: tuple[float, float]  # The policy's mean return, and its interval's half-width.
 
     @property
     def error(self) -> float:
@@ -108,22 +110,22 @@ class Rounds:
     def _bounded(self, agent: Agent, course: Course, eps: float, bar: Progress) -> Round:
         trial = Trial(agent, self.start, course.substeps, self.limits.timed(bar("bounding", None)))
         inputs = jax.tree.leaves(agent.rule), course, self.start, eps, self.seed
-        mean, terms = self.limits.recall(inputs, lambda: self._terms(trial, course, eps))
+        mean, width, terms = self.limits.recall(inputs, lambda: self._terms(trial, course, eps))
         timetable = Timetable(course.schedule, (0.0,), is_limit=self.problem.delta is None)
         domain = agent.flows.region, self.problem.states, self.problem.actions, timetable
         counts = course.substeps, agent.flow_steps // course.substeps, 0, self.limits.max_memory
         cloud = Cloud(tuple(self.start.tolist()), course.samples)
         plan = Plan(cloud, ActionGrid(agent.search.tries), *domain, *counts)  # type: ignore[arg-type]
         # What the policy loses, and what more frequent decisions gain, can only raise the value.
-        return Round(plan, agent, mean + terms["gap"] + terms.get("delta", 0), terms, mean)
+        value = mean + terms["gap"] + terms.get("delta", 0)
+        return Round(plan, agent, value, terms, (mean, width))
 
-    def _terms(self, trial: Trial, course: Course, eps: float) -> tuple[float, dict[str, float]]:
-        """The policy's mean return, and each source's share of the distance to the bounds."""
-        seeds, k, search = (
-            iter(self._rng("bound").integers(2**31, size=64)),
-            course.substeps,
-            trial.agent.search,
-        )
+    def _terms(
+        self, trial: Trial, course: Course, eps: float
+    ) -> tuple[float, float, dict[str, float]]:
+        """The policy's mean return, its half-width, and what makes up the error."""
+        seeds, most = iter(self._rng("bound").integers(2**31, size=64)), _BOUNDING * course.samples
+        k, search = course.substeps, trial.agent.search
         gap, effort = 0.0, (course.samples / _FIRST_SAMPLES) ** 0.5
         if self.model.stopping is not None or (search.has_choice and search.box is None):
             inner = 2 * round(64 * effort)
@@ -142,21 +144,21 @@ class Rounds:
             noise = sum(c * _width(x) for c, x in changes.values())
             clean = sum(terms.values()) - noise
             room = max(eps - clean, 0.2 * clean, 0.2 * eps) / 2
-            if noise <= room or count >= _MOST_PATHS // 8:
+            if noise <= room or count >= most // 8:
                 break
-            count = min(math.ceil(1.3 * count * min(noise / room, 4) ** 2), _MOST_PATHS // 8)
+            count = min(math.ceil(1.3 * count * min(noise / room, 4) ** 2), most // 8)
         terms["rounding"] = rounding() * float(abs(usual).mean()) * (4 + course.schedule.steps**0.5)
         rest = sum(terms.values())
         wanted = np.clip(0.9 * (eps - rest), eps / 20, eps / 3) if rest < eps else rest / 4
-        count = int(
-            np.clip(count * (_width(usual) / max(wanted, 1e-300)) ** 2, _PATHS, _MOST_PATHS)
-        )
+        count = int(np.clip(count * (_width(usual) / max(wanted, 1e-300)) ** 2, _PATHS, most))
         returns = trial.returns(count, next(seeds), k, k)  # Fresh ones, whose number is settled.
         if search.has_choice and search.box is None:  # Regret is measured against the fit.
             fitted = trial.agent.at(0).choices(floats(self.start[None])).value[0]
             terms["fit"] = abs(fitted - returns.mean())
-        terms["sampling"] = _width(returns)
-        return float(returns.mean()), {name: float(x) for name, x in terms.items()}
+        # More sub-steps would not lower the noise of their comparison.
+        unsure = 2 * _width(finer - usual)
+        terms |= {"substeps": terms["substeps"] - unsure, "sampling": _width(returns) + unsure}
+        return float(returns.mean()), _width(returns), {name: float(x) for name, x in terms.items()}
 
     def _next(self, course: Course, terms: dict[str, float], eps: float) -> Course:
         errors, largest = [x.error for x in self.history], max(terms, key=terms.__getitem__)
@@ -169,8 +171,8 @@ class Rounds:
         if (excess := terms.get("delta", 0) / (aim / 2)) > 1:
             count = min(course.schedule.steps * (2 if excess < 2 else 4), _MOST_DECISIONS)
             schedule = Schedule.of(self.problem.horizon, self.problem.horizon / count)
-            finer = dataclasses.replace(course, schedule=schedule)
-        if finer == course or terms["gap"] + terms.get("fit", 0) > aim / 3:
+            finer = dataclasses.replace(course, schedule=schedule)  # Sub-steps shrink with it.
+        if finer == course or terms["gap"] + terms.get("fit", 0) + terms["sampling"] > aim / 2:
             samples, steps = (
                 min(4 * course.samples, _MOST_SAMPLES),
                 min(2 * course.steps, _MOST_TRAINING),

@@ -52,7 +52,7 @@ def point(name: str, given: Any, space: Box | Discrete) -> Array:
     return x.ravel()
 
 
-def times(given: Any, timetable: Timetable) -> tuple[Array, Array]:
+def times(given: Any, timetable: Timetable, warns: bool = True) -> tuple[Array, Array]:
     """`given`, and which of its times lie in [0, T]."""
     t, horizon = numbers("t", given), timetable.decisions.horizon
     inside = (-SLACK * min(horizon, timetable.decisions.delta * timetable.depth) <= t) & (
@@ -61,7 +61,7 @@ def times(given: Any, timetable: Timetable) -> tuple[Array, Array]:
     if not is_traced(t):
         if not inside.all():
             raise DomainError(f"t={t[~inside][0]:.6g} is outside [0, {horizon:.6g}].")
-        if not (covered := timetable.covers(t)).all():
+        if warns and not (covered := timetable.covers(t)).all():
             warnings.warn(
                 f"eps does not cover t={t[~covered][0]:.6g}, so the answer is only interpolated. "
                 "To cover it, list it in solve's times=, or pass times='all'.",

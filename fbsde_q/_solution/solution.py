@@ -297,7 +297,7 @@ class Solution:
         a: ArrayLike | None = None,
         has_action: bool = False,
     ) -> Array:
-        t, valid = queries.times(t, self.plan._timetable)
+        t, valid = queries.times(t, self.plan._timetable, isinstance(self._table, Table))
         s, inside = queries.points("s", s, self.plan._states)
         a, allowed = (
             queries.points("a", a, self.plan._choices) if has_action else (np.zeros(1), True)

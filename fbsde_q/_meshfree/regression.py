@@ -1,0 +1,140 @@
+"""Fit the value of going on to one step of sample paths.
+
+The weights are chosen so that the fit plus its own Z dW is nearest to what each path went on to
+get. That takes the first-order noise out of the regression, and keeps the slope, which is Z, true.
+"""
+
+import dataclasses
+import functools
+from typing import NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Float
+
+from .._arrays import Array, floats, jit
+from .._mapping import map_rows
+from .._network.perceptron import Perceptron
+from .._problem.model import Model
+from .fit import BATCH, WIDTH, Fit, squashed
+
+_MINIBATCH = 256
+_RATE = 6e-3
+# Single entries count if they explain so many times what noise would.
+_SIGNIFICANT = 3
+_RIDGE = 1e-7
+_CHUNK = 2**15
+
+
+class Samples(NamedTuple):
+    y: Float[np.ndarray, "count n"]  # Where the drift alone leads.
+    a: Float[np.ndarray, "count m"]
+    push: Float[np.ndarray, "count n"]  # sigma dW.
+    targets: Float[np.ndarray, " count"]  # The value after the step, less `hedge`.
+    hedge: Float[np.ndarray, " count"]  # Z dW by an earlier fit.
+
+
+def regress(last: Fit, model: Model, t: float, samples: Samples, steps: int, seed: int) -> Fit:
+    """Its network starts from that of `last`, the fit of a step nearby."""
+    y, a, push, targets, hedge = samples
+    fit = dataclasses.replace(last, t=floats(t), pooled=floats([y.mean(), y.std() or 1]))
+    features, changes = map_rows(
+        jax.tree_util.Partial(_pushed, fit, model), y, a, push, batch=BATCH
+    )
+    centre, spread = features.mean(axis=0, dtype=float), features.std(axis=0, dtype=float)
+    scale = floats(1 / np.where(spread > 1e-5 * abs(centre), spread, np.inf))
+    fit = dataclasses.replace(fit, centre=floats(centre), scale=scale)
+    is_single = np.arange(len(scale)) >= fit.shared
+    kinds = np.digitize(np.arange(len(fit.weights)), np.cumsum([1 + fit.shared, WIDTH]))
+    is_unit, is_entry = kinds == 1, kinds == 2
+    equations = functools.partial(_Normal, features, changes, targets + hedge)
+    for singles in (True,) if last.scale[is_single].any() else (False, True):
+        fit = dataclasses.replace(fit, scale=scale * (singles | ~is_single))
+        # The network learns what the plain terms leave, and then all are weighed together.
+        plain, _ = equations(fit, fit.scale).solve(~is_unit)
+        left = targets - map_rows(jax.tree_util.Partial(_sum, fit, plain), features, batch=BATCH)
+        inputs = squashed((features - fit.centre) * fit.scale)
+        mlp = _train(fit.mlp, inputs, floats(left / (left.std() or 1)), steps, seed)
+        fit = dataclasses.replace(fit, mlp=jax.device_get(mlp))
+        normal = equations(fit, scale)
+        (weights, fuller), (fewer, square) = normal.solve(kinds >= 0), normal.solve(~is_entry)
+        if not singles and square - fuller <= _SIGNIFICANT * is_entry.sum() * fuller / len(y):
+            weights = fewer
+            break
+    ceiling = targets.max() + np.ptp(targets) / 2
+    return dataclasses.replace(fit, weights=weights, ceiling=floats(ceiling))
+
+
+def _pushed(fit: Fit, model: Model, y: Array, a: Array, push: Array) -> tuple[Array, Array]:
+    """The features, and their change to first order."""
+    features, change = jax.jvp(lambda y: fit.features(model, y, a), (y,), (push,))
+    return features, jnp.nan_to_num(change, posinf=0, neginf=0)
+
+
+def _sum(fit: Fit, weights: Array, features: Array) -> Array:
+    return (fit.terms(features) * weights).sum()
+
+
+def _row(fit: Fit, scale: Array, features: Array, change: Array) -> Array:
+    """Each term plus its Z dW. Single entries are at `scale`, seen by the network or not."""
+    first, other = 1 + fit.shared + WIDTH, dataclasses.replace(fit, scale=scale)
+
+    def terms(features: Array) -> Array:
+        return jnp.append(fit.terms(features)[:first], other.terms(features)[first:])
+
+    return jnp.add(*jax.jvp(terms, (features,), (change,)))
+
+
+class _Normal:
+    """The normal equations of least squares."""
+
+    def __init__(
+        self,
+        features: np.ndarray,
+        changes: np.ndarray,
+        values: np.ndarray,
+        fit: Fit,
+        scale: np.ndarray,
+    ) -> None:
+        row, self.count = jax.tree_util.Partial(_row, fit, scale), len(values)
+        self.mean, self.gram = values.mean(dtype=float), np.zeros((len(fit.weights) + 1,) * 2)
+        for k in range(0, self.count, _CHUNK):
+            part = slice(k, k + _CHUNK)
+            found = map_rows(row, features[part], changes[part], batch=BATCH)
+            rows = np.column_stack([found.astype(float), values[part] - self.mean])
+            self.gram += rows.T @ rows / self.count
+
+    def solve(self, used: np.ndarray) -> tuple[np.ndarray, float]:
+        """The weights, and the mean square that they leave."""
+        matrix, right = self.gram[:-1, :-1][np.ix_(used, used)], self.gram[:-1, -1][used]
+        weights, variance, square = np.zeros(len(used)), self.gram[-1, -1], 0.0
+        # A weight is expected to be no larger than the targets. The first pass finds their noise.
+        for _ in range(2):
+            ridge = _RIDGE + square / (variance or 1) / self.count
+            weights[used] = np.linalg.solve(matrix + ridge * np.eye(len(right)), right)
+            square = max(variance - weights[used] @ right, 0)
+        weights[0] += self.mean
+        return floats(weights), float(square)
+
+
+@jit
+def _train(mlp: Perceptron, inputs: Array, targets: Array, steps: Array, seed: Array) -> Perceptron:
+    optimiser = optax.adam(lambda k: _RATE * jnp.minimum(k / 20, 1) * (1 - k / steps))
+
+    def loss(mlp: Perceptron, rows: Array) -> Array:
+        return jnp.mean((mlp(inputs[rows])[:, 0] - targets[rows]) ** 2)
+
+    def step(
+        k: Array, carry: tuple[Perceptron, optax.OptState]
+    ) -> tuple[Perceptron, optax.OptState]:
+        # The samples are independent, so any run of them is a fair batch.
+        first = jax.random.randint(jax.random.fold_in(jax.random.key(seed), k), (), 0, len(inputs))
+        gradient = jax.grad(loss)(carry[0], (first + jnp.arange(_MINIBATCH)) % len(inputs))
+        update, state = optimiser.update(gradient, carry[1])
+        return eqx.apply_updates(carry[0], update), state
+
+    state = optimiser.init(eqx.filter(mlp, eqx.is_array))
+    return jax.lax.fori_loop(0, steps, step, (mlp, state))[0]
