@@ -24,6 +24,13 @@ def parser() -> argparse.ArgumentParser:
     )
     solve.add_argument("--eps", type=float, required=True, help="the largest error in Q")
     solve.add_argument("--method", choices=("dqn", "grid"), default="dqn", help="default: dqn")
+    held = solve.add_mutually_exclusive_group()
+    held.add_argument(
+        "--representation", choices=("grid", "chebyshev", "sparse"), help="default: grid"
+    )
+    held.add_argument(
+        "--start", type=float, nargs="+", metavar="S", help="solve mesh-free, from this state"
+    )
     solve.add_argument("--max-seconds", type=float, metavar="S", help="when to give up")
     solve.add_argument("--out", metavar="FILE", help="save the solution, even if it misses eps")
     solve.add_argument("--checkpoint", metavar="FILE", help="keep finished stages, and resume")

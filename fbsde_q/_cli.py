@@ -17,10 +17,13 @@ import jax
 from . import gallery
 from ._problem.errors import Error, ProblemError, StorageError, not_one_of
 from ._problem.problem import Problem
+from ._representations.kinds import Chebyshev, Grid, MeshFree, SparseGrid
 from ._solution.solution import Solution, load
 from ._solver import solve
 from ._storage.files import failing_as, path_of
 from ._views.slices import optional
+
+_HELD = {"grid": Grid, "chebyshev": Chebyshev, "sparse": SparseGrid}
 
 
 def run(given: argparse.Namespace) -> int:
@@ -45,7 +48,8 @@ def _solve(given: argparse.Namespace) -> None:
     with contextlib.redirect_stdout(sys.stderr if given.json else sys.stdout):
         problem = _problem(given.problem)
         options = {name: getattr(given, name) for name in ("method", "checkpoint", "max_seconds")}
-        solution = solve(problem, given.eps, throw=False, **options)
+        held = _HELD[given.representation or "grid"]() if not given.start else MeshFree(given.start)
+        solution = solve(problem, given.eps, representation=held, throw=False, **options)
     try:
         if given.out is not None:
             solution.save(given.out)
@@ -78,9 +82,11 @@ def _facts(solution: Solution) -> dict[str, Any]:
     def plain(x: Any) -> Any:
         if isinstance(x, dict):
             return {key: plain(entry) for key, entry in x.items()}
+        if isinstance(x, tuple):
+            return list(map(plain, x))
         return None if isinstance(x, float) and not math.isfinite(x) else x  # JSON has no NaN.
 
-    names = ("error", "eps", "method", "cause", "terms", "seconds", "where", "scope")
+    names = ("error", "eps", "method", "cause", "terms", "seconds", "where", "scope", "bounds")
     facts = {name: plain(getattr(solution.report, name, None)) for name in names}
     return {"converged": solution.converged, **facts, "plan": repr(solution.plan)}
 

@@ -44,6 +44,14 @@ def test_from_a_file_to_a_file(capsys):
     assert json.loads(capsys.readouterr().out) == facts
 
 
+def test_other_representations(capsys):
+    command = ["solve", "my model.py", "--eps", "1e-3", "--method", "grid", "--json"]
+    assert main([*command, "--representation", "sparse"]) == 0
+    assert "sparse nodes" in json.loads(capsys.readouterr().out)["plan"]
+    assert main([*command, "--start", "0.5"]) == 0
+    assert json.loads(capsys.readouterr().out)["bounds"] == pytest.approx([2, 2], abs=1e-3)
+
+
 def test_list(capsys):
     assert main(["list"]) == 0
     lines = capsys.readouterr().out.splitlines()

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Float
 
 from .._arrays import Array
 
@@ -36,8 +37,7 @@ class _State(NamedTuple):
 def ascend(
     function: Callable[[Array], Array],
     start: Array,
-    low: Array,
-    high: Array,
+    box: Float[Array, "2 m"],
     tolerance: Array,
     most_steps: int,
     dips: bool = False,
@@ -47,6 +47,7 @@ def ascend(
     The steps are Barzilai and Borwein's, which are exact on a round paraboloid. On a narrow ridge
     they owe their speed to going down at times. With `dips` they may, as far as the first value.
     """
+    low, high = box
 
     def place(u: Array) -> Array:
         return jnp.clip(start + u * (high - low), low, high)

@@ -161,7 +161,7 @@ def _foresight(agent: Agent, start: Array, actions: Array, stops: Array, noise: 
         return total + factor * model.terminal(s)
 
     assert search.box is not None
-    limits = *search.box, search.tolerance, _FORESIGHT_STEPS
+    limits = search.box, search.tolerance, _FORESIGHT_STEPS
     summit = ascend(total, actions, *limits, dips=True)
     # At a kink the slope promises much that is not there.
     return _UNCLIMBED * summit.gain + jnp.minimum(summit.promise, summit.gain)

@@ -1,7 +1,8 @@
 """The value of going on, as a function of where the drift alone leads.
 
 The noise of a step has already been averaged in it, so Q takes one flow and one evaluation. It is
-a sum of features, their products, and the hidden units of a small network.
+a sum of features, their products, and the hidden units of a small network. Saved solutions hold
+its weights, so a change to the terms takes a new record.
 """
 
 import dataclasses

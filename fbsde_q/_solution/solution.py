@@ -8,12 +8,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float, PRNGKeyArray
 from numpy.typing import ArrayLike
 
-from .._arrays import Array, floats, is_traced, namespace
+from .._arrays import Array, is_traced, namespace
 from .._bellman.plan import Plan
 from .._devices import fetch
 from .._dynamics.rollout import Crowd, Pilot
@@ -34,15 +33,14 @@ from .._views.plots import Plots
 from .._views.slices import Along, At
 from .._views.summary import html_of
 from . import queries, saving, simulation
+from .decoding import decoded
 from .fbsde import FBSDE, sample
 from .fitted import Fitted
 from .pilot import pilot_of, stepper_of
 from .report import Report
 from .simulation import Simulation
-from .table import Points, Table
+from .table import Table
 
-# Points decoded at a time.
-_BATCH = 2**12
 _MOST_PATHS, _MOST_SUBSTEPS = 10**8, 10**4
 
 
@@ -323,28 +321,9 @@ class Solution:
         result = result if answer in ("policy", "stop") else self._sign * result
         return jax.device_put(result if answer in ("policy", "z") else result[..., 0])
 
-    def _decoded(
-        self,
-        answer: str,
-        shape: tuple[int, ...],
-        t: Array,
-        s: Array,
-        a: Array,
-    ) -> Array:
-        if is_traced(t, s, a, self._table):
-            table, run = jax.tree.map(jnp.asarray, self._table), _in_a_trace
-        else:
-            table, run = self._table_on_the_host, _on_the_host
-        xp = namespace(table)
-
-        def flat(x: Array) -> Array:
-            return xp.broadcast_to(x, (*shape, x.shape[-1])).reshape(-1, x.shape[-1])
-
-        stencil = self.plan._timetable.stencil(t.ravel())
-        rows, weights = (flat(x.reshape(*t.shape, x.shape[-1])) for x in stencil)
-        t, s, a = (floats(flat(x)) for x in (t[..., None], s, a))
-        result = run(getattr(table, answer), Points(t[:, 0], rows, weights, s, a))
-        return result.reshape(*shape, result.shape[-1])
+    def _decoded(self, answer: str, shape: tuple[int, ...], t: Array, s: Array, a: Array) -> Array:
+        table = self._table if is_traced(t, s, a, self._table) else self._table_on_the_host
+        return decoded(table, self.plan._timetable, answer, shape, t, s, a)
 
 
 _NO_REPORT = Opaque(None)
@@ -367,15 +346,3 @@ def load(path: str | os.PathLike[str], problem: Problem | None = None) -> Soluti
         coarse = plan._coarser, network and network._coarser, rest[0]
         coarser = Solution(*coarse, None, saved.sign, _NO_REPORT)
     return Solution(plan, network, table, coarser, saved.sign, Opaque(saved.report))
-
-
-def _on_the_host(answer: Callable[[Points], Array], points: Points) -> np.ndarray:
-    starts = range(0, max(len(points.t), 1), _BATCH)
-    return np.concatenate([answer(Points(*(x[i : i + _BATCH] for x in points))) for i in starts])
-
-
-def _in_a_trace(answer: Callable[[Points], Array], points: Points) -> Array:
-    def one(point: Points) -> Array:
-        return answer(Points(*(x[None] for x in point)))[0]
-
-    return jax.lax.map(one, points, batch_size=_BATCH)

@@ -104,7 +104,7 @@ def test_published_values(name):
 def test_ascent_finds_a_maximum_on_a_face():
     peak, bend = jnp.linspace(-2, 2, 50), jnp.linspace(1, 4, 50)
     ends = -jnp.ones(50), jnp.ones(50)
-    top = ascent.ascend(lambda a: -(bend * (a - peak) ** 2).sum(), 0 * peak, *ends, 1e-9, 40)
+    top = ascent.ascend(lambda a: -(bend * (a - peak) ** 2).sum(), 0 * peak, ends, 1e-9, 40)
     np.testing.assert_allclose(top.place, peak.clip(-1, 1), atol=5e-3)
 
 
