@@ -1,12 +1,9 @@
 """Problems with many states, whose value is known at a start; and least-squares Monte Carlo."""
 
-import functools
 import itertools
 
 import numpy as np
 from scipy import stats
-
-import fbsde_q as fq
 
 # 95% intervals by Becker, Cheridito and Jentzen, and for two assets a value from a fine grid.
 MAX_CALL = {2: (13.9015, 13.9025), 5: (26.138, 26.174), 10: (38.3, 38.367), 50: (69.56, 69.945)}
@@ -18,22 +15,6 @@ def lqg_value(start, strength=1.0):
     x = np.linspace(0, law.ppf(1 - 1e-12), 200_001)
     x, step = (x[1:] + x[:-1]) / 2, x[1]
     return -np.log(law.pdf(x) @ (0.5 + x) ** -strength * step) / strength
-
-
-def max_call(n):
-    """A problem, its start, and an interval that holds the value there."""
-    return fq.gallery.max_call(n), np.full(n, 100.0), MAX_CALL[n]
-
-
-def lqg(n, strength=1.0):
-    return fq.gallery.lqg(n, strength), np.zeros(n), (lqg_value(np.zeros(n), strength),) * 2
-
-
-TARGETS = {
-    **{f"max_call-{n}": functools.partial(max_call, n) for n in (5, 10, 50)},
-    "lqg-10": functools.partial(lqg, 10),
-    "lqg-100": functools.partial(lqg, 100, 10.0),
-}
 
 
 def least_squares(n, paths, seed=0):

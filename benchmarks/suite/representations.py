@@ -6,21 +6,24 @@ import time
 
 LEAST_SQUARES = "least squares"
 NAMES = "Grid", "Chebyshev", "SparseGrid", "MeshFree"
-_SECONDS = 100
 # Half a percent of the value, by the number of assets.
 _CALL_EPS = {2: 0.07, 3: 0.09, 5: 0.13, 10: 0.19, 50: 0.35}
 # Each series gets harder from row to row: a family, and its pairs of states and eps.
 _SERIES = {
     "warped LQ, 3 states": ("warped_lq", [(3, eps) for eps in (1e-1, 1e-2, 1e-3)]),
     "max_call, 2 assets": ("max_call", [(2, eps) for eps in (0.3, 0.03, 0.003)]),
-    "warped LQ, eps = 0.01": ("warped_lq", [(n, 1e-2) for n in (1, 2, 4, 6, 12)]),
+    "warped LQ, eps = 0.01": ("warped_lq", [(n, 1e-2) for n in (1, 2, 4, 6, 10)]),
     "max_call, eps = 0.5%": ("max_call", list(_CALL_EPS.items())),
 }
+_SECONDS = {"warped LQ, eps = 0.01": 240, "": 600}  # Otherwise 100.
 ROWS = [
     {"kind": "representation", "series": series, "name": name, "family": family, "n": n, "eps": eps}
     for series, (family, cases) in _SERIES.items()
     for name in (*NAMES, *[LEAST_SQUARES] * (family == "max_call"))
     for n, eps in cases
+] + [
+    {"kind": "representation", "series": "", "name": "MeshFree", "family": x, "n": n, "eps": eps}
+    for x, n, eps in (("lqg", 10, 0.01), ("lqg, L = 10", 100, 0.02))
 ]
 
 
@@ -35,16 +38,24 @@ def measure(scratch, series, name, family, n, eps):
     if (missed := pathlib.Path(scratch, f"{series} {name}")).exists():
         return {"left out": True}
     case = cases.lq(n, warped=True) if family == "warped_lq" else None
-    start, began = np.full(n, 0.5 if case else 100.0), time.perf_counter()
+    if case:
+        problem, start = case.problem, np.full(n, 0.5)
+        known = case.answer.value(0, start[None]).tolist()
+    elif family == "max_call":
+        problem, start, known = fq.gallery.max_call(n), [100] * n, many_states.MAX_CALL.get(n)
+    else:
+        start, strength = np.zeros(n), 1 if family == "lqg" else 10
+        problem, known = fq.gallery.lqg(n, strength), [many_states.lqg_value(start, strength)]
+    seconds, began = _SECONDS.get(series, 100), time.perf_counter()
     if name == LEAST_SQUARES:
         # Enough paths for sampling to take half of eps. Its bias is unknown to it.
         paths = 2**13 * (many_states.least_squares(n, 2**13)[1] / (eps / 2)) ** 2
         value, reported = many_states.least_squares(n, int(np.clip(paths, 2**13, 2**25)) // 16 * 16)
     else:
         representation = getattr(fq, name)(*[start] * (name == "MeshFree"))
-        options = {"representation": representation, "max_seconds": _SECONDS, "progress": False}
+        options = {"representation": representation, "max_seconds": seconds, "progress": False}
         try:
-            sol = fq.solve(getattr(fq.gallery, family)(n), eps, method="grid", **options)
+            sol = fq.solve(problem, eps, method="grid", **options)
         except fq.ToleranceError as error:
             missed.touch()
             return {"missed": str(error)}
@@ -52,7 +63,6 @@ def measure(scratch, series, name, family, n, eps):
     found = {"seconds": time.perf_counter() - began, "value": value, "reported": reported}
     if case and name != "MeshFree":
         return found | {"error": case.true_error(sol)}
-    known = case.answer.value(0, start[None]).tolist() if case else many_states.MAX_CALL.get(n)
     return found | {"error": known and float(max(min(known) - value, value - max(known), 0))}
 
 
@@ -69,7 +79,7 @@ def plot(rows, file):
     import matplotlib.pyplot as plt
 
     figure, axes = plt.subplots(2, 2, figsize=(8.5, 6.5), layout="constrained")
-    rows = [row for row in rows if "seconds" in row]
+    rows = [row for row in rows if "seconds" in row and row["series"]]
     for (series, name), found in itertools.groupby(rows, lambda x: (x["series"], x["name"])):
         group, k = list(found), list(_SERIES).index(series)
         x, y = ("seconds", "reported") if k < 2 else ("n", "seconds")

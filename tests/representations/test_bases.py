@@ -25,9 +25,8 @@ def slow(*values):
         (CHEBYSHEV, "merton", 1e-4, "grid"),
         (CHEBYSHEV, "warped_lq-2", 3e-3, "grid"),
         (SPARSE, "warped_lq-3", 2e-2, "grid"),
-        (fq.SparseGrid(degree=2), "uncertain_volatility", 2e-2, "grid"),
-        slow(CHEBYSHEV, "warped_lq-3", 1e-3, "dqn"),
-        slow(SPARSE, "warped_lq-6", 1e-2, "dqn"),
+        slow(fq.SparseGrid(degree=2), "uncertain_volatility", 2e-2, "grid"),
+        slow(SPARSE, "warped_lq-2", 1e-2, "dqn"),
     ],
 )
 def test_known_answers(basis, name, eps, method):

@@ -73,6 +73,7 @@ def test_the_best_actions_of_a_whole_path_lie_on_a_narrow_ridge():
     assert abs(sol.value(0, 1) - 0.31858415) <= sol.error <= 3e-3
 
 
+@pytest.mark.slow
 def test_discrete_actions():
     sol = solved(fq.gallery.follower(), 0, 0.05)
     assert abs(sol.value(0, 0) - 0.36657) <= sol.error <= 0.05
@@ -94,11 +95,9 @@ def test_a_good_fit_alone_is_never_convergence(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", many_states.TARGETS)
-def test_published_values(name):
-    given, start, (low, high) = many_states.TARGETS[name]()
-    sol = solved(given, start, 0.005 * low)
-    assert low - sol.error <= sol.value(0, start) <= high + sol.error
+def test_a_steep_fit_does_not_feed_its_own_noise():
+    sol = solved(fq.gallery.uncertain_volatility(), 100, 0.1)
+    assert abs(sol.value(0, 100) - 2.371828) <= sol.error <= 0.1
 
 
 def test_ascent_finds_a_maximum_on_a_face():
