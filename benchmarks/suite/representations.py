@@ -77,20 +77,24 @@ def table(rows):
 
 def plot(rows, file):
     import matplotlib.pyplot as plt
+    from matplotlib import ticker
 
     figure, axes = plt.subplots(2, 2, figsize=(8.5, 6.5), layout="constrained")
-    rows = [row for row in rows if "seconds" in row and row["series"]]
+    rows, handles = [row for row in rows if "seconds" in row and row["series"]], {}
     for (series, name), found in itertools.groupby(rows, lambda x: (x["series"], x["name"])):
         group, k = list(found), list(_SERIES).index(series)
         x, y = ("seconds", "reported") if k < 2 else ("n", "seconds")
         style = f"C{(*NAMES, LEAST_SQUARES).index(name)}o-"
-        axes.flat[k].loglog([row[x] for row in group], [row[y] for row in group], style, label=name)
+        (handles[name],) = axes.flat[k].loglog(*([row[z] for row in group] for z in (x, y)), style)
         if k < 2:
             true = [row["seconds"] for row in group], [row["error"] or None for row in group]
             axes.flat[k].loglog(*true, style[:-1] + ":", fillstyle="none")
         words = {"n": "states", "reported": "reported error, and true (dotted)"}
         axes.flat[k].set(title=series, xlabel=words.get(x, x), ylabel=words.get(y, y))
-    figure.legend(*axes[1, 1].get_legend_handles_labels(), loc="outside lower center", ncols=5)
+    for ax in axes.flat:
+        ax.xaxis.set(major_locator=ticker.LogLocator(subs=(1, 2, 5)), minor_formatter="")
+        ax.xaxis.set_major_formatter("{x:g}")
+    figure.legend(handles.values(), handles, loc="outside lower center", ncols=5)
     figure.savefig(file, dpi=90)
     plt.close(figure)
 

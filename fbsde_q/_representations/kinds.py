@@ -40,7 +40,7 @@ class Chebyshev(Representation):
 
 
 class SparseGrid(Representation):
-    """A locally adaptive hierarchical basis. For up to about eight states, with few kinks.
+    """A locally adaptive hierarchical basis. For smooth problems of up to about six states.
 
     Args:
         degree: of its piecewise polynomials, from 2 to 7. The order is one more.
