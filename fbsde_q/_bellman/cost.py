@@ -65,9 +65,17 @@ class Cost:
         """The bytes for a solve that takes one action at a time."""
         return self._fixed_bytes + self._bytes_per_action
 
-    def chunk(self, max_memory: int) -> int:
-        """How many actions to back up at a time."""
+    @property
+    def pass_memory(self) -> int:
+        """The bytes for a sweep of all actions at once, with no estimate of its error."""
+        stages = self._stage_bytes(False) + self.actions * self._stage_bytes(True)
+        return 3 * stages // _OPERATORS + (2 * self.steps + 4) * self.size * _itemsize()
+
+    def chunk(self, max_memory: int, is_alone: bool = False) -> int:
+        """How many actions to back up at a time: in a solve, or in a sweep that `is_alone`."""
         room = max_memory - self._fixed_bytes
+        if is_alone and self.pass_memory <= max_memory:
+            room = self.actions * self._bytes_per_action
         rebuilt = {part.reads_time for part in self.model.parts if part.reads_action} == {True}
         if jax.default_backend() == "cpu" and (
             rebuilt or room < self.actions * self._bytes_per_action

@@ -31,9 +31,11 @@ Whole = Float[Array, "rows actions *grid"]
 class Backups:
     """V a step later, and a row -> Q at that row. A step of the usual duration is built once."""
 
-    def __init__(self, operator: Operator | Untied, model: Model, plan: Plan) -> None:
+    def __init__(
+        self, operator: Operator | Untied, model: Model, plan: Plan, is_alone: bool = False
+    ) -> None:
         self.operator, self.model, self.plan = operator, model, plan
-        self.chunk = Cost.of(model, plan).chunk(plan.max_memory)
+        self.chunk = Cost.of(model, plan).chunk(plan.max_memory, is_alone)
         durations = plan._timetable.rows.duration
         self.duration, self.all_usual = float(durations[0]), np.ptp(durations) == 0
         if is_traced(plan) and not isinstance(operator, Untied):
@@ -101,7 +103,7 @@ def sweep(
     operator: Operator | Untied, model: Model, plan: Plan
 ) -> Float[Array, "rows *box actions"]:
     """Q at every row, on the user's box. On many devices, its first axis may run on past it."""
-    backups = Backups(operator, model, plan)
+    backups = Backups(operator, model, plan, is_alone=True)
     g = backups.start()
 
     def step(v: Array, row: Row) -> tuple[Array, Array]:

@@ -51,15 +51,26 @@ def test_the_fast_path_agrees_with_the_general_one():
     np.testing.assert_allclose(*tables, atol=5e-5)
 
 
-def test_chunks_and_the_host_change_nothing():
+def test_chunks_and_the_host_change_nothing(monkeypatch):
     model, whole = model_of(ROTATING), fq.Plan.uniform(ROTATING, 12, padding=4)
     cost = Cost.of(model, whole)
     chunked = dataclasses.replace(whole, max_memory=cost.least_memory + cost._bytes_per_action)
     assert (cost.chunk(whole.max_memory), cost.chunk(chunked.max_memory)) == (5, 2)
     reference = sweep(Splitting(), model, whole)
+    monkeypatch.setattr(Cost, "pass_memory", whole.max_memory)
     np.testing.assert_allclose(sweep(Splitting(), model, chunked), reference, atol=1e-5)
     on_host = [crop(whole, q) for _, q in stepwise(Splitting(), model, chunked)][::-1]
     np.testing.assert_allclose(on_host, reference, atol=1e-5)
+
+
+def test_a_lone_pass_keeps_its_stencils_in_the_memory_that_it_claims():
+    model, plan = model_of(ROTATING), fq.Plan.uniform(ROTATING, 200)
+    cost = Cost.of(model, plan)
+    plan = dataclasses.replace(plan, max_memory=cost.pass_memory)
+    assert cost.chunk(plan.max_memory) < cost.chunk(plan.max_memory, is_alone=True) == cost.actions
+    run = jax.jit(lambda plan: sweep(Splitting(), model, plan)).lower(plan).compile()
+    used = run.memory_analysis()
+    assert used.temp_size_in_bytes + used.output_size_in_bytes <= plan.max_memory
 
 
 def test_solve_fixed_is_pure():
