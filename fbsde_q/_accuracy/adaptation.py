@@ -32,6 +32,8 @@ _FEW, _MANY, _MOST_PAIRS = 1200, 10_200, 40_000
 # The factor by which a level tries to cut the error, and the rounds of growth that it may take.
 _STRIDE = 30
 _MOST_ROUNDS = 12
+# On a basis so many times too coarse, the other terms say little of what they will be.
+_STALE = 20
 # The shares of eps that these terms may take. The basis has the rest.
 _SHARES = {"substeps": 0.35, "quadrature": 0.08, "actions": 0.12}
 _FEWEST_ACTIONS, _MOST_ACTIONS = 5, 2**12
@@ -79,6 +81,8 @@ class Adaptation(Ladder[BasisLevel]):
             plan, reach = self._finer(plan, terms, found.actions, aim, eps), level.reach
             rest = min(sum(terms[name] for name in _SHARES), aim * sum(_SHARES.values()))
             goal = 0.95 * aim - rest - min(terms["rounding"], aim / 4)
+            if found.basis > _STALE * aim:
+                goal = 2 * aim  # Measure the other terms again, before the dearest rounds.
             if found.basis > goal:
                 selection.add(lookouts.wanted(found.scores, found.basis / goal))
 
