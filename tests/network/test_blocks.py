@@ -35,7 +35,9 @@ def test_tied(block):
     assert report.operator_error < report.memorised_error / 3
     rounding = 1e-6 * CASE.size
     assert all(layer.error <= layer.bound + rounding for layer in report.layers)
-    assert max(layer.error for layer in report.layers) <= report.terms["network"] + rounding
+    # A dense layer is measured on rows that later ones write again. Only the last is the answer.
+    final = report.layers[-1:] if block is fq.DenseBlock else report.layers
+    assert max(layer.error for layer in final) <= report.terms["network"] + rounding
     assert "held-out" in str(report)
 
     finer, s = sol.plan.refined(2), states(CASE.problem)
