@@ -86,6 +86,18 @@ def test_stopping_and_no_horizon():
     assert_promise(endless, lambda t, s: 0.125 + (s**2 - 0.125) / 3, 1e-3, representation=CHEBYSHEV)
 
 
+def test_a_rate_that_is_the_state_at_listed_times():
+    def vasicek(t, s):
+        b = 1 - np.exp(t - 1)
+        return np.exp(0.045 * (b - 1 + t) - 0.0025 * b**2 - b * s)
+
+    given = {"drift": lambda t, s, a: 0.05 - s, "discount": lambda t, s, a: s[0], "delta": 0.25}
+    bond = problem(**given, diffusion=0.1, terminal=1, states=fq.Box([0], [0.2]))
+    sol = fq.solve(bond, 1e-4, method="grid", representation=SPARSE, times=[0.1])
+    s = np.linspace(0, 0.2, 9)
+    assert np.abs(sol.value(0.1, s) - vasicek(0.1, s)).max() <= sol.error <= 1e-4
+
+
 @pytest.fixture(scope="module", params=[CHEBYSHEV, SPARSE], ids=["chebyshev", "sparse"])
 def solved(request):
     """Warped LQ, answered by the network."""
