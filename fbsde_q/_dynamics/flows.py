@@ -52,10 +52,25 @@ class _ClassicalRungeKutta(diffrax.AbstractERK):
         b_error=np.zeros(4),
         c=np.array([0.5, 0.5, 1.0]),
     )
-    interpolation_cls: ClassVar = diffrax.ThirdOrderHermitePolynomialInterpolation.from_k
+    interpolation_cls: ClassVar = diffrax.LocalLinearInterpolation
 
     def order(self, terms: Any) -> int:
         return 4
+
+    def step(
+        self, terms: Any, t0: Any, t1: Any, y0: Array, args: Any, solver_state: Any, made_jump: Any
+    ) -> Any:
+        """Each stage reads only the last. The general loop's buffer of all would take 3 times as long."""
+        dt = terms.contr(t0, t1)
+
+        def stage(carry: tuple[Array, Array], row: Array) -> tuple[tuple[Array, Array], None]:
+            (k, y), (c, b) = carry, row
+            k = terms.vf_prod(t0 + c * dt, y0 + c * k, args, dt)
+            return (k, y + b * k), None
+
+        rows = np.column_stack([[0, *self.tableau.c], self.tableau.b_sol]).astype(y0.dtype)
+        y1 = jax.lax.scan(stage, (jnp.zeros_like(y0), y0), rows)[0][1]
+        return y1, None, {"y0": y0, "y1": y1}, solver_state, diffrax.RESULTS.successful
 
 
 class Diffrax(eqx.Module):
@@ -70,9 +85,7 @@ class Diffrax(eqx.Module):
         if not (part.bends or part.column is None):
             return field(zero, origin)  # Constant along its own flow.
         term = diffrax.ODETerm(lambda u, y, _: field(jnp.asarray(u), y))
-        solver = _ClassicalRungeKutta(scan_kind="bounded")  # It has derivatives in both modes.
-        state = solver.init(term, zero, one, origin, None)
-        return solver.step(term, zero, one, origin, None, state, False)[0]
+        return _ClassicalRungeKutta().step(term, zero, one, origin, None, None, False)[0]
 
 
 class Flows(eqx.Module):
