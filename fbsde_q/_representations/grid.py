@@ -157,6 +157,8 @@ def decode(
     length = len(rows) - sum(axes[i].degree * strides[i] for i in located)
 
     def weigh(remaining: list[int], offset: int) -> Array:
+        if not remaining and channels:  # The gradient of each view would be a whole table.
+            return take(rows, corner + offset)
         if not remaining:
             # One index into shifted views is twice as fast as shifted indices into one array.
             return take(rows[offset : offset + length], corner)
