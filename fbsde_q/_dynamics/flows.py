@@ -60,16 +60,17 @@ class _ClassicalRungeKutta(diffrax.AbstractERK):
     def step(
         self, terms: Any, t0: Any, t1: Any, y0: Array, args: Any, solver_state: Any, made_jump: Any
     ) -> Any:
-        """Each stage reads only the last. The general loop's buffer of all would take 3 times as long."""
-        dt = terms.contr(t0, t1)
+        """A stage reads only the one before. The general loop keeps all, at thrice the cost."""
+        dt, weights = terms.contr(t0, t1), self.tableau.b_sol.astype(y0.dtype)
 
         def stage(carry: tuple[Array, Array], row: Array) -> tuple[tuple[Array, Array], None]:
             (k, y), (c, b) = carry, row
-            k = terms.vf_prod(t0 + c * dt, y0 + c * k, args, dt)
-            return (k, y + b * k), None
+            # A slope is added one stage late, or XLA would compute it once for each use.
+            return (terms.vf_prod(t0 + c * dt, y0 + c * k, args, dt), y + b * k), None
 
-        rows = np.column_stack([[0, *self.tableau.c], self.tableau.b_sol]).astype(y0.dtype)
-        y1 = jax.lax.scan(stage, (jnp.zeros_like(y0), y0), rows)[0][1]
+        rows = np.array([(0, 0), *zip(self.tableau.c, weights, strict=False)], y0.dtype)
+        k, y = jax.lax.scan(stage, (jnp.zeros_like(y0), y0), rows)[0]
+        y1 = y + weights[-1] * k
         return y1, None, {"y0": y0, "y1": y1}, solver_state, diffrax.RESULTS.successful
 
 
