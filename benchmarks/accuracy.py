@@ -1,7 +1,7 @@
 """Is true error <= reported error <= eps, and at what cost? Each row is a cold process.
 
-    python -m benchmarks.accuracy [gallery] [random] [rough] [quoted] [mixed] [cold] [spacing]
-        [--jobs N]
+    python -m benchmarks.accuracy [gallery] [random] [rough] [quoted] [mixed] [bases] [starts]
+        [cold] [spacing] [--jobs N]
 
 It prints Markdown tables, and fails if a reported error is under the true one.
 """
@@ -14,14 +14,19 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-METHODS = ("grid", "dqn")
+METHODS, BASES = ("grid", "dqn"), ("Chebyshev", "SparseGrid")
 # The gallery's tolerances, as multiples of the tightest.
 LOOSER = (10, 3, 1)
+# A representation is given so long, as it may be ill suited to the problem.
+PATIENCE = 90
 COLUMNS = "problem", "method", "eps", "reported", "true", "seconds", "peak MB", "converged"
 
 
 def measure(name, method, looser):
-    """One row. `seconds` counts the import and the solve, but not the reference answer."""
+    """One row. `seconds` counts the import and the solve, but not the reference answer.
+
+    `method` may also be the name of a representation.
+    """
     began = time.perf_counter()
     import fbsde_q as fq
 
@@ -33,8 +38,15 @@ def measure(name, method, looser):
     else:
         case = cases.named(name)
         problem, eps, true_error = case.problem, looser * case.tight_eps, case.true_error
+    options = {"method": method}
+    if method == "MeshFree":
+        start, true_error = case.at_a_start(name)
+        eps, options = looser * case.size, {"representation": fq.MeshFree(start)}
+    elif method not in METHODS:
+        options = {"method": "grid", "representation": getattr(fq, method)()}
+    patience = None if method in METHODS else PATIENCE
     began = time.perf_counter()
-    sol = fq.solve(problem, eps, method=method, throw=False, progress=False)
+    sol = fq.solve(problem, eps, throw=False, progress=False, max_seconds=patience, **options)
     seconds = imported + time.perf_counter() - began
     megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
     true = true_error(sol)
@@ -98,6 +110,10 @@ def main():
         "rough": [(f"rough-{k}", METHODS[k // 4 % 2], 10) for k in range(200, 212)],
         "quoted": [(name, "grid", 1) for name in QUOTED],
         "mixed": [(f"mixed-{k}", METHODS[k % 3 == 0], 1) for k in range(64, 128)],
+        "bases": [(f"random-{k}", BASES[k // 12 % 2], 3) for k in range(300, 324)]
+        + [(f"rough-{k}", BASES[k // 4 % 2], 30) for k in range(300, 316)],
+        "starts": [(f"random-{k}", "MeshFree", 1e-2) for k in range(400, 424)]
+        + [(f"rough-{k}", "MeshFree", 1e-2) for k in range(400, 412)],
         "cold": [("pendulum", m, 1e-2 / pendulum().tight_eps) for m in METHODS],
     }
     parser = argparse.ArgumentParser(description=__doc__)

@@ -44,6 +44,13 @@ class Case:
     def tight_eps(self):
         return RELATIVE_EPS[self.problem.states.dim] * self.size
 
+    def at_a_start(self, name):
+        """A state that the name draws, and the true error of a solution there at time 0."""
+        box = self.problem.states
+        start = np.random.default_rng(list(name.encode())).uniform(box.low, box.high)
+        value = self.answer.value(0, start[None])[0]
+        return start, lambda sol: abs(float(sol.value(0.0, start)) - value)
+
 
 def lq(n=1, warped=False):
     problem = (fq.gallery.warped_lq if warped else fq.gallery.lq)(n)
