@@ -62,7 +62,7 @@ class Gather(Record):
             return add_up(along(self.weights, 0, terms.ndim) * terms)
 
         def term(k: int) -> Held:
-            located = {i: (first[k], weights[:, k]) for i, (first, weights) in self.located.items()}
+            located = jax.tree.map(lambda x: x[k], self.located)
             if products:
                 return self.weights[k] * decode_by_products(u, self.axes, located)
             return self.weights[k] * self.layout.split(
@@ -88,9 +88,10 @@ class Banded(Record):
 
     @staticmethod
     def of(gather: Gather) -> "Banded":
-        ((i, (first, stencil)),) = gather.located.items()
+        ((i, (first, weights)),) = gather.located.items()
         xp, axis = namespace(gather), gather.axes[i]
-        stencil = stencil.reshape(*stencil.shape[:3], axis.size)  # Width, quadrature, action, row.
+        # Its axes are the width, the quadrature, the action and the row.
+        stencil = xp.stack(weights).reshape(len(weights), *first.shape[:2], axis.size)
         width, _, actions, size = stencil.shape
         first = first.reshape(stencil.shape[1:]) - axis.ghosts[0]
         source = (first + along(xp.arange(width), 0, 4)) % size

@@ -125,7 +125,7 @@ class Timetable:
         is_short = depth == base.steps - 1
         first = xp.where(is_short, short_first, first) + depth.astype(int) * len(roots)
         rows = take(np.concatenate(self.intervals), first[:, None] + np.arange(4))
-        return rows, floats(xp.where(is_short, short_weights, weights).T)
+        return rows, floats(xp.where(is_short, xp.stack(short_weights), xp.stack(weights)).T)
 
     def _listed_phases(self) -> list[float]:
         base, near, phases = self.decisions, self._slack / 2, [0.0]

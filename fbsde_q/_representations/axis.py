@@ -8,6 +8,9 @@ from jaxtyping import Float, Int
 
 from .._arrays import Array, Record, along, floats, namespace, search, take
 
+# The first of the knots that a point is decoded from, and the weight of each.
+Stencil = tuple[Int[Array, "*b"], list[Float[Array, "*b"]]]
+
 
 class Axis(Record):
     """Increasing nodes, at any spacing, decoded piecewise by polynomials of `degree` 1 or 3.
@@ -55,16 +58,14 @@ class Axis(Record):
             return xp.where(x < low, low, xp.where(x > high, high, x))
         return x - self.period * xp.floor((x - low) / self.period)
 
-    def locate(
-        self, x: Float[Array, "*b"], move: Array = 0
-    ) -> tuple[Int[Array, "*b"], Float[Array, "width *b"]]:
-        """The first knot of the stencil at `x + move`, and its weights. Ends extend flat."""
+    def locate(self, x: Float[Array, "*b"], move: Array = 0) -> Stencil:
+        """At `x + move`. Ends extend flat."""
         gaps, first, near = self._stencil(x, move)
         weights = [_lagrange(gaps, near, j, {j}) for j in range(1, len(near))]
         # Weights that miss 1 by a rounding error would bias every one of many stages alike.
-        return first, namespace(first).stack([1 - sum(weights), *weights])
+        return first, [1 - sum(weights), *weights]
 
-    def slope(self, x: Float[Array, "*b"]) -> tuple[Int[Array, "*b"], Float[Array, "width *b"]]:
+    def slope(self, x: Float[Array, "*b"]) -> Stencil:
         """As `locate`, with the weights of the derivative."""
         gaps, first, near = self._stencil(x, 0)
         weights = [
@@ -75,13 +76,13 @@ class Axis(Record):
             )
             for j in range(1, len(near))
         ]
-        return first, namespace(first).stack([-sum(weights), *weights])
+        return first, [-sum(weights), *weights]
 
     def basis(self, x: Float[Array, "*b"]) -> Float[Array, "size *b"]:
         """The weight of every node at each point."""
         return self.spread(*self.locate(x))
 
-    def spread(self, first: Array, weights: Array) -> Float[Array, "size *b"]:
+    def spread(self, first: Array, weights: list[Array]) -> Float[Array, "size *b"]:
         """The same, from what `locate` returned."""
         xp = namespace(first)
         offset = along(xp.arange(self.size), 0, 1 + first.ndim) - first

@@ -16,14 +16,14 @@ from .._arrays import Array, Record, along, namespace, take
 from .._mapping import map_product
 from .._problem.errors import ProblemError, whole_number
 from .._problem.spaces import Box
-from .axis import Axis
+from .axis import Axis, Stencil
 from .kinds import DEGREES, Grid
 
 # Between the nodes, cubic decoding can enlarge a difference by this much.
 _LEBESGUE = 1.25
 _MOST_CELLS = 10**6
 
-Located = Mapping[int, tuple[Int[Array, "..."], Float[Array, "width ..."]]]
+Located = Mapping[int, Stencil]
 
 
 class Tensor(Record):
