@@ -112,18 +112,17 @@ class Agent(Record):
         leg = self._hold(len(normals))(s, a, normals)
         y, gain, factor = self._hold(1).drifted(t, s, a, duration)
 
-        def slope(y: State, push: State) -> Scalar:
-            gradient = jax.grad(lambda y: fit(self.model, y, a))(y)
-            return (jnp.nan_to_num(gradient, posinf=0, neginf=0) * push).sum()
+        def slope(y: State) -> State:
+            return jnp.nan_to_num(jax.grad(fit, 1)(self.model, y, a), posinf=0, neginf=0)
 
-        def curve(push: State) -> Scalar:
-            return jnp.nan_to_num(jax.jvp(lambda y: slope(y, push), (y,), (push,))[1])
-
-        sigma = self.model.diffusion(t + duration / 2, y, a)
-        push = jnp.matmul(sigma, leg.increment, precision="highest")
-        hedge = slope(y, push)
+        sigma, dw = self.model.diffusion(t + duration / 2, y, a), leg.increment
+        push = jnp.matmul(sigma, dw, precision="highest")
         if curved:
-            hedge += (curve(push) - duration * jax.vmap(curve, 1)(sigma).sum()) / 2
+            gradient, turns = jax.vmap(lambda x: jax.jvp(slope, (y,), (x,)), 1, (None, 1))(sigma)
+            squares = jnp.outer(push, dw) - duration * sigma
+            hedge = (gradient * push).sum() + (jnp.nan_to_num(turns) * squares).sum() / 2
+        else:
+            hedge = (slope(y) * push).sum()
         return Move(leg.s, leg.gain - factor * hedge, leg.factor, y, gain, factor, push, hedge)
 
     def choices(self, s: States) -> Choice:

@@ -94,7 +94,7 @@ class Fit(Record):
     def _parts(self, model: Model, y: Array, a: Array) -> tuple[Array, Array]:
         p = (y - self.pooled[0]) / self.pooled[1]
         payoffs = [model.terminal(y), *([model.stopping(self.t, y)] if model.stopping else [])]
-        shared = [*payoffs, p.mean(), (p * p).mean(), *_soft_maxima(p), *_soft_maxima(-p)]
+        shared = [*payoffs, p.mean(), (p * p).mean(), _soft_maxima(jnp.stack([p, -p])).ravel()]
         single = [y]
         if self.wrapping:
             angles = y[np.array(self.wrapping)] * self.turns
@@ -102,17 +102,17 @@ class Fit(Record):
         if any(part.reads_action for part in model.noise_parts):
             shared.append((model.diffusion(self.t, y, a) ** 2).sum())
             single.append(a)
-        return jnp.stack(shared), jnp.concatenate(single)
+        return jnp.hstack(shared), jnp.concatenate(single)
 
 
-def _soft_maxima(p: Array) -> list[Array]:
+def _soft_maxima(p: Float[Array, "rows n"]) -> Float[Array, "rows temperatures"]:
     """Between the mean and the maximum. Of many states alike, these are what matters."""
-    top = jax.lax.stop_gradient(p.max())
-    powers, found = jnp.exp((p - top) / 2), []
-    for k in range(_TEMPERATURES):
-        found.append(top + jnp.log(powers.sum()) / 2 ** (k - 1))
-        powers = powers * powers + jnp.finfo(p.dtype).tiny ** 0.4  # Subnormals are slow.
-    return found
+    top, coldness = (
+        jax.lax.stop_gradient(p.max(axis=1, keepdims=True)),
+        2.0 ** np.arange(-1, _TEMPERATURES - 1),
+    )
+    powers = jnp.exp(jnp.maximum((p - top)[:, None] * floats(coldness)[:, None], -30))
+    return top + jnp.log(powers.sum(axis=-1)) / floats(coldness)
 
 
 def squashed(x: Array) -> Array:
