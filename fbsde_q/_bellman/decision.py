@@ -80,12 +80,10 @@ class Decision(NamedTuple):
         return self.continued(plan, _applied(plan._actions, self.choice, q), sloped)
 
     def continued(self, plan: Plan, v: Float[Array, "..."], sloped: bool = True) -> Array:
-        """`v` with the dead nodes filled in, outward from the box, one axis after another."""
+        """`v` with the dead nodes filled in from the nearest live ones, one axis after another."""
         if self.dead is None:
             return v
-        return _continued(
-            list(plan.nodes), [first for first, _ in plan._box], self.dead, v, float(sloped)
-        )
+        return _continued(list(plan.nodes), self.dead, v, float(sloped))
 
 
 def feasible_nodes(feasible: Traced, plan: Plan, t: float) -> Bool[Array, "actions *grid"]:
@@ -108,16 +106,15 @@ def _applied(actions: ActionGrid, choice: Choice, q: Array) -> Array:
 
 
 @kernel
-def _continued(
-    nodes: list[Array], firsts: list[int], dead: Array, v: Array, sloped: float
-) -> Array:
+def _continued(nodes: list[Array], dead: Array, v: Array, sloped: float) -> Array:
     xp, n = namespace(dead, v), len(nodes)
     v = xp.where(dead, 0, v)
-    for i, (x, first) in enumerate(zip(nodes, firsts, strict=True)):
+    for i, x in enumerate(nodes):
         index = along(xp.arange(len(x)), i, n)
         below = xp.maximum.accumulate(xp.where(dead, -1, index), axis=i)
         above = xp.flip(xp.minimum.accumulate(xp.flip(xp.where(dead, len(x), index), i), axis=i), i)
-        last, inward = xp.where(index < first, above, below), xp.where(index < first, 1, -1)
+        looks_up = (below < 0) | ((above < len(x)) & (above - index < index - below))
+        last, inward = xp.where(looks_up, above, below), xp.where(looks_up, 1, -1)
         is_filled = dead & (last >= 0) & (last < len(x))
         last = xp.clip(last, 0, len(x) - 1)
         before = xp.clip(last + inward, 0, len(x) - 1)
