@@ -1,7 +1,7 @@
 """Is true error <= reported error <= eps, and at what cost? Each row is a cold process.
 
-    python -m benchmarks.accuracy [gallery] [random] [rough] [quoted] [mixed] [bases] [starts]
-        [cold] [spacing] [--jobs N]
+    python -m benchmarks.accuracy [gallery] [random] [rough] [quoted] [textbook] [mixed] [bases]
+        [starts] [cold] [spacing] [--jobs N]
 
 It prints Markdown tables, and fails if a reported error is under the true one.
 """
@@ -18,7 +18,7 @@ METHODS, BASES = ("grid", "dqn"), ("Chebyshev", "SparseGrid")
 # The gallery's tolerances, as multiples of the tightest.
 LOOSER = (10, 3, 1)
 # A representation is given so long, as it may be ill suited to the problem.
-PATIENCE = 90
+PATIENCE = 150
 COLUMNS = "problem", "method", "eps", "reported", "true", "seconds", "peak MB", "converged"
 
 
@@ -31,9 +31,11 @@ def measure(name, method, looser):
     import fbsde_q as fq
 
     imported = time.perf_counter() - began
-    from . import cases, practice
+    from . import cases, practice, textbook
 
-    if name in practice.QUOTED or name.startswith("mixed"):
+    if name in textbook.PROBLEMS:
+        problem, eps, true_error = textbook.named(name)
+    elif name in practice.QUOTED or name.startswith("mixed"):
         problem, eps, true_error = practice.named(name)
     else:
         case = cases.named(name)
@@ -102,6 +104,7 @@ def spacing(eps=1e-3):
 def main():
     from .cases import GALLERY, pendulum
     from .practice import QUOTED
+    from .textbook import PROBLEMS
 
     suites = {
         "gallery": [(name, m, k) for name in GALLERY for k in LOOSER for m in METHODS],
@@ -109,6 +112,7 @@ def main():
         "random": [(f"random-{k}", METHODS[k // 12 % 2], 1) for k in range(204, 240)],
         "rough": [(f"rough-{k}", METHODS[k // 4 % 2], 10) for k in range(200, 212)],
         "quoted": [(name, "grid", 1) for name in QUOTED],
+        "textbook": [(name, m, 1) for name in PROBLEMS for m in METHODS],
         "mixed": [(f"mixed-{k}", METHODS[k % 3 == 0], 1) for k in range(64, 128)],
         "bases": [(f"random-{k}", BASES[k // 12 % 2], 3) for k in range(300, 324)]
         + [(f"rough-{k}", BASES[k // 4 % 2], 30) for k in range(300, 316)],
