@@ -132,6 +132,9 @@ class Agent(Record):
             _check("stopping", s, found.payoff)
         return found
 
+    def values(self, s: States) -> np.ndarray:
+        return self.choices(s).value
+
     def moves(self, s: States, a: Actions, normals: np.ndarray) -> Move:
         found = map_rows(jax.tree_util.Partial(Agent.move, self), s, a, normals, batch=BATCH)
         check_finite(float(self.rule.t), s, a, found.s, found.gain)
@@ -139,6 +142,11 @@ class Agent(Record):
 
     def terminal(self, s: States) -> np.ndarray:
         return _check("terminal", s, map_rows(self.model.terminal, s, batch=BATCH))
+
+    def payoffs(self, t: float, s: States) -> np.ndarray:
+        assert self.model.stopping is not None
+        times = floats(np.full(len(s), t))
+        return _check("stopping", s, map_rows(self.model.stopping, times, s, batch=BATCH))
 
     def _hold(self, substeps: int) -> Hold:
         steps = -(-self.flow_steps // (1 if substeps == 1 else 2 * substeps))

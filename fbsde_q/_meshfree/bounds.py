@@ -6,6 +6,8 @@ Brown, Smith and Sun). That holds for any fit, and the gap closes as the fit nea
 """
 
 import functools
+from collections.abc import Callable
+from itertools import pairwise
 from typing import NamedTuple
 
 import jax
@@ -26,8 +28,11 @@ _CHUNK = 2**20
 _FORESIGHT_BATCH, _FORESIGHT_STEPS = 64, 100
 # With no noise the bound is attained, so an ascent that ends a little short needs a margin.
 _UNCLIMBED = 1.1
+# The moments within the first decision at which to try stopping, as shares of it.
+_MOMENTS = np.append(0, np.geomspace(2**-15, 1, 16))
 
 Samples = Float[np.ndarray, " paths"]
+Value = Callable[[States], Samples]
 
 
 class Trial(NamedTuple):
@@ -81,8 +86,9 @@ class Trial(NamedTuple):
                     np.maximum(best, offer),
                     np.where(np.isnan(taken) & choice.stops, offer, taken),
                 )
+            value = agent.terminal if later is None else later.values
             branches = functools.partial(
-                self._branches, agent, later, s, inner, int(rng.integers(2**31))
+                self._branches, agent, value, s, inner, int(rng.integers(2**31))
             )
             mean = (
                 branches(choice.policy) if search.box is not None or not search.has_choice else None
@@ -94,10 +100,29 @@ class Trial(NamedTuple):
                 regret += factors * (means.max(axis=0) - mean) * np.isnan(taken)
             move = agent.moves(s, choice.policy, normals(agent, rng, count, self.substeps))
             # The reward, less the martingale's increment.
-            kept += factors * (mean - move.factor * self._value(later, move.s))
+            kept += factors * (mean - move.factor * value(move.s))
             s, factors = move.s, factors * move.factor
         offer = kept + factors * agent.terminal(s)
         return np.maximum(best, offer) - np.where(np.isnan(taken), offer, taken) + regret
+
+    def haste(self, count: int, inner: int, seed: int) -> Samples:
+        """The best stop in hindsight before the second decision, charged the payoff's martingale.
+
+        If only a short wait pays, as at a kink, the policy stops at once however delta is halved.
+        """
+        rng, first, s = np.random.default_rng(seed), self.agent.at(0), self._starts(count)
+        a, factors, offer = first.choices(s).policy, np.ones(count), first.payoffs(0, s)
+        best = offer
+        for start, end in pairwise(float(first.rule.duration) * _MOMENTS):
+            agent = first.following(
+                first.rule._replace(t=floats(start), duration=floats(end - start))
+            )
+            payoff = functools.partial(agent.payoffs, end)
+            mean = self._branches(agent, payoff, s, inner, int(rng.integers(2**31)), a)
+            offer = offer + factors * (mean - agent.payoffs(start, s))
+            move = agent.moves(s, a, normals(agent, rng, count, self.substeps))
+            best, s, factors = np.maximum(best, offer), move.s, factors * move.factor
+        return best
 
     def foresight(self, count: int, seed: int) -> Samples:
         """What actions from a box gain when they are fitted, by gradient, to each whole path."""
@@ -121,11 +146,8 @@ class Trial(NamedTuple):
     def _starts(self, count: int) -> States:
         return floats(np.tile(self.start, (count, 1)))
 
-    def _value(self, later: Agent | None, s: States) -> np.ndarray:
-        return self.agent.terminal(s) if later is None else later.choices(s).value
-
     def _branches(
-        self, agent: Agent, later: Agent | None, s: States, inner: int, seed: int, a: Actions
+        self, agent: Agent, value: Value, s: States, inner: int, seed: int, a: Actions
     ) -> Samples:
         """Q by simulation of one step, in antithetic pairs."""
         rng, size, found = np.random.default_rng(seed), max(_CHUNK // (inner * s.shape[1]), 1), []
@@ -134,7 +156,7 @@ class Trial(NamedTuple):
             noise = normals(agent, rng, len(rows[0]) // 2, self.substeps).repeat(2, axis=0)
             noise[1::2] *= -1
             move = agent.moves(rows[0], rows[1], noise)
-            values = move.gain + move.factor * self._value(later, move.s)
+            values = move.gain + move.factor * value(move.s)
             found.append(values.reshape(-1, inner).mean(axis=1, dtype=float))
             self.tick()
         return np.concatenate(found)

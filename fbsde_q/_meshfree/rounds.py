@@ -126,9 +126,9 @@ class Rounds:
         """The policy's mean return, its half-width, and what makes up the error."""
         seeds, most = iter(self._rng("bound").integers(2**31, size=64)), _BOUNDING * course.samples
         k, search = course.substeps, trial.agent.search
-        gap, effort = 0.0, (course.samples / _FIRST_SAMPLES) ** 0.5
+        effort = (course.samples / _FIRST_SAMPLES) ** 0.5
+        gap, inner = 0.0, 2 * round(64 * effort)
         if self.model.stopping is not None or (search.has_choice and search.box is None):
-            inner = 2 * round(64 * effort)
             gap += _at_most(trial.hindsight(round(_DUAL_PATHS * effort**0.33), inner, next(seeds)))
         if search.box is not None:
             gap += _at_most(trial.foresight(_DUAL_PATHS, next(seeds)))
@@ -147,6 +147,10 @@ class Rounds:
             if noise <= room or count >= most // 8:
                 break
             count = min(math.ceil(1.3 * count * min(noise / room, 4) ** 2), most // 8)
+        if "delta" in terms and self.model.stopping is not None:
+            hasty = _at_most(trial.haste(_DUAL_PATHS, inner, next(seeds)))
+            # A term is half a range, and so few moments get about half of the gain or more.
+            terms["delta"] = max(terms["delta"], hasty - usual.mean())
         terms["rounding"] = rounding() * float(abs(usual).mean()) * (4 + course.schedule.steps**0.5)
         rest = sum(terms.values())
         wanted = np.clip(0.9 * (eps - rest), eps / 20, eps / 3) if rest < eps else rest / 4

@@ -80,6 +80,13 @@ def test_discrete_actions():
     assert sol.policy(0.5, [-0.6, 0.6]).ravel().tolist() == [1, -1]
 
 
+def test_a_wait_far_shorter_than_the_first_decisions_is_allowed_for():
+    """V is 5 s^2 + 1/20 within 0.1 of the kink. At the first deltas, stopping at once is best."""
+    given = problem(diffusion=1, reward=-5, stopping=lambda t, s: abs(s), terminal=abs, delta=None)
+    sol = solved(given, 0.03, 0.1)
+    assert abs(sol.value(0, 0.03) - 0.0545) <= sol.error <= 0.1
+
+
 def test_a_good_fit_alone_is_never_convergence(monkeypatch):
     """This fit is of another function, so it stops at the wrong times. The bounds must show it."""
 
