@@ -122,6 +122,21 @@ def test_no_path_breaks_its_constraint():
         sol.simulate(0.3, policy=2)
 
 
+def test_the_policy_holds_beside_states_with_no_feasible_action():
+    """They lie below the box, where this saver may not go."""
+    given = problem(
+        drift=lambda t, s, a: 0.5 - a,
+        reward=lambda t, s, a: jnp.log(a),
+        feasible=lambda t, s, a: s[0] + 0.25 * (0.5 - a[0]) >= 0,
+        states=fq.Box([0], [1]),
+        actions=fq.Box([0.4], [2]),
+        delta=0.25,
+    )
+    sol = fq.solve(given, 1e-2, method="grid")
+    for start in (0, 0.1, 0.6):
+        assert sol.simulate(start, paths=2).mean == pytest.approx(np.log(0.5 + start), abs=1e-2)
+
+
 def test_memory_is_bounded(steered, monkeypatch):
     monkeypatch.setattr(simulation, "_MOST_RECORDED", 10_000)
     run = steered.simulate(0, paths=5000)
