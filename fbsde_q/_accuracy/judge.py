@@ -154,7 +154,7 @@ class Judge(Record):
     def decide(self, q: Held, errors: Errors, choice: Choice, allowed: Held | None) -> Errors:
         """The error of V: that at the chosen action, or more if another might truly be better."""
         xp, (value, policy, payoff) = namespace(q), choice
-        chosen = xp.maximum(self.plan._actions.decode(xp.moveaxis(errors, 1, 0), policy), 0)
+        chosen = xp.maximum(self.plan._actions.decode_error(xp.moveaxis(errors, 1, 0), policy), 0)
         # Padding is left out: every action that runs off the grid would seem worth a try.
         hope = q + errors[:PADDING].sum(axis=0)
         hope = hope if allowed is None else xp.where(allowed, hope, -xp.inf)

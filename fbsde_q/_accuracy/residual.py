@@ -72,7 +72,7 @@ def watch(model: Model, plan: Plan, lookouts: Lookouts, least_rate: float, tick:
         # Only the actions that might be best pass their error on.
         contends = q[:, size:] + defects + carried.sum() >= best
         residual = np.maximum(
-            abs(plan._actions.decode(defects, policy)), (defects * contends).max(0)
+            plan._actions.decode_error(defects, policy), (defects * contends).max(0)
         )
         if plan._is_stationary:
             residual += np.abs(value - v)[size:]
@@ -82,7 +82,7 @@ def watch(model: Model, plan: Plan, lookouts: Lookouts, least_rate: float, tick:
             _action_misses(plan._actions, q[:, size:]),
             _UNSAMPLED * (chance * residual).max(),
         )
-        passed = [top, *((chance * abs(plan._actions.decode(x, policy))).max() for x in misses)]
+        passed = [top, *((chance * plan._actions.decode_error(x, policy)).max() for x in misses)]
         carried = np.divide(passed, 1 - gamma) if plan._is_stationary else gamma * carried + passed
         if timetable.judged[index]:
             # A query takes any action.

@@ -66,6 +66,11 @@ class ActionGrid(Record):
             q = slice_at(axis, q, x)
         return q
 
+    def decode_error(self, error: Float[Array, "actions *rest"], action: Array) -> Array:
+        """In straight lines. An error can be so steep that a cubic through it would dip to 0."""
+        axes = tuple(Axis(axis.nodes, None, 1) for axis in self.axes)
+        return ActionGrid(self.nodes, axes).decode(error, action)
+
 
 def slice_at(axis: Axis, q: Array, x: Array) -> Array:
     """Interpolate along the first axis of `q`, at a position that differs from point to point."""

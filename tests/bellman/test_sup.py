@@ -43,6 +43,13 @@ def test_the_sup_of_a_rough_q_is_never_below_a_node():
     np.testing.assert_allclose(grid.decode(q, action), value, atol=1e-5)
 
 
+def test_a_steep_error_stays_between_those_of_its_nodes():
+    """A power utility misses most at the least consumption. A cubic would go below 0 here."""
+    grid = ActionGrid.even(fq.Box([0], [6]), 7)
+    error = np.array([[100], [1], [1], [1], [1], [1], [1]], "float32")
+    assert grid.decode_error(error, np.array([[1.4]], "float32")) == pytest.approx(1)
+
+
 def test_decoding_many_channels_under_jit():
     """At this size jaxlib 0.10.2 mixes up the channels of a plain sum of products."""
     rng, actions = np.random.default_rng(0), ActionGrid.even(fq.Box([-2], [2]), 7)
