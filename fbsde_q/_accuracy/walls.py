@@ -1,10 +1,10 @@
-"""Where, beyond an open face, one of the user's functions stops being defined."""
+"""Where, beyond an open face, the process cannot go, or a function stops being defined."""
 
 import dataclasses
 
 import numpy as np
 
-from .._arrays import rounding
+from .._arrays import floats, rounding
 from .coefficients import BATCH, Points, Sampler
 
 _LINES = 64
@@ -23,8 +23,12 @@ class Wall:
 
 def find_walls(sampler: Sampler) -> list[Wall]:
     faces = np.array(sampler.problem.states.boundary)
-    found = (_wall(sampler, int(i), int(side)) for i, side in np.argwhere(faces == "open"))
-    return [wall for wall in found if wall is not None]
+    sides = [(int(i), int(side)) for i, side in np.argwhere(faces == "open")]
+    found = [_wall(sampler, *side) for side in sides]
+    calms = [None if wall else _calm(sampler, *x) for wall, x in zip(found, sides, strict=True)]
+    # A price needs no wall at 0, as no node is put past it. A share that ends at 1 needs both.
+    shares = {wall.axis for wall in calms if wall is not None and wall.place != 0}
+    return [*filter(None, found), *(x for x in calms if x is not None and x.axis in shares)]
 
 
 def bounds(sampler: Sampler, walls: list[Wall]) -> np.ndarray:
@@ -33,6 +37,38 @@ def bounds(sampler: Sampler, walls: list[Wall]) -> np.ndarray:
     for wall in walls:
         result[wall.side, wall.axis] = wall.place
     return result
+
+
+def _calm(sampler: Sampler, axis: int, side: int) -> Wall | None:
+    """The first place at which the noise changes sign and the drift does not point outward."""
+    box, outward = sampler.problem.states, 2 * side - 1
+    face, width = (box.low, box.high)[side][axis], (box.high - box.low)[axis]
+    lines = sampler.draw(_LINES, on_faces=0.5)
+    # The other states may leave the box too.
+    low, high = sampler.problem.states._bounds[..., None]
+    wide = 5 * lines[1 : 1 + box.dim] - 2 * (box.low + box.high)[:, None]
+    lines[1 : 1 + box.dim, ::2] = wide.clip(low, high)[:, ::2]
+
+    def at(stops: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        points = np.tile(lines, len(stops))
+        points[1 + axis] = np.repeat(stops, _LINES)
+        found = sampler(points)
+        noise = np.nan_to_num(found.diffusion[axis].T).reshape(len(stops), -1)
+        return noise, np.nan_to_num(found.drift[axis])
+
+    stops = face + outward * width * np.append(-1e-3, np.geomspace(1e-4, 1e2, _STOPS - 1))
+    usual = at(stops[:1])[0]
+    for _ in range(5):
+        (turned,) = np.nonzero((np.sign(at(stops)[0]) * np.sign(usual) <= 0).all(axis=1))
+        if not (turned.size and turned[0]):
+            return None
+        stops = np.linspace(stops[turned[0] - 1], stops[turned[0]], _STOPS)
+    place = float(floats(stops[-1])) if abs(stops[-1]) > 1e-6 * (abs(face) + width) else 0.0
+    place = outward * max(outward * place, outward * face)
+    (noise, drift), inside = at(np.array([place])), sampler(sampler.draw(_LINES))
+    quiet = np.abs(noise).max() <= 1e-5 * np.abs(inside.diffusion[axis]).max()
+    inward = (outward * drift).max() <= 1e-5 * np.abs(inside.drift[axis]).max()
+    return Wall(axis, side, place, True, lines[:, :1]) if quiet and inward else None
 
 
 def _wall(sampler: Sampler, axis: int, side: int) -> Wall | None:
