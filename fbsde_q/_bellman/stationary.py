@@ -38,10 +38,16 @@ def _damping(number: Array) -> Array:
     return 0.03 * 0.25**number + 1e-7
 
 
-def _size(residual: Value, v: Value) -> Array:
-    """In units of the rounding of `v`."""
-    scale = abs(v) + abs(v).mean() / 10 + np.finfo(v.dtype).tiny ** 0.5
-    return (abs(residual) / scale).max() / np.finfo(v.dtype).eps
+def _scale(plan: Plan, v: Value) -> Value:
+    """What a residual is compared with. Far from the box, V may be a million times as large."""
+    s, box = plan._space.points, plan._states
+    is_in = ((floats(box.low) <= s) & (s <= floats(box.high))).all(axis=1).reshape(v.shape)
+    return abs(v) + abs(v).mean(where=is_in) / 10 + np.finfo(v.dtype).tiny ** 0.5
+
+
+def _size(residual: Value, scale: Value) -> Array:
+    """In units of rounding."""
+    return (abs(residual) / scale).max() / np.finfo(residual.dtype).eps
 
 
 def settle(backup: Map, model: Model, plan: Plan, guess: Value | None = None) -> Value:
@@ -54,12 +60,12 @@ def settle(backup: Map, model: Model, plan: Plan, guess: Value | None = None) ->
     for number in itertools.count(0 if guess is None else 2):
         decision = Decision.of(model, plan, 0.0, backup(v))
         residual = fetch(decision.value(plan)) - v
-        size = _size(residual, v)
+        size = _size(residual, fetch(_scale(plan, v)))
         idle, least = idle + 1 if least / 2 < size < 100 else 0, min(size, least)
         if not size > 2 or idle >= _PATIENCE or number >= _MOST_ROUNDS:
             break
         step = linear_part(functools.partial(held, decision), v)
-        weights = 1 / (abs(v) + abs(v).mean() / 10 + abs(residual).max())
+        weights = 1 / fetch(_scale(plan, abs(v) + abs(residual)))
         v = v + resolve(step, residual, weights, _REDUCTION, _damping(number))[0]
     return v
 
@@ -124,7 +130,7 @@ def settle_traced(backup: Map, model: Model, plan: Plan) -> Value:
         def improve(state: tuple[Array, ...]) -> tuple[Array, ...]:
             v, number, least, idle = state
             residual, slope = jax.linearize(gap, v)
-            size, damping = _size(residual, v), _damping(number).astype(v.dtype)
+            size, damping = _size(residual, _scale(plan, v)), _damping(number).astype(v.dtype)
             change = gmres(lambda x: damping * x - slope(x), residual, _REDUCTION, 2 * _RESTARTS)
             idle = jnp.where(size > 2, (idle + 1) * ((least / 2 < size) & (size < 100)), _PATIENCE)
             return v + change, number + 1, jnp.minimum(size, least), idle
