@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from ._accuracy import continuum
 from ._accuracy.adaptation import Adaptation
 from ._accuracy.coefficients import Sampler
+from ._accuracy.haste import gain_of_haste
 from ._accuracy.ladder import Ladder, Measured
 from ._accuracy.limits import Progress, Stop
 from ._accuracy.refinement import Refinement
@@ -32,6 +33,8 @@ from ._solution.solution import Opaque, Solution
 _MOST_HALVINGS = 12
 # The most states at which the values of two deltas are compared.
 _MOST_COMPARED = 2**13
+# A solve whose distance to the limit is so many times its error will do to measure the order.
+_FAR = 15
 
 
 class Held:
@@ -134,11 +137,11 @@ class Continuous:
                 timetable,
                 self.solves[-1].level if self.solves else None,
             )
-            is_last = functools.partial(_is_within, wanted, [*self.solves, held])
-            held.refinement.run(wanted / 2, 2 * self.limit.share, bar, enough=is_last)
+            enough = functools.partial(_is_enough, wanted, [*self.solves, held])
+            held.refinement.run(wanted / 2, 2 * self.limit.share, bar, enough)
             self.solves.append(held)
-            self.limit, error = _limit(self.solves)
-            if error <= wanted:
+            self.limit = _checked_limit(self.solves)
+            if (error := self.limit.error([x.level.error for x in self.solves])) <= wanted:
                 break
             if len(self.solves) > _MOST_HALVINGS:
                 raise Stop(
@@ -150,7 +153,7 @@ class Continuous:
                 held.train(block, held.level, (eps - error) / (1 + 2 * self.limit.gain), bar)
 
     def solution(self, cause: str | None = None) -> Solution:
-        fine, (gain, term, order, _) = self.solves[-1].solution(cause), self.limit
+        fine, (gain, term, order, *_) = self.solves[-1].solution(cause), self.limit
         report = self.solves[-1].report(cause)
         terms = {name: (1 + gain) * x for name, x in report.terms.items()}
         if gain:
@@ -227,5 +230,16 @@ def _limit(solves: list[Held]) -> tuple[continuum.Limit, float]:
     return limit, limit.error(errors)
 
 
-def _is_within(wanted: float, solves: list[Held]) -> bool:
-    return len(solves) > 2 and _limit(solves)[1] <= wanted
+def _checked_limit(solves: list[Held]) -> continuum.Limit:
+    limit, level = _limit(solves)[0], solves[-1].level
+    if limit.term == np.inf:
+        return limit
+    haste = gain_of_haste(solves[-1].sampler.model, level)
+    return limit.allowing(haste, level.error, level.reach.lifetime / level.plan.delta)
+
+
+def _is_enough(wanted: float, solves: list[Held], level: Measured) -> bool:
+    """Whether the limit is known well enough, or this delta is too far from it to be worth more."""
+    if len(solves) > 2 and level.error <= wanted / 2 and _limit(solves)[1] <= wanted:
+        return True
+    return gain_of_haste(solves[-1].sampler.model, level) > _FAR * level.error

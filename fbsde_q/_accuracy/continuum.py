@@ -23,6 +23,8 @@ _ORDERS = (0.5, 1.0, 2.0)
 # Extrapolation takes two measured orders, and their trend, within this share of one of those.
 _STEADY = 0.2
 _SAFETY = 1.25
+# Splitting one decision gets about this share of a gain that is to be had once.
+_GLIMPSED = 0.5
 
 
 class Limit(NamedTuple):
@@ -32,6 +34,7 @@ class Limit(NamedTuple):
     term: float  # How far that is from the limit.
     order: float  # As measured.
     could_extrapolate: bool = False
+    leap: float = 0.0  # The size of what extrapolation adds.
 
     @property
     def share(self) -> float:
@@ -41,6 +44,13 @@ class Limit(NamedTuple):
     def error(self, errors: Sequence[float]) -> float:
         """In all, given the `errors` of the solves."""
         return self.term + (1 + self.gain) * errors[-1] + self.gain * sum(errors[-2:-1])
+
+    def allowing(self, haste: float, noise: float, decisions: float) -> "Limit":
+        """For what splitting one of so many `decisions` was seen to gain."""
+        foreseen = self.term + self.leap
+        # A gain that the changes gave no sign of may be there at every decision.
+        times = max(decisions, 1 / _GLIMPSED) if haste > 2 * (foreseen + noise) else 1 / _GLIMPSED
+        return self._replace(term=max(self.term, times * haste - self.leap))
 
 
 def timetables(sampler: Sampler, listed: tuple[float, ...] | None) -> Iterator[Timetable]:
@@ -72,9 +82,10 @@ def limit_of(values: Sequence[np.ndarray], errors: Sequence[float]) -> Limit:
     for order in _ORDERS:
         if np.abs(np.append(orders, coming) / order - 1).max() < _STEADY:
             gain = 1 / (2**order - 1)
+            leap = gain * float(np.abs(rises[-1]).max())
             sizes = _sizes(rises[1:] + gain * np.diff(rises, axis=0))
             term = _remainder(sizes, math.log2(sizes[0] / sizes[1]), (1 + gain) * noise)
-            found.append(Limit(gain, term, orders[-1], has_trend))
+            found.append(Limit(gain, term, orders[-1], has_trend, leap))
     return min(found, key=lambda limit: limit.error(errors))
 
 

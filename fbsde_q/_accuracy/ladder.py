@@ -89,11 +89,15 @@ class Ladder(abc.ABC, Generic[_Level]):
         self.history: list[Attempt] = []
 
     def run(
-        self, eps: float, share: float, bar: Progress, enough: Callable[[], bool] = lambda: False
+        self,
+        eps: float,
+        share: float,
+        bar: Progress,
+        enough: Callable[[_Level], bool] = lambda level: False,
     ) -> _Level:
-        """A level within that `share` of eps; or within eps, if that is `enough` or the best."""
+        """A level within that `share` of eps, or `enough`; or else the best, if within eps."""
         try:
-            return self._refine(share * eps, bar, lambda level: level.error <= eps and enough())
+            return self._refine(share * eps, bar, enough)
         except Stop:
             if self.best is None or self.best.error > eps:
                 raise
@@ -168,7 +172,9 @@ class Ladder(abc.ABC, Generic[_Level]):
             len(errors) > _PATIENCE + 1
             and min(errors[-_PATIENCE:]) > 0.8 * min(errors[1:-_PATIENCE])
         )
-        if rounding > eps or (stalled and rounding > level.error / 4):
+        # With no horizon, a poor grid can inflate all terms alike.
+        is_sound = rounding > level.error / 1e3 or not self.timetable.decisions.is_stationary
+        if (rounding > eps and is_sound) or (stalled and rounding > level.error / 4):
             raise Stop(f"At its worst, rounding alone is {rounding:.2g}. {more_precision()}")
         if stalled:
             name = max(level.named_terms, key=level.named_terms.__getitem__)

@@ -26,6 +26,8 @@ def place(
     pads = [(face, abs(face - end)) for face, end in zip(box, extent, strict=True) if face != end]
     samples = _samples(x, corners)
     allowed = np.interp(samples, x, widths, left=np.inf, right=np.inf)
+    if extent[0] > 0:  # New padding shrinks towards zero, where a function may have a pole.
+        allowed = np.where(samples < x[0], samples / 2, allowed)
     inside = (box[0] <= samples) & (samples <= box[1])
     allowed[inside] = np.minimum(allowed[inside], (box[1] - box[0]) / (FEWEST_NODES - 1))
     for face, pad in pads:  # A thin pad is one cell, which its neighbours must not dwarf.
@@ -52,6 +54,7 @@ def _samples(x: np.ndarray, corners: list[float]) -> np.ndarray:
     low, *_, high = corners
     spread = np.geomspace(1e-6, 1, 64)
     beyond = [x[0] + (low - x[0]) * spread, x[-1] + (high - x[-1]) * spread]
+    beyond += [np.geomspace(low, x[0], 64)] if low > 0 else []
     coarse = np.unique(np.clip(np.concatenate([x, corners, *beyond]), low, high))
     index = np.arange((len(coarse) - 1) * _SAMPLES_A_CELL + 1) / _SAMPLES_A_CELL
     return np.interp(index, np.arange(len(coarse)), coarse)

@@ -20,7 +20,7 @@ from .coefficients import Sampler
 from .defects import FEWEST_NODES
 from .level import Level
 from .limits import Limits
-from .reach import Reach
+from .reach import Extent, Reach, outer
 from .transport import ACTIONS, PADDING, QUADRATURE, ROUNDING, SUBSTEPS
 
 # Cells a side in the box of the first plan: the most that are cheap, and fewer for more states.
@@ -57,7 +57,7 @@ class Planner:
         """From a level that was solved with twice the delta, and so decoded half as often."""
         plan, substeps = level.plan, math.ceil(level.plan.substeps / 2)
         if level.error + level.terms[: self.sampler.n].sum() > eps:
-            finer = self.next(level, level.error / 2, stride=8, broadly=False)
+            finer = self.next(level, level.error / 2, stride=8, broadly=False, coarsen=False)
             return dataclasses.replace(finer, timetable=timetable, substeps=substeps)
         states = [(axis.edges, box) for axis, box in zip(plan._axes, plan._box, strict=True)]
         actions = [axis.edges for axis in plan._actions.axes]
@@ -70,7 +70,8 @@ class Planner:
         substeps = fewest_substeps(self._bending)
         for cells in _FIRST_CELLS[min(self.sampler.n, 3) - 1 :]:
             sizes = [self._first_widths(reach, i, cells) for i in range(self.sampler.n)]
-            draft = Draft(timetable, self._place(sizes, reach), actions, substeps, quadrature=3)
+            states = self._place(sizes, reach, reach.box)
+            draft = Draft(timetable, states, actions, substeps, quadrature=3)
             if self.cost(draft).work < 4 * _CHEAP:
                 break
         return self._fuller(draft, 33)
@@ -85,11 +86,11 @@ class Planner:
         remoteness = 1 + 2 * np.abs(y - np.clip(y, *ends)) / np.ptp(ends)
         return x, np.ptp(ends) / cells * np.maximum(rarity, remoteness) * (x if is_price else 1)
 
-    def next(self, level: Level, eps: float, stride: float, broadly: bool) -> Draft:
+    def next(self, level: Level, eps: float, stride: float, broadly: bool, coarsen: bool) -> Draft:
         """A draft that should reach eps, unless that is more than `stride` times further.
 
         With `broadly`, an axis whose term is too large is refined all along, not only where the
-        profiles point.
+        profiles point. With `coarsen`, needless nodes may go, and needless padding.
         """
         plan, model, n = level.plan, self.sampler.model, self.sampler.n
         # Far from eps, stop a little short: a near level predicts the last one better.
@@ -121,7 +122,7 @@ class Planner:
             x = axis.edges
             spread = self.sampler.volatility(i, x) * math.sqrt(self.step)
             need = needs.of_state(level, i, terms[i], spread, bool(model.noise_parts))
-            widths = need.widths(x, allowed[i], stride, coarsen=not (cheap or broadly))
+            widths = need.widths(x, allowed[i], stride, coarsen and not (cheap or broadly))
             if broadly:
                 excess = terms[i] / allowed[i] * level.reach.importance(i, x)
                 widths = np.minimum(widths, np.gradient(x) / np.clip(excess ** (1 / 3), 1, 2))
@@ -143,7 +144,13 @@ class Planner:
                 )[0]
             actions.append(x)
         quadrature = grown_rule(plan.quadrature, terms[QUADRATURE] / allowed[QUADRATURE])
-        draft = Draft(timetable, self._place(sizes, level.reach), actions, substeps, quadrature)
+        is_padded = [
+            (i > 0, j < x.size - 1) for x, (i, j) in zip(plan._axes, plan._box, strict=True)
+        ]
+        keeps = np.transpose(is_padded) & (not coarsen)
+        kept = np.where(keeps, level.estimate.guide.extent, level.reach.box)
+        states = self._place(sizes, level.reach, kept)
+        draft = Draft(timetable, states, actions, substeps, quadrature)
         return self._fuller(draft, min(resolving, LARGEST_RULE))
 
     def _fuller(self, draft: Draft, wanted: int) -> Draft:
@@ -201,17 +208,18 @@ class Planner:
         return ["periodic" in interval.faces for interval in self.region.intervals]
 
     def _place(
-        self, sizes: list[tuple[np.ndarray, np.ndarray]], reach: Reach
+        self, sizes: list[tuple[np.ndarray, np.ndarray]], reach: Reach, kept: Extent
     ) -> list[tuple[np.ndarray, tuple[int, int]]]:
         boxes = reach.box.T
         at_faces = [np.interp(box, *size) for box, size in zip(boxes, sizes, strict=True)]
         room = _ROOM * np.minimum(np.transpose(at_faces), np.ptp(reach.box, axis=0) / 8)
+        extents = outer(reach.extent(room=room), kept).T
         return [
             mesh.place(
                 *size, tuple(box), tuple(extent), wraps, 1 if i else self.limits.layout.multiple
             )
             for i, (size, box, extent, wraps) in enumerate(
-                zip(sizes, boxes, reach.extent(room=room).T, self._wraps, strict=True)
+                zip(sizes, boxes, extents, self._wraps, strict=True)
             )
         ]
 

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
+from itertools import pairwise
 
 import numpy as np
 
@@ -20,7 +21,7 @@ from .transport import PADDING, ROUNDING
 _STRIDES = (30, 8, 3)
 _ALL_THE_WAY = 1e4
 # The most states for which a sparse grid is worth suggesting.
-_MOST_SPARSE = 8
+_MOST_SPARSE = 7
 
 
 class Refinement(Ladder[Level]):
@@ -29,10 +30,10 @@ class Refinement(Ladder[Level]):
         return DEGREES[self.representation.decoder]
 
     def _refine(self, eps: float, bar: Progress, enough: Callable[[Level], bool]) -> Level:
-        if 4 * (fewest := 4.0**self.sampler.n) > self.limits.max_memory:
+        if 4 * 4**self.sampler.n > self.limits.max_memory:
             raise Stop(
-                f"Even 4 nodes on each axis make {fewest:.3g}, which max_memory cannot hold. Use "
-                f"fewer states. {self._other_ways}"
+                f"Even 4 nodes on each axis make 4^{self.sampler.n}, which max_memory cannot "
+                f"hold. Use fewer states. {self._other_ways}"
             )
         scouts, region, reach = self._survey(eps)
         seed, decisions = self.seed, self.timetable.decisions
@@ -89,7 +90,9 @@ class Refinement(Ladder[Level]):
         """The boldest next draft within the limits."""
         # A level that helped little was refined in the wrong places.
         broadly = len(self.history) > 1 and level.error > 0.6 * self.history[-2].error
-        draft_for = functools.partial(planner.next, level, eps, broadly=broadly)
+        # Once a level has been worse than the one before, taking nodes away is not risked again.
+        coarsen = all(x.error > y.error for x, y in pairwise(self.history)) and not self.seed
+        draft_for = functools.partial(planner.next, level, eps, broadly=broadly, coarsen=coarsen)
         if len(self.history) > 1 or self.sampler.n > 3:
             # Predictions from a coarse grid overshoot, so only a wide miss is hopeless.
             hoped = draft_for(_ALL_THE_WAY)

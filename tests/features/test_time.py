@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 import fbsde_q as fq
-from benchmarks import practice
+from benchmarks import practice, textbook
 from fbsde_q._accuracy.continuum import limit_of
+from fbsde_q._bellman import stationary
 from tests.helpers import assert_promise, problem, states
 
 
@@ -117,6 +118,27 @@ def test_features_combine(seed, method):
     eps *= 1 if seed in (9, 102) else 3
     sol = fq.solve(given, eps, method=method)
     assert true_error(sol) <= sol.error <= eps
+
+
+@pytest.mark.parametrize(
+    ("name", "looser"),
+    [
+        ("straddle", 10),  # The first five deltas all give the same value, and it is wrong.
+        ("wald", 3),  # A belief stays between 0 and 1, though its functions go on.
+        ("investment", 2),  # V at the end of the padding dwarfs that in the box.
+    ],
+)
+def test_perpetual_stopping(name, looser):
+    given, eps, true_error = textbook.named(name)
+    sol = fq.solve(given, looser * eps, method="grid")
+    assert true_error(sol) <= sol.error <= looser * eps
+
+
+def test_policy_iteration_ends_once_only_rounding_is_left(monkeypatch):
+    rounds, resolve = [], stationary.resolve
+    monkeypatch.setattr(stationary, "resolve", lambda *x: rounds.append(x) or resolve(*x))
+    sol = fq.solve(reverting(delta=0.1), 1e-2, method="grid")
+    assert 0 < len(rounds) <= 10 * len(sol.report.history)
 
 
 @pytest.mark.parametrize(
