@@ -172,8 +172,9 @@ class Ladder(abc.ABC, Generic[_Level]):
             len(errors) > _PATIENCE + 1
             and min(errors[-_PATIENCE:]) > 0.8 * min(errors[1:-_PATIENCE])
         )
-        # With no horizon, a poor grid can inflate all terms alike.
-        is_sound = rounding > level.error / 1e3 or not self.timetable.decisions.is_stationary
+        # With no horizon, errors as large as the values feed on themselves, and inflate all terms.
+        is_endless = self.timetable.decisions.is_stationary
+        is_sound = not is_endless or level.error < np.abs(level.iterates[0]).max() / 10
         if (rounding > eps and is_sound) or (stalled and rounding > level.error / 4):
             raise Stop(f"At its worst, rounding alone is {rounding:.2g}. {more_precision()}")
         if stalled:

@@ -77,7 +77,7 @@ def linear_part(affine: Map, like: Value) -> Map:
 
     def linear(w: Value) -> Array:
         scale = large / (float(abs(w).max()) or 1.0)
-        return (fetch(affine(floats(scale * w.astype(float)))) - offset) / scale
+        return (fetch(affine(floats(scale * w.astype(float)))) - offset) / np.float64(scale)
 
     return linear
 
