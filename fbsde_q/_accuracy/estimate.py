@@ -15,7 +15,7 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from .._arrays import Array, namespace
+from .._arrays import Array, floats, namespace
 from .._bellman.cost import placed, rounds
 from .._bellman.decision import Decision, feasible_nodes
 from .._bellman.landings import Held
@@ -73,14 +73,18 @@ def estimate(
     importance: Sequence[np.ndarray],
     tick: Callable[[], object],
     earlier: Estimate | None = None,
+    tolerance: float = 0.0,
 ) -> Estimate:
-    """Sweep once. `importance` is, by axis, the chance of reaching each node from the box."""
+    """Sweep once. `importance` is, by axis, the chance of reaching each node from the box.
+
+    A stationary V starts from the `earlier` one, and may keep a relative residual of `tolerance`.
+    """
     timetable, table, values, policies, marks = plan._timetable, empty_table(plan), [], [], []
     steps, unsettled = _Steps(model, plan, importance), None
     plain, guess = steps.plain, None
     if earlier is not None and plan._is_stationary:
-        guess = resample(earlier.terminal, earlier.plan._axes, plan._axes)
-    terminal = fetch(plain.start(guess, tick))
+        guess = floats(resample(earlier.terminal, earlier.plan._axes, plan._axes))
+    terminal = fetch(plain.start(guess, tick, tolerance))
     v = g = placed(model, plan, Tracked.exact(terminal))
     with side_thread(namespace(g) is np and plan.size > _WORTH_A_THREAD) as aside:
         for index in reversed(range(timetable.size)):

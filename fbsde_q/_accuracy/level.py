@@ -9,7 +9,7 @@ import numpy as np
 from .._bellman.plan import Plan
 from .._problem.errors import show_point
 from . import phases
-from .estimate import Estimate, estimate
+from .estimate import Estimate
 from .judge import Marks
 from .ladder import NEGLIGIBLE, Iterates
 from .limits import Recall, Stop
@@ -17,6 +17,7 @@ from .probes import Hidden, probe
 from .reach import Reach
 from .scouts import Scouts
 from .transport import ACTIONS, PADDING, SOURCES, SUBSTEPS
+from .widening import widened_estimate
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,7 +67,8 @@ def measure(
     importance = [reach.importance(i, np.asarray(x)) for i, x in enumerate(plan.nodes)]
 
     def sweep() -> tuple[Any, ...]:
-        x = estimate(sampler.model, plan, importance, tick, earlier.estimate if earlier else None)
+        guess = earlier.estimate if earlier else None
+        x = widened_estimate(sampler.model, plan, importance, tick, guess)
         return x.table, x.terminal, x.values, x.policies, tuple(x.marks), x.unsettled
 
     inputs = dataclasses.replace(plan, max_memory=0), importance

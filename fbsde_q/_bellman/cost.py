@@ -61,6 +61,10 @@ class Cost:
         return math.prod(self.shape) * self.actions
 
     @property
+    def itemsize(self) -> int:
+        return 8 if self.is_stationary else jnp.result_type(float).itemsize
+
+    @property
     def least_memory(self) -> int:
         """The bytes for a solve that takes one action at a time."""
         return self._fixed_bytes + self._bytes_per_action
@@ -69,7 +73,7 @@ class Cost:
     def pass_memory(self) -> int:
         """The bytes for a sweep of all actions at once, with no estimate of its error."""
         stages = self._stage_bytes(False) + self.actions * self._stage_bytes(True)
-        return 3 * stages // _OPERATORS + (2 * self.steps + 4) * self.size * _itemsize()
+        return 3 * stages // _OPERATORS + (2 * self.steps + 4) * self.size * self.itemsize
 
     def chunk(self, max_memory: int, is_alone: bool = False) -> int:
         """How many actions to back up at a time: in a solve, or in a sweep that `is_alone`."""
@@ -115,12 +119,12 @@ class Cost:
                 )
                 if is_banded(part, self.shape, self.quadrature):
                     floats += self.shape[part.moves[0]] ** 2
-        return _OPERATORS * floats * _itemsize()
+        return _OPERATORS * floats * self.itemsize
 
     @property
     def _slice_bytes(self) -> int:
         """One action's Q with its error channels."""
-        return math.prod(self.shape) * (len(self.shape) + 6) * _itemsize()
+        return math.prod(self.shape) * (len(self.shape) + 6) * self.itemsize
 
     @property
     def _bytes_per_action(self) -> int:
@@ -131,7 +135,7 @@ class Cost:
         # The table is held as slices and then stacked, beside the best table so far. Policies are
         # kept for every step. The estimate holds a few copies of one step for all actions.
         table = math.prod(size + 2 for size in self.box_shape) * self.actions
-        history = self.steps * (3 * table + 2 * math.prod(self.shape)) * _itemsize()
+        history = self.steps * (3 * table + 2 * math.prod(self.shape)) * self.itemsize
         return history + 4 * self.actions * self._slice_bytes + self._stage_bytes(False)
 
 
@@ -166,13 +170,9 @@ def placed(model: Model, plan: Plan, tree: _Tree) -> _Tree:
 def check_whole(model: Model, plan: Plan, tables: int = 4) -> None:
     """Refuse a plan on which an iteration over all times at once would not fit."""
     cost = Cost.of(model, plan)
-    needed = tables * cost.steps * cost.size * _itemsize() + cost.least_memory
+    needed = tables * cost.steps * cost.size * cost.itemsize + cost.least_memory
     if needed > plan.max_memory:
         raise ProblemError(
             f"Whole tables on {plan!r} need about {needed / 1e9:.3g} GB, and its max_memory is "
             f"{plan.max_memory / 1e9:.3g} GB. Use a coarser plan, or solve_fixed."
         )
-
-
-def _itemsize() -> int:
-    return jnp.result_type(float).itemsize

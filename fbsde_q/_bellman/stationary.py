@@ -14,7 +14,7 @@ import numpy as np
 from jaxtyping import Float
 from scipy.sparse import linalg
 
-from .._arrays import Array, floats
+from .._arrays import Array, floats, rounding
 from .._devices import fetch
 from .._problem.model import Model
 from .decision import Decision
@@ -45,12 +45,12 @@ def _scale(plan: Plan, v: Value) -> Value:
     return abs(v) + abs(v).mean(where=is_in) / 10 + np.finfo(v.dtype).tiny ** 0.5
 
 
-def _size(residual: Value, scale: Value) -> Array:
-    """In units of rounding."""
-    return (abs(residual) / scale).max() / np.finfo(residual.dtype).eps
+def _size(residual: Value, scale: Value, tolerance: float = 0.0) -> Array:
+    """In units of rounding, or of a larger `tolerance`."""
+    return (abs(residual) / scale).max() / max(rounding(), tolerance)
 
 
-def settle(backup: Map, model: Model, plan: Plan, guess: Value | None = None) -> Value:
+def settle(backup: Map, model: Model, plan: Plan, guess: Value | None, tolerance: float) -> Value:
     """The V that `backup`, which takes V to Q, and then the best choice leave as it is."""
 
     def held(decision: Decision, v: Value) -> Value:
@@ -60,7 +60,7 @@ def settle(backup: Map, model: Model, plan: Plan, guess: Value | None = None) ->
     for number in itertools.count(0 if guess is None else 2):
         decision = Decision.of(model, plan, 0.0, backup(v))
         residual = fetch(decision.value(plan)) - v
-        size = _size(residual, fetch(_scale(plan, v)))
+        size = _size(residual, fetch(_scale(plan, v)), tolerance)
         idle, least = idle + 1 if least / 2 < size < 100 else 0, min(size, least)
         if not size > 2 or idle >= _PATIENCE or number >= _MOST_ROUNDS:
             break

@@ -60,7 +60,12 @@ class Backups:
             return jax.lax.cond(is_usual, self.usual, built_now, v, row.t)
         return (self.usual if is_usual else built_now)(v, row.t)
 
-    def start(self, guess: Array | None = None, tick: Callable[[], object] = lambda: None) -> Array:
+    def start(
+        self,
+        guess: Array | None = None,
+        tick: Callable[[], object] = lambda: None,
+        tolerance: float = 0.0,
+    ) -> Array:
         """What the last row is backed up from: g, or else the stationary V."""
         model, plan = self.model, self.plan
         if not plan._is_stationary:
@@ -73,7 +78,7 @@ class Backups:
         return (
             settle_traced(backup, model, plan)
             if is_traced(plan)
-            else settle(backup, model, plan, guess)
+            else settle(backup, model, plan, guess, tolerance)
         )
 
     def decided(self, q: Slice, t: Array) -> Array:

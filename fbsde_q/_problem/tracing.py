@@ -31,7 +31,10 @@ class Traced(eqx.Module):
     captured: list[Array]
 
     def __call__(self, *args: Array) -> Array:
-        return jax.core.eval_jaxpr(self.code.jaxpr, [], *self.captured, *args)[0]
+        """It computes in the precision that it was traced in, and returns the working one."""
+        pairs = zip((*self.captured, *args), self.code.jaxpr.invars, strict=True)
+        given = (x if x.dtype == to.aval.dtype else x.astype(to.aval.dtype) for x, to in pairs)
+        return jax.core.eval_jaxpr(self.code.jaxpr, [], *given)[0].astype(float)
 
     @property
     def inputs(self) -> list[Any]:
