@@ -8,7 +8,7 @@ from scipy.special import ndtri
 
 # Up to here Gauss-Hermite is the better rule even across a kink.
 LARGEST_GAUSS_RULE = 7
-LARGEST_RULE = 1025
+LARGEST_RULE = 4097
 
 
 @functools.cache
