@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,10 @@ from ._accuracy import continuum
 from ._accuracy.adaptation import Adaptation
 from ._accuracy.coefficients import Sampler
 from ._accuracy.haste import gain_of_haste
-from ._accuracy.ladder import Ladder, Measured
+from ._accuracy.ladder import Attempt, Ladder, Measured
 from ._accuracy.limits import Progress, Stop
 from ._accuracy.refinement import Refinement
+from ._bellman.cost import Cost
 from ._bellman.timetable import Timetable
 from ._meshfree.rounds import Rounds
 from ._network.audit import Audit, audit
@@ -35,16 +37,32 @@ _MOST_HALVINGS = 12
 _MOST_COMPARED = 2**13
 # A solve whose distance to the limit is so many times its error will do to measure the order.
 _FAR = 15
+# The first delta to count takes at most so many sub-steps, and is chosen to take about so many.
+_MOST_SUBSTEPS, _USUAL_SUBSTEPS = 16, 6
+
+
+class TooLong(Exception):
+    """A decision would need so many sub-steps."""
 
 
 class Held:
     """The search at one delta. It keeps the best that it has found, also after a `Stop`."""
 
     def __init__(
-        self, sampler: Sampler, options: Options, timetable: Timetable, seed: Any = None
+        self,
+        sampler: Sampler,
+        options: Options,
+        timetable: Timetable,
+        seed: Any = None,
+        most_substeps: float = math.inf,
     ) -> None:
         self.sampler, self.options = sampler, options
-        admit = functools.partial(options.admit, timetable.depth)
+
+        def admit(cost: Cost) -> None:
+            options.admit(timetable.depth, cost)
+            if cost.substeps > most_substeps:
+                raise TooLong(cost.substeps)
+
         self.is_grid = isinstance(options.representation, Grid)
         self.refinement: Ladder[Any] = (Refinement if self.is_grid else Adaptation)(
             sampler, timetable, options.representation, options.limits, admit, seed
@@ -121,6 +139,7 @@ class Continuous:
     def __init__(self, sampler: Sampler, options: Options) -> None:
         self.sampler, self.options = sampler, options
         self.solves: list[Held] = []
+        self.skipped: list[Attempt] = []
         self.limit = continuum.limit_of([], [])
 
     @property
@@ -130,15 +149,19 @@ class Continuous:
     def run(self, bar: Progress) -> None:
         eps, block = self.options.eps, self.options.block
         wanted = eps * max(self.options.targets_share, 0.7)
-        for timetable in continuum.timetables(self.sampler, self.options.listed):
-            held = Held(
-                self.sampler,
-                self.options,
-                timetable,
-                self.solves[-1].level if self.solves else None,
-            )
+        timetables, seed = continuum.timetables(self.sampler, self.options.listed), None
+        for timetable in timetables:
+            most = math.inf if self.solves else _MOST_SUBSTEPS
+            held = Held(self.sampler, self.options, timetable, seed, most)
             enough = functools.partial(_is_enough, wanted, [*self.solves, held])
-            held.refinement.run(wanted / 2, 2 * self.limit.share, bar, enough)
+            try:
+                seed = held.refinement.run(wanted / 2, 2 * self.limit.share, bar, enough)
+            except TooLong as needed:  # Shorter decisions cost no more, and are nearer the limit.
+                self.skipped += held.refinement.history
+                seed = held.refinement.best or seed
+                for _ in range(round(math.log2(needed.args[0] / _USUAL_SUBSTEPS)) - 1):
+                    next(timetables)
+                continue
             self.solves.append(held)
             self.limit = _checked_limit(self.solves)
             if (error := self.limit.error([x.level.error for x in self.solves])) <= wanted:
@@ -161,7 +184,7 @@ class Continuous:
             for name, x in self.solves[-2].report(None).terms.items():
                 terms[name] = terms.get(name, 0) + gain * x
             fine = fine._extrapolated(coarse, gain)
-        history = tuple(level for solve in self.solves for level in solve.refinement.history)
+        history = (*self.skipped, *(x for solve in self.solves for x in solve.refinement.history))
         report = dataclasses.replace(
             report,
             terms=terms | {"delta": term},

@@ -94,7 +94,7 @@ class Adaptation(Ladder[BasisLevel]):
         problem, limits, earlier = self.sampler.problem, self.limits, self.best or self.seed
         if earlier is not None:
             plan, selection = earlier.plan, copy.copy(earlier.selection)
-            substeps = plan.substeps if self.best else math.ceil(plan.substeps / 2)
+            substeps = math.ceil(plan.substeps * self.timetable.decisions.delta / plan.delta)
             return selection, self._stepped(
                 dataclasses.replace(plan, _timetable=self.timetable), substeps
             )

@@ -81,7 +81,7 @@ class Ladder(abc.ABC, Generic[_Level]):
     ) -> None:
         """`admit` raises `Stop` for a grid that is of no use to the caller.
 
-        `seed` is a solution with twice the delta, to start from.
+        `seed` is a solution with a longer delta, to start from.
         """
         self.sampler, self.timetable, self.seed = sampler, timetable, seed
         self.representation, self.limits, self.admit = representation, limits, admit

@@ -54,8 +54,9 @@ class Planner:
     step: float  # The longest decision.
 
     def resumed(self, timetable: Timetable, level: Level, eps: float) -> Draft:
-        """From a level that was solved with twice the delta, and so decoded half as often."""
-        plan, substeps = level.plan, math.ceil(level.plan.substeps / 2)
+        """From a level that was solved with a longer delta, and so decoded less often."""
+        plan = level.plan
+        substeps = math.ceil(plan.substeps * timetable.decisions.delta / plan.delta)
         if level.error + level.terms[: self.sampler.n].sum() > eps:
             finer = self.next(level, level.error / 2, stride=8, broadly=False, coarsen=False)
             return dataclasses.replace(finer, timetable=timetable, substeps=substeps)
