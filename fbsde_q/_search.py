@@ -38,7 +38,7 @@ _MOST_COMPARED = 2**13
 # A solve whose distance to the limit is so many times its error will do to measure the order.
 _FAR = 15
 # The first delta to count takes at most so many sub-steps, and is chosen to take about so many.
-_MOST_SUBSTEPS, _USUAL_SUBSTEPS = 16, 6
+_MOST_SUBSTEPS, _USUAL_SUBSTEPS = 8, 4
 
 
 class TooLong(Exception):

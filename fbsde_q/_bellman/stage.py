@@ -1,5 +1,6 @@
 """One stage of the split step: u -> reward + discount * E u(where one flow lands)."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 
@@ -31,8 +32,8 @@ from .scattered import Scattered
 
 # Below this many loads, a loop over the quadrature nodes costs more than its work.
 _SMALL = {np: 2**16, jnp: 2**12}
-# Above this many, a few calls repay a compilation.
-_LARGE = 2**22
+# Above this many, a few calls repay a compilation. So many in all have taken as long as one.
+_LARGE, _BUSY = 2**22, 2**25
 # The most numbers that decoding by matrix products may hold at a time.
 _MOST_PRODUCTS = 2**28
 
@@ -111,13 +112,20 @@ class Banded(Record):
 
 
 class _Compiled:
-    """A large gather within a sweep on the host. It compiles quickly, and gains the most."""
+    """A gather within a sweep on the host, which is compiled once it has proved large or busy."""
 
-    def __init__(self, gather: Gather) -> None:
-        self.gather = jax.device_put(gather)
+    def __init__(self, gather: Gather, loads: int) -> None:
+        self.gather, self.loads, self.calls = gather, loads, 0
+
+    @functools.cached_property
+    def on_device(self) -> Gather:
+        return jax.device_put(self.gather)
 
     def __call__(self, u: Held) -> Held:
-        return np.asarray(_apply(self.gather, u))
+        self.calls += 1
+        if self.loads > _LARGE or self.calls * self.loads > _BUSY:
+            return np.asarray(_apply(self.on_device, u))
+        return self.gather(u)
 
 
 @jit
@@ -144,7 +152,7 @@ def expectation(landings: Landings, axes: tuple[Axis, ...]) -> Callable[[Held], 
     if namespace(gather) is np and located:
         starts = math.prod(next(iter(moves.values())).shape[:2])
         loads = starts * math.prod(axis.size for axis in axes) * 4 ** len(located)
-        return _Compiled(gather) if loads > _LARGE else gather
+        return _Compiled(gather, loads) if loads > _SMALL[np] else gather
     return gather
 
 

@@ -76,7 +76,9 @@ def linear_part(affine: Map, like: Value) -> Map:
     large = 100 * float(abs(offset).max()) or 1.0
 
     def linear(w: Value) -> Array:
-        scale = large / (float(abs(w).max()) or 1.0)
+        if not w.any():
+            return np.zeros(offset.shape)
+        scale = large / float(abs(w).max())
         return (fetch(affine(floats(scale * w.astype(float)))) - offset) / np.float64(scale)
 
     return linear
