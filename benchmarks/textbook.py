@@ -261,6 +261,44 @@ def storage(outflow=0.5, volatility=0.6, rate=0.1):
 
 
 @listed
+def payout(income=0.5, volatility=0.6, most=1.0, rate=0.1):
+    """Jeanblanc and Shiryaev's firm pays dividends at a bounded rate until its ruin."""
+    problem = perpetual(
+        drift=lambda t, s, a: income - a,
+        diffusion=volatility,
+        reward=lambda t, s, a: a,
+        discount=rate,
+        states=fq.Box([0], [2], [("absorb", "open")]),
+        actions=fq.Box([0], [most]),
+    )
+    (p, q), (r, _) = (np.sort(np.roots([volatility**2 / 2, income - a, -rate])) for a in (0, most))
+    level = most / rate + 1 / r  # V where it starts to pay, with a slope of 1.
+    edge = np.log((1 - level * p) / (1 - level * q)) / (q - p)
+
+    def exact(t, s):
+        saving = level * (np.exp(q * s) - np.exp(p * s)) / (np.exp(q * edge) - np.exp(p * edge))
+        return np.where(s < edge, saving, most / rate + np.exp(r * np.maximum(s - edge, 0)) / r)
+
+    return problem, exact
+
+
+@listed
+def escape(volatility=0.5):
+    """Kramers's mean time to climb out of a well."""
+    problem = perpetual(
+        drift=lambda t, s, a: s - s**3,
+        diffusion=volatility,
+        reward=1.0,
+        states=fq.Box([-2], [0.5], [("reflect", "absorb")]),
+    )
+    x = np.linspace(-2, 0.5, 20001)
+    density = np.exp((x**2 - x**4 / 2) / volatility**2)
+    summed = functools.partial(integrate.cumulative_trapezoid, x=x, initial=0)
+    spent = summed(2 / volatility**2 * summed(density) / density)
+    return problem, lambda t, s: spent[-1] - np.interp(s, x, spent)
+
+
+@listed
 def regulator(rate=0.3):
     """A noisy double integrator with quadratic costs."""
     a, b = np.eye(2, k=1), np.eye(2)[:, 1:]
@@ -296,6 +334,26 @@ def knock_out(rate=0.05, volatility=0.25, barrier=90.0):
             return np.exp(-rate * (1 - t)) * answers.black_call(forward, 100, variance)
 
         return call(s) - (s / barrier) ** (1 - 2 * rate / volatility**2) * call(barrier**2 / s)
+
+    return problem, exact
+
+
+@listed
+def digital(rate=0.05, volatility=0.25):
+    """A cash-or-nothing call."""
+    problem = fq.Problem(
+        drift=lambda t, s, a: rate * s,
+        diffusion=lambda t, s, a: volatility * s,
+        terminal=lambda s: jnp.where(s > 100, 1.0, 0.0),
+        discount=rate,
+        states=fq.Box([70], [130]),
+        horizon=1.0,
+        delta=None,
+    )
+
+    def exact(t, s):
+        growth = np.log(s / 100) + (rate - volatility**2 / 2) * (1 - t)
+        return np.exp(rate * (t - 1)) * special.ndtr(growth / (volatility * np.sqrt(1 - t)))
 
     return problem, exact
 

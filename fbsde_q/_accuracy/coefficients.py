@@ -13,6 +13,7 @@ from .._arrays import Array, jit
 from .._problem.errors import ProblemError, show, show_point
 from .._problem.model import Model
 from .._problem.problem import Problem
+from .._problem.spaces import Face
 
 # One size for every call, so that it compiles once.
 BATCH = 2**12
@@ -88,6 +89,16 @@ class Sampler:
         points[1 + axis] = np.repeat(x, _LINES)
         size = np.linalg.norm(self(points).diffusion[axis].astype(float), axis=0)
         return np.median(np.nan_to_num(size).reshape(len(x), _LINES), axis=1)
+
+    def layer(self, face: Face) -> float:
+        """The least distance over which V can fall to its exit value, against a drift inward."""
+        points = self.draw(BATCH // 8, on_faces=0.3)
+        points[1 + face.axis] = face.place
+        found = self(points)
+        drift = (1 - 2 * face.side) * found.drift[face.axis]
+        variance = (found.diffusion[face.axis].astype(float) ** 2).sum(axis=0)
+        resists = (drift > 0) & (variance > 0)
+        return float(np.min(variance[resists] / (2 * drift[resists]), initial=np.inf))
 
     @functools.cached_property
     def rates(self) -> np.ndarray:

@@ -52,10 +52,20 @@ def endless_errors(
     # How many steps the process lasts, counting each at its discount.
     steps, left = summed(np.ones_like(v))
     lifetime = float(steps[box].max()) if left < 0.5 and steps[box].min() > -0.5 else math.inf
+    # The residual of V itself, beyond the rounding that is counted already.
+    residual = abs(fetch(decision.value(plan)) - v) - fetch(defects[ROUNDING]).max(axis=0)
+    if lifetime == math.inf:
+        # On a coarse grid the step may not contract, though the true one does, by the discount.
+        loss = -math.expm1(-float(backups.model.discount) * plan.delta)
+        if loss == 0:
+            return defects, math.inf
+        worst = (weights * fetch(defects)).max(axis=tuple(range(1, n + 2)), keepdims=True)
+        undone = float((weights * residual).max(initial=0)) / loss
+        return defects + there(floats(worst / loss)), undone
 
     # `pass_on` is not linear, for it allows that another action may be better. So repeat.
     errors, undone = np.zeros((len(defects), *v.shape), v.dtype), math.inf
-    for _ in range(_MOST_ROUNDS if lifetime < math.inf else 0):
+    for _ in range(_MOST_ROUNDS):
         sources = fetch(pass_on(of_q(errors))) - errors
         floor = _REDUCTION * errors.sum(axis=0)[box].max() / lifetime
         changes, lefts = zip(*(summed(source, floor) for source in sources), strict=True)
@@ -64,8 +74,6 @@ def endless_errors(
         if undone <= _SETTLED * errors.sum(axis=0)[box].max():
             break
 
-    # The residual of V itself, beyond the rounding that is counted already.
-    residual = abs(fetch(decision.value(plan)) - v) - fetch(defects[ROUNDING]).max(axis=0)
-    if lifetime < math.inf and residual.max() > 0:
+    if residual.max() > 0:
         undone += 2 * float(summed(np.maximum(residual, 0))[0][box].max())
     return of_q(errors), undone

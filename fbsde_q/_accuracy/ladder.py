@@ -27,6 +27,11 @@ _MOST_LEVELS = 16
 # Levels in a row that may fail to cut the error by a fifth.
 _PATIENCE = 3
 
+UNSETTLED = (
+    "The values do not settle. Under the best policy the process may never end, or last for too "
+    "many steps. Raise the discount or delta, or use a finite horizon."
+)
+
 # Of a sweep: its table; g or the stationary V; and V at each row.
 Iterates = tuple[np.ndarray, np.ndarray, list[np.ndarray]]
 
@@ -179,6 +184,8 @@ class Ladder(abc.ABC, Generic[_Level]):
             raise Stop(f"At its worst, rounding alone is {rounding:.2g}. {more_precision()}")
         if stalled:
             name = max(level.named_terms, key=level.named_terms.__getitem__)
+            if name == "iteration" and is_sound:
+                raise Stop(UNSETTLED)
             raise Stop(
                 f"Refining has stopped helping. The largest term is '{name}', and the error sits "
                 f"at {level.where}. If a function jumps or is singular there, smooth it or move "

@@ -11,7 +11,7 @@ from .._problem.errors import show_point
 from . import phases
 from .estimate import Estimate
 from .judge import Marks
-from .ladder import NEGLIGIBLE, Iterates
+from .ladder import NEGLIGIBLE, UNSETTLED, Iterates
 from .limits import Recall, Stop
 from .probes import Hidden, probe
 from .reach import Reach
@@ -77,10 +77,7 @@ def measure(
     if not all(np.isfinite(x).all() for x in (swept.marks.error, swept.marks.extremes)):
         return None
     if swept.unsettled == np.inf:
-        raise Stop(
-            "The values do not settle. Under the best policy the process may never end, or last "
-            "for too many steps. Raise the discount or delta, or use a finite horizon."
-        )
+        raise Stop(UNSETTLED)
     reach = scouts.reach(NEGLIGIBLE * eps, swept.guide)
     hidden = probe(sampler, swept, reach, NEGLIGIBLE * eps)
 

@@ -22,11 +22,14 @@ from .level import Level
 from .limits import Limits
 from .reach import Extent, Reach, outer
 from .transport import ACTIONS, PADDING, QUADRATURE, ROUNDING, SUBSTEPS
+from .widening import is_widened
 
 # Cells a side in the box of the first plan: the most that are cheap, and fewer for more states.
 _FIRST_CELLS = (48, 24, 12, 9, 6, 4)
 # Cells between the box and the place where a flow meets the edge, which puts a kink in Q.
 _ROOM = 3
+# Of the box. A thinner layer at an exit is left for later levels to find.
+_THINNEST_LAYER = 1e-3
 # Below this `Cost.work`, a sweep takes less time than the checks around it.
 _CHEAP = 5e7
 # A Runge-Kutta step that bends this much loses 1e-6 of the state. Such steps decode nothing.
@@ -85,7 +88,13 @@ class Planner:
         y, ends = (np.log(x), np.log(box)) if is_price else (x, box)
         rarity = np.maximum(reach.importance(i, x), 1e-30) ** (-1 / (self.degree + 1))
         remoteness = 1 + 2 * np.abs(y - np.clip(y, *ends)) / np.ptp(ends)
-        return x, np.ptp(ends) / cells * np.maximum(rarity, remoteness) * (x if is_price else 1)
+        widths = np.ptp(ends) / cells * np.maximum(rarity, remoteness) * (x if is_price else 1)
+        # Across a layer within one cell the decoder overshoots, and the policy seeks that out.
+        for face in self.sampler.model.exits:
+            if face.axis == i:
+                layer = max(self.sampler.layer(face), _THINNEST_LAYER * np.ptp(box))
+                widths = np.minimum(widths, layer + np.abs(x - face.place))
+        return x, widths
 
     def next(self, level: Level, eps: float, stride: float, broadly: bool, coarsen: bool) -> Draft:
         """A draft that should reach eps, unless that is more than `stride` times further.
@@ -110,9 +119,10 @@ class Planner:
 
         # Sub-steps come in whole numbers and multiply the cost, so they choose first.
         substeps = math.ceil(plan.substeps * np.clip(2 * terms[SUBSTEPS] / budget, 1, 64) ** 0.5)
-        # Each adds rounding, which would then pass for a need of more.
-        affordable = plan.substeps * max(eps / 2 / max(terms[ROUNDING], eps / 1e3), 1)
-        substeps = min(substeps, math.ceil(affordable)) if rounds(model, 2) > 1 else substeps
+        if rounds(model, 2) > 1 and not is_widened(plan):
+            # Each adds rounding, which would then pass for a need of more.
+            affordable = plan.substeps * max(eps / 2 / max(terms[ROUNDING], eps / 1e3), 1)
+            substeps = min(substeps, math.ceil(affordable))
         budget -= min(terms[SUBSTEPS] * (plan.substeps / substeps) ** 2, budget / 2)
         allowed = _shares(terms, budget)
         # Every round decodes again.

@@ -25,6 +25,11 @@ _OF_VALUES, _OF_PLACES = 16, 4
 _SETTLED = 1e-11
 
 
+def is_widened(plan: Plan) -> bool:
+    has_float64 = jax.default_backend() in ("cpu", "gpu")
+    return plan._is_stationary and has_float64 and jnp.result_type(float) == jnp.float32
+
+
 def widened_estimate(
     model: Model,
     plan: Plan,
@@ -32,9 +37,7 @@ def widened_estimate(
     tick: Callable[[], object],
     earlier: Estimate | None,
 ) -> Estimate:
-    """`estimate`, in float64 if that is worth it and the device has it."""
-    has_float64 = jax.default_backend() in ("cpu", "gpu")
-    if not (plan._is_stationary and has_float64 and jnp.result_type(float) == jnp.float32):
+    if not is_widened(plan):
         return estimate(model, plan, importance, tick, earlier)
     with jax.enable_x64():
         found = estimate(_cast(model), _cast(plan), importance, tick, earlier, _SETTLED)

@@ -49,9 +49,12 @@ class Flight(Record):
 
     def __call__(self, length: Scalar, a: Array, *s: Array) -> Array:
         start = Start(self.t, jnp.hstack(s), a, length)
-        if self.part.column is None:
-            return self.flows.drift(start, self.steps)
-        return self.flows.noise(self.part, start, self.duration)
+        if self.part.column is not None:
+            return self.flows.noise(self.part, start, self.duration)
+        end, model = self.flows.drift(start, self.steps), self.flows.model
+        if model.exits:  # Then there follows the variance that the noise adds meanwhile.
+            return jnp.append(end, length * (model.diffusion(self.t, start.s, a) ** 2).sum(axis=1))
+        return end
 
 
 def land(
@@ -69,16 +72,16 @@ def land(
     ends = _unstack(
         map_product(flight, factors) if layout.mesh is None else _shared(flight, factors, layout)
     )
-    # Without noise to damp it, what the drift mirrored would ring at the face for ever.
     shaken = {i for noise in model.noise_parts for i in noise.moves}
     crosses = any(face.axis in shaken & {*part.moves} for face in model.exits)
     moves, halted = {}, {}
     for i in part.moves:
         interval, x = flight.flows.region.intervals[i], places[i]
         free = _fair(interval, x, ends[i], weights) if is_noise else ends[i]
-        if is_noise or "absorb" in interval.faces:
+        if is_noise:
             moves[i], halted[i] = _confined(interval, x, free)
-            moves[i] = moves[i] if i in shaken else halted[i]
+        elif "absorb" in interval.faces:
+            moves[i], halted[i] = _damped(*_confined(interval, x, free), free, ends[i - n])
         else:
             moves[i] = halted[i] = free
     reward = loss = None
@@ -112,3 +115,11 @@ def _fair(interval: Interval, x: Array, moves: Array, weights: Array) -> Array:
 def _confined(interval: Interval, x: Array, moves: Array) -> tuple[Array, Array]:
     mirrored = amended(interval.fold, x, moves)
     return mirrored, amended(interval.halt, x, moves) if "absorb" in interval.faces else mirrored
+
+
+@kernel
+def _damped(mirrored: Array, halted: Array, drift: Array, variance: Array) -> tuple[Array, Array]:
+    """Without noise to smooth it, what the drift mirrored would ring at the face. So it halts."""
+    xp = namespace(drift)
+    peclet = drift**2 / xp.maximum(variance, 1e-4 * drift**2 + xp.finfo(drift.dtype).tiny ** 0.4)
+    return halted + (mirrored - halted) / (1 + peclet**2), halted

@@ -113,6 +113,8 @@ def model_of(problem: Problem) -> Model:
     columns, varies = enumerate(masks["diffusion"].T), "discount" in traced
     normals = [face.axis for face in exits]
     crossing = union(masks["drift"][normals]) | union(masks["diffusion"][normals])
+    # How the drift meets an exit depends on the noise across it.
+    drifting = reads("reward", "discount") | crossing
     return Model(
         drift=traced["drift"],
         diffusion=traced["diffusion"],
@@ -124,7 +126,7 @@ def model_of(problem: Problem) -> Model:
         discount=floats(0 if varies else problem.discount),
         varying_discount=traced.get("discount"),
         noises=masks["diffusion"].shape[1],
-        drift_part=footprint(None, masks["drift"], reads("reward", "discount"), 1 + varies),
+        drift_part=footprint(None, masks["drift"], drifting, 1 + varies),
         noise_parts=tuple(footprint(j, column) for j, column in columns if union(column)),
         exits=exits,
         exit_part=footprint(None, np.zeros(0), crossing | reads("exit_value")),
