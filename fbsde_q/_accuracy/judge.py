@@ -153,15 +153,17 @@ class Judge(Record):
     @kernel
     def decide(self, q: Held, errors: Errors, choice: Choice, allowed: Held | None) -> Errors:
         """The error of V: that at the chosen action, or more if another might truly be better."""
-        xp, (value, policy, payoff) = namespace(q), choice
-        chosen = xp.maximum(self.plan._actions.decode_error(xp.moveaxis(errors, 1, 0), policy), 0)
+        xp, (value, policy, payoff), actions = namespace(q), choice, self.plan._actions
+        chosen = xp.maximum(actions.decode_error(xp.moveaxis(errors, 1, 0), policy), 0)
         # Padding is left out: every action that runs off the grid would seem worth a try.
         hope = q + errors[:PADDING].sum(axis=0)
         hope = hope if allowed is None else xp.where(allowed, hope, -xp.inf)
         excess = xp.fmax(hope.max(axis=0) - value - chosen[:PADDING].sum(axis=0), 0)
         rival = xp.take_along_axis(errors[:PADDING], hope.argmax(axis=0)[None, None], axis=1)[:, 0]
         doubts = chosen[:PADDING] + excess * (rival / rival.sum(axis=0))
-        errors = xp.concatenate([doubts, chosen[PADDING:]])
+        # But such an action may be in the stencil of the chosen one, even with a negative weight.
+        padding = xp.maximum(chosen[PADDING], abs(actions.decode(errors[PADDING], policy)))
+        errors = xp.concatenate([doubts, padding[None]])
         if payoff is not None:  # Where stopping wins by more than the error, V is exact.
             lead = xp.maximum(payoff - value, 0)
             errors = floored(errors * xp.maximum(1 - lead / floored(errors.sum(axis=0)), 0))
