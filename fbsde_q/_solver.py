@@ -62,7 +62,8 @@ def solve(
         progress: whether to show a bar. By default it shows on terminals and in notebooks.
         checkpoint: a file that keeps each level of refinement and each round of training as it is
             finished. The same call then resumes from it, with the result of an unbroken run.
-        throw: if False, return the best solution found even if it misses eps.
+        throw: if False, return the best solution found even if it misses eps. If there is none at
+            all, the error is still raised.
 
     Raises:
         ProblemError: the problem or an argument is not valid.

@@ -4,6 +4,7 @@ import pytest
 from scipy import integrate, special
 
 import fbsde_q as fq
+from benchmarks import textbook
 from fbsde_q._dynamics.passage import first_passage
 from tests.helpers import assert_promise, problem
 
@@ -64,6 +65,23 @@ def test_an_exit_value_that_varies_in_time_and_along_the_face():
 def test_an_exit_without_noise():
     given = problem(drift=-1.0, reward=1.0, states=fq.Box([0], [2], ("absorb", "open")), delta=0.25)
     assert_promise(given, lambda t, s: np.minimum(s, 1 - t), 5e-3)
+
+
+def test_weak_noise_against_a_drift_inward():
+    """V climbs from 0 to nearly all of its size within a fiftieth of the box."""
+    box = fq.Box([0], [2], ("absorb", "open"))
+    given = problem(
+        drift=0.5, diffusion=0.1, reward=1.0, discount=0.5, states=box, horizon=np.inf, delta=0.5
+    )
+    power = np.roots([0.1**2 / 2, 0.5, -0.5]).min()
+    assert_promise(given, lambda t, s: -2 * np.expm1(power * s), 2e-2)
+
+
+@pytest.mark.slow
+def test_dividends_until_ruin():
+    given, eps, true_error = textbook.named("payout")
+    sol = fq.solve(given, 3 * eps, method="grid")
+    assert true_error(sol) <= sol.error <= 3 * eps
 
 
 def test_a_square_root_that_would_be_reflected_is_refused():

@@ -134,6 +134,30 @@ def test_perpetual_stopping(name, looser):
     assert true_error(sol) <= sol.error <= looser * eps
 
 
+def test_a_long_wait_in_float32():
+    """The mean time to escape is thousands of sub-steps, and each of them rounds."""
+    given, eps, true_error = textbook.named("escape")
+    sol = fq.solve(given, eps, method="grid")
+    assert true_error(sol) <= sol.error <= eps
+    assert sol.report.terms["rounding"] < eps / 100
+    assert sol.value(0, 0.0).dtype == np.float32
+
+
+def test_long_decisions_that_need_many_substeps_are_skipped():
+    given, eps, true_error = textbook.named("storage")
+    sol = fq.solve(given, eps, method="grid")
+    assert true_error(sol) <= sol.error <= eps
+    deltas = np.array([attempt.plan.delta for attempt in sol.report.history])
+    assert (deltas[:-1] / deltas[1:]).max() > 3
+
+
+@pytest.mark.slow
+def test_a_payoff_that_jumps():
+    given, eps, true_error = textbook.named("digital")
+    sol = fq.solve(given, eps, method="grid")
+    assert true_error(sol) <= sol.error <= eps
+
+
 def test_policy_iteration_ends_once_only_rounding_is_left(monkeypatch):
     rounds, resolve = [], stationary.resolve
     monkeypatch.setattr(stationary, "resolve", lambda *x: rounds.append(x) or resolve(*x))
