@@ -13,7 +13,9 @@ _TIME_STEPS = 1000
 
 
 class Chain:
-    def __init__(self, problem, functions, pad=2.0, h=4e-3):
+    def __init__(self, problem, functions, pad=2.0):
+        # A held action takes a dense exponential. Without one, afford the thin layers at exits.
+        h = 1e-3 if problem.delta is None else 4e-3
         self.problem, self.f, box = problem, functions, problem.states
         self.faces, self.actions = box.boundary[0], problem.actions.values[:, 0]
         low, high = (
