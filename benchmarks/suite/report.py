@@ -133,9 +133,9 @@ def _parameters(row):
     return {
         "problem": row["task"],
         "states": f"{row['states']:,}",
-        "a pass": f"{seconds:.2g} s, {size / 1e6:.2g} MB",
+        "a pass": f"{seconds:.2g} s, {size / 1e6:.3g} MB",
         **{
-            name: f"{row[name][0] / seconds:.1f} passes, {row[name][1] / 1e6:.2g} MB"
+            name: f"{row[name][0] / seconds:.1f} passes, {row[name][1] / 1e6:.3g} MB"
             for name in ("gradient", "64 sets")
         },
     }
