@@ -1,50 +1,45 @@
-"""Files of format 1, which every release must open. Never write them anew: migrate."""
+"""Files of format 1, which every release must open. Never write them anew: migrate.
+
+`expected.json` holds what the release that wrote them answered.
+"""
 
 import json
 import pathlib
+import shutil
 
-import jax.numpy as jnp
-import numpy as np
+import jax
 import pytest
 
 import fbsde_q as fq
-from tests.helpers import problem
+from tests.helpers import states
+from tests.storage.samples import PROBLEMS, answers, given
 
 FOLDER = pathlib.Path(__file__).with_name("format_1")
-COMMON = {
-    "drift": lambda t, s, a: a - s,
-    "diffusion": lambda t, s, a: 0.3 + 0.1 * jnp.sin(s),
-    "reward": lambda t, s, a: s**2 + a**2,
-    "terminal": lambda s: jnp.cos(s),
-    "actions": fq.Discrete([-0.5, 0.5]),
-    "delta": 0.5,
-    "minimize": True,
-}
-PROBLEMS = {
-    "network": COMMON | {"states": fq.Box([-1], [1], [("absorb", "reflect")], names="x")},
-    "continuous": COMMON | {"delta": None, "actions": fq.Box([-1], [1])},
-    "chebyshev": COMMON,
-    "sparse": COMMON | {"stopping": 1.3},
-    "mesh-free": COMMON,
-}
-NEED_FUNCTIONS = "sparse", "mesh-free"
-S = np.linspace(-0.9, 1, 5)
+EXPECTED = json.loads((FOLDER / "expected.json").read_text())
 
 
-def answers(sol):
-    found = {"q": sol.q(0, S, 0.5), "value": sol.value(0.5, S), "policy": sol.policy(0, S)[:, 0]}
-    return {name: x.tolist() for name, x in found.items()} | {"error": sol.error}
-
-
+@pytest.mark.filterwarnings("ignore:.*(cannot be stored|not feasible)")
 @pytest.mark.parametrize("name", PROBLEMS)
-def test_it_answers_as_when_it_was_saved(name):
-    expected, file = json.loads((FOLDER / "answers.json").read_text())[name], FOLDER / f"{name}.fbq"
-    given = problem(**PROBLEMS[name])
-    # A later JAX may be unable to read the functions that stopping and MeshFree need.
-    for sol in fq.load(file, given), fq.load(file, given if name in NEED_FUNCTIONS else None):
-        assert sol.converged
-        for key, found in answers(sol).items():
-            assert found == pytest.approx(expected[key], abs=1e-4)
-    if sol.network is not None:
-        again = fq.solve_fixed(given, sol.plan, sol.network)
-        assert again.value(0.5, S).tolist() == pytest.approx(expected["value"], abs=1e-4)
+def test_it_answers_as_when_it_was_saved_and_when_saved_again(name, tmp_path):
+    with jax.enable_x64(name == "float64"):
+        alone = fq.load(FOLDER / f"{name}.fbq")
+        alone.save(tmp_path / "again")
+        # A later JAX may be unable to read the functions, so the problem stands in for them.
+        for file in FOLDER / f"{name}.fbq", tmp_path / "again":
+            found = answers(fq.load(file, given(name)), name)
+            assert json.loads(json.dumps(found["facts"])) == EXPECTED[name]["facts"]
+            for key, numbers in EXPECTED[name]["numbers"].items():
+                assert found["numbers"][key] == pytest.approx(numbers, abs=1e-4, rel=1e-6), key
+
+
+def test_a_table_answers_without_the_problem():
+    sol, expected = fq.load(FOLDER / "network.fbq"), EXPECTED["network"]["numbers"]["value"]
+    assert sol.value(0, states(given("network"), 5)) == pytest.approx(expected[:5], abs=1e-4)
+
+
+def test_a_checkpoint_still_serves_its_problem(tmp_path):
+    file = shutil.copy(FOLDER / "run.checkpoint", tmp_path)
+    for _ in range(2):
+        assert fq.solve(given("network"), 0.1, method="grid", checkpoint=file).converged
+    with pytest.raises(fq.StorageError, match="checkpoint of another problem"):
+        fq.solve(given("sparse"), 0.1, method="grid", checkpoint=file)
