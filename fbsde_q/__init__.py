@@ -2,7 +2,8 @@
 
 from . import gallery, theory
 from ._bellman.plan import Plan
-from ._iteration import Bellman
+from ._iteration import Bellman, TransitionBellman
+from ._network.block import Block
 from ._network.deeponet_block import DeepONetBlock
 from ._network.dense_block import DenseBlock
 from ._network.dqn import DQN
@@ -10,18 +11,21 @@ from ._network.fourier_block import FourierBlock
 from ._network.kernel_block import KernelBlock
 from ._problem.errors import DomainError, Error, ProblemError, StorageError, ToleranceError
 from ._problem.problem import Problem
-from ._problem.spaces import Box, Discrete
-from ._representations.kinds import Chebyshev, Grid, MeshFree, SparseGrid
-from ._solution.fbsde import FBSDE
-from ._solution.report import Report
-from ._solution.simulation import Simulation
-from ._solution.solution import Solution, load
-from ._solver import solve, solve_fixed
+from ._problem.sets import Box, Discrete
+from ._results.fbsde import FBSDE
+from ._results.report import Attempt, Layer, Report
+from ._results.simulation import Simulation
+from ._solution import Solution, load
+from ._solve import solve, solve_fixed
+from ._spaces.kinds import Chebyshev, Grid, MeshFree, Representation, SparseGrid
+from ._views.plots import Plots
 
 __all__ = [
     "DQN",
     "FBSDE",
+    "Attempt",
     "Bellman",
+    "Block",
     "Box",
     "Chebyshev",
     "DeepONetBlock",
@@ -32,16 +36,20 @@ __all__ = [
     "FourierBlock",
     "Grid",
     "KernelBlock",
+    "Layer",
     "MeshFree",
     "Plan",
+    "Plots",
     "Problem",
     "ProblemError",
     "Report",
+    "Representation",
     "Simulation",
     "Solution",
     "SparseGrid",
     "StorageError",
     "ToleranceError",
+    "TransitionBellman",
     "gallery",
     "load",
     "solve",

@@ -1,13 +1,16 @@
-"""Write array code once, and compile it only where that pays.
+"""The boundary between NumPy on the host and JAX on the device.
 
-Every new grid shape costs seconds of compilation, which is more than a whole sweep of a small
-grid. So a `kernel` follows its arguments: it is jitted for JAX arrays, and runs as it stands for
-NumPy arrays. This file holds the few operations that the two libraries spell differently.
+A new grid shape costs seconds to compile, which is more than a sweep of a small grid takes, so the
+host drives small solves with NumPy arrays. A function of the package is one of three kinds:
+
+- JAX code, which the host calls through `kernel` or `_batching`;
+- host code, in NumPy and SciPy;
+- a formula on `AnyArray`, which calls neither library: only operators, methods and this file.
 """
 
 import functools
-from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 import equinox as eqx
 import jax
@@ -19,8 +22,7 @@ from jax.extend.core import get_opaque_trace_state
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
-# A JAX or a NumPy array.
-Array = Any
+AnyArray: TypeAlias = jax.Array | np.ndarray
 
 # On CPU, jaxlib 0.10.2 can silently get a sum of broadcast products wrong, in a fusion that has
 # faults in 0.11.0 too. Only an outermost jit can turn it off, so `add_up` also keeps out of it.
@@ -28,8 +30,6 @@ _HAS_FAULTY_FUSION = (0, 10, 2) <= jaxlib.version.__version_info__ < (0, 11, 2)
 _COMPILER_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": ""} if _HAS_FAULTY_FUSION else None
 _UNTRACED = get_opaque_trace_state()
 _MOST_UNROLLED = 16
-# The metadata of a field that files leave out.
-UNSTORED = {"stored": False}
 
 
 class Record(eqx.Module):
@@ -38,9 +38,8 @@ class Record(eqx.Module):
     __getattribute__ = object.__getattribute__
 
 
-def namespace(*trees: Any) -> Any:
-    """`jax.numpy` if any leaf is a JAX array, or else `numpy`."""
-    return jnp if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(trees)) else np
+def on_host(*trees: Any) -> bool:
+    return not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(trees))
 
 
 def is_traced(*trees: Any) -> bool:
@@ -62,12 +61,25 @@ def filter_jit(function: Callable[_P, _R]) -> Callable[_P, _R]:
     return jit(function, eqx.filter_jit)
 
 
-def kernel(function: Callable[_P, _R]) -> Callable[_P, _R]:
+def kernel(function: Callable[..., _R]) -> Callable[..., _R]:
+    """Jit JAX code. Given only host arrays, it returns host arrays."""
+    compiled = jit(function)
+
+    @functools.wraps(function)
+    def call(*args: Any) -> _R:
+        result = compiled(*args)
+        return jax.device_get(result) if on_host(args) and not is_traced(result) else result
+
+    return call
+
+
+def formula(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """Jit a formula for device arrays. For host arrays it runs as it stands."""
     compiled = jit(function)
 
     @functools.wraps(function)
     def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-        if namespace(args, kwargs) is jnp:
+        if not on_host(args, kwargs):
             return compiled(*args, **kwargs)
         with np.errstate(all="ignore"):  # As in JAX, overflow shows in the result.
             return function(*args, **kwargs)
@@ -75,9 +87,9 @@ def kernel(function: Callable[_P, _R]) -> Callable[_P, _R]:
     return call
 
 
-def floats(x: Any) -> Array:
+def floats(x: Any) -> Any:
     """`x` in JAX's working precision: on the host, unless it is a JAX array already."""
-    return namespace(x).asarray(x, jnp.result_type(float))
+    return (np.asarray if on_host(x) else jnp.asarray)(x, jnp.result_type(float))
 
 
 def rounding() -> float:
@@ -85,46 +97,57 @@ def rounding() -> float:
     return float(np.finfo(jnp.result_type(float)).eps)
 
 
-def along(vector: Array, axis: int, ndim: int) -> Array:
+def along(vector: AnyArray, axis: int, ndim: int) -> Any:
     """`vector`, shaped to broadcast along `axis` of an array with `ndim` axes."""
     return vector.reshape([-1 if i == axis % ndim else 1 for i in range(ndim)])
 
 
-def add_up(terms: Array) -> Array:
+def moveaxis(x: AnyArray, source: int, destination: int) -> Any:
+    order = [i for i in range(x.ndim) if i != source % x.ndim]
+    order.insert(destination % x.ndim, source % x.ndim)
+    return x.transpose(order)
+
+
+def stack(arrays: Sequence[AnyArray], axis: int = 0) -> Any:
+    """The `arrays`, broadcast against each other, along a new axis."""
+    if on_host(arrays):
+        return np.stack(np.broadcast_arrays(*arrays), axis)
+    return jnp.stack(jnp.broadcast_arrays(*arrays), axis)
+
+
+def concatenate(arrays: Sequence[AnyArray], axis: int = 0) -> Any:
+    return (np.concatenate if on_host(arrays) else jnp.concatenate)(arrays, axis)
+
+
+def add_up(terms: AnyArray) -> Any:
     """The sum over the first axis."""
-    if namespace(terms) is np:
+    if isinstance(terms, np.ndarray):
         return terms.sum(axis=0)
     if 0 < len(terms) <= _MOST_UNROLLED:
         return functools.reduce(jnp.add, list(terms))
     return jax.lax.optimization_barrier(terms).sum(axis=0)
 
 
-def take(rows: Array, index: Array) -> Array:
+def take(rows: AnyArray, index: AnyArray | int) -> Any:
     """`rows[index]` without the bounds checks, which cost more than the load."""
-    if namespace(rows, index) is np:
+    if on_host(rows, index):
         return rows.take(index, axis=0, mode="clip")
     return jnp.asarray(rows).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-def search(knots: Array, x: Array) -> Array:
+def search(knots: AnyArray, x: AnyArray) -> Any:
     """How many of the rising `knots` lie at or below each `x`."""
-    if namespace(knots, x) is np:
+    if on_host(knots, x):
         return knots.searchsorted(x, side="right")
     # Half the work of jnp.searchsorted, which carries both ends of each interval.
     bits = len(knots).bit_length()
     padded = jnp.pad(knots, (1, 2**bits - len(knots) - 1), constant_values=jnp.inf)
 
-    def halve(k: Array, count: Array) -> Array:
+    def halve(k: jax.Array, count: jax.Array) -> jax.Array:
         further = count + (2 ** (bits - 1) >> k)
         return jnp.where(take(padded, further) <= x, further, count)
 
     return jax.lax.fori_loop(0, bits, halve, jnp.zeros(x.shape, int))
-
-
-def scatter_sum(index: Array, values: Array, size: int) -> Array:
-    if namespace(index, values) is np:
-        return np.bincount(index.ravel(), values.ravel(), size).astype(values.dtype)
-    return jnp.bincount(index.ravel(), values.ravel(), length=size)
 
 
 def fold(step: Callable[[Any, _R], _R], count: int, carry: _R) -> _R:
@@ -136,5 +159,15 @@ def fold(step: Callable[[Any, _R], _R], count: int, carry: _R) -> _R:
     return carry
 
 
-def stop_gradient(tree: _R) -> _R:
-    return jax.lax.stop_gradient(tree) if is_traced(tree) else tree
+def while_loop(goes_on: Callable[[_R], Any], step: Callable[[_R], _R], carry: _R) -> _R:
+    if is_traced(carry):
+        return jax.lax.while_loop(goes_on, step, carry)
+    while goes_on(carry):
+        carry = step(carry)
+    return carry
+
+
+def cond(holds: Any, then: Callable[[], _R], otherwise: Callable[[], _R]) -> _R:
+    if is_traced(holds):
+        return jax.lax.cond(holds, then, otherwise)
+    return then() if holds else otherwise()

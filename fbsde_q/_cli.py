@@ -15,12 +15,12 @@ from typing import Any
 import jax
 
 from . import gallery
+from ._io.files import failing_as, path_of
 from ._problem.errors import Error, ProblemError, StorageError, not_one_of
 from ._problem.problem import Problem
-from ._representations.kinds import Chebyshev, Grid, MeshFree, SparseGrid
-from ._solution.solution import Solution, load
-from ._solver import solve
-from ._storage.files import failing_as, path_of
+from ._solution import Solution, load
+from ._solve import solve
+from ._spaces.kinds import Chebyshev, Grid, MeshFree, SparseGrid
 from ._views.slices import optional
 
 _HELD = {"grid": Grid, "chebyshev": Chebyshev, "sparse": SparseGrid}

@@ -11,12 +11,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
-from ._arrays import Array
+from ._arrays import AnyArray
 
 _Tree = TypeVar("_Tree")
 _NAME = "nodes"
+_DEFAULT_HOST_MEMORY = 4 * 10**9
 
 # Starts a call, and returns a way to get its result.
 Aside = Callable[..., Callable[[], Any]]
@@ -24,7 +25,7 @@ Aside = Callable[..., Callable[[], Any]]
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    mesh: Mesh | None = None  # None leaves the placement to JAX.
+    mesh: jax.sharding.Mesh | None = None  # None leaves the placement to JAX.
     # Whether to decode by matrix products where they fit. A TPU is slow at gathers.
     products: bool = False
 
@@ -32,7 +33,7 @@ class Layout:
     def of(devices: list[Any] | None = None) -> "Layout":
         if devices is None:
             return Layout(None, jax.default_backend() == "tpu")
-        mesh = Mesh(np.array(devices), (_NAME,), axis_types=(AxisType.Auto,))
+        mesh = jax.sharding.Mesh(np.array(devices), (_NAME,), axis_types=(AxisType.Auto,))
         return Layout(mesh, devices[0].platform == "tpu")
 
     @property
@@ -48,19 +49,21 @@ class Layout:
         """What the first state axis has a multiple of. 1, 2 and 4 devices so get the same grid."""
         return math.lcm(4, self.count)
 
-    def split(self, x: Array, axis: int | None) -> Array:
+    def split(self, x: AnyArray, axis: int | None) -> AnyArray:
         """Divide `axis` between the devices or, for None, give each all of `x`."""
         if self.mesh is None or (axis is not None and x.shape[axis] < self.count):
             return x
         spec = PartitionSpec() if axis is None else _spec(axis % x.ndim)
         return jax.lax.with_sharding_constraint(x, NamedSharding(self.mesh, spec))
 
-    def evened(self, x: Array, axis: int) -> Array:
+    def evened(self, x: AnyArray, axis: int) -> AnyArray:
         """`x` split along `axis`, with its last entry repeated until the shares are equal."""
         extra = [(0, -size % self.count * (i == axis)) for i, size in enumerate(x.shape)]
         return x if self.mesh is None else self.split(jnp.pad(x, extra, "edge"), axis)
 
-    def share_out(self, function: Callable[[Array], Array], rows: Array, axis: int) -> Array:
+    def share_out(
+        self, function: Callable[[AnyArray], AnyArray], rows: AnyArray, axis: int
+    ) -> AnyArray:
         """`function(rows)`, whose `axis` follows `rows`, with each device taking its share."""
         if self.mesh is None or len(rows) < self.count:
             return function(rows)
@@ -68,6 +71,19 @@ class Layout:
             function, mesh=self.mesh, in_specs=_spec(0), out_specs=_spec(axis), check_vma=False
         )
         return jax.lax.slice_in_dim(shared(self.evened(rows, 0)), 0, len(rows), axis=axis)
+
+
+@dataclasses.dataclass(frozen=True)
+class Resources:
+    """What a sweep may use. It works by chunks to stay within `max_memory` bytes."""
+
+    max_memory: int
+    layout: Layout
+
+
+def default_memory(devices: int = 1) -> int:
+    limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+    return int(0.8 * limit) * devices if limit else _DEFAULT_HOST_MEMORY
 
 
 def _spec(axis: int) -> PartitionSpec:

@@ -1,30 +1,32 @@
 """The Bellman operator B of equation 6 on whole tables, for users to hold themselves."""
 
 import abc
+import dataclasses
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import Partial
 from jaxtyping import Array, Float
 from numpy.typing import ArrayLike
 
+from ._batching import map_product
 from ._bellman.cost import check_whole
-from ._bellman.landings import Landings
-from ._bellman.operator import Splitting
-from ._bellman.plan import Plan, plan_for
+from ._bellman.feet import Feet
+from ._bellman.plan import Plan, plan_for, plan_of, scheme_of
+from ._bellman.splitting import Splitting
 from ._bellman.stage import Stage
 from ._bellman.sweep import iterate
-from ._mapping import map_product
+from ._devices import Layout
 from ._problem import tracing
 from ._problem.errors import ProblemError, names_its_keywords, number, whole_number
-from ._problem.model import Footprint, Model, model_of
+from ._problem.model import Model, Sparsity, model_of
 from ._problem.problem import Problem
-from ._problem.spaces import Box, Discrete
-from ._solution.solution import Solution
+from ._problem.sets import Box, Discrete
+from ._solution import Solution
 
 Function = Callable[..., Any]
 
@@ -68,7 +70,7 @@ class _Tables(eqx.Module):
         def at(*point: Array) -> Array:
             return clean(*point[:count], jnp.stack(point[count:-1]), point[-1])
 
-        factors = [*leading, *plan._grid.nodes, plan.action_nodes]
+        factors = [*leading, *plan._mesh.grid.nodes, plan.action_nodes]
         return map_product(at, [jnp.asarray(x, dtype=float) for x in factors])
 
 
@@ -89,7 +91,7 @@ class Bellman(_Tables):
     def __init__(self, problem: Problem, plan: Plan) -> None:
         self._model, self._sign = model_of(problem), problem._sign
         self.plan = plan_for(problem, plan)
-        check_whole(self._model, self.plan)
+        check_whole(self._model, scheme_of(self.plan))
 
     @staticmethod
     @names_its_keywords
@@ -130,27 +132,29 @@ class Bellman(_Tables):
             factors = [jnp.asarray(x) for x in (plan.action_nodes, *plan.nodes)]
             return map_product(lambda a, *s: function(jnp.stack(s), a), factors)
 
-        check_whole(model_of(frame), plan)
+        check_whole(model_of(frame), scheme_of(plan))
         clean = tracing.guarded("transition", transition, outcomes)
         moves = on_grid(lambda s, a: clean(s, a) - s)
-        landings = Landings(
-            Footprint(None, tuple(range(n)), tuple(range(n)), reads_action=True, reads_time=False),
+        feet = Feet(
+            Sparsity(None, tuple(range(n)), tuple(range(n)), reads_action=True, reads_time=False),
             jnp.asarray(odds),
             dict(enumerate(jnp.moveaxis(moves, (-1, -2), (0, 1)))),
-            None,
+            len(odds),
             on_grid(tracing.guarded("reward", reward, tracing.scalar)),
             jnp.asarray(1 - number("gamma", gamma, zero_ok=True)),
-            plan._layout,
+            Layout.of(),
         )
-        return TransitionBellman(plan, model_of(frame), Stage.of(landings, plan._grid))
+        return TransitionBellman(plan, model_of(frame), Stage.of(feet, plan._mesh.grid))
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (self.plan._timetable.size, *self.plan.shape, self.plan._actions.size)
+        return (self.plan._mesh.timetable.size, *self.plan.shape, self.plan._mesh.actions.size)
 
     def __call__(self, q: ArrayLike) -> Float[Array, "times *grid actions"]:
         rows = self._sign * jnp.moveaxis(self._checked(q), -1, 1)
-        return self._sign * jnp.moveaxis(iterate(Splitting(), self._model, self.plan, rows), 1, -1)
+        return self._sign * jnp.moveaxis(
+            iterate(Splitting(), self._model, scheme_of(self.plan), rows), 1, -1
+        )
 
     def encode(self, function: Function) -> Float[Array, "times *grid actions"]:
         """E_M: the table of `function(t, s, a)`, which takes one point."""
@@ -159,7 +163,8 @@ class Bellman(_Tables):
     def decode(self, q: ArrayLike) -> Function:
         """D_M: a function like `sol.q`, over the whole grid with its padding."""
         values = self._sign * self._checked(q)
-        return Solution._of(self._sign, self._model, self.plan._uncropped(), values, None).q
+        whole = plan_of(dataclasses.replace(scheme_of(self.plan), mesh=self.plan._mesh.uncropped()))
+        return Solution._of(self._sign, self._model, whole, [values], None).q
 
 
 class TransitionBellman(_Tables):
@@ -171,10 +176,10 @@ class TransitionBellman(_Tables):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (*self.plan.shape, self.plan._actions.size)
+        return (*self.plan.shape, self.plan._mesh.actions.size)
 
     def __call__(self, q: ArrayLike) -> Float[Array, "*grid actions"]:
-        v, _ = self.plan._actions.sup(jnp.moveaxis(self._checked(q), -1, 0))
+        v, _ = self.plan._mesh.actions.sup(jnp.moveaxis(self._checked(q), -1, 0))
         return jnp.moveaxis(self._stage(v[None]), 0, -1)
 
     def encode(self, function: Function) -> Float[Array, "*grid actions"]:
@@ -183,5 +188,5 @@ class TransitionBellman(_Tables):
 
     def decode(self, q: ArrayLike) -> Function:
         """D_M: a function of (s, a), which takes them as `sol.q` does."""
-        solution = Solution._of(1, self._model, self.plan, self._checked(q)[None], None)
-        return jax.tree_util.Partial(solution.q, 0.0)
+        solution = Solution._of(1, self._model, self.plan, [self._checked(q)[None]], None)
+        return Partial(solution.q, 0.0)

@@ -6,20 +6,20 @@ from typing import Any
 
 import numpy as np
 
-from ._accuracy import phases
-from ._accuracy.limits import Limits, Stop
+from ._adapt import phases
 from ._bellman.cost import Cost
-from ._bellman.plan import default_memory, unsupported
+from ._bellman.plan import needs_grid
 from ._bellman.timetable import SLACK, Timetable
-from ._devices import Layout
+from ._devices import Layout, Resources, default_memory
+from ._io.checkpoint import Checkpoint
+from ._limits import Failure, Limits, Progress
 from ._network.block import Block
 from ._network.kernel_block import KernelBlock
-from ._problem.errors import ProblemError, device_list, flag, generator, not_one_of, number
-from ._problem.model import Model
+from ._problem.errors import ProblemError, device_list, generator, not_one_of, number
 from ._problem.problem import Problem
+from ._problem.sampler import Sampler
 from ._problem.schedule import Schedule
-from ._representations.kinds import Grid, MeshFree, Representation
-from ._storage.checkpoint import Checkpoint
+from ._spaces.kinds import Grid, MeshFree, Representation
 
 METHODS = ("dqn", "grid")
 
@@ -43,35 +43,18 @@ class Options:
         representation: Any,
         times: Any,
         key: Any,
-        devices: Any,
-        max_memory: Any,
-        max_seconds: Any,
-        progress: Any,
-        throw: Any,
+        limits: Limits,
     ) -> "Options":
         if method not in METHODS:
             raise ProblemError(not_one_of("method", method, METHODS))
         if method == "grid" and block is not None:
             raise ProblemError("block is the network's layer, and method='grid' has no network.")
-        flag("throw", throw)
-        flag("progress", progress or False)
-        layout = Layout.of(device_list(devices))
-        memory = (
-            default_memory(layout.count) if max_memory is None else number("max_memory", max_memory)
-        )
-        seconds = (
-            math.inf if max_seconds in (None, math.inf) else number("max_seconds", max_seconds)
-        )
-        if seconds < math.inf and layout.spans_processes:
-            raise ProblemError(
-                "max_seconds does not work across processes: one would stop, and the rest wait."
-            )
         if problem.horizon == math.inf and not isinstance(block, KernelBlock | None):
             raise ProblemError("With horizon=inf, no block but KernelBlock() is supported.")
         is_all = isinstance(times, str) and times == "all"
         listed = None if is_all or times is None else _listed(problem.horizon, times)
         representation = _instance("representation", representation, Representation, Grid())
-        _check_support(problem, representation, layout, block, is_all, listed)
+        _check_support(problem, representation, limits.resources.layout, block, is_all, listed)
         return Options(
             number("eps", eps),
             _instance("block", block, Block, KernelBlock()) if method == "dqn" else None,
@@ -79,30 +62,43 @@ class Options:
             _timetable(problem, listed, is_all and problem.horizon < math.inf),
             listed,
             generator(key),
-            Limits(int(memory), seconds, layout),
+            limits,
         )
 
-    def resuming(self, checkpoint: Any, problem: Problem, model: Model) -> "Options":
+    def resuming(self, checkpoint: Any, sampler: Sampler) -> "Options":
         if checkpoint is None:
             return self
-        if self.limits.layout.spans_processes:
+        if self.limits.resources.layout.spans_processes:
             raise ProblemError("checkpoint does not work across processes.")
-        limits = dataclasses.replace(self.limits, recall=Checkpoint(checkpoint, problem, model))
+        limits = dataclasses.replace(
+            self.limits, recall=Checkpoint(checkpoint, sampler.problem, sampler.model)
+        )
         return dataclasses.replace(self, limits=limits)
 
     @property
     def targets_share(self) -> float:
         """The share of eps that value iteration may use."""
-        return 1 if self.block is None else self.block._targets_share
+        if self.block is None or isinstance(self.representation, MeshFree):
+            return 1
+        return max(self.block._targets_share, 0.7 * (self.timetable is None))
 
-    def admit(self, depth: int, cost: Cost) -> None:
-        """Stop before a grid that the block could not be trained on."""
-        block = self.block
-        if block is not None and (reason := block._too_large(cost, depth, self.limits.max_memory)):
-            raise Stop(
-                f"The grid of {cost} is too large for {type(block).__name__}: {reason}. Use "
-                "KernelBlock() or method='grid', or raise eps."
-            )
+    def refusal(self, cost: Cost, depth: int) -> Failure | None:
+        """Of a scheme that the block could not be trained on."""
+        memory = self.limits.resources.max_memory
+        return self.block._refusal(cost, depth, memory) if self.block else None
+
+
+def checked_limits(devices: Any, max_memory: Any, max_seconds: Any, progress: Progress) -> Limits:
+    layout = Layout.of(device_list(devices))
+    memory = (
+        default_memory(layout.count) if max_memory is None else number("max_memory", max_memory)
+    )
+    seconds = math.inf if max_seconds in (None, math.inf) else number("max_seconds", max_seconds)
+    if seconds < math.inf and layout.spans_processes:
+        raise ProblemError(
+            "max_seconds does not work across processes: one would stop, and the rest wait."
+        )
+    return Limits(Resources(int(memory), layout), seconds, progress=progress)
 
 
 def _check_support(
@@ -115,7 +111,7 @@ def _check_support(
 ) -> None:
     is_free = isinstance(representation, MeshFree)
     used = {
-        unsupported(problem, layout): True,
+        needs_grid(problem, layout): True,
         "times='all'": is_all,
         f"block={type(block).__name__}()": isinstance(block, Block)
         and (is_free or not isinstance(block, KernelBlock)),

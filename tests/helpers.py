@@ -1,5 +1,7 @@
 """Small problems, and the promise as an assertion."""
 
+import itertools
+
 import numpy as np
 
 import fbsde_q as fq
@@ -17,10 +19,23 @@ def states(problem, count=2001):
     return box.low * (1 - unit) + box.high * unit
 
 
-def assert_promise(problem, exact, eps, **options):
-    """true error <= sol.error <= eps, at every decision time. `exact` is V(t, rows of states)."""
+def assert_promise(problem, exact, eps, q=None, sharpness=20, **options):
+    """true error <= sol.error <= eps, in V and in Q, at every decision time; and not far above.
+
+    `exact` is V(t, rows of states), and `q` is Q(t, rows of states, one action). With nothing to
+    choose and no stopping, Q is V.
+    """
     sol = fq.solve(problem, eps, **{"method": "grid"} | options)
-    s = states(problem)
-    true = max(np.abs(sol.value(t, s) - np.squeeze(exact(t, s))).max() for t in sol.times)
+    s, actions = states(problem), problem.actions._draw(np.random.default_rng(2), 7, on_faces=0.3)
+    if q is None:
+        assert problem.delta is None or (np.ptp(actions) == 0 and problem.stopping is None)
+    misses = [sol.value(t, s) - np.squeeze(exact(t, s)) for t in sol.times]
+    for t, a in itertools.product(sol.times, np.unique(actions, axis=0)):
+        wanted = np.squeeze(exact(t, s) if q is None else q(t, s, a)) + 0 * s[:, 0]
+        known = ~np.isnan(wanted)  # `q` gives NaN for an infeasible action.
+        misses.append(sol.q(t, s[known], a) - wanted[known])
+    true = max(np.abs(x).max(initial=0) for x in misses)
     assert true <= sol.error <= eps
+    # An estimate far below eps costs nothing, however loose it is.
+    assert sol.error <= max(sharpness * true, eps / sharpness)
     return sol

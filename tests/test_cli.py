@@ -44,7 +44,7 @@ def test_from_a_file_to_a_file(capsys):
     assert json.loads(capsys.readouterr().out) == facts
 
 
-def test_other_representations(capsys):
+def test_other_spaces(capsys):
     command = ["solve", "my model.py", "--eps", "1e-3", "--method", "grid", "--json"]
     assert main([*command, "--representation", "sparse"]) == 0
     assert "sparse nodes" in json.loads(capsys.readouterr().out)["plan"]

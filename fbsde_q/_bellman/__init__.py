@@ -1,1 +1,1 @@
-"""The Bellman operator of equation 6 on a grid, and the backward sweep."""
+"""The semi-Lagrangian Bellman operator, the decision, the backward sweep and policy iteration."""

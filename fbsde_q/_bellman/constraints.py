@@ -1,4 +1,4 @@
-"""The supremum of the decoded Q over the feasible actions, which are known only by asking.
+"""The supremum of the decoded Q over the feasible actions, which a predicate defines.
 
 Q is tabulated for every action, feasible or not, so it is as smooth at a constraint as elsewhere.
 """
@@ -10,12 +10,12 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Array, Float
 
-from .._arrays import Array, floats
+from .._arrays import floats
 from .._problem.tracing import Traced
-from .._representations.axis import Axis
-from .sup import ActionGrid, peaks, slice_at
+from .._spaces.axis import Axis
+from .actions import ActionGrid, peaks, slice_at
 
 # A feasible stretch of an axis is found if it holds one of so many even points, or a node.
 _SCAN = 65
@@ -47,6 +47,17 @@ class FeasibleSup(eqx.Module):
             found, action = jnp.maximum(found, better), jnp.where(better > found, other, action)
         value = jnp.where(found == -jnp.inf, found, self.actions.decode(q, action))
         return jnp.append(value, action)
+
+
+def feasible_end(allowed: Allowed, good: Array, bad: Array, halvings: int) -> Array:
+    """Bisect between allowed points and forbidden ones, and return the last that were allowed."""
+
+    def halve(_: Array, ends: tuple[Array, Array]) -> tuple[Array, Array]:
+        middle = (ends[0] + ends[1]) / 2
+        is_good = allowed(middle)
+        return jnp.where(is_good, middle, ends[0]), jnp.where(is_good, ends[1], middle)
+
+    return jax.lax.fori_loop(0, halvings, halve, (good, bad))[0]
 
 
 def _best(places: Array, values: Array, allowed: Array) -> tuple[Array, Array]:
@@ -87,13 +98,8 @@ def _search_line(axis: Axis, q: Array, allowed: Allowed) -> tuple[Array, Array]:
         [highest, jnp.where(np.arange(_SCAN - 1) == highest, -jnp.inf, edges).argmax()]
     )
 
-    def halve(_: Array, ends: tuple[Array, Array]) -> tuple[Array, Array]:
-        middle = (ends[0] + ends[1]) / 2
-        is_good = allowed(middle)
-        return jnp.where(is_good, middle, ends[0]), jnp.where(is_good, ends[1], middle)
-
     ends = scan[cells + ~inside[cells]], scan[cells + inside[cells]]
-    edge, _ = jax.lax.fori_loop(0, jnp.finfo(q.dtype).nmant + 1, halve, ends)
+    edge = feasible_end(allowed, *ends, jnp.finfo(q.dtype).nmant + 1)
     # Asked again, in other compiled code, the edge itself may round to the wrong side.
     retreat = jnp.finfo(q.dtype).eps * abs(scan).max() * jnp.sign(ends[0] - ends[1])
     edge = jnp.clip(edge + floats(_RETREATS)[:, None] * retreat, scan[0], scan[-1]).ravel()

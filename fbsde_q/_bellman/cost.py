@@ -1,19 +1,17 @@
-"""What a plan costs in memory and work, known before anything is allocated."""
+"""What a scheme costs in memory and work, known before anything is allocated."""
 
 import dataclasses
 import math
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 
+from .._arrays import is_traced
 from .._problem.errors import ProblemError
-from .._problem.model import Footprint, Model
-from .._representations.basis import Basis
-from .plan import Plan
-from .stage import is_banded
-
-_Tree = TypeVar("_Tree")
+from .._problem.model import Model, Sparsity
+from .._spaces.basis import Basis
+from .expectation import is_banded
+from .scheme import Scheme
 
 # From this `Cost.work` on, compiled kernels save more time than they take to compile.
 WORTH_COMPILING = 4e9
@@ -22,10 +20,10 @@ _REBUILT_CHUNK = 2 * 10**8
 # The error estimate runs three operators, of which one has twice the quadrature nodes.
 _OPERATORS = 4
 # Finding a stationary value and its error takes about as long as so many steps of an estimate.
-_SETTLING = 60
+_STATIONARY_STEPS = 60
 
 
-def rounds(model: Model, substeps: int) -> int:
+def passes(model: Model, substeps: int) -> int:
     """How often a step passes its stages. If there is only one, sub-steps are inside its flow."""
     return substeps if model.noise_parts or model.exits else 1
 
@@ -42,13 +40,14 @@ class Cost:
     is_stationary: bool
 
     @staticmethod
-    def of(model: Model, plan: Plan) -> "Cost":
-        counts = plan._actions.size, plan.substeps, plan.quadrature, plan._is_stationary
-        if isinstance(basis := plan._space, Basis):
-            sizes = plan._timetable.size, basis.shape, (basis.size,), *counts
+    def of(model: Model, scheme: Scheme) -> "Cost":
+        mesh, (substeps, _, quadrature) = scheme.mesh, scheme.steps
+        counts = mesh.actions.size, substeps, quadrature, mesh.is_stationary
+        if isinstance(basis := mesh.space, Basis):
+            sizes = mesh.timetable.size, basis.shape, (basis.size,), *counts
             return BasisCost(model, *sizes, fill=basis.fill)
-        box = tuple(last - first + 1 for first, last in plan._box)
-        return Cost(model, plan._timetable.size, plan.shape, box, *counts)
+        box = tuple(last - first + 1 for first, last in mesh.box)
+        return Cost(model, mesh.timetable.size, mesh.shape, box, *counts)
 
     def __str__(self) -> str:
         return (
@@ -91,27 +90,31 @@ class Cost:
     @property
     def work(self) -> float:
         """Gathered loads in one sweep, with a flow counted as 100 of them and the sup as 40."""
-        nodes, loads, steps = self.size, 0.0, _SETTLING if self.is_stationary else self.steps
-        passes = rounds(self.model, self.substeps)
+        nodes, loads, steps = (
+            self.size,
+            0.0,
+            _STATIONARY_STEPS if self.is_stationary else self.steps,
+        )
+        repeats = passes(self.model, self.substeps)
         for part in self.model.parts:
-            landings = 1 if part.column is None else 2 * self.quadrature
+            feet = 1 if part.column is None else 2 * self.quadrature
             if is_banded(part, self.shape, self.quadrature):
                 loads += nodes * self.shape[part.moves[0]] / 8
             else:
-                loads += nodes * landings * 4 ** len(part.moves)
+                loads += nodes * feet * 4 ** len(part.moves)
             flows = 100 * self._points(part) * (self.actions if part.reads_action else 1)
-            loads += flows if part.reads_time else flows / (steps * passes)
-        return (loads * passes + 40 * nodes) * steps
+            loads += flows if part.reads_time else flows / (steps * repeats)
+        return (loads * repeats + 40 * nodes) * steps
 
-    def _points(self, part: Footprint) -> int:
-        landings = 1 if part.column is None else self.quadrature
-        return landings * math.prod(self.shape[i] for i in part.spans)
+    def _points(self, part: Sparsity) -> int:
+        feet = 1 if part.column is None else self.quadrature
+        return feet * math.prod(self.shape[i] for i in part.spans)
 
     def _stage_bytes(self, reading_action: bool) -> int:
         floats = 0
         for part in self.model.parts:
             if part.reads_action == reading_action:
-                # A stencil and its diagnostics an axis, and the landing point while it is built.
+                # A stencil and its diagnostics an axis, and the foot while it is built.
                 floats += (
                     self._points(part)
                     * (7 * len(part.moves) + len(self.shape) + 1)
@@ -161,18 +164,21 @@ class BasisCost(Cost):
         return 16 * self.shape[0]
 
 
-def placed(model: Model, plan: Plan, tree: _Tree) -> _Tree:
-    """`tree` on the host, unless devices were named or a sweep repays its compilation."""
-    on_device = plan._layout.mesh is not None or Cost.of(model, plan).work > WORTH_COMPILING
-    return jax.device_put(tree) if on_device else jax.device_get(tree)
+def placed(model: Model, scheme: Scheme) -> Scheme:
+    """`scheme` on the host, unless devices were named or a sweep repays its compilation."""
+    is_named = scheme.resources.layout.mesh is not None
+    if is_traced(scheme):
+        return scheme
+    is_large = Cost.of(model, scheme).work > WORTH_COMPILING
+    return jax.device_put(scheme) if is_named or is_large else jax.device_get(scheme)
 
 
-def check_whole(model: Model, plan: Plan, tables: int = 4) -> None:
-    """Refuse a plan on which an iteration over all times at once would not fit."""
-    cost = Cost.of(model, plan)
+def check_whole(model: Model, scheme: Scheme, tables: int = 4) -> None:
+    """Refuse a scheme on which an iteration over all times at once would not fit."""
+    cost, limit = Cost.of(model, scheme), scheme.resources.max_memory
     needed = tables * cost.steps * cost.size * cost.itemsize + cost.least_memory
-    if needed > plan.max_memory:
+    if needed > limit:
         raise ProblemError(
-            f"Whole tables on {plan!r} need about {needed / 1e9:.3g} GB, and its max_memory is "
-            f"{plan.max_memory / 1e9:.3g} GB. Use a coarser plan, or solve_fixed."
+            f"Whole tables of {cost} need about {needed / 1e9:.3g} GB, and the plan's max_memory "
+            f"is {limit / 1e9:.3g} GB. Use a coarser plan, or solve_fixed."
         )

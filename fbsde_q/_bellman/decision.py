@@ -1,128 +1,146 @@
-"""From Q to V: the best feasible action, or stopping."""
+"""The decision, which takes Q to V = max(stopping payoff, sup of Q over the feasible actions).
 
-from typing import NamedTuple
+Stopping and constraints enter the operator here, and nowhere else.
+"""
+
+import math
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Bool, Float
+from jax.tree_util import Partial
+from jaxtyping import Array, Bool, Float
 
-from .._arrays import Array, along, floats, kernel, namespace
-from .._mapping import map_product, map_rows
+from .._arrays import AnyArray, along, floats, formula, is_traced, kernel, stack
+from .._batching import map_columns, map_product, map_rows
+from .._devices import fetch
 from .._problem.model import Model
 from .._problem.tracing import Traced
+from .actions import ActionGrid
 from .constraints import FeasibleSup
-from .plan import Plan
-from .sup import ActionGrid
+from .feet import Held
+from .scheme import Mesh
 
 # A search is slow, and a grid of one state has few nodes.
 _SEARCH_BATCH = 2**9
 
 
 class Choice(NamedTuple):
-    """At each of some points. What a problem does not have is None."""
+    """A decision at each of some points."""
 
-    best: Float[Array, "*b"]  # The value of going on, which is -inf if no action is feasible.
-    policy: Float[Array, "m *b"]
-    payoff: Float[Array, "*b"] | None  # Of stopping.
-
-    @property
-    def stops(self) -> Bool[Array, "*b"]:
-        return (
-            namespace(self).zeros(self.best.shape, bool)
-            if self.payoff is None
-            else self.payoff >= self.best
-        )
+    best: Float[AnyArray, "*b"]  # The value of going on, which is -inf if no action is feasible.
+    policy: Float[AnyArray, "m *b"]
+    payoff: Float[AnyArray, "*b"] | None  # Of stopping, if that is allowed.
 
     @property
-    def value(self) -> Float[Array, "*b"]:
-        return self.best if self.payoff is None else namespace(self).maximum(self.best, self.payoff)
+    def value(self) -> Float[AnyArray, "*b"]:
+        return self.best if self.payoff is None else self.best.clip(min=self.payoff)
+
+    def stops(self, margin: Any = None) -> Bool[AnyArray, "*b"]:
+        """Where to stop. A tie stops, unless stopping must win by a `margin`."""
+        if self.payoff is None:
+            return self.best > math.inf
+        return self.payoff >= self.best if margin is None else self.payoff > self.best + margin
+
+
+def stopping_payoff(model: Model, t: Float[AnyArray, " b"], s: AnyArray) -> AnyArray | None:
+    return None if model.stopping is None else map_rows(model.stopping, t, s)
 
 
 def choose(
     model: Model,
     actions: ActionGrid,
-    t: Float[Array, " b"],
-    s: Float[Array, "b n"],
-    q: Float[Array, "actions b"],
+    t: Float[AnyArray, " b"],
+    s: Float[AnyArray, "b n"],
+    q: Float[AnyArray, "actions b"],
 ) -> Choice:
-    payoff = None if model.stopping is None else map_rows(model.stopping, t, s)
     if model.feasible is None:
-        return Choice(*actions.sup(q), payoff)
+        return Choice(*actions.sup(q), stopping_payoff(model, t, s))
     found = map_rows(FeasibleSup(model.feasible, actions), t, s, q.T, batch=_SEARCH_BATCH).T
-    return Choice(found[0], found[1:], payoff)
+    return Choice(found[0], found[1:], stopping_payoff(model, t, s))
+
+
+def at_horizon(
+    model: Model, choice: Choice, is_end: Bool[AnyArray, " b"], g: Float[AnyArray, " b"]
+) -> Choice:
+    """At T there is no decision: g is paid, whatever is feasible or on offer."""
+    is_plain = model.feasible is None and model.stopping is None
+    if is_plain or not (is_traced(is_end) or is_end.any()):
+        return choice
+    options = stack([choice.best, choice.best if choice.payoff is None else choice.payoff])
+    best, payoff = map_columns(Partial(_ended), is_end, g, options)
+    return Choice(best, choice.policy, None if choice.payoff is None else payoff)
+
+
+def _ended(is_end: Array, g: Array, options: Array) -> Array:
+    return jnp.where(is_end, jnp.stack([g, jnp.full_like(g, -jnp.inf)]), options)
 
 
 class Decision(NamedTuple):
     """A choice at every node of the grid."""
 
     choice: Choice
-    # The nodes that have no feasible action and no payoff. V is continued to them in straight
-    # lines: only infeasible actions lead there, and their Q must be a smooth sequel to the rest.
-    dead: Bool[Array, "*grid"] | None
+    # The nodes that have no feasible action and no payoff, if any. V is extrapolated to them
+    # linearly: only infeasible actions lead there, and their Q must continue the rest smoothly.
+    dead: Bool[AnyArray, "*grid"] | None
 
     @staticmethod
-    def of(model: Model, plan: Plan, t: Array, q: Float[Array, "actions *grid"]) -> "Decision":
+    def of(model: Model, mesh: Mesh, t: Any, q: Float[AnyArray, "actions *grid"]) -> "Decision":
         if model.feasible is None and model.stopping is None:
-            return Decision(Choice(*plan._actions.sup(q), None), None)
-        xp = namespace(q, t)
-        s = xp.asarray(floats(plan._space.points))
-        flat = choose(model, plan._actions, xp.full(len(s), floats(t)), s, q.reshape(len(q), -1))
-        choice = jax.tree.map(lambda x: x.reshape(*x.shape[:-1], *plan.shape), flat)
-        return Decision(choice, None if model.feasible is None else choice.value == -jnp.inf)
+            return Decision(Choice(*mesh.actions.sup(q), None), None)
+        s = floats(mesh.space.points)
+        flat = choose(model, mesh.actions, floats(t + 0 * s[:, 0]), s, q.reshape(len(q), -1))
+        choice = jax.tree.map(lambda x: x.reshape(*x.shape[:-1], *mesh.shape), flat)
+        dead = choice.value == -math.inf
+        has_dead = model.feasible is not None and (is_traced(dead) or fetch(dead).any())
+        return Decision(choice, dead if has_dead else None)
 
-    def value(self, plan: Plan) -> Float[Array, "*grid"]:
-        return self.continued(plan, self.choice.value)
+    def value(self, mesh: Mesh) -> Float[AnyArray, "*grid"]:
+        return self.continued(mesh, self.choice.value)
 
-    def applied(
-        self, plan: Plan, q: Float[Array, "actions *grid"], sloped: bool = True
-    ) -> Float[Array, "*grid"]:
+    def applied(self, mesh: Mesh, q: Held, sloped: bool = True) -> Float[AnyArray, "*grid"]:
         """The V that this choice makes of another Q."""
-        return self.continued(plan, _applied(plan._actions, self.choice, q), sloped)
+        return self.continued(mesh, _applied(mesh.actions, self.choice, q), sloped)
 
-    def continued(self, plan: Plan, v: Float[Array, "..."], sloped: bool = True) -> Array:
+    def continued(self, mesh: Mesh, v: Float[AnyArray, "..."], sloped: bool = True) -> AnyArray:
         """`v` with the dead nodes filled in from the nearest live ones, one axis after another."""
         if self.dead is None:
             return v
-        return _continued(list(plan.nodes), self.dead, v, float(sloped))
+        return _continued(list(mesh.space.nodes), self.dead, v, float(sloped))
 
 
-def feasible_nodes(feasible: Traced, plan: Plan, t: float) -> Bool[Array, "actions *grid"]:
-    at_node = jax.tree_util.Partial(_at_node, feasible, floats(t))
-    return map_product(at_node, [plan.action_nodes, *plan.nodes]) > 0
+def feasible_nodes(feasible: Traced, mesh: Mesh, t: float) -> Bool[AnyArray, "actions *grid"]:
+    at_node = Partial(_at_node, feasible, floats(t))
+    return map_product(at_node, [mesh.actions.nodes, *mesh.space.nodes]) > 0
 
 
 def _at_node(function: Traced, t: Array, a: Array, *s: Array) -> Array:
     return function(t, jnp.stack(s), a)
 
 
-@kernel
-def _applied(actions: ActionGrid, choice: Choice, q: Array) -> Array:
-    going_on = actions.decode(q, choice.policy)
-    return (
-        going_on
-        if choice.payoff is None
-        else namespace(q).where(choice.stops, choice.payoff, going_on)
-    )
+@formula
+def _applied(actions: ActionGrid, choice: Choice, q: AnyArray) -> AnyArray:
+    going_on, stops = actions.decode(q, choice.policy), choice.stops()
+    return going_on if choice.payoff is None else stops * choice.payoff + ~stops * going_on
 
 
 @kernel
 def _continued(nodes: list[Array], dead: Array, v: Array, sloped: float) -> Array:
-    xp, n = namespace(dead, v), len(nodes)
-    v = xp.where(dead, 0, v)
+    n, v = len(nodes), jnp.where(dead, 0, v)
     for i, x in enumerate(nodes):
-        index = along(xp.arange(len(x)), i, n)
-        below = xp.maximum.accumulate(xp.where(dead, -1, index), axis=i)
-        above = xp.flip(xp.minimum.accumulate(xp.flip(xp.where(dead, len(x), index), i), axis=i), i)
+        index = along(jnp.arange(len(x)), i, n)
+        below = jax.lax.cummax(jnp.where(dead, -1, index), i)
+        above = jax.lax.cummin(jnp.where(dead, len(x), index), i, reverse=True)
         looks_up = (below < 0) | ((above < len(x)) & (above - index < index - below))
-        last, inward = xp.where(looks_up, above, below), xp.where(looks_up, 1, -1)
+        last, inward = jnp.where(looks_up, above, below), jnp.where(looks_up, 1, -1)
         is_filled = dead & (last >= 0) & (last < len(x))
-        last = xp.clip(last, 0, len(x) - 1)
-        before = xp.clip(last + inward, 0, len(x) - 1)
-        has_slope = (before != last) & ~xp.take_along_axis(dead, before, i)
+        last = jnp.clip(last, 0, len(x) - 1)
+        before = jnp.clip(last + inward, 0, len(x) - 1)
+        has_slope = (before != last) & ~jnp.take_along_axis(dead, before, i)
         end, prior = (
-            xp.take_along_axis(v, xp.broadcast_to(k, v.shape), i - n) for k in (last, before)
+            jnp.take_along_axis(v, jnp.broadcast_to(k, v.shape), i - n) for k in (last, before)
         )
-        run = xp.where(has_slope, x[last] - x[before], xp.inf)
-        v = xp.where(is_filled, end + sloped * (end - prior) * ((x[index] - x[last]) / run), v)
+        run = jnp.where(has_slope, x[last] - x[before], jnp.inf)
+        v = jnp.where(is_filled, end + sloped * (end - prior) * ((x[index] - x[last]) / run), v)
         dead = dead & ~is_filled
-    return xp.where(dead, xp.nan, v)
+    return jnp.where(dead, jnp.nan, v)

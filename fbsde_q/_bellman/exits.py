@@ -6,17 +6,20 @@ there all along is owed by every path that reaches the face, and one that grew d
 in proportion to the time then left. Holding the face fixed in each stage would be of order 1.
 """
 
+from typing import Any
+
 import equinox as eqx
 import jax.numpy as jnp
+from jaxtyping import Array
 
-from .._arrays import Array, Record, floats, kernel
-from .._dynamics.flows import Scalar
-from .._dynamics.passage import first_passage
-from .._mapping import map_product
+from .._arrays import AnyArray, Record, floats, formula
+from .._batching import map_product
 from .._problem.model import Model
-from .._problem.spaces import Face
-from .._representations.axis import Axis
-from .landings import Held
+from .._problem.sets import Face
+from .._sde.flows import Scalar
+from .._sde.passage import first_passage
+from .._spaces.axis import Axis
+from .feet import Held
 
 
 class _Approach(Record):
@@ -54,7 +57,7 @@ class Exits(Record):
 
     @staticmethod
     def of(
-        model: Model, axes: tuple[Axis, ...], actions: Array, t: Scalar, duration: float
+        model: Model, axes: tuple[Axis, ...], actions: AnyArray, t: Any, duration: float
     ) -> "Exits":
         part, exits = model.exit_part, []
         for face in model.exits:
@@ -66,7 +69,7 @@ class Exits(Record):
             exits.append(Exit(found[..., 0], found[..., 1], start, end, face))
         return Exits(tuple(exits))
 
-    @kernel
+    @formula
     def __call__(self, before: Held, after: Held) -> Held:
         """`after`, which the other stages made of `before`, with what the exits change."""
         return self.pulled(before, after, worth=1)

@@ -1,27 +1,32 @@
-"""An infinite horizon: the fixed point of the Bellman operator, by policy iteration.
+"""An infinite horizon: the fixed point V = max_a (r_a + P_a V), by Howard's policy iteration.
 
-Value iteration gains a digit in 2.3 / (lambda delta) steps. Here each round holds the policy fixed,
-and GMRES solves the linear equation for its value, using nothing but Bellman steps.
+Value iteration gains a digit in 2.3 / (lambda delta) steps. Here each round fixes the greedy policy
+and solves (I - P_a) V = r_a by GMRES, which needs nothing but Bellman steps: SciPy's on the host,
+and JAX's under a transformation.
 """
 
 import functools
-import itertools
+import math
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Array, Float
 from scipy.sparse import linalg
 
-from .._arrays import Array, floats, rounding
+from .._arrays import AnyArray, cond, floats, is_traced, rounding, while_loop
 from .._devices import fetch
 from .._problem.model import Model
 from .decision import Decision
-from .plan import Plan
+from .scheme import Mesh
 
-Value = Float[Array, "*grid"]
-Map = Callable[[Array], Array]
+Value = Float[AnyArray, "*grid"]
+Map = Callable[[Any], Any]
+# For a value: the size of its Bellman residual, in tolerances; and a function that, given a
+# damping, evaluates its greedy policy.
+Improve = Callable[[Any], tuple[Any, Map]]
 
 _MOST_ROUNDS = 40
 # Rounds in a row that may fail to halve a residual that is down to rounding.
@@ -33,49 +38,65 @@ _MOST_VECTORS, _MOST_NUMBERS = 150, 2 * 10**7
 _RESTARTS = 4
 
 
-def _damping(number: Array) -> Array:
-    """A discount added to the early rounds, whose policy may never end the process."""
-    return 0.03 * 0.25**number + 1e-7
+class _Round(NamedTuple):
+    value: Any
+    number: Any
+    least: Any  # The smallest residual so far.
+    idle: Any
+    goes_on: Any
 
 
-def _scale(plan: Plan, v: Value) -> Value:
-    """What a residual is compared with. Far from the box, V may be a million times as large."""
-    s, box = plan._space.points, plan._states
-    is_in = ((floats(box.low) <= s) & (s <= floats(box.high))).all(axis=1).reshape(v.shape)
-    return abs(v) + abs(v).mean(where=is_in) / 10 + np.finfo(v.dtype).tiny ** 0.5
+def policy_iteration(improve: Improve, start: Any, first_round: int = 0) -> Any:
+    """Howard's algorithm, which is Newton's method on the Bellman equation.
+
+    It ends when the residual is within twice the tolerance, or has stalled within 100 times. The
+    early rounds are damped by an extra discount, as their policy may never end the process.
+    """
+
+    def step(last: _Round) -> _Round:
+        size, evaluate = improve(last.value)
+        idle = (last.idle + 1) * ((last.least / 2 < size) & (size < 100))
+        goes_on = (size > 2) & (idle < _PATIENCE) & (last.number < _MOST_ROUNDS)
+        damping = 0.03 * 0.25**last.number + 1e-7
+        value = cond(goes_on, lambda: evaluate(damping), lambda: last.value)
+        return _Round(value, last.number + 1, size.clip(max=last.least), idle, goes_on)
+
+    first = _Round(start, first_round, floats(math.inf), 0, True)
+    return while_loop(lambda x: x.goes_on, step, first).value
 
 
-def _size(residual: Value, scale: Value, tolerance: float = 0.0) -> Array:
-    """In units of rounding, or of a larger `tolerance`."""
-    return (abs(residual) / scale).max() / max(rounding(), tolerance)
+def stationary_value(
+    backup: Map, model: Model, mesh: Mesh, guess: Value | None, tolerance: float
+) -> Value:
+    """The V that `backup`, which takes V to Q, and then the decision leave as it is."""
+    if is_traced(mesh):
+        return _differentiable(
+            lambda v: Decision.of(model, mesh, 0.0, backup(v)).value(mesh) - v, mesh
+        )
 
+    def improve(v: np.ndarray) -> tuple[Any, Map]:
+        decision = Decision.of(model, mesh, 0.0, backup(v))
+        residual = fetch(decision.value(mesh)) - v
 
-def settle(backup: Map, model: Model, plan: Plan, guess: Value | None, tolerance: float) -> Value:
-    """The V that `backup`, which takes V to Q, and then the best choice leave as it is."""
+        def evaluate(damping: float) -> Value:
+            transition = linear_part(lambda w: decision.applied(mesh, backup(w)), v)
+            weights = 1 / fetch(_scale(mesh, abs(v) + abs(residual)))
+            return v + policy_evaluation(transition, residual, weights, _REDUCTION, damping)[0]
 
-    def held(decision: Decision, v: Value) -> Value:
-        return decision.applied(plan, backup(v))
+        return (abs(residual) / fetch(_scale(mesh, v))).max() / max(rounding(), tolerance), evaluate
 
-    v, least, idle = floats(np.zeros(plan.shape)) if guess is None else guess, np.inf, 0
-    for number in itertools.count(0 if guess is None else 2):
-        decision = Decision.of(model, plan, 0.0, backup(v))
-        residual = fetch(decision.value(plan)) - v
-        size = _size(residual, fetch(_scale(plan, v)), tolerance)
-        idle, least = idle + 1 if least / 2 < size < 100 else 0, min(size, least)
-        if not size > 2 or idle >= _PATIENCE or number >= _MOST_ROUNDS:
-            break
-        step = linear_part(functools.partial(held, decision), v)
-        weights = 1 / fetch(_scale(plan, abs(v) + abs(residual)))
-        v = v + resolve(step, residual, weights, _REDUCTION, _damping(number))[0]
-    return v
+    if guess is None:
+        return policy_iteration(improve, floats(np.zeros(mesh.shape)))
+    return policy_iteration(improve, guess, first_round=2)
 
 
 def linear_part(affine: Map, like: Value) -> Map:
+    """w -> P w, from w -> r + P w."""
     offset = fetch(affine(np.zeros_like(like)))
     # Far larger than the offset, so that subtracting that loses nothing.
     large = 100 * float(abs(offset).max()) or 1.0
 
-    def linear(w: Value) -> Array:
+    def linear(w: np.ndarray) -> np.ndarray:
         if not w.any():
             return np.zeros(offset.shape)
         scale = large / float(abs(w).max())
@@ -84,15 +105,15 @@ def linear_part(affine: Map, like: Value) -> Map:
     return linear
 
 
-def resolve(
-    step: Map,
+def policy_evaluation(
+    transition: Map,
     source: Value,
     weights: Value,
     reduction: float,
     damping: float = 0.0,
     floor: float = 0.0,
-) -> tuple[Value, float]:
-    """The x with x = `source` + step(x) - damping x, and the largest weighted residual of that.
+) -> tuple[np.ndarray, float]:
+    """The x with (1 + damping) x = source + P x, and the largest weighted residual of that.
 
     GMRES stops once it has cut the weighted residual by `reduction`, or to `floor`.
     """
@@ -100,49 +121,47 @@ def resolve(
 
     def apply(y: np.ndarray) -> np.ndarray:
         x = y.reshape(shape) / weights
-        return (weights * ((1 + damping) * x - step(x))).ravel()
+        return (weights * ((1 + damping) * x - transition(x))).ravel()
 
     wanted = (weights * source).ravel()
     vectors = int(np.clip(_MOST_NUMBERS // wanted.size, 20, _MOST_VECTORS))
-    operator = linalg.LinearOperator((wanted.size,) * 2, apply, dtype=float)
+    matrix = linalg.LinearOperator((wanted.size,) * 2, apply, dtype=float)
     y, _ = linalg.gmres(
-        operator, wanted, rtol=reduction, atol=floor, restart=vectors, maxiter=_RESTARTS
+        matrix, wanted, rtol=reduction, atol=floor, restart=vectors, maxiter=_RESTARTS
     )
     return floats(y.reshape(shape) / weights), float(abs(wanted - apply(y)).max())
 
 
-def settle_traced(backup: Map, model: Model, plan: Plan) -> Value:
-    """`settle` as one JAX loop. Its derivative is that of the fixed point, not of the rounds."""
+def _differentiable(residual_of: Map, mesh: Mesh) -> Array:
+    """The root, with the derivative that the implicit function theorem gives it."""
 
-    def gap(v: Value) -> Value:
-        return Decision.of(model, plan, 0.0, backup(v)).value(plan) - v
-
-    def gmres(linear: Map, b: Value, reduction: float = 1e-5, restarts: int = 100) -> Value:
+    def gmres(linear: Map, b: Array, reduction: float = 1e-5, restarts: int = 100) -> Array:
         size = abs(b).max() + jnp.finfo(b.dtype).tiny
+        options = {"tol": reduction, "restart": 60, "maxiter": restarts}
         with jax.default_matmul_precision("highest"):
-            options = {"tol": reduction, "restart": 60, "maxiter": restarts}
-            return (
-                size
-                * jax.scipy.sparse.linalg.gmres(
-                    linear, b / size, solve_method="incremental", **options
-                )[0]
+            x, _ = jax.scipy.sparse.linalg.gmres(
+                linear, b / size, solve_method="incremental", **options
             )
+        return size * x
 
-    def rounds(gap: Map, start: Value) -> Value:
-        def improve(state: tuple[Array, ...]) -> tuple[Array, ...]:
-            v, number, least, idle = state
-            residual, slope = jax.linearize(gap, v)
-            size, damping = _size(residual, _scale(plan, v)), _damping(number).astype(v.dtype)
-            change = gmres(lambda x: damping * x - slope(x), residual, _REDUCTION, 2 * _RESTARTS)
-            idle = jnp.where(size > 2, (idle + 1) * ((least / 2 < size) & (size < 100)), _PATIENCE)
-            return v + change, number + 1, jnp.minimum(size, least), idle
+    def improve(residual_of: Map, v: Array) -> tuple[Any, Map]:
+        residual, slope = jax.linearize(residual_of, v)
 
-        state = start, jnp.array(0), jnp.array(jnp.inf, start.dtype), jnp.array(0)
-        return jax.lax.while_loop(
-            lambda x: (x[3] < _PATIENCE) & (x[1] < _MOST_ROUNDS), improve, state
-        )[0]
+        def evaluate(damping: Array) -> Array:
+            return v + gmres(lambda x: damping * x - slope(x), residual, _REDUCTION, 2 * _RESTARTS)
 
-    def exactly(linear: Map, b: Value) -> Value:
-        return jax.lax.custom_linear_solve(linear, b, gmres, gmres)
+        return (abs(residual) / _scale(mesh, v)).max() / rounding(), evaluate
 
-    return jax.lax.custom_root(gap, jnp.zeros(plan.shape), rounds, exactly)
+    return jax.lax.custom_root(
+        residual_of,
+        jnp.zeros(mesh.shape),
+        lambda f, start: policy_iteration(functools.partial(improve, f), start),
+        lambda linear, b: jax.lax.custom_linear_solve(linear, b, gmres, gmres),
+    )
+
+
+def _scale(mesh: Mesh, v: Value) -> Value:
+    """What a residual is compared with. Far from the box, V may be a million times as large."""
+    s, box = mesh.space.points, mesh.states
+    is_in = ((floats(box.low) <= s) & (s <= floats(box.high))).all(axis=1).reshape(v.shape)
+    return abs(v) + abs(v).mean(where=is_in) / 10 + float(np.finfo(v.dtype).tiny) ** 0.5

@@ -1,147 +1,167 @@
-"""Value iteration: as the paper writes it, and as one backward sweep.
+"""Value iteration, Q <- B Q: as the paper writes it, and as backward induction.
 
 With a finite horizon, iterate k is exact from T - k delta on. L iterations on the whole of D_M
-therefore equal one pass that backs up each time once, from the last to the first. With an infinite
-horizon there is one time, and the pass starts from the fixed point in place of g.
+therefore equal one sweep that backs up each time once, from the last to the first. With an infinite
+horizon there is one time, and the sweep starts from the fixed point in place of g.
 """
 
 import functools
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Array, Float
 
-from .._arrays import Array, filter_jit, is_traced, namespace
+from .._arrays import AnyArray, cond, filter_jit, floats, is_traced, on_host
+from .._devices import fetch
+from .._limits import Tick, no_tick
 from .._problem.model import Model
 from .cost import Cost, placed
 from .decision import Decision
-from .operator import Operator, Step, Untied
-from .plan import Plan
-from .stationary import settle, settle_traced
-from .timetable import Row
+from .feet import Held
+from .scheme import Mesh, Scheme
+from .splitting import Backup, Operator, Untied
+from .stationary import Value, stationary_value
+from .timetable import Row, Timetable
 
-Slice = Float[Array, "actions *grid"]
+_Carry = TypeVar("_Carry")
 Whole = Float[Array, "rows actions *grid"]
+
+
+class Iterates(NamedTuple):
+    """What a sweep found."""
+
+    table: Float[np.ndarray, "rows *box actions"]
+    terminal: Float[np.ndarray, "*grid"]  # g, or the stationary V.
+    values: Float[np.ndarray, "rows *grid"]
+
+    def later(self, row: Row) -> Float[np.ndarray, "*grid"]:
+        """V one step after `row`."""
+        return self.values[row.number + 1] if row.depth else self.terminal
+
+
+def backward(
+    step: Callable[[_Carry, Row], tuple[_Carry, Any]],
+    terminal: _Carry,
+    timetable: Timetable,
+    tick: Tick = no_tick,
+) -> Any:
+    """Backward induction. `step` takes what the next row left, or `terminal`, to this row's.
+
+    It also returns an output, and the outputs are stacked by row. Under a JAX transformation this
+    is one scan, whose gradient keeps only the carries. Otherwise the host drives it.
+    """
+    if is_traced(terminal):
+
+        def restarting(later: _Carry, row: Row) -> tuple[_Carry, Any]:
+            return step(
+                jax.tree.map(lambda *x: jnp.where(row.depth == 0, *x), terminal, later), row
+            )
+
+        body = jax.checkpoint(restarting, prevent_cse=False)
+        return jax.lax.scan(body, terminal, timetable.rows, reverse=True)[1]
+    later, stacks = terminal, []
+    for row in map(timetable.row, reversed(range(timetable.size))):
+        later, output = step(later if row.depth else terminal, row)
+        leaves, tree = jax.tree.flatten(fetch(output))
+        stacks = stacks or [
+            np.empty_like(x, shape=(timetable.size, *np.shape(x)), order="C") for x in leaves
+        ]
+        for rows, x in zip(stacks, leaves, strict=True):
+            rows[row.number] = x
+        tick()
+    return tree.unflatten(stacks)
 
 
 class Backups:
     """V a step later, and a row -> Q at that row. A step of the usual duration is built once."""
 
     def __init__(
-        self, operator: Operator | Untied, model: Model, plan: Plan, is_alone: bool = False
+        self, operator: Operator | Untied, model: Model, scheme: Scheme, is_alone: bool = False
     ) -> None:
-        self.operator, self.model, self.plan = operator, model, plan
-        self.chunk = Cost.of(model, plan).chunk(plan.max_memory, is_alone)
-        durations = plan._timetable.rows.duration
+        self.operator, self.model, self.scheme = operator, model, scheme
+        self.mesh, durations = scheme.mesh, scheme.mesh.timetable.rows.duration
+        self.chunk = Cost.of(model, scheme).chunk(scheme.resources.max_memory, is_alone)
         self.duration, self.all_usual = float(durations[0]), np.ptp(durations) == 0
-        if is_traced(plan) and not isinstance(operator, Untied):
+        if is_traced(scheme) and not isinstance(operator, Untied):
             _ = self.usual  # Outside the loop that is about to be traced.
 
     @functools.cached_property
-    def usual(self) -> Step:
+    def usual(self) -> Backup:
         assert not isinstance(self.operator, Untied)
-        return self.operator.backup(self.model, self.plan, self.duration, self.chunk)
+        return self.operator.backup(self.model, self.scheme, self.duration, self.chunk)
 
     def __call__(self, v: Any, row: Row) -> Any:
         operator = self.operator
 
-        def built_now(v: Any, t: Array) -> Any:
+        def built_now() -> Any:
             layer = operator.layer(row.depth) if isinstance(operator, Untied) else operator
-            return layer.backup(self.model, self.plan, row.duration, self.chunk)(v, t)
+            return layer.backup(self.model, self.scheme, row.duration, self.chunk)(v, row.t)
 
         if isinstance(operator, Untied):
-            return built_now(v, row.t)
+            return built_now()
         is_usual = self.all_usual or row.duration == self.duration
-        if is_traced(is_usual):
-            return jax.lax.cond(is_usual, self.usual, built_now, v, row.t)
-        return (self.usual if is_usual else built_now)(v, row.t)
+        return cond(is_usual, lambda: self.usual(v, row.t), built_now)
 
-    def start(
-        self,
-        guess: Array | None = None,
-        tick: Callable[[], object] = lambda: None,
-        tolerance: float = 0.0,
-    ) -> Array:
+    def placed(self, tree: _Carry) -> _Carry:
+        """Where the operator works."""
+        return jax.device_get(tree) if on_host(self.mesh) else jax.device_put(tree)
+
+    def terminal(
+        self, guess: Value | None = None, tick: Tick = no_tick, tolerance: float = 0.0
+    ) -> Value:
         """What the last row is backed up from: g, or else the stationary V."""
-        model, plan = self.model, self.plan
-        if not plan._is_stationary:
-            return plan._space.encode(model.terminal)
+        if not self.mesh.is_stationary:
+            return self.mesh.space.encode(self.model.terminal)
 
-        def backup(v: Array) -> Slice:
+        def backup(v: Value) -> Held:
             tick()
-            return self(namespace(plan).asarray(v)[None], plan._timetable.row(0))
+            return self(self.placed(v)[None], self.mesh.timetable.row(0))
 
-        return (
-            settle_traced(backup, model, plan)
-            if is_traced(plan)
-            else settle(backup, model, plan, guess, tolerance)
-        )
+        return self.placed(stationary_value(backup, self.model, self.mesh, guess, tolerance))
 
-    def decided(self, q: Slice, t: Array) -> Array:
+    def decided(self, q: Held, t: Any) -> Value:
         """V at the time of `q`."""
-        return Decision.of(self.model, self.plan, t, q).value(self.plan)
+        return Decision.of(self.model, self.mesh, t, q).value(self.mesh)
+
+
+def sweep(
+    operator: Operator | Untied,
+    model: Model,
+    scheme: Scheme,
+    guess: Value | None = None,
+    tick: Tick = no_tick,
+) -> Float[AnyArray, "rows *box actions"]:
+    """Q at every row, on the user's box. Traced for many devices, it may run on past the box."""
+    backups = Backups(operator, model, placed(model, scheme), is_alone=is_traced(scheme))
+
+    def step(v: Value, row: Row) -> tuple[Value, AnyArray]:
+        q = backups(v[None], row)
+        kept = scheme.mesh.crop(q)
+        kept = scheme.resources.layout.evened(kept, 0) if is_traced(kept) else floats(kept)
+        return backups.decided(q, row.t), kept
+
+    return backward(step, backups.terminal(guess), scheme.mesh.timetable, tick)
 
 
 @filter_jit
 def iterate(
-    operator: Operator | Untied, model: Model, plan: Plan, q: Whole, layer: Array = 0
+    operator: Operator | Untied, model: Model, scheme: Scheme, q: Whole, layer: Array | int = 0
 ) -> Whole:
     """B q at every row at once. Untied weights are those of `layer`, where it has work left."""
-    backups, g = Backups(operator, model, plan), plan._space.encode(model.terminal)
+    backups, mesh = Backups(operator, model, scheme), scheme.mesh
+    g, rows = mesh.space.encode(model.terminal), mesh.timetable.rows
 
-    def step(inputs: tuple[Slice, Array, Row]) -> Slice:
+    def step(inputs: tuple[Array, Array, Row]) -> Array:
         later, t, row = inputs
         v = backups.decided(later, t)
-        v = v if plan._is_stationary else jnp.where(row.depth == 0, g, v)
+        v = v if mesh.is_stationary else jnp.where(row.depth == 0, g, v)
         return backups(v[None], row._replace(depth=jnp.minimum(row.depth, layer)))
 
-    rows = plan._timetable.rows
-    return jax.lax.map(step, (jnp.roll(q, -1, axis=0), np.roll(rows.t, -1), rows))
+    return jax.lax.map(step, (jnp.roll(q, -1, axis=0), jnp.roll(rows.t, -1), rows))
 
 
-@filter_jit
-def sweep(
-    operator: Operator | Untied, model: Model, plan: Plan
-) -> Float[Array, "rows *box actions"]:
-    """Q at every row, on the user's box. On many devices, its first axis may run on past it."""
-    backups = Backups(operator, model, plan, is_alone=True)
-    g = backups.start()
-
-    def step(v: Array, row: Row) -> tuple[Array, Array]:
-        q = backups(jnp.where(row.depth == 0, g, v)[None], row)
-        return backups.decided(q, row.t), plan._layout.evened(crop(plan, q), 0)
-
-    rows = plan._timetable.rows
-    return jax.lax.scan(jax.checkpoint(step, prevent_cse=False), g, rows, reverse=True)[1]
-
-
-def stepwise(
-    operator: Operator | Untied, model: Model, plan: Plan, guess: Array | None = None
-) -> Iterator[tuple[int, Slice]]:
-    """Each row of `sweep`, uncropped, from the last. The host drives it, so it compiles little."""
-    backups = Backups(operator, model, placed(model, plan, plan))
-    v = g = placed(model, plan, backups.start(guess))
-    for index in reversed(range(plan._timetable.size)):
-        row = plan._timetable.row(index)
-        q = backups((v if row.depth else g)[None], row)
-        v = backups.decided(q, row.t)
-        yield index, q
-
-
-def zeros(plan: Plan) -> Whole:
-    return jnp.zeros((plan._timetable.size, plan._actions.size, *plan.shape))
-
-
-def empty_table(plan: Plan) -> Float[np.ndarray, "rows *box actions"]:
-    box = plan._space.kept_shape
-    return np.empty((plan._timetable.size, *box, plan._actions.size), jnp.result_type(float))
-
-
-def crop(plan: Plan, q: Float[Array, "..."]) -> Float[Array, "... actions"]:
-    """What a table keeps of a row, or on a grid of all, with the action as the last axis."""
-    chex.assert_shape(q, (..., plan._actions.size, *plan.shape))
-    return plan._space.kept(namespace(q).moveaxis(q, -1 - len(plan.shape), -1))
+def zeros(mesh: Mesh) -> Whole:
+    return jnp.zeros((mesh.timetable.size, mesh.actions.size, *mesh.shape))

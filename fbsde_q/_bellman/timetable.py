@@ -7,14 +7,14 @@ known by its phase: the duration of its last step. A table holds one schedule af
 import dataclasses
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from .._arrays import Array, floats, is_traced, namespace, take
+from .._arrays import AnyArray, floats, is_traced, search, stack, take
 from .._problem.schedule import Schedule
-from .._representations.axis import Axis
+from .._spaces.axis import Axis
 
 # Times and faces are matched to within float32 rounding, whatever the working precision.
 SLACK = 4 * float(np.finfo(np.float32).eps)
@@ -23,9 +23,10 @@ SLACK = 4 * float(np.finfo(np.float32).eps)
 class Row(NamedTuple):
     """One time slice of a table or, with arrays as its fields, all of them."""
 
-    t: Array
-    duration: Array
-    depth: Array  # How many decisions follow. The layer of that number settles the row.
+    number: Any
+    t: Any
+    duration: Any
+    depth: Any  # How many decisions follow. The layer of that number makes the row exact.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,27 +60,32 @@ class Timetable:
 
     @property
     def depth(self) -> int:
-        """How many layers settle every row."""
+        """How many layers make every row exact."""
         return self.schedules[0].steps
 
     @functools.cached_property
     def rows(self) -> Row:
         columns = ((s.times, s.durations, np.arange(s.steps)[::-1]) for s in self.schedules)
-        return Row(*map(np.concatenate, zip(*columns, strict=True)))
+        return Row(np.arange(self.size), *map(np.concatenate, zip(*columns, strict=True)))
 
     def row(self, index: int) -> Row:
         return Row(*(column[index].item() for column in self.rows))
 
     @functools.cached_property
-    def judged(self) -> Bool[np.ndarray, " rows"]:
+    def covered(self) -> Bool[np.ndarray, " rows"]:
         """The rows whose error counts. If only T is listed, the last decision stands in."""
-        covered = self.covers(self.rows.t)
-        return covered if covered.any() else self.rows.depth == 0
+        found = self.covers(self.rows.t)
+        return found if found.any() else self.rows.depth == 0
+
+    @property
+    def longest(self) -> float:
+        """The longest decision."""
+        return min(self.decisions.delta, self.decisions.horizon)
 
     @property
     def shortest(self) -> float:
         """The least time for which the noise has smoothed g, at a row that counts."""
-        return float(self.rows.duration[self.judged].min())
+        return float(self.rows.duration[self.covered].min())
 
     def covers(self, t: np.ndarray) -> Bool[np.ndarray, "..."]:
         if self.phases is not None or self.decisions.is_stationary:
@@ -96,36 +102,38 @@ class Timetable:
         ends, steps = np.cumsum(steps)[order] - 1, steps[order]
         return [ends[steps > depth] - depth for depth in range(self.decisions.steps)]
 
-    def stencil(self, t: Float[Array, " b"]) -> tuple[Int[Array, "b w"], Float[Array, "b w"]]:
+    def stencil(
+        self, t: Float[AnyArray, " b"]
+    ) -> tuple[Int[AnyArray, "b w"], Float[AnyArray, "b w"]]:
         """The rows that decode Q at each time, and their weights. The row `size` stands for T."""
         if self.decisions.is_stationary:
             return np.zeros((len(t), 1), int), floats(np.ones((len(t), 1)))
         if self.phases is not None:
             return self._cubic(t, np.sqrt(self.phases))
-        xp, order = namespace(t), np.append(np.argsort(self.rows.t), self.size)
+        order = np.append(np.argsort(self.rows.t), self.size)
         knots = np.append(self.rows.t, self.decisions.horizon)[order]
-        before = xp.clip(xp.searchsorted(knots, t + self._slack) - 1, 0, self.size - 1)
+        before = (search(knots, t + self._slack) - 1).clip(0, self.size - 1)
         past, gap = t - take(knots, before), take(np.diff(knots), before)
-        share = xp.where(abs(past - gap) <= self._slack, 1, past / gap)
-        share = xp.where(abs(past) <= self._slack, 0, share)
+        is_on, is_next = abs(past) <= self._slack, abs(past - gap) <= self._slack
+        share = ~is_on * (is_next + ~is_next * past / gap)
         width = 2 if is_traced(t) or share.any() else 1
         rows = take(order, before[:, None] + np.arange(width))
-        return rows, floats(xp.stack([1 - share, share], axis=1)[:, :width])
+        return rows, floats(stack([1 - share, share], axis=1)[:, :width])
 
-    def _cubic(self, t: Array, roots: np.ndarray) -> tuple[Array, Array]:
+    def _cubic(self, t: AnyArray, roots: np.ndarray) -> tuple[AnyArray, AnyArray]:
         """In the root of the phase, because that is how noise smooths a kink in g."""
-        xp, base = namespace(t), self.decisions
-        depth = xp.clip(xp.floor((base.horizon - t - self._slack) / base.delta), 0, base.steps - 1)
-        root = xp.sqrt(xp.maximum(base.horizon - t - depth * base.delta, 0))
+        base = self.decisions
+        depth = ((base.horizon - t - self._slack) // base.delta).clip(0, base.steps - 1)
+        root = (base.horizon - t - depth * base.delta).clip(min=0) ** 0.5
         # The earliest interval may be short, and has no rows before time 0.
         (first, weights), (short_first, short_weights) = (
-            Axis(xp.asarray(roots[:count]), None, 3).locate(root)
+            Axis(roots[:count], None, 3).locate(root)
             for count in (len(roots), len(self.intervals[-1]))
         )
         is_short = depth == base.steps - 1
-        first = xp.where(is_short, short_first, first) + depth.astype(int) * len(roots)
+        first = is_short * short_first + ~is_short * first + depth.astype(int) * len(roots)
         rows = take(np.concatenate(self.intervals), first[:, None] + np.arange(4))
-        return rows, floats(xp.where(is_short, xp.stack(short_weights), xp.stack(weights)).T)
+        return rows, floats((is_short * stack(short_weights) + ~is_short * stack(weights)).T)
 
     def _listed_phases(self) -> list[float]:
         base, near, phases = self.decisions, self._slack / 2, [0.0]

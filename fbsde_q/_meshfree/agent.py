@@ -8,27 +8,28 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
+from jax.tree_util import Partial
+from jaxtyping import Array, Float
 
-from .._arrays import Array, Record, floats, take
+from .._arrays import Record, floats, take
+from .._batching import map_rows
 from .._bellman.decision import Choice
-from .._dynamics.flows import Action, Flows, Scalar
-from .._dynamics.holding import Hold
-from .._dynamics.region import State
-from .._dynamics.rollout import Actions, States, check_finite
-from .._mapping import map_rows
 from .._problem.errors import ProblemError, show
 from .._problem.model import Model
-from .._problem.spaces import Box, Discrete
+from .._problem.sets import Box, Discrete
+from .._sde.flows import Action, Flows, Scalar
+from .._sde.path_step import PathStep
+from .._sde.paths import Actions, States, check_finite
+from .._sde.region import State
 from .ascent import ascend
-from .fit import BATCH, Fit
+from .continuation import BATCH, Continuation
 
 _MOST_STEPS = 30
 # With up to so many actions, the ascent starts from the best of some spread over their box.
 _MOST_SCANNED, _SCAN = 4, 12
 
 
-class Search(Record):
+class ActionSearch(Record):
     """Over a finite set, or from the best of a few over a box."""
 
     tries: Float[Array, "tries m"]
@@ -36,12 +37,14 @@ class Search(Record):
     tolerance: Scalar
 
     @staticmethod
-    def of(choices: Box | Discrete, tolerance: float) -> "Search":
+    def of(choices: Box | Discrete, tolerance: float) -> "ActionSearch":
         if isinstance(choices, Discrete):
-            return Search(floats(choices.values), None, floats(tolerance))
+            return ActionSearch(floats(choices.values), None, floats(tolerance))
         count, ends = _SCAN * (choices.dim <= _MOST_SCANNED), [choices.low, choices.high]
         drawn = choices._draw(np.random.default_rng(0), count, on_faces=0.3)
-        return Search(floats([np.mean(ends, axis=0), *drawn]), floats(ends), floats(tolerance))
+        return ActionSearch(
+            floats([np.mean(ends, axis=0), *drawn]), floats(ends), floats(tolerance)
+        )
 
     @property
     def has_choice(self) -> bool:
@@ -53,7 +56,7 @@ class Rule(NamedTuple):
 
     t: Scalar
     duration: Scalar
-    fit: Fit
+    fit: Continuation
 
     @staticmethod
     def stacked(rules: Sequence["Rule"]) -> "Rule":
@@ -66,16 +69,16 @@ class Move(NamedTuple):
     s: State
     gain: Scalar  # The reward, less Z dW.
     factor: Scalar
-    calm: State
-    calm_gain: Scalar
-    calm_factor: Scalar
-    push: State  # sigma dW.
+    drifted: State
+    drifted_gain: Scalar
+    drifted_factor: Scalar
+    shock: State  # sigma dW.
     hedge: Scalar  # Z dW, as of the end of the step.
 
 
 class Agent(Record):
     flows: Flows
-    search: Search
+    search: ActionSearch
     rule: Rule
     flow_steps: int = eqx.field(static=True)  # In a decision.
 
@@ -109,25 +112,27 @@ class Agent(Record):
     def move(self, s: State, a: Action, normals: Array, curved: bool = False) -> Move:
         """If `curved`, the next term of Ito's expansion comes off the gain too. Both average 0."""
         t, duration, fit = self.rule
-        leg = self._hold(len(normals))(s, a, normals)
+        segment = self._hold(len(normals))(s, a, normals)
         y, gain, factor = self._hold(1).drifted(t, s, a, duration)
 
         def slope(y: State) -> State:
             return jnp.nan_to_num(jax.grad(fit, 1)(self.model, y, a), posinf=0, neginf=0)
 
-        sigma, dw = self.model.diffusion(t + duration / 2, y, a), leg.increment
-        push = jnp.matmul(sigma, dw, precision="highest")
+        sigma, dw = self.model.diffusion(t + duration / 2, y, a), segment.increment
+        shock = jnp.matmul(sigma, dw, precision="highest")
         if curved:
             gradient, turns = jax.vmap(lambda x: jax.jvp(slope, (y,), (x,)), 1, (None, 1))(sigma)
-            squares = jnp.outer(push, dw) - duration * sigma
-            hedge = (gradient * push).sum() + (jnp.nan_to_num(turns) * squares).sum() / 2
+            squares = jnp.outer(shock, dw) - duration * sigma
+            hedge = (gradient * shock).sum() + (jnp.nan_to_num(turns) * squares).sum() / 2
         else:
-            hedge = (slope(y) * push).sum()
-        return Move(leg.s, leg.gain - factor * hedge, leg.factor, y, gain, factor, push, hedge)
+            hedge = (slope(y) * shock).sum()
+        return Move(
+            segment.s, segment.gain - factor * hedge, segment.factor, y, gain, factor, shock, hedge
+        )
 
     def choices(self, s: States) -> Choice:
         """For rows of states on the host. The policy has a row for each."""
-        found = map_rows(jax.tree_util.Partial(Agent.choice, self), s, batch=BATCH)
+        found = map_rows(Partial(Agent.choice, self), s, batch=BATCH)
         if found.payoff is not None:
             _check("stopping", s, found.payoff)
         return found
@@ -136,7 +141,7 @@ class Agent(Record):
         return self.choices(s).value
 
     def moves(self, s: States, a: Actions, normals: np.ndarray) -> Move:
-        found = map_rows(jax.tree_util.Partial(Agent.move, self), s, a, normals, batch=BATCH)
+        found = map_rows(Partial(Agent.move, self), s, a, normals, batch=BATCH)
         check_finite(float(self.rule.t), s, a, found.s, found.gain)
         return found
 
@@ -148,9 +153,9 @@ class Agent(Record):
         times = floats(np.full(len(s), t))
         return _check("stopping", s, map_rows(self.model.stopping, times, s, batch=BATCH))
 
-    def _hold(self, substeps: int) -> Hold:
+    def _hold(self, substeps: int) -> PathStep:
         steps = -(-self.flow_steps // (1 if substeps == 1 else 2 * substeps))
-        return Hold(self.flows, self.rule.t, self.rule.duration, steps)
+        return PathStep(self.flows, self.rule.t, self.rule.duration, steps)
 
 
 def _check(name: str, s: States, paid: np.ndarray) -> np.ndarray:

@@ -5,21 +5,19 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Float
-
-from .._arrays import Array
+from jaxtyping import Array, Float
 
 # The first step only measures the curvature, over this share of the box.
 _PROBE = 1e-2
 
 
-class Summit(NamedTuple):
+class Maximum(NamedTuple):
     place: Array
     gain: Array  # Over the start.
-    promise: Array  # About what may be left, by the slope and the flattest curvature met.
+    remaining: Array  # About what may be left, by the slope and the flattest curvature met.
 
 
-class _Climb(NamedTuple):
+class _Iterate(NamedTuple):
     u: Array  # The way from the start, in widths of the box.
     value: Array
     slope: Array
@@ -28,8 +26,8 @@ class _Climb(NamedTuple):
 
 
 class _State(NamedTuple):
-    now: _Climb
-    best: _Climb
+    now: _Iterate
+    best: _Iterate
     first: Array  # The value at the start.
     steps: Array
 
@@ -41,8 +39,8 @@ def ascend(
     tolerance: Array,
     most_steps: int,
     dips: bool = False,
-) -> Summit:
-    """To a local maximum. It ends when the promise is under `tolerance`.
+) -> Maximum:
+    """To a local maximum. It ends when the remaining is under `tolerance`.
 
     The steps are Barzilai and Borwein's, which are exact on a round paraboloid. On a narrow ridge
     they owe their speed to going down at times. With `dips` they may, as far as the first value.
@@ -52,11 +50,11 @@ def ascend(
     def place(u: Array) -> Array:
         return jnp.clip(start + u * (high - low), low, high)
 
-    def move(x: _Climb, length: Array) -> Array:
+    def move(x: _Iterate, length: Array) -> Array:
         ends = ((end - start) / (high - low) for end in (low, high))
         return jnp.clip(x.u + length * x.slope, *ends) - x.u
 
-    def promise(state: _State) -> Array:
+    def remaining(state: _State) -> Array:
         return (state.best.slope * move(state.best, state.now.longest)).sum()
 
     def crossing(slope: Array) -> Array:
@@ -72,7 +70,7 @@ def ascend(
         length = jnp.where(bend > 0, (change**2).sum() / bend, 30 * crossing(slope))
         length = jnp.where(is_first, _PROBE * crossing(slope), length)
         longest = jnp.where(bend > 0, jnp.fmax(x.longest, length), x.longest)
-        tried = _Climb(x.u + change, value, slope, length, longest)
+        tried = _Iterate(x.u + change, value, slope, length, longest)
         shorter = jnp.fmin(jnp.fmin(length, x.length / 2), crossing(x.slope) / 2)
         stayed = x._replace(length=shorter, longest=longest)
         return _State(
@@ -84,14 +82,14 @@ def ascend(
 
     def goes_on(state: _State) -> Array:
         next_gain = (state.now.slope * move(state.now, state.now.length)).sum()
-        is_hopeful = jnp.maximum(promise(state), next_gain) > tolerance
+        is_hopeful = jnp.maximum(remaining(state), next_gain) > tolerance
         return (state.steps < 3) | ((state.steps < most_steps) & is_hopeful)
 
     zero = jnp.zeros((), start.dtype)
-    origin = _Climb(0 * start, zero, 0 * start, zero, zero)
+    origin = _Iterate(0 * start, zero, 0 * start, zero, zero)
     end = jax.lax.while_loop(goes_on, step, _State(origin, origin, zero, jnp.array(0)))
-    return Summit(place(end.best.u), end.best.value - end.first, promise(end))
+    return Maximum(place(end.best.u), end.best.value - end.first, remaining(end))
 
 
-def _either(is_first: Array, first: _Climb, second: _Climb) -> _Climb:
+def _either(is_first: Array, first: _Iterate, second: _Iterate) -> _Iterate:
     return jax.tree.map(lambda x, y: jnp.where(is_first, x, y), first, second)

@@ -13,12 +13,13 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
+from jax.tree_util import Partial
+from jaxtyping import Array, Float
 
-from .._accuracy.limits import Tick
-from .._arrays import Array, floats
-from .._dynamics.rollout import Actions, States
-from .._mapping import map_rows
+from .._arrays import floats
+from .._batching import map_rows
+from .._limits import Tick
+from .._sde.paths import Actions, States
 from .agent import Agent
 from .ascent import ascend
 from .learning import normals
@@ -35,7 +36,7 @@ Samples = Float[np.ndarray, " paths"]
 Value = Callable[[States], Samples]
 
 
-class Trial(NamedTuple):
+class Simulator(NamedTuple):
     agent: Agent
     start: Float[np.ndarray, " n"]
     substeps: int
@@ -58,8 +59,8 @@ class Trial(NamedTuple):
             if k % every == 0:
                 choice = agent.choices(s)
             if k % every == 0 and choice.payoff is not None:
-                totals += factors * np.where(choice.stops, choice.payoff, 0)
-                factors *= ~choice.stops
+                totals += factors * np.where(choice.stops(), choice.payoff, 0)
+                factors *= ~choice.stops()
             noise = normals(agent, rng, count, drawn)
             if taken < drawn:
                 noise = (
@@ -70,7 +71,7 @@ class Trial(NamedTuple):
             self.tick()
         return totals + factors * agent.terminal(s)
 
-    def hindsight(self, count: int, inner: int, seed: int) -> Samples:
+    def stopping_dual(self, count: int, inner: int, seed: int) -> Samples:
         """What better stopping could gain and, among discrete actions, what better ones could.
 
         The martingale is that of the fitted value, whose means come from `inner` branches.
@@ -84,7 +85,7 @@ class Trial(NamedTuple):
                 offer = kept + factors * choice.payoff
                 best, taken = (
                     np.maximum(best, offer),
-                    np.where(np.isnan(taken) & choice.stops, offer, taken),
+                    np.where(np.isnan(taken) & choice.stops(), offer, taken),
                 )
             value = agent.terminal if later is None else later.values
             branches = functools.partial(
@@ -105,7 +106,7 @@ class Trial(NamedTuple):
         offer = kept + factors * agent.terminal(s)
         return np.maximum(best, offer) - np.where(np.isnan(taken), offer, taken) + regret
 
-    def haste(self, count: int, inner: int, seed: int) -> Samples:
+    def early_stopping_dual(self, count: int, inner: int, seed: int) -> Samples:
         """The best stop in hindsight before the second decision, charged the payoff's martingale.
 
         If only a short wait pays, as at a kink, the policy stops at once however delta is halved.
@@ -124,15 +125,15 @@ class Trial(NamedTuple):
             best, s, factors = np.maximum(best, offer), move.s, factors * move.factor
         return best
 
-    def foresight(self, count: int, seed: int) -> Samples:
+    def control_dual(self, count: int, seed: int) -> Samples:
         """What actions from a box gain when they are fitted, by gradient, to each whole path."""
         rng, s, steps = np.random.default_rng(seed), self._starts(count), []
         for agent in self._agents:
             choice, noise = agent.choices(s), normals(agent, rng, count, self.substeps)
-            steps.append((choice.policy, choice.stops, noise))
+            steps.append((choice.policy, choice.stops(), noise))
             s = agent.moves(s, choice.policy, noise).s
         columns = [np.stack(x, axis=1) for x in zip(*steps, strict=True)]
-        gain, found = jax.tree_util.Partial(_foresight, self.agent, floats(self.start)), []
+        gain, found = Partial(_pathwise_gain, self.agent, floats(self.start)), []
         for k in range(0, count, _FORESIGHT_BATCH):
             rows = (x[k : k + _FORESIGHT_BATCH] for x in columns)
             found.append(map_rows(gain, *rows, batch=_FORESIGHT_BATCH))
@@ -162,7 +163,7 @@ class Trial(NamedTuple):
         return np.concatenate(found)
 
 
-def _foresight(agent: Agent, start: Array, actions: Array, stops: Array, noise: Array) -> Array:
+def _pathwise_gain(agent: Agent, start: Array, actions: Array, stops: Array, noise: Array) -> Array:
     model, search = agent.model, agent.search
     # An action that scales the noise could otherwise bet on the squares of the increments.
     curved = any(part.reads_action for part in model.noise_parts)
@@ -184,6 +185,6 @@ def _foresight(agent: Agent, start: Array, actions: Array, stops: Array, noise: 
 
     assert search.box is not None
     limits = search.box, search.tolerance, _FORESIGHT_STEPS
-    summit = ascend(total, actions, *limits, dips=True)
+    top = ascend(total, actions, *limits, dips=True)
     # At a kink the slope promises much that is not there.
-    return _UNCLIMBED * summit.gain + jnp.minimum(summit.promise, summit.gain)
+    return _UNCLIMBED * top.gain + jnp.minimum(top.remaining, top.gain)

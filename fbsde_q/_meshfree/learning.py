@@ -1,19 +1,20 @@
 """Sample states forward under the last policy, and fit a new one on them, backward."""
 
 import dataclasses
+from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import Partial
 
-from .._accuracy.limits import Tick
 from .._arrays import floats
-from .._dynamics.rollout import Actions, States
-from .._mapping import map_rows
+from .._batching import map_rows
+from .._limits import Tick
 from .._problem.schedule import Schedule
-from .._problem.spaces import Box
+from .._problem.sets import Box
+from .._sde.paths import Actions, States
 from .agent import Agent, Rule
-from .fit import BATCH
+from .continuation import BATCH
 from .regression import Samples, regress
 
 # A state that has no noise is spread at the start by this share of the box, to give it a slope.
@@ -22,8 +23,7 @@ _QUIET_SPREAD = 0.03
 _SCALES = 10
 
 
-@dataclasses.dataclass(frozen=True)
-class Course:
+class Effort(NamedTuple):
     """How much learning to do."""
 
     schedule: Schedule
@@ -37,22 +37,22 @@ def normals(agent: Agent, rng: np.random.Generator, count: int, substeps: int) -
 
 
 def learn(
-    old: Agent, box: Box, start: np.ndarray, course: Course, rng: np.random.Generator, tick: Tick
+    old: Agent, box: Box, start: np.ndarray, effort: Effort, rng: np.random.Generator, tick: Tick
 ) -> Rule:
     """The rules of all decisions. `old` has those of any schedule, perhaps a single blank one."""
-    times = list(zip(*map(floats, (course.schedule.times, course.schedule.durations)), strict=True))
-    visited, rules, later = _sample(old, box, start, course, times, rng, tick), [], None
+    times = list(zip(*map(floats, (effort.schedule.times, effort.schedule.durations)), strict=True))
+    visited, rules, later = _sample(old, box, start, effort, times, rng, tick), [], None
     fit = old.at(len(old.rule.t) - 1).rule.fit
     for t, duration in reversed(times):
-        (s, a), noise = visited.pop(), normals(old, rng, course.samples, course.substeps)
+        (s, a), noise = visited.pop(), normals(old, rng, effort.samples, effort.substeps)
         # Z comes from the fit of the step after. The last step has none, so it goes twice.
         for _ in range(1 + (later is None)):
             move = old.following(Rule(t, duration, fit)).moves(s, a, noise)
             value = old.terminal(move.s) if later is None else later.choices(move.s).value
-            targets = (move.gain + move.factor * value - move.calm_gain) / move.calm_factor
-            effort = course.steps, int(rng.integers(2**31))
-            samples = Samples(move.calm, a, move.push, targets, move.hedge)
-            fit = regress(fit, old.model, t + duration, samples, *effort)
+            targets = (move.gain + move.factor * value - move.drifted_gain) / move.drifted_factor
+            training = effort.steps, int(rng.integers(2**31))
+            samples = Samples(move.drifted, a, move.shock, targets, move.hedge)
+            fit = regress(fit, old.model, t + duration, samples, *training)
             fit = fit if old.search.has_choice else dataclasses.replace(fit, ceiling=floats(np.inf))
         rules.append(Rule(t, duration, fit))
         later = old.following(rules[-1])
@@ -64,45 +64,43 @@ def _sample(
     old: Agent,
     box: Box,
     start: np.ndarray,
-    course: Course,
+    effort: Effort,
     times: list[tuple[np.ndarray, np.ndarray]],
     rng: np.random.Generator,
     tick: Tick,
 ) -> list[tuple[States, Actions]]:
     """Paths that go on past any stopping, with their actions disturbed."""
-    count, search, found = course.samples, old.search, []
+    count, search, found = effort.samples, old.search, []
     s, is_blank = floats(np.tile(start, (count, 1))), not old.rule.fit.weights.any()
     first = old.following(Rule(*times[0], old.at(0).rule.fit))
     a = _disturbed(old, search.tries[np.zeros(count, int)], np.full((count, 1), 0.01), rng)
-    trial = first.moves(s, a, normals(old, rng, count, course.substeps))
-    shaken = trial.s - trial.calm
-    scales = _reach(first, start, shaken.std(axis=0), len(times)) / _SCALES ** rng.random(
+    first_step = first.moves(s, a, normals(old, rng, count, effort.substeps))
+    noise_move = first_step.s - first_step.drifted
+    scales = _exploration(first, start, noise_move.std(axis=0), len(times)) / _SCALES ** rng.random(
         (count, 1)
     )
-    quiet = _QUIET_SPREAD * (box.high - box.low) * ~shaken.any(axis=0)
-    spread = floats(s + (shaken + quiet * rng.normal(size=s.shape)) * rng.random((count, 1)))
-    s = map_rows(
-        jax.tree_util.Partial(type(old.flows.region).fold, old.flows.region), spread, batch=BATCH
-    )
-    habit = _disturbed(old, a, scales, rng)
+    quiet = _QUIET_SPREAD * (box.high - box.low) * ~noise_move.any(axis=0)
+    spread = floats(s + (noise_move + quiet * rng.normal(size=s.shape)) * rng.random((count, 1)))
+    s = map_rows(Partial(type(old.flows.region).fold, old.flows.region), spread, batch=BATCH)
+    offset = _disturbed(old, a, scales, rng)
     for t, duration in times:
         agent = old.at(np.searchsorted(old.rule.t, t + duration / 2) - 1)
         if search.has_choice:
             usual = (
-                habit
+                offset
                 if is_blank
                 else agent.choices(s).policy
-                + (habit - search.tries[0]) * (search.box is not None) / 2
+                + (offset - search.tries[0]) * (search.box is not None) / 2
             )
             a = _disturbed(old, usual, scales, rng)
         found.append((s, a))
         mover = old.following(Rule(t, duration, agent.rule.fit))
-        s = mover.moves(s, a, normals(old, rng, count, course.substeps)).s
+        s = mover.moves(s, a, normals(old, rng, count, effort.substeps)).s
         tick()
     return found
 
 
-def _reach(agent: Agent, start: np.ndarray, noise: np.ndarray, steps: int) -> float:
+def _exploration(agent: Agent, start: np.ndarray, noise: np.ndarray, steps: int) -> float:
     """The share of the box of actions to explore, or the chance of another discrete action.
 
     With many actions, a random one is hopeless. It may then move the state as far as noise does.
@@ -112,7 +110,7 @@ def _reach(agent: Agent, start: np.ndarray, noise: np.ndarray, steps: int) -> fl
         return 0.5
     signs = np.random.default_rng(0).choice([-0.1, 0.1], (64, box.shape[1]))
     a, s = floats(tries[0] + signs * np.ptp(box, axis=0)), floats(np.tile(start, (64, 1)))
-    steered = agent.moves(s, a, floats(np.zeros((64, 1, agent.model.noises)))).calm.std(axis=0)
+    steered = agent.moves(s, a, floats(np.zeros((64, 1, agent.model.noises)))).drifted.std(axis=0)
     ratio = np.linalg.norm(noise) / max(float(np.linalg.norm(steered)) * steps**0.5, 1e-30)
     return min(0.1 * float(ratio), 0.5)
 

@@ -1,4 +1,4 @@
-"""Fit the value of going on to one step of sample paths.
+"""Continuation the value of going on to one step of sample paths.
 
 The weights are chosen so that the fit plus its own Z dW is nearest to what each path went on to
 get. That takes the first-order noise out of the regression, and keeps the slope, which is Z, true.
@@ -13,13 +13,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import Float
+from jax.tree_util import Partial
+from jaxtyping import Array, Float
 
-from .._arrays import Array, floats, jit
-from .._mapping import map_rows
+from .._arrays import floats, jit
+from .._batching import map_rows
 from .._network.perceptron import Perceptron
 from .._problem.model import Model
-from .fit import BATCH, WIDTH, Fit, squashed
+from .continuation import BATCH, WIDTH, Continuation, squashed
 
 _MINIBATCH = 256
 _RATE = 6e-3
@@ -32,18 +33,18 @@ _CHUNK = 2**15
 class Samples(NamedTuple):
     y: Float[np.ndarray, "count n"]  # Where the drift alone leads.
     a: Float[np.ndarray, "count m"]
-    push: Float[np.ndarray, "count n"]  # sigma dW.
+    shock: Float[np.ndarray, "count n"]  # sigma dW.
     targets: Float[np.ndarray, " count"]  # The value after the step, less `hedge`.
     hedge: Float[np.ndarray, " count"]  # Z dW by an earlier fit.
 
 
-def regress(last: Fit, model: Model, t: float, samples: Samples, steps: int, seed: int) -> Fit:
+def regress(
+    last: Continuation, model: Model, t: float, samples: Samples, steps: int, seed: int
+) -> Continuation:
     """Its network starts from that of `last`, the fit of a step nearby."""
-    y, a, push, targets, hedge = samples
+    y, a, shock, targets, hedge = samples
     fit = dataclasses.replace(last, t=floats(t), pooled=floats([y.mean(), y.std() or 1]))
-    features, changes = map_rows(
-        jax.tree_util.Partial(_pushed, fit, model), y, a, push, batch=BATCH
-    )
+    features, changes = map_rows(Partial(_linearised, fit, model), y, a, shock, batch=BATCH)
     centre, spread = features.mean(axis=0, dtype=float), features.std(axis=0, dtype=float)
     scale = floats(1 / np.where(spread > 1e-5 * abs(centre), spread, np.inf))
     fit = dataclasses.replace(fit, centre=floats(centre), scale=scale)
@@ -55,7 +56,7 @@ def regress(last: Fit, model: Model, t: float, samples: Samples, steps: int, see
         fit = dataclasses.replace(fit, scale=scale * (singles | ~is_single))
         # The network learns what the plain terms leave, and then all are weighed together.
         plain, _ = equations(fit, fit.scale).solve(~is_unit)
-        left = targets - map_rows(jax.tree_util.Partial(_sum, fit, plain), features, batch=BATCH)
+        left = targets - map_rows(Partial(_sum, fit, plain), features, batch=BATCH)
         inputs = squashed((features - fit.centre) * fit.scale)
         mlp = _train(fit.mlp, inputs, floats(left / (left.std() or 1)), steps, seed)
         fit = dataclasses.replace(fit, mlp=jax.device_get(mlp))
@@ -68,17 +69,19 @@ def regress(last: Fit, model: Model, t: float, samples: Samples, steps: int, see
     return dataclasses.replace(fit, weights=weights, ceiling=floats(ceiling))
 
 
-def _pushed(fit: Fit, model: Model, y: Array, a: Array, push: Array) -> tuple[Array, Array]:
+def _linearised(
+    fit: Continuation, model: Model, y: Array, a: Array, shock: Array
+) -> tuple[Array, Array]:
     """The features, and their change to first order."""
-    features, change = jax.jvp(lambda y: fit.features(model, y, a), (y,), (push,))
+    features, change = jax.jvp(lambda y: fit.features(model, y, a), (y,), (shock,))
     return features, jnp.nan_to_num(change, posinf=0, neginf=0)
 
 
-def _sum(fit: Fit, weights: Array, features: Array) -> Array:
+def _sum(fit: Continuation, weights: Array, features: Array) -> Array:
     return (fit.terms(features) * weights).sum()
 
 
-def _row(fit: Fit, scale: Array, features: Array, change: Array) -> Array:
+def _row(fit: Continuation, scale: Array, features: Array, change: Array) -> Array:
     """Each term plus its Z dW. Single entries are at `scale`, seen by the network or not."""
     first, other = 1 + fit.shared + WIDTH, dataclasses.replace(fit, scale=scale)
 
@@ -96,10 +99,10 @@ class _Normal:
         features: np.ndarray,
         changes: np.ndarray,
         values: np.ndarray,
-        fit: Fit,
+        fit: Continuation,
         scale: np.ndarray,
     ) -> None:
-        row, self.count = jax.tree_util.Partial(_row, fit, scale), len(values)
+        row, self.count = Partial(_row, fit, scale), len(values)
         self.mean, self.gram = values.mean(dtype=float), np.zeros((len(fit.weights) + 1,) * 2)
         for k in range(0, self.count, _CHUNK):
             part = slice(k, k + _CHUNK)

@@ -3,14 +3,15 @@
 import abc
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import equinox as eqx
 import numpy as np
 
 from .._bellman.cost import Cost
-from .._bellman.operator import Untied
+from .._bellman.splitting import Untied
+from .._limits import Failure, Tick
 from .._problem.errors import flag
 from .targets import Targets
 
@@ -27,12 +28,21 @@ class Block(eqx.Module):
         flag("tied", self.tied is None or self.tied)
 
     @abc.abstractmethod
-    def _lessons(self, targets: Targets, rng: np.random.Generator) -> Iterator[Any]:
+    def _rounds(self, targets: Targets, rng: np.random.Generator) -> Iterator[Any]:
         """The weights after each round of training."""
 
     @abc.abstractmethod
     def _bytes(self, cost: Cost, layers: int) -> float:
         """About how much memory it takes to train so many sets of weights."""
+
+    def _refusal(self, cost: Cost, depth: int, max_memory: int) -> Failure | None:
+        """Before a grid that this block could not be trained on."""
+        if reason := self._too_large(cost, depth, max_memory):
+            return Failure(
+                f"The grid of {cost} is too large for {type(self).__name__}: {reason}. Use "
+                "KernelBlock() or method='grid', or raise eps."
+            )
+        return None
 
     def _too_large(self, cost: Cost, depth: int, max_memory: int) -> str | None:
         """Why a grid of that size is too large for this block, if it is."""
@@ -43,20 +53,18 @@ class Block(eqx.Module):
             )
         return None
 
-    def _course(
-        self, targets: Targets, rng: np.random.Generator, tick: Callable[[], object]
-    ) -> Iterator[Any]:
+    def _candidates(self, targets: Targets, rng: np.random.Generator, tick: Tick) -> Iterator[Any]:
         """If `tied` is None, tied weights get one round before untied ones take over."""
         if self.tied is None or self.tied:
-            yield from itertools.islice(self._lessons(targets, rng), None if self.tied else 1)
+            yield from itertools.islice(self._rounds(targets, rng), None if self.tied else 1)
         if not self.tied:
-            depth = targets.plan._timetable.depth
+            depth = targets.scheme.mesh.timetable.depth
             layers = (dataclasses.replace(targets, layer=k) for k in range(depth))
-            pupils = [_ticking(self._lessons(layer, rng), tick) for layer in layers]
-            yield from map(Untied.of, zip(*pupils, strict=False))
+            runs = [_ticking(self._rounds(layer, rng), tick) for layer in layers]
+            yield from map(Untied.of, zip(*runs, strict=False))
 
 
-def _ticking(lessons: Iterator[Any], tick: Callable[[], object]) -> Iterator[Any]:
-    for weights in lessons:
+def _ticking(rounds: Iterator[Any], tick: Tick) -> Iterator[Any]:
+    for weights in rounds:
         tick()
         yield weights

@@ -5,12 +5,12 @@ import math
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Array, Float
 
-from .._arrays import Array, floats
+from .._arrays import floats
 from .._problem.errors import names_its_keywords, whole_number
-from .._representations.axis import Axis
-from .._representations.grid import resample
+from .._spaces.axis import Axis
+from .._spaces.grid import resample
 from .field_block import FieldBlock, View
 from .perceptron import Perceptron
 

@@ -8,12 +8,12 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Array, Float
 
-from .._arrays import Array, filter_jit, floats
+from .._arrays import filter_jit, floats
 from .._bellman.cost import Cost
-from .._bellman.operator import Splitting
-from .._bellman.plan import Plan
+from .._bellman.scheme import Scheme
+from .._bellman.splitting import Splitting
 from .._bellman.sweep import Whole, iterate, zeros
 from .._problem.errors import ProblemError, names_its_keywords, whole_number
 from .._problem.model import Model
@@ -62,8 +62,8 @@ class DenseBlock(Block):
     def _family_size(self, iterates: int) -> int:
         return _BATCH * math.ceil(6 * (self.width + iterates + sum(WHOLE_MODES)) / _BATCH)
 
-    def _lessons(self, targets: Targets, rng: np.random.Generator) -> Iterator["Dense"]:
-        count = targets.plan._timetable.depth if targets.layer is None else 1
+    def _rounds(self, targets: Targets, rng: np.random.Generator) -> Iterator["Dense"]:
+        count = targets.scheme.mesh.timetable.depth if targets.layer is None else 1
         inputs, residuals = _family(targets, count, self._family_size(count), rng)
         centre = inputs.mean(axis=0)
         scores, lengths = _principal(inputs - centre, count + sum(WHOLE_MODES))
@@ -73,7 +73,7 @@ class DenseBlock(Block):
         )
         x = (inputs - centre) @ squeeze
         emphasis = np.where(np.arange(len(x)) < count, _EMPHASIS, 1)[:, None] ** 0.5
-        bound, shape = floats(2 * np.abs(residuals).max()), zeros(targets.plan).shape
+        bound, shape = floats(2 * np.abs(residuals).max()), zeros(targets.scheme.mesh).shape
         del inputs
 
         # The hidden layers learn what a linear map leaves, in its few main directions.
@@ -126,19 +126,23 @@ def _family(
     targets: Targets, count: int, size: int, rng: np.random.Generator
 ) -> tuple[Float[np.ndarray, "size M"], Float[np.ndarray, "size M"]]:
     """`count` iterates and then inputs around them, with J of each."""
-    model, plan, iterates = targets.model, targets.plan._on(), [zeros(targets.plan)]
+    model, scheme, iterates = (
+        targets.model,
+        targets.scheme.on_one_device(),
+        [zeros(targets.scheme.mesh)],
+    )
     for _ in range((targets.layer or 0) + count - 1):
-        iterates = [*iterates[-count:], iterate(Splitting(), model, plan, iterates[-1])]
-    inputs = targets.whole_bumps(rng, size)
+        iterates = [*iterates[-count:], iterate(Splitting(), model, scheme, iterates[-1])]
+    inputs = targets.whole_perturbations(rng, size)
     inputs[:count] = 0
     inputs += np.stack(iterates[-count:])[np.arange(size) % count]
-    residuals = [_residuals(model, plan, batch) for batch in np.split(inputs, size // _BATCH)]
+    residuals = [_residuals(model, scheme, batch) for batch in np.split(inputs, size // _BATCH)]
     return inputs.reshape(size, -1), np.concatenate(residuals).reshape(size, -1)
 
 
 @filter_jit
-def _residuals(model: Model, plan: Plan, batch: Array) -> Array:
-    return jax.vmap(lambda q: iterate(Splitting(), model, plan, q) - q)(batch)
+def _residuals(model: Model, scheme: Scheme, batch: Array) -> Array:
+    return jax.vmap(lambda q: iterate(Splitting(), model, scheme, q) - q)(batch)
 
 
 def _principal(rows: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:

@@ -9,24 +9,24 @@ so that an uneven grid looks even, and any other grid is charted onto it.
 
 import abc
 from collections.abc import Iterator
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Array, Float
 
-from .._arrays import Array, along, filter_jit, floats, namespace
+from .._arrays import AnyArray, along, filter_jit, floats, is_traced, on_host
+from .._batching import map_product
 from .._bellman.cost import Cost
-from .._bellman.operator import Splitting, Step
-from .._bellman.plan import Plan
+from .._bellman.scheme import Scheme
+from .._bellman.splitting import Backup, Splitting
 from .._bellman.sweep import Backups
-from .._mapping import map_product
 from .._problem.errors import ProblemError
 from .._problem.model import Model
-from .._representations.axis import Axis
-from .._representations.grid import resample
+from .._spaces.axis import Axis
+from .._spaces.grid import resample
 from .block import Block
 from .perceptron import Perceptron
 from .targets import Targets
@@ -81,10 +81,10 @@ class FieldBlock(Block):
         reader = 16 * _FAMILY * self.channels * cost.size // cost.actions
         return 4 * (trunk + reader + layers * (_FAMILY * cost.size + 8 * self.width**2))
 
-    def _lessons(self, targets: Targets, rng: np.random.Generator) -> Iterator["FieldOperator"]:
+    def _rounds(self, targets: Targets, rng: np.random.Generator) -> Iterator["FieldOperator"]:
         frame, batch = _examples(targets, rng)
         sizes = frame.centre.size, self.width, self.width, self.channels + 1
-        heads = Heads(self._reader(targets.plan._axes, rng), Perceptron(*sizes, rng=rng))
+        heads = Heads(self._reader(targets.scheme.mesh.axes, rng), Perceptron(*sizes, rng=rng))
         for steps in _TIED_ROUNDS if targets.layer is None else _UNTIED_ROUNDS:
             heads = targets.fitted(_residuals, heads, batch, steps)
             yield FieldOperator(heads, frame, frame.gain * np.asarray(_misses(heads, batch)[1]))
@@ -110,9 +110,9 @@ class Scaling(eqx.Module):
     spread: Float[Array, " inputs"]
     gain: Float[Array, ""]
 
-    def squashed(self, points: Array) -> Array:
+    def squashed(self, points: AnyArray) -> AnyArray:
         x = (points - self.centre) / self.spread
-        return x / namespace(x).sqrt(1 + x * x / 9)
+        return x / (1 + x * x / 9) ** 0.5
 
 
 class FieldOperator(eqx.Module):
@@ -120,24 +120,24 @@ class FieldOperator(eqx.Module):
     frame: Scaling
     bias: Float[Array, "actions *grid"]
 
-    def backup(self, model: Model, plan: Plan, duration: float, chunk: int) -> Step:
-        def step(v: Array, t: Array) -> Array:
-            q = _forward(self, model, plan, v[0], floats(t), floats(duration))
-            return namespace(v, q if isinstance(q, jax.core.Tracer) else ()).asarray(q)
+    def backup(self, model: Model, scheme: Scheme, duration: float, chunk: int) -> Backup:
+        def step(v: Any, t: Any) -> AnyArray:
+            q = _forward(self, model, scheme, v[0], floats(t), floats(duration))
+            return np.asarray(q) if on_host(v) and not is_traced(q) else q
 
         return step
 
 
 @filter_jit
 def _forward(
-    operator: FieldOperator, model: Model, plan: Plan, v: Array, t: Array, duration: Array
+    operator: FieldOperator, model: Model, scheme: Scheme, v: Array, t: Array, duration: Array
 ) -> Array:
-    frame, view = operator.frame, View(plan._axes, operator.frame.axes)
-    if operator.bias.shape[0] != plan._actions.size or operator.bias.ndim != 1 + v.ndim:
+    frame, view = operator.frame, View(scheme.mesh.axes, operator.frame.axes)
+    if operator.bias.shape[0] != scheme.mesh.actions.size or operator.bias.ndim != 1 + v.ndim:
         raise ProblemError("network was trained on other states or action nodes than plan has.")
-    points = _points(model, plan, view, t, duration)
+    points = _points(model, scheme, view, t, duration)
     mean, window, bias = (
-        resample(x, frame.axes, plan._axes) for x in (frame.mean, frame.window, operator.bias)
+        resample(x, frame.axes, scheme.mesh.axes) for x in (frame.mean, frame.window, operator.bias)
     )
     m = operator.heads.trunk(frame.squashed(points))
     rate = frame.gain * operator.heads(window * (v - mean), view, m) + bias
@@ -146,10 +146,10 @@ def _forward(
 
 @filter_jit
 def _points(
-    model: Model, plan: Plan, view: View, t: Array, duration: Array
+    model: Model, scheme: Scheme, view: View, t: Array, duration: Array
 ) -> Float[Array, "actions *grid inputs"]:
     """What the trunk sees, in the middle of the step. The reward comes last."""
-    middle, shape = t + duration / 2, (plan._actions.size, *plan.shape)
+    middle, shape = t + duration / 2, (scheme.mesh.actions.size, *scheme.mesh.shape)
     clock = middle * any(part.reads_time for part in model.parts)
 
     def at(a: Array, *nodes: Array) -> Array:
@@ -163,7 +163,7 @@ def _points(
         for k in range(1, 1 + _HARMONICS)
         for wave in (jnp.cos, jnp.sin)
     ]
-    fields = map_product(at, [plan.action_nodes, *plan.nodes])
+    fields = map_product(at, [scheme.mesh.actions.nodes, *scheme.mesh.space.nodes])
     return jnp.concatenate([jnp.stack(waves, axis=-1), fields], axis=-1)
 
 
@@ -179,21 +179,23 @@ class _Batch(NamedTuple):
 
 
 def _examples(targets: Targets, rng: np.random.Generator) -> tuple[Scaling, _Batch]:
-    model, plan = targets.model, targets.plan._on()
+    model, scheme = targets.model, targets.scheme.on_one_device()
     # If rows must be left out, keep those near T, where the iterates change fastest.
-    by_depth, k = np.argsort(plan._timetable.rows.depth[targets.rows]), np.arange(_MOST_ROWS)
+    by_depth, k = np.argsort(scheme.mesh.timetable.rows.depth[targets.rows]), np.arange(_MOST_ROWS)
     spare = max(len(by_depth) - _MOST_ROWS, 0)
     picks = by_depth[(k + spare * k**3 // k[-1] ** 3)[: len(by_depth)]]
-    rows = [plan._timetable.row(index) for index in targets.rows[picks]]
+    rows = [scheme.mesh.timetable.row(index) for index in targets.rows[picks]]
     iterates = np.stack([targets.later(index) for index in targets.rows[picks]])
     variants = min(_FAMILY // len(rows), _FAMILY // 4)
-    bumps = targets.bumps(rng, len(rows) * variants).reshape(len(rows), variants, *plan.shape)
-    bumps[:, 0] = 0
-    inputs, view = iterates[:, None] + bumps, View(plan._axes, plan._axes)
+    perturbations = targets.perturbations(rng, len(rows) * variants).reshape(
+        len(rows), variants, *scheme.mesh.shape
+    )
+    perturbations[:, 0] = 0
+    inputs, view = iterates[:, None] + perturbations, View(scheme.mesh.axes, scheme.mesh.axes)
 
-    exact, points, rates = Backups(Splitting(), model, plan), [], []
+    exact, points, rates = Backups(Splitting(), model, scheme), [], []
     for row, family in zip(rows, inputs, strict=True):
-        points.append(np.asarray(_points(model, plan, view, floats(row.t), floats(row.duration))))
+        points.append(np.asarray(_points(model, scheme, view, floats(row.t), floats(row.duration))))
         changes = np.stack([exact(v[None], row) - v for v in family])
         rates.append(changes / (row.duration or np.inf) - points[-1][..., -1])
 
@@ -202,10 +204,10 @@ def _examples(targets: Targets, rng: np.random.Generator) -> tuple[Scaling, _Bat
     window = weights / _size(weights * (inputs - mean))
     spread = np.where(np.ptp(flat, axis=0) > 0, flat.std(axis=0), np.inf)
     gain = _size(weights * (np.array(rates) - np.mean(rates, axis=(0, 1))))
-    frame = Scaling(plan._axes, mean, window, flat.mean(axis=0), floats(spread), gain)
+    frame = Scaling(scheme.mesh.axes, mean, window, flat.mean(axis=0), floats(spread), gain)
     steady = all(np.array_equal(x, points[0]) for x in points)
     seen = frame.squashed(np.stack(points[:1] if steady else points))
-    shares = floats([row.duration for row in rows]) / _size(plan._timetable.rows.duration)
+    shares = floats([row.duration for row in rows]) / _size(scheme.mesh.timetable.rows.duration)
     return frame, _Batch(
         view, window * (inputs - mean), seen, np.array(rates) / gain, shares, weights
     )

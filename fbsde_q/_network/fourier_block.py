@@ -4,11 +4,11 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Array, Float
 
-from .._arrays import Array, floats
+from .._arrays import floats
 from .._problem.errors import names_its_keywords, whole_number
-from .._representations.axis import Axis
+from .._spaces.axis import Axis
 from .field_block import FieldBlock, View
 
 _LAYERS = 2

@@ -9,12 +9,12 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Array, Float
 
-from .._arrays import Array, add_up
-from .._dynamics.flows import Field, Move, Start
+from .._arrays import add_up
 from .._problem.errors import ProblemError
-from .._problem.model import Footprint
+from .._problem.model import Sparsity
+from .._sde.flows import Field, Move, Start
 from .perceptron import Perceptron
 
 MOST_READS = 4
@@ -37,14 +37,14 @@ class Inputs(eqx.Module):
     fields: Float[Array, "reads n+1"]
 
     @staticmethod
-    def at(field: Field, part: Footprint, start: Start, reads: int) -> "Inputs":
+    def at(field: Field, part: Sparsity, start: Start, reads: int) -> "Inputs":
         # What the stage cannot depend on is hidden, so the operator's fast paths stay valid.
         s = jnp.where(np.isin(np.arange(start.s.size), part.spans), start.s, 0)
         t, a = start.t * part.reads_time, start.a * part.reads_action
         fields = _read(
             field,
-            start.s.size + part.tallies,
-            reads if part.column is None or part.bends else min(reads, 1),
+            start.s.size + part.integrals,
+            reads if part.column is None or part.is_multiplicative else min(reads, 1),
         )
         fields = jnp.pad(fields, [(0, reads - len(fields)), (0, 0)])
         return Inputs(jnp.hstack([t, s, a, start.length, fields[:1].ravel()]), fields)
@@ -85,9 +85,9 @@ class Kernel(eqx.Module):
 
     mlps: tuple[Perceptron, ...]
     frames: tuple[Frame, ...]
-    parts: tuple[Footprint, ...] = eqx.field(static=True)
+    parts: tuple[Sparsity, ...] = eqx.field(static=True)
 
-    def __call__(self, field: Field, part: Footprint, start: Start) -> Move:
+    def __call__(self, field: Field, part: Sparsity, start: Start) -> Move:
         for known, mlp, frame in zip(self.parts, self.mlps, self.frames, strict=True):
             if known == part:
                 inputs = Inputs.at(field, part, start, len(frame.skip))

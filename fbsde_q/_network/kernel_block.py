@@ -7,16 +7,16 @@ from typing import ClassVar, NamedTuple
 import equinox as eqx
 import jax
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Array, Float
 
-from .._arrays import Array, filter_jit, floats, jit
+from .._arrays import filter_jit, floats, jit
 from .._bellman.cost import Cost
-from .._bellman.operator import Operator, Splitting, stage_length
-from .._dynamics.flows import Flows, Start
-from .._dynamics.quadrature import normal_rule
+from .._bellman.splitting import Operator, Splitting, stage_length
 from .._problem.errors import names_its_keywords, whole_number
-from .._problem.model import Footprint
-from .._problem.spaces import Box
+from .._problem.model import Sparsity
+from .._problem.sets import Box
+from .._sde.flows import Flows, Start
+from .._sde.quadrature import normal_rule
 from .block import Block
 from .kernel import MOST_READS, Frame, Inputs, Kernel, move
 from .perceptron import Perceptron
@@ -54,13 +54,15 @@ class KernelBlock(Block):
         example = (len(cost.shape) + 4) * (len(cost.shape) + 1 + MOST_READS)
         return 4 * layers * len(cost.model.parts) * (_POOL * example + 2 * self.width**2)
 
-    def _lessons(self, targets: Targets, rng: np.random.Generator) -> Iterator[Operator]:
+    def _rounds(self, targets: Targets, rng: np.random.Generator) -> Iterator[Operator]:
         parts = targets.model.parts
-        ladder = [(3, _ROUNDS[:1]), (4, _ROUNDS)] if self.reads is None else [(self.reads, _ROUNDS)]
-        for reads, rounds in ladder:
+        attempts = (
+            [(3, _ROUNDS[:1]), (4, _ROUNDS)] if self.reads is None else [(self.reads, _ROUNDS)]
+        )
+        for reads, rounds in attempts:
             pools = [_pool(targets, part, reads, rng) for part in parts]
-            pupils = (_train(x, self.width, rounds, rng, targets) for x in pools)
-            for trained in zip(*pupils, strict=True):
+            runs = (_train(x, self.width, rounds, rng, targets) for x in pools)
+            for trained in zip(*runs, strict=True):
                 mlps, frames = zip(*trained, strict=True)
                 yield Splitting(Kernel(mlps, frames, parts))
 
@@ -109,31 +111,34 @@ def _residuals(mlp: Perceptron, data: tuple[_Examples, Frame]) -> Array:
     return (examples.planes * (moves - examples.moves)[:, None]).sum(axis=-1)
 
 
-def _pool(targets: Targets, part: Footprint, reads: int, rng: np.random.Generator) -> _Examples:
+def _pool(targets: Targets, part: Sparsity, reads: int, rng: np.random.Generator) -> _Examples:
     """Examples between the nodes, each weighted by the chance that the process meets it."""
-    plan, timetable = targets.plan, targets.plan._timetable
+    scheme, timetable = targets.scheme, targets.scheme.mesh.timetable
     step = rng.choice(targets.rows, _POOL)
     duration = timetable.rows.duration[step]
     t = timetable.rows.t[step] + duration * rng.random(_POOL)
-    share, pieces = stage_length(targets.model, plan, part, 1.0)
+    share, pieces = stage_length(targets.model, scheme.steps, part, 1.0)
     length, weight = duration * share / pieces, np.ones(_POOL)
     if part.column is None:
         t = np.minimum(t, timetable.decisions.horizon - length)
     else:
-        nodes, odds = normal_rule(plan.quadrature)
+        nodes, odds = normal_rule(scheme.steps.quadrature)
         k = rng.integers(len(nodes), size=_POOL)
         length, weight = nodes[k] * np.sqrt(length), np.sqrt(odds[k] / odds.max())
 
     s, heights, slopes = targets.sites(step, rng)
     weight = weight * np.sqrt(math.prod(targets.importance(i, x) for i, x in enumerate(s.T)))
-    a, other = rng.choice(plan.action_nodes, (2, _POOL))
-    if plan._actions.axes:
+    a, other = rng.choice(scheme.mesh.actions.nodes, (2, _POOL))
+    if scheme.mesh.actions.axes:
         a = a + (other - a) * np.maximum(rng.uniform(-1, 1, (_POOL, 1)), 0)
 
     start = Start(floats(t), floats(s), floats(a), floats(length))
-    inputs, moves = jax.device_get(_run(Flows(targets.model, plan._region), part, start, reads))
+    inputs, moves = jax.device_get(
+        _run(Flows(targets.model, scheme.mesh.region), part, start, reads)
+    )
     planes = (
-        weight[:, None, None] * _planes(plan._states, heights, slopes, rng)[..., : moves.shape[1]]
+        weight[:, None, None]
+        * _planes(scheme.mesh.states, heights, slopes, rng)[..., : moves.shape[1]]
     )
     # Residuals are relative, so that the loss reaches its floor where rounding begins.
     planes /= math.sqrt(np.mean((planes * moves[:, None]) ** 2)) or 1
@@ -149,12 +154,12 @@ def _planes(
     typical = np.maximum(typical, ((typical * widths).max() or 1) / widths / 4)
     tilted = slopes[:, None] + typical * rng.normal(size=(_POOL, n + 1, n))
     # The reward counts as it is, and the integral of a varying discount rate times -V.
-    tallies = np.stack([np.ones(_POOL), -heights], axis=1)[:, None].repeat(n + 1, axis=1)
-    return np.concatenate([tilted, tallies], axis=-1)
+    integrals = np.stack([np.ones(_POOL), -heights], axis=1)[:, None].repeat(n + 1, axis=1)
+    return np.concatenate([tilted, integrals], axis=-1)
 
 
 @filter_jit
-def _run(flows: Flows, part: Footprint, starts: Start, reads: int) -> tuple[Inputs, Array]:
+def _run(flows: Flows, part: Sparsity, starts: Start, reads: int) -> tuple[Inputs, Array]:
     def run(start: Start) -> tuple[Inputs, Array]:
         field = flows.field(part, start)
         return Inputs.at(field, part, start, reads), flows.integrator(field, part, start)

@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax.flatten_util import ravel_pytree
+from jaxtyping import Array
 
-from .._arrays import Array, filter_jit
+from .._arrays import filter_jit
 from .._devices import Layout
 
 _Weights = TypeVar("_Weights")

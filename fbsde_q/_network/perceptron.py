@@ -5,9 +5,9 @@ from itertools import pairwise
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Array, Float
 
-from .._arrays import Array, floats
+from .._arrays import floats
 
 
 class Perceptron(eqx.Module):

@@ -9,11 +9,13 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Array, Float, Int
 
-from .._arrays import Array, along, floats
-from .._bellman.plan import Plan
+from .._arrays import along, floats
+from .._bellman.scheme import Scheme
+from .._bellman.sweep import Iterates
 from .._devices import fetch
+from .._limits import Recall
 from .._problem.model import Model
 from .optimise import descend
 
@@ -31,13 +33,11 @@ WHOLE_MODES = (6, 15)
 @dataclasses.dataclass(frozen=True)
 class Targets:
     model: Model
-    plan: Plan
-    table: Float[np.ndarray, "rows *box actions"]
-    terminal: Float[np.ndarray, "*grid"]
-    values: list[Float[np.ndarray, "*grid"]]
+    scheme: Scheme
+    iterates: Iterates
     # For an axis, roughly the chance that the process gets from the box to each of some places.
     importance: Callable[[int, np.ndarray], np.ndarray]
-    recall: Callable[[Any, Callable[[], Any]], Any]  # A checkpoint may know a round's result.
+    recall: Recall  # A checkpoint may know a round's result.
     layer: int | None = None  # With untied weights, the one layer to train.
 
     def fitted(
@@ -47,25 +47,27 @@ class Targets:
         leaves, tree = jax.tree.flatten(weights)
 
         def train() -> list[Array]:
-            trained = descend(residuals, weights, data, np.array(steps), self.plan._layout)
+            trained = descend(
+                residuals, weights, data, np.array(steps), self.scheme.resources.layout
+            )
             return fetch(jax.tree.leaves(trained))
 
         return jax.tree.unflatten(tree, self.recall((leaves, jax.tree.leaves(data), steps), train))
 
     @property
     def rows(self) -> Int[np.ndarray, " rows"]:
-        """The rows of the table that the layer settles, or all of them."""
-        depths = self.plan._timetable.rows.depth
+        """The rows of the table that the layer makes exact, or all of them."""
+        depths = self.scheme.mesh.timetable.rows.depth
         return np.flatnonzero((depths == self.layer) | (self.layer is None))
 
     def later(self, row: int) -> Float[np.ndarray, "*grid"]:
         """V one step after `row`."""
-        return self.values[row + 1] if self.plan._timetable.rows.depth[row] else self.terminal
+        return self.iterates.later(self.scheme.mesh.timetable.row(row))
 
     def sites(self, rows: np.ndarray, rng: np.random.Generator) -> Sites:
         """For each of `rows`, a state between the nodes, and there the later V and its gradient."""
-        plan, count, s, cells = self.plan, len(rows), [], []
-        for axis, (first, last) in zip(plan._axes, plan._box, strict=True):
+        scheme, count, s, cells = self.scheme, len(rows), [], []
+        for axis, (first, last) in zip(scheme.mesh.axes, scheme.mesh.box, strict=True):
             anywhere = rng.uniform(0, axis.size - 1, count)
             index = np.where(rng.random(count) < 0.5, rng.uniform(first, last, count), anywhere)
             s.append(np.interp(index, np.arange(axis.size), axis.nodes))
@@ -75,29 +77,31 @@ class Targets:
             v, here = self.later(k), rows == k
             nearest = tuple(cell[here] for cell in cells)
             heights[here] = v[nearest]
-            for i, nodes in enumerate(plan.nodes):
+            for i, nodes in enumerate(scheme.mesh.space.nodes):
                 slopes[here, i] = np.gradient(v, nodes, axis=i)[nearest]
         return np.stack(s, axis=1), heights, slopes
 
     @functools.cached_property
     def chance(self) -> Float[np.ndarray, "*grid"]:
-        nodes = enumerate(self.plan.nodes)
-        factors = (along(self.importance(i, x), i, len(self.plan.shape)) for i, x in nodes)
+        nodes = enumerate(self.scheme.mesh.space.nodes)
+        factors = (along(self.importance(i, x), i, len(self.scheme.mesh.shape)) for i, x in nodes)
         return np.asarray(math.prod(factors))
 
-    def bumps(self, rng: np.random.Generator, count: int) -> Float[np.ndarray, "count *grid"]:
+    def perturbations(
+        self, rng: np.random.Generator, count: int
+    ) -> Float[np.ndarray, "count *grid"]:
         """Smooth random changes to V."""
         return self._mix(rng, count, _modes(self._lines, 8))
 
-    def whole_bumps(
+    def whole_perturbations(
         self, rng: np.random.Generator, count: int
     ) -> Float[np.ndarray, "count rows actions *grid"]:
         """Smooth random changes to Q, which vary with the time and the action too."""
-        plan = self.plan
-        t = plan.times / plan._timetable.decisions.horizon
+        scheme = self.scheme
+        t = scheme.mesh.times / scheme.mesh.timetable.decisions.horizon
         modes = _modes([(t, False), *self._lines], WHOLE_MODES[1])[:, :, None]
         # An action is held for one step, so that is its share of Q.
-        tilt = np.linspace(-1, 1, plan._actions.size) / plan._timetable.depth
+        tilt = np.linspace(-1, 1, scheme.mesh.actions.size) / scheme.mesh.timetable.depth
         tilt = along(floats(tilt), 2, modes.ndim)
         return self._mix(
             rng, count, np.concatenate([modes + 0 * tilt, modes[: WHOLE_MODES[0]] * tilt])
@@ -105,13 +109,13 @@ class Targets:
 
     @property
     def _lines(self) -> list[tuple[np.ndarray, bool]]:
-        wraps = [axis.period is not None for axis in self.plan._axes]
-        sizes = zip(self.plan.shape, wraps, strict=True)
+        wraps = [axis.period is not None for axis in self.scheme.mesh.axes]
+        sizes = zip(self.scheme.mesh.shape, wraps, strict=True)
         return [(np.linspace(0, 1, size, endpoint=not wrap), wrap) for size, wrap in sizes]
 
     def _mix(self, rng: np.random.Generator, count: int, modes: np.ndarray) -> np.ndarray:
-        box = tuple(slice(first, last + 1) for first, last in self.plan._box)
-        extremes = [f(v[box]) for v in (self.terminal, *self.values) for f in (np.min, np.max)]
+        box, (_, terminal, values) = self.scheme.mesh.grid.in_box, self.iterates
+        extremes = [f(v[box]) for v in (terminal, *values) for f in (np.min, np.max)]
         size = _AMPLITUDE * (float(np.ptp(extremes)) or 1)
         return np.tensordot(floats(rng.uniform(-size, size, (count, len(modes)))), modes, 1)
 
@@ -120,22 +124,26 @@ class BasisTargets(Targets):
     """Those of a sweep on a sparse or spectral basis."""
 
     def sites(self, rows: np.ndarray, rng: np.random.Generator) -> Sites:
-        basis, box, count = self.plan._space, self.plan._states, len(rows)
+        basis, box, count = self.scheme.mesh.space, self.scheme.mesh.states, len(rows)
         nodes = rng.choice(basis.points, (2, count))
         between = nodes[0] + rng.random(nodes[0].shape) * (nodes[1] - nodes[0])
         s = np.where(rng.random(between.shape) < 0.5, box._draw(rng, count, 0.2), between)
-        later = basis.kept(np.transpose([self.later(k) for k in range(len(self.values))]))
+        later = basis.kept(np.transpose([self.later(k) for k in range(len(self.iterates.values))]))
         heights, *slopes = (
             basis.decode(later.T[..., None], rows[:, None], s, axis).ravel()
             for axis in (None, *range(box.dim))
         )
         return s, heights, np.transpose(slopes)
 
-    def bumps(self, rng: np.random.Generator, count: int) -> Float[np.ndarray, "count nodes"]:
-        box = self.plan._states
+    def perturbations(
+        self, rng: np.random.Generator, count: int
+    ) -> Float[np.ndarray, "count nodes"]:
+        box = self.scheme.mesh.states
         turns = np.where(np.array(box.boundary)[:, 0] == "periodic", 2, 1)
-        waves = np.cos(np.pi * turns * (self.plan._space.points - box.low) / (box.high - box.low))
-        size = _AMPLITUDE * self.plan._space.largest(self.table[:1]) / box.dim
+        waves = np.cos(
+            np.pi * turns * (self.scheme.mesh.space.points - box.low) / (box.high - box.low)
+        )
+        size = _AMPLITUDE * self.scheme.mesh.space.largest(self.iterates.table[:1]) / box.dim
         return rng.uniform(-size, size, (count, box.dim)) @ waves.T
 
 

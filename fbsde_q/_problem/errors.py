@@ -111,7 +111,7 @@ def device_list(devices: Any) -> list[Any] | None:
 def generator(key: Any) -> np.random.Generator:
     """Random numbers on the host, from a JAX key of either style or from a seed."""
     if key is None or isinstance(key, int | np.integer):
-        key = jax.random.key(key or 0)
+        return np.random.default_rng([0, int(key or 0) % 2**32])  # The data of that seed's key.
     is_array = isinstance(key, jax.Array)
     if is_array and key.shape == () and jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key):
         return np.random.default_rng(np.asarray(jax.random.key_data(key)))

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 from .._arrays import Record, floats
 from .errors import ProblemError
 from .problem import Problem, clean_functions
-from .spaces import Face
+from .sets import Face
 from .structure import ACTION, TIME, dependence, state_bit, union
 from .tracing import Traced, trace
 
@@ -26,7 +26,7 @@ FUNCTIONS = {
 
 
 @dataclasses.dataclass(frozen=True)
-class Footprint:
+class Sparsity:
     """What one part of the SDE, its drift or a column of its noise, moves and reads."""
 
     column: int | None  # None for the drift, which also collects the reward.
@@ -35,7 +35,7 @@ class Footprint:
     reads_action: bool
     reads_time: bool
     # What its flow adds up beside the state: the reward and, if it varies, the discount rate.
-    tallies: int = 1
+    integrals: int = 1
 
     @property
     def spans(self) -> tuple[int, ...]:
@@ -43,7 +43,7 @@ class Footprint:
         return tuple(sorted({*self.moves, *self.reads}))
 
     @property
-    def bends(self) -> bool:
+    def is_multiplicative(self) -> bool:
         """Whether it reads a state that it moves. Only then do Ito and Stratonovich differ."""
         return bool({*self.moves} & {*self.reads})
 
@@ -61,14 +61,14 @@ class Model(Record):
     discount: Float[Array, ""]  # 0 if the rate varies.
     varying_discount: Traced | None
     noises: int = eqx.field(static=True)  # d, counting the columns that are zero too.
-    drift_part: Footprint = eqx.field(static=True)
-    noise_parts: tuple[Footprint, ...] = eqx.field(static=True)
+    drift_part: Sparsity = eqx.field(static=True)
+    noise_parts: tuple[Sparsity, ...] = eqx.field(static=True)
     exits: tuple[Face, ...] = eqx.field(static=True)
     # What the chance of an exit, and its value, read.
-    exit_part: Footprint = eqx.field(static=True)
+    exit_part: Sparsity = eqx.field(static=True)
 
     @property
-    def parts(self) -> tuple[Footprint, ...]:
+    def parts(self) -> tuple[Sparsity, ...]:
         return (self.drift_part, *self.noise_parts)
 
     def rate(self, t: Array, s: Array, a: Array) -> Array:
@@ -97,17 +97,17 @@ def model_of(problem: Problem) -> Model:
     def reads(*names: str) -> int:
         return union(np.array([union(masks[name]) for name in names if name in masks], object))
 
-    def footprint(
-        column: int | None, entries: np.ndarray, also: int = 0, tallies: int = 1
-    ) -> Footprint:
+    def sparsity(
+        column: int | None, entries: np.ndarray, also: int = 0, integrals: int = 1
+    ) -> Sparsity:
         mask = union(entries) | also
-        return Footprint(
+        return Sparsity(
             column,
             moves=tuple(np.flatnonzero(entries).tolist()),
             reads=tuple(axis for axis in range(n) if mask & state_bit(axis)),
             reads_action=bool(mask & ACTION),
             reads_time=bool(mask & TIME),
-            tallies=tallies,
+            integrals=integrals,
         )
 
     columns, varies = enumerate(masks["diffusion"].T), "discount" in traced
@@ -126,10 +126,10 @@ def model_of(problem: Problem) -> Model:
         discount=floats(0 if varies else problem.discount),
         varying_discount=traced.get("discount"),
         noises=masks["diffusion"].shape[1],
-        drift_part=footprint(None, masks["drift"], drifting, 1 + varies),
-        noise_parts=tuple(footprint(j, column) for j, column in columns if union(column)),
+        drift_part=sparsity(None, masks["drift"], drifting, 1 + varies),
+        noise_parts=tuple(sparsity(j, column) for j, column in columns if union(column)),
         exits=exits,
-        exit_part=footprint(None, np.zeros(0), crossing | reads("exit_value")),
+        exit_part=sparsity(None, np.zeros(0), crossing | reads("exit_value")),
     )
 
 

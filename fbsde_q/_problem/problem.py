@@ -9,11 +9,12 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import Partial
 from jaxtyping import Array
 
 from . import tracing
 from .errors import ProblemError, flag, names_its_keywords, number
-from .spaces import Box, Discrete
+from .sets import Box, Discrete
 
 Function = Callable[..., Any]
 # The search for the best feasible action takes 60 times as long for each further axis.
@@ -111,6 +112,10 @@ class Problem(eqx.Module):
         """What turns the solver's values, which it maximises, into the user's and back."""
         return -1 if self.minimize else 1
 
+    @property
+    def _can_end(self) -> bool:
+        return self.horizon < math.inf or self.stopping is not None or bool(self.states._exits)
+
 
 def clean_functions(problem: Problem) -> dict[str, tuple[Function, tuple[tracing.Shape, ...]]]:
     """Each function that the problem has, with a clean output, and the shapes of its inputs."""
@@ -142,9 +147,7 @@ def clean_functions(problem: Problem) -> dict[str, tuple[Function, tuple[tracing
 def _check_combination(problem: Problem) -> None:
     if problem.exit_value is not None and not problem.states._exits:
         raise ProblemError("exit_value needs a face with boundary='absorb', and states has none.")
-    can_end = problem.stopping is not None or problem.states._exits
-    is_free = isinstance(problem.discount, float) and problem.discount == 0
-    if problem.horizon == math.inf and is_free and not can_end:
+    if isinstance(problem.discount, float) and problem.discount == 0 and not problem._can_end:
         raise ProblemError(
             "horizon=inf with discount=0 has no finite value, as nothing ends the process. Give "
             "a discount above 0, an absorbing face, or stopping."
@@ -166,11 +169,11 @@ def as_function(name: str, given: Any, dtype: type | None = float) -> Function |
         return None
     if not callable(given):
         try:
-            return jax.tree_util.Partial(_constant, jnp.asarray(given, dtype=dtype))
+            return Partial(_constant, jnp.asarray(given, dtype=dtype))
         except (TypeError, ValueError):
             raise ProblemError(f"{name} must be a function or a constant; got {given!r}.") from None
     # A module stays as it is, so that its arrays are leaves; a plain function becomes static.
-    return jax.tree_util.Partial(given) if jax.tree_util.all_leaves([given]) else given
+    return Partial(given) if jax.tree_util.all_leaves([given]) else given
 
 
 def _states(states: Any) -> Box:

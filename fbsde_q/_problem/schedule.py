@@ -1,7 +1,9 @@
 """When decisions are taken."""
 
 import dataclasses
+import itertools
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -43,6 +45,12 @@ class Schedule:
         # Rounded, so that a rule such as t >= 0.9 holds at 3 times 0.3.
         digits = 14 - math.ceil(math.log10(self.delta * self.steps))
         return np.round(self.start + self.delta * np.arange(self.steps), digits)
+
+    def intervals(self, first: int = 0) -> Iterator[tuple[float, float]]:
+        """The time and the duration of each decision from the `first` on, perhaps without end."""
+        if self.is_stationary:
+            return ((k * self.delta, self.delta) for k in itertools.count())
+        return zip(self.times[first:].tolist(), self.durations[first:].tolist(), strict=True)
 
     @property
     def durations(self) -> np.ndarray:

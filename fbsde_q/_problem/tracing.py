@@ -5,12 +5,15 @@ captured arrays, therefore compile nothing, and never meet a stale answer.
 """
 
 import dataclasses
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 from jaxtyping import Array
 
 from .errors import Error, ProblemError
@@ -18,10 +21,57 @@ from .errors import Error, ProblemError
 Shape = tuple[int, ...]
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class _Code:
-    lowered: str
+    """A jaxpr. `_interned` makes one of these for all that are alike, so they compare at once."""
+
+    jaxpr: Any
+
+    @functools.cached_property
+    def lowered(self) -> str:
+        """The same in any process."""
+        specs = [jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in self.jaxpr.invars]
+        return jax.jit(lambda *x: jax.core.eval_jaxpr(self.jaxpr, [], *x)).lower(*specs).as_text()
+
+
+@dataclasses.dataclass(frozen=True)
+class _Keyed:
+    key: Any
     jaxpr: Any = dataclasses.field(compare=False)
+
+
+@functools.lru_cache(maxsize=4096)
+def _interned(keyed: _Keyed) -> _Code:
+    return _Code(keyed.jaxpr)
+
+
+def _key(x: Any) -> Any:
+    """Equal only for jaxprs, or parts of them, that compute the same."""
+    if isinstance(x, ClosedJaxpr) and x.jaxpr is not x:
+        return _key(x.jaxpr), _key(x.consts)
+    if isinstance(x, Jaxpr):
+        made = (*x.constvars, *x.invars, *(v for equation in x.eqns for v in equation.outvars))
+        names = {v: (k, v.aval) for k, v in enumerate(made)}
+
+        def read(atoms: Any) -> Any:
+            return tuple(
+                (v.aval, _key(np.asarray(v.val))) if isinstance(v, Literal) else names[v]
+                for v in atoms
+            )
+
+        equations = ((e.primitive, read(e.invars), _key(e.params)) for e in x.eqns)
+        return read(x.invars), tuple(equations), read(x.outvars), _key(getattr(x, "consts", ()))
+    if isinstance(x, dict):  # The rule of a `custom_jvp` is a new object in every trace.
+        return tuple((name, _key(y)) for name, y in x.items() if name != "jvp_jaxpr_fun")
+    if isinstance(x, tuple | list):
+        return tuple(map(_key, x))
+    if hasattr(x, "__array__") and not isinstance(x, type | jax.core.Tracer):
+        return x.dtype, x.shape, np.asarray(jax.random.key_data(x) if _is_key(x) else x).tobytes()
+    return x if isinstance(x, Hashable) else object()
+
+
+def _is_key(x: Any) -> bool:
+    return jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
 class Traced(eqx.Module):
@@ -52,9 +102,7 @@ def trace(function: Callable[..., Array], inputs: tuple[Shape, ...]) -> Traced:
     jaxpr = closed.jaxpr.replace(
         constvars=[], invars=[*closed.jaxpr.constvars, *closed.jaxpr.invars]
     )
-    run = jax.jit(lambda *args: jax.core.eval_jaxpr(jaxpr, [], *args))
-    lowered = run.lower(*(jax.ShapeDtypeStruct(c.shape, c.dtype) for c in captured), *specs)
-    return Traced(_Code(lowered.as_text(), jaxpr), captured)
+    return Traced(_interned(_Keyed(_key(jaxpr), jaxpr)), captured)
 
 
 def check(function: Callable[..., Array], inputs: tuple[Shape, ...]) -> None:

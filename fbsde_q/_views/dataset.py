@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .._problem.errors import ProblemError, whole_number
-from .._problem.spaces import Discrete
+from .._problem.sets import Discrete
 from .slices import Along, At, Slice, Solved, covered_times, names_of, optional
 
 # By default: the most points on an axis, and at all times together.
@@ -18,8 +18,8 @@ _OWN_NAMES = ("t", "value", "policy", "stop", "q", "action", "choice", "choices"
 
 def dataset_of(solution: Solved, points: int | Sequence[int] | None, along: Along, at: At) -> Any:
     xarray, plan, times = optional("xarray", "xarray"), solution.plan, covered_times(solution)
-    cut, choices = Slice.of(solution, along, at, plan._states.dim), plan._choices
-    for name in {*_OWN_NAMES} & {*names_of(plan._states, "s")}:
+    cut, choices = Slice.of(solution, along, at, plan._mesh.states.dim), plan._mesh.choices
+    for name in {*_OWN_NAMES} & {*names_of(plan._mesh.states, "s")}:
         raise ProblemError(
             f"A state is named {name!r}, and the dataset keeps {_OWN_NAMES} for itself."
         )
@@ -35,7 +35,9 @@ def dataset_of(solution: Solved, points: int | Sequence[int] | None, along: Alon
         else ()
     )
     needed = (
-        8 * math.prod(counts) * (len(times) * (2 + choices.dim + len(listed)) + plan._states.dim)
+        8
+        * math.prod(counts)
+        * (len(times) * (2 + choices.dim + len(listed)) + plan._mesh.states.dim)
     )
     if needed > _MOST_BYTES:
         raise ProblemError(

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .._problem.errors import ProblemError, names_its_keywords, whole_number
-from .._problem.spaces import Discrete
+from .._problem.sets import Discrete
 from .slices import Along, At, Slice, Solved, covered_times, index_of, names_of, optional
 
 _TEXT = {"parse_math": False, "usetex": False}
@@ -43,7 +43,7 @@ class Plots:
         """
         if ax is not None:
             return self.value(t, along=along, at=at, ax=ax).figure
-        solution, choices = self._solution, self._solution.plan._choices
+        solution, choices = self._solution, self._solution.plan._mesh.choices
         Slice.of(solution, along, at, 2)  # Any fault shows before there is a figure.
         has_choice = not isinstance(choices, Discrete) or len(choices.values) > 1
         actions = range(min(choices.dim, _MOST_ACTIONS) * has_choice)
@@ -79,7 +79,7 @@ class Plots:
     ) -> Any:
         """One entry of the best action, by index or by name. It is blank where to stop is best."""
         solution = self._solution
-        names = names_of(solution.plan._choices, "a")
+        names = names_of(solution.plan._mesh.choices, "a")
         j = index_of("action", action, names)
 
         def entry(t: np.ndarray, s: np.ndarray) -> Any:
@@ -116,7 +116,7 @@ class Plots:
         report = self._solution.report
         if report is None:
             raise ProblemError("solve_fixed makes no estimate of the error. Use solve.")
-        names = names_of(self._solution.plan._states, "s")
+        names = names_of(self._solution.plan._mesh.states, "s")
         renamed = {f"state {i}": f"nodes of {name}" for i, name in enumerate(names)}
         labels = [*(renamed.get(name, name) for name in report.terms), "in all"]
         sizes = np.nan_to_num([*report.terms.values(), report.error], posinf=0)
@@ -176,7 +176,7 @@ class Plots:
     def _labelled(self, ax: Any, x: str, y: str, cut: Slice, times: np.ndarray) -> Any:
         fixed = [f"{name} = {place:.4g}" for name, place in cut.fixed.items()]
         fixed = fixed if len(fixed) <= _MOST_FIXED else [*fixed[:_MOST_FIXED], "..."]
-        is_timed = len(times) == 1 and not self._solution.plan._timetable.decisions.is_stationary
+        is_timed = len(times) == 1 and not self._solution.plan._mesh.is_stationary
         ax.set_title(", ".join([f"t = {times[0]:.4g}"] * is_timed + fixed), size="medium", **_TEXT)
         ax.set_xlabel(x, **_TEXT)
         ax.set_ylabel(y, **_TEXT)

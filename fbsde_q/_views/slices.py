@@ -9,7 +9,8 @@ import numpy as np
 from jaxtyping import Float
 
 from .._problem.errors import ProblemError, not_one_of, whole_number
-from .._problem.spaces import Box, Discrete
+from .._problem.sets import Box, Discrete
+from .._spaces.path_sample import PathSample
 
 # What a view is given: a `Solution`, which imports the views.
 Solved = Any
@@ -40,7 +41,7 @@ def index_of(field: str, given: Any, names: tuple[str, ...]) -> int:
 
 
 def covered_times(solution: Solved) -> np.ndarray:
-    return np.array(solution.plan._timetable.listed or solution.times)
+    return np.array(solution.plan._mesh.timetable.listed or solution.times)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +53,10 @@ class Slice:
     @staticmethod
     def of(solution: Solved, along: Along, at: At, most: int) -> "Slice":
         """By default along the first axes that `at` does not name, through the centre."""
-        box, through = solution.plan._states, np.array(solution.plan._centre)
+        box, space = solution.plan._mesh.states, solution.plan._mesh.space
+        through = np.array(
+            space.start if isinstance(space, PathSample) else (box.low + box.high) / 2
+        )
         names, fixed = names_of(box, "s"), {}
         try:
             if isinstance(at, Mapping):

@@ -9,8 +9,8 @@ from .slices import Solved, names_of
 def html_of(solution: Solved) -> str:
     plan, report = solution.plan, solution.report
     facts = {
-        "states": f"{', '.join(names_of(plan._states, 's'))} in {plan._states!r}",
-        "actions": f"{', '.join(names_of(plan._choices, 'a'))} in {plan._choices!r}",
+        "states": f"{', '.join(names_of(plan._mesh.states, 's'))} in {plan._mesh.states!r}",
+        "actions": f"{', '.join(names_of(plan._mesh.choices, 'a'))} in {plan._mesh.choices!r}",
         "plan": repr(plan),
     }
     if report is None:

@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Array
 
 from .._problem.problem import Problem
-from .._problem.spaces import Box, Discrete
+from .._problem.sets import Box, Discrete
 
 
 def lq(n: int = 1) -> Problem:

@@ -4,11 +4,11 @@ import dataclasses
 
 import numpy as np
 
-from .._accuracy.coefficients import Coefficients, Sampler
 from .._problem.errors import whole_number
 from .._problem.model import model_of
 from .._problem.problem import Problem
-from .._problem.spaces import Box
+from .._problem.sampler import Coefficients, Sampler
+from .._problem.sets import Box
 
 # How far apart the points of a pair lie, as a share of the way to another point. In float32 a
 # smaller share would measure rounding.

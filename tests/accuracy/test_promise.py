@@ -154,7 +154,11 @@ def test_a_prize_far_outside_the_box():
         return 5 * jnp.exp(-((s - 4) ** 2))
 
     runner = problem(drift=lambda t, s, a: a, terminal=prize, actions=fq.Discrete([0, 3]))
-    assert_promise(runner, lambda t, s: prize(s + 3 * (1 - t)), 1e-3)
+
+    def q(t, s, a):
+        return prize(s + 0.1 * a + 3 * (0.9 - t))
+
+    assert_promise(runner, lambda t, s: q(t, s, 3), 1e-3, q)
 
 
 def test_a_stiff_drift():
@@ -176,7 +180,10 @@ def test_two_actions_that_hit_their_bounds():
         a = np.clip(s * [1, 2], [0, -1], 1)
         return (1 - t) * (s[:, 0] * (a @ [1, 2]) - (a * a).sum(axis=1) / 2)
 
-    assert_promise(push, exact, 1e-4)
+    def q(t, s, a):
+        return 0.1 * (s[:, 0] * (a @ [1, 2]) - a @ a / 2) + exact(t + 0.1, s)
+
+    assert_promise(push, exact, 1e-4, q)
 
 
 def test_correlated_noise_under_a_kinked_payoff():

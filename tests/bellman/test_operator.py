@@ -7,8 +7,9 @@ import pytest
 
 import fbsde_q as fq
 from fbsde_q._bellman.cost import Cost
-from fbsde_q._bellman.operator import Splitting
-from fbsde_q._bellman.sweep import crop, stepwise, sweep
+from fbsde_q._bellman.plan import scheme_of
+from fbsde_q._bellman.splitting import Splitting
+from fbsde_q._bellman.sweep import sweep
 from fbsde_q._problem.model import model_of
 from tests.helpers import problem
 
@@ -24,10 +25,14 @@ ROTATING = problem(
 )
 
 
+def compiled(model, plan):
+    return jax.jit(lambda plan: sweep(Splitting(), model, scheme_of(plan)))(plan)
+
+
 @pytest.fixture(scope="module")
 def monotone():
     plan = fq.Plan.uniform(ROTATING, 10, padding=3, decoder="linear", substeps=2)
-    backup = Splitting().backup(model_of(ROTATING), plan, 0.1, 5)
+    backup = Splitting().backup(model_of(ROTATING), scheme_of(plan), 0.1, 5)
     return plan, lambda v: backup(v[None].astype("float32"), 0.0)
 
 
@@ -47,28 +52,29 @@ def test_the_fast_path_agrees_with_the_general_one():
     everything = {"moves": (0, 1), "reads": (0, 1), "reads_action": True, "reads_time": True}
     drift, noise = (dataclasses.replace(part, **everything) for part in fast.parts)
     general = dataclasses.replace(fast, drift_part=drift, noise_parts=(noise,))
-    tables = (sweep(Splitting(), model, plan) for model in (fast, general))
+    tables = (compiled(model, plan) for model in (fast, general))
     np.testing.assert_allclose(*tables, atol=5e-5)
 
 
 def test_chunks_and_the_host_change_nothing(monkeypatch):
     model, whole = model_of(ROTATING), fq.Plan.uniform(ROTATING, 12, padding=4)
-    cost = Cost.of(model, whole)
+    cost = Cost.of(model, scheme_of(whole))
     chunked = dataclasses.replace(whole, max_memory=cost.least_memory + cost._bytes_per_action)
     assert (cost.chunk(whole.max_memory), cost.chunk(chunked.max_memory)) == (5, 2)
-    reference = sweep(Splitting(), model, whole)
+    reference = compiled(model, whole)
     monkeypatch.setattr(Cost, "pass_memory", whole.max_memory)
-    np.testing.assert_allclose(sweep(Splitting(), model, chunked), reference, atol=1e-5)
-    on_host = [crop(whole, q) for _, q in stepwise(Splitting(), model, chunked)][::-1]
+    np.testing.assert_allclose(compiled(model, chunked), reference, atol=1e-5)
+    on_host = sweep(Splitting(), model, scheme_of(chunked))
+    assert isinstance(on_host, np.ndarray)
     np.testing.assert_allclose(on_host, reference, atol=1e-5)
 
 
 def test_a_lone_pass_keeps_its_stencils_in_the_memory_that_it_claims():
     model, plan = model_of(ROTATING), fq.Plan.uniform(ROTATING, 200)
-    cost = Cost.of(model, plan)
+    cost = Cost.of(model, scheme_of(plan))
     plan = dataclasses.replace(plan, max_memory=cost.pass_memory)
     assert cost.chunk(plan.max_memory) < cost.chunk(plan.max_memory, is_alone=True) == cost.actions
-    run = jax.jit(lambda plan: sweep(Splitting(), model, plan)).lower(plan).compile()
+    run = jax.jit(lambda plan: sweep(Splitting(), model, scheme_of(plan))).lower(plan).compile()
     used = run.memory_analysis()
     assert used.temp_size_in_bytes + used.output_size_in_bytes <= plan.max_memory
 
@@ -100,7 +106,7 @@ def test_new_values_change_the_answer_and_trace_nothing(caplog):
     with jax.log_compiles():
         second = value()
     assert (first, second) == pytest.approx((0.04, 0.09), abs=1e-5)
-    assert "sweep" not in caplog.text
+    assert "_one_pass" not in caplog.text
 
 
 def test_a_plan_for_another_box_is_refused():

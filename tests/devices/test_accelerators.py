@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import fbsde_q as fq
-from fbsde_q._bellman.operator import Splitting
+from fbsde_q._bellman.plan import scheme_of
+from fbsde_q._bellman.splitting import Splitting
 from fbsde_q._bellman.sweep import sweep
 from fbsde_q._devices import Layout
 from fbsde_q._network import optimise, targets
@@ -30,7 +31,7 @@ def assert_portable(function, *arguments):
 
 @pytest.mark.parametrize("layout", [Layout(), PRODUCTS], ids=["gathers", "products"])
 def test_the_operator(layout):
-    plan = fq.Plan.uniform(LQ, 8, padding=2)._on(layout)
+    plan = scheme_of(fq.Plan.uniform(LQ, 8, padding=2), layout)
     assert_portable(lambda plan: sweep(Splitting(), model_of(LQ), plan), plan)
 
 
@@ -63,7 +64,9 @@ def test_the_training_step_and_the_forward_pass(block, monkeypatch):
 @pytest.mark.parametrize("given", [ROTATING, fq.gallery.pendulum(delta=1), fq.gallery.merton()])
 def test_decoding_by_products_equals_gathering(given):
     model, plan = model_of(given), fq.Plan.uniform(given, 12, padding=2, quadrature=3)
-    gathered, multiplied = (sweep(Splitting(), model, plan._on(x)) for x in (Layout(), PRODUCTS))
+    gathered, multiplied = (
+        jax.jit(sweep)(Splitting(), model, scheme_of(plan, x)) for x in (Layout(), PRODUCTS)
+    )
     np.testing.assert_allclose(multiplied, gathered, atol=1e-5)
 
 
@@ -72,7 +75,9 @@ def test_a_step_on_a_tpu_gathers_nothing(backend, gathers, monkeypatch):
     pendulum = fq.gallery.pendulum()
     with monkeypatch.context() as patch:
         patch.setattr(jax, "default_backend", lambda: backend)
-        plan = jax.device_put(fq.Plan.uniform(pendulum, 16))
+        plan = jax.device_put(scheme_of(fq.Plan.uniform(pendulum, 16)))
     step = Splitting().backup(model_of(pendulum), plan, 0.1, 7)
-    lowered = jax.jit(lambda v: plan._actions.sup(step(v, 0.0))[0]).lower(jnp.zeros((1, 16, 17)))
+    lowered = jax.jit(lambda v: plan.mesh.actions.sup(step(v, 0.0))[0]).lower(
+        jnp.zeros((1, 16, 17))
+    )
     assert ("gather" in lowered.as_text()) == gathers

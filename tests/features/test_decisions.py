@@ -18,7 +18,11 @@ def test_an_action_that_becomes_feasible():
         feasible=lambda t, s, a: (a == 0) | (t >= 0.5),
         actions=fq.Discrete([0, 1]),
     )
-    sol = assert_promise(given, lambda t, s: min(1 - t, 0.5), 1e-4)
+
+    def q(t, s, a):
+        return 0.1 * a + min(0.9 - t, 0.5) if a == 0 or t >= 0.5 else np.nan
+
+    sol = assert_promise(given, lambda t, s: min(1 - t, 0.5), 1e-4, q)
     assert sol.policy(sol.times, [0.3]).ravel().tolist() == [0] * 5 + [1] * 5
     with pytest.warns(UserWarning, match="not feasible"):
         assert sol.q(0, 0.3, 1) == pytest.approx(0.6)
@@ -32,7 +36,11 @@ def test_eating_a_cake():
         states=UNIT,
         actions=fq.Box([0], [2]),
     )
-    sol = assert_promise(given, lambda t, s: np.minimum(s, 2 * (1 - t)), 5e-2)
+
+    def q(t, s, a):
+        return np.where(0.1 * a <= s, np.minimum(s, 0.1 * a + 2 * (0.9 - t)), np.nan)
+
+    sol = assert_promise(given, lambda t, s: np.minimum(s, 2 * (1 - t)), 5e-2, q)
     s = states(given)
     for t in sol.times:
         s = s - 0.1 * np.asarray(sol.policy(t, np.maximum(s, 0)))
@@ -51,7 +59,14 @@ def test_two_actions_on_a_curved_constraint():
         actions=fq.Box([-1, -1], [1, 1]),
         delta=0.5,
     )
-    assert_promise(given, lambda t, s: (1 - t) * 5**0.5 * (0.5 + 0.4 * s), 1e-4)
+
+    def exact(t, s):
+        return (1 - t) * 5**0.5 * (0.5 + 0.4 * s)
+
+    def q(t, s, a):
+        return np.where(a @ a <= (0.5 + 0.4 * s) ** 2, a @ [0.5, 1] + exact(t + 0.5, s), np.nan)
+
+    assert_promise(given, exact, 1e-4, q)
 
 
 def test_a_feasible_set_with_a_hole():
@@ -62,7 +77,11 @@ def test_a_feasible_set_with_a_hole():
         delta=1,
         minimize=True,
     )
-    assert_promise(given, lambda t, s: (0.43 - 0.2 * abs(s)) ** 2, 1e-4)
+
+    def q(t, s, a):
+        return np.where(abs(a) >= 0.43, (a - 0.2 * s) ** 2, np.nan)
+
+    assert_promise(given, lambda t, s: (0.43 - 0.2 * abs(s)) ** 2, 1e-4, q)
 
 
 @pytest.mark.parametrize(
@@ -91,5 +110,9 @@ def test_the_bermudan_put():
 
 def test_stopping_to_cut_a_cost():
     given = problem(reward=1.0, stopping=lambda t, s: jnp.abs(s) + t, minimize=True)
-    sol = assert_promise(given, lambda t, s: np.minimum(abs(s) + t, 1 - t), 1e-2)
+
+    def exact(t, s):
+        return np.minimum(abs(s) + t, 1 - t)
+
+    sol = assert_promise(given, exact, 1e-2, lambda t, s, a: 0.1 + exact(t + 0.1, s))
     assert jax.jit(sol.stop)(0.2, jnp.array([0.1, 0.9])).tolist() == [True, False]

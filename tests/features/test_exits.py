@@ -5,7 +5,7 @@ from scipy import integrate, special
 
 import fbsde_q as fq
 from benchmarks import textbook
-from fbsde_q._dynamics.passage import first_passage
+from fbsde_q._sde.passage import first_passage
 from tests.helpers import assert_promise, problem
 
 BOTH = fq.Box([0], [1], "absorb")

@@ -9,8 +9,8 @@ import pytest
 
 import fbsde_q as fq
 from benchmarks import practice, textbook
-from fbsde_q._accuracy.continuum import limit_of
 from fbsde_q._bellman import stationary
+from fbsde_q._error.extrapolation import limit_of
 from tests.helpers import assert_promise, problem, states
 
 
@@ -30,7 +30,6 @@ def test_a_discount_times_delta_of_a_thousandth():
     assert sol.value(123.0, 0.5) == sol.value(0, 0.5)
 
 
-@pytest.mark.slow
 def test_the_derivative_of_a_stationary_value():
     plan = fq.Plan.uniform(reverting(delta=0.1), 12, padding=10)
     value, slope = jax.value_and_grad(
@@ -97,8 +96,9 @@ def test_the_distance_to_the_limit_covers_mixed_orders(orders):
     for weight in np.geomspace(0.01, 100, 30):
         values = deltas ** orders[0] + weight * deltas ** orders[1]
         gain, term, *_ = limit_of(list(values), [0] * 4)
-        if weight < 1:  # Otherwise the slower order may not show yet.
-            assert abs(values[-1] + gain * (values[-1] - values[-2])) <= term
+        # While the faster order is the larger part, the slower may not show yet.
+        unseen = deltas[-1] ** orders[0] * (weight >= 1)
+        assert abs(values[-1] + gain * (values[-1] - values[-2])) <= term + unseen
 
 
 @pytest.mark.parametrize(
@@ -159,8 +159,8 @@ def test_a_payoff_that_jumps():
 
 
 def test_policy_iteration_ends_once_only_rounding_is_left(monkeypatch):
-    rounds, resolve = [], stationary.resolve
-    monkeypatch.setattr(stationary, "resolve", lambda *x: rounds.append(x) or resolve(*x))
+    rounds, resolve = [], stationary.policy_evaluation
+    monkeypatch.setattr(stationary, "policy_evaluation", lambda *x: rounds.append(x) or resolve(*x))
     sol = fq.solve(reverting(delta=0.1), 1e-2, method="grid")
     assert 0 < len(rounds) <= 10 * len(sol.report.history)
 

@@ -23,9 +23,7 @@ def assert_the_literal_pass_gives_the_answers(given, sol):
     np.testing.assert_allclose(fixed(sol.network), sol.q(*point), atol=1e-5)
 
 
-@pytest.mark.parametrize(
-    "block", [x if x is fq.KernelBlock else pytest.param(x, marks=pytest.mark.slow) for x in BLOCKS]
-)
+@pytest.mark.parametrize("block", BLOCKS)
 def test_tied(block):
     sol = fq.solve(CASE.problem, 5e-2, block=block(tied=True))
     assert sol.network.tied

@@ -70,7 +70,7 @@ def test_a_block_too_small_says_so():
     assert caught.value.solution.network is not None
 
 
-def test_other_dynamics_are_refused(trained):
+def test_other_sde_are_refused(trained):
     still = fq.Problem(states=PENDULUM.states, actions=PENDULUM.actions, horizon=2, delta=0.1)
     with pytest.raises(fq.ProblemError, match="trained on other dynamics"):
         fq.solve_fixed(still, trained.plan, trained.network)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import fbsde_q as fq
-from fbsde_q._solution import simulation
+from fbsde_q._results import simulation
 from tests.helpers import problem
 
 STEERED = {
@@ -54,7 +54,7 @@ def test_the_mean_return_is_the_value(name):
     assert run.stderr < 5e-3
     assert abs(run.mean - sol.value(0, [0.6])) < 3.5 * run.stderr + sol.error
     if name in ("reflect", "periodic", "absorb"):
-        box = sol.plan._states
+        box = FEATURES[name]["states"]
         assert box.low <= run.states.min() < run.states.max() <= box.high + 1e-6
 
 

@@ -1,1 +1,0 @@
-"""The error estimate, and the choice of the next plan."""

@@ -1,0 +1,264 @@
+"""Choose the first plan, and from each level's error terms the next."""
+
+import dataclasses
+import math
+
+import numpy as np
+
+from .._bellman.actions import ActionGrid
+from .._bellman.cost import Cost, passes
+from .._bellman.scheme import Mesh, Scheme, Steps
+from .._bellman.timetable import Timetable
+from .._devices import Resources
+from .._error.budget import Budget
+from .._error.interpolation import FEWEST_NODES
+from .._error.precision import uses_float64
+from .._error.propagation import ACTIONS, PADDING, QUADRATURE, ROUNDING, SUBSTEPS
+from .._error.truncation import Extent, Truncation, outer
+from .._problem.sampler import Sampler
+from .._problem.sets import Discrete
+from .._sde.quadrature import LARGEST_GAUSS_RULE, LARGEST_RULE
+from .._sde.region import Region
+from .._spaces.axis import Axis
+from .._spaces.grid import Tensor
+from . import indicators, phases
+from .nodes import place_nodes
+
+# Cells a side in the box of the first plan: the most that are cheap, and fewer for more states.
+_FIRST_CELLS = (48, 24, 12, 9, 6, 4)
+# Cells between the box and the place where a flow meets the edge, which puts a kink in Q.
+_ROOM = 3
+# Of the box. A thinner layer at an exit is left for later levels to find.
+_THINNEST_LAYER = 1e-3
+# Below this `Cost.work`, a sweep takes less time than the checks around it.
+_CHEAP = 5e7
+# A Runge-Kutta step that bends this much loses 1e-6 of the state. Such steps decode nothing.
+_BEND = 0.16
+_MOST_FLOW_STEPS = 16
+
+
+@dataclasses.dataclass(frozen=True)
+class Draft:
+    """A scheme on the host, whose cost can be known before anything is allocated."""
+
+    timetable: Timetable
+    states: list[tuple[np.ndarray, tuple[int, int]]]
+    actions: list[np.ndarray]
+    substeps: int
+    quadrature: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Planner:
+    sampler: Sampler
+    region: Region
+    degree: int
+    resources: Resources
+    step: float  # The longest decision.
+
+    def resumed(self, timetable: Timetable, budget: Budget, eps: float) -> Draft:
+        """From a level that was solved with a longer delta, and so decoded less often."""
+        scheme = budget.scheme
+        substeps = math.ceil(scheme.steps.substeps * timetable.decisions.delta / scheme.mesh.delta)
+        if budget.error + budget.terms[: self.sampler.n].sum() > eps:
+            finer = self.next(budget, budget.error / 2, stride=8, broadly=False, coarsen=False)
+            return dataclasses.replace(finer, timetable=timetable, substeps=substeps)
+        states = [
+            (axis.edges, box) for axis, box in zip(scheme.mesh.axes, scheme.mesh.box, strict=True)
+        ]
+        actions = [axis.edges for axis in scheme.mesh.actions.axes]
+        return Draft(timetable, states, actions, substeps, scheme.steps.quadrature)
+
+    def first(self, timetable: Timetable, truncation: Truncation) -> Draft:
+        given, actions = self.sampler.problem.actions, []
+        if not isinstance(given, Discrete):
+            actions = list(np.linspace(given.low, given.high, FEWEST_NODES).T)
+        substeps = fewest_substeps(self._bending)
+        for cells in _FIRST_CELLS[min(self.sampler.n, 3) - 1 :]:
+            sizes = [self._first_widths(truncation, i, cells) for i in range(self.sampler.n)]
+            states = self._place(sizes, truncation, truncation.box)
+            draft = Draft(timetable, states, actions, substeps, quadrature=3)
+            if self.cost(draft).work < 4 * _CHEAP:
+                break
+        return self._fuller(draft, 33)
+
+    def _first_widths(
+        self, truncation: Truncation, i: int, cells: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        box, extent = truncation.box[:, i], truncation.extent()[:, i]
+        # A state that stays above zero through an open face, like a price, is spaced in its log.
+        is_price = 0 < extent[0] < box[0]
+        x = np.union1d(box, (np.geomspace if is_price else np.linspace)(extent[0], extent[1], 256))
+        y, ends = (np.log(x), np.log(box)) if is_price else (x, box)
+        rarity = np.maximum(truncation.importance(i, x), 1e-30) ** (-1 / (self.degree + 1))
+        remoteness = 1 + 2 * np.abs(y - np.clip(y, *ends)) / np.ptp(ends)
+        widths = np.ptp(ends) / cells * np.maximum(rarity, remoteness) * (x if is_price else 1)
+        # Across a layer within one cell the decoder overshoots, and the policy seeks that out.
+        for face in self.sampler.model.exits:
+            if face.axis == i:
+                layer = max(self.sampler.layer(face), _THINNEST_LAYER * np.ptp(box))
+                widths = np.minimum(widths, layer + np.abs(x - face.place))
+        return x, widths
+
+    def next(
+        self, budget: Budget, eps: float, stride: float, broadly: bool, coarsen: bool
+    ) -> Draft:
+        """A draft that should reach eps, unless that is more than `stride` times further.
+
+        With `broadly`, an axis whose term is too large is refined all along, not only where the
+        profiles point. With `coarsen`, needless nodes may go, and needless padding.
+        """
+        scheme, model, n = budget.scheme, self.sampler.model, self.sampler.n
+        # Far from eps, stop a little short: a near level predicts the last one better.
+        if budget.error > stride * eps:
+            eps = max(budget.error / stride, min(6, stride / 4) * eps)
+        timetable, spent = phases.refined(scheme.mesh.timetable, budget.between_times, eps, stride)
+        terms, error, eps = budget.peaks.copy(), budget.terms.sum(), eps - spent
+        # Terms that peak in different places do not add up, while the grid stays much the same.
+        overlap = (error / terms.sum()) ** min(1.5 * eps / error, 1)
+        # A coarse grid makes Q look rough in every other way too.
+        blamed = max(budget.terms[:n].sum() - eps, 0) / 10
+        terms[n:ROUNDING] = np.maximum(terms[n:ROUNDING] - blamed, terms[n:ROUNDING] / 8)
+        # Aim lower when another level would cost more than the extra nodes.
+        cheap = Cost.of(model, scheme).work < _CHEAP
+        room = (0.5 if cheap else 0.8) * max(eps / overlap - terms[ROUNDING], eps / 10)
+
+        # Sub-steps come in whole numbers and multiply the cost, so they choose first.
+        substeps = math.ceil(
+            scheme.steps.substeps * np.clip(2 * terms[SUBSTEPS] / room, 1, 64) ** 0.5
+        )
+        if passes(model, 2) > 1 and not uses_float64(scheme):
+            # Each adds rounding, which would then pass for a need of more.
+            affordable = scheme.steps.substeps * max(eps / 2 / max(terms[ROUNDING], eps / 1e3), 1)
+            substeps = min(substeps, math.ceil(affordable))
+        room -= min(terms[SUBSTEPS] * (scheme.steps.substeps / substeps) ** 2, room / 2)
+        allowed = _shares(terms, room)
+        # Every round decodes again.
+        allowed[:n] *= (passes(model, scheme.steps.substeps) / passes(model, substeps)) ** 0.5
+
+        sizes, resolving = [], 0
+        for i, axis in enumerate(scheme.mesh.axes):
+            x = axis.edges
+            spread = self.sampler.volatility(i, x) * math.sqrt(self.step)
+            need = indicators.of_state(budget, i, terms[i], spread, bool(model.noise_parts))
+            widths = need.widths(x, allowed[i], stride, coarsen and not (cheap or broadly))
+            if broadly:
+                excess = terms[i] / allowed[i] * budget.truncation.importance(i, x)
+                widths = np.minimum(widths, np.gradient(x) / np.clip(excess ** (1 / 3), 1, 2))
+            sizes.append((x, widths))
+            # Too few quadrature nodes copy a kink where they should smooth it.
+            inside = slice(*scheme.mesh.box[i])
+            kinks = (need.rough & (need.error > allowed[i] / 2))[inside]
+            if kinks.any() and timetable.shortest:  # At T, cells are far finer than noise needs.
+                cells = np.median((spread / widths)[inside][kinks])
+                resolving = max(resolving, math.ceil(5 * cells / math.sqrt(substeps)) | 1)
+
+        actions, each = [], allowed[ACTIONS] / max(len(scheme.mesh.actions.axes), 1)
+        for j, axis in enumerate(scheme.mesh.actions.axes):
+            x, need = axis.edges, indicators.of_action(budget, j, terms[ACTIONS])
+            if need.error.max() > each:
+                ends = x[0], x[-1]
+                x = place_nodes(
+                    x, need.widths(x, each, stride, coarsen=True), ends, ends, periodic=False
+                )[0]
+            actions.append(x)
+        quadrature = grown_rule(scheme.steps.quadrature, terms[QUADRATURE] / allowed[QUADRATURE])
+        is_padded = [
+            (i > 0, j < x.size - 1)
+            for x, (i, j) in zip(scheme.mesh.axes, scheme.mesh.box, strict=True)
+        ]
+        keeps = np.transpose(is_padded) & (not coarsen)
+        kept = np.where(keeps, budget.estimate.approximation.extent, budget.truncation.box)
+        states = self._place(sizes, budget.truncation, kept)
+        draft = Draft(timetable, states, actions, substeps, quadrature)
+        return self._fuller(draft, min(resolving, LARGEST_RULE))
+
+    def _fuller(self, draft: Draft, wanted: int) -> Draft:
+        """With as many of the `wanted` quadrature nodes as cost little, as in a matrix product."""
+        affordable = 2 * _CHEAP + 1.3 * self.cost(draft).work
+        while wanted > draft.quadrature and self.sampler.model.noise_parts:
+            fuller = dataclasses.replace(draft, quadrature=wanted)
+            if self.cost(fuller).work < affordable:
+                return fuller
+            wanted = wanted // 2 | 1
+        return draft
+
+    def cost(self, draft: Draft) -> Cost:
+        given = self.sampler.problem.actions
+        count = len(given.values) if isinstance(given, Discrete) else 1
+        return Cost(
+            self.sampler.model,
+            draft.timetable.size,
+            tuple(len(x) - wraps for (x, _), wraps in zip(draft.states, self._wraps, strict=True)),
+            tuple(last - first + 1 for _, (first, last) in draft.states),
+            count * math.prod(map(len, draft.actions)),
+            draft.substeps,
+            draft.quadrature,
+            draft.timetable.decisions.is_stationary,
+        )
+
+    def scheme(self, draft: Draft) -> Scheme:
+        given = self.sampler.problem.actions
+        pairs = zip(draft.states, self._wraps, strict=True)
+        axes = tuple(Axis.between(x, wraps, self.degree) for (x, _), wraps in pairs)
+        box = tuple(ends for _, ends in draft.states)
+        domain = self.sampler.problem.states, given, self.region
+        mesh = Mesh(
+            *domain, Tensor(axes, box), ActionGrid.product(given, draft.actions), draft.timetable
+        )
+        return Scheme(
+            mesh, steps_for(self._bending, draft.substeps, draft.quadrature), self.resources
+        )
+
+    @property
+    def _bending(self) -> float:
+        """The drift's fastest rate times one decision. Runge-Kutta is stable up to 2.8 a step."""
+        return self.sampler.stiffness * self.step
+
+    @property
+    def _wraps(self) -> list[bool]:
+        return ["periodic" in interval.faces for interval in self.region.intervals]
+
+    def _place(
+        self, sizes: list[tuple[np.ndarray, np.ndarray]], truncation: Truncation, kept: Extent
+    ) -> list[tuple[np.ndarray, tuple[int, int]]]:
+        boxes = truncation.box.T
+        at_faces = [np.interp(box, *size) for box, size in zip(boxes, sizes, strict=True)]
+        room = _ROOM * np.minimum(np.transpose(at_faces), np.ptp(truncation.box, axis=0) / 8)
+        extents = outer(truncation.extent(room=room), kept).T
+        return [
+            place_nodes(
+                *size, tuple(box), tuple(extent), wraps, 1 if i else self.resources.layout.multiple
+            )
+            for i, (size, box, extent, wraps) in enumerate(
+                zip(sizes, boxes, extents, self._wraps, strict=True)
+            )
+        ]
+
+
+def fewest_substeps(bending: float) -> int:
+    return max(1, math.ceil(bending / 2 / _MOST_FLOW_STEPS))
+
+
+def steps_for(bending: float, substeps: int, quadrature: int) -> Steps:
+    """With enough Runge-Kutta steps for a drift whose fastest rate, times delta, is `bending`."""
+    flow_steps = int(np.clip(math.ceil(bending / substeps / _BEND), 1, _MOST_FLOW_STEPS))
+    return Steps(substeps, flow_steps, quadrature)
+
+
+def _shares(terms: np.ndarray, budget: float) -> np.ndarray:
+    """What each term may be. What one does not need of its share goes to the others."""
+    weights = np.ones_like(terms)
+    weights[[ACTIONS, SUBSTEPS, QUADRATURE, ROUNDING, PADDING]] = 0.8, 0, 0.7, 0, 0.2
+    units = np.geomspace(budget / weights.sum(), 5 * budget, 64)
+    used = np.minimum(1.2 * terms, units[:, None] * weights).sum(axis=1)
+    unit = units[max(int(np.searchsorted(used, budget)) - 1, 0)]
+    return np.minimum(np.maximum(1.2 * terms, budget / 30), unit * weights)
+
+
+def grown_rule(size: int, excess: float) -> int:
+    if excess <= 1:
+        return size
+    grown = min(math.ceil(size * min(1.2 * excess**0.5, 8)) | 1, LARGEST_RULE)
+    # On a smooth V the small Gauss rules converge much faster than that.
+    return min(grown, size + 2) if size < LARGEST_GAUSS_RULE else grown

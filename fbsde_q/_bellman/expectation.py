@@ -1,0 +1,141 @@
+"""The linear map u -> sum_k w_k u(foot_k) of one stage, in JAX. `host` has it for NumPy."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Float
+
+from .._arrays import AnyArray, Record, add_up, along, floats, fold, moveaxis, stack
+from .._devices import Layout
+from .._problem.model import Sparsity
+from .._spaces.axis import Axis
+from .._spaces.basis import Basis, surpluses
+from .._spaces.grid import Located, decode, decode_by_products
+from .feet import Feet, Held
+
+# Below this many loads, a loop over the quadrature nodes costs more than its work.
+_SMALL = 2**12
+# The most numbers that decoding by matrix products may hold at a time.
+_MOST_PRODUCTS = 2**28
+
+
+class Gather(Record):
+    """The general case on a grid: interpolate at the foot of each quadrature node."""
+
+    axes: tuple[Axis, ...]
+    weights: Float[AnyArray, " feet"]
+    located: Located
+    layout: Layout = eqx.field(static=True)
+
+    @staticmethod
+    def of(feet: Feet, axes: tuple[Axis, ...]) -> "Gather":
+        homes = [along(axis.nodes, i, len(axes)) for i, axis in enumerate(axes)]
+        located = {i: axes[i].locate(homes[i], move) for i, move in feet.moves.items()}
+        return Gather(axes, feet.weights, located, feet.layout)
+
+    def __call__(self, u: Held) -> Held:
+        if not self.located:
+            return u
+        products = self.layout.products and self._products_fit(u)
+        u = self.layout.split(u, None)  # A foot may lie among any device's nodes.
+        if u.size * self.weights.size < _SMALL and not products:
+            return self.at_once(u)
+
+        def term(k: int) -> Held:
+            if products:
+                located = jax.tree.map(lambda x: x[k], self.located)
+                return self.weights[k] * decode_by_products(u, self.axes, located)
+            return self.layout.split(self.term(u, k), -len(self.axes))
+
+        return fold(lambda k, total: total + term(k + 1), len(self.weights) - 1, term(0))
+
+    def term(self, u: Held, k: int) -> Held:
+        return self.weights[k] * self._decoded(u, lambda x: x[k])
+
+    def at_once(self, u: Held) -> Held:
+        stacked = [None] * (u.ndim - 1 - len(self.axes))
+        terms = self._decoded(u, lambda x: x[:, *stacked])
+        return add_up(along(self.weights, 0, terms.ndim) * terms)
+
+    def _decoded(self, u: Held, pick: Callable[[AnyArray], AnyArray]) -> AnyArray:
+        n = len(self.axes)
+        layers = u.reshape(-1, *u.shape[-n:])
+        layer = np.arange(len(layers)).reshape(*u.shape[:-n], *[1] * n)
+        return decode(layers, self.axes, layer, jax.tree.map(pick, self.located))
+
+    def _products_fit(self, u: Held) -> bool:
+        shapes = (first.shape[1:] for first, _ in self.located.values())
+        points = math.prod(jnp.broadcast_shapes(u.shape, *shapes))
+        sizes = sorted(self.axes[i].size for i in self.located)
+        return points * max(sizes[-1], math.prod(sizes[:-1])) <= _MOST_PRODUCTS
+
+
+class Banded(Record):
+    """For noise along one axis that reads no other: a product with its transition matrix."""
+
+    matrix: Float[AnyArray, "#actions source target"]
+    axis: int = eqx.field(static=True)
+    n: int = eqx.field(static=True)
+
+    @staticmethod
+    def of(gather: Gather, bincount: Callable[[AnyArray, AnyArray, int], AnyArray]) -> "Banded":
+        """`bincount(index, values, size)` adds up the values that have each index."""
+        ((i, (first, weights)),) = gather.located.items()
+        axis = gather.axes[i]
+        # Its axes are the width, the foot, the action and the target.
+        stencil = stack(weights).reshape(len(weights), *first.shape[:2], axis.size)
+        width, _, actions, size = stencil.shape
+        first = first.reshape(stencil.shape[1:]) - axis.ghosts[0]
+        source = (first + along(np.arange(width), 0, 4)) % size
+        index = (np.arange(actions)[:, None] * size + source) * size + np.arange(size)
+        entries = (along(gather.weights, 1, 4) * stencil).ravel()
+        matrix = floats(bincount(index.ravel(), entries, actions * size**2)).reshape(-1, size, size)
+        return Banded(matrix / matrix.sum(axis=1, keepdims=True), i, len(gather.axes))
+
+    def __call__(self, u: Held) -> Held:
+        n, lines = self.n, moveaxis(u, self.axis - self.n, -1)
+        # Accelerators would otherwise multiply in bfloat16 or TF32.
+        with jax.default_matmul_precision("highest"):
+            product = lines.reshape(*u.shape[:-n], -1, lines.shape[-1]) @ self.matrix
+        return moveaxis(product.reshape(*product.shape[:-2], *lines.shape[-n:]), -1, self.axis - n)
+
+
+class Scattered(Record):
+    """On a basis: values to surpluses, and those to the mean over the feet, by sparse matrices."""
+
+    hierarchise: list[Any]
+    readers: list[Any]  # One for each action, or one for all; or none if nothing moves.
+    size: int = eqx.field(static=True)
+
+    @staticmethod
+    def of(feet: Feet, basis: Basis) -> "Scattered":
+        moves, readers = feet.moves, []
+        # Weights that miss 1 by a rounding error would bias every one of many stages alike.
+        weights = feet.weights.astype(float) / feet.weights.astype(float).sum()
+        for k in range(max((x.shape[1] for x in moves.values()), default=0)):
+            ends = [x + moves[i][:, k] if i in moves else x for i, x in enumerate(basis.nodes)]
+            readers.append(basis.reader(stack(ends, axis=-1), weights))
+        return Scattered(basis.hierarchising(), readers, basis.size)
+
+    def __call__(self, u: Held) -> Held:
+        if not self.readers:
+            return u
+        found = surpluses(self.hierarchise, u.T[: self.size])
+        if len(self.readers) == 1:
+            return (self.readers[0] @ found).T
+        return stack([(x @ found[:, k % len(u), None])[:, 0] for k, x in enumerate(self.readers)])
+
+
+def is_banded(part: Sparsity, shape: Sequence[int], quadrature: int) -> bool:
+    """Whether the stage can be a matrix product, and is faster as one."""
+    if part.column is None or len(part.spans) != 1:
+        return False
+    size = shape[part.moves[0]]
+    lines = math.prod(shape) // size
+    # A multiply-add costs a quarter of a gathered load on one line, and far less on many.
+    return size <= quadrature * min(128, 16 * lines)

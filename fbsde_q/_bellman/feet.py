@@ -1,0 +1,122 @@
+"""The feet of the characteristics: where one part of the SDE takes each node, under each action."""
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import Partial
+from jaxtyping import Array, Float
+
+from .._arrays import AnyArray, Record, filter_jit, floats, formula, stack
+from .._batching import map_elements, map_product
+from .._devices import Layout
+from .._problem.model import Sparsity
+from .._sde.flows import Flows, Scalar, Start
+from .._sde.quadrature import normal_rule
+from .._sde.region import Interval, amended
+from .scheme import Scheme
+
+# Functions of the held action and the state. The action axis has length 1 until a stage reads the
+# action, so that noise is applied once for all actions. A stage also takes a stack of them.
+Held = Float[AnyArray, "#actions *grid"]
+
+
+class Feet(Record):
+    """The stage u(s) -> reward + (1 - loss) sum_k weights_k u(s + moves_k), as data.
+
+    Past an absorbing face u is continued oddly, as 2 u(face) - u(mirror image). The moves that stop
+    on the face then come first, and the mirrored ones follow with negative weights.
+    """
+
+    part: Sparsity = eqx.field(static=True)
+    weights: Float[AnyArray, " feet"]
+    moves: dict[int, Float[AnyArray, "feet #actions *#grid"]]  # Along each axis that it moves.
+    quadrature: int = eqx.field(static=True)  # As many feet, or half as many.
+    reward: Held | None
+    loss: Held | None  # 1 less the discount factor, whose own rounding would add up.
+    layout: Layout = eqx.field(static=True)
+
+
+class Characteristic(Record):
+    """The flow of one part over a stage, from one point."""
+
+    flows: Flows
+    part: Sparsity = eqx.field(static=True)
+    t: Scalar
+    duration: Scalar
+    steps: int
+
+    def __call__(self, length: Scalar, a: Array, *s: Array) -> Array:
+        start = Start(self.t, jnp.hstack(s), a, length)
+        if self.part.column is not None:
+            return self.flows.noise(self.part, start, self.duration)
+        end, model = self.flows.drift(start, self.steps), self.flows.model
+        if model.exits:  # Then there follows the variance that the noise adds meanwhile.
+            return jnp.append(end, length * (model.diffusion(self.t, start.s, a) ** 2).sum(axis=1))
+        return end
+
+
+def feet_of(flow: Characteristic, scheme: Scheme, actions: Float[AnyArray, "actions m"]) -> Feet:
+    """From every node: one foot for the drift, or one for each quadrature node of a noise."""
+    model, part, duration, layout = (
+        flow.flows.model,
+        flow.part,
+        flow.duration,
+        scheme.resources.layout,
+    )
+    (starts, places), intervals = scheme.mesh.space.starts(part.spans), flow.flows.region.intervals
+    held, is_noise, n = (
+        actions if part.reads_action else actions[:1],
+        part.column is not None,
+        len(intervals),
+    )
+    nodes, weights = map(floats, normal_rule(scheme.steps.quadrature) if is_noise else ([1], [1]))
+    factors = [nodes * (duration**0.5 if is_noise else duration), held, *starts]
+    ends = _unstack(
+        map_product(flow, factors) if layout.mesh is None else _shared(flow, factors, layout)
+    )
+    noisy = {i for noise in model.noise_parts for i in noise.moves}
+    crosses = any(face.axis in noisy & {*part.moves} for face in model.exits)
+    moves = {}
+    for i in part.moves:
+        interval, x = intervals[i], places[i]
+        free = interval.centred(x, ends[i], weights) if is_noise else ends[i]
+        if is_noise and interval.has_ends:
+            pair = map_elements(Partial(_confined, interval), x, free)
+        elif "absorb" in interval.faces:
+            pair = map_elements(Partial(_damped, interval), x, free, ends[i - n])
+        else:
+            pair = stack([free, free]) if crosses else free[None]
+        moves[i] = pair.reshape(-1, *free.shape[1:]) if crosses else pair[-1]
+    signed = np.concatenate([2 * weights, -weights]) if crosses else weights
+    if is_noise:
+        return Feet(part, signed, moves, len(weights), None, None, layout)
+    decay = ends[n + 1][0] if part.integrals > 1 else model.discount * duration
+    return Feet(part, signed, moves, 1, ends[n][0], map_elements(Partial(_loss), decay), layout)
+
+
+@filter_jit
+def _shared(flow: Characteristic, factors: list[AnyArray], layout: Layout) -> AnyArray:
+    lengths, held, first, *rest = factors
+    return layout.share_out(lambda x: map_product(flow, [lengths, held, x, *rest]), first, 2)
+
+
+@formula
+def _unstack(x: AnyArray) -> list[AnyArray]:
+    return [x[..., i].copy() for i in range(x.shape[-1])]
+
+
+def _loss(decay: Array) -> Array:
+    return -jnp.expm1(-decay)
+
+
+def _confined(interval: Interval, x: Array, moves: Array) -> Float[Array, "2 ..."]:
+    """The moves that stop on an absorbing face, and those that every face mirrors."""
+    return jnp.stack([amended(rule, x, moves) for rule in (interval.halt, interval.fold)])
+
+
+def _damped(interval: Interval, x: Array, drift: Array, variance: Array) -> Float[Array, "2 ..."]:
+    """Without noise to smooth it, what the drift mirrored would ring at the face. So it halts."""
+    halted, mirrored = _confined(interval, x, drift)
+    floor = 1e-4 * drift**2 + jnp.finfo(drift.dtype).tiny ** 0.4
+    peclet = drift**2 / jnp.maximum(variance, floor)
+    return jnp.stack([halted, halted + (mirrored - halted) / (1 + peclet**2)])

@@ -1,0 +1,109 @@
+"""A discretisation, by its three jobs: where Q is tabulated, how a step is taken, and on what."""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import chex
+import equinox as eqx
+import jax
+import numpy as np
+from jaxtyping import Float
+
+from .._arrays import AnyArray, Record, moveaxis
+from .._devices import Layout, Resources
+from .._problem.errors import ProblemError
+from .._problem.sets import Box, Discrete
+from .._sde.region import Region
+from .._spaces.axis import Axis
+from .._spaces.grid import Tensor
+from .._spaces.space import Space
+from .actions import ActionGrid
+from .timetable import Timetable
+
+
+class Mesh(Record):
+    """The grid D_M of section 2.3: times, states and actions, and the sets that they stand for."""
+
+    states: Box
+    choices: Box | Discrete
+    region: Region
+    space: Space
+    actions: ActionGrid
+    timetable: Timetable = eqx.field(static=True)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.space.shape
+
+    @property
+    def size(self) -> int:
+        """The number of (state, action) nodes at one time."""
+        return math.prod(self.shape) * self.actions.size
+
+    @property
+    def times(self) -> np.ndarray:
+        return self.timetable.rows.t
+
+    @property
+    def delta(self) -> float:
+        return self.timetable.decisions.delta
+
+    @property
+    def is_stationary(self) -> bool:
+        return self.timetable.decisions.is_stationary
+
+    @property
+    def grid(self) -> Tensor:
+        if not isinstance(self.space, Tensor):
+            raise ProblemError(f"This is supported only with a plan from Grid(); got {self.space}.")
+        return self.space
+
+    @property
+    def axes(self) -> tuple[Axis, ...]:
+        return self.grid.axes
+
+    @property
+    def box(self) -> tuple[tuple[int, int], ...]:
+        return self.grid.box
+
+    def crop(self, q: Float[AnyArray, "..."]) -> Float[AnyArray, "... actions"]:
+        """What a table keeps of a row, or on a grid of all rows."""
+        chex.assert_shape(q, (..., self.actions.size, *self.shape))
+        return self.space.kept(moveaxis(q, -1 - len(self.shape), -1))
+
+    def uncropped(self) -> "Mesh":
+        """This mesh with its padding counted as part of the box."""
+        if not isinstance(self.space, Tensor):
+            return self
+        box, ends = self.states, np.array([x.edges[[0, -1]] for x in jax.device_get(self.axes)]).T
+        low, high = np.where(np.isinf(box._bounds), ends, [box.low, box.high])
+        states = Box(low, high, list(box.boundary), names=box.names)
+        whole = Tensor(self.axes, tuple((0, size - 1) for size in self.shape))
+        return dataclasses.replace(self, space=whole, states=states)
+
+
+class Steps(NamedTuple):
+    """How one decision is integrated. `Plan` describes each."""
+
+    substeps: int
+    flow_steps: int
+    quadrature: int
+
+
+class Scheme(Record):
+    """All that the semi-Lagrangian operator needs beside the problem."""
+
+    mesh: Mesh
+    steps: Steps = eqx.field(static=True)
+    resources: Resources = eqx.field(static=True)
+
+    def with_steps(self, **changes: int) -> "Scheme":
+        return dataclasses.replace(self, steps=self.steps._replace(**changes))
+
+    def with_mesh(self, **changes: Any) -> "Scheme":
+        return dataclasses.replace(self, mesh=dataclasses.replace(self.mesh, **changes))
+
+    def on_one_device(self) -> "Scheme":
+        resources = dataclasses.replace(self.resources, layout=Layout.of())
+        return dataclasses.replace(self, resources=resources)

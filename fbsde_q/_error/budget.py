@@ -1,0 +1,91 @@
+"""The error budget of a grid: the estimate of its sweep, and what its nodes cannot have seen."""
+
+import dataclasses
+
+import numpy as np
+
+from .._bellman.scheme import Scheme
+from .._problem.errors import show_point
+from .estimate import Estimate
+from .interpolation import Differences
+from .pilot_paths import PilotPaths
+from .probes import Unresolved, probe
+from .propagation import ACTIONS, PADDING, SOURCES, SUBSTEPS
+from .truncation import Truncation
+
+# A share of eps too small to plan for.
+NEGLIGIBLE = 0.01
+
+
+@dataclasses.dataclass(frozen=True)
+class Budget:
+    estimate: Estimate
+    truncation: Truncation
+    hidden: Unresolved
+    peaks: np.ndarray  # By channel. They lie in different places, so their sum is too large.
+    terms: np.ndarray  # The peaks, scaled to add up to the error.
+    # With `times="all"`, what decoding in time can miss beside each phase. Otherwise empty.
+    between_times: np.ndarray
+    where: str
+
+    @property
+    def scheme(self) -> Scheme:
+        return self.estimate.scheme
+
+    @property
+    def error(self) -> float:
+        return sum(self.named_terms.values())
+
+    @property
+    def named_terms(self) -> dict[str, float]:
+        names = [*(f"state {i}" for i in range(len(self.scheme.mesh.shape))), *SOURCES]
+        times = {"times": float(self.between_times.max())} if self.between_times.size else {}
+        unsettled = (
+            {} if self.estimate.unsettled is None else {"iteration": self.estimate.unsettled}
+        )
+        return dict(zip(names, self.terms.tolist(), strict=True)) | times | unsettled
+
+
+def budget_of(swept: Estimate, pilots: PilotPaths, last: Truncation, eps: float) -> Budget:
+    sampler, scheme = pilots.sampler, swept.scheme
+    truncation = pilots.truncation(NEGLIGIBLE * eps, swept.approximation, last)
+    hidden = probe(sampler, swept, truncation, NEGLIGIBLE * eps)
+    peaks = swept.indicators.terms.max(axis=0).astype(float)
+    unseen = np.zeros_like(peaks)
+    unseen[: len(scheme.mesh.shape)] = [profile.max() for profile in hidden.states]
+    unseen[ACTIONS] = sum(profile.max() for profile in hidden.actions)
+    unseen[SUBSTEPS] = hidden.time.max()
+    where = _worst_node(swept)
+    if unseen.sum() > swept.error:
+        t, s, a = np.split(hidden.worst, [1, 1 + sampler.n])
+        where = show_point(t[0], s, a)
+    unseen[PADDING] = truncation.shortfall
+    terms = peaks * swept.error / peaks.sum()
+    return Budget(
+        swept, truncation, hidden, peaks + unseen, terms + unseen, _between_times(swept), where
+    )
+
+
+def _between_times(swept: Estimate) -> np.ndarray:
+    """The most that interpolation in time can lose beside each phase."""
+    timetable = swept.scheme.mesh.timetable
+    roots = np.sqrt(timetable.phases or ())
+    profile = np.zeros_like(roots)
+    for rows in timetable.intervals if timetable.phases else ():
+        lines, count = swept.iterates.table[rows].reshape(len(rows), -1), len(rows)
+        largest = Differences.at(roots[:count], 3).miss(lines, 0).largest
+        profile[:count] = np.maximum(profile[:count], largest.max(axis=1))
+    return profile
+
+
+def _worst_node(swept: Estimate) -> str:
+    scheme, step = swept.scheme, swept.indicators.error.argmax()
+    nodes = [
+        np.asarray(x)[i : j + 1]
+        for x, (i, j) in zip(scheme.mesh.space.nodes, scheme.mesh.box, strict=True)
+    ]
+    action, *state = np.unravel_index(
+        swept.indicators.node[step], (scheme.mesh.actions.size, *map(len, nodes))
+    )
+    s = [x[i] for x, i in zip(nodes, state, strict=True)]
+    return show_point(scheme.mesh.times[step], s, np.asarray(scheme.mesh.actions.nodes)[action])

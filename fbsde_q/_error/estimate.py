@@ -1,0 +1,160 @@
+"""A backward sweep that carries an estimate of its own error.
+
+Appendix C bounds the error of a layer by the discounted error of the one before, plus the layer's
+own defect. The same recursion runs here at each node instead of in the sup norm: errors pass
+through the very stages that the values do, so a defect counts only where the process can meet it.
+Each source of error has a channel of its own, which tells the planner what to refine.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Float
+
+from .._arrays import AnyArray, floats, on_host
+from .._bellman.cost import passes, placed
+from .._bellman.decision import Decision, feasible_nodes
+from .._bellman.feet import Held
+from .._bellman.scheme import Scheme
+from .._bellman.splitting import Splitting
+from .._bellman.sweep import Backups, Iterates, backward
+from .._bellman.timetable import Row
+from .._devices import Aside, fetch, side_thread
+from .._limits import Tick
+from .._problem.errors import ProblemError, show
+from .._problem.model import Model
+from .._spaces.grid import resample
+from .local import Indicators, LocalError
+from .pilot_paths import Approximation
+from .propagation import Errors, Tracked, TrackedStage, absorb
+from .stationary import stationary_errors
+
+# From this many nodes on, NumPy leaves Python's lock free for long enough to use a second core.
+_WORTH_A_THREAD = 5 * 10**4
+
+
+@dataclasses.dataclass(frozen=True)
+class Estimate:
+    """The result of a sweep, on the host."""
+
+    scheme: Scheme
+    iterates: Iterates
+    policies: Float[np.ndarray, "rows m *grid"]
+    indicators: Indicators  # With the row as the first axis.
+    unsettled: float | None  # With an infinite horizon, what the iterations left undone.
+
+    @property
+    def error(self) -> float:
+        return float(self.indicators.error.max())
+
+    @property
+    def approximation(self) -> Approximation:
+        middles = [(x[1:] + x[:-1]) / 2 for x in map(np.asarray, self.scheme.mesh.space.nodes)]
+        # With no horizon, far values would raise the value_range, and the value_range the distance.
+        is_stationary = self.scheme.mesh.is_stationary
+        return Approximation(
+            np.array([axis.edges[[0, -1]] for axis in self.scheme.mesh.axes]).T,
+            2 * np.abs(self.iterates.table).max()
+            if is_stationary
+            else np.ptp(self.indicators.extremes),
+            lambda row, s: np.stack(
+                [a[*map(np.searchsorted, middles, s)] for a in self.policies[row]]
+            ),
+            lambda row, s: self.iterates.values[row][*map(np.searchsorted, middles, s)],
+        )
+
+
+def estimate(
+    model: Model,
+    scheme: Scheme,
+    importance: Sequence[np.ndarray],
+    tick: Tick,
+    earlier: Estimate | None = None,
+    tolerance: float = 0.0,
+) -> Estimate:
+    """Sweep once. `importance` is, by axis, the chance of reaching each node from the box.
+
+    A stationary V starts from the `earlier` one, and may keep a relative residual of `tolerance`.
+    """
+    steps, mesh, guess = _Steps(model, scheme, importance), scheme.mesh, None
+    if earlier is not None and mesh.is_stationary:
+        guess = floats(resample(earlier.iterates.terminal, earlier.scheme.mesh.axes, mesh.axes))
+    terminal, pending = fetch(steps.plain.terminal(guess, tick, tolerance)), []
+    g = steps.plain.placed(Tracked.exact(terminal))
+
+    def back_up(v: Tracked, row: Row) -> tuple[Tracked, Any]:
+        step, unsettled = steps(v, row, aside), None
+        errors, value = step.errors, step.decision.value(steps.mesh)
+        pass_on = functools.partial(steps.pass_on, step)
+        if mesh.is_stationary and np.isfinite(fetch(value)).all():
+            errors, unsettled = stationary_errors(
+                steps.plain, terminal, step.decision, errors, pass_on, importance, tick
+            )
+        pending.append(aside(steps.local.mark, v.u, step.q, errors, step.wanted, step.profiles))
+        found = mesh.crop(step.q), value, step.decision.choice.policy, unsettled
+        return Tracked(value[None], pass_on(errors)[:, None], g.fresh), found
+
+    with side_thread(on_host(g) and mesh.size > _WORTH_A_THREAD) as aside:
+        table, values, policies, unsettled = backward(back_up, g, mesh.timetable, tick)
+    found = zip(fetch([result() for result in pending[::-1]]), mesh.timetable.covered, strict=True)
+    asked = [x if is_covered else x.unasked() for x, is_covered in found]
+    indicators = jax.tree.map(lambda *rows: np.stack(rows), *asked)
+    unsettled = None if unsettled is None else unsettled.item()
+    return Estimate(scheme, Iterates(table, terminal, values), policies, indicators, unsettled)
+
+
+class _Step(NamedTuple):
+    q: Held
+    errors: Errors
+    profiles: list[AnyArray]
+    decision: Decision
+    allowed: Held | None  # The feasible nodes, if not all are.
+    wanted: Held | None  # The nodes whose error counts, if not all do.
+
+
+class _Steps:
+    """A Bellman step with its errors, beside references that have more sub-steps or quadrature."""
+
+    def __init__(self, model: Model, scheme: Scheme, importance: Sequence[np.ndarray]) -> None:
+        (substeps, _, quadrature), count = scheme.steps, passes(model, scheme.steps.substeps)
+        local = LocalError.of(scheme.mesh, importance, count * (1 + 2 * len(model.noise_parts)))
+        scheme = placed(model, scheme)
+        self.model, self.plain = model, Backups(Splitting(), model, scheme)
+        self.mesh, self.local = self.plain.mesh, self.plain.placed(local)
+        build = functools.partial(TrackedStage.of, self.local.differences, count)
+        self.tracked = Backups(Splitting(build=build, absorb=absorb), model, scheme)
+        finer = [scheme.with_steps(substeps=2 * substeps)]
+        finer += [scheme.with_steps(quadrature=2 * quadrature - 1)] * bool(model.noise_parts)
+        self.references = [Backups(Splitting(), model, x) for x in finer]
+
+    def __call__(self, v: Tracked, row: Row, aside: Aside) -> _Step:
+        references = [aside(reference, v.u, row) for reference in self.references]
+        q, feasible = self.tracked(v, row), self.model.feasible
+        decision = Decision.of(self.model, self.mesh, row.t, q.u)
+        allowed = wanted = None
+        if feasible is not None:
+            allowed = wanted = feasible_nodes(feasible, self.mesh, row.t)
+            if decision.dead is not None:
+                self._refuse_dead(fetch(decision.dead & ~allowed.any(axis=0)), row.t)
+        if self.mesh.timetable.is_limit:
+            contends = q.u + q.errors.sum(axis=0) >= decision.choice.best
+            wanted = contends if allowed is None else contends & allowed
+        if wanted is not None:
+            wanted = self.local.beside(wanted, decision.choice.policy)
+        closed = self.local.close(v, q, wanted, *(reference() for reference in references))
+        return _Step(q.u, *closed, decision, allowed, wanted)
+
+    def pass_on(self, step: _Step, errors: Errors) -> Errors:
+        """From those of Q to those of V."""
+        decided = self.local.decide(step.q, errors, step.decision.choice, step.allowed)
+        return step.decision.continued(self.mesh, decided, sloped=False)
+
+    def _refuse_dead(self, dead: np.ndarray, t: float) -> None:
+        box = self.mesh.grid.in_box
+        for node in np.argwhere(dead[box])[:1]:
+            s = [x[part][i] for x, part, i in zip(self.mesh.space.nodes, box, node, strict=True)]
+            raise ProblemError(f"No action is feasible at t={t:.6g}, s={show(s)}, in the box.")

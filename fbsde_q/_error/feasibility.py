@@ -1,0 +1,83 @@
+"""Feasible actions for the pilots, and the states that have none."""
+
+import functools
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from .._arrays import floats, take
+from .._batching import map_rows
+from .._bellman.actions import ActionGrid
+from .._bellman.constraints import feasible_end
+from .._bellman.decision import choose
+from .._problem.errors import ProblemError, show
+from .._problem.sampler import Sampler
+from .._problem.sets import Box
+from .._problem.tracing import Traced
+from .interpolation import FEWEST_NODES
+
+_CANDIDATES = 48
+_HALVINGS = 10
+# A stranded pilot path is moved so far towards the box, as a share of its width, for Euler's error.
+_SLACK = 2e-3
+_MOST_CONFIRMED = 512
+
+
+class Feasibility:
+    def __init__(self, sampler: Sampler) -> None:
+        self.model, self.problem = sampler.model, sampler.problem
+
+    def nearest(self, t: np.ndarray, s: np.ndarray, a: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """A feasible action near each column of `a`, and whether a quick search found none."""
+        found = map_rows(self._nearest, floats(t), floats(s.T), floats(a.T)).T
+        return np.where(found[1] > 0, a, found[2:]), found[0] > 0
+
+    def refuse(self, suspects: Float[np.ndarray, "1+n count"]) -> None:
+        """Raise if any of these times and states, which may be NaN, truly has no action."""
+        suspects, box = suspects[:, ~np.isnan(suspects[0])], self.problem.states
+        if self.model.stopping is not None or not suspects.size:
+            return
+        t, s, slack = suspects[0], suspects[1:].T, _SLACK * (box.high - box.low)
+        inward = s.clip(box.low, box.high) - s
+        deepest = np.argsort(-np.abs(inward / slack).max(axis=1))[:_MOST_CONFIRMED]
+        t, s = floats(t[deepest]), floats((s + inward.clip(-slack, slack))[deepest])
+        actions = ActionGrid.even(self.problem.actions, FEWEST_NODES)
+        best = choose(self.model, actions, t, s, floats(np.zeros((actions.size, len(t))))).best
+        for k in np.flatnonzero(best == -np.inf)[-1:]:
+            where = (
+                "in the box"
+                if not inward[deepest[k]].any()
+                else (
+                    "which feasible actions can reach from the box. Allow an action there, "
+                    "or give that face another boundary"
+                )
+            )
+            raise ProblemError(f"No action is feasible at t={t[k]:.6g}, s={show(s[k])}, {where}.")
+
+    @functools.cached_property
+    def _nearest(self) -> "_Nearest":
+        actions = self.problem.actions
+        assert self.model.feasible is not None
+        if not isinstance(actions, Box):
+            return _Nearest(self.model.feasible, floats(actions.values), 0)
+        drawn = actions._draw(np.random.default_rng(0), _CANDIDATES, on_faces=0.4)
+        return _Nearest(self.model.feasible, floats(drawn), _HALVINGS)
+
+
+class _Nearest(eqx.Module):
+    feasible: Traced
+    candidates: Float[Array, "count m"]
+    halvings: int = eqx.field(static=True)
+
+    def __call__(self, t: Array, s: Array, a: Array) -> Array:
+        """Whether none is feasible, whether `a` is, and the nearest that is."""
+        allowed = jax.vmap(lambda a: self.feasible(t, s, a) > 0)(self.candidates)
+        distances = jnp.where(allowed, abs(self.candidates - a).sum(axis=1), jnp.inf)
+
+        nearest = take(self.candidates, distances.argmin())
+        near = feasible_end(lambda a: self.feasible(t, s, a) > 0, nearest, a, self.halvings)
+        is_fine = self.feasible(t, s, a) > 0
+        return jnp.hstack([~(is_fine | allowed.any()), is_fine, near])

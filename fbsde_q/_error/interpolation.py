@@ -1,0 +1,152 @@
+"""How far the decoder can miss near each node, covered from the values at the nodes.
+
+For a smooth function the miss is a known multiple of the difference of order degree + 1. At a
+kink it is up to 16 times that multiple. The difference two orders higher tells the cases apart:
+it is negligible in the first, and as large as it can be in the second.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Float
+
+from .._arrays import AnyArray, Record, floats, on_host
+from .._spaces.axis import Axis
+
+# The fewest nodes that have a sixth difference.
+FEWEST_NODES = 7
+_GHOSTS = FEWEST_NODES // 2 + 1
+
+
+def namespace(*trees: Any) -> Any:
+    """NumPy for host arrays, or else `jax.numpy`. The estimate of a grid runs where its sweep does."""
+    return np if on_host(trees) else jnp
+
+
+class _Constants(NamedTuple):
+    smooth: float  # The largest miss on a polynomial, over the difference.
+    kink: float  # What a kink in the middle of a cell adds to that.
+    kink_ratio: tuple[float, float]  # The range of the higher difference over the lower, there.
+
+
+_BY_DEGREE = {1: _Constants(1 / 8, 3 / 8, (1, 2)), 3: _Constants(3 / 128, 45 / 128, (8 / 3, 3))}
+# A kink may sit on a curve, or between uneven cells.
+_MARGIN = 1.5
+
+
+class InterpolationError(NamedTuple):
+    """The largest miss in the cells beside each node, and what it would be without a kink."""
+
+    largest: AnyArray
+    smooth: AnyArray
+
+
+class Differences(Record):
+    """Differences along one axis, scaled to equal the plain ones where nodes are even."""
+
+    # By order: the weight of each rise between neighbours, in each window of that many.
+    stencils: dict[int, Float[AnyArray, "order windows ..."]]
+    # How much more an end cell misses for being wider than the cells that gauge it.
+    stretch: Float[AnyArray, "2 ..."]
+    noise: Float[AnyArray, ""]  # The relative rounding error of the values.
+    degree: int = eqx.field(static=True)
+    ghosts: int = eqx.field(static=True)
+
+    @staticmethod
+    def of(axis: Axis, stages: int) -> "Differences":
+        ghosts = 0 if axis.period is None else _GHOSTS
+        return Differences.at(
+            np.asarray(axis.extended(ghosts, ghosts)), axis.degree, stages, ghosts
+        )
+
+    @staticmethod
+    def at(
+        x: Float[np.ndarray, "nodes ..."], degree: int, stages: int = 1, ghosts: int = 0
+    ) -> "Differences":
+        """For values at `x` that have been through so many `stages`."""
+        stencils = {k: _stencil(x, k) for k in {2, degree + 1, degree + 3}}
+        ends = np.stack([x[: degree + 2], x[: -degree - 3 : -1]], axis=1)
+        stretch = np.maximum((degree + 1) * (ends[1] - ends[0]) / (ends[-1] - ends[0]), 1)
+        noise = np.finfo(floats(0).dtype).eps * 2 * stages**0.5
+        return Differences(stencils, stretch ** (degree + 1), noise, degree, ghosts)
+
+    def miss(self, u: AnyArray, position: int) -> InterpolationError:
+        """For `u` decoded along its array axis `position`."""
+        xp, constants, u = namespace(u), _BY_DEGREE[self.degree], self._lines(u, position)
+        signed = self._difference(u, self.degree + 1)
+        lower = _widen(self._size(signed, u, self.degree + 1))
+        higher = _widen(self._size(self._difference(u, self.degree + 3), u, self.degree + 3))
+        ratio = higher / xp.maximum(lower, xp.finfo(u.dtype).tiny + higher / 8)
+        # A cell's two differences add up to the same, wherever in the cell a kink lies.
+        by_cell = _pad(abs(signed[1:] + signed[:-1]) / 2, 1)
+        kink = xp.minimum(xp.maximum(by_cell[1:], by_cell[:-1]), lower)
+        # This power just bounds the miss at a kink that noise has smoothed, by any amount.
+        roughness = ((xp.minimum(ratio / constants.kink_ratio[0], 1) ** 2) ** 2) ** 2
+        jump = xp.clip(3 * (ratio - constants.kink_ratio[1]), 0, 1) * lower
+        largest = constants.smooth * lower + constants.kink * (_MARGIN * roughness * kink + jump)
+
+        # An end cell has a one-sided stencil, and a kink in it shows at a single node.
+        def end(i: slice) -> AnyArray:
+            widened = 2 * constants.smooth * lower[i] * (self.stretch[i][0] - 1)
+            lone = xp.minimum(higher[i], lower[i]) * xp.minimum(ratio[i], 1) ** 2
+            return 2 * largest[i] + widened + lone
+
+        if not self.ghosts:
+            largest = xp.concatenate([end(slice(1)), largest[1:-1], end(slice(-1, None))])
+        return InterpolationError(
+            *(self._back(x, position) for x in (largest, constants.smooth * lower))
+        )
+
+    def mean_miss(self, u: AnyArray, position: int) -> AnyArray:
+        """The miss that is left once noise has averaged over the cells beside each node."""
+        xp, constants, u = namespace(u), _BY_DEGREE[self.degree], self._lines(u, position)
+        second, lower = (
+            self._difference(u, 2),
+            self._size(self._difference(u, self.degree + 1), u, self.degree + 1),
+        )
+        # A jump could be anywhere in its cell. It shows as second differences of opposite signs.
+        left, right = second[:-1], second[1:]
+        opposed = _pad(xp.maximum(xp.minimum(right, -left), xp.minimum(-right, left)), 1)
+        jump = xp.clip(xp.maximum(opposed[1:], opposed[:-1]), 0, lower / self.degree)
+        return self._back(constants.smooth * lower + constants.kink * jump, position)
+
+    def _lines(self, u: AnyArray, position: int) -> AnyArray:
+        xp = namespace(u)
+        u = xp.moveaxis(u, position, 0)
+        return xp.concatenate([u[-self.ghosts :], u, u[: self.ghosts]]) if self.ghosts else u
+
+    def _back(self, u: AnyArray, position: int) -> AnyArray:
+        return namespace(u).moveaxis(u[self.ghosts : len(u) - self.ghosts], 0, position)
+
+    def _size(self, difference: AnyArray, u: AnyArray, order: int) -> AnyArray:
+        """The size of a difference, less what rounding makes of it: that has a term of its own."""
+        return namespace(u).maximum(abs(difference) - 2**order * self.noise * abs(u), 0)
+
+    def _difference(self, u: AnyArray, order: int) -> AnyArray:
+        """Centred on each node. Nodes near an end share the nearest whole window."""
+        rises, stencil = u[1:] - u[:-1], self.stencils[order]
+        stencil = stencil.reshape(*stencil.shape, *[1] * (1 + u.ndim - stencil.ndim))
+        terms = (stencil[j] * rises[j : j + len(u) - order] for j in range(order))
+        return _pad(sum(terms), order // 2)
+
+
+def _stencil(x: np.ndarray, order: int) -> np.ndarray:
+    window = [x[j : j + len(x) - order].astype(float) for j in range(order + 1)]
+    cell = (window[-1] - window[0]) / order
+    divided = [
+        math.prod(cell / (window[j] - window[k]) for k in range(order + 1) if k != j)
+        for j in range(order)
+    ]
+    return (-math.factorial(order) * np.cumsum(divided, axis=0)).astype(x.dtype)
+
+
+def _pad(u: AnyArray, count: int) -> AnyArray:
+    return namespace(u).concatenate([*[u[:1]] * count, u, *[u[-1:]] * count])
+
+
+def _widen(u: AnyArray) -> AnyArray:
+    xp, padded = namespace(u), _pad(u, 1)
+    return xp.maximum(u, xp.maximum(padded[2:], padded[:-2]))

@@ -1,0 +1,61 @@
+"""Sweep in float64 where float32 would round too often: with an infinite horizon.
+
+Rounding there adds up over thousands of sub-steps. The user's functions stay in float32, as their
+own rounding does not grow with the number of steps, and so does the result.
+"""
+
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._arrays import rounding
+from .._bellman.scheme import Scheme
+from .._limits import Tick
+from .._problem.model import Model
+from .estimate import Estimate, estimate
+from .propagation import ROUNDING
+
+_Tree = TypeVar("_Tree")
+
+# The roundings of V, and of a position, that float32 functions, tables and queries amount to.
+_OF_VALUES, _OF_PLACES = 16, 4
+# Policy iteration ends at a residual of this share of V, which 10,000 steps add up to a rounding.
+_SETTLED = 1e-11
+
+
+def uses_float64(scheme: Scheme) -> bool:
+    has_float64 = jax.default_backend() in ("cpu", "gpu")
+    return scheme.mesh.is_stationary and has_float64 and jnp.result_type(float) == jnp.float32
+
+
+def precise_estimate(
+    model: Model,
+    scheme: Scheme,
+    importance: Sequence[np.ndarray],
+    tick: Tick,
+    earlier: Estimate | None,
+) -> Estimate:
+    if not uses_float64(scheme):
+        return estimate(model, scheme, importance, tick, earlier)
+    with jax.enable_x64():
+        found = estimate(_cast(model), _cast(scheme), importance, tick, earlier, _SETTLED)
+    indicators, box = found.indicators, scheme.mesh.states
+    size = _OF_VALUES * np.abs(found.iterates.table).max()
+    extra = rounding() * (size + _OF_PLACES * indicators.slopes @ np.maximum(-box.low, box.high))
+    indicators.terms[:, ROUNDING] += extra
+    indicators = indicators._replace(error=indicators.error + extra)
+    narrowed = _cast((found.iterates, found.policies, indicators))
+    return Estimate(scheme, *narrowed, found.unsettled)
+
+
+def _cast(tree: _Tree) -> _Tree:
+    """To JAX's working precision."""
+
+    def cast(x: Any) -> Any:
+        is_float = hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jnp.floating)
+        return x.astype(jnp.result_type(float)) if is_float else x
+
+    return jax.tree.map(cast, tree)

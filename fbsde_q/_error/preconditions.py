@@ -1,0 +1,105 @@
+"""What is checked before any sweep: problems that no refinement could solve are refused."""
+
+import numpy as np
+
+from .._arrays import floats
+from .._bellman.timetable import Timetable
+from .._limits import MOST_STEPS, Failure, more_precision
+from .._problem.errors import ProblemError, show
+from .._problem.sampler import BATCH, Sampler
+from .._problem.sets import Face
+from .._sde.region import Region
+from .boundaries import bounds, find_boundaries
+from .budget import NEGLIGIBLE
+from .pilot_paths import PilotPaths
+from .truncation import Truncation
+
+
+def survey(
+    sampler: Sampler, timetable: Timetable, eps: float, known: Truncation | None
+) -> tuple[PilotPaths, Region, Truncation] | Failure:
+    """Where the process can go and, unless that is `known`, how far it does."""
+    if failure := unsolvable(sampler, timetable.decisions.steps):
+        return failure
+    if (face := _fading_exit(sampler)) is not None:
+        raise ProblemError(
+            f"The noise of state {face.axis} fades like a square root at its absorbing face, "
+            "where the drift points inward. That is not supported: move the face a little."
+        )
+    boundaries = find_boundaries(sampler)
+    pilots = PilotPaths(sampler, timetable.schedules[0], boundaries)
+    if sampler.model.feasible is not None:
+        points = sampler.draw(BATCH // 8, on_faces=0.3)
+        points[0] = np.resize(timetable.rows.t, len(points[0]))
+        pilots.feasibility.refuse(points[: 1 + sampler.n])
+    truncation = known.afresh() if known else pilots.truncation(NEGLIGIBLE * eps)
+    if (point := _noise_jump(sampler, truncation)) is not None:
+        return Failure(
+            f"diffusion jumps at s={show(point[1 : 1 + sampler.n])}, along a state that it moves. "
+            "Smooth the jump, with jnp.tanh for example."
+        )
+    return pilots, Region.of(sampler.problem.states, bounds(sampler, boundaries)), truncation
+
+
+def unsolvable(sampler: Sampler, steps: int) -> Failure | None:
+    """By any scheme on a box."""
+    problem, box = sampler.problem, sampler.problem.states
+    if steps > MOST_STEPS:
+        return Failure(
+            f"horizon / delta is {steps:.3g} steps, and the limit is {MOST_STEPS:.0e}. Use a "
+            "larger delta."
+        )
+    if (np.spacing(floats(np.abs(box.high))) * 1024 > box.high - box.low).any():
+        return Failure(
+            f"The box is too narrow for so far from zero. Shift the state. {more_precision()}"
+        )
+    for on_faces in (0.0, 0.5):
+        sampler.checked(sampler.draw(BATCH, on_faces), "That point is in the box.")
+    if not problem._can_end and sampler.rates.max() <= 0:
+        raise ProblemError(
+            "horizon=inf has no finite value, as discount is nowhere above 0 and nothing ends "
+            "the process."
+        )
+    return None
+
+
+def _noise_jump(sampler: Sampler, truncation: Truncation) -> np.ndarray | None:
+    """A point where the noise jumps in a direction that it moves, if there is one.
+
+    The splitting would then converge, but to a process with another drift.
+    """
+    extent, lines = truncation.extent(margin=0.0), sampler.draw(4)
+    for part in sampler.model.noise_parts:
+        for i in {*part.moves} & {*part.reads}:
+            for line in lines.T:
+                points, x, rises = np.tile(line[:, None], BATCH), extent[:, i], []
+                for _ in range(2):
+                    points[1 + i] = x = np.linspace(x[0], x[-1], BATCH)
+                    sigma = sampler(points).diffusion[i, part.column]
+                    steps = np.abs(np.diff(sigma))
+                    k = (steps - np.minimum(np.roll(steps, 1), np.roll(steps, -1))).argmax()
+                    x = x[k : k + 2]
+                    rises.append(steps[k])
+                # Only a jump is as high in a cell thousands of times narrower.
+                if rises[1] > max(rises[0] / 2, 1e-4 * np.abs(sigma).max()):
+                    return points[:, k]
+    return None
+
+
+def _fading_exit(sampler: Sampler) -> Face | None:
+    """An absorbing face that the process can reach though its noise ends and its drift points away.
+
+    That is a square-root process without Feller's condition, which the scheme would reflect.
+    """
+    box, points = sampler.problem.states, sampler.draw(64)
+    for face in sampler.model.exits:
+        inward, gap = 1 - 2 * face.side, 1e-4 * (box.high - box.low)[face.axis]
+        found = []
+        for distance in (0, gap):
+            points[1 + face.axis] = face.place + inward * distance
+            found.append(sampler(points))
+        on, near = ((x.diffusion[face.axis].astype(float) ** 2).sum(axis=0) for x in found)
+        drift = inward * found[0].drift[face.axis]
+        if ((on < near / 100) & (drift > 0) & (2 * drift * gap < 0.999 * near)).any():
+            return face
+    return None

@@ -1,0 +1,122 @@
+"""A stage of the Bellman step that also passes on the errors of its input, and adds its own."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from .._arrays import AnyArray, Record, along, formula
+from .._bellman.exits import Exits
+from .._bellman.expectation import Banded
+from .._bellman.feet import Feet, Held
+from .._bellman.stage import Stage, grid_expectation
+from .._spaces.grid import Tensor
+from .interpolation import Differences, namespace
+
+# Each source of error has a channel. First come the state axes, and then these.
+SOURCES = ("actions", "substeps", "quadrature", "rounding", "padding")
+ACTIONS, SUBSTEPS, QUADRATURE, ROUNDING, PADDING = range(-len(SOURCES), 0)
+
+Errors = Float[AnyArray, "channels #actions *grid"]
+
+# The miss of cubic decoding grows as 1/12 of the distance from a node, up to 3/128.
+_FULL_TRAVEL = 12 * 3 / 128
+
+
+class Tracked(NamedTuple):
+    u: Held
+    errors: Errors
+    fresh: Held  # What decoding has added to the errors since the last decision.
+
+    @staticmethod
+    def exact(v: Float[np.ndarray, "*grid"]) -> "Tracked":
+        errors = np.zeros((v.ndim + len(SOURCES), 1, *v.shape), v.dtype)
+        return Tracked(v[None], errors, errors[0])
+
+
+class TrackedStage(Record):
+    stage: Stage
+    spread: Callable[[Held], Held]  # Multilinear: cheaper, and it keeps errors positive.
+    differences: tuple[Differences, ...]
+    # By axis, the share of a miss that the flow incurs: less if it stays near its node. The second
+    # share is of the extra miss at a kink, which a step incurs once, however many its passes.
+    travel: dict[int, tuple[Held, Held]]
+    # By axis, how many end cells a landing point lies below the grid and above it.
+    overshoot: dict[int, tuple[Held, Held]]
+
+    @staticmethod
+    @formula
+    def of(
+        differences: tuple[Differences, ...], passes: int, feet: Feet, grid: Tensor
+    ) -> "TrackedStage":
+        xp, stage, axes = namespace(feet), Stage.of(feet, grid), grid.axes
+
+        def mean(x: AnyArray) -> Held:
+            return (along(abs(feet.weights[-feet.quadrature :]), 0, x.ndim) * x).sum(axis=0)
+
+        travel, overshoot = {}, {}
+        for i, moves in feet.moves.items():
+            nodes, move = axes[i].nodes, moves[-feet.quadrature :]
+            home, cell = (along(v, i, len(axes)) for v in (nodes, xp.gradient(nodes)))
+            distance = abs(move) / (_FULL_TRAVEL * cell)
+            travel[i] = mean(xp.minimum(distance, 1)), mean(xp.minimum(distance, 1 / passes))
+            if axes[i].period is None:
+                below = xp.maximum(nodes[0] - (home + move), 0) / (nodes[1] - nodes[0])
+                above = xp.maximum(home + move - nodes[-1], 0) / (nodes[-1] - nodes[-2])
+                overshoot[i] = mean(below), mean(above)
+        spread = stage.expect
+        if not isinstance(spread, Banded):
+            spread = grid_expectation(feet, tuple(dataclasses.replace(a, degree=1) for a in axes))
+        return TrackedStage(stage, spread, differences, travel, overshoot)
+
+    def __call__(self, tracked: Tracked) -> Tracked:
+        # Three kernels, because XLA would fuse them and redo each defect for every load.
+        return Tracked(self.stage(tracked.u), *self._pass_back(self._charge(tracked)))
+
+    @formula
+    def _charge(self, tracked: Tracked) -> Tracked:
+        """Add what the stage loses by decoding."""
+        u, misses = tracked.u, {}
+        for i, (share, kink_share) in self.travel.items():
+            if self.stage.reward is None:
+                misses[i] = share * self.differences[i].mean_miss(u, 1 + i)
+            else:
+                largest, smooth = self.differences[i].miss(u, 1 + i)
+                misses[i] = share * smooth + kink_share * (largest - smooth)
+        return Tracked(u, add(tracked.errors, misses), sum(misses.values(), tracked.fresh))
+
+    @formula
+    def _pass_back(self, tracked: Tracked) -> tuple[Errors, Held]:
+        xp, lost = namespace(tracked), 0
+        for i, (below, above) in self.overshoot.items():
+            ends = xp.moveaxis(tracked.u, 1 + i, 0)
+            for rise, cells in ((ends[1] - ends[0], below), (ends[-1] - ends[-2], above)):
+                # The function may steepen past the end of the grid, where the decoder is flat.
+                lost = lost + 2 * xp.expand_dims(abs(rise), 1 + i) * cells
+        errors = add(floored(self.spread(tracked.errors)), {PADDING: lost})
+        if self.stage.loss is not None:
+            errors = (1 - self.stage.loss) * errors
+        return errors, xp.maximum(self.spread(tracked.fresh), 0)
+
+
+@formula
+def absorb(exits: Exits, before: Tracked, after: Tracked) -> Tracked:
+    """A path that exits leaves its errors behind."""
+    errors = exits.pulled(before.errors, after.errors, worth=0)
+    fresh = exits.pulled(before.fresh, after.fresh, worth=0)
+    return Tracked(exits(before.u, after.u), floored(errors), floored(fresh))
+
+
+def floored(errors: Errors) -> Errors:
+    """The floor keeps out subnormal numbers, on which processors are slow."""
+    return namespace(errors).maximum(errors, np.finfo(errors.dtype).tiny ** 0.6)
+
+
+def add(errors: Errors, amounts: dict[int, Held]) -> Errors:
+    """`errors` with an amount added to each of some channels."""
+    xp, channels = namespace(errors), list(errors)
+    for channel, amount in amounts.items():
+        channels[channel] = channels[channel] + amount
+    return xp.stack(xp.broadcast_arrays(*channels))

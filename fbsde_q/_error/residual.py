@@ -1,0 +1,124 @@
+"""The error of a sweep on a sparse or spectral basis, from its residual off the nodes.
+
+Watched points pass through every stage beside the nodes, and no stage reads them. What a stage
+computes at one, less what its nodes decode to there, is its defect. A step's defects add up to its
+residual, and Appendix C bounds the error by the discounted sum of the largest residuals. Each is
+weighted by the chance that the process gets there from the box.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from .._arrays import floats
+from .._bellman.actions import ActionGrid
+from .._bellman.decision import Decision
+from .._bellman.feet import Feet, Held
+from .._bellman.scheme import Scheme
+from .._bellman.splitting import Splitting
+from .._bellman.stage import Stage
+from .._bellman.sweep import Backups, Iterates, backward, sweep
+from .._bellman.timetable import Row
+from .._limits import Tick
+from .._problem.model import Model
+from .._spaces.basis import Basis, surpluses
+from .residual_points import TestPoints
+
+# Cubic decoding misses by 1/24 of the fourth difference, or at a kink by up to this share.
+_MISSED = 1 / 4
+# The points may have missed the peak of a defect.
+_UNSAMPLED = 1.5
+
+
+class Residuals(NamedTuple):
+    iterates: Iterates
+    basis: float  # The error that the basis causes.
+    actions: Float[np.ndarray, " m"]  # That of each axis of a box of actions.
+    scores: Float[np.ndarray, " watched"]  # The residuals at each point, added up and not weighted.
+
+
+def watch(
+    model: Model, scheme: Scheme, tests: TestPoints, least_rate: float, tick: Tick
+) -> Residuals:
+    watched = tests.points
+    mesh, basis, timetable = scheme.mesh, scheme.mesh.space, scheme.mesh.timetable
+    assert isinstance(basis, Basis)
+    size, hierarchise, reader = basis.size, basis.hierarchising(), basis.reader(watched[None])
+    wide = dataclasses.replace(basis, points=np.vstack([basis.points, watched]))
+    both, is_inside = scheme.with_mesh(space=wide), basis.holds(watched)
+
+    def decoded(u: Held) -> Held:
+        return (reader @ surpluses(hierarchise, u.T[:size])).T
+
+    if mesh.is_stationary:
+        settled = Backups(Splitting(), model, scheme).terminal(None, tick)
+        g = np.append(settled, decoded(settled[None]))
+    else:
+        g = wide.encode(model.terminal)
+    backups = Backups(Splitting(build=_tallied), model, both)
+
+    def step(carry: tuple[Any, Any], row: Row) -> tuple[tuple[Any, Any], tuple[Any, ...]]:
+        v, carried = carry
+        q, total = backups((v[None].astype(float),) * 2, row)
+        defects = np.abs(decoded(total) - total[:, size:])
+        q = np.hstack([q[:, :size], decoded(q)])
+        decision = Decision.of(model, both.mesh, row.t, q)
+        value, gamma = decision.value(both.mesh), math.exp(-least_rate * row.duration)
+        best, policy = decision.choice.best[size:], decision.choice.policy[:, size:]
+        # Only the actions that might be best pass their error on.
+        contends = q[:, size:] + defects + carried.sum() >= best
+        residual = np.maximum(
+            mesh.actions.decode_error(defects, policy), (defects * contends).max(0)
+        )
+        if mesh.is_stationary:
+            residual += np.abs(value - v)[size:]
+        is_time = tests.earliest <= row.t + row.duration
+        chance = tests.chance * is_time
+        misses, top = (
+            _action_misses(mesh.actions, q[:, size:]),
+            _UNSAMPLED * (chance * residual).max(),
+        )
+        passed = [top, *((chance * mesh.actions.decode_error(x, policy)).max() for x in misses)]
+        carried = np.divide(passed, 1 - gamma) if mesh.is_stationary else gamma * carried + passed
+        # A query takes any action.
+        queried = [x[:, is_inside].max() for x in (_UNSAMPLED * defects, *misses)]
+        score = residual * is_time / (1 - gamma if mesh.is_stationary else 1)
+        found = floats(mesh.crop(q[:, :size])), value[:size], carried + queried
+        return (value, carried), (*found, score, defects.max(axis=0) * is_inside)
+
+    first, covered = (g, np.zeros(1 + len(mesh.actions.axes))), timetable.covered
+    table, values, errors, scores, peaks = backward(step, first, timetable, tick)
+    worst, scores = errors[covered].max(axis=0), scores.sum(axis=0) + peaks[covered].max(axis=0)
+    return Residuals(Iterates(table, g[:size], values), float(worst[0]), worst[1:], scores)
+
+
+def reference_gap(model: Model, reference: Scheme, found: Iterates, tick: Tick) -> float:
+    """How far, in the box, another scheme on the same basis is from what was found."""
+    table, mesh = sweep(Splitting(), model, reference, found.terminal, tick), reference.mesh
+    return mesh.space.largest((table - found.table)[mesh.timetable.covered])
+
+
+def _tallied(feet: Feet, basis: Basis) -> Callable[[tuple[Held, Held]], tuple[Held, Held]]:
+    """A stage that also adds up all that it puts out. Decoding is linear, so once will do."""
+    stage = Stage.of(feet, basis)
+
+    def step(carry: tuple[Held, Held]) -> tuple[Held, Held]:
+        u = stage(carry[0])
+        # A stage that moves nothing hands on the defect that it was given.
+        return u, carry[1] + (u if feet.moves else u - carry[0])
+
+    return step
+
+
+def _action_misses(actions: ActionGrid, q: Held) -> list[Held]:
+    """What decoding along each evenly spaced axis can miss, beside each node."""
+    cube, misses = q.reshape(*actions.shape, -1), []
+    for j in range(len(actions.axes)):
+        padding = [(2 * (i == j),) * 2 for i in range(cube.ndim)]
+        miss = np.pad(_MISSED * np.abs(np.diff(cube, 4, axis=j)), padding, "edge")
+        misses.append(miss.reshape(q.shape))
+    return misses

@@ -1,0 +1,80 @@
+"""The errors of a stationary Q: those of one step, summed over all the steps to come."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from .._arrays import AnyArray, along, floats
+from .._bellman.decision import Decision
+from .._bellman.stationary import Value, linear_part, policy_evaluation
+from .._bellman.sweep import Backups
+from .._devices import fetch
+from .._limits import Tick
+from .propagation import ROUNDING, Errors, floored
+
+_MOST_ROUNDS = 5
+# A round that changes the error by less than this share is the last.
+_SETTLED = 0.05
+_REDUCTION = 0.02
+_FAINTEST = 1e-4
+
+
+def stationary_errors(
+    backups: Backups,
+    v: Value,
+    decision: Decision,
+    defects: Errors,
+    pass_on: Callable[[Errors], Errors],
+    importance: Sequence[np.ndarray],
+    tick: Tick,
+) -> tuple[Errors, float]:
+    """The errors of Q, given the `defects` of one step; and what the iterations left undone."""
+    mesh, n, there = backups.mesh, v.ndim, backups.placed
+    box = (..., *mesh.grid.in_box)
+    chance = math.prod(along(x, i, n) for i, x in enumerate(importance))
+    # A place where V is far larger than in the box must be as much rarer.
+    largest = float(abs(v[box]).max()) or 1.0
+    weights = np.maximum(chance, _FAINTEST) / np.maximum(abs(v) / largest, 1)
+
+    def backup(w: Value) -> AnyArray:
+        tick()
+        return backups(there(w)[None], mesh.timetable.row(0))
+
+    to_q = linear_part(backup, v)
+    step = linear_part(lambda w: decision.applied(mesh, backup(w), sloped=False), v)
+
+    def of_q(errors: Errors) -> Errors:
+        return defects + there(floored(floats(np.stack([to_q(channel) for channel in errors]))))
+
+    def summed(source: Value, floor: float = 0) -> tuple[Value, float]:
+        return policy_evaluation(step, source, weights, _REDUCTION, floor=floor)
+
+    # How many steps the process lasts, counting each at its discount.
+    steps, left = summed(np.ones_like(v))
+    lifetime = float(steps[box].max()) if left < 0.5 and steps[box].min() > -0.5 else math.inf
+    # The residual of V itself, beyond the rounding that is counted already.
+    residual = abs(fetch(decision.value(mesh)) - v) - fetch(defects[ROUNDING]).max(axis=0)
+    if lifetime == math.inf:
+        # On a coarse grid the step may not contract, though the true one does, by the discount.
+        loss = -math.expm1(-float(backups.model.discount) * mesh.delta)
+        if loss == 0:
+            return defects, math.inf
+        worst = (weights * fetch(defects)).max(axis=tuple(range(1, n + 2)), keepdims=True)
+        undone = float((weights * residual).max(initial=0)) / loss
+        return defects + there(floats(worst / loss)), undone
+
+    # `pass_on` is not linear, for it allows that another action may be better. So repeat.
+    errors, undone = np.zeros((len(defects), *v.shape), v.dtype), math.inf
+    for _ in range(_MOST_ROUNDS):
+        sources = fetch(pass_on(of_q(errors))) - errors
+        floor = _REDUCTION * errors.sum(axis=0)[box].max() / lifetime
+        changes, lefts = zip(*(summed(source, floor) for source in sources), strict=True)
+        errors = np.maximum(errors + np.stack(changes), 0)
+        undone = float(abs(np.sum(changes, axis=0)[box]).max()) + sum(lefts) * lifetime / 2
+        if undone <= _SETTLED * errors.sum(axis=0)[box].max():
+            break
+
+    if residual.max() > 0:
+        undone += 2 * float(summed(np.maximum(residual, 0))[0][box].max())
+    return of_q(errors), undone

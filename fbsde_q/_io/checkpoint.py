@@ -1,0 +1,69 @@
+"""Resuming. A solve is deterministic, so it starts again, and reads the stages that it has done.
+
+The file is a list of entries: the problem's fingerprint, and then each stage as it is finished.
+"""
+
+import hashlib
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from .._problem.model import Model
+from .._problem.problem import Problem
+from .._problem.tracing import Traced
+from . import files, fingerprint, schema
+
+_KIND = "checkpoint"
+# Any release that changes what a stage computes from the same inputs must change this.
+_METHOD = 2
+
+
+class Checkpoint:
+    def __init__(self, path: Any, problem: Problem, model: Model) -> None:
+        path = files.path_of(path)
+        self.path = path / "checkpoint.fbq" if path.is_dir() else path
+        self.stages: dict[str, Any] = {}
+        self.model = _exactly(model)
+        mark = fingerprint.of_problem(problem, model)
+        with files.failing_as("use", self.path):
+            if self.path.exists() and self.path.stat().st_size:
+                self._read(mark)
+            else:
+                self.path.parent.mkdir(parents=True, exist_ok=True)
+                files.replace(self.path, _KIND, schema.dumped(mark))
+
+    def __call__(self, inputs: Any, compute: Callable[[], Any]) -> Any:
+        """What `compute` returns: tuples, lists and arrays that follow from `inputs` alone."""
+        leaves, tree = jax.tree.flatten((_METHOD, self.model, inputs))
+        digest = hashlib.sha256(str(tree).encode())
+        for x in leaves:
+            is_array = isinstance(x, np.ndarray | jax.Array)
+            digest.update(
+                f"{x.dtype}{x.shape}".encode() + x.tobytes() if is_array else repr(x).encode()
+            )
+        if (key := digest.hexdigest()) in self.stages:
+            return self.stages[key]
+        result = compute()
+        with files.failing_as("write", self.path), open(self.path, "ab") as file:
+            files.write(file, _KIND, schema.dumped((key, result)))
+        return result
+
+    def _read(self, mark: dict[str, Any]) -> None:
+        with open(self.path, "r+b") as file:
+            stored = schema.loaded(*files.read(file, _KIND))
+            fingerprint.check(stored, mark, f"{self.path} is the checkpoint of")
+            while True:
+                whole = file.tell()
+                try:
+                    self.stages.update([schema.loaded(*files.read(file, _KIND))])
+                except files.CutShort:  # The end, or a stage whose writing was killed.
+                    file.truncate(whole)
+                    return
+
+
+def _exactly(model: Model) -> list[Any]:
+    """The code and the data. A fingerprint could miss a narrow change, which would go stale."""
+    parts = jax.tree.leaves(model, is_leaf=lambda x: isinstance(x, Traced))
+    return [(x.code.lowered, x.captured) if isinstance(x, Traced) else x for x in parts]

@@ -1,0 +1,82 @@
+"""Entries of a file: a line with the format, the size and a checksum, and then the body."""
+
+import contextlib
+import hashlib
+import os
+import pathlib
+import re
+import secrets
+import shutil
+from collections.abc import Iterator
+from typing import Any, BinaryIO
+
+from .._problem.errors import StorageError
+
+FORMAT = 2
+_LONGEST_HEADER = 128
+
+
+class CutShort(StorageError):
+    """The file ends within an entry."""
+
+
+def path_of(given: Any) -> pathlib.Path:
+    if not isinstance(given, str | os.PathLike):
+        raise StorageError(f"The path must be a string or a pathlib.Path; got {given!r}.")
+    return pathlib.Path(given).expanduser()
+
+
+@contextlib.contextmanager
+def failing_as(action: str, path: pathlib.Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StorageError(f"Cannot {action} {path}: {error.strerror or error}.") from error
+
+
+def write(file: BinaryIO, kind: str, body: bytes) -> None:
+    file.write(f"fbsde_q {kind} {FORMAT} {len(body)} {hashlib.sha256(body).hexdigest()}\n".encode())
+    file.write(body)
+    file.flush()
+    os.fsync(file.fileno())
+
+
+def replace(path: pathlib.Path, kind: str, body: bytes) -> None:
+    """Make `path` a file of one entry or, if anything fails, leave it as it was."""
+    with failing_as("write", path):
+        target = path.resolve()
+        draft = target.with_name(f".fbsde_q-{secrets.token_hex(8)}")
+        try:
+            with open(draft, "xb") as file:
+                write(file, kind, body)
+            if target.is_file():
+                shutil.copymode(target, draft)
+            os.replace(draft, target)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+def read(file: BinaryIO, kind: str) -> tuple[int, bytes]:
+    """The format and the body of the next entry."""
+    line, name = file.readline(_LONGEST_HEADER), file.name
+    if b"fbsde_q ".startswith(line[:8]) and not line.endswith(b"\n") and not file.read(1):
+        raise CutShort(f"{name} is cut short: it ends within its header.")
+    if not (start := re.match(rb"fbsde_q ([a-z]+) (\d+) ", line)):
+        raise StorageError(f"{name} is not a {kind} of fbsde_q, or its header has been altered.")
+    if start[1].decode() != kind:
+        raise StorageError(f"{name} holds a {start[1].decode()}, not a {kind}.")
+    if int(start[2]) > FORMAT:
+        raise StorageError(
+            f"{name} has the newer format {int(start[2])}, and this release reads up to format "
+            f"{FORMAT}. Upgrade fbsde_q."
+        )
+    rest = re.fullmatch(rb"(\d+) ([0-9a-f]{64})\n", line[start.end() :])
+    if rest is None or int(start[2]) < 1:
+        raise StorageError(f"{name} has been altered: its header is damaged.")
+    size, left = int(rest[1]), os.fstat(file.fileno()).st_size - file.tell()
+    if left < size:
+        raise CutShort(f"{name} is cut short: {size - left:,} bytes are missing.")
+    body = file.read(size)
+    if hashlib.sha256(body).hexdigest() != rest[2].decode():
+        raise StorageError(f"{name} has been altered or damaged: its checksum does not match.")
+    return int(start[2]), body

@@ -1,0 +1,85 @@
+"""What tells one problem from another, whatever its code looks like and whichever JAX runs it."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import Partial
+from jaxtyping import Array
+
+from .._arrays import floats, rounding
+from .._batching import map_rows
+from .._problem.errors import StorageError
+from .._problem.model import FUNCTIONS, Model
+from .._problem.problem import Problem
+from .._problem.sets import Box, Discrete
+
+_POINTS = 512
+# In units of rounding. Another processor, or another form of the same formula, differs by less.
+_TOLERANCE = 64
+
+
+def of(
+    model: Model,
+    states: Box,
+    actions: Box | Discrete,
+    horizon: float,
+    delta: float | None,
+    sign: int,
+) -> dict[str, Any]:
+    """The settings, and the functions at points in the box and around it."""
+    # Multiples of irrational numbers, since a generator's stream may change with its version.
+    steps = np.sqrt(2.5 + np.arange(1 + states.dim + actions.dim) * math.e)
+    t, s, a = np.split(np.outer(1 + np.arange(_POINTS), steps) % 1, [1, 1 + states.dim], axis=1)
+    around = np.isinf(states._bounds) & (np.arange(_POINTS) % 4 == 0)[:, None, None]
+    low, high = np.moveaxis(around * [[-1], [1]] * (states.high - states.low), 1, 0)
+    s = (states.low + low) * (1 - s) + (states.high + high) * s
+    if isinstance(actions, Box):
+        a = actions.low * (1 - a) + actions.high * a
+    else:
+        a = actions.values[np.arange(_POINTS) % len(actions.values)]
+    points = map(floats, (t[:, 0] * (horizon if horizon < math.inf else 1), s, a))
+    settings = {"states": states._shape, "actions": actions._shape, "minimize": sign < 0}
+    samples = map_rows(Partial(_samples, model), *points, batch=_POINTS)
+    return {
+        "settings": settings | {"horizon": horizon, "delta": delta},
+        "rounding": rounding(),
+        "samples": samples,
+    }
+
+
+def of_problem(problem: Problem, model: Model) -> dict[str, Any]:
+    return of(model, problem.states, problem.actions, problem.horizon, problem.delta, problem._sign)
+
+
+def check(stored: dict[str, Any], given: dict[str, Any], subject: str) -> None:
+    tolerance = _TOLERANCE * max(stored["rounding"], given["rounding"])
+    old, new = stored["samples"], given["samples"]
+    differing = [name for name, x in stored["settings"].items() if x != given["settings"][name]]
+    differing = differing or [
+        name for name in sorted({*old, *new}) if not _agree(old.get(name), new.get(name), tolerance)
+    ]
+    if differing:
+        raise StorageError(f"{subject} another problem, which differs in: {', '.join(differing)}.")
+
+
+def _agree(old: np.ndarray | None, new: np.ndarray | None, tolerance: float) -> bool:
+    if old is None or new is None:
+        return False
+    known = np.isfinite(old[:, 1]) & np.isfinite(new[:, 1])
+    (mix, size), other = old[known].T, new[known, 0]
+    slack = tolerance * (size + (np.median(size) if size.size else 0))
+    return np.array_equal(np.isnan(old), np.isnan(new)) and bool((abs(mix - other) <= slack).all())
+
+
+def _samples(model: Model, t: Array, s: Array, a: Array) -> dict[str, Array]:
+    """For each function, a mix of its entries and their size."""
+    found = {"discount": model.rate(t, s, a)}
+    for name, inputs in FUNCTIONS.items():
+        if (function := getattr(model, name)) is not None and name != "varying_discount":
+            found[name] = function(*({"t": t, "s": s, "a": a}[x] for x in inputs))
+    return {
+        name: jnp.stack([(x.ravel() * floats(np.cos(np.arange(x.size)))).sum(), abs(x).sum()])
+        for name, x in found.items()
+    }

@@ -1,0 +1,192 @@
+"""The schema of a file, and the one place that writes and reads it. See docs/files.md.
+
+`RECORDS` gives each kind of record its name and its fields in the file. Those never change within
+a format. A class or an attribute may be renamed freely, by changing what the table maps to.
+"""
+
+import dataclasses
+import io
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from .._arrays import floats
+from .._bellman.actions import ActionGrid
+from .._bellman.plan import Plan
+from .._bellman.scheme import Mesh
+from .._bellman.splitting import Splitting, Untied
+from .._bellman.timetable import Timetable
+from .._meshfree.agent import ActionSearch, Rule
+from .._meshfree.continuation import Continuation
+from .._network.deeponet_block import Branch
+from .._network.dense_block import Dense
+from .._network.dqn import DQN
+from .._network.field_block import FieldOperator, Heads, Scaling
+from .._network.fourier_block import FourierLayers
+from .._network.kernel import Frame, Kernel
+from .._network.perceptron import Perceptron
+from .._problem.model import Model, Sparsity
+from .._problem.schedule import Schedule
+from .._problem.sets import Box, Discrete, Face
+from .._results.fitted import Regression
+from .._results.report import Attempt, Layer, Report
+from .._sde.region import Interval, Region
+from .._spaces.axis import Axis
+from .._spaces.basis import Basis, Ellpack
+from .._spaces.grid import Tensor
+from .._spaces.line import Line
+from .._spaces.path_sample import PathSample
+from . import format_1
+from .functions import Exported
+
+
+@dataclasses.dataclass(frozen=True)
+class Saved:
+    sign: int
+    plan: Plan
+    network: DQN | None
+    report: Report | None
+    model: Model
+    values: Sequence[Any]  # What `table_of` takes.
+
+
+def _record(kind: type, same: str = "", **mapped: str) -> tuple[type, dict[str, str]]:
+    """The attribute of `kind` that each field holds: of the `same` name, or as `mapped`."""
+    return kind, {name: name for name in same.split()} | mapped
+
+
+RECORDS = {
+    "solution": _record(Saved, "sign plan network report values", problem="model"),
+    # The problem.
+    "problem": _record(
+        Model,
+        "drift diffusion reward terminal stopping exit_value feasible discount noises exits",
+        discount_rate="varying_discount",
+        drift_sparsity="drift_part",
+        noise_sparsity="noise_parts",
+        exit_sparsity="exit_part",
+    ),
+    "function": _record(Exported, "name code"),
+    "sparsity": _record(Sparsity, "column moves reads reads_action reads_time integrals"),
+    "box": _record(Box, "boundary names", low="_low", high="_high"),
+    "finite set": _record(Discrete, "names", values="_values"),
+    "face": _record(Face, "axis side place"),
+    # The discretisation.
+    "plan": _record(
+        Plan,
+        "substeps flow_steps quadrature max_memory",
+        mesh="_mesh",
+        coarser="_coarser",
+        gain="_gain",
+    ),
+    "mesh": _record(Mesh, "states choices region space actions", times="timetable"),
+    "region": _record(Region, "intervals"),
+    "interval": _record(Interval, "low high faces"),
+    "times": _record(Timetable, "decisions listed phases", continuous="is_limit"),
+    "decisions": _record(Schedule, "horizon delta steps last_duration"),
+    "action nodes": _record(ActionGrid, "nodes axes"),
+    "grid": _record(Tensor, "axes box"),
+    "axis": _record(Axis, "nodes period degree"),
+    "basis": _record(Basis, "lines points hierarchise children waves factors box name"),
+    "basis axis": _record(
+        Line, "breaks origins widths powers branches modes spectral wraps is_log"
+    ),
+    "sparse matrix": _record(Ellpack, "index weights"),
+    "paths": _record(PathSample, "start samples"),
+    # A mesh-free solution.
+    "regression": _record(Regression, "rules search shifts flow_steps"),
+    "decision rules": _record(Rule, "t duration fit"),
+    "action search": _record(ActionSearch, "tries box tolerance"),
+    "continuation value": _record(
+        Continuation, "t pooled turns centre scale mlp weights ceiling wrapping shared"
+    ),
+    # The report.
+    "report": _record(
+        Report,
+        "method eps terms where history seconds cause weights layers operator_error "
+        "memorised_error order extrapolated scope simulated bounds",
+    ),
+    "level": _record(Attempt, "plan error terms seconds ended"),
+    "layer errors": _record(Layer, "defect error bound"),
+    # The network.
+    "network": _record(DQN, block="_block", coarser="_coarser"),
+    "untied layers": _record(Untied, "layers"),
+    "perceptron": _record(Perceptron, "layers"),
+    "kernel block": _record(Splitting, kernel="integrator"),
+    "kernel": _record(Kernel, "mlps frames parts"),
+    "kernel scaling": _record(Frame, "centre spread skip scales"),
+    "dense block": _record(Dense, "centre squeeze hidden expand bound shape"),
+    "field block": _record(FieldOperator, "heads bias", scaling="frame"),
+    "field heads": _record(Heads, "reader trunk"),
+    "field scaling": _record(Scaling, "axes mean window centre spread gain"),
+    "fourier layers": _record(FourierLayers, "lift pointwise spectral"),
+    "deeponet branch": _record(Branch, "skip mlp sensors"),
+}
+_NAMES = {kind: name for name, (kind, _) in RECORDS.items()}
+
+
+def dumped(tree: Any) -> bytes:
+    arrays: list[np.ndarray] = []
+
+    def aside(array: Any) -> str:
+        arrays.append(np.asarray(array))
+        return f"arr_{len(arrays) - 1}"
+
+    def outline(node: Any) -> Any:
+        if name := _NAMES.get(type(node)):
+            fields = RECORDS[name][1].items()
+            return {"record": name, "fields": {k: outline(getattr(node, x)) for k, x in fields}}
+        match node:
+            case tuple():
+                return list(map(outline, node))
+            case list():
+                return {"list": list(map(outline, node))}
+            case dict():
+                return {"dict": {key: outline(x) for key, x in node.items()}}
+            case bytes():
+                return {"bytes": aside(np.frombuffer(node, np.uint8))}
+        if isinstance(node, np.ndarray | np.float32 | jax.Array):
+            return {"array": aside(node)}
+        return node.item() if isinstance(node, np.generic) else node
+
+    text = np.frombuffer(json.dumps(outline(tree)).encode(), np.uint8)
+    np.savez(body := io.BytesIO(), *arrays, outline=text)
+    return body.getvalue()
+
+
+def loaded(version: int, body: bytes) -> Any:
+    """It builds no types but those of `RECORDS`, and raises `KeyError` for any other."""
+    arrays = np.load(io.BytesIO(body), allow_pickle=False)
+
+    def built(node: Any) -> Any:
+        match node:
+            case list():
+                return tuple(map(built, node))
+            case {"list": items}:
+                return list(map(built, items))
+            case {"dict": items}:
+                return {key: built(x) for key, x in items.items()}
+            case {"bytes": name}:
+                return arrays[name].tobytes()
+            case {"array": name}:
+                array = arrays[name]
+                return floats(array) if array.dtype == np.float32 else array
+            case {"record": name, "fields": fields}:
+                kind, attributes = RECORDS[name]
+                return _made(kind, {attributes[key]: built(x) for key, x in fields.items()})
+        return node
+
+    hook = format_1.migrated if version == 1 else None
+    return built(json.loads(arrays["outline"].tobytes(), object_hook=hook))
+
+
+def _made(kind: Any, attributes: dict[str, Any]) -> Any:
+    if issubclass(kind, tuple):
+        return kind(**attributes)
+    record = object.__new__(kind)  # Its own `__init__` may take other arguments than its fields.
+    for field in dataclasses.fields(kind):
+        object.__setattr__(record, field.name, attributes.get(field.name, field.default))
+    return record

@@ -1,0 +1,75 @@
+"""The limits on a solve, and how it says that eps is out of reach."""
+
+import dataclasses
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+
+from ._devices import Resources
+
+# Called after each step of a phase.
+Tick = Callable[[], object]
+# Starts a phase, given its label and its number of steps, if that is known.
+Progress = Callable[[str, int | None], Tick]
+# Given all that a stage depends on and a way to compute it, gives its result. It may know it.
+Recall = Callable[[Any, Callable[[], Any]], Any]
+
+MOST_STEPS = 10**6
+
+
+@dataclasses.dataclass(frozen=True)
+class Failure:
+    """eps is out of reach. `cause` says why, and what to try."""
+
+    cause: str
+
+
+class OutOfTime(Exception):
+    """Cancels a sweep or a round of training from within, once `max_seconds` has passed."""
+
+
+def no_tick() -> None:
+    pass
+
+
+@dataclasses.dataclass(frozen=True)
+class Limits:
+    resources: Resources
+    max_seconds: float
+    recall: Recall = lambda inputs, compute: compute()
+    progress: Progress = lambda label, total: no_tick
+    started: float = dataclasses.field(default_factory=time.perf_counter)
+
+    @property
+    def elapsed(self) -> float:
+        return time.perf_counter() - self.started
+
+    def phase(self, label: str, total: int | None = None) -> Tick:
+        """Start a phase. Its tick moves the progress bar, and may raise `OutOfTime`."""
+        advance = self.progress(label, total)
+
+        def tick() -> None:
+            advance()
+            if self.elapsed > self.max_seconds:
+                raise OutOfTime(
+                    f"max_seconds={self.max_seconds:g} ran out. Raise it, or raise eps."
+                )
+
+        return tick
+
+    def lacks(self, needed: float, slack: float = 1) -> str | None:
+        """If so many bytes are more than `slack` times the limit, the words for that."""
+        limit = self.resources.max_memory
+        words = f"about {needed / 1e9:.3g} GB, and max_memory is {limit / 1e9:.3g} GB"
+        return words if needed > slack * limit else None
+
+
+def more_precision() -> str:
+    if jnp.result_type(float) == jnp.float64:
+        return "Rescale the problem or raise eps."
+    return (
+        "Use float64: call jax.config.update('jax_enable_x64', True) at the start of the program, "
+        "or set JAX_ENABLE_X64=1."
+    )

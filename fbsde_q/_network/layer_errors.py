@@ -1,0 +1,122 @@
+"""Measure a trained network against the Bellman operator, as Lemma 4.3 and Appendix C do."""
+
+import dataclasses
+import itertools
+import math
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Array
+
+from .._arrays import AnyArray
+from .._bellman.cost import placed
+from .._bellman.scheme import Mesh, Scheme
+from .._bellman.splitting import Splitting
+from .._bellman.stationary import Value
+from .._bellman.sweep import Backups, backward, iterate, zeros
+from .._bellman.timetable import Row
+from .._devices import fetch
+from .._limits import Tick
+from .._spaces.grid import Tensor
+from .dqn import DQN
+from .targets import Targets
+
+_HELD_OUT = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class LayerErrors:
+    """Each figure is a sup norm. Only `defects` covers the padding, as the bound requires."""
+
+    defects: np.ndarray  # By layer: the block against the operator, on the layer's own input.
+    errors: np.ndarray  # By layer: its output against the exact iterate.
+    held_out: float  # The block against the operator, on new inputs around the iterates.
+    memorised: float  # The same, for a block that would answer as on the iterate itself.
+
+    def bounds(self, contraction: float, mesh: Mesh) -> list[float]:
+        """Appendix C's bound on each error: e_(l+1) <= contraction e_l + defect_l."""
+        found = list(itertools.accumulate(self.defects, lambda e, x: contraction * e + x))
+        if mesh.is_stationary:  # One layer stands for all of them.
+            return [found[0] / (1 - contraction) if contraction < 1 else math.inf]
+        return found
+
+
+class _Trial(NamedTuple):
+    learned: AnyArray
+    exact: AnyArray
+    memorised: AnyArray
+
+
+def layer_errors(
+    network: DQN, targets: Targets, rng: np.random.Generator, tick: Tick
+) -> LayerErrors:
+    measure = _whole if network._is_dense else _by_row
+    defects, errors, trials = measure(network, targets, rng, tick)
+    misses = [
+        [
+            _in_box(targets.scheme, targets.scheme.mesh.crop(x - t.exact))
+            for x in (t.learned, t.memorised)
+        ]
+        for t in trials
+    ]
+    return LayerErrors(defects, errors, *np.max(misses, axis=0).tolist())
+
+
+def _by_row(
+    network: DQN, targets: Targets, rng: np.random.Generator, tick: Tick
+) -> tuple[np.ndarray, np.ndarray, list[_Trial]]:
+    """In the sweep a layer is measured on the rows that it makes exact. No others reach the output."""
+    model, scheme, timetable = targets.model, targets.scheme, targets.scheme.mesh.timetable
+    there = placed(model, scheme)
+    learned, exact = (Backups(x, model, there) for x in (network._block, Splitting()))
+    (defects, errors), trials = np.zeros((2, timetable.depth)), []
+    tried = rng.choice(timetable.size, min(_HELD_OUT, timetable.size), replace=False)
+
+    def step(v: Value, row: Row) -> tuple[Value, tuple[float, float]]:
+        q, wanted = learned(v[None], row), exact(v[None], row)
+        if row.number in tried:
+            change = targets.perturbations(rng, 1)
+            trials.append(_Trial(learned(v + change, row), exact(v + change, row), wanted + change))
+        error = _in_box(scheme, scheme.mesh.crop(q) - targets.iterates.table[row.number])
+        return learned.decided(q, row.t), (_sup(q - wanted), error)
+
+    found = backward(step, learned.terminal(targets.iterates.terminal), timetable, tick)
+    for by_layer, by_row in zip((defects, errors), found, strict=True):
+        np.maximum.at(by_layer, timetable.rows.depth, by_row)
+    return defects, errors, trials
+
+
+def _whole(
+    network: DQN, targets: Targets, rng: np.random.Generator, tick: Tick
+) -> tuple[np.ndarray, np.ndarray, list[_Trial]]:
+    model, scheme, depth = (
+        targets.model,
+        targets.scheme.on_one_device(),
+        targets.scheme.mesh.timetable.depth,
+    )
+
+    def bellman(q: Array) -> Array:
+        return iterate(Splitting(), model, scheme, q)
+
+    (defects, errors), trials, exact = np.zeros((2, depth)), [], zeros(scheme.mesh)
+    tried = rng.choice(depth, min(_HELD_OUT, depth), replace=False)
+    for number, (q, output) in enumerate(itertools.pairwise(network._layers(model, scheme))):
+        wanted, exact = bellman(q), bellman(exact)
+        defects[number], errors[number] = (
+            _sup(output - wanted),
+            _sup(scheme.mesh.crop(output - exact)),
+        )
+        if number in tried:
+            change = targets.whole_perturbations(rng, 1)[0]
+            learned = network._layer(model, scheme, q + change, number)
+            trials.append(_Trial(learned, bellman(q + change), wanted + change))
+        tick()
+    return defects, errors, trials
+
+
+def _in_box(scheme: Scheme, kept: AnyArray) -> float:
+    return _sup(kept) if isinstance(scheme.mesh.space, Tensor) else scheme.mesh.space.largest(kept)
+
+
+def _sup(x: AnyArray) -> float:
+    return float(np.abs(fetch(x)).max())

@@ -1,0 +1,60 @@
+"""Train a block on the targets of value iteration, until its forward pass is near enough."""
+
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from .._limits import Failure, Limits, OutOfTime, Tick
+from .block import Block
+from .dqn import DQN
+from .layer_errors import LayerErrors, layer_errors
+from .targets import Targets
+
+
+class Fit(NamedTuple):
+    """A network, the Q of its forward pass, and the largest gap between that and the targets."""
+
+    network: DQN
+    table: Float[np.ndarray, "rows *box actions"]
+    error: float
+
+
+class Training(NamedTuple):
+    """The best fit, if time allowed one, and its layers' errors, if time allowed those too."""
+
+    fit: Fit | None
+    layers: LayerErrors | None
+    failure: Failure | None
+
+
+def train(
+    block: Block, targets: Targets, budget: float, rng: np.random.Generator, limits: Limits
+) -> Training:
+    """In rounds, after each of which the network runs forward over the whole grid."""
+    best, tick = None, limits.phase("training")
+    try:
+        for weights in block._candidates(targets, rng, tick):
+            fit = _forward(DQN(weights), targets, tick)
+            best = fit if best is None or fit.error < best.error else best
+            if fit.error <= budget:
+                break
+    except OutOfTime as late:
+        return Training(best, None, Failure(str(late)))
+    assert best is not None
+    tick = limits.progress("measuring", len(targets.iterates.values))
+    failure = Failure(
+        f"The network stays {best.error:.2g} from its targets, and may use {budget:.2g}. Try a "
+        "wider block, tied=False, another key, or method='grid'."
+    )
+    layers = layer_errors(best.network, targets, rng, tick)
+    return Training(best, layers, failure if best.error > budget else None)
+
+
+def _forward(network: DQN, targets: Targets, tick: Tick) -> Fit:
+    mesh, (wanted, terminal, _) = targets.scheme.mesh, targets.iterates
+    table = np.ascontiguousarray(network._table(targets.model, targets.scheme, terminal, tick))
+    # In pieces, so that no third table is held.
+    pieces = np.array_split(rows := np.flatnonzero(mesh.timetable.covered), min(len(rows), 8))
+    gap = np.max([mesh.space.largest(table[k] - wanted[k]) for k in pieces])
+    return Fit(network, table, float(np.nan_to_num(gap, nan=np.inf, posinf=np.inf)))

@@ -1,0 +1,155 @@
+"""The user's functions at arbitrary points, for the checks that run on the host."""
+
+import functools
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from .._arrays import AnyArray, jit
+from .._problem.errors import ProblemError, show, show_point
+from .._problem.model import Model
+from .._problem.problem import Problem
+from .sets import Face
+
+# One size for every call, so that it compiles once.
+BATCH = 2**12
+_LINES = 15
+
+# A column a point: its time, then its state, then its action.
+Columns = Float[np.ndarray, "1+n+m count"]
+
+
+class Coefficients(NamedTuple):
+    terminal: Float[np.ndarray, " count"]
+    reward: Float[np.ndarray, " count"]
+    drift: Float[np.ndarray, "n count"]
+    diffusion: Float[np.ndarray, "n d count"]
+    # These have no rows if the problem has no such function.
+    discount: Float[np.ndarray, "#one count"]
+    stopping: Float[np.ndarray, "#one count"]
+    exit_value: Float[np.ndarray, "exits count"]  # At the nearest point of each absorbing face.
+
+    @property
+    def rows(self) -> Float[np.ndarray, "entries count"]:
+        return np.concatenate([_rows(entry) for entry in self])
+
+    @property
+    def finite(self) -> np.ndarray:
+        return np.isfinite(self.rows).all(axis=0)
+
+
+class Sampler:
+    def __init__(self, problem: Problem, model: Model) -> None:
+        self.problem, self.model, self.n = problem, model, problem.states.dim
+
+    def __call__(self, points: Columns) -> Coefficients:
+        count = points.shape[1]
+        padded = np.pad(
+            points.astype(jnp.result_type(float)), [(0, 0), (0, -count % BATCH)], "edge"
+        )
+        results = [
+            _evaluate(self.model, batch[0], batch[1 : 1 + self.n], batch[1 + self.n :])
+            for batch in np.split(padded, padded.shape[1] // BATCH, axis=1)
+        ]
+        return Coefficients(
+            *(np.concatenate(x, -1)[..., :count] for x in zip(*results, strict=True))
+        )
+
+    def draw(self, count: int, on_faces: float = 0.0) -> Columns:
+        """Columns of the user's box, the same at every call."""
+        rng, problem = np.random.default_rng(0), self.problem
+        s, a = (space._draw(rng, count, on_faces).T for space in (problem.states, problem.actions))
+        last = problem.horizon if problem.horizon < np.inf else 0
+        return np.vstack([last * rng.random(count), s, a])
+
+    def checked(self, points: Columns, why: str = "") -> Coefficients:
+        """The functions at points where they must be finite."""
+        result = self(points)
+        for name, values in result._asdict().items():
+            bad = ~np.isfinite(_rows(values)).all(axis=0)
+            if bad.any():
+                k = bad.argmax()
+                t, s, a = np.split(points[:, k].copy(), [1, 1 + self.n])
+                if name == "exit_value":
+                    axis, _, s[axis] = self.model.exits[np.isfinite(values[:, k]).argmin()]
+                where = f"s={show(s)}" if name == "terminal" else show_point(t[0], s, a)
+                if self.model.feasible is not None:
+                    why += " Functions must be finite for infeasible actions too."
+                kind = "NaN" if np.isnan(values[..., k]).any() else "infinite"
+                raise ProblemError(f"{name} is {kind} at {where}. {why}".strip())
+        return result
+
+    def volatility(self, axis: int, x: np.ndarray) -> np.ndarray:
+        """The typical size of the noise along `axis`, where that state is each of `x`."""
+        points = np.tile(self.draw(_LINES), len(x))
+        points[1 + axis] = np.repeat(x, _LINES)
+        size = np.linalg.norm(self(points).diffusion[axis].astype(float), axis=0)
+        return np.median(np.nan_to_num(size).reshape(len(x), _LINES), axis=1)
+
+    def layer(self, face: Face) -> float:
+        """The least distance over which V can fall to its exit value, against a drift inward."""
+        points = self.draw(BATCH // 8, on_faces=0.3)
+        points[1 + face.axis] = face.place
+        found = self(points)
+        drift = (1 - 2 * face.side) * found.drift[face.axis]
+        variance = (found.diffusion[face.axis].astype(float) ** 2).sum(axis=0)
+        resists = (drift > 0) & (variance > 0)
+        return float(np.min(variance[resists] / (2 * drift[resists]), initial=np.inf))
+
+    @functools.cached_property
+    def rates(self) -> np.ndarray:
+        """The discount rate at points of the box."""
+        return self(self.draw(BATCH, on_faces=0.1)).discount.sum(axis=0) + float(
+            self.model.discount
+        )
+
+    @functools.cached_property
+    def crossing_time(self) -> float:
+        """About the least time in which the drift or the noise carries the state across the box."""
+        found, box = self(self.draw(BATCH)), self.problem.states
+        width = (box.high - box.low)[:, None]
+        speeds = (
+            np.abs(found.drift) / width
+            + (found.diffusion.astype(float) ** 2).sum(axis=1) / width**2
+        )
+        return 1 / max(float(speeds.max()), 1e-30)
+
+    @functools.cached_property
+    def stiffness(self) -> float:
+        """The fastest rate at which the drift bends paths in the box."""
+        points, box = self.draw(BATCH // 8), self.problem.states
+        middle, width = (box.low + box.high) / 2, box.high - box.low
+        drift, columns = self(points).drift, []
+        for i in range(self.n):
+            moved = points.copy()
+            step = np.where(points[1 + i] < middle[i], 1, -1) * width[i] / 8
+            moved[1 + i] += step
+            columns.append((self(moved).drift - drift) / step)
+        jacobians = np.nan_to_num(np.stack(columns).T)
+        discounting = np.abs(self.rates).max() if self.model.varying_discount else 0
+        return float(max(np.abs(np.linalg.eigvals(jacobians)).max(), discounting))
+
+
+def _rows(entries: np.ndarray) -> np.ndarray:
+    return entries.reshape(math.prod(entries.shape[:-1]), entries.shape[-1])
+
+
+@jit
+def _evaluate(model: Model, t: AnyArray, s: AnyArray, a: AnyArray) -> tuple[Array, ...]:
+    def at(t: Array, s: Array, a: Array) -> tuple[Array, ...]:
+        rates = (function(t, s, a) for function in (model.reward, model.drift, model.diffusion))
+        discount = [model.rate(t, s, a)] if model.varying_discount else []
+        stopping = [model.stopping(t, s)] if model.stopping else []
+        exit_value = model.exit_value
+        exits = [exit_value(t, s.at[i].set(place)) for i, _, place in model.exits if exit_value]
+        return (
+            model.terminal(s),
+            *rates,
+            *(jnp.array(x, float) for x in (discount, stopping, exits)),
+        )
+
+    return jax.vmap(at, in_axes=-1, out_axes=-1)(t, s, a)

@@ -1,0 +1,135 @@
+"""The forward-backward SDE of equations 1, 4, 7 and 8, along sample paths.
+
+Between two decisions Y is the value of holding the action until the next one. That is a Bellman
+backup of a shorter duration, and Z is its gradient times the diffusion.
+"""
+
+import dataclasses
+import functools
+import math
+
+import jax
+import numpy as np
+from jaxtyping import Float
+
+from .._arrays import floats
+from .._batching import map_rows
+from .._bellman.plan import Plan
+from .._bellman.splitting import Backup, Splitting
+from .._bellman.sweep import Backups
+from .._bellman.timetable import Timetable
+from .._network.dqn import DQN
+from .._problem.errors import ProblemError
+from .._problem.model import Model
+from .._problem.schedule import Schedule
+from .._sde.euler import follow
+from .._spaces.path_sample import PathSample
+from .policy import whole_table
+from .queries import Points
+from .table import Table
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class FBSDE:
+    """Sample paths of (s, Y, Z). `actions`, `increments` and `z` hold for the step after a time.
+
+    Attributes:
+        increments: those of the Brownian motion W.
+        residual: Y_u - Y_0 + the integrals up to u of (r - lambda Y) du - Z dW. Equations 4 and 7
+            say that it is 0. What is left is Euler's error, which falls as the root of the step.
+    """
+
+    times: Float[np.ndarray, " steps+1"]
+    states: Float[np.ndarray, "paths steps+1 n"]
+    actions: Float[np.ndarray, "paths steps m"]
+    increments: Float[np.ndarray, "paths steps d"]
+    y: Float[np.ndarray, "paths steps+1"]
+    z: Float[np.ndarray, "paths steps d"]
+    residual: Float[np.ndarray, "paths steps+1"]
+
+    def __repr__(self) -> str:
+        (paths, steps, _), rms = self.z.shape, math.sqrt(np.mean(self.residual[:, -1] ** 2))
+        return f"FBSDE({paths} paths, {steps} steps, rms residual at T {rms:.1e})"
+
+
+def sample(
+    model: Model,
+    plan: Plan,
+    network: DQN | None,
+    sign: int,
+    start: Float[np.ndarray, " n"],
+    first_action: Float[np.ndarray, " m"] | None,
+    paths: int,
+    substeps: int,
+    rng: np.random.Generator,
+) -> FBSDE:
+    timetable = plan._mesh.timetable
+    schedule = timetable.decisions
+    if isinstance(plan._mesh.space, PathSample):
+        raise ProblemError("fbsde is not supported with MeshFree. Use simulate.")
+    if model.stopping or model.exits or schedule.is_stationary or timetable.is_limit:
+        raise ProblemError(
+            "fbsde does not support stopping, absorbing faces, horizon=inf or delta=None: its "
+            "paths run to T, under held actions."
+        )
+    steps, d = schedule.steps, model.noises
+    _check_size(model, plan, paths * steps * substeps)
+    scheme, table = whole_table(model, plan, network)
+    mesh, nodes = scheme.mesh, floats(scheme.mesh.space.points)
+    at_nodes = (table.by_action(Points.at(t, nodes, nodes)) for t in schedule.times[1:])
+    backups = Backups(Splitting(), model, scheme)
+    later = [
+        backups.decided(q.reshape(-1, *mesh.shape), t)
+        for q, t in zip(at_nodes, schedule.times[1:], strict=True)
+    ]
+    later.append(backups.terminal())
+    # A table of one row answers at any time.
+    one_row = dataclasses.replace(mesh, timetable=Timetable(Schedule.of(math.inf, mesh.delta)))
+
+    # Forward: the states, under the policy.
+    times = schedule.times[:, None] + np.outer(schedule.durations, np.linspace(0, 1, substeps + 1))
+    dt = np.diff(times)
+    dw = floats(rng.normal(size=(paths, steps, substeps, d)) * np.sqrt(dt)[..., None])
+    s, legs = floats(np.tile(start, (paths, 1))), []
+    for k in range(steps):
+        a = table.policy(Points.at(times[k, 0], s, s))
+        a = a if k or first_action is None else floats(np.tile(first_action, (paths, 1)))
+        ends, rates = jax.device_get(follow(model, mesh.region, floats(times[k]), s, a, dw[:, k]))
+        legs.append((np.concatenate([s[:, None], ends[:, :-1]], axis=1), a, rates))
+        s = ends[:, -1]
+    states, actions, rates = (np.stack(x, axis=1) for x in zip(*legs, strict=True))
+
+    # Backward: Y and Z, in an order that builds the backup of each duration once.
+    @functools.lru_cache(maxsize=1)
+    def backup(duration: float) -> Backup:
+        return Splitting().backup(model, scheme, duration, backups.chunk)
+
+    y, z = np.empty_like(rates[..., 0]), np.empty_like(dw)
+    for j, k in np.ndindex(substeps, steps):
+        left, t = float(schedule.durations[k]) * (1 - j / substeps), float(times[k, j])
+        held, points = table, Points.at(t, states[:, k, j], actions[:, k])
+        if j:
+            held = Table.of(model, one_row, mesh.crop(backup(left)(later[k][None], t))[None])
+        y[:, k, j], z[:, k, j] = held.q(points)[:, 0], held.held_z(points)
+
+    gains = (rates[..., 0] - rates[..., 1] * y) * dt - (z * dw).sum(axis=-1)
+    y = np.column_stack([y.reshape(paths, -1), map_rows(model.terminal, s)])
+    residual = y - y[:, :1] + np.pad(gains.reshape(paths, -1).cumsum(axis=1), [(0, 0), (1, 0)])
+    return FBSDE(
+        np.append(times[:, :-1], schedule.horizon),
+        np.concatenate([states.reshape(paths, -1, len(start)), s[:, None]], axis=1),
+        actions.repeat(substeps, axis=1),
+        dw.reshape(paths, -1, d),
+        sign * y,
+        sign * z.reshape(paths, -1, d),
+        floats(sign * residual),
+    )
+
+
+def _check_size(model: Model, plan: Plan, points: int) -> None:
+    needed = 16 * points * (len(plan.shape) + plan.action_nodes.shape[1] + 2 * model.noises + 4)
+    if needed > plan.max_memory:
+        raise ProblemError(
+            f"These paths need about {needed / 1e9:.3g} GB, and max_memory is "
+            f"{plan.max_memory / 1e9:.3g} GB. Ask for fewer paths or substeps."
+        )

@@ -1,0 +1,125 @@
+"""The answers of a mesh-free solution. It stands in for a `Table`."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import Partial
+from jaxtyping import Array, Float
+
+from .._arrays import AnyArray, Record, floats, take
+from .._batching import map_rows
+from .._bellman.scheme import Mesh
+from .._meshfree.agent import ActionSearch, Agent, Rule
+from .._problem.model import Model
+from .._sde.flows import Flows
+from .._sde.paths import Policy
+from .queries import Points
+
+_BATCH = 2**8
+
+
+class Regression(Record):
+    """The fit of each decision."""
+
+    rules: Rule
+    search: ActionSearch
+    # Added to Q and V at each time. At time 0, it makes V at the start the middle of its bounds.
+    shifts: Float[AnyArray, " rows"]
+    flow_steps: int = eqx.field(static=True)
+
+    @staticmethod
+    def of(agent: Agent, start: np.ndarray, value: float) -> "Regression":
+        shifts = floats(np.zeros(len(agent.rule.t)))
+        shifts[0] = value - agent.at(0).choices(floats(start[None])).value[0]
+        return Regression(agent.rule, agent.search, shifts, agent.flow_steps)
+
+
+class Fitted(Record):
+    """Between two decisions it answers as at the earlier."""
+
+    values: Regression
+    mesh: Mesh
+    model: Model
+
+    def q(self, at: Points) -> Float[AnyArray, "b 1"]:
+        return self._each(_q, at)
+
+    def value(self, at: Points) -> Float[AnyArray, "b 1"]:
+        return self._each(_value, at)
+
+    def policy(self, at: Points) -> Float[AnyArray, "b m"]:
+        return self._each(_policy, at)
+
+    def stop(self, at: Points) -> Float[AnyArray, "b 1"]:
+        return self._each(_stop, at)
+
+    def z(self, at: Points) -> Float[AnyArray, "b d"]:
+        return self._each(_z, at._replace(a=self.policy(at))) * ~self.stop(at)
+
+    def rule(self) -> Policy:
+        def decide(t: float, s: np.ndarray) -> tuple[Any, Any]:
+            choice = self._agent.at(round(t / self.mesh.delta)).choices(s)
+            return choice.policy, choice.stops()
+
+        return Policy(decide, lambda t, s, a: self._each(_z, Points.at(t, s, a)))
+
+    @property
+    def _agent(self) -> Agent:
+        found = self.values
+        return Agent(
+            Flows(self.model, self.mesh.region), found.search, found.rules, found.flow_steps
+        )
+
+    def _each(self, answer: Callable[..., Array], at: Points) -> Any:
+        rows, weights = self.mesh.timetable.stencil(at.t)
+        rows = rows[:, 0] + (weights[:, -1] == 1) * (rows[:, -1] - rows[:, 0])
+        return map_rows(Partial(_at_row, Partial(answer), self), rows, at.s, at.a, batch=_BATCH)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Point:
+    agent: Agent
+    s: Array
+    a: Array
+    is_end: Array
+    shift: Array
+
+    def ended(self, value: Array) -> Array:
+        return jnp.where(self.is_end, self.agent.model.terminal(self.s), value + self.shift)
+
+
+def _at_row(
+    answer: Callable[[_Point], Array], table: Fitted, row: Array, s: Array, a: Array
+) -> Array:
+    last = jnp.minimum(row, len(shifts := table.values.shifts) - 1)
+    point = _Point(
+        table._agent.at(last), table.mesh.region.clip(s), a, row > last, take(shifts, last)
+    )
+    return jnp.atleast_1d(answer(point))
+
+
+def _q(x: _Point) -> Array:
+    return x.ended(x.agent.q(x.s, x.a))
+
+
+def _value(x: _Point) -> Array:
+    return x.ended(x.agent.choice(x.s).value)
+
+
+def _policy(x: _Point) -> Array:
+    return x.agent.choice(x.s).policy
+
+
+def _stop(x: _Point) -> Array:
+    return x.agent.choice(x.s).stops() & ~x.is_end
+
+
+def _z(x: _Point) -> Array:
+    slope = jax.grad(lambda s: _q(dataclasses.replace(x, s=s)))(x.s)
+    sigma = x.agent.model.diffusion(x.agent.rule.t, x.s, x.a)
+    return jnp.matmul(jnp.nan_to_num(slope), sigma, precision="highest")

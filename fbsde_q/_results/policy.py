@@ -1,0 +1,42 @@
+"""The policy wherever paths go. The table of a solution stops at the box, and paths do not."""
+
+import dataclasses
+import math
+
+import jax
+
+from .._bellman.cost import check_whole
+from .._bellman.plan import Plan, scheme_of
+from .._bellman.scheme import Scheme
+from .._bellman.splitting import Splitting
+from .._bellman.sweep import sweep
+from .._bellman.timetable import Timetable
+from .._network.dqn import DQN
+from .._problem.model import Model
+from .._sde.flows import Flows
+from .._sde.paths import Stepper
+from .table import Table
+
+# At a face the paths have weak order 1, and take at least so many sub-steps in all.
+_SUBSTEPS_WITH_FACES = 256
+
+
+def whole_table(model: Model, plan: Plan, network: DQN | None) -> tuple[Scheme, Table]:
+    """A scheme whose box takes in its padding, with the decision times first; and Q, swept anew."""
+    mesh, timetable = jax.device_get(plan._mesh).uncropped(), plan._mesh.timetable
+    if timetable.schedules[0] != timetable.decisions:
+        timetable = Timetable(timetable.decisions, is_limit=timetable.is_limit)
+    scheme = dataclasses.replace(scheme_of(plan), mesh=mesh).with_mesh(timetable=timetable)
+    check_whole(model, scheme, tables=1)
+    values = sweep(Splitting(), model, scheme) if network is None else network._table(model, scheme)
+    return scheme, Table.of(model, scheme.mesh, values)
+
+
+def stepper_of(model: Model, plan: Plan, substeps: int | None) -> Stepper:
+    """By default with twice the sub-steps of the plan, so that the bias is well within eps."""
+    if substeps is None:
+        steps = 64 if plan._mesh.is_stationary else plan._mesh.timetable.decisions.steps
+        at_faces = math.ceil(_SUBSTEPS_WITH_FACES / steps / 2) * plan._mesh.region.has_ends
+        substeps = 2 * max(plan.substeps, at_faces)
+    flow_steps = math.ceil(plan.flow_steps * plan.substeps / substeps / 2)
+    return Stepper(Flows(model, plan._mesh.region), substeps, flow_steps)

@@ -1,0 +1,121 @@
+"""Clean and check the arguments of a query, and put it to a table."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Float
+
+from .._arrays import AnyArray, floats, is_traced
+from .._bellman.timetable import SLACK, Timetable
+from .._problem.errors import DomainError, show
+from .._problem.sets import Box, Discrete
+
+_BATCH = 2**12
+
+
+class Points(NamedTuple):
+    """Where a query is asked."""
+
+    t: Float[AnyArray, " b"]
+    s: Float[AnyArray, "b n"]
+    a: Float[AnyArray, "b m"]
+
+    @staticmethod
+    def at(t: float, s: np.ndarray, a: np.ndarray) -> "Points":
+        return Points(np.full(len(s), t), s, a)
+
+
+def answered(table: Any, answer: str, at: Points) -> AnyArray:
+    """The method `answer` of a table, at points whose leading shapes broadcast, in batches."""
+    try:
+        shape = np.broadcast_shapes(at.t.shape, at.s.shape[:-1], at.a.shape[:-1])
+    except ValueError:
+        raise DomainError(
+            f"The leading shapes of t, s and a do not broadcast: {at.t.shape}, {at.s.shape[:-1]} "
+            f"and {at.a.shape[:-1]}."
+        ) from None
+    run = _in_a_trace if is_traced(table, at) else _on_the_host
+    result = run(table, answer, shape, (at.t[..., None], at.s, at.a))
+    return result.reshape(*shape, result.shape[-1])
+
+
+def _on_the_host(table: Any, answer: str, shape: tuple[int, ...], at: Sequence[Any]) -> AnyArray:
+    t, s, a = (np.broadcast_to(x, (*shape, x.shape[-1])).reshape(-1, x.shape[-1]) for x in at)
+    parts = (slice(i, i + _BATCH) for i in range(0, max(len(t), 1), _BATCH))
+    ask = getattr(table, answer)
+    return np.concatenate([ask(Points(t[k, 0], floats(s[k]), floats(a[k]))) for k in parts])
+
+
+def _in_a_trace(table: Any, answer: str, shape: tuple[int, ...], at: Sequence[Any]) -> AnyArray:
+    t, s, a = (
+        jnp.broadcast_to(floats(x), (*shape, x.shape[-1])).reshape(-1, 1, x.shape[-1]) for x in at
+    )
+    ask = getattr(jax.tree.map(jnp.asarray, table), answer)
+    return jax.lax.map(lambda x: ask(x)[0], Points(t[..., 0], s, a), batch_size=_BATCH)
+
+
+def numbers(name: str, given: Any) -> AnyArray:
+    try:
+        return floats(given) if is_traced(given) else np.asarray(given, dtype=float)
+    except (TypeError, ValueError):
+        raise DomainError(
+            f"{name} must be numbers, in rows of equal length; got {given!r}."
+        ) from None
+
+
+def points(name: str, given: Any, space: Box | Discrete) -> tuple[AnyArray, AnyArray]:
+    """`given` with shape (..., dim), and which of its points lie in `space`."""
+    x = numbers(name, given)
+    if space.dim == 1 and x.shape[-1:] != (1,):
+        x = x[..., None]
+    if x.shape[-1:] != (space.dim,):
+        raise DomainError(f"{name} must have shape (..., {space.dim}); got {x.shape}.")
+    inside = within(x, space)
+    if not is_traced(x) and not inside.all():
+        advice = "Widen it, and solve again." if isinstance(space, Box) else "Use one of those."
+        raise DomainError(f"{name}={show(x[~inside][0])} is outside {space!r}. {advice}")
+    return x, inside
+
+
+def within(x: AnyArray, space: Box | Discrete) -> AnyArray:
+    if isinstance(space, Discrete):
+        slack = SLACK * np.abs(space.values).max(axis=0)
+        return (abs(x[..., None, :] - space.values) <= slack).all(axis=-1).any(axis=-1)
+    slack = SLACK * np.maximum(np.abs(space.low), np.abs(space.high))
+    wraps = np.array(space.boundary)[:, 0] == "periodic"
+    between = (space.low - slack <= x) & (x <= space.high + slack)
+    return (between | (wraps & (abs(x) < np.inf))).all(axis=-1)
+
+
+def point(name: str, given: Any, space: Box | Discrete) -> AnyArray:
+    x, _ = points(name, given, space)
+    if x.size != space.dim:
+        raise DomainError(f"{name} must be one point, of shape ({space.dim},); got {x.shape}.")
+    return x.ravel()
+
+
+def times(given: Any, timetable: Timetable, warns: bool = True) -> tuple[AnyArray, AnyArray]:
+    """`given`, and which of its times lie in [0, T]."""
+    t, horizon = numbers("t", given), timetable.decisions.horizon
+    inside = (-SLACK * min(horizon, timetable.decisions.delta * timetable.depth) <= t) & (
+        t <= (1 + SLACK) * horizon
+    )
+    if not is_traced(t):
+        if not inside.all():
+            raise DomainError(f"t={t[~inside][0]:.6g} is outside [0, {horizon:.6g}].")
+        if warns and not (covered := timetable.covers(t)).all():
+            warnings.warn(
+                f"eps does not cover t={t[~covered][0]:.6g}, so the answer is only interpolated. "
+                "To cover it, list it in solve's times=, or pass times='all'.",
+                stacklevel=4,
+            )
+    return t, inside
+
+
+def warn_if_infeasible(allowed: np.ndarray) -> None:
+    if not allowed.all():
+        warnings.warn("eps does not cover Q at an action that is not feasible.", stacklevel=4)

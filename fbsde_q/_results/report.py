@@ -1,0 +1,144 @@
+"""What a solve did, and where its error comes from."""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._bellman.plan import Plan
+from .._network.dqn import DQN
+from .._network.layer_errors import LayerErrors
+
+_MOST_LINES = 24
+
+
+@dataclasses.dataclass(frozen=True)
+class Attempt:
+    """One level of refinement, as `sol.report.history` lists it."""
+
+    plan: Plan
+    error: float
+    terms: dict[str, float]
+    seconds: float
+    ended: float  # In seconds since the solve began.
+
+
+class Layer(NamedTuple):
+    """One layer of the network, measured as in Appendix C."""
+
+    defect: float  # Its block against the Bellman operator, on the layer's own input.
+    error: float  # Its output against the exact iterate, on the box.
+    bound: float  # What the defects so far allow that error to be.
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Report:
+    """Print it for a summary.
+
+    Attributes:
+        method: where the answers come from. It is `"grid"` if the solve stopped before training,
+            and `"mesh-free"` with `MeshFree`.
+        terms: the error by source. They add up to `error`.
+        where: the time, state and action at which the estimated error is largest.
+        history: each level of refinement, with its `plan`, `error`, `terms` and `seconds`.
+        seconds: the time spent on `"targets"` and on `"training"`, compilation included.
+        cause: why eps was not reached, or None.
+        layers: the `defect`, `error` and `bound` of each layer of the network.
+        operator_error: the block's largest error on inputs around the iterates that it was not
+            trained on (Lemma 4.3). None without a network.
+        memorised_error: what a block that had only memorised the iterates would make of those.
+        order: for continuous control, the measured order of convergence in delta.
+        extrapolated: whether the value is extrapolated from the last two deltas.
+        scope: in words, what `error` holds for.
+        simulated: with `MeshFree`, the policy's mean return, and three standard errors of it.
+        bounds: with `MeshFree`, the least and the most that the value at the start can be.
+    """
+
+    method: str
+    eps: float
+    terms: dict[str, float]
+    where: str
+    history: tuple[Attempt, ...]
+    seconds: dict[str, float]
+    cause: str | None
+    weights: int = 0
+    layers: tuple[Layer, ...] = ()
+    operator_error: float | None = None
+    memorised_error: float | None = None
+    order: float | None = None
+    extrapolated: bool = False
+    scope: str = "Q and the value, all over the box, at the covered times"
+    simulated: tuple[float, float] | None = None
+    bounds: tuple[float, float] | None = None
+
+    def _trained(
+        self, network: DQN, error: float, found: LayerErrors | None, contraction: float, plan: Plan
+    ) -> "Report":
+        """With a network that is `error` from its targets."""
+        ended = self.history[-1].ended
+        seconds = {"targets": ended, "training": self.seconds["targets"] - ended}
+        facts: dict[str, Any] = {
+            "method": "dqn",
+            "terms": self.terms | {"network": error},
+            "seconds": seconds,
+        }
+        if found is not None:
+            columns = np.array([found.defects, found.errors, found.bounds(contraction, plan._mesh)])
+            facts |= {"operator_error": found.held_out, "memorised_error": found.memorised}
+            facts |= {"layers": tuple(map(Layer, *columns.tolist()))}
+        return dataclasses.replace(self, weights=network.weights, **facts)
+
+    @property
+    def error(self) -> float:
+        return sum(self.terms.values())
+
+    def __repr__(self) -> str:
+        verdict = "converged" if self.cause is None else "NOT converged"
+        weights = f", {self.weights:,} weights" if self.weights else ""
+        seconds = ", ".join(f"{name} {value:.1f} s" for name, value in self.seconds.items())
+        how = "extrapolated" if self.extrapolated else "not extrapolated"
+        return "\n".join(
+            [
+                f"{verdict}: error {self.error:.2e}, eps {self.eps:.2e} ({self.method}{weights})",
+                *filter(None, [self.cause]),
+                *self._scope_lines(),
+                *([f"order {self.order:.2f} in delta, {how}"] if self.order is not None else []),
+                f"time: {seconds}",
+                "",
+                "error by source",
+                *(
+                    f"  {k:<12}{x:.1e}"
+                    for k, x in self.terms.items()
+                    if x > self.error * 1e-9 or x == math.inf
+                ),
+                "",
+                "level  error    seconds  plan",
+                *(
+                    f"{number:>5}  {level.error:.1e}  {level.seconds:>7.1f}  {level.plan!r}"
+                    for number, level in enumerate(self.history, 1)
+                ),
+                *self._network_lines(),
+            ]
+        )
+
+    def _scope_lines(self) -> list[str]:
+        if self.bounds is None or self.simulated is None:
+            return [f"largest at {self.where}"]
+        return [
+            f"eps applies to {self.scope}.",
+            "The policy earns {:.6g} +- {:.2g} in simulation.".format(*self.simulated),
+            "With the dual bound, the value lies in [{:.6g}, {:.6g}].".format(*self.bounds),
+        ]
+
+    def _network_lines(self) -> list[str]:
+        if not self.layers:
+            return []
+        shown = np.unique(np.linspace(0, len(self.layers) - 1, _MOST_LINES).round().astype(int))
+        return [
+            "",
+            f"operator error on held-out inputs {self.operator_error:.1e} "
+            f"(memorising would give {self.memorised_error:.1e})",
+            "layer  defect   error    bound",
+            *(f"{k + 1:>5}  " + "  ".join(f"{x:.1e}" for x in self.layers[k]) for k in shown),
+        ]

@@ -1,0 +1,139 @@
+"""The characteristics: the ODE flows into which the held-action SDE splits.
+
+The generator is L = L_0 + L_1 + ... + L_d, with L_0 = h . grad for the drift and
+L_j = sigma_j' hess sigma_j / 2 for each column of the noise. Composing their semigroups
+symmetrically has weak order 2 for any noise, commuting or not. exp(dt L_j) is the mean over the
+flow along sigma_j for a time N(0, dt), with half of Ito's correction before and half after: the
+Ninomiya-Victoir scheme (see docs/methods.md). The correction stays out of the drift, where it
+would push a square-root process through zero.
+"""
+
+from collections.abc import Callable
+from typing import Any, ClassVar, Protocol
+
+import diffrax
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from .._problem.model import Model, Sparsity
+from .region import Region, State, amended
+
+Scalar = Float[Array, ""]
+Action = Float[Array, " m"]
+# The displacement of the state, then the discounted reward collected on the way and, if the
+# discount rate varies, its integral.
+Move = Float[Array, " n+integrals"]
+Field = Callable[[Scalar, Move], Move]
+
+
+class Start(eqx.Module):
+    """Where a flow starts, and for how long it runs: a time, or a Brownian increment."""
+
+    t: Scalar
+    s: State
+    a: Action
+    length: Scalar
+
+
+class Integrator(Protocol):
+    def __call__(self, field: Field, part: Sparsity, start: Start) -> Move:
+        """y(1), where y' = field(u, y) and y(0) = 0."""
+
+
+class _ClassicalRungeKutta(diffrax.AbstractERK):
+    """Order 4 in four evaluations. Along the noise, a lower order would cost a weak order."""
+
+    tableau: ClassVar = diffrax.ButcherTableau(
+        a_lower=(np.array([0.5]), np.array([0.0, 0.5]), np.array([0.0, 0.0, 1.0])),
+        b_sol=np.array([1.0, 2.0, 2.0, 1.0]) / 6,
+        b_error=np.zeros(4),
+        c=np.array([0.5, 0.5, 1.0]),
+    )
+    interpolation_cls: ClassVar = diffrax.LocalLinearInterpolation
+
+    def order(self, terms: Any) -> int:
+        return 4
+
+
+class Diffrax(eqx.Module):
+    """The integrator of the exact operator.
+
+    It calls `step` itself, because `diffeqsolve` adds a host callback and compiles more slowly.
+    """
+
+    def __call__(self, field: Field, part: Sparsity, start: Start) -> Move:
+        zero, one = jnp.zeros((), start.s.dtype), jnp.ones((), start.s.dtype)
+        origin = jnp.zeros(start.s.size + part.integrals, start.s.dtype)
+        if not (part.is_multiplicative or part.column is None):
+            return field(zero, origin)  # Constant along its own flow.
+        # Under `vmap`, its buffers of stages are faster for a tuple of scalars than for a vector.
+        term: Any = diffrax.ODETerm(lambda u, y, _: tuple(field(jnp.asarray(u), jnp.stack(y))))
+        solver = _ClassicalRungeKutta(scan_kind="lax")
+        return jnp.stack(solver.step(term, zero, one, tuple(origin), None, None, False)[0])
+
+
+class Flows(eqx.Module):
+    model: Model
+    region: Region
+    integrator: Integrator = Diffrax()
+
+    def drift(self, start: Start, steps: int) -> Move:
+        part, length, n = self.model.drift_part, start.length / steps, start.s.size
+
+        def step(k: Array, total: Move) -> Move:
+            s = self.region.clip(start.s + total[:n])
+            piece = Start(start.t + k * length, s, start.a, length)
+            move = self.integrator(self.field(part, piece), part, piece)
+            discount = self._discount(k * length, total[n + 1 :])
+            total += jnp.where(np.arange(move.size) == n, discount * move, move)
+            return jnp.append(amended(self.region.carry, start.s, total[:n]), total[n:])
+
+        return jax.lax.fori_loop(0, steps, step, jnp.zeros(n + part.integrals, start.s.dtype))
+
+    def noise(self, part: Sparsity, start: Start, duration: Scalar) -> State:
+        """How far one column of the noise moves the state, before any face has its say."""
+
+        def column(s: State) -> State:
+            return self.model.diffusion(start.t, self.region.fold(s), start.a)[:, part.column]
+
+        def correction(s: State) -> State:
+            if not part.is_multiplicative:
+                return jnp.zeros_like(s)
+            # Where a root is floored at zero, its derivative is 0 times infinity.
+            return (
+                -duration
+                / 4
+                * jnp.nan_to_num(jax.jvp(column, (s,), (column(s),))[1], posinf=0, neginf=0)
+            )
+
+        move = correction(start.s)
+        middle = Start(start.t, start.s + move, start.a, start.length)
+        move += self.integrator(self.field(part, middle), part, middle)[:-1]
+        return move + correction(start.s + move)
+
+    def field(self, part: Sparsity, start: Start) -> Field:
+        """The vector field of `part`, scaled so that its flow ends at u = 1."""
+
+        def noise(u: Scalar, move: Move) -> Move:
+            s = self.region.fold(start.s + move[:-1])
+            column = self.model.diffusion(start.t, s, start.a)[:, part.column]
+            return start.length * jnp.append(column, 0)
+
+        def drift(u: Scalar, move: Move) -> Move:
+            n = start.s.size
+            s = self.region.clip(start.s + move[:n])
+            # Stay just inside the step, so that a switch at a decision time costs no accuracy.
+            inset = 4 * jnp.finfo(s.dtype).eps * (start.t + start.length)
+            t = start.t + jnp.clip(u * start.length, inset, start.length - inset)
+            point = t, s, start.a
+            reward = self._discount(u * start.length, move[n + 1 :]) * self.model.reward(*point)
+            integrals = (reward, self.model.rate(*point))[: part.integrals]
+            return start.length * jnp.hstack([self.model.drift(*point), *integrals])
+
+        return drift if part.column is None else noise
+
+    def _discount(self, elapsed: Scalar, integral: Float[Array, " integrals-1"]) -> Scalar:
+        return jnp.exp(-integral[0] if integral.size else -self.model.discount * elapsed)

@@ -1,0 +1,36 @@
+"""When a Brownian motion with constant drift first reaches a level (Bachelier's law)."""
+
+import jax.numpy as jnp
+from jax.scipy.stats import norm
+from jaxtyping import Array
+
+# Under this ratio of drift to noise the general formula cancels, and one for no drift takes over.
+_WEAK_DRIFT = 0.03
+
+
+def first_passage(distance: Array, drift: Array, variance: Array) -> tuple[Array, Array]:
+    """The chance of reaching a face within a step, and the mean share of the step left after it.
+
+    `drift`, which counts inward, and `variance` are those of the whole step.
+    """
+    tiny = jnp.finfo(distance.dtype).tiny ** 0.4
+    spread = jnp.sqrt(jnp.maximum(variance, (1e-6 * (distance + abs(drift)) + tiny) ** 2))
+    x, b = distance / spread, drift / spread
+    beyond = norm.cdf(-x - b)
+    # The paths that crossed and came back. Far out, Mills's ratio keeps the product finite.
+    far = jnp.maximum(x - b, 5)
+    returned = jnp.where(
+        x - b > 5,
+        norm.pdf(x + b) / far * (1 - far**-2 + 3 * far**-4),
+        jnp.exp(jnp.minimum(-2 * x * b, 13)) * norm.cdf(b - x),
+    )
+    is_weak, near = abs(b) < _WEAK_DRIFT, jnp.minimum(x, 10)
+    driftless = 2 * ((1 + near**2) * norm.cdf(-near) - near * norm.pdf(near))
+    left = jnp.where(
+        is_weak,
+        jnp.exp(-near * jnp.clip(b, -1, 1)) * driftless,
+        beyond + returned + x / jnp.where(is_weak, 1, b) * (beyond - returned),
+    )
+    # With no noise, a drift away from the face leaves it at once.
+    escapes = (variance == 0) & (drift > 0)
+    return jnp.where(escapes, 0, beyond + returned), jnp.where(escapes, 0, left)

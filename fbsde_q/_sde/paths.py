@@ -1,0 +1,112 @@
+"""Many paths under a policy, a decision at a time. Only their present states are held."""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Bool, Float
+
+from .._arrays import floats
+from .._batching import map_rows
+from .._problem.errors import ProblemError, show, show_point
+from .._problem.sets import Box
+from .flows import Flows
+from .path_step import PathStep, Segment, normals_needed
+
+States = Float[np.ndarray, "paths n"]
+Actions = Float[np.ndarray, "paths m"]
+
+# Paths that a compiled call takes, and that are decided and drawn for at a time.
+BATCH = 2**10
+_CHUNK = 2**13
+
+
+class Policy(NamedTuple):
+    """At a decision time and rows of states: the actions, and whether to stop; Z for actions."""
+
+    decide: Callable[[float, States], tuple[Actions, Bool[np.ndarray, " paths"]]]
+    z: Callable[[float, States, Actions], Float[np.ndarray, "paths d"]] | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Stepper:
+    """`PathStep` for rows of paths on the host."""
+
+    flows: Flows
+    substeps: int
+    flow_steps: int
+
+    def hold(self, t: float, duration: float) -> PathStep:
+        return PathStep(self.flows, floats(t), floats(duration), self.flow_steps)
+
+    def normals(self, rng: np.random.Generator, count: int) -> np.ndarray:
+        shape = count, self.substeps, normals_needed(self.flows.model)
+        return rng.standard_normal(shape, jnp.result_type(float))
+
+    def __call__(
+        self, t: float, duration: float, s: States, a: Actions, normals: np.ndarray
+    ) -> Segment:
+        segment = map_rows(self.hold(t, duration), s, a, normals, batch=BATCH)
+        check_finite(t, s, a, segment.s, segment.gain)
+        return segment
+
+
+def check_finite(t: float, s: States, a: Actions, ends: States, gains: np.ndarray) -> None:
+    for k in np.flatnonzero(~(np.isfinite(ends).all(axis=1) & np.isfinite(gains)))[:1]:
+        raise ProblemError(
+            f"A path is NaN or infinite after {show_point(t, s[k], a[k])}. Is drift, diffusion "
+            "or reward undefined where it leads, or does the process explode?"
+        )
+
+
+class PathBatch:
+    """Paths from one start. One that has ended keeps its last state and action."""
+
+    def __init__(self, stepper: Stepper, box: Box, m: int, start: np.ndarray, paths: int) -> None:
+        self.stepper, self.model, self.box = stepper, stepper.flows.model, box
+        self.s, self.a = floats(np.tile(start, (paths, 1))), floats(np.zeros((paths, m)))
+        self.returns, self.factors = np.zeros(paths), np.ones(paths)
+        self.ends = np.full(paths, np.inf)
+
+    @property
+    def going(self) -> np.ndarray:
+        return np.flatnonzero(self.ends == np.inf)
+
+    def step(self, policy: Policy, t: float, duration: float, rng: np.random.Generator) -> None:
+        """With `policy.z`, the martingale of equation 4 is taken off the returns."""
+        for rows in _chunks(self.going):
+            self.a[rows], stops = policy.decide(t, self.s[rows])
+            if self.model.stopping is not None and stops.any():
+                times = floats(np.full(stops.sum(), t))
+                paid = map_rows(self.model.stopping, times, self.s[rows[stops]], batch=BATCH)
+                self._end(rows[stops], t, paid, "stopping")
+                rows = rows[~stops]
+            s, a = self.s[rows], self.a[rows]
+            segment = self.stepper(t, duration, s, a, self.stepper.normals(rng, len(rows)))
+            hedge = 0 if policy.z is None else (policy.z(t, s, a) * segment.increment).sum(axis=1)
+            self.returns[rows] += self.factors[rows] * (segment.gain - hedge)
+            self.factors[rows] *= segment.factor
+            self.s[rows] = segment.s if self.model.feasible is None else self._nudged(segment.s)
+            self.ends[rows] = np.where(segment.has_left, t + segment.elapsed, np.inf)
+
+    def finish(self, t: float) -> None:
+        for rows in _chunks(self.going):
+            self._end(rows, t, map_rows(self.model.terminal, self.s[rows], batch=BATCH), "terminal")
+
+    def _end(self, rows: np.ndarray, t: float, paid: np.ndarray, name: str) -> None:
+        for k in rows[~np.isfinite(paid)][:1]:
+            raise ProblemError(f"{name} is NaN or infinite at s={show(self.s[k])}, on a path.")
+        self.returns[rows] += self.factors[rows] * paid
+        self.ends[rows] = t
+
+    def _nudged(self, s: States) -> States:
+        """A constraint that holds a path on a face must not lose it to rounding."""
+        low, high = floats(self.box.low), floats(self.box.high)
+        slack = 4 * np.finfo(s.dtype).eps * np.maximum(abs(low), abs(high))
+        return s + (s.clip(low, high) - s).clip(-slack, slack)
+
+
+def _chunks(rows: np.ndarray) -> Iterator[np.ndarray]:
+    return (rows[i : i + _CHUNK] for i in range(0, len(rows), _CHUNK))

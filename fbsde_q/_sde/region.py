@@ -1,0 +1,132 @@
+"""Where the process can be, and what its boundaries do to a step that crosses them."""
+
+from collections.abc import Callable
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from .._arrays import AnyArray, Record, add_up, along, floats, formula
+from .._problem.sets import Box
+
+State = Float[Array, " n"]
+
+_MIRRORS = ("reflect", "absorb")
+
+
+def amended(rule: Callable[[Array], Array], x: Array, move: Array) -> Array:
+    """The move from `x` to `rule(x + move)`. Where the rule changes nothing, no digit is lost."""
+    end = rule(x + move)
+    return jnp.where(end == x + move, move, end - x)
+
+
+class Interval(Record):
+    """One axis: its faces that are not open, or the boundaries past which a function is undefined.
+
+    An end is None where there is neither.
+    """
+
+    low: AnyArray | None
+    high: AnyArray | None
+    faces: tuple[str, str] = eqx.field(static=True)
+
+    def clip(self, x: Array) -> Array:
+        """Where the drift leaves a state: it wraps around, or stays on the end that it met."""
+        return self._wrap(x, periods=1) if "periodic" in self.faces else self._stop(x, self.faces)
+
+    def fold(self, x: Array) -> Array:
+        """Where the noise leaves a state: as `clip`, but mirrored in the faces."""
+        if all(face in _MIRRORS for face in self.faces):
+            x = self._wrap(x, periods=2)
+        for face, end, side in zip(self.faces, (self.low, self.high), (-1, 1), strict=True):
+            if face in _MIRRORS and end is not None:
+                x = x - 2 * side * jnp.maximum(side * (x - end), 0)
+        return self.clip(x)
+
+    def carry(self, x: Array) -> Array:
+        """As `clip`, but on through absorbing faces, which a later stage attends to."""
+        return self.clip(x) if "periodic" in self.faces else self._stop(x, ("open", "reflect"))
+
+    def passed(self, x: Array) -> Array:
+        """As `fold`, but on through absorbing faces."""
+        ends = zip((self.low, self.high), self.faces, strict=True)
+        (low, below), (high, above) = ((None, "open") if x[1] == "absorb" else x for x in ends)
+        return Interval(low, high, (below, above)).fold(x)
+
+    def halt(self, x: Array) -> Array:
+        """As `fold`, but stopped on the absorbing faces."""
+        return self.fold(self._stop(x, ("absorb",)))
+
+    @property
+    def has_ends(self) -> bool:
+        return "periodic" not in self.faces and (self.low is not None or self.high is not None)
+
+    @formula
+    def centred(
+        self, x: AnyArray, moves: Float[AnyArray, "nodes ..."], weights: AnyArray
+    ) -> AnyArray:
+        """The `moves` from `x`, made to average zero within the natural boundaries.
+
+        Ito noise has no mean. Holding to that keeps the step true where the noise is not smooth.
+        """
+        weights = along(weights, 0, moves.ndim)
+        moves = moves - add_up(weights * moves)
+        ends = zip((self.low, self.high), self.faces, strict=True)
+        low, high = (end if face == "open" else None for end, face in ends)
+        if low is None and high is None:
+            return moves
+        # A boundary cuts the moves towards it short, so those away from it shrink to match.
+        moves = (x + moves).clip(low, high) - x
+        up, down = (moves * (moves > 0), -moves * (moves <= 0))
+        rise, fall = add_up(weights * up), add_up(weights * down)
+        least = rise.clip(max=fall)
+        return up * least / (rise + (rise == 0)) - down * least / (fall + (fall == 0))
+
+    def _stop(self, x: Array, kinds: tuple[str, ...]) -> Array:
+        for face, end, side in zip(self.faces, (self.low, self.high), (-1, 1), strict=True):
+            if end is not None and face in kinds:
+                x = jnp.where(side * (x - end) > 0, end, x)
+        return x
+
+    def _wrap(self, x: Array, periods: int) -> Array:
+        assert self.low is not None
+        assert self.high is not None
+        width = periods * (self.high - self.low)
+        return x - width * jnp.floor((x - self.low) / width)
+
+
+class Region(Record):
+    """The user's functions are only called inside, so no flow takes the root of a negative."""
+
+    intervals: tuple[Interval, ...]
+
+    @staticmethod
+    def of(box: Box, bounds: np.ndarray | None = None) -> "Region":
+        """Within `bounds`, the lowest and highest states. By default only the faces bound it."""
+        low, high = (
+            [floats(x) if np.isfinite(x) else None for x in ends]
+            for ends in (box._bounds if bounds is None else bounds)
+        )
+        return Region(tuple(map(Interval, low, high, box.boundary)))
+
+    @property
+    def has_ends(self) -> bool:
+        return any(axis.has_ends for axis in self.intervals)
+
+    def clip(self, s: State) -> State:
+        return self._each(Interval.clip, s)
+
+    def carry(self, s: State) -> State:
+        return self._each(Interval.carry, s)
+
+    def passed(self, s: State) -> State:
+        return self._each(Interval.passed, s)
+
+    def fold(self, s: State) -> State:
+        return self._each(Interval.fold, s)
+
+    def _each(self, rule: Callable[[Interval, Array], Array], s: State) -> State:
+        if all(axis.low is None and axis.high is None for axis in self.intervals):
+            return s  # With a hundred states, taking them apart would be most of the work.
+        return jnp.stack([rule(axis, s[i]) for i, axis in enumerate(self.intervals)])

@@ -1,0 +1,338 @@
+"""The result of a solve."""
+
+import dataclasses
+import functools
+import math
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
+from numpy.typing import ArrayLike
+
+from ._arrays import floats, is_traced
+from ._bellman.plan import Plan
+from ._devices import fetch
+from ._io import solutions
+from ._io.schema import Saved
+from ._network.dqn import DQN
+from ._problem.errors import (
+    ProblemError,
+    flag,
+    generator,
+    names_its_keywords,
+    number,
+    whole_number,
+)
+from ._problem.model import Model
+from ._problem.problem import Problem
+from ._results import queries, simulation
+from ._results.fbsde import FBSDE, sample
+from ._results.fitted import Fitted
+from ._results.policy import stepper_of, whole_table
+from ._results.queries import Points, answered
+from ._results.report import Report
+from ._results.simulation import Simulation
+from ._results.table import Table, table_of, values_of
+from ._sde.paths import PathBatch, Policy
+from ._views.dataset import dataset_of
+from ._views.plots import Plots
+from ._views.slices import Along, At
+from ._views.summary import html_of
+
+_MOST_PATHS, _MOST_SUBSTEPS = 10**8, 10**4
+
+
+class Opaque:
+    """Carries the report through JAX's transformations, which need not look inside."""
+
+    def __init__(self, report: Report | None) -> None:
+        self.report = report
+
+
+# Not an equinox module, whose bound methods `jax.jit` could not hash.
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Solution:
+    """Q, the value and the policy, at any state in the box.
+
+    In each query `s` has shape (..., n), `a` has shape (..., m), and `t` broadcasts against their
+    leading axes. Where n or m is 1, that last axis may be left out. A point outside the box or
+    the action set raises `DomainError`, or gives NaN under `jax.jit`.
+
+    Attributes:
+        plan: the discretisation, which `solve_fixed` takes.
+        network: the trained network, or None if the answers come from the grid.
+    """
+
+    plan: Plan
+    network: DQN | None
+    _table: Table | Fitted
+    _sign: int = dataclasses.field(metadata={"static": True})
+    _opaque: Opaque = dataclasses.field(metadata={"static": True})
+
+    @staticmethod
+    def _of(
+        sign: int,
+        model: Model,
+        plan: Plan,
+        values: Sequence[Any],
+        network: DQN | None,
+        report: Report | None = None,
+    ) -> "Solution":
+        opaque = _NO_REPORT if report is None else Opaque(report)
+        return Solution(plan, network, table_of(model, plan, values), sign, opaque)
+
+    def q(self, t: ArrayLike, s: ArrayLike, a: ArrayLike) -> Float[Array, "..."]:
+        """The value of holding `a` for one step from (t, s), and acting best afterwards.
+
+        eps covers feasible actions only. Under continuous control a step is no time, and Q is V.
+        """
+        answer = "value" if self.plan._mesh.timetable.is_limit else "q"
+        return self._query(answer, t, s, a, has_action=True)
+
+    def value(self, t: ArrayLike, s: ArrayLike) -> Float[Array, "..."]:
+        """The best Q over the feasible actions, or the stopping payoff if that is better."""
+        return self._query("value", t, s)
+
+    def policy(self, t: ArrayLike, s: ArrayLike) -> Float[Array, "... m"]:
+        """A feasible action with the best Q. Its true Q is within twice `error` of the best."""
+        return self._query("policy", t, s)
+
+    def stop(self, t: ArrayLike, s: ArrayLike) -> Bool[Array, "..."]:
+        """Whether to take the stopping payoff. A wrong answer loses at most `error`."""
+        return self._query("stop", t, s) > 0
+
+    def z(self, t: ArrayLike, s: ArrayLike) -> Float[Array, "... d"]:
+        """Z of equation 4: the gradient of the value, times the diffusion under the policy.
+
+        It is a derivative of the decoded Q, so eps does not bound its error.
+        """
+        return self._query("z", t, s)
+
+    @names_its_keywords
+    def simulate(
+        self,
+        s0: ArrayLike,
+        paths: int = 1000,
+        key: PRNGKeyArray | int = 0,
+        *,
+        t: float = 0.0,
+        policy: Callable[..., Any] | ArrayLike | None = None,
+        stop: Callable[..., Any] | bool | None = None,
+        control_variate: bool = False,
+        substeps: int | None = None,
+        keep: int | None = None,
+        until: float | None = None,
+    ) -> Simulation:
+        """Follow the policy from `s0` at the decision time `t`. Its mean return checks V.
+
+        Args:
+            key: a JAX key or a seed.
+            policy: another policy to evaluate: `(t, s) -> a` at one point, a constant action, or
+                the `policy` of another solution.
+            stop: likewise, another stopping rule: `(t, s) -> bool`.
+            control_variate: take the integral of Z dW off each return. That keeps the mean, and
+                removes most of the variance.
+            substeps: the steps of the SDE in one decision. By default, twice the plan's or more.
+            keep: how many paths to record. By default all, or as many as fit in 256 MB.
+            until: with `horizon=inf`, when to cut the paths off. By default, once what is left
+                is about 1e-4 of the return.
+        """
+        plan, model, schedule = self.plan, self._table.model, self.plan._mesh.timetable.decisions
+        start, first = (
+            queries.point("s0", s0, plan._mesh.states),
+            simulation.first_decision(schedule, t),
+        )
+        paths = whole_number("paths", paths, 1, _MOST_PATHS)
+        substeps = (
+            None if substeps is None else whole_number("substeps", substeps, 1, _MOST_SUBSTEPS)
+        )
+        keep = None if keep is None else whole_number("keep", keep, 0)
+        until = None if until is None else number("until", until)
+        if until is not None and not schedule.is_stationary:
+            raise ProblemError("until is for horizon=inf. These paths run to the horizon.")
+        # It is built on first use, which another policy may never come to.
+        own = Policy(lambda t, s: self._rule.decide(t, s))
+        own = self._rule if flag("control_variate", control_variate) else own
+        rules = self._borrowed(policy), self._borrowed(stop)
+        rule = simulation.overruled(own, *rules, model, plan._mesh.states.dim, plan._mesh.choices)
+        batch = PathBatch(
+            stepper_of(model, plan, substeps),
+            plan._mesh.states,
+            plan._mesh.choices.dim,
+            start,
+            paths,
+        )
+        return simulation.run(
+            batch,
+            rule,
+            schedule,
+            first,
+            plan._mesh.choices,
+            self._sign,
+            keep,
+            until,
+            generator(key),
+        )
+
+    @names_its_keywords
+    def fbsde(
+        self,
+        s0: ArrayLike,
+        *,
+        paths: int = 1000,
+        substeps: int = 8,
+        first_action: ArrayLike | None = None,
+        key: PRNGKeyArray | int = 0,
+    ) -> FBSDE:
+        """The state, Y and Z along sample paths that leave `s0` at time 0 under the policy.
+
+        Args:
+            substeps: the Euler steps between two decisions. Each costs about one sweep.
+            first_action: an action to hold first, so that Y starts at Q(0, s0, first_action).
+        """
+        start, action = queries.point("s0", s0, self.plan._mesh.states), first_action
+        if action is not None:
+            action = queries.point("first_action", action, self.plan._mesh.choices)
+        counts = whole_number("paths", paths, 1), whole_number("substeps", substeps, 1)
+        solved = self._table.model, self.plan, self.network, self._sign
+        return sample(*solved, start, action, *counts, generator(key))
+
+    @property
+    def plot(self) -> Plots:
+        """`plot()` draws an overview. It also has `value`, `policy`, `stopping` and `error`."""
+        return Plots(self)
+
+    @names_its_keywords
+    def to_xarray(
+        self, points: int | Sequence[int] | None = None, *, along: Along = None, at: At = None
+    ) -> Any:
+        """An `xarray.Dataset` of the value and the policy, at the covered times on an even grid.
+
+        It also has `stop` if there is stopping, and `q` for unconstrained `Discrete` actions.
+
+        Args:
+            points: how many on every axis, or a list. By default up to 201, and a million in all.
+            along: the states to vary, by index or by name. By default all.
+            at: where the others stand, as for a plot.
+        """
+        return dataset_of(self, points, along, at)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one file, which `load` opens. If that fails, an earlier file stays whole."""
+        values, model = values_of(self._table_on_the_host), self._table.model
+        solutions.save(path, Saved(self._sign, self.plan, self.network, self.report, model, values))
+
+    @property
+    def times(self) -> np.ndarray:
+        """The decision times. With `horizon=inf` just 0; with `delta=None`, the covered ones."""
+        timetable = self.plan._mesh.timetable
+        return (
+            np.array(timetable.listed)
+            if timetable.is_limit and timetable.listed
+            else timetable.decisions.times
+        )
+
+    @property
+    def report(self) -> Report | None:
+        """The terms of the error, the refinement history and timings. None from `solve_fixed`."""
+        return self._opaque.report
+
+    @property
+    def error(self) -> float:
+        """The estimate of the largest error in Q and in the value. NaN from `solve_fixed`."""
+        return math.nan if self.report is None else self.report.error
+
+    @property
+    def converged(self) -> bool:
+        """Whether `error` is within eps."""
+        return self.report is not None and self.report.cause is None
+
+    def __repr__(self) -> str:
+        accuracy = "no error estimate"
+        if self.report is not None:
+            verdict = "" if self.converged else "NOT converged, "
+            accuracy = f"{verdict}error={self.error:.2e}, eps={self.report.eps:g}"
+        method = "grid" if self.network is None else "dqn"
+        return f"Solution({method}, {accuracy}, {self.plan!r})"
+
+    def _repr_html_(self) -> str:
+        return html_of(self)
+
+    @functools.cached_property
+    def _rule(self) -> Policy:
+        if isinstance(self._table, Fitted):
+            return self._table.rule()
+        return whole_table(self._table.model, self.plan, self.network)[1].rule()
+
+    def _borrowed(self, rule: Any) -> Any:
+        """The rule of a solution reaches past its box, where a query would not."""
+        owner = getattr(rule, "__self__", None)
+        if not isinstance(owner, Solution):
+            return rule
+        ours, theirs = (
+            (x.states.dim, x.choices.dim, x.timetable.decisions)
+            for x in (self.plan._mesh, owner.plan._mesh)
+        )
+        if ours != theirs:
+            raise ProblemError(
+                "The rule of another solution needs the same numbers of states and actions, the "
+                "same horizon and the same delta."
+            )
+        return owner._rule
+
+    @functools.cached_property
+    def _table_on_the_host(self) -> Table | Fitted:
+        def whole(x: Any) -> Any:
+            """A row at a time, so that no device ever holds it all."""
+            is_spread = isinstance(x, jax.Array) and not x.is_fully_addressable and x.ndim > 2
+            return np.stack([fetch(x[row]) for row in range(len(x))]) if is_spread else x
+
+        return fetch(jax.tree.map(whole, self._table))
+
+    def _query(
+        self,
+        answer: str,
+        t: ArrayLike,
+        s: ArrayLike,
+        a: ArrayLike | None = None,
+        has_action: bool = False,
+    ) -> Array:
+        t, valid = queries.times(t, self.plan._mesh.timetable, isinstance(self._table, Table))
+        s, inside = queries.points("s", s, self.plan._mesh.states)
+        a, allowed = (
+            queries.points("a", a, self.plan._mesh.choices) if has_action else (np.zeros(1), True)
+        )
+        at, feasible = Points(t, s, a), self._table.model.feasible
+        if is_traced(at, self._table):
+            is_valid = jnp.expand_dims(valid & inside & allowed, -1)
+            result = jnp.where(is_valid, answered(self._table, answer, at), jnp.nan)
+        else:
+            result = floats(answered(self._table_on_the_host, answer, at))
+            if has_action and feasible is not None:
+                queries.warn_if_infeasible(answered(self._table_on_the_host, "allowed", at))
+        result = result if answer in ("policy", "stop") else self._sign * result
+        return jax.device_put(result if answer in ("policy", "z") else result[..., 0])
+
+
+_NO_REPORT = Opaque(None)
+
+
+@names_its_keywords
+def load(path: str | os.PathLike[str], problem: Problem | None = None) -> Solution:
+    """Open what `Solution.save` wrote. It answers as the original did.
+
+    Args:
+        problem: if given, it is checked against the file, and stands in for the stored functions.
+
+    Raises:
+        StorageError: the file is missing, damaged or of a newer format, or of another problem.
+    """
+    saved = solutions.load(path, problem)
+    return Solution._of(
+        saved.sign, saved.model, saved.plan, saved.values, saved.network, saved.report
+    )

@@ -1,1 +1,0 @@
-"""What a solve returns: queries and the report."""

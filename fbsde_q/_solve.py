@@ -1,0 +1,210 @@
+"""`solve`, which follows the proof of Theorem 4.4, and `solve_fixed`, which is one pass of it."""
+
+import dataclasses
+import math
+import os
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from jaxtyping import PRNGKeyArray
+from numpy.typing import ArrayLike
+
+from ._arrays import AnyArray, filter_jit
+from ._bellman.plan import Plan, plan_for, plan_of, scheme_of
+from ._bellman.scheme import Scheme
+from ._bellman.splitting import Splitting
+from ._bellman.sweep import sweep
+from ._devices import Layout
+from ._limits import Failure, OutOfTime
+from ._network.block import Block
+from ._network.dqn import DQN
+from ._network.training import Training, train
+from ._options import Options, checked_limits
+from ._problem.errors import ProblemError, ToleranceError, device_list, flag, names_its_keywords
+from ._problem.model import Model, model_of
+from ._problem.problem import Problem
+from ._problem.sampler import Sampler
+from ._results.report import Attempt, Report
+from ._solution import Solution
+from ._solvers.halving import HalvingSolver, held_solver
+from ._solvers.interface import AbstractSolver, History, Level
+from ._solvers.regression import RegressionSolver
+from ._spaces.kinds import MeshFree, Representation
+from ._views.progress import progress_bar
+
+
+@names_its_keywords
+def solve(
+    problem: Problem,
+    eps: float,
+    *,
+    method: str = "dqn",
+    block: Block | None = None,
+    representation: Representation | None = None,
+    times: Literal["all"] | ArrayLike | None = None,
+    key: PRNGKeyArray | int = 0,
+    devices: Sequence[Any] | int | None = None,
+    max_memory: float | None = None,
+    max_seconds: float | None = None,
+    progress: bool | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    throw: bool = True,
+) -> Solution:
+    """Q, the value and the policy, within `sol.error` <= `eps` of the truth all over the box.
+
+    Args:
+        eps: the largest absolute error, in the units of the reward.
+        method: `"dqn"` answers from a trained network. `"grid"` answers from the value-iteration
+            targets, with no training.
+        block: the network's layer: `KernelBlock()`, which is the default, `DenseBlock()`,
+            `FourierBlock()` or `DeepONetBlock()`.
+        representation: `Grid()`, which is the default, `Chebyshev()`, `SparseGrid()` or
+            `MeshFree(start)`. With the last, eps holds only for the value at the start.
+        times: where eps must hold: at the decision times by default, at a list of times, or at
+            `"all"` of [0, T], which takes 7 sweeps or more for each one. With `delta=None` the
+            default is 0, T/4, T/2 and 3T/4.
+        key: a JAX key or a seed, for the training. The same key gives the same result.
+        devices: JAX devices to share the work, such as `jax.devices()`, or how many to take.
+        max_memory: the bytes that the arrays may take in all. By default 4 GB, or most of each GPU.
+        max_seconds: when to give up. It is checked after each decision time of a sweep.
+        progress: whether to show a bar. By default it shows on terminals and in notebooks.
+        checkpoint: a file that keeps each level of refinement and each round of training as it is
+            finished. The same call then resumes from it, with the result of an unbroken run.
+        throw: if False, return the best solution found even if it misses eps. If there is none at
+            all, the error is still raised.
+
+    Raises:
+        ProblemError: the problem or an argument is not valid.
+        ToleranceError: eps is out of reach. It says why, and carries the best `.solution`.
+        StorageError: the checkpoint cannot be written or read, or is that of another problem.
+    """
+    sampler = Sampler(problem, model_of(problem))
+    flag("throw", throw)
+    with progress_bar(progress) as bar:
+        limits = checked_limits(devices, max_memory, max_seconds, bar)
+        options = Options.checked(problem, eps, method, block, representation, times, key, limits)
+        options = options.resuming(checkpoint, sampler)
+        solver, eps = _solver_for(sampler, options), options.eps
+
+        # Value iteration, fine enough to leave a part of eps for the network; then the network.
+        run = _adapt(solver, options.targets_share * eps, _Run())
+        run = _train(run, options)
+        if run.failure and run.network_error <= eps / 3:
+            # The network is good, as when only rounding is left. The targets must make room.
+            run = _train(_adapt(solver, eps - 1.5 * run.network_error, run), options)
+
+    if run.best is None:
+        raise ToleranceError(f"eps={eps:g} is out of reach. {run.cause}")
+    solution = _solution(run, solver)
+    if run.failure and throw:
+        raise ToleranceError(
+            f"eps={eps:g} was not reached; the best error is {solution.error:.2g}. {run.cause}",
+            solution,
+        )
+    return solution
+
+
+class _Run(NamedTuple):
+    """What the adaptive loop has found, and why it ended early if it did."""
+
+    best: Level | None = None
+    last: Level | None = None
+    history: History = ()
+    failure: Failure | None = None
+    trained: tuple[Training, ...] = ()  # One for each of the best level's targets.
+
+    @property
+    def cause(self) -> str | None:
+        return self.failure.cause if self.failure else None
+
+    @property
+    def network_error(self) -> float:
+        """Infinite without a network."""
+        errors = [x.fit.error if x.fit else math.inf for x in self.trained]
+        return float(np.dot(self.best.plan._weights, errors)) if self.best and errors else math.inf
+
+
+def _solver_for(sampler: Sampler, options: Options) -> AbstractSolver[Any, Any]:
+    if isinstance(options.representation, MeshFree):
+        return RegressionSolver(sampler, options, int(options.rng.integers(2**31)))
+    if options.timetable is None:
+        return HalvingSolver(sampler, options)
+    return held_solver(sampler, options, options.timetable)
+
+
+def _adapt(solver: AbstractSolver[Any, Any], eps: float, run: _Run) -> _Run:
+    """Solve, estimate and refine, until the error is within `eps` or the solver gives up."""
+    best, level, history = run[:3]
+    try:
+        while level is None or not level.error <= eps:
+            setup = solver.start(eps) if level is None else solver.refine(level, history, eps)
+            began = solver.limits.elapsed
+            result = setup if isinstance(setup, Failure) else solver.solve(setup, eps)
+            if isinstance(result, Failure):
+                return _Run(best, level, history, result)
+            level, now = solver.estimate(setup, result, eps), solver.limits.elapsed
+            terms = level.own_terms or level.terms
+            plan = plan_of(scheme_of(level.plan))
+            history = (*history, Attempt(plan, sum(terms.values()), terms, now - began, now))
+            best = best if best is not None and best.error < level.error else level
+    except OutOfTime as late:
+        return _Run(best, level, history, Failure(str(late)))
+    return _Run(best, level, history)
+
+
+def _train(run: _Run, options: Options) -> _Run:
+    """If the best level is within eps, train a network on it, to within what it leaves."""
+    level, block, limits = run.best, options.block, options.limits
+    if level is None or not level.error <= options.eps:
+        return run
+    budget = (options.eps - level.error) / sum(level.plan._weights)
+    trained = tuple(train(block, x, budget, options.rng, limits) for x in level.targets if block)
+    failure = next((x.failure for x in trained if x.failure), None)
+    return run._replace(failure=failure, trained=trained)
+
+
+def _solution(run: _Run, solver: AbstractSolver[Any, Any]) -> Solution:
+    level, sampler, elapsed = run.best, solver.sampler, solver.limits.elapsed
+    assert level is not None
+    facts = level.where, run.history, {"targets": elapsed}, run.cause
+    report = Report("grid", solver.options.eps, level.terms, *facts)
+    report, values, network = dataclasses.replace(report, **level.facts), level.values, None
+    if (fits := [x.fit for x in run.trained if x.fit]) and len(fits) == len(values):
+        values, (network, *coarser) = tuple(x.table for x in fits), (x.network for x in fits)
+        contraction = float(np.exp(-sampler.rates.min() * level.plan.delta))
+        layers = run.trained[0].layers
+        report = report._trained(network, run.network_error, layers, contraction, level.plan)
+        network = DQN(network._block, *coarser)
+    return Solution._of(sampler.problem._sign, sampler.model, level.plan, values, network, report)
+
+
+@names_its_keywords
+def solve_fixed(
+    problem: Problem,
+    plan: Plan,
+    network: DQN | None = None,
+    *,
+    devices: Sequence[Any] | int | None = None,
+) -> Solution:
+    """One pass at the discretisation `plan`, with no refinement and no estimate of its error.
+
+    It is pure, so it works under `jax.jit`, `jax.vmap` and `jax.grad`.
+
+    Args:
+        plan: `sol.plan` of an earlier solve on the same states and actions, or `Plan.uniform(...)`.
+        network: `sol.network` of an earlier solve, to stand in for the Bellman operator.
+        devices: as for `solve`. Each holds its share of the table.
+    """
+    model, layout = model_of(problem), Layout.of(device_list(devices))
+    plan = plan_for(problem, plan, layout)
+    if not isinstance(network, DQN | None):
+        raise ProblemError(f"network must be `sol.network` of an earlier solve; got {network!r}.")
+    parts = zip(plan._parts, (network, network and (network._coarser or network)), strict=False)
+    values = [_one_pass(model, scheme_of(part, layout), x) for part, x in parts]
+    return Solution._of(problem._sign, model, plan, values, network)
+
+
+@filter_jit
+def _one_pass(model: Model, scheme: Scheme, network: DQN | None) -> AnyArray:
+    return sweep(Splitting(), model, scheme) if network is None else network._table(model, scheme)

@@ -1,0 +1,178 @@
+"""Value iteration on a tensor grid, refined where its error budget points."""
+
+import dataclasses
+import functools
+import math
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._adapt.planner import Planner, steps_for
+from .._bellman.cost import Cost
+from .._bellman.plan import plan_of
+from .._bellman.scheme import Mesh, Scheme
+from .._bellman.sweep import Iterates
+from .._bellman.timetable import Timetable
+from .._error.budget import NEGLIGIBLE, Budget, budget_of
+from .._error.estimate import Estimate
+from .._error.local import Indicators
+from .._error.pilot_paths import PilotPaths
+from .._error.precision import precise_estimate
+from .._error.preconditions import survey
+from .._error.propagation import PADDING, ROUNDING
+from .._error.truncation import Truncation
+from .._limits import Failure
+from .._network.targets import Targets
+from .._problem.sampler import BATCH
+from .._sde.region import Region
+from .._spaces.kinds import DEGREES, Grid
+from .interface import UNSETTLED, AbstractSolver, History, Level, stalled
+
+# The factors by which one level tries to cut a term, until a scheme fits the limits.
+_STRIDES = (30, 8, 3)
+_ALL_THE_WAY = 1e4
+# The most states for which a sparse grid is worth suggesting.
+_MOST_SPARSE = 7
+_MOST_OVERFLOWS = 3
+
+
+class GridSetup(NamedTuple):
+    scheme: Scheme
+    pilots: PilotPaths
+    truncation: Truncation
+    budget: Budget | None  # Of the level before.
+    may_coarsen: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class GridSolver(AbstractSolver[GridSetup, Estimate]):
+    timetable: Timetable
+
+    def start(self, eps: float, seed: GridSetup | None = None) -> GridSetup | Failure:
+        """`seed` is the state of a level with a longer delta, to start from."""
+        if self.limits.lacks(4 * 4**self.sampler.n):
+            return Failure(
+                f"Even 4 nodes on each axis make 4^{self.sampler.n}, which max_memory cannot "
+                f"hold. Use fewer states. {self._other_ways}"
+            )
+        found = survey(self.sampler, self.timetable, eps, seed.truncation if seed else None)
+        if isinstance(found, Failure):
+            return found
+        (pilots, region, truncation), budget = found, seed.budget if seed else None
+        planner = self._planner(region)
+        draft = (
+            planner.resumed(self.timetable, budget, eps)
+            if budget
+            else planner.first(self.timetable, truncation)
+        )
+        too_large = self._too_large(planner.cost(draft), "Even the first grid")
+        return too_large or GridSetup(planner.scheme(draft), pilots, truncation, budget, not seed)
+
+    def solve(self, setup: GridSetup, eps: float) -> Estimate | Failure:
+        """One sweep, which carries its own errors. If it overflows, with more sub-steps."""
+        scheme, bending = setup.scheme, self.sampler.stiffness * self.timetable.longest
+        if failure := self.options.refusal(Cost.of(self.model, scheme), self.timetable.depth):
+            return failure
+        for _ in range(_MOST_OVERFLOWS):
+            swept = self._swept(scheme, setup)
+            if np.isfinite(swept.indicators.error + swept.indicators.extremes.sum(1)).all():
+                return UNSETTLED if swept.unsettled == np.inf else swept
+            self._check_nodes(scheme.mesh)
+            substeps, _, quadrature = scheme.steps
+            scheme = dataclasses.replace(scheme, steps=steps_for(bending, 4 * substeps, quadrature))
+        return Failure(
+            f"The values overflow, even with {substeps} sub-steps. The process or its reward may "
+            "grow without bound: shorten the horizon, or reflect at the faces."
+        )
+
+    def estimate(self, setup: GridSetup, result: Estimate, eps: float) -> Level:
+        budget, scheme = budget_of(result, setup.pilots, setup.truncation, eps), result.scheme
+        state = setup._replace(scheme=scheme, truncation=budget.truncation, budget=budget)
+        found = result.iterates, budget.truncation.importance, self.limits.recall
+        facts = budget.named_terms, budget.where, state, (Targets(self.model, scheme, *found),)
+        return Level(plan_of(scheme), (result.iterates.table,), *facts)
+
+    def refine(self, level: Level, history: History, eps: float) -> GridSetup | Failure:
+        """The finest scheme that the limits allow, of those that the strides give."""
+        last: GridSetup = level.state
+        assert last.budget is not None
+        budget, planner, limits = last.budget, self._planner(last.scheme.mesh.region), self.limits
+        if failure := stalled(level, history, budget.peaks[ROUNDING], eps):
+            return failure
+        if budget.terms[PADDING] - budget.truncation.shortfall > eps / 10:
+            # The sweep lost more at its edges than the pilot paths foresaw, so they go further.
+            further = dataclasses.replace(budget.truncation, scale=1.25 * budget.truncation.scale)
+            wider = last.pilots.truncation(NEGLIGIBLE * eps, budget.estimate.approximation, further)
+            budget = dataclasses.replace(budget, truncation=wider)
+        # A level that helped little was refined in the wrong places.
+        broadly = len(history) > 1 and level.error > 0.6 * history[-2].error
+        # Once a level has been worse than the one before, taking nodes away is not risked again.
+        coarsen = last.may_coarsen and all(x.error > y.error for x, y in pairwise(history))
+        draft_for = functools.partial(planner.next, budget, eps, broadly=broadly, coarsen=coarsen)
+
+        def hopeless(slack: float) -> Failure | None:
+            return self._too_large(planner.cost(draft_for(_ALL_THE_WAY)), "Reaching eps", slack)
+
+        # Predictions from a coarse grid overshoot, so only a wide miss is hopeless.
+        if (len(history) > 1 or self.sampler.n > 3) and (failure := hopeless(30)):
+            return failure
+        work = Cost.of(self.model, last.scheme).work
+        pace = history[-1].seconds / max(work, 5e8)
+        for stride in _STRIDES:
+            cost = planner.cost(draft := draft_for(stride))
+            is_late = limits.elapsed + pace * cost.work > limits.max_seconds
+            # The more a prediction costs, the less it is trusted.
+            is_rash = cost.work > max(12 * work, 1e9) and stride > _STRIDES[-1]
+            if not (limits.lacks(cost.least_memory) or is_late or is_rash):
+                return last._replace(scheme=planner.scheme(draft), truncation=budget.truncation)
+        late = Failure(
+            f"The next grid would take about {math.ceil(pace * cost.work)} s, which passes "
+            f"max_seconds={limits.max_seconds:g}. Raise it, or raise eps."
+        )
+        return hopeless(1) or self._too_large(cost, "The next grid") or late
+
+    def _planner(self, region: Region) -> Planner:
+        assert isinstance(self.options.representation, Grid)
+        degree = DEGREES[self.options.representation.decoder]
+        return Planner(self.sampler, region, degree, self.limits.resources, self.timetable.longest)
+
+    def _swept(self, scheme: Scheme, setup: GridSetup) -> Estimate:
+        mesh, earlier = scheme.mesh, setup.budget.estimate if setup.budget else None
+        importance = [setup.truncation.importance(i, x) for i, x in enumerate(mesh.space.nodes)]
+        tick = self.limits.phase(str(mesh.space), None if mesh.is_stationary else len(mesh.times))
+
+        def compute() -> tuple[Any, ...]:
+            x = precise_estimate(self.model, scheme, importance, tick, earlier)
+            return tuple(x.iterates), x.policies, tuple(x.indicators), x.unsettled
+
+        iterates, policies, found, left = self.limits.recall(
+            (mesh, scheme.steps, importance), compute
+        )
+        return Estimate(scheme, Iterates(*iterates), policies, Indicators(*found), left)
+
+    def _too_large(self, cost: Cost, subject: str, slack: float = 1) -> Failure | None:
+        if lack := self.limits.lacks(cost.least_memory, slack):
+            return Failure(
+                f"{subject} ({cost}) needs {lack}. Raise max_memory or eps, or use a smaller box, "
+                f"fewer states or a larger delta. {self._other_ways}"
+            )
+        return None
+
+    @property
+    def _other_ways(self) -> str:
+        n = self.sampler.n
+        smooth = "Chebyshev()" if n <= 3 else "SparseGrid()"
+        ways = [f"representation={smooth} if the problem is smooth"] * (n <= _MOST_SPARSE)
+        ways += ["representation=MeshFree(start=s0) for the value at one state"] * (n > 2)
+        return f"Or try {', or '.join(ways)}."
+
+    def _check_nodes(self, mesh: Mesh) -> None:
+        """Name a function that is undefined at a node, if that is why a sweep overflowed."""
+        points, rng = self.sampler.draw(16 * BATCH, on_faces=0.2), np.random.default_rng(0)
+        n, size = self.sampler.n, points.shape[1]
+        times = np.append(mesh.times, self.sampler.problem.horizon)
+        points[0, ::2] = rng.choice(times[times < np.inf], size // 2)
+        points[1 : 1 + n] = [rng.choice(np.asarray(x), size) for x in mesh.space.nodes]
+        points[1 + n :] = rng.choice(np.asarray(mesh.actions.nodes), size).T
+        self.sampler.checked(points, "The grid has to cover that point.")

@@ -1,0 +1,134 @@
+"""Continuous control as the limit of held actions: delta is halved, with Richardson extrapolation.
+
+Each level is one level of the solver for held actions. Once that is accurate enough for its delta,
+the next takes half the delta, and starts from its grid.
+"""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._bellman.timetable import Timetable
+from .._error.extrapolation import Limit, halved, limit_of, short_step_gain
+from .._limits import Failure
+from .._options import Options
+from .._problem.sampler import Sampler
+from .._results.queries import Points, answered
+from .._results.table import table_of
+from .._spaces.grid import Tensor
+from .._spaces.kinds import Grid
+from .basis import BasisSolver
+from .grid import GridSolver
+from .interface import AbstractSolver, History, Level
+
+_MOST_HALVINGS = 12
+# The most states at which the values of two deltas are compared.
+_MOST_COMPARED = 2**13
+# A solve whose distance to the limit is so many times its error will do to measure the order.
+_FAR = 15
+# The first delta to count takes at most so many sub-steps, and is chosen to take about so many.
+_MOST_SUBSTEPS, _USUAL_SUBSTEPS = 8, 4
+
+
+class HalvingSetup(NamedTuple):
+    halvings: int
+    inner: Any  # The setup of the solver for held actions; in the state of a level, its level.
+    done: tuple[Level, ...]  # The best level of each longer delta.
+    share: float  # Of eps, for the error at this delta.
+    best: Level | None = None  # At this delta.
+    is_enough: bool = False
+
+
+class HalvingSolver(AbstractSolver[HalvingSetup, Any]):
+    def start(self, eps: float) -> HalvingSetup | Failure:
+        return self._begun(0, (), limit_of([], []).share, None, eps)
+
+    def solve(self, setup: HalvingSetup, eps: float) -> Any:
+        return self._held(setup.halvings).solve(setup.inner, setup.share * eps)
+
+    def estimate(self, setup: HalvingSetup, result: Any, eps: float) -> Level:
+        level = self._held(setup.halvings).estimate(setup.inner, result, setup.share * eps)
+        best = level if setup.best is None or level.error < setup.best.error else setup.best
+        levels, scheme = (*setup.done, best), best.state.scheme
+        gain = short_step_gain(self.model, scheme, best.targets[0].iterates)
+        is_enough = best.error <= setup.share * eps or gain > _FAR * best.error
+        limit = self._limit(levels) if is_enough or best.error <= eps / 2 else limit_of([], [])
+        is_enough |= limit.error([x.error for x in levels]) <= eps
+        if limit.term < math.inf:
+            limit = limit.allowing(
+                gain, best.error, best.state.truncation.lifetime / scheme.mesh.delta
+            )
+        parts = levels[:-3:-1] if limit.gain else (best,)
+        terms = collections.Counter[str]()
+        for weight, part in zip((1 + limit.gain, limit.gain), parts, strict=False):
+            terms.update({name: weight * x for name, x in part.terms.items()})
+        coarser = parts[1].plan if limit.gain else None
+        return Level(
+            dataclasses.replace(best.plan, _coarser=coarser, _gain=limit.gain),
+            tuple(x.values[0] for x in parts),
+            {**terms, "delta": limit.term},
+            best.where,
+            (setup._replace(inner=level, best=best, is_enough=is_enough), limit),
+            tuple(x.targets[0] for x in parts),
+            {"order": float(limit.order), "extrapolated": bool(limit.gain)},
+            level.terms,
+        )
+
+    def refine(self, level: Level, history: History, eps: float) -> HalvingSetup | Failure:
+        last, limit = level.state
+        if not last.is_enough:
+            own = tuple(x for x in history if x.plan.delta == level.plan.delta)
+            inner = self._held(last.halvings).refine(last.inner, own, last.share * eps)
+            if not isinstance(inner, Failure):
+                return self._admitted(last._replace(inner=inner), last.best.state, eps)
+            if last.best.error > eps / 2:
+                return inner
+        if len(last.done) >= _MOST_HALVINGS:
+            return Failure(
+                f"At delta={level.plan.delta:.2g} the value still changes, at order "
+                f"{limit.order:.2g}. Give a delta, or raise eps."
+            )
+        done = (*last.done, last.best)
+        return self._begun(last.halvings + 1, done, limit.share, last.best.state, eps)
+
+    def _held(self, halvings: int) -> GridSolver | BasisSolver:
+        timetable = halved(self.sampler, self.options.listed, halvings)
+        return held_solver(self.sampler, self.options, timetable)
+
+    def _begun(
+        self, halvings: int, done: tuple[Level, ...], share: float, seed: Any, eps: float
+    ) -> HalvingSetup | Failure:
+        inner = self._held(halvings).start(share * eps, seed)
+        if isinstance(inner, Failure):
+            return inner
+        return self._admitted(HalvingSetup(halvings, inner, done, share), seed, eps)
+
+    def _admitted(self, setup: HalvingSetup, seed: Any, eps: float) -> HalvingSetup | Failure:
+        """Skip first deltas that need many sub-steps. Shorter ones cost no more, and are nearer."""
+        substeps = setup.inner.scheme.steps.substeps
+        if setup.done or substeps <= _MOST_SUBSTEPS:
+            return setup
+        halvings = setup.halvings + round(math.log2(substeps / _USUAL_SUBSTEPS))
+        return self._begun(halvings, (), setup.share, seed, eps)
+
+    def _limit(self, levels: Sequence[Level]) -> Limit:
+        """The values are compared at the covered times, on the nodes of the last level."""
+        mesh = levels[-1].plan._mesh
+        s = np.random.default_rng(0).permutation(mesh.space.inside)[:_MOST_COMPARED]
+        if not isinstance(mesh.space, Tensor):  # A sparse grid has no nodes in the corners.
+            s = np.vstack([s[:1000], self.sampler.draw(2000, 0.3)[1 : 1 + s.shape[1]].T])
+        at = Points(np.array(mesh.timetable.listed or [0.0])[:, None], s, np.zeros(1))
+        tables = [table_of(self.model, x.plan, x.values) for x in levels[-4:]]
+        return limit_of([answered(x, "value", at) for x in tables], [x.error for x in levels])
+
+
+def held_solver(
+    sampler: Sampler, options: Options, timetable: Timetable
+) -> GridSolver | BasisSolver:
+    """The solver for actions that are held over the decisions of `timetable`."""
+    kind = GridSolver if isinstance(options.representation, Grid) else BasisSolver
+    return kind(sampler, options, timetable)

@@ -1,0 +1,109 @@
+"""What the adaptive loop asks of a solver."""
+
+import abc
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, Generic, TypeVar
+
+from .._bellman.plan import Plan
+from .._limits import Failure, Limits, more_precision
+from .._network.targets import Targets
+from .._options import Options
+from .._problem.model import Model
+from .._problem.sampler import Sampler
+from .._results.report import Attempt
+
+_Setup = TypeVar("_Setup")
+_Result = TypeVar("_Result")
+
+_MOST_LEVELS = 16
+# Levels in a row that may fail to cut the error by a fifth.
+_PATIENCE = 3
+
+UNSETTLED = Failure(
+    "The values do not settle. Under the best policy the process may never end, or last for too "
+    "many steps. Raise the discount or delta, or use a finite horizon."
+)
+
+History = tuple[Attempt, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Level:
+    """One solve, with its estimated error.
+
+    Attributes:
+        values: what `table_of` takes, one entry for `plan` and one for any coarser plan in it.
+        targets: for each of those, what a network could be trained on.
+        state: whatever the solver needs to refine it.
+        facts: further fields of the `Report`.
+        own_terms: those that the history shows, if `terms` count earlier levels too.
+    """
+
+    plan: Plan
+    values: tuple[Any, ...]
+    terms: dict[str, float]
+    where: str
+    state: Any
+    targets: tuple[Targets, ...] = ()
+    facts: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    own_terms: dict[str, float] | None = None
+
+    @property
+    def error(self) -> float:
+        return sum(self.terms.values())
+
+
+@dataclasses.dataclass(frozen=True)
+class AbstractSolver(abc.ABC, Generic[_Setup, _Result]):
+    """A scheme, its error estimate and its rule of refinement. It holds no state.
+
+    A setup is a discretisation, and whatever a solve on it starts from. `eps` is the error that
+    the loop aims for.
+    """
+
+    sampler: Sampler
+    options: Options
+
+    @abc.abstractmethod
+    def start(self, eps: float) -> _Setup | Failure: ...
+
+    @abc.abstractmethod
+    def solve(self, setup: _Setup, eps: float) -> _Result | Failure: ...
+
+    @abc.abstractmethod
+    def estimate(self, setup: _Setup, result: _Result, eps: float) -> Level: ...
+
+    @abc.abstractmethod
+    def refine(self, level: Level, history: History, eps: float) -> _Setup | Failure:
+        """The setup to try after `level`, which is the last of `history`."""
+
+    @property
+    def model(self) -> Model:
+        return self.sampler.model
+
+    @property
+    def limits(self) -> Limits:
+        return self.options.limits
+
+
+def stalled(level: Level, history: History, rounding: float, eps: float) -> Failure | None:
+    """Why further levels would not help, if the last ones show that."""
+    errors = [attempt.error for attempt in history]
+    is_stalled = len(errors) >= _MOST_LEVELS or (
+        len(errors) > _PATIENCE + 1 and min(errors[-_PATIENCE:]) > 0.8 * min(errors[1:-_PATIENCE])
+    )
+    # With no horizon, errors as large as the values feed on themselves, and inflate all terms.
+    is_sound = not level.plan._mesh.is_stationary or level.error < abs(level.values[0]).max() / 10
+    if (rounding > eps and is_sound) or (is_stalled and rounding > level.error / 4):
+        return Failure(f"At its worst, rounding alone is {rounding:.2g}. {more_precision()}")
+    if not is_stalled:
+        return None
+    name = max(level.terms, key=level.terms.__getitem__)
+    if name == "iteration" and is_sound:
+        return UNSETTLED
+    return Failure(
+        f"Refining has stopped helping. The largest term is '{name}', and the error sits at "
+        f"{level.where}. If a function jumps or is singular there, smooth it or move the box off "
+        "it; otherwise raise eps."
+    )

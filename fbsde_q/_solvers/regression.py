@@ -1,0 +1,244 @@
+"""Regression Monte Carlo from one state, with more effort where its bounds are widest."""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import Partial
+
+from .._adapt.planner import fewest_substeps, steps_for
+from .._arrays import floats, rounding
+from .._batching import map_rows
+from .._bellman.actions import ActionGrid
+from .._bellman.plan import Plan
+from .._bellman.scheme import Mesh
+from .._bellman.timetable import Timetable
+from .._limits import MOST_STEPS, Failure, more_precision
+from .._meshfree.agent import ActionSearch, Agent, Rule
+from .._meshfree.bounds import Samples, Simulator
+from .._meshfree.continuation import Continuation
+from .._meshfree.learning import Effort, learn
+from .._problem.errors import DomainError, ProblemError, show
+from .._problem.model import Model
+from .._problem.problem import Problem
+from .._problem.schedule import Schedule
+from .._results import queries
+from .._results.fitted import Regression
+from .._sde.flows import Flows
+from .._sde.region import Region
+from .._spaces.kinds import MeshFree
+from .._spaces.path_sample import PathSample
+from .interface import AbstractSolver, History, Level
+
+# The standard errors that each mean is given.
+CONFIDENCE = 3
+_FIRST_SAMPLES, _MOST_SAMPLES = 2**12, 2**20
+_FIRST_TRAINING, _MOST_TRAINING = 300, 8000
+_FIRST_DECISIONS, _MOST_DECISIONS = 8, 2**10
+_PATHS, _DUAL_PATHS = 2**12, 2**9
+# The most paths for a bound, for each one that was fitted. Past that, a better fit is cheaper.
+_BOUNDING = 64
+_MOST_ROUNDS, _PATIENCE = 10, 2
+# At order 1/2, the changes still to come as delta halves are 2.4 times the last.
+_STILL_TO_COME = 2.5
+
+
+class RegressionSetup(NamedTuple):
+    agent: Agent  # The last policy, under which the new paths are drawn.
+    effort: Effort
+    stiffness: float
+    number: int = 0
+
+
+@dataclasses.dataclass(frozen=True)
+class RegressionSolver(AbstractSolver[RegressionSetup, Agent]):
+    seed: int
+
+    def start(self, eps: float) -> RegressionSetup | Failure:
+        problem, search = self.sampler.problem, ActionSearch.of(self.sampler.problem.actions, 0)
+        region, stiffness = _survey(problem, self.model, floats(self._start), search.tries[0])
+        count = max(_FIRST_DECISIONS, 2 * math.ceil(stiffness * problem.horizon))
+        schedule = Schedule.of(problem.horizon, problem.delta or problem.horizon / count)
+        substeps = fewest_substeps(stiffness * min(schedule.delta, problem.horizon))
+        effort = Effort(schedule, substeps, _FIRST_SAMPLES, _FIRST_TRAINING)
+        blank = Continuation.blank(
+            self.model, problem.states, search.tries[0], self._rng(0, "blank")
+        )
+        rule = Rule.stacked([Rule(floats(0), floats(schedule.delta), blank)])
+        agent = Agent(Flows(self.model, region), search, rule, 1)
+        return self._too_large(effort) or RegressionSetup(agent, effort, stiffness)
+
+    def solve(self, setup: RegressionSetup, eps: float) -> Agent:
+        (agent, effort, stiffness, number), schedule = setup, setup.effort.schedule
+        steps = steps_for(stiffness * schedule.durations[0], effort.substeps, 0)
+        search = dataclasses.replace(agent.search, tolerance=floats(eps / schedule.steps / 100))
+        agent = Agent(agent.flows, search, agent.rule, steps.flow_steps * steps.substeps)
+        # The first policy of a control problem has seen only aimless paths.
+        for again in range(1 + (search.has_choice and not number)):
+            agent = agent.following(self._learned(agent, effort, number, again))
+        return agent
+
+    def estimate(self, setup: RegressionSetup, result: Agent, eps: float) -> Level:
+        problem, effort, start, sign = (
+            self.sampler.problem,
+            setup.effort,
+            self._start,
+            self.sampler.problem._sign,
+        )
+        simulator = Simulator(result, start, effort.substeps, self.limits.phase("bounding"))
+        inputs, rng = (result.rule, effort, start, eps, self.seed), self._rng(setup.number, "bound")
+        mean, width, terms = self.limits.recall(
+            inputs, lambda: self._terms(simulator, effort, eps, rng)
+        )
+        timetable = Timetable(effort.schedule, (0.0,), is_limit=problem.delta is None)
+        paths: Any = PathSample(tuple(start.tolist()), effort.samples)
+        domain = problem.states, problem.actions, result.flows.region
+        mesh = Mesh(*domain, paths, ActionGrid(result.search.tries), timetable)
+        steps = effort.substeps, result.flow_steps // effort.substeps, 0
+        # What the policy loses, and what more frequent decisions gain, can only raise the value.
+        value, error = mean + terms["gap"] + terms.get("delta", 0), sum(terms.values())
+        facts = {
+            "method": "mesh-free",
+            "scope": "the value at the start at time 0 only. Other answers are fits, with no bound",
+            "simulated": (sign * mean, width),
+            "bounds": (sign * value - error, sign * value + error),
+        }
+        plan, where = Plan(mesh, *steps, self.limits.resources.max_memory), f"t=0, s={show(start)}"
+        values, state = (Regression.of(result, start, value),), setup._replace(agent=result)
+        return Level(plan, values, terms, where, state, facts=facts)
+
+    def refine(self, level: Level, history: History, eps: float) -> RegressionSetup | Failure:
+        effort, terms, errors = level.state.effort, level.terms, [x.error for x in history]
+        if terms["rounding"] > eps:
+            return Failure(f"Rounding alone is {terms['rounding']:.2g}. {more_precision()}")
+        aim, horizon = max(eps, errors[-1] / 4), self.sampler.problem.horizon
+        finer = effort._replace(substeps=effort.substeps * (1 + (terms["substeps"] > aim / 3)))
+        if (excess := terms.get("delta", 0) / (aim / 2)) > 1:
+            count = min(effort.schedule.steps * (2 if excess < 2 else 4), _MOST_DECISIONS)
+            finer = effort._replace(schedule=Schedule.of(horizon, horizon / count))
+        if finer == effort or terms["gap"] + terms.get("fit", 0) + terms["sampling"] > aim / 2:
+            samples = min(4 * effort.samples, _MOST_SAMPLES)
+            finer = finer._replace(samples=samples, steps=min(2 * effort.steps, _MOST_TRAINING))
+        recent, earlier = errors[-_PATIENCE:], errors[:-_PATIENCE]
+        is_stalled = len(earlier) > 1 and min(recent) > 0.8 * min(earlier)
+        if is_stalled or finer == effort or len(errors) >= _MOST_ROUNDS:
+            return Failure(
+                "More samples have stopped helping. The largest term is "
+                f"'{max(terms, key=terms.__getitem__)}'. Raise eps or, with few states, use "
+                "another representation."
+            )
+        return self._too_large(finer) or level.state._replace(effort=finer, number=len(history))
+
+    @property
+    def _start(self) -> np.ndarray:
+        kind = self.options.representation
+        assert isinstance(kind, MeshFree)
+        try:
+            return np.asarray(queries.point("start", kind.start, self.sampler.problem.states))
+        except DomainError as fault:
+            raise ProblemError(str(fault)) from None
+
+    def _rng(self, number: int, purpose: str) -> np.random.Generator:
+        """Each stage has its own, so that it can be skipped on resuming."""
+        return np.random.default_rng([self.seed, number, *purpose.encode()])
+
+    def _learned(self, old: Agent, effort: Effort, number: int, again: int) -> Rule:
+        tick = self.limits.phase(f"fitting {effort.samples} paths", 2 * effort.schedule.steps)
+        rng, box = self._rng(number, f"learn {again}"), self.sampler.problem.states
+
+        def compute() -> list[np.ndarray]:
+            return jax.tree.leaves(learn(old, box, self._start, effort, rng, tick))
+
+        inputs = old.search, old.rule, effort, self._start, self.seed, number, again
+        return jax.tree.unflatten(jax.tree.structure(old.rule), self.limits.recall(inputs, compute))
+
+    def _terms(
+        self, simulator: Simulator, effort: Effort, eps: float, rng: np.random.Generator
+    ) -> tuple[float, float, dict[str, float]]:
+        """The policy's mean return, its half-width, and what makes up the error."""
+        seeds, most = iter(rng.integers(2**31, size=64)), _BOUNDING * effort.samples
+        k, search = effort.substeps, simulator.agent.search
+        scale = (effort.samples / _FIRST_SAMPLES) ** 0.5
+        gap, inner = 0.0, 2 * round(64 * scale)
+        if self.model.stopping is not None or (search.has_choice and search.box is None):
+            gap += _at_most(
+                simulator.stopping_dual(round(_DUAL_PATHS * scale**0.33), inner, next(seeds))
+            )
+        if search.box is not None:
+            gap += _at_most(simulator.control_dual(_DUAL_PATHS, next(seeds)))
+        terms, count = {"gap": gap / 2}, _PATHS
+        while True:  # Differences on the same Brownian paths, until their noise matters little.
+            seed = next(seeds)
+            usual, finer = (simulator.returns(count, seed, 2 * k, taken) for taken in (k, 2 * k))
+            changes = {"substeps": (2.0, finer - usual)}
+            if self.sampler.problem.delta is None:
+                lazy = simulator.returns(count, seed, 2 * k, k, every=2)
+                changes["delta"] = _STILL_TO_COME / 2, usual - lazy
+            terms |= {name: c * (abs(x.mean()) + _width(x)) for name, (c, x) in changes.items()}
+            noise = sum(c * _width(x) for c, x in changes.values())
+            clean = sum(terms.values()) - noise
+            room = max(eps - clean, 0.2 * clean, 0.2 * eps) / 2
+            if noise <= room or count >= most // 8:
+                break
+            count = min(math.ceil(1.3 * count * min(noise / room, 4) ** 2), most // 8)
+        if "delta" in terms and self.model.stopping is not None:
+            early = _at_most(simulator.early_stopping_dual(_DUAL_PATHS, inner, next(seeds)))
+            # A term is half a range, and so few moments get about half of the gain or more.
+            terms["delta"] = max(terms["delta"], early - usual.mean())
+        terms["rounding"] = rounding() * float(abs(usual).mean()) * (4 + effort.schedule.steps**0.5)
+        rest = sum(terms.values())
+        wanted = np.clip(0.9 * (eps - rest), eps / 20, eps / 3) if rest < eps else rest / 4
+        count = int(np.clip(count * (_width(usual) / max(wanted, 1e-300)) ** 2, _PATHS, most))
+        returns = simulator.returns(
+            count, next(seeds), k, k
+        )  # Fresh ones, whose number is settled.
+        if search.has_choice and search.box is None:  # Regret is measured against the fit.
+            fitted = simulator.agent.at(0).choices(floats(simulator.start[None])).value[0]
+            terms["fit"] = abs(fitted - returns.mean())
+        # More sub-steps would not lower the noise of their comparison.
+        unsure = 2 * _width(finer - usual)
+        terms |= {"substeps": terms["substeps"] - unsure, "sampling": _width(returns) + unsure}
+        return float(returns.mean()), _width(returns), {name: float(x) for name, x in terms.items()}
+
+    def _too_large(self, effort: Effort) -> Failure | None:
+        steps, n, m = effort.schedule.steps, self.sampler.n, self.sampler.problem.actions.dim
+        each = steps * (n + m) + 8 * (n + m + effort.substeps * self.model.noises) + 100
+        needed = floats(0).itemsize * (effort.samples * each + 3000 * steps * (1 + n))
+        if lack := self.limits.lacks(needed, slack=steps <= MOST_STEPS):
+            return Failure(
+                f"{effort.samples:,} paths of {steps:.6g} steps need {lack}. Raise max_memory or "
+                "eps, or use a larger delta."
+            )
+        return None
+
+
+def _width(samples: Samples) -> float:
+    """Half that of the confidence interval of the mean."""
+    return float(CONFIDENCE * samples.std(ddof=1) / len(samples) ** 0.5)
+
+
+def _at_most(gains: Samples) -> float:
+    return float(gains.mean()) + _width(gains) if np.isfinite(gains).all() else math.inf
+
+
+def _survey(problem: Problem, model: Model, s: np.ndarray, a: np.ndarray) -> tuple[Region, float]:
+    """The region, with a boundary at 0 where a function ends there; and the drift's fastest rate."""
+    box, bounds = problem.states, problem.states._bounds
+    width = box.high - box.low
+    below = np.where(np.eye(len(s), dtype=bool), -1e-3 * width, s)
+    nudged = s + np.diag(np.where(s < box.low + width / 2, 1, -1) * width / 100)
+    points = floats(np.vstack([s, nudged, below]))
+    drifts, sums = map_rows(Partial(_coefficients, model, a), points, batch=len(points))
+    is_edge = ~np.isfinite(sums[-len(s) :]) & (box.low >= 0) & np.isinf(bounds[0])
+    bounds[0] = np.where(is_edge, np.minimum(1e-9 * width, box.low), bounds[0])
+    jacobian = np.nan_to_num((drifts[1 : 1 + len(s)] - drifts[0]).T / np.diag(nudged - s))
+    return Region.of(box, bounds), float(abs(np.linalg.eigvals(jacobian)).max())
+
+
+def _coefficients(model: Model, a: jax.Array, s: jax.Array) -> tuple[jax.Array, jax.Array]:
+    t = jnp.zeros((), s.dtype)
+    drift, *rest = (f(t, s, a) for f in (model.drift, model.diffusion, model.reward))
+    return drift, sum((x.sum() for x in (drift, *rest)), model.terminal(s))

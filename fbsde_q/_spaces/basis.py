@@ -1,0 +1,184 @@
+"""Products of hierarchical functions: the encoder and the decoder of a sparse or spectral basis.
+
+The coefficient of a function is its surplus: what the functions before it miss at its node. On the
+host all of this is in float64, because a sum over hundreds of them would magnify rounding.
+"""
+
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from .._arrays import AnyArray, Record, floats, fold, on_host, stack, take
+from .._batching import map_rows
+from .._problem.sets import Box
+from . import host_basis
+from .line import BRANCHES, Line
+
+_SAMPLES = 2**11
+# A sample of the box can miss this much of the largest difference.
+_UNSAMPLED = 1.25
+
+
+class Ellpack(Record):
+    """A sparse matrix with as many entries in every row (the ELLPACK format)."""
+
+    index: Int[AnyArray, "width rows"]
+    weights: Float[AnyArray, "width rows"]
+
+    def __matmul__(
+        self, x: Float[AnyArray, "columns channels"]
+    ) -> Float[AnyArray, "rows channels"]:
+        def term(k: int) -> AnyArray:
+            return self.weights[k][:, None] * take(x, self.index[k])
+
+        return fold(lambda k, total: total + term(k + 1), len(self.index) - 1, term(0))
+
+
+def surpluses(matrices: list[Any], values: Float[AnyArray, "size channels"]) -> AnyArray:
+    return functools.reduce(lambda x, matrix: matrix @ x, matrices, values)
+
+
+class Basis(Record):
+    """The `Space` of `Chebyshev` and of `SparseGrid`.
+
+    A choice of one slot on each axis is a subspace. At a point it has one function, or none.
+    """
+
+    lines: tuple[Line, ...]
+    # The nodes. Any further points are only watched: a sweep computes them, and reads none of them.
+    points: Float[AnyArray, "points n"]
+    hierarchise: tuple[Ellpack, ...]  # From values to surpluses, an axis at a time.
+    # Each node's child along each axis and branch, or `size` if it has none.
+    children: Int[AnyArray, " size+1*n*4"]
+    # By depth: each subspace's parent in the wave before, and the slot that it adds to that.
+    waves: tuple[Int[AnyArray, "2 subspaces"], ...]
+    factors: Int[AnyArray, "order subspaces"]  # Slots are numbered through all the axes.
+    box: Box
+    name: str = eqx.field(static=True)
+
+    @property
+    def size(self) -> int:
+        return self.hierarchise[0].index.shape[1]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (len(self.points),)
+
+    @property
+    def kept_shape(self) -> tuple[int, ...]:
+        return (self.size,)
+
+    @property
+    def nodes(self) -> tuple[AnyArray, ...]:
+        return tuple(self.points.T)
+
+    @property
+    def inside(self) -> Float[np.ndarray, "count n"]:
+        return self.points[self.holds(self.points)]
+
+    def holds(self, s: np.ndarray) -> Bool[np.ndarray, " count"]:
+        slack = 1e-9 * (self.box.high - self.box.low)
+        return ((self.box.low - slack <= s) & (s <= self.box.high + slack)).all(axis=1)
+
+    def starts(self, spans: tuple[int, ...]) -> tuple[list[AnyArray], list[AnyArray]]:
+        points = floats(self.points)
+        return [points], list(points.T)
+
+    def encode(self, function: Callable[[AnyArray], AnyArray]) -> Float[AnyArray, " points"]:
+        return map_rows(function, floats(self.points))
+
+    def kept(self, values: Float[AnyArray, "points channels"]) -> Float[AnyArray, "size channels"]:
+        return surpluses(self.hierarchising(), values[: self.size])
+
+    def cropped(self) -> "Basis":
+        return self
+
+    def wrapped(self, s: Float[AnyArray, "b n"]) -> Float[AnyArray, "b n"]:
+        wrapped = [line.wrapped(s[:, i]) for i, line in enumerate(self.lines)]
+        return floats(stack(wrapped, axis=1))
+
+    def decode(
+        self, kept: AnyArray, rows: Int[AnyArray, "b w"], s: AnyArray, slope: int | None = None
+    ) -> Float[AnyArray, "b w actions"]:
+        flat, columns = kept.reshape(-1, kept.shape[-1]), len(kept) * self.size
+        found = [self.reader(s[None], None, slope, row * self.size, columns) for row in rows.T]
+        return floats(stack([matrix @ flat for matrix in found], axis=1))
+
+    def largest(self, kept: Float[np.ndarray, "... size actions"]) -> float:
+        rng = np.random.default_rng(0)
+        nodes = rng.permutation(self.inside)[:_SAMPLES]
+        matrix = self.reader(np.vstack([nodes, self.box._draw(rng, _SAMPLES, 0.3)])[None])
+        rows = kept.reshape(-1, *kept.shape[-2:])
+        return _UNSAMPLED * float(np.max([np.abs(matrix @ row).max() for row in rows]))
+
+    def hierarchising(self) -> list[Any]:
+        """The matrices that take values at the nodes to surpluses."""
+        if on_host(self):
+            return [host_basis.csr(x.index, x.weights, self.size) for x in self.hierarchise]
+        return list(self.hierarchise)
+
+    def reader(
+        self,
+        s: Float[AnyArray, "quadrature b n"],
+        weights: Float[AnyArray, " quadrature"] | None = None,
+        slope: int | None = None,
+        offsets: Int[AnyArray, " b"] | None = None,
+        columns: int | None = None,
+    ) -> Any:
+        """The matrix from surpluses to the weighted sums of the values at `s`."""
+        if on_host(self, s, offsets):
+            return host_basis.reader(self, s, weights, slope, offsets, columns or self.size)
+        flat = jnp.asarray(s, float).reshape(-1, len(self.lines))
+        slots = [line(flat[:, i], i == slope) for i, line in enumerate(self.lines)]
+        codes = jnp.concatenate([BRANCHES * i + branches for i, (branches, _) in enumerate(slots)])
+        values = jnp.concatenate([*(x for _, x in slots), jnp.ones((1, len(flat)))])
+        index = jnp.concatenate(self.descend(codes, self.waves))
+        return Ellpack(*self.entries(index, values, self.factors, len(s), weights, slope, offsets))
+
+    def descend(self, codes: Int[AnyArray, "slots b"], waves: Sequence[Any]) -> list[AnyArray]:
+        """The node of each subspace at each point, from the root down, by each slot's branch."""
+        found = [0 * codes[:1]]
+        for parents, slots in waves:
+            places = take(found[-1], parents) * (BRANCHES * len(self.lines)) + take(codes, slots)
+            found.append(take(self.children, places))
+        return found
+
+    def entries(
+        self,
+        index: Int[AnyArray, "subspaces points"],
+        values: Float[AnyArray, "slots+1 points"],
+        factors: Int[AnyArray, "order subspaces"],
+        count: int,
+        weights: AnyArray | None,
+        slope: int | None,
+        offsets: AnyArray | None,
+    ) -> tuple[AnyArray, AnyArray]:
+        """Those of `reader`, for `count` quadrature nodes. A subspace with no node weighs 0."""
+        exists = index < self.size
+        if slope is not None:  # Only the subspaces that vary along that axis have a slope.
+            ends = [0, *itertools.accumulate(line.branches.shape[1] for line in self.lines)]
+            varies = (ends[slope] < factors) & (factors < ends[slope + 1])
+            exists = exists & varies.any(axis=0)[:, None]
+        found = functools.reduce(operator.mul, (take(values, row) for row in factors)) * exists
+        shape = len(index) * count, index.shape[1] // count
+        if weights is not None:
+            found = found.reshape(len(found), count, -1) * weights[:, None]
+        index = (index * exists).reshape(shape)
+        return index if offsets is None else index + offsets, found.reshape(shape)
+
+    @property
+    def fill(self) -> float:
+        """About how many functions are not zero at a point."""
+        if not on_host(self):
+            return self.factors.shape[1]
+        return self.reader(self.box._draw(np.random.default_rng(0), 16)[None]).nnz / 16
+
+    def __str__(self) -> str:
+        return f"{self.size} {self.name} nodes"

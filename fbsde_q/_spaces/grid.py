@@ -1,0 +1,201 @@
+"""Functions on a tensor grid: the encoder E_M and the decoder D_M of section 2.3.
+
+E_M samples a function at the nodes. D_M is the tensor product of the interpolation along each axis,
+of order 2 (multilinear) or 4 (cubic).
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import Partial
+from jaxtyping import Float, Int
+
+from .._arrays import AnyArray, Record, along, concatenate, moveaxis, stack, take
+from .._batching import map_product
+from .._problem.errors import ProblemError, whole_number
+from .._problem.sets import Box
+from .axis import Axis, Stencil
+from .kinds import DEGREES, Grid
+
+# Between the nodes, cubic decoding can enlarge a difference by this much.
+_LEBESGUE = 1.25
+_MOST_CELLS = 10**6
+
+Located = Mapping[int, Stencil]
+
+
+class Tensor(Record):
+    """The `Space` of a `Grid`."""
+
+    axes: tuple[Axis, ...]
+    # For each axis, the indices of the first and last node in the user's box.
+    box: tuple[tuple[int, int], ...] = eqx.field(static=True)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(axis.size for axis in self.axes)
+
+    @property
+    def kept_shape(self) -> tuple[int, ...]:
+        return tuple(len(range(k)[part]) for k, part in zip(self.shape, self._kept, strict=True))
+
+    @property
+    def nodes(self) -> tuple[AnyArray, ...]:
+        return tuple(axis.nodes for axis in self.axes)
+
+    @property
+    def points(self) -> Float[AnyArray, "count n"]:
+        return _product(self.nodes)
+
+    @property
+    def inside(self) -> Float[np.ndarray, "count n"]:
+        return np.asarray(_product([x[k] for x, k in zip(self.nodes, self.in_box, strict=True)]))
+
+    @property
+    def in_box(self) -> tuple[slice, ...]:
+        return tuple(slice(first, last + 1) for first, last in self.box)
+
+    def starts(self, spans: tuple[int, ...]) -> tuple[list[AnyArray], list[AnyArray]]:
+        """One node stands for all, along an axis that the flow neither moves nor reads."""
+        factors = [x if i in spans else x[:1] for i, x in enumerate(self.nodes)]
+        return factors, [along(x, i, len(factors)) for i, x in enumerate(factors)]
+
+    def encode(self, function: Callable[[AnyArray], AnyArray]) -> Float[AnyArray, "*grid"]:
+        return map_product(Partial(_of_stack, function), self.nodes)
+
+    def kept(self, values: Float[AnyArray, "... actions"]) -> Float[AnyArray, "... actions"]:
+        return values[..., *self._kept, :]
+
+    def cropped(self) -> "Tensor":
+        pairs = zip(self.axes, self._kept, strict=True)
+        axes = tuple(Axis(axis.nodes[part], axis.period, axis.degree) for axis, part in pairs)
+        return Tensor(axes, tuple((0, axis.size - 1) for axis in axes))
+
+    def decode(
+        self, kept: AnyArray, rows: Int[AnyArray, "b w"], s: AnyArray, slope: int | None = None
+    ) -> Float[AnyArray, "b w actions"]:
+        located = {
+            i: (axis.slope if i == slope else axis.locate)(s[:, i, None])
+            for i, axis in enumerate(self.axes)
+        }
+        # Devices may have evened their shares.
+        return decode(kept[:, : self.axes[0].size], self.axes, rows, located)
+
+    def wrapped(self, s: Float[AnyArray, "b n"]) -> Float[AnyArray, "b n"]:
+        return stack([axis.wrap(s[:, i]) for i, axis in enumerate(self.axes)], axis=1)
+
+    def refined(self, factor: int) -> "Tensor":
+        """With each cell cut into `factor` equal cells."""
+        axes, box = [], []
+        for axis, (first, last) in zip(self.axes, self.box, strict=True):
+            old, wraps = axis.edges, axis.period is not None
+            index = np.arange((old.size - 1) * factor + 1) / factor
+            axes.append(
+                Axis.between(np.interp(index, np.arange(old.size), old), wraps, axis.degree)
+            )
+            box.append((first * factor, axes[-1].size - 1 if wraps else last * factor))
+        return Tensor(tuple(axes), tuple(box))
+
+    def largest(self, kept: np.ndarray) -> float:
+        return _LEBESGUE * float(np.abs(kept).max())
+
+    @property
+    def _kept(self) -> tuple[slice, ...]:
+        """The nodes that decoding inside the box reads: its own, and one more on each side."""
+        return tuple(slice(max(first - 1, 0), last + 2) for first, last in self.box)
+
+    def __str__(self) -> str:
+        return f"{'x'.join(map(str, self.shape))} states"
+
+
+def _product(nodes: Sequence[AnyArray]) -> Float[AnyArray, "count n"]:
+    return stack([along(x, i, len(nodes)) for i, x in enumerate(nodes)], -1).reshape(-1, len(nodes))
+
+
+def even_grid(box: Box, cells: int | Sequence[int], padding: int, decoder: str) -> Tensor:
+    degree = DEGREES[Grid(decoder).decoder]
+    if np.shape(cells) not in ((), (box.dim,)):
+        raise ProblemError(f"cells must be one number, or one for each of {box.dim} axes.")
+    counts = [whole_number("cells", x, degree + 1, _MOST_CELLS) for x in np.resize(cells, box.dim)]
+    padding = whole_number("padding", padding, 0, _MOST_CELLS)
+    axes, ends = [], []
+    for count, low, high, faces in zip(counts, box.low, box.high, box.boundary, strict=True):
+        (before, after), wraps = (padding * (face == "open") for face in faces), "periodic" in faces
+        unit = np.arange(-before, count + after + 1) / count
+        axes.append(Axis.between(low * (1 - unit) + high * unit, wraps, degree))
+        ends.append((before, before + count - wraps))
+    return Tensor(tuple(axes), tuple(ends))
+
+
+def _of_stack(function: Callable[[AnyArray], AnyArray], *s: AnyArray) -> AnyArray:
+    return function(jnp.stack(s))
+
+
+def resample(values: Float[AnyArray, "..."], old: Sequence[Axis], new: Sequence[Axis]) -> AnyArray:
+    """`values` on the nodes of `old`, decoded at those of `new`."""
+    n = len(old)
+    for i, (axis, wanted) in enumerate(zip(old, new, strict=True)):
+        lines = moveaxis(values, i - n, 0)[None]
+        lines = decode(lines, [axis], 0, {0: axis.locate(wanted.nodes)})
+        values = moveaxis(lines, 0, i - n)
+    return values
+
+
+def decode(
+    values: Float[AnyArray, "layers *rest"],
+    axes: Sequence[Axis],
+    layer: Int[AnyArray, "..."] | int,
+    located: Located,
+) -> AnyArray:
+    """Interpolate `values[layer]`, of shape (*grid, *channels), at the `located` points.
+
+    `located` maps an axis to what its `locate` returned. Along an axis that it leaves out, the
+    points are the nodes themselves, and the shapes of the index arrays must end as the grid's.
+    """
+    n = len(axes)
+    channels = values.shape[1 + n :]
+    for i in located:
+        (before, after), line = axes[i].ghosts, moveaxis(values, 1 + i, 0)
+        if after:
+            head, tail = (moveaxis(x, 0, 1 + i) for x in (line[len(line) - before :], line[:after]))
+            values = concatenate([head, values, tail], axis=1 + i)
+    shape = values.shape[1 : 1 + n]
+    strides = [math.prod(shape[i + 1 :]) for i in range(n)]
+    rows = values.reshape(-1, *channels)
+
+    firsts = [located[i][0] if i in located else along(np.arange(shape[i]), i, n) for i in range(n)]
+    corner = layer * math.prod(shape) + sum(map(operator.mul, firsts, strides))
+    length = len(rows) - sum(axes[i].degree * strides[i] for i in located)
+
+    def weigh(remaining: list[int], offset: int) -> AnyArray:
+        if not remaining and channels:  # The gradient of each view would be a whole table.
+            return take(rows, corner + offset)
+        if not remaining:
+            # One index into shifted views is twice as fast as shifted indices into one array.
+            return take(rows[offset : offset + length], corner)
+        i, *rest = remaining
+        terms = (
+            weight.reshape(weight.shape + (1,) * len(channels))
+            * weigh(rest, offset + j * strides[i])
+            for j, weight in enumerate(located[i][1])
+        )
+        return functools.reduce(operator.iadd, terms)
+
+    return weigh(list(located), 0)
+
+
+def decode_by_products(values: AnyArray, axes: Sequence[Axis], located: Located) -> AnyArray:
+    """As `decode`, with no gather. `values` and the points end in the axes (action, *grid)."""
+    n = len(axes)
+    points = list(range(1 + n))
+    sources = [0, *(1 + n + i if i in located else 1 + i for i in range(n))]
+    operands: list[Any] = [values, [..., *sources]]
+    for i, stencil in located.items():
+        operands += [axes[i].dense(*stencil), [1 + n + i, *points]]
+    return jnp.einsum(*operands, [..., *points], precision="highest")

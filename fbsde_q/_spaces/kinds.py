@@ -1,0 +1,69 @@
+"""The choices of `solve(representation=)`."""
+
+import equinox as eqx
+import numpy as np
+from numpy.typing import ArrayLike
+
+from .._problem.errors import ProblemError, names_its_keywords, not_one_of, whole_number
+from .._problem.sets import finite
+
+DEGREES = {"cubic": 3, "linear": 1}
+
+
+class Representation(eqx.Module):
+    """A way to hold a function of the state."""
+
+
+class Grid(Representation):
+    """A tensor grid, whose nodes the solver chooses. For up to about four states, and any problem.
+
+    Args:
+        decoder: `"cubic"` is of order 4. `"linear"` (multilinear) is of order 2 and needs far more
+            nodes, but is monotone: the operator on the grid contracts exactly as in Lemma 3.1.
+    """
+
+    decoder: str = eqx.field(static=True)
+
+    @names_its_keywords
+    def __init__(self, decoder: str = "cubic") -> None:
+        if decoder not in DEGREES:
+            raise ProblemError(not_one_of("decoder", decoder, DEGREES))
+        self.decoder = decoder
+
+
+class Chebyshev(Representation):
+    """Chebyshev polynomials, with Fourier modes on periodic axes. For smooth problems only.
+
+    The error then falls geometrically with the degree. Products that the value does not need are
+    left out, as in Smolyak's rule.
+    """
+
+
+class SparseGrid(Representation):
+    """A locally adaptive hierarchical basis. For smooth problems of up to about six states.
+
+    Args:
+        degree: of its piecewise polynomials, from 2 to 7. The order is one more.
+    """
+
+    degree: int = eqx.field(static=True)
+
+    @names_its_keywords
+    def __init__(self, degree: int = 5) -> None:
+        self.degree = whole_number("degree", degree, 2, 7)
+
+
+class MeshFree(Representation):
+    """Small networks, fitted backward on paths from one state. For any number of states.
+
+    eps then applies to the value at that state at time 0, and to nothing else.
+
+    Args:
+        start: that state, in the box.
+    """
+
+    start: tuple[float, ...] = eqx.field(static=True)
+
+    @names_its_keywords
+    def __init__(self, start: ArrayLike) -> None:
+        self.start = tuple(np.ravel(finite("start", start)).tolist())

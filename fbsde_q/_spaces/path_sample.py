@@ -1,0 +1,19 @@
+"""What a mesh-free plan has in place of nodes."""
+
+import equinox as eqx
+
+
+class PathSample(eqx.Module):
+    start: tuple[float, ...] = eqx.field(static=True)
+    samples: int = eqx.field(static=True)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.samples,)
+
+    @property
+    def nodes(self) -> tuple[()]:
+        return ()
+
+    def __str__(self) -> str:
+        return f"{self.samples} paths"

@@ -1,0 +1,159 @@
+"""Which products of hierarchical functions a basis holds, and which it could take next."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from .._problem.sets import Box
+from .basis import Basis, Ellpack
+from .hierarchy import Hierarchy, Part
+from .line import BRANCHES
+
+# A group of functions on each axis. It stands for all their products.
+Block = tuple[int, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Selection:
+    """A downward-closed set of blocks: with each, its parents along every axis (Smolyak's rule)."""
+
+    axes: Sequence[Hierarchy]
+    box: Box
+    name: str
+    blocks: frozenset[Block] = frozenset()
+
+    @staticmethod
+    def first(axes: Sequence[Hierarchy], box: Box, name: str) -> "Selection":
+        """Quadratics along each axis, and their products in pairs."""
+        pairs = itertools.combinations(range(len(axes)), 2)
+        extent = np.array([axis.unwarped(np.array(axis.extent)) for axis in axes]).T
+        lines = Selection(axes, box, name).covering(extent)
+        return lines.adding(tuple(int(i in pair) for i in range(len(axes))) for pair in pairs)
+
+    @property
+    def is_spectral(self) -> bool:
+        return self.axes[0].degree is None
+
+    def covering(self, extent: Float[np.ndarray, "2 n"]) -> "Selection":
+        """With the elements that span `extent`."""
+        for axis, span in zip(self.axes, extent.T, strict=True):
+            axis.extent = axis.warped(span)
+        origin = (0,) * len(self.axes)
+        return self.adding(_with(origin, i, k) for i, axis in self._each for k in axis.frame())
+
+    def adding(self, blocks: Iterable[Block]) -> "Selection":
+        return dataclasses.replace(self, blocks=self.blocks | self._closure(blocks))
+
+    def candidates(self) -> list[Block]:
+        """The children of the blocks. If they are many, only those that have all their parents."""
+        known = [{k: x.children(k) for k in {b[i] for b in self.blocks}} for i, x in self._each]
+        found = {
+            _with(block, i, child)
+            for block in self.blocks
+            for i, group in enumerate(block)
+            for child in known[i][group]
+        } - self.blocks
+        if len(found) > 3 * len(self.blocks) or self.is_spectral:
+            found = {x for x in found if self.blocks.issuperset(self._parents(x))}
+        return sorted(found)
+
+    def supports(self, blocks: Sequence[Block]) -> Float[np.ndarray, "2 blocks n"]:
+        spans = [x.unwarped(np.array([x.support(b[i]) for b in blocks])) for i, x in self._each]
+        return np.stack([x.reshape(-1, 2).T for x in spans], axis=-1)
+
+    def nodes(self, blocks: Sequence[Block]) -> tuple[Float[np.ndarray, "nodes n"], np.ndarray]:
+        """And the number of the block of each."""
+        index, owners = self._functions(blocks)
+        places = (x.unwarped(np.array([f.node for f in x.functions])) for x in self.axes)
+        return np.stack([x[k] for x, k in zip(places, index.T, strict=True)], axis=1), owners
+
+    def count(self, blocks: Iterable[Block]) -> Int[np.ndarray, " blocks"]:
+        """The nodes of each."""
+        columns = np.array(list(blocks), int).reshape(-1, len(self.axes)).T
+        sizes = (np.array([len(group.functions) for group in x.groups]) for x in self.axes)
+        return np.prod([x[k] for x, k in zip(sizes, columns, strict=True)], axis=0)
+
+    def depth(self, block: Block) -> int:
+        return sum(axis.groups[k].depth for axis, k in zip(self.axes, block, strict=True))
+
+    def basis(self) -> Basis:
+        columns = self._functions(sorted(self.blocks))[0].T
+        used, ranks = zip(*(np.unique(x, return_inverse=True) for x in columns), strict=True)
+        parts = [axis.part(x.tolist()) for axis, x in zip(self.axes, used, strict=True)]
+        index, size, n = np.stack(ranks, axis=1), len(ranks[0]), len(parts)
+        children, hierarchise = np.full((size + 1, n, BRANCHES), size, np.int32), []
+        for i, (part, own) in enumerate(zip(parts, ranks, strict=True)):
+            width = max((abs(part.surpluses) > 1e-13).sum(axis=1))
+            sources = np.argsort(-abs(part.surpluses), axis=1)[:, :width]
+            found = _along(index, i, np.vstack([part.parents[own], sources[own].T]))
+            (young,) = np.nonzero(own)
+            children[found[0, young], i, part.branches[own[young]]] = young
+            weights = np.take_along_axis(part.surpluses, sources, axis=1)[own].T * (found[1:] >= 0)
+            hierarchise.append(Ellpack(found[1:].clip(0), weights))
+        points = np.stack([x.nodes[k] for x, k in zip(parts, ranks, strict=True)], axis=1)
+        lines, tables = tuple(x.line for x in parts), (children.ravel(), *_subspaces(parts, index))
+        return Basis(lines, points, tuple(hierarchise), *tables, self.box, self.name)
+
+    @property
+    def _each(self) -> Iterator[tuple[int, Hierarchy]]:
+        return enumerate(self.axes)
+
+    def _parents(self, block: Block) -> Iterator[Block]:
+        return (_with(block, i, self.axes[i].groups[k].parent) for i, k in enumerate(block) if k)
+
+    def _closure(self, blocks: Iterable[Block]) -> set[Block]:
+        found: set[Block] = set()
+        while blocks := set(blocks) - self.blocks - found:
+            found |= blocks
+            blocks = [parent for block in blocks for parent in self._parents(block)]
+        return found
+
+    def _functions(self, blocks: Sequence[Block]) -> tuple[Int[np.ndarray, "nodes n"], np.ndarray]:
+        index, owners = np.array(blocks, int).reshape(-1, len(self.axes)), np.arange(len(blocks))
+        for i, axis in self._each:
+            # The functions of a group are numbered in a row.
+            firsts, sizes = np.array([(x.functions[0], len(x.functions)) for x in axis.groups]).T
+            counts = sizes[index[:, i]]
+            within = np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
+            index, owners = index.repeat(counts, axis=0), owners.repeat(counts)
+            index[:, i] = firsts[index[:, i]] + within
+        return index, owners
+
+
+def _with(block: Block, axis: int, entry: int) -> Block:
+    return (*block[:axis], entry, *block[axis + 1 :])
+
+
+def _along(index: np.ndarray, axis: int, wanted: Int[np.ndarray, "count nodes"]) -> np.ndarray:
+    """The node that has the `wanted` function on `axis`, and is the same otherwise; or -1."""
+    others = np.where(np.arange(index.shape[1]) == axis, 0, index)
+    line = np.unique(others, axis=0, return_inverse=True)[1].ravel() * (index[:, axis].max() + 1)
+    keys = line + index[:, axis]
+    order = np.argsort(keys)
+    found = order[np.searchsorted(keys, line + wanted, sorter=order).clip(max=len(keys) - 1)]
+    return np.where(keys[found] == line + wanted, found, -1).astype(np.int32)
+
+
+def _subspaces(parts: list[Part], index: np.ndarray) -> tuple[tuple[np.ndarray, ...], np.ndarray]:
+    """The `waves` and the `factors` of a `Basis`."""
+    slots = np.stack([part.slots[k] for part, k in zip(parts, index.T, strict=True)], axis=1)
+    above = [dict(zip(x.slots.tolist(), x.slots[x.parents].tolist(), strict=True)) for x in parts]
+    firsts = np.cumsum([0, *map(len, above)])
+    # The parent of a subspace is one step up along its last axis that is not constant.
+    below: dict[Block, list[tuple[Block, int]]] = {}
+    for space in map(tuple, np.unique(slots, axis=0)[1:].tolist()):
+        i = np.flatnonzero(space)[-1]
+        parent = _with(space, i, above[i][space[i]])
+        below.setdefault(parent, []).append((space, firsts[i] + space[i]))
+    spaces, wave, waves = [], [(0,) * len(parts)], []
+    while wave:
+        spaces += wave
+        found = [(k, *child) for k, space in enumerate(wave) for child in below.get(space, [])]
+        waves.append(np.array([(k, slot) for k, _, slot in found], np.int32).T)
+        wave = [space for _, space, _ in found]
+    table = np.array(spaces)
+    factors = np.sort(np.where(table > 0, firsts[:-1] + table, firsts[-1]), axis=1).T
+    return tuple(waves[:-1]), factors[: (table > 0).sum(axis=1).max()].astype(np.int32)

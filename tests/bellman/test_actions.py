@@ -1,0 +1,59 @@
+import jax
+import numpy as np
+import pytest
+
+import fbsde_q as fq
+from fbsde_q._bellman.actions import ActionGrid
+
+
+@pytest.mark.parametrize("m", [1, 2, 3])
+@pytest.mark.parametrize("place", [jax.device_get, jax.device_put], ids=["host", "device"])
+def test_the_sup_lies_between_nodes_or_on_a_bound(m, place, float64):
+    rng = np.random.default_rng(m)
+    grid = ActionGrid.even(fq.Box([-1] * m, [1] * m), 7)
+    root, peaks = rng.normal(size=(m, m)), rng.uniform(-1.5, 1.5, (40, m))
+    form = root @ root.T / 2 + np.eye(m)
+
+    def q(a):
+        return -np.einsum("...i,ij,...j", a - peaks, form, a - peaks)
+
+    exact = peaks.clip(-1, 1)
+    for _ in range(500):  # Projected gradient ascent.
+        exact = (exact - 0.1 * (exact - peaks) @ form).clip(-1, 1)
+    value, action = place(grid).sup(q(grid.nodes[:, None]))
+    np.testing.assert_allclose(value, q(exact), atol=1e-5)
+    np.testing.assert_allclose(q(np.asarray(action).T), value, atol=1e-12)
+
+
+def test_the_higher_of_two_peaks_wins():
+    grid = ActionGrid.even(fq.Box([-1], [1]), 41)
+    a = grid.nodes[:, 0]
+    # The lower peak is on a node, and the higher between two that are lower still.
+    q = np.maximum(1 - 9 * (a + 0.5) ** 2, 1.002 - 9 * (a - 0.525) ** 2)
+    value, action = grid.sup(q)
+    assert (value, action[0]) == pytest.approx((1.002, 0.525), abs=1e-5)
+
+
+def test_the_sup_of_a_rough_q_is_never_below_a_node():
+    grid = ActionGrid.even(fq.Box([-1, -1], [1, 1]), 7)
+    q = np.random.default_rng(0).normal(size=(49, 500)).astype("float32")
+    value, action = grid.sup(q)
+    assert (value >= q.max(axis=0)).all()
+    np.testing.assert_allclose(grid.decode(q, action), value, atol=1e-5)
+
+
+def test_a_steep_error_stays_between_those_of_its_nodes():
+    """A power utility misses most at the least consumption. A cubic would go below 0 here."""
+    grid = ActionGrid.even(fq.Box([0], [6]), 7)
+    error = np.array([[100], [1], [1], [1], [1], [1], [1]], "float32")
+    assert grid.decode_error(error, np.array([[1.4]], "float32")) == pytest.approx(1)
+
+
+def test_decoding_many_channels_under_jit():
+    """At this size jaxlib 0.10.2 mixes up the channels of a plain sum of products."""
+    rng, actions = np.random.default_rng(0), ActionGrid.even(fq.Box([-2], [2]), 7)
+    q = (rng.random((7, 7, 132, 101)) * 0.1 ** np.arange(7)[:, None, None, None]).astype("f")
+    chosen = rng.uniform(-2, 2, (1, 132, 101)).astype("f")
+    compiled = jax.jit(lambda q, chosen: actions.decode(q.swapaxes(0, 1), chosen))(q, chosen)
+    wanted = actions.decode(q.swapaxes(0, 1), chosen)
+    np.testing.assert_allclose(compiled[-1], wanted[-1], atol=1e-10)

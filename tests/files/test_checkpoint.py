@@ -1,0 +1,56 @@
+import numpy as np
+import pytest
+
+import fbsde_q as fq
+from fbsde_q._network import targets
+from fbsde_q._solvers import grid
+
+PROBLEM, EPS, S = fq.gallery.uncertain_volatility(steps=4), 5e-3, np.linspace(70, 130, 41)
+STAGES = {"refinement": (grid, "precise_estimate"), "training": (targets, "descend")}
+
+
+def counted(monkeypatch, stage, interrupt_at=None):
+    """The list of the calls of a stage. Ctrl-C may come during one of them."""
+    calls, original = [], getattr(*STAGES[stage])
+
+    def call(*args):
+        calls.append(stage)
+        if len(calls) == interrupt_at:
+            raise KeyboardInterrupt
+        return original(*args)
+
+    monkeypatch.setattr(*STAGES[stage], call)
+    return calls
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_a_resumed_run_is_an_unbroken_one(stage, tmp_path, monkeypatch):
+    file = tmp_path / "run"
+    with monkeypatch.context() as patch:
+        in_all = counted(patch, stage)
+        unbroken = fq.solve(PROBLEM, EPS)
+    with monkeypatch.context() as patch:
+        counted(patch, stage, interrupt_at=2)
+        with pytest.raises(KeyboardInterrupt):
+            fq.solve(PROBLEM, EPS, checkpoint=file)
+    with file.open("ab") as killed_while_writing:
+        killed_while_writing.write(b"fbsde_q checkpoint 1 5000 " + b"0" * 64 + b"\nPK")
+    left = counted(monkeypatch, stage)
+    for _ in range(2):
+        resumed = fq.solve(PROBLEM, EPS, checkpoint=file)
+        assert len(left) == len(in_all) - 1
+        assert resumed.error == unbroken.error
+        np.testing.assert_array_equal(resumed.q(0, S, 0.15), unbroken.q(0, S, 0.15))
+
+
+def test_no_other_file_is_used_or_overwritten(tmp_path):
+    fq.solve(fq.gallery.merton(), 0.1, method="grid", checkpoint=tmp_path / "run").save(
+        tmp_path / "solution"
+    )
+    (tmp_path / "notes").write_text("my notes\n")
+    causes = {"run": "differs in: diffusion", "solution": "holds a solution", "notes": "is not a"}
+    for name, cause in causes.items():
+        before = (tmp_path / name).read_bytes()
+        with pytest.raises(fq.StorageError, match=cause):
+            fq.solve(fq.gallery.merton(0.4), 0.1, checkpoint=tmp_path / name)
+        assert (tmp_path / name).read_bytes() == before

@@ -1,0 +1,130 @@
+"""The bounds of `MeshFree` hold the true value at the start."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import fbsde_q as fq
+from benchmarks import many_states
+from fbsde_q._meshfree import ascent, learning, regression
+from fbsde_q._solvers import regression as solver
+from tests.helpers import problem
+
+
+def solved(given, start, eps, **options):
+    return fq.solve(given, eps, representation=fq.MeshFree(start), **options)
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    return tmp_path_factory.mktemp("run") / "run"
+
+
+@pytest.fixture(scope="module")
+def call(checkpoint):
+    return solved(fq.gallery.max_call(2), [100, 100], 0.15, checkpoint=checkpoint)
+
+
+def test_stopping_is_bounded_on_both_sides(call):
+    (low, high), (mean, width) = call.report.bounds, call.report.simulated
+    assert low <= 13.902 <= high
+    assert mean - width <= 13.902
+    assert abs(call.value(0, [100, 100]) - 13.902) <= call.error <= 0.15
+    assert "the value at the start" in str(call.report)
+
+
+def test_the_policy_earns_what_the_report_says(call):
+    paths, (mean, width) = call.simulate([100, 100], 20_000, 1), call.report.simulated
+    assert abs(paths.mean - mean) <= width + 4 * paths.stderr
+
+
+def test_it_answers_queries_and_is_stored(call, tmp_path):
+    s = np.array([[100, 100], [110, 90.0]])
+    assert call.value(3, s).tolist() == [0, 10]
+    assert not call.stop(0, s).any()
+    assert (call.z(0, s[0]) > 0).all()
+    np.testing.assert_allclose(jax.jit(call.value)(1.0, s), call.value(1, s), rtol=1e-4)
+    call.save(tmp_path / "a.fbq")
+    loaded = fq.load(tmp_path / "a.fbq")
+    np.testing.assert_allclose(loaded.value(1, s), call.value(1, s), rtol=1e-4)
+    assert repr(loaded.report) == repr(call.report)
+    assert "the value at the start" in loaded._repr_html_()
+    assert len(call.plot().axes) >= 3
+    with pytest.raises(fq.ProblemError, match="MeshFree"):
+        fq.solve_fixed(fq.gallery.max_call(2), call.plan)
+
+
+def test_a_checkpoint_keeps_every_round(call, checkpoint, monkeypatch):
+    monkeypatch.setattr(solver, "learn", None)
+    monkeypatch.setattr(rounds.Rounds, "_terms", None)
+    again = solved(fq.gallery.max_call(2), [100, 100], 0.15, checkpoint=checkpoint)
+    assert again.report.bounds == call.report.bounds
+
+
+def test_continuous_control_of_many_actions():
+    start = np.linspace(-0.8, 0.5, 6)
+    sol = solved(fq.gallery.lqg(6), start, 0.15)
+    assert abs(sol.value(0, start) - many_states.lqg_value(start)) <= sol.error <= 0.15
+
+
+@pytest.mark.slow
+def test_the_best_actions_of_a_whole_path_lie_on_a_narrow_ridge():
+    sol = solved(fq.gallery.execution(), 1, 3e-3)
+    assert abs(sol.value(0, 1) - 0.31858415) <= sol.error <= 3e-3
+
+
+@pytest.mark.slow
+def test_discrete_actions():
+    sol = solved(fq.gallery.follower(), 0, 0.05)
+    assert abs(sol.value(0, 0) - 0.36657) <= sol.error <= 0.05
+    assert sol.policy(0.5, [-0.6, 0.6]).ravel().tolist() == [1, -1]
+
+
+def test_a_wait_far_shorter_than_the_first_decisions_is_allowed_for():
+    """V is 5 s^2 + 1/20 within 0.1 of the kink. At the first deltas, stopping at once is best."""
+    given = problem(diffusion=1, reward=-5, stopping=lambda t, s: abs(s), terminal=abs, delta=None)
+    sol = solved(given, 0.03, 0.1)
+    assert abs(sol.value(0, 0.03) - 0.0545) <= sol.error <= 0.1
+
+
+def test_a_good_fit_alone_is_never_convergence(monkeypatch):
+    """This fit is of another function, so it stops at the wrong times. The bounds must show it."""
+
+    def misled(last, model, t, samples, *effort):
+        flat = samples._replace(targets=0 * samples.targets + 1, hedge=0 * samples.hedge)
+        return regression.regress(last, model, t, flat, *effort)
+
+    monkeypatch.setattr(learning, "regress", misled)
+    monkeypatch.setattr(solver, "_MOST_ROUNDS", 1)
+    sol = solved(fq.gallery.max_call(2), [100, 100], 0.15, throw=False)
+    assert not sol.converged
+    assert abs(sol.value(0, [100, 100]) - 13.902) <= sol.error
+
+
+@pytest.mark.slow
+def test_a_steep_fit_does_not_feed_its_own_noise():
+    sol = solved(fq.gallery.uncertain_volatility(), 100, 0.1)
+    assert abs(sol.value(0, 100) - 2.371828) <= sol.error <= 0.1
+
+
+def test_ascent_finds_a_maximum_on_a_face():
+    peak, bend = jnp.linspace(-2, 2, 50), jnp.linspace(1, 4, 50)
+    ends = -jnp.ones(50), jnp.ones(50)
+    top = ascent.ascend(lambda a: -(bend * (a - peak) ** 2).sum(), 0 * peak, ends, 1e-9, 40)
+    np.testing.assert_allclose(top.place, peak.clip(-1, 1), atol=5e-3)
+
+
+@pytest.mark.parametrize(
+    ("given", "start", "options", "named"),
+    [
+        ({}, [0, 0], {}, "start"),
+        ({}, 3, {}, "start"),
+        ({"horizon": np.inf, "discount": 1}, 0, {}, "horizon=inf"),
+        ({}, 0, {"times": [0.5]}, "times"),
+        ({"terminal": jnp.sqrt, "diffusion": 1}, 0.5, {}, "terminal is NaN"),
+    ],
+)
+def test_mistakes_are_named(given, start, options, named):
+    with pytest.raises(fq.ProblemError, match=named):
+        solved(problem(**given), start, 0.1, **options)
