@@ -1,10 +1,10 @@
-"""The Bellman operator B of equation 6 on whole tables, for users to hold themselves."""
+"""The Bellman operator B of equation 6 on whole tables, as a public object."""
 
 import abc
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from jax.tree_util import Partial
 from jaxtyping import Array, Float
 from numpy.typing import ArrayLike
 
+from ._arrays import AnyArray
 from ._batching import map_product
 from ._bellman.cost import check_whole
 from ._bellman.feet import Feet
@@ -32,7 +33,7 @@ Function = Callable[..., Any]
 
 
 class _Tables(eqx.Module):
-    """What follows from B alone."""
+    """The residual and the iterates of an operator B on tables."""
 
     plan: eqx.AbstractVar[Plan]
 
@@ -71,7 +72,7 @@ class _Tables(eqx.Module):
             return clean(*point[:count], jnp.stack(point[count:-1]), point[-1])
 
         factors = [*leading, *plan._mesh.grid.nodes, plan.action_nodes]
-        return map_product(at, [jnp.asarray(x, dtype=float) for x in factors])
+        return cast(Array, map_product(at, [jnp.asarray(x, dtype=float) for x in factors]))
 
 
 class Bellman(_Tables):
@@ -122,13 +123,12 @@ class Bellman(_Tables):
             raise ProblemError(f"probabilities must be 0 or more, and sum to 1; got {odds}.")
 
         def outcomes(name: str, value: Array) -> Array:
-            if value.shape == (len(odds), n) or (
-                value.size == len(odds) * n and 1 in (len(odds), n)
-            ):
+            is_vector = value.size == len(odds) * n and 1 in (len(odds), n)
+            if is_vector or value.shape == (len(odds), n):
                 return value.reshape(len(odds), n)
             raise ProblemError(f"{name} returned shape {value.shape}, not {(len(odds), n)}.")
 
-        def on_grid(function: Function) -> Array:
+        def on_grid(function: Function) -> AnyArray:
             factors = [jnp.asarray(x) for x in (plan.action_nodes, *plan.nodes)]
             return map_product(lambda a, *s: function(jnp.stack(s), a), factors)
 
@@ -152,9 +152,8 @@ class Bellman(_Tables):
 
     def __call__(self, q: ArrayLike) -> Float[Array, "times *grid actions"]:
         rows = self._sign * jnp.moveaxis(self._checked(q), -1, 1)
-        return self._sign * jnp.moveaxis(
-            iterate(Splitting(), self._model, scheme_of(self.plan), rows), 1, -1
-        )
+        rows = iterate(Splitting(), self._model, scheme_of(self.plan), rows)
+        return self._sign * jnp.moveaxis(rows, 1, -1)
 
     def encode(self, function: Function) -> Float[Array, "times *grid actions"]:
         """E_M: the table of `function(t, s, a)`, which takes one point."""

@@ -1,1 +1,1 @@
-"""No nodes: regression on sample paths from one start, and simulated bounds on its value."""
+"""Regression Monte Carlo from one start, with primal and dual bounds. See docs/methods.md."""

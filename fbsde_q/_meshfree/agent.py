@@ -1,8 +1,8 @@
-"""Q, the choice and Z at one decision, from its fit."""
+"""The greedy policy of a fitted continuation value C: Q(s, a) = reward + discount * C(y, a)."""
 
 import dataclasses
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -11,7 +11,7 @@ import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import Array, Float
 
-from .._arrays import Record, floats, take
+from .._arrays import AnyArray, Record, floats, take
 from .._batching import map_rows
 from .._bellman.decision import Choice
 from .._problem.errors import ProblemError, show
@@ -30,7 +30,7 @@ _MOST_SCANNED, _SCAN = 4, 12
 
 
 class ActionSearch(Record):
-    """Over a finite set, or from the best of a few over a box."""
+    """How to maximise Q over actions: the best of `tries`, then gradient ascent if in a `box`."""
 
     tries: Float[Array, "tries m"]
     box: Float[Array, "2 m"] | None
@@ -42,9 +42,8 @@ class ActionSearch(Record):
             return ActionSearch(floats(choices.values), None, floats(tolerance))
         count, ends = _SCAN * (choices.dim <= _MOST_SCANNED), [choices.low, choices.high]
         drawn = choices._draw(np.random.default_rng(0), count, on_faces=0.3)
-        return ActionSearch(
-            floats([np.mean(ends, axis=0), *drawn]), floats(ends), floats(tolerance)
-        )
+        tries = floats([np.mean(ends, axis=0), *drawn])
+        return ActionSearch(tries, floats(ends), floats(tolerance))
 
     @property
     def has_choice(self) -> bool:
@@ -52,7 +51,7 @@ class ActionSearch(Record):
 
 
 class Rule(NamedTuple):
-    """What differs between decisions. Stacked, it holds them all."""
+    """The time, duration and fit of one decision or, stacked on a first axis, of them all."""
 
     t: Scalar
     duration: Scalar
@@ -64,7 +63,7 @@ class Rule(NamedTuple):
 
 
 class Move(NamedTuple):
-    """One step, and the same with no noise."""
+    """One step of a path, and (`drifted`) the same step under the drift alone."""
 
     s: State
     gain: Scalar  # The reward, less Z dW.
@@ -86,14 +85,14 @@ class Agent(Record):
     def model(self) -> Model:
         return self.flows.model
 
-    def at(self, row: Array) -> "Agent":
+    def at(self, row: Any) -> "Agent":
         return self.following(jax.tree.map(lambda x: take(x, row), self.rule))
 
     def following(self, rule: Rule) -> "Agent":
         return dataclasses.replace(self, rule=rule)
 
     def q(self, s: State, a: Action) -> Scalar:
-        y, gain, factor = self._hold(1).drifted(self.rule.t, s, a, self.rule.duration)
+        y, gain, factor = self._path_step(1).drifted(self.rule.t, s, a, self.rule.duration)
         return gain + factor * self.rule.fit(self.model, y, a)
 
     def choice(self, s: State) -> Choice:
@@ -109,26 +108,28 @@ class Agent(Record):
         stopping = self.model.stopping
         return Choice(self.q(s, a), a, None if stopping is None else stopping(self.rule.t, s))
 
-    def move(self, s: State, a: Action, normals: Array, curved: bool = False) -> Move:
-        """If `curved`, the next term of Ito's expansion comes off the gain too. Both average 0."""
+    def move(self, s: State, a: Action, normals: Array, second_order: bool = False) -> Move:
+        """One step, with the control variate Z dW taken off its reward.
+
+        With `second_order`, the next term of the Ito-Taylor expansion is too. Both have mean 0.
+        """
         t, duration, fit = self.rule
-        segment = self._hold(len(normals))(s, a, normals)
-        y, gain, factor = self._hold(1).drifted(t, s, a, duration)
+        segment = self._path_step(len(normals))(s, a, normals)
+        y, gain, factor = self._path_step(1).drifted(t, s, a, duration)
 
         def slope(y: State) -> State:
             return jnp.nan_to_num(jax.grad(fit, 1)(self.model, y, a), posinf=0, neginf=0)
 
         sigma, dw = self.model.diffusion(t + duration / 2, y, a), segment.increment
         shock = jnp.matmul(sigma, dw, precision="highest")
-        if curved:
-            gradient, turns = jax.vmap(lambda x: jax.jvp(slope, (y,), (x,)), 1, (None, 1))(sigma)
+        if second_order:
+            gradient, hess = jax.vmap(lambda x: jax.jvp(slope, (y,), (x,)), 1, (None, 1))(sigma)
             squares = jnp.outer(shock, dw) - duration * sigma
-            hedge = (gradient * shock).sum() + (jnp.nan_to_num(turns) * squares).sum() / 2
+            hedge = (gradient * shock).sum() + (jnp.nan_to_num(hess) * squares).sum() / 2
         else:
             hedge = (slope(y) * shock).sum()
-        return Move(
-            segment.s, segment.gain - factor * hedge, segment.factor, y, gain, factor, shock, hedge
-        )
+        controlled = segment.gain - factor * hedge
+        return Move(segment.s, controlled, segment.factor, y, gain, factor, shock, hedge)
 
     def choices(self, s: States) -> Choice:
         """For rows of states on the host. The policy has a row for each."""
@@ -137,7 +138,7 @@ class Agent(Record):
             _check("stopping", s, found.payoff)
         return found
 
-    def values(self, s: States) -> np.ndarray:
+    def values(self, s: States) -> AnyArray:
         return self.choices(s).value
 
     def moves(self, s: States, a: Actions, normals: np.ndarray) -> Move:
@@ -153,7 +154,7 @@ class Agent(Record):
         times = floats(np.full(len(s), t))
         return _check("stopping", s, map_rows(self.model.stopping, times, s, batch=BATCH))
 
-    def _hold(self, substeps: int) -> PathStep:
+    def _path_step(self, substeps: int) -> PathStep:
         steps = -(-self.flow_steps // (1 if substeps == 1 else 2 * substeps))
         return PathStep(self.flows, self.rule.t, self.rule.duration, steps)
 

@@ -1,4 +1,4 @@
-"""The largest value of a function on a box, by projected gradient steps."""
+"""Projected gradient ascent on a box, with Barzilai-Borwein step lengths."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -14,11 +14,11 @@ _PROBE = 1e-2
 class Maximum(NamedTuple):
     place: Array
     gain: Array  # Over the start.
-    remaining: Array  # About what may be left, by the slope and the flattest curvature met.
+    remaining: Array  # Estimated further gain, from the gradient and the least curvature met.
 
 
 class _Iterate(NamedTuple):
-    u: Array  # The way from the start, in widths of the box.
+    u: Array  # The displacement from the start, in widths of the box.
     value: Array
     slope: Array
     length: Array
@@ -38,12 +38,12 @@ def ascend(
     box: Float[Array, "2 m"],
     tolerance: Array,
     most_steps: int,
-    dips: bool = False,
+    nonmonotone: bool = False,
 ) -> Maximum:
-    """To a local maximum. It ends when the remaining is under `tolerance`.
+    """Find a local maximum, until the estimated remaining gain is under `tolerance`.
 
-    The steps are Barzilai and Borwein's, which are exact on a round paraboloid. On a narrow ridge
-    they owe their speed to going down at times. With `dips` they may, as far as the first value.
+    The step length |dx|^2 / (-dx . dg) is exact on an isotropic quadratic. On a narrow ridge it is
+    fast only if the value may fall at times, which `nonmonotone` allows down to the first value.
     """
     low, high = box
 
@@ -66,15 +66,16 @@ def ascend(
         change = move(x, x.length)
         value, slope = jax.value_and_grad(function)(place(x.u + change))
         slope = jnp.nan_to_num(slope * (high - low), posinf=0, neginf=0)
-        bend = jnp.vdot(change, x.slope - slope, precision="highest")
-        length = jnp.where(bend > 0, (change**2).sum() / bend, 30 * crossing(slope))
+        curvature = jnp.vdot(change, x.slope - slope, precision="highest")
+        length = jnp.where(curvature > 0, (change**2).sum() / curvature, 30 * crossing(slope))
         length = jnp.where(is_first, _PROBE * crossing(slope), length)
-        longest = jnp.where(bend > 0, jnp.fmax(x.longest, length), x.longest)
+        longest = jnp.where(curvature > 0, jnp.fmax(x.longest, length), x.longest)
         tried = _Iterate(x.u + change, value, slope, length, longest)
         shorter = jnp.fmin(jnp.fmin(length, x.length / 2), crossing(x.slope) / 2)
         stayed = x._replace(length=shorter, longest=longest)
+        floor = state.first if nonmonotone else x.value
         return _State(
-            _either(is_first | (value > (state.first if dips else x.value)), tried, stayed),
+            _either(is_first | (value > floor), tried, stayed),
             _either(is_first | (value > state.best.value), tried, state.best),
             jnp.where(is_first, value, state.first),
             state.steps + 1,
@@ -82,8 +83,8 @@ def ascend(
 
     def goes_on(state: _State) -> Array:
         next_gain = (state.now.slope * move(state.now, state.now.length)).sum()
-        is_hopeful = jnp.maximum(remaining(state), next_gain) > tolerance
-        return (state.steps < 3) | ((state.steps < most_steps) & is_hopeful)
+        can_improve = jnp.maximum(remaining(state), next_gain) > tolerance
+        return (state.steps < 3) | ((state.steps < most_steps) & can_improve)
 
     zero = jnp.zeros((), start.dtype)
     origin = _Iterate(0 * start, zero, 0 * start, zero, zero)

@@ -1,14 +1,14 @@
-"""Bounds on the value at the start, from paths that no fit has seen.
+"""Primal and dual bounds on the value at the start, from paths independent of the fit.
 
-The policy's mean return is a lower bound. What it may lose is bounded by duality: a player who sees
-the whole path, but pays a martingale for it, does at least as well as the best policy (Rogers;
-Brown, Smith and Sun). That holds for any fit, and the gap closes as the fit nears the truth.
+The policy's mean return is a lower bound. The upper bound is by information relaxation: a
+controller who sees the whole path, but pays a martingale penalty, does at least as well as the best
+policy (Rogers; Brown, Smith and Sun). That holds for any fit, and is tight for the exact one.
 """
 
 import functools
 from collections.abc import Callable
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import Array, Float
 
-from .._arrays import floats
+from .._arrays import AnyArray, floats
 from .._batching import map_rows
 from .._limits import Tick
 from .._sde.paths import Actions, States
@@ -24,16 +24,16 @@ from .agent import Agent
 from .ascent import ascend
 from .learning import normals
 
-# The numbers in the states of the paths that are followed at a time.
+# How many state entries are simulated at a time.
 _CHUNK = 2**20
-_FORESIGHT_BATCH, _FORESIGHT_STEPS = 64, 100
+_PATHWISE_BATCH, _PATHWISE_STEPS = 64, 100
 # With no noise the bound is attained, so an ascent that ends a little short needs a margin.
-_UNCLIMBED = 1.1
-# The moments within the first decision at which to try stopping, as shares of it.
-_MOMENTS = np.append(0, np.geomspace(2**-15, 1, 16))
+_ASCENT_MARGIN = 1.1
+# The times within the first decision at which to try stopping, as shares of it.
+_EARLY_TIMES = np.append(0, np.geomspace(2**-15, 1, 16))
 
 Samples = Float[np.ndarray, " paths"]
-Value = Callable[[States], Samples]
+Value = Callable[[States], AnyArray]
 
 
 class Simulator(NamedTuple):
@@ -43,7 +43,7 @@ class Simulator(NamedTuple):
     tick: Tick
 
     def returns(self, count: int, seed: int, drawn: int, taken: int, every: int = 1) -> Samples:
-        """With Z as a control variate, in `taken` sub-steps, and deciding at `every` decision.
+        """Returns less Z dW, in `taken` sub-steps, with a decision once in `every` steps.
 
         Calls with the same seed and `drawn` sub-steps follow the same Brownian paths.
         """
@@ -63,18 +63,17 @@ class Simulator(NamedTuple):
                 factors *= ~choice.stops()
             noise = normals(agent, rng, count, drawn)
             if taken < drawn:
-                noise = (
-                    noise.reshape(count, taken, -1, noise.shape[-1]).sum(2) * (taken / drawn) ** 0.5
-                )
+                grouped = noise.reshape(count, taken, -1, noise.shape[-1])
+                noise = grouped.sum(2) * (taken / drawn) ** 0.5
             move = agent.moves(s, choice.policy, noise)
             s, totals, factors = move.s, totals + factors * move.gain, factors * move.factor
             self.tick()
         return totals + factors * agent.terminal(s)
 
     def stopping_dual(self, count: int, inner: int, seed: int) -> Samples:
-        """What better stopping could gain and, among discrete actions, what better ones could.
+        """Samples of the duality gap of the stopping rule, and of any discrete actions.
 
-        The martingale is that of the fitted value, whose means come from `inner` branches.
+        The martingale is that of the fitted value, by nested simulation with `inner` samples.
         """
         rng, agents, search = np.random.default_rng(seed), self._agents, self.agent.search
         s, factors, kept = self._starts(count), np.ones(count), np.zeros(count)
@@ -82,51 +81,46 @@ class Simulator(NamedTuple):
         for agent, later in zip(agents, [*agents[1:], None], strict=True):
             choice = agent.choices(s)
             if choice.payoff is not None:
-                offer = kept + factors * choice.payoff
-                best, taken = (
-                    np.maximum(best, offer),
-                    np.where(np.isnan(taken) & choice.stops(), offer, taken),
-                )
+                penalised = kept + factors * choice.payoff
+                best = np.maximum(best, penalised)
+                taken = np.where(np.isnan(taken) & choice.stops(), penalised, taken)
             value = agent.terminal if later is None else later.values
-            branches = functools.partial(
-                self._branches, agent, value, s, inner, int(rng.integers(2**31))
-            )
-            mean = (
-                branches(choice.policy) if search.box is not None or not search.has_choice else None
-            )
-            if mean is None:
-                means = np.array([branches(np.tile(a, (count, 1))) for a in search.tries])
-                own = abs(choice.policy - search.tries[:, None]).sum(axis=-1).argmin(axis=0)
+            inner_seed = int(rng.integers(2**31))
+            nested_q = functools.partial(self._nested_q, agent, value, s, inner, inner_seed)
+            if search.box is not None or not search.has_choice:
+                mean = nested_q(choice.policy)
+            else:
+                means = np.array([nested_q(np.tile(a, (count, 1))) for a in search.tries])
+                own = np.abs(choice.policy - search.tries[:, None]).sum(axis=-1).argmin(axis=0)
                 mean = means[own, np.arange(count)]
                 regret += factors * (means.max(axis=0) - mean) * np.isnan(taken)
             move = agent.moves(s, choice.policy, normals(agent, rng, count, self.substeps))
             # The reward, less the martingale's increment.
             kept += factors * (mean - move.factor * value(move.s))
             s, factors = move.s, factors * move.factor
-        offer = kept + factors * agent.terminal(s)
-        return np.maximum(best, offer) - np.where(np.isnan(taken), offer, taken) + regret
+        penalised = kept + factors * agent.terminal(s)
+        return np.maximum(best, penalised) - np.where(np.isnan(taken), penalised, taken) + regret
 
     def early_stopping_dual(self, count: int, inner: int, seed: int) -> Samples:
-        """The best stop in hindsight before the second decision, charged the payoff's martingale.
+        """The dual bound on stopping before the second decision, with the payoff's martingale.
 
         If only a short wait pays, as at a kink, the policy stops at once however delta is halved.
         """
         rng, first, s = np.random.default_rng(seed), self.agent.at(0), self._starts(count)
-        a, factors, offer = first.choices(s).policy, np.ones(count), first.payoffs(0, s)
-        best = offer
-        for start, end in pairwise(float(first.rule.duration) * _MOMENTS):
-            agent = first.following(
-                first.rule._replace(t=floats(start), duration=floats(end - start))
-            )
+        a, factors, penalised = first.choices(s).policy, np.ones(count), first.payoffs(0, s)
+        best = penalised
+        for start, end in pairwise(float(first.rule.duration) * _EARLY_TIMES):
+            rule = first.rule._replace(t=floats(start), duration=floats(end - start))
+            agent = first.following(rule)
             payoff = functools.partial(agent.payoffs, end)
-            mean = self._branches(agent, payoff, s, inner, int(rng.integers(2**31)), a)
-            offer = offer + factors * (mean - agent.payoffs(start, s))
+            mean = self._nested_q(agent, payoff, s, inner, int(rng.integers(2**31)), a)
+            penalised = penalised + factors * (mean - agent.payoffs(start, s))
             move = agent.moves(s, a, normals(agent, rng, count, self.substeps))
-            best, s, factors = np.maximum(best, offer), move.s, factors * move.factor
+            best, s, factors = np.maximum(best, penalised), move.s, factors * move.factor
         return best
 
     def control_dual(self, count: int, seed: int) -> Samples:
-        """What actions from a box gain when they are fitted, by gradient, to each whole path."""
+        """Samples of the duality gap for a box of actions, which are optimised on each path."""
         rng, s, steps = np.random.default_rng(seed), self._starts(count), []
         for agent in self._agents:
             choice, noise = agent.choices(s), normals(agent, rng, count, self.substeps)
@@ -134,9 +128,9 @@ class Simulator(NamedTuple):
             s = agent.moves(s, choice.policy, noise).s
         columns = [np.stack(x, axis=1) for x in zip(*steps, strict=True)]
         gain, found = Partial(_pathwise_gain, self.agent, floats(self.start)), []
-        for k in range(0, count, _FORESIGHT_BATCH):
-            rows = (x[k : k + _FORESIGHT_BATCH] for x in columns)
-            found.append(map_rows(gain, *rows, batch=_FORESIGHT_BATCH))
+        for k in range(0, count, _PATHWISE_BATCH):
+            rows = (x[k : k + _PATHWISE_BATCH] for x in columns)
+            found.append(map_rows(gain, *rows, batch=_PATHWISE_BATCH))
             self.tick()
         return np.nan_to_num(np.concatenate(found), nan=np.inf)
 
@@ -147,7 +141,7 @@ class Simulator(NamedTuple):
     def _starts(self, count: int) -> States:
         return floats(np.tile(self.start, (count, 1)))
 
-    def _branches(
+    def _nested_q(
         self, agent: Agent, value: Value, s: States, inner: int, seed: int, a: Actions
     ) -> Samples:
         """Q by simulation of one step, in antithetic pairs."""
@@ -165,18 +159,16 @@ class Simulator(NamedTuple):
 
 def _pathwise_gain(agent: Agent, start: Array, actions: Array, stops: Array, noise: Array) -> Array:
     model, search = agent.model, agent.search
-    # An action that scales the noise could otherwise bet on the squares of the increments.
-    curved = any(part.reads_action for part in model.noise_parts)
+    # An action that scales the noise could otherwise exploit the squared increments.
+    second_order = any(part.reads_action for part in model.noise_parts)
 
     def total(actions: Array) -> Array:
-        def step(
-            carry: tuple[Array, ...], inputs: tuple[Array, ...]
-        ) -> tuple[tuple[Array, ...], None]:
+        def step(carry: tuple[Array, ...], inputs: Any) -> tuple[tuple[Array, ...], None]:
             (s, total, factor), (rule, a, stop, normals) = carry, inputs
             if model.stopping is not None:
                 total += factor * jnp.where(stop, model.stopping(rule.t, s), 0)
                 factor *= ~stop
-            move = agent.following(rule).move(s, a, normals, curved)
+            move = agent.following(rule).move(s, a, normals, second_order)
             return (move.s, total + factor * move.gain, factor * move.factor), None
 
         zero, inputs = jnp.zeros((), start.dtype), (agent.rule, actions, stops, noise)
@@ -184,7 +176,7 @@ def _pathwise_gain(agent: Agent, start: Array, actions: Array, stops: Array, noi
         return total + factor * model.terminal(s)
 
     assert search.box is not None
-    limits = search.box, search.tolerance, _FORESIGHT_STEPS
-    top = ascend(total, actions, *limits, dips=True)
-    # At a kink the slope promises much that is not there.
-    return _UNCLIMBED * top.gain + jnp.minimum(top.remaining, top.gain)
+    limits = search.box, search.tolerance, _PATHWISE_STEPS
+    top = ascend(total, actions, *limits, nonmonotone=True)
+    # At a kink the gradient overestimates the remaining gain.
+    return _ASCENT_MARGIN * top.gain + jnp.minimum(top.remaining, top.gain)

@@ -1,7 +1,7 @@
-"""The value of going on, as a function of where the drift alone leads.
+"""The continuation value C(y, a) = E V(y + noise), where y is the end of the drift's flow.
 
 The noise of a step has already been averaged in it, so Q takes one flow and one evaluation. It is
-a sum of features, their products, and the hidden units of a small network. Saved solutions hold
+linear in features, their products, and the hidden units of a small network. Saved solutions hold
 its weights, so a change to the terms takes a new record.
 """
 
@@ -32,44 +32,29 @@ class Continuation(Record):
     turns: Float[Array, " periodic"]  # Radians for a unit of each periodic state.
     centre: Float[Array, " features"]
     # Single entries of the state come last. Where the value is symmetric, theirs is 0.
-    scale: Float[Array, " features"]
+    scale: Float[AnyArray, " features"]
     mlp: Perceptron
-    weights: Float[Array, " terms"]
-    # Without it, a search over actions would run off to where there were no samples.
+    weights: Float[AnyArray, " terms"]
+    # An upper bound, which keeps the search over actions from exploiting extrapolation.
     ceiling: Float[Array, ""]
     wrapping: tuple[int, ...] = eqx.field(static=True)
     shared: int = eqx.field(static=True)  # How many features treat all states alike.
 
     @staticmethod
-    def blank(model: Model, box: Box, a: np.ndarray, rng: np.random.Generator) -> "Continuation":
-        """It is 0 everywhere."""
+    def blank(model: Model, box: Box, a: AnyArray, rng: np.random.Generator) -> "Continuation":
+        """The fit that is 0 everywhere."""
         (wrapping,) = np.nonzero(np.array(box.boundary)[:, 0] == "periodic")
         turns, zero = floats(2 * np.pi / (box.high - box.low)[wrapping]), floats(0)
-        bare = Continuation(
-            zero,
-            floats([0, 1]),
-            turns,
-            zero,
-            zero,
-            Perceptron(rng=rng, silent=False),
-            zero,
-            zero,
-            (*wrapping.tolist(),),
-            0,
-        )
+        empty, axes = Perceptron(rng=rng, zero_last=False), tuple(wrapping.tolist())
+        bare = Continuation(zero, floats([0, 1]), turns, zero, zero, empty, zero, zero, axes, 0)
         shared, single = (x.size for x in jax.eval_shape(bare._parts, model, floats(box.low), a))
-        mlp, none = (
-            Perceptron(shared + single, WIDTH, WIDTH, 1, rng=rng),
-            np.zeros(shared + single),
-        )
-        # A hundred single entries must not drown the shared features.
-        mlp.layers[0][0][:shared] *= (len(none) / shared) ** 0.5 / 2
-        fit = dataclasses.replace(
-            bare, centre=floats(none), scale=floats(none), mlp=mlp, shared=shared
-        )
-        return dataclasses.replace(
-            fit, weights=floats(np.zeros(jax.eval_shape(fit.terms, fit.centre).size))
-        )
+        mlp = Perceptron(shared + single, WIDTH, WIDTH, 1, rng=rng)
+        # A hundred single entries must not outweigh the shared features.
+        mlp.layers[0][0][:shared] *= ((shared + single) / shared) ** 0.5 / 2
+        centre, scale = (floats(np.zeros(shared + single)) for _ in range(2))
+        fit = dataclasses.replace(bare, centre=centre, scale=scale, mlp=mlp, shared=shared)
+        terms = jax.eval_shape(fit.terms, fit.centre).size
+        return dataclasses.replace(fit, weights=floats(np.zeros(terms)))
 
     def __call__(self, model: Model, y: Array, a: Array) -> Array:
         value = (self.terms(self.features(model, y, a)) * self.weights).sum()
@@ -106,13 +91,11 @@ class Continuation(Record):
 
 
 def _soft_maxima(p: Float[Array, "rows n"]) -> Float[Array, "rows temperatures"]:
-    """Between the mean and the maximum. Of many states alike, these are what matters."""
-    top, coldness = (
-        jax.lax.stop_gradient(p.max(axis=1, keepdims=True)),
-        2.0 ** np.arange(-1, _TEMPERATURES - 1),
-    )
-    powers = jnp.exp(jnp.maximum((p - top)[:, None] * floats(coldness)[:, None], -30))
-    return top + jnp.log(powers.sum(axis=-1)) / floats(coldness)
+    """log sum exp(beta p) / beta at several beta: symmetric features, from mean to maximum."""
+    top = jax.lax.stop_gradient(p.max(axis=1, keepdims=True))
+    beta = floats(2.0 ** np.arange(-1, _TEMPERATURES - 1))
+    powers = jnp.exp(jnp.maximum((p - top)[:, None] * beta[:, None], -30))
+    return top + jnp.log(powers.sum(axis=-1)) / beta
 
 
 def squashed(x: AnyArray) -> AnyArray:

@@ -1,13 +1,13 @@
-"""Sample states forward under the last policy, and fit a new one on them, backward."""
+"""Approximate policy iteration: sample forward under the last policy, then regress backward."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
-from .._arrays import floats
+from .._arrays import AnyArray, floats
 from .._batching import map_rows
 from .._limits import Tick
 from .._problem.schedule import Schedule
@@ -18,13 +18,13 @@ from .continuation import BATCH
 from .regression import Samples, regress
 
 # A state that has no noise is spread at the start by this share of the box, to give it a slope.
-_QUIET_SPREAD = 0.03
+_NOISELESS_SPREAD = 0.03
 # The paths explore at scales from the usual one down to so many times less.
 _SCALES = 10
 
 
 class Effort(NamedTuple):
-    """How much learning to do."""
+    """The discretisation and the sample sizes of one fit."""
 
     schedule: Schedule
     substeps: int
@@ -65,34 +65,30 @@ def _sample(
     box: Box,
     start: np.ndarray,
     effort: Effort,
-    times: list[tuple[np.ndarray, np.ndarray]],
+    times: list[tuple[Any, Any]],
     rng: np.random.Generator,
     tick: Tick,
 ) -> list[tuple[States, Actions]]:
-    """Paths that go on past any stopping, with their actions disturbed."""
+    """States and actions at each decision, under the old policy with exploration. None stops."""
     count, search, found = effort.samples, old.search, []
     s, is_blank = floats(np.tile(start, (count, 1))), not old.rule.fit.weights.any()
     first = old.following(Rule(*times[0], old.at(0).rule.fit))
-    a = _disturbed(old, search.tries[np.zeros(count, int)], np.full((count, 1), 0.01), rng)
+    a = _perturbed(old, search.tries[np.zeros(count, int)], np.full((count, 1), 0.01), rng)
     first_step = first.moves(s, a, normals(old, rng, count, effort.substeps))
     noise_move = first_step.s - first_step.drifted
-    scales = _exploration(first, start, noise_move.std(axis=0), len(times)) / _SCALES ** rng.random(
-        (count, 1)
-    )
-    quiet = _QUIET_SPREAD * (box.high - box.low) * ~noise_move.any(axis=0)
-    spread = floats(s + (noise_move + quiet * rng.normal(size=s.shape)) * rng.random((count, 1)))
+    widest = _exploration(first, start, noise_move.std(axis=0), len(times))
+    scales = widest / _SCALES ** rng.random((count, 1))
+    jitter = _NOISELESS_SPREAD * (box.high - box.low) * ~noise_move.any(axis=0)
+    spread = floats(s + (noise_move + jitter * rng.normal(size=s.shape)) * rng.random((count, 1)))
     s = map_rows(Partial(type(old.flows.region).fold, old.flows.region), spread, batch=BATCH)
-    offset = _disturbed(old, a, scales, rng)
+    offset = _perturbed(old, a, scales, rng)
     for t, duration in times:
         agent = old.at(np.searchsorted(old.rule.t, t + duration / 2) - 1)
-        if search.has_choice:
-            usual = (
-                offset
-                if is_blank
-                else agent.choices(s).policy
-                + (offset - search.tries[0]) * (search.box is not None) / 2
-            )
-            a = _disturbed(old, usual, scales, rng)
+        if search.has_choice and is_blank:
+            a = _perturbed(old, offset, scales, rng)
+        elif search.has_choice:
+            bias = (offset - search.tries[0]) * (search.box is not None) / 2
+            a = _perturbed(old, agent.choices(s).policy + bias, scales, rng)
         found.append((s, a))
         mover = old.following(Rule(t, duration, agent.rule.fit))
         s = mover.moves(s, a, normals(old, rng, count, effort.substeps)).s
@@ -100,10 +96,10 @@ def _sample(
     return found
 
 
-def _exploration(agent: Agent, start: np.ndarray, noise: np.ndarray, steps: int) -> float:
+def _exploration(agent: Agent, start: np.ndarray, noise: AnyArray, steps: int) -> float:
     """The share of the box of actions to explore, or the chance of another discrete action.
 
-    With many actions, a random one is hopeless. It may then move the state as far as noise does.
+    In many dimensions, exploration is limited to moving the state about as far as the noise does.
     """
     tries, box = agent.search.tries, agent.search.box
     if box is None or len(tries) > 1 or not noise.any():
@@ -115,7 +111,7 @@ def _exploration(agent: Agent, start: np.ndarray, noise: np.ndarray, steps: int)
     return min(0.1 * float(ratio), 0.5)
 
 
-def _disturbed(agent: Agent, a: Actions, scales: np.ndarray, rng: np.random.Generator) -> Actions:
+def _perturbed(agent: Agent, a: Actions, scales: np.ndarray, rng: np.random.Generator) -> Actions:
     tries, box = agent.search.tries, agent.search.box
     if box is None:
         return np.where(rng.random(scales.shape) < 2 * scales, rng.choice(tries, len(a)), a)

@@ -1,12 +1,12 @@
-"""Continuation the value of going on to one step of sample paths.
+"""Least-squares Monte Carlo for the continuation value C of one step.
 
-The weights are chosen so that the fit plus its own Z dW is nearest to what each path went on to
-get. That takes the first-order noise out of the regression, and keeps the slope, which is Z, true.
+The weights minimise the mean of (C(y) + grad C(y) . sigma dW - value after the step)^2. The
+martingale term takes the first-order noise out of the regression, and fits Z along with C.
 """
 
 import dataclasses
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -16,7 +16,7 @@ import optax
 from jax.tree_util import Partial
 from jaxtyping import Array, Float
 
-from .._arrays import floats, jit
+from .._arrays import AnyArray, floats, jit
 from .._batching import map_rows
 from .._network.perceptron import Perceptron
 from .._problem.model import Model
@@ -24,24 +24,24 @@ from .continuation import BATCH, WIDTH, Continuation, squashed
 
 _MINIBATCH = 256
 _RATE = 6e-3
-# Single entries count if they explain so many times what noise would.
+# An F-test: single entries are kept if they explain so many times the variance that noise would.
 _SIGNIFICANT = 3
 _RIDGE = 1e-7
 _CHUNK = 2**15
 
 
 class Samples(NamedTuple):
-    y: Float[np.ndarray, "count n"]  # Where the drift alone leads.
-    a: Float[np.ndarray, "count m"]
-    shock: Float[np.ndarray, "count n"]  # sigma dW.
-    targets: Float[np.ndarray, " count"]  # The value after the step, less `hedge`.
-    hedge: Float[np.ndarray, " count"]  # Z dW by an earlier fit.
+    y: Float[AnyArray, "count n"]  # The end of the drift's flow.
+    a: Float[AnyArray, "count m"]
+    shock: Float[AnyArray, "count n"]  # sigma dW.
+    targets: Float[AnyArray, " count"]  # The value after the step, less `hedge`.
+    hedge: Float[AnyArray, " count"]  # Z dW by an earlier fit.
 
 
 def regress(
     last: Continuation, model: Model, t: float, samples: Samples, steps: int, seed: int
 ) -> Continuation:
-    """Its network starts from that of `last`, the fit of a step nearby."""
+    """Fit C at time `t`. The network is warm-started from `last`, the fit of a nearby step."""
     y, a, shock, targets, hedge = samples
     fit = dataclasses.replace(last, t=floats(t), pooled=floats([y.mean(), y.std() or 1]))
     features, changes = map_rows(Partial(_linearised, fit, model), y, a, shock, batch=BATCH)
@@ -51,10 +51,10 @@ def regress(
     is_single = np.arange(len(scale)) >= fit.shared
     kinds = np.digitize(np.arange(len(fit.weights)), np.cumsum([1 + fit.shared, WIDTH]))
     is_unit, is_entry = kinds == 1, kinds == 2
-    equations = functools.partial(_Normal, features, changes, targets + hedge)
+    equations = functools.partial(_NormalEquations, features, changes, targets + hedge)
     for singles in (True,) if last.scale[is_single].any() else (False, True):
         fit = dataclasses.replace(fit, scale=scale * (singles | ~is_single))
-        # The network learns what the plain terms leave, and then all are weighed together.
+        # The network fits the residual of the other terms, and then all weights are solved for.
         plain, _ = equations(fit, fit.scale).solve(~is_unit)
         left = targets - map_rows(Partial(_sum, fit, plain), features, batch=BATCH)
         inputs = squashed((features - fit.centre) * fit.scale)
@@ -91,16 +91,16 @@ def _row(fit: Continuation, scale: Array, features: Array, change: Array) -> Arr
     return jnp.add(*jax.jvp(terms, (features,), (change,)))
 
 
-class _Normal:
-    """The normal equations of least squares."""
+class _NormalEquations:
+    """The Gram matrix of the terms and the targets, accumulated in float64."""
 
     def __init__(
         self,
-        features: np.ndarray,
-        changes: np.ndarray,
-        values: np.ndarray,
+        features: AnyArray,
+        changes: AnyArray,
+        values: AnyArray,
         fit: Continuation,
-        scale: np.ndarray,
+        scale: AnyArray,
     ) -> None:
         row, self.count = Partial(_row, fit, scale), len(values)
         self.mean, self.gram = values.mean(dtype=float), np.zeros((len(fit.weights) + 1,) * 2)
@@ -111,7 +111,7 @@ class _Normal:
             self.gram += rows.T @ rows / self.count
 
     def solve(self, used: np.ndarray) -> tuple[np.ndarray, float]:
-        """The weights, and the mean square that they leave."""
+        """Ridge regression on the `used` terms: the weights, and the mean squared residual."""
         matrix, right = self.gram[:-1, :-1][np.ix_(used, used)], self.gram[:-1, -1][used]
         weights, variance, square = np.zeros(len(used)), self.gram[-1, -1], 0.0
         # A weight is expected to be no larger than the targets. The first pass finds their noise.
@@ -124,15 +124,13 @@ class _Normal:
 
 
 @jit
-def _train(mlp: Perceptron, inputs: Array, targets: Array, steps: Array, seed: Array) -> Perceptron:
+def _train(mlp: Perceptron, inputs: AnyArray, targets: Array, steps: Any, seed: Any) -> Perceptron:
     optimiser = optax.adam(lambda k: _RATE * jnp.minimum(k / 20, 1) * (1 - k / steps))
 
     def loss(mlp: Perceptron, rows: Array) -> Array:
         return jnp.mean((mlp(inputs[rows])[:, 0] - targets[rows]) ** 2)
 
-    def step(
-        k: Array, carry: tuple[Perceptron, optax.OptState]
-    ) -> tuple[Perceptron, optax.OptState]:
+    def step(k: Array, carry: tuple[Perceptron, Any]) -> tuple[Perceptron, Any]:
         # The samples are independent, so any run of them is a fair batch.
         first = jax.random.randint(jax.random.fold_in(jax.random.key(seed), k), (), 0, len(inputs))
         gradient = jax.grad(loss)(carry[0], (first + jnp.arange(_MINIBATCH)) % len(inputs))

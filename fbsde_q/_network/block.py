@@ -1,4 +1,4 @@
-"""What every block has in common: it is trained in rounds, with tied weights or without."""
+"""The base class of the blocks, which are trained in rounds, with tied or untied weights."""
 
 import abc
 import dataclasses
@@ -36,7 +36,7 @@ class Block(eqx.Module):
         """About how much memory it takes to train so many sets of weights."""
 
     def _refusal(self, cost: Cost, depth: int, max_memory: int) -> Failure | None:
-        """Before a grid that this block could not be trained on."""
+        """The failure to report if this block cannot be trained on a grid of that cost."""
         if reason := self._too_large(cost, depth, max_memory):
             return Failure(
                 f"The grid of {cost} is too large for {type(self).__name__}: {reason}. Use "
@@ -47,11 +47,9 @@ class Block(eqx.Module):
     def _too_large(self, cost: Cost, depth: int, max_memory: int) -> str | None:
         """Why a grid of that size is too large for this block, if it is."""
         needed = self._bytes(cost, 1 if self.tied else depth)
-        if needed > max_memory:
-            return (
-                f"it needs about {needed / 1e9:.3g} GB, and max_memory is {max_memory / 1e9:.3g} GB"
-            )
-        return None
+        if needed <= max_memory:
+            return None
+        return f"it needs about {needed / 1e9:.3g} GB, and max_memory is {max_memory / 1e9:.3g} GB"
 
     def _candidates(self, targets: Targets, rng: np.random.Generator, tick: Tick) -> Iterator[Any]:
         """If `tied` is None, tied weights get one round before untied ones take over."""

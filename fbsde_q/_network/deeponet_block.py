@@ -1,4 +1,4 @@
-"""`DeepONetBlock`: a branch network reads V at fixed sensors, and a trunk spreads what it read."""
+"""`DeepONetBlock`: a branch network maps V at fixed sensors to coefficients of a trunk basis."""
 
 import math
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._arrays import filter_jit, floats
+from .._arrays import AnyArray, filter_jit, floats
 from .._bellman.cost import Cost
 from .._bellman.scheme import Scheme
 from .._bellman.splitting import Splitting
@@ -25,7 +25,7 @@ MOST_NODES = 2**18
 _ROUNDS = (300, 600)
 # Inputs that go through the Bellman operator together.
 _BATCH = 32
-# The output is made of the iterates alone, so each counts for this many inputs around it.
+# The forward pass meets only the iterates, so each has the weight of so many perturbed inputs.
 _EMPHASIS = 1e3
 # Directions of the input that vary less than this, relative to the most, hold only rounding.
 _RANK_TOLERANCE = 1e-6
@@ -68,15 +68,14 @@ class DenseBlock(Block):
         centre = inputs.mean(axis=0)
         scores, lengths = _principal(inputs - centre, count + sum(WHOLE_MODES))
         # Inputs of unit variance in all, which keeps the hidden layers near their linear range.
-        squeeze = floats(
-            (inputs - centre).T @ (scores / lengths) * (len(inputs) / len(lengths)) ** 0.5
-        )
+        normalisation = (len(inputs) / len(lengths)) ** 0.5
+        squeeze = floats((inputs - centre).T @ (scores / lengths) * normalisation)
         x = (inputs - centre) @ squeeze
         emphasis = np.where(np.arange(len(x)) < count, _EMPHASIS, 1)[:, None] ** 0.5
         bound, shape = floats(2 * np.abs(residuals).max()), zeros(targets.scheme.mesh).shape
         del inputs
 
-        # The hidden layers learn what a linear map leaves, in its few main directions.
+        # The hidden layers fit the principal components of the residual of a linear regression.
         linear = _with_ones(x)
         left = residuals - linear @ _regress(linear, residuals, emphasis)
         left *= np.broadcast_to(np.sqrt(targets.chance), shape).ravel()
@@ -85,7 +84,7 @@ class DenseBlock(Block):
         del left
         mlp = Perceptron(x.shape[1], self.width, self.width, len(lengths), rng=rng)
         for steps in _ROUNDS:
-            mlp = targets.fitted(_misses, mlp, examples, steps)
+            mlp = targets.fitted(_fit_errors, mlp, examples, steps)
             hidden = mlp.without_last()
             features = _with_ones(np.hstack([x, np.tanh(hidden(x))]))
             # The iterates must come out right, since nothing corrects an error off the family.
@@ -118,19 +117,16 @@ class _Examples(NamedTuple):
     outputs: Array
 
 
-def _misses(mlp: Perceptron, examples: _Examples) -> Array:
+def _fit_errors(mlp: Perceptron, examples: _Examples) -> Array:
     return mlp(examples.inputs) - examples.outputs
 
 
 def _family(
     targets: Targets, count: int, size: int, rng: np.random.Generator
 ) -> tuple[Float[np.ndarray, "size M"], Float[np.ndarray, "size M"]]:
-    """`count` iterates and then inputs around them, with J of each."""
-    model, scheme, iterates = (
-        targets.model,
-        targets.scheme.on_one_device(),
-        [zeros(targets.scheme.mesh)],
-    )
+    """`count` value iterates and then perturbations of them, and J = B - I of each."""
+    model, scheme = targets.model, targets.scheme.on_one_device()
+    iterates = [zeros(targets.scheme.mesh)]
     for _ in range((targets.layer or 0) + count - 1):
         iterates = [*iterates[-count:], iterate(Splitting(), model, scheme, iterates[-1])]
     inputs = targets.whole_perturbations(rng, size)
@@ -141,12 +137,12 @@ def _family(
 
 
 @filter_jit
-def _residuals(model: Model, scheme: Scheme, batch: Array) -> Array:
+def _residuals(model: Model, scheme: Scheme, batch: AnyArray) -> Array:
     return jax.vmap(lambda q: iterate(Splitting(), model, scheme, q) - q)(batch)
 
 
 def _principal(rows: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """The first left singular vectors, or 0 where they hold only rounding, and their values."""
+    """A truncated SVD: the left vectors, set to 0 past the numerical rank, and the values."""
     rows = rows.astype(float)
     squares, vectors = (x[..., : -count - 1 : -1] for x in np.linalg.eigh(rows @ rows.T))
     matters = squares > _RANK_TOLERANCE**2 * squares[0]

@@ -4,7 +4,7 @@
 
 They differ in the reader z. The trunk m sees the coordinates and the coefficient fields, and b is
 the bias function of a neural operator's layer. Distances are counted in cells of the training grid,
-so that an uneven grid looks even, and any other grid is charted onto it.
+so that an uneven grid looks even, and any other grid is mapped onto it.
 """
 
 import abc
@@ -39,11 +39,11 @@ _FAMILY = 96
 _TIED_ROUNDS = (1000, 2000)
 _UNTIED_ROUNDS = (200, 400)
 # The least weight of a node in the padding: a policy would seek out a large error there.
-_FAINTEST = 0.03
+_LEAST_WEIGHT = 0.03
 
 
 class View(NamedTuple):
-    """The nodes of a plan, as the training grid sees them."""
+    """The axes of the grid in use, and those of the training grid."""
 
     axes: tuple[Axis, ...]
     trained: tuple[Axis, ...]
@@ -87,7 +87,8 @@ class FieldBlock(Block):
         heads = Heads(self._reader(targets.scheme.mesh.axes, rng), Perceptron(*sizes, rng=rng))
         for steps in _TIED_ROUNDS if targets.layer is None else _UNTIED_ROUNDS:
             heads = targets.fitted(_residuals, heads, batch, steps)
-            yield FieldOperator(heads, frame, frame.gain * np.asarray(_misses(heads, batch)[1]))
+            _, bias = _errors_and_bias(heads, batch)
+            yield FieldOperator(heads, frame, frame.gain * np.asarray(bias))
 
 
 class Heads(eqx.Module):
@@ -140,7 +141,7 @@ def _forward(
         resample(x, frame.axes, scheme.mesh.axes) for x in (frame.mean, frame.window, operator.bias)
     )
     m = operator.heads.trunk(frame.squashed(points))
-    rate = frame.gain * operator.heads(window * (v - mean), view, m) + bias
+    rate = frame.gain * operator.heads((v - mean) * window, view, m) + bias
     return v + duration * (points[..., -1] + rate)
 
 
@@ -148,7 +149,7 @@ def _forward(
 def _points(
     model: Model, scheme: Scheme, view: View, t: Array, duration: Array
 ) -> Float[Array, "actions *grid inputs"]:
-    """What the trunk sees, in the middle of the step. The reward comes last."""
+    """The inputs of the trunk, in the middle of the step. The reward comes last."""
     middle, shape = t + duration / 2, (scheme.mesh.actions.size, *scheme.mesh.shape)
     clock = middle * any(part.reads_time for part in model.parts)
 
@@ -168,11 +169,11 @@ def _points(
 
 
 class _Batch(NamedTuple):
-    """For some rows, V a step later (the first variant) and inputs around it."""
+    """For some rows, V a step later (the first variant) and perturbations of it."""
 
     view: View
     inputs: Float[Array, "rows variants *grid"]
-    points: Float[Array, "#rows actions *grid inputs"]
+    points: Float[AnyArray, "#rows actions *grid inputs"]
     rates: Float[Array, "rows variants actions *grid"]
     shares: Float[Array, " rows"]  # Each row's duration over the longest.
     weights: Float[Array, "*grid"]
@@ -187,9 +188,8 @@ def _examples(targets: Targets, rng: np.random.Generator) -> tuple[Scaling, _Bat
     rows = [scheme.mesh.timetable.row(index) for index in targets.rows[picks]]
     iterates = np.stack([targets.later(index) for index in targets.rows[picks]])
     variants = min(_FAMILY // len(rows), _FAMILY // 4)
-    perturbations = targets.perturbations(rng, len(rows) * variants).reshape(
-        len(rows), variants, *scheme.mesh.shape
-    )
+    perturbations = targets.perturbations(rng, len(rows) * variants)
+    perturbations = perturbations.reshape(len(rows), variants, *scheme.mesh.shape)
     perturbations[:, 0] = 0
     inputs, view = iterates[:, None] + perturbations, View(scheme.mesh.axes, scheme.mesh.axes)
 
@@ -199,27 +199,26 @@ def _examples(targets: Targets, rng: np.random.Generator) -> tuple[Scaling, _Bat
         changes = np.stack([exact(v[None], row) - v for v in family])
         rates.append(changes / (row.duration or np.inf) - points[-1][..., -1])
 
-    weights = floats(np.maximum(np.sqrt(targets.chance), _FAINTEST))
+    weights = floats(np.maximum(np.sqrt(targets.chance), _LEAST_WEIGHT))
     mean, flat = iterates.mean(axis=0), np.reshape(points, (-1, points[0].shape[-1]))
-    window = weights / _size(weights * (inputs - mean))
+    window = weights / _rms(weights * (inputs - mean))
     spread = np.where(np.ptp(flat, axis=0) > 0, flat.std(axis=0), np.inf)
-    gain = _size(weights * (np.array(rates) - np.mean(rates, axis=(0, 1))))
+    gain = _rms(weights * (np.array(rates) - np.mean(rates, axis=(0, 1))))
     frame = Scaling(scheme.mesh.axes, mean, window, flat.mean(axis=0), floats(spread), gain)
     steady = all(np.array_equal(x, points[0]) for x in points)
     seen = frame.squashed(np.stack(points[:1] if steady else points))
-    shares = floats([row.duration for row in rows]) / _size(scheme.mesh.timetable.rows.duration)
-    return frame, _Batch(
-        view, window * (inputs - mean), seen, np.array(rates) / gain, shares, weights
-    )
+    shares = floats([row.duration for row in rows]) / _rms(scheme.mesh.timetable.rows.duration)
+    scaled = window * (inputs - mean)
+    return frame, _Batch(view, scaled, seen, np.array(rates) / gain, shares, weights)
 
 
-def _size(x: np.ndarray) -> Array:
+def _rms(x: np.ndarray) -> Array:
     return floats(np.sqrt(np.mean(np.square(x, dtype=float))) or 1)
 
 
 @filter_jit
-def _misses(heads: Heads, batch: _Batch) -> tuple[Array, Array]:
-    """What the heads leave of each target, less the bias that best serves the iterates; and it."""
+def _errors_and_bias(heads: Heads, batch: _Batch) -> tuple[Array, Array]:
+    """The errors of the heads after subtracting the bias b, and b: their mean on the iterates."""
     m = heads.trunk(batch.points)
     m = jnp.broadcast_to(m, (len(batch.inputs), *m.shape[1:]))
     variants = jax.vmap(heads, (0, None, None))
@@ -229,8 +228,8 @@ def _misses(heads: Heads, batch: _Batch) -> tuple[Array, Array]:
 
 
 def _residuals(heads: Heads, batch: _Batch) -> Array:
-    misses = _misses(heads, batch)[0]
-    # The output is made of the iterates alone, so each weighs as much as all its variants.
-    emphasis = floats([misses.shape[1] ** 0.5] + [1] * (misses.shape[1] - 1))
-    weights = along(batch.shares, 0, misses.ndim) * along(emphasis, 1, misses.ndim)
-    return misses * weights * batch.weights
+    errors = _errors_and_bias(heads, batch)[0]
+    # The forward pass meets only the iterates, so each weighs as much as all its variants.
+    emphasis = floats([errors.shape[1] ** 0.5] + [1] * (errors.shape[1] - 1))
+    weights = along(batch.shares, 0, errors.ndim) * along(emphasis, 1, errors.ndim)
+    return errors * weights * batch.weights

@@ -58,21 +58,15 @@ class FourierLayers(eqx.Module):
             for k, (matrix, filters) in enumerate(zip(self.pointwise, self.spectral, strict=True)):
                 mixed = h @ matrix
                 for i, (angles, axis) in enumerate(zip(view.angles, view.axes, strict=True)):
-                    lines = _convolve(
-                        jnp.moveaxis(h, i, -2), angles, axis.period is not None, filters[i]
-                    )
+                    wraps = axis.period is not None
+                    lines = _convolve(jnp.moveaxis(h, i, -2), angles, wraps, filters[i])
                     mixed += jnp.moveaxis(lines, -2, i)
                 h += mixed if k == _LAYERS - 1 else jax.nn.gelu(mixed)
         return h
 
 
-def _convolve(
-    h: Float[Array, "... nodes channels"],
-    angles: Float[Array, " nodes"],
-    wraps: bool,
-    filters: Array,
-) -> Array:
-    """The transform is a sum over the nodes, since on another grid they may be uneven."""
+def _convolve(h: Float[Array, "... nodes c"], angles: Array, wraps: bool, filters: Array) -> Array:
+    """A spectral convolution, transformed by the trapezoidal rule since nodes may be uneven."""
     turn = 2 * np.pi
     before, after = (angles[-1:] - turn, angles[:1] + turn) if wraps else (angles[:1], angles[-1:])
     padded = jnp.concatenate([before, angles, after])

@@ -18,8 +18,8 @@ from .._sde.flows import Field, Move, Start
 from .perceptron import Perceptron
 
 MOST_READS = 4
-# How far ahead each read is taken, in terms of the earlier ones, as in Kutta's rules; and the
-# differences of the reads, which vanish ever faster as the step shrinks.
+# For each number of reads (evaluations of the field): the Butcher matrix of Kutta's rule, and the
+# finite differences of its stages, which are of rising order in the step.
 _READS = {
     3: ([[0, 0, 0], [0.5, 0, 0], [-1, 2, 0]], [[1, 0, 0], [-1, 1, 0], [1, -2, 1]]),
     4: (
@@ -30,7 +30,7 @@ _READS = {
 
 
 class Inputs(eqx.Module):
-    """What a stage's network is shown at one point."""
+    """The inputs of a stage's network at one point."""
 
     coordinates: Float[Array, " inputs"]
     # The coefficient fields at the point, and then their differences of rising order further on.
@@ -41,17 +41,14 @@ class Inputs(eqx.Module):
         # What the stage cannot depend on is hidden, so the operator's fast paths stay valid.
         s = jnp.where(np.isin(np.arange(start.s.size), part.spans), start.s, 0)
         t, a = start.t * part.reads_time, start.a * part.reads_action
-        fields = _read(
-            field,
-            start.s.size + part.integrals,
-            reads if part.column is None or part.is_multiplicative else min(reads, 1),
-        )
+        count = reads if part.column is None or part.is_multiplicative else min(reads, 1)
+        fields = _read(field, start.s.size + part.integrals, count)
         fields = jnp.pad(fields, [(0, reads - len(fields)), (0, 0)])
         return Inputs(jnp.hstack([t, s, a, start.length, fields[:1].ravel()]), fields)
 
 
 def _read(field: Field, size: int, reads: int) -> Float[Array, "reads n+1"]:
-    """Read the field along the way that it points."""
+    """The field at the stages of an explicit Runge-Kutta step, as finite differences."""
     ahead, differences = (np.array(x, float)[:reads, :reads] for x in _READS[max(reads, 3)])
 
     def read(j: Array, values: Array) -> Array:
@@ -64,7 +61,7 @@ def _read(field: Field, size: int, reads: int) -> Float[Array, "reads n+1"]:
 
 
 class Frame(eqx.Module):
-    """The part of a stage's network that linear algebra settles before training."""
+    """The scaling and the skip connection of a stage's network, fitted by least squares."""
 
     centre: Float[Array, " inputs"]
     spread: Float[Array, " inputs"]
@@ -81,7 +78,7 @@ def move(mlp: Perceptron, frame: Frame, inputs: Inputs) -> Move:
 
 
 class Kernel(eqx.Module):
-    """Stands in for diffrax as the integrator of each stage."""
+    """A learned `Integrator`: one network for the flow of each stage."""
 
     mlps: tuple[Perceptron, ...]
     frames: tuple[Frame, ...]

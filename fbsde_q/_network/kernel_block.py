@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._arrays import filter_jit, floats, jit
+from .._arrays import AnyArray, filter_jit, floats, jit
 from .._bellman.cost import Cost
 from .._bellman.splitting import Operator, Splitting, stage_length
 from .._problem.errors import names_its_keywords, whole_number
@@ -56,9 +56,8 @@ class KernelBlock(Block):
 
     def _rounds(self, targets: Targets, rng: np.random.Generator) -> Iterator[Operator]:
         parts = targets.model.parts
-        attempts = (
-            [(3, _ROUNDS[:1]), (4, _ROUNDS)] if self.reads is None else [(self.reads, _ROUNDS)]
-        )
+        default = [(3, _ROUNDS[:1]), (4, _ROUNDS)]
+        attempts = default if self.reads is None else [(self.reads, _ROUNDS)]
         for reads, rounds in attempts:
             pools = [_pool(targets, part, reads, rng) for part in parts]
             runs = (_train(x, self.width, rounds, rng, targets) for x in pools)
@@ -68,7 +67,7 @@ class KernelBlock(Block):
 
 
 class _Examples(NamedTuple):
-    """A stage applied to planes through V: the reward, plus a slope times the offset."""
+    """A stage applied to tangent planes of V: the reward, plus the gradient times the offset."""
 
     inputs: Inputs
     planes: Float[Array, "count planes n+1"]
@@ -85,8 +84,8 @@ def _train(
             batch = jax.tree.map(lambda x, rows=chosen: x[rows], pool)
             mlp = targets.fitted(_residuals, mlp, (batch, frame), steps)
         yield mlp, frame
-        misses = np.abs(jit(_residuals)(mlp, (pool, frame))).max(axis=1)
-        chosen = np.append(chosen[_BATCH // 4 :], np.argsort(misses)[-_BATCH // 4 :])
+        errors = np.abs(jit(_residuals)(mlp, (pool, frame))).max(axis=1)
+        chosen = np.append(chosen[_BATCH // 4 :], np.argsort(errors)[-_BATCH // 4 :])
 
 
 def _frame(pool: _Examples) -> Frame:
@@ -133,20 +132,17 @@ def _pool(targets: Targets, part: Sparsity, reads: int, rng: np.random.Generator
         a = a + (other - a) * np.maximum(rng.uniform(-1, 1, (_POOL, 1)), 0)
 
     start = Start(floats(t), floats(s), floats(a), floats(length))
-    inputs, moves = jax.device_get(
-        _run(Flows(targets.model, scheme.mesh.region), part, start, reads)
-    )
-    planes = (
-        weight[:, None, None]
-        * _planes(scheme.mesh.states, heights, slopes, rng)[..., : moves.shape[1]]
-    )
+    flows = Flows(targets.model, scheme.mesh.region)
+    inputs, moves = jax.device_get(_run(flows, part, start, reads))
+    planes = _planes(scheme.mesh.states, heights, slopes, rng)[..., : moves.shape[1]]
+    planes = weight[:, None, None] * planes
     # Residuals are relative, so that the loss reaches its floor where rounding begins.
     planes /= math.sqrt(np.mean((planes * moves[:, None]) ** 2)) or 1
     return _Examples(inputs, floats(planes), moves)
 
 
 def _planes(
-    box: Box, heights: np.ndarray, slopes: np.ndarray, rng: np.random.Generator
+    box: Box, heights: AnyArray, slopes: AnyArray, rng: np.random.Generator
 ) -> Float[np.ndarray, "count planes n+2"]:
     """Tangent planes of the iterates, tilted at random so that other iterates are served too."""
     typical, widths, n = np.abs(slopes).mean(axis=0), box.high - box.low, box.dim

@@ -3,14 +3,14 @@
 import dataclasses
 import itertools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Array
 
 from .._arrays import AnyArray
 from .._bellman.cost import placed
-from .._bellman.scheme import Mesh, Scheme
+from .._bellman.scheme import Mesh
 from .._bellman.splitting import Splitting
 from .._bellman.stationary import Value
 from .._bellman.sweep import Backups, backward, iterate, zeros
@@ -52,20 +52,16 @@ def layer_errors(
 ) -> LayerErrors:
     measure = _whole if network._is_dense else _by_row
     defects, errors, trials = measure(network, targets, rng, tick)
-    misses = [
-        [
-            _in_box(targets.scheme, targets.scheme.mesh.crop(x - t.exact))
-            for x in (t.learned, t.memorised)
-        ]
-        for t in trials
-    ]
-    return LayerErrors(defects, errors, *np.max(misses, axis=0).tolist())
+    mesh = targets.scheme.mesh
+    held_out = [_in_box(mesh, mesh.crop(x.learned - x.exact)) for x in trials]
+    memorised = [_in_box(mesh, mesh.crop(x.memorised - x.exact)) for x in trials]
+    return LayerErrors(defects, errors, float(np.max(held_out)), float(np.max(memorised)))
 
 
 def _by_row(
     network: DQN, targets: Targets, rng: np.random.Generator, tick: Tick
 ) -> tuple[np.ndarray, np.ndarray, list[_Trial]]:
-    """In the sweep a layer is measured on the rows that it makes exact. No others reach the output."""
+    """Measure each layer on the rows that it makes exact. No others reach the output."""
     model, scheme, timetable = targets.model, targets.scheme, targets.scheme.mesh.timetable
     there = placed(model, scheme)
     learned, exact = (Backups(x, model, there) for x in (network._block, Splitting()))
@@ -77,7 +73,7 @@ def _by_row(
         if row.number in tried:
             change = targets.perturbations(rng, 1)
             trials.append(_Trial(learned(v + change, row), exact(v + change, row), wanted + change))
-        error = _in_box(scheme, scheme.mesh.crop(q) - targets.iterates.table[row.number])
+        error = _in_box(scheme.mesh, scheme.mesh.crop(q) - targets.iterates.table[row.number])
         return learned.decided(q, row.t), (_sup(q - wanted), error)
 
     found = backward(step, learned.terminal(targets.iterates.terminal), timetable, tick)
@@ -89,11 +85,8 @@ def _by_row(
 def _whole(
     network: DQN, targets: Targets, rng: np.random.Generator, tick: Tick
 ) -> tuple[np.ndarray, np.ndarray, list[_Trial]]:
-    model, scheme, depth = (
-        targets.model,
-        targets.scheme.on_one_device(),
-        targets.scheme.mesh.timetable.depth,
-    )
+    model, scheme = targets.model, targets.scheme.on_one_device()
+    depth = scheme.mesh.timetable.depth
 
     def bellman(q: Array) -> Array:
         return iterate(Splitting(), model, scheme, q)
@@ -102,10 +95,8 @@ def _whole(
     tried = rng.choice(depth, min(_HELD_OUT, depth), replace=False)
     for number, (q, output) in enumerate(itertools.pairwise(network._layers(model, scheme))):
         wanted, exact = bellman(q), bellman(exact)
-        defects[number], errors[number] = (
-            _sup(output - wanted),
-            _sup(scheme.mesh.crop(output - exact)),
-        )
+        defects[number] = _sup(output - wanted)
+        errors[number] = _sup(scheme.mesh.crop(output - exact))
         if number in tried:
             change = targets.whole_perturbations(rng, 1)[0]
             learned = network._layer(model, scheme, q + change, number)
@@ -114,8 +105,8 @@ def _whole(
     return defects, errors, trials
 
 
-def _in_box(scheme: Scheme, kept: AnyArray) -> float:
-    return _sup(kept) if isinstance(scheme.mesh.space, Tensor) else scheme.mesh.space.largest(kept)
+def _in_box(mesh: Mesh, kept: Any) -> float:
+    return _sup(kept) if isinstance(mesh.space, Tensor) else mesh.space.largest(kept)
 
 
 def _sup(x: AnyArray) -> float:

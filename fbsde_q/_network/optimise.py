@@ -10,7 +10,7 @@ import optax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array
 
-from .._arrays import filter_jit
+from .._arrays import AnyArray, filter_jit
 from .._devices import Layout
 
 _Weights = TypeVar("_Weights")
@@ -21,10 +21,10 @@ def descend(
     residuals: Callable[[_Weights, Any], Array],
     weights: _Weights,
     data: Any,
-    steps: Array,
+    steps: AnyArray,
     layout: Layout,
 ) -> _Weights:
-    """L-BFGS on the log of the mean square, which keeps its pace as the residuals shrink.
+    """L-BFGS on the log of the mean squared residual, which keeps the gradient from vanishing.
 
     Devices divide the first axis of the residuals.
     """

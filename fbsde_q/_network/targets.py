@@ -1,4 +1,4 @@
-"""What a network is trained on: the value iterates of a finished sweep, and inputs around them."""
+"""The training data: the value iterates of a finished sweep, and perturbations of them."""
 
 import dataclasses
 import functools
@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from .._arrays import along, floats
+from .._arrays import AnyArray, along, floats
 from .._bellman.scheme import Scheme
 from .._bellman.sweep import Iterates
 from .._devices import fetch
@@ -20,9 +20,7 @@ from .._problem.model import Model
 from .optimise import descend
 
 _Weights = TypeVar("_Weights")
-Sites = tuple[
-    Float[np.ndarray, "count n"], Float[np.ndarray, " count"], Float[np.ndarray, "count n"]
-]
+Sites = tuple[Float[AnyArray, "count n"], Float[AnyArray, " count"], Float[AnyArray, "count n"]]
 
 # The typical size of a perturbation, as a share of the range of V in the box.
 _AMPLITUDE = 0.2
@@ -36,7 +34,7 @@ class Targets:
     scheme: Scheme
     iterates: Iterates
     # For an axis, roughly the chance that the process gets from the box to each of some places.
-    importance: Callable[[int, np.ndarray], np.ndarray]
+    importance: Callable[[int, Any], np.ndarray]
     recall: Recall  # A checkpoint may know a round's result.
     layer: int | None = None  # With untied weights, the one layer to train.
 
@@ -47,9 +45,8 @@ class Targets:
         leaves, tree = jax.tree.flatten(weights)
 
         def train() -> list[Array]:
-            trained = descend(
-                residuals, weights, data, np.array(steps), self.scheme.resources.layout
-            )
+            layout = self.scheme.resources.layout
+            trained = descend(residuals, weights, data, np.array(steps), layout)
             return fetch(jax.tree.leaves(trained))
 
         return jax.tree.unflatten(tree, self.recall((leaves, jax.tree.leaves(data), steps), train))
@@ -103,9 +100,8 @@ class Targets:
         # An action is held for one step, so that is its share of Q.
         tilt = np.linspace(-1, 1, scheme.mesh.actions.size) / scheme.mesh.timetable.depth
         tilt = along(floats(tilt), 2, modes.ndim)
-        return self._mix(
-            rng, count, np.concatenate([modes + 0 * tilt, modes[: WHOLE_MODES[0]] * tilt])
-        )
+        modes = np.concatenate([modes + 0 * tilt, modes[: WHOLE_MODES[0]] * tilt])
+        return self._mix(rng, count, modes)
 
     @property
     def _lines(self) -> list[tuple[np.ndarray, bool]]:
@@ -121,7 +117,7 @@ class Targets:
 
 
 class BasisTargets(Targets):
-    """Those of a sweep on a sparse or spectral basis."""
+    """The targets of a sweep on a sparse or spectral basis."""
 
     def sites(self, rows: np.ndarray, rng: np.random.Generator) -> Sites:
         basis, box, count = self.scheme.mesh.space, self.scheme.mesh.states, len(rows)
@@ -135,20 +131,17 @@ class BasisTargets(Targets):
         )
         return s, heights, np.transpose(slopes)
 
-    def perturbations(
-        self, rng: np.random.Generator, count: int
-    ) -> Float[np.ndarray, "count nodes"]:
+    def perturbations(self, rng: np.random.Generator, count: int) -> np.ndarray:
         box = self.scheme.mesh.states
         turns = np.where(np.array(box.boundary)[:, 0] == "periodic", 2, 1)
-        waves = np.cos(
-            np.pi * turns * (self.scheme.mesh.space.points - box.low) / (box.high - box.low)
-        )
+        points = self.scheme.mesh.space.points
+        waves = np.cos(np.pi * turns * (points - box.low) / (box.high - box.low))
         size = _AMPLITUDE * self.scheme.mesh.space.largest(self.iterates.table[:1]) / box.dim
         return rng.uniform(-size, size, (count, box.dim)) @ waves.T
 
 
 def _modes(lines: Sequence[tuple[np.ndarray, bool]], count: int) -> np.ndarray:
-    """The smoothest products of waves. A line is places in [0, 1], and whether it wraps."""
+    """The lowest tensor-product Fourier modes. A line is nodes in [0, 1], and whether it wraps."""
 
     def wave(i: int, k: int) -> np.ndarray:
         u, wraps = lines[i]
@@ -158,6 +151,5 @@ def _modes(lines: Sequence[tuple[np.ndarray, bool]], count: int) -> np.ndarray:
     axes = range(len(lines))
     picks = (itertools.combinations_with_replacement(axes, k) for k in itertools.count())
     smoothest = itertools.islice(itertools.chain.from_iterable(picks), count)
-    return np.stack(
-        [math.prod(wave(i, pick.count(i)) for i in axes) / (1 + len(pick)) for pick in smoothest]
-    )
+    modes = [math.prod(wave(i, x.count(i)) for i in axes) / (1 + len(x)) for x in smoothest]
+    return np.stack(modes)

@@ -31,7 +31,7 @@ class Training(NamedTuple):
 def train(
     block: Block, targets: Targets, budget: float, rng: np.random.Generator, limits: Limits
 ) -> Training:
-    """In rounds, after each of which the network runs forward over the whole grid."""
+    """Train in rounds, until the forward pass is within `budget` of the targets in sup norm."""
     best, tick = None, limits.phase("training")
     try:
         for weights in block._candidates(targets, rng, tick):

@@ -1,4 +1,4 @@
-"""The answers of a mesh-free solution. It stands in for a `Table`."""
+"""The queries of a mesh-free solution, with the interface of `Table`."""
 
 import dataclasses
 from collections.abc import Callable
@@ -40,7 +40,7 @@ class Regression(Record):
 
 
 class Fitted(Record):
-    """Between two decisions it answers as at the earlier."""
+    """Piecewise constant in time: between two decisions it answers as at the earlier."""
 
     values: Regression
     mesh: Mesh
@@ -62,7 +62,7 @@ class Fitted(Record):
         return self._each(_z, at._replace(a=self.policy(at))) * ~self.stop(at)
 
     def rule(self) -> Policy:
-        def decide(t: float, s: np.ndarray) -> tuple[Any, Any]:
+        def decide(t: float, s: AnyArray) -> tuple[Any, Any]:
             choice = self._agent.at(round(t / self.mesh.delta)).choices(s)
             return choice.policy, choice.stops()
 
@@ -70,12 +70,10 @@ class Fitted(Record):
 
     @property
     def _agent(self) -> Agent:
-        found = self.values
-        return Agent(
-            Flows(self.model, self.mesh.region), found.search, found.rules, found.flow_steps
-        )
+        fit, flows = self.values, Flows(self.model, self.mesh.region)
+        return Agent(flows, fit.search, fit.rules, fit.flow_steps)
 
-    def _each(self, answer: Callable[..., Array], at: Points) -> Any:
+    def _each(self, answer: Callable[..., AnyArray], at: Points) -> Any:
         rows, weights = self.mesh.timetable.stencil(at.t)
         rows = rows[:, 0] + (weights[:, -1] == 1) * (rows[:, -1] - rows[:, 0])
         return map_rows(Partial(_at_row, Partial(answer), self), rows, at.s, at.a, batch=_BATCH)
@@ -89,33 +87,30 @@ class _Point:
     is_end: Array
     shift: Array
 
-    def ended(self, value: Array) -> Array:
+    def or_terminal(self, value: AnyArray) -> Array:
         return jnp.where(self.is_end, self.agent.model.terminal(self.s), value + self.shift)
 
 
-def _at_row(
-    answer: Callable[[_Point], Array], table: Fitted, row: Array, s: Array, a: Array
-) -> Array:
+def _at_row(answer: Callable[..., Array], table: Fitted, row: Array, s: Array, a: Array) -> Array:
     last = jnp.minimum(row, len(shifts := table.values.shifts) - 1)
-    point = _Point(
-        table._agent.at(last), table.mesh.region.clip(s), a, row > last, take(shifts, last)
-    )
+    s = table.mesh.region.clip(s)
+    point = _Point(table._agent.at(last), s, a, row > last, take(shifts, last))
     return jnp.atleast_1d(answer(point))
 
 
 def _q(x: _Point) -> Array:
-    return x.ended(x.agent.q(x.s, x.a))
+    return x.or_terminal(x.agent.q(x.s, x.a))
 
 
 def _value(x: _Point) -> Array:
-    return x.ended(x.agent.choice(x.s).value)
+    return x.or_terminal(x.agent.choice(x.s).value)
 
 
-def _policy(x: _Point) -> Array:
+def _policy(x: _Point) -> AnyArray:
     return x.agent.choice(x.s).policy
 
 
-def _stop(x: _Point) -> Array:
+def _stop(x: _Point) -> AnyArray:
     return x.agent.choice(x.s).stops() & ~x.is_end
 
 

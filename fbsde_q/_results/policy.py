@@ -1,4 +1,4 @@
-"""The policy wherever paths go. The table of a solution stops at the box, and paths do not."""
+"""The policy for simulation. Paths leave the box, so Q is recomputed on the padded grid."""
 
 import dataclasses
 import math
@@ -22,7 +22,7 @@ _SUBSTEPS_WITH_FACES = 256
 
 
 def whole_table(model: Model, plan: Plan, network: DQN | None) -> tuple[Scheme, Table]:
-    """A scheme whose box takes in its padding, with the decision times first; and Q, swept anew."""
+    """The scheme on the whole padded grid, with the decision times first, and its Q."""
     mesh, timetable = jax.device_get(plan._mesh).uncropped(), plan._mesh.timetable
     if timetable.schedules[0] != timetable.decisions:
         timetable = Timetable(timetable.decisions, is_limit=timetable.is_limit)

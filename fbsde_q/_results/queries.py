@@ -1,4 +1,4 @@
-"""Clean and check the arguments of a query, and put it to a table."""
+"""Validate the arguments of a query, and evaluate it in batches."""
 
 import warnings
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ class Points(NamedTuple):
     a: Float[AnyArray, "b m"]
 
     @staticmethod
-    def at(t: float, s: np.ndarray, a: np.ndarray) -> "Points":
+    def at(t: float, s: AnyArray, a: AnyArray) -> "Points":
         return Points(np.full(len(s), t), s, a)
 
 
@@ -88,7 +88,7 @@ def within(x: AnyArray, space: Box | Discrete) -> AnyArray:
     slack = SLACK * np.maximum(np.abs(space.low), np.abs(space.high))
     wraps = np.array(space.boundary)[:, 0] == "periodic"
     between = (space.low - slack <= x) & (x <= space.high + slack)
-    return (between | (wraps & (abs(x) < np.inf))).all(axis=-1)
+    return (between | (wraps & (-np.inf < x) & (x < np.inf))).all(axis=-1)
 
 
 def point(name: str, given: Any, space: Box | Discrete) -> AnyArray:
@@ -101,13 +101,12 @@ def point(name: str, given: Any, space: Box | Discrete) -> AnyArray:
 def times(given: Any, timetable: Timetable, warns: bool = True) -> tuple[AnyArray, AnyArray]:
     """`given`, and which of its times lie in [0, T]."""
     t, horizon = numbers("t", given), timetable.decisions.horizon
-    inside = (-SLACK * min(horizon, timetable.decisions.delta * timetable.depth) <= t) & (
-        t <= (1 + SLACK) * horizon
-    )
+    earliest = -SLACK * min(horizon, timetable.decisions.delta * timetable.depth)
+    inside = (earliest <= t) & (t <= (1 + SLACK) * horizon)
     if not is_traced(t):
         if not inside.all():
             raise DomainError(f"t={t[~inside][0]:.6g} is outside [0, {horizon:.6g}].")
-        if warns and not (covered := timetable.covers(t)).all():
+        if warns and not (covered := timetable.covers(np.asarray(t))).all():
             warnings.warn(
                 f"eps does not cover t={t[~covered][0]:.6g}, so the answer is only interpolated. "
                 "To cover it, list it in solve's times=, or pass times='all'.",

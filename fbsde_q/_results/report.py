@@ -34,7 +34,7 @@ class Layer(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Report:
-    """Print it for a summary.
+    """The error estimate and the history of a solve. Print it for a summary.
 
     Attributes:
         method: where the answers come from. It is `"grid"` if the solve stopped before training,
@@ -78,11 +78,8 @@ class Report:
         """With a network that is `error` from its targets."""
         ended = self.history[-1].ended
         seconds = {"targets": ended, "training": self.seconds["targets"] - ended}
-        facts: dict[str, Any] = {
-            "method": "dqn",
-            "terms": self.terms | {"network": error},
-            "seconds": seconds,
-        }
+        terms = self.terms | {"network": error}
+        facts: dict[str, Any] = {"method": "dqn", "terms": terms, "seconds": seconds}
         if found is not None:
             columns = np.array([found.defects, found.errors, found.bounds(contraction, plan._mesh)])
             facts |= {"operator_error": found.held_out, "memorised_error": found.memorised}
@@ -98,29 +95,23 @@ class Report:
         weights = f", {self.weights:,} weights" if self.weights else ""
         seconds = ", ".join(f"{name} {value:.1f} s" for name, value in self.seconds.items())
         how = "extrapolated" if self.extrapolated else "not extrapolated"
-        return "\n".join(
-            [
-                f"{verdict}: error {self.error:.2e}, eps {self.eps:.2e} ({self.method}{weights})",
-                *filter(None, [self.cause]),
-                *self._scope_lines(),
-                *([f"order {self.order:.2f} in delta, {how}"] if self.order is not None else []),
-                f"time: {seconds}",
-                "",
-                "error by source",
-                *(
-                    f"  {k:<12}{x:.1e}"
-                    for k, x in self.terms.items()
-                    if x > self.error * 1e-9 or x == math.inf
-                ),
-                "",
-                "level  error    seconds  plan",
-                *(
-                    f"{number:>5}  {level.error:.1e}  {level.seconds:>7.1f}  {level.plan!r}"
-                    for number, level in enumerate(self.history, 1)
-                ),
-                *self._network_lines(),
-            ]
-        )
+        terms = [(k, x) for k, x in self.terms.items() if x > self.error * 1e-9 or x == math.inf]
+        levels = [f"{x.error:.1e}  {x.seconds:>7.1f}  {x.plan!r}" for x in self.history]
+        lines = [
+            f"{verdict}: error {self.error:.2e}, eps {self.eps:.2e} ({self.method}{weights})",
+            *filter(None, [self.cause]),
+            *self._scope_lines(),
+            *([f"order {self.order:.2f} in delta, {how}"] if self.order is not None else []),
+            f"time: {seconds}",
+            "",
+            "error by source",
+            *(f"  {name:<12}{x:.1e}" for name, x in terms),
+            "",
+            "level  error    seconds  plan",
+            *(f"{number:>5}  {level}" for number, level in enumerate(levels, 1)),
+            *self._network_lines(),
+        ]
+        return "\n".join(lines)
 
     def _scope_lines(self) -> list[str]:
         if self.bounds is None or self.simulated is None:

@@ -1,4 +1,4 @@
-"""Sample paths under a policy, and what they earn."""
+"""Monte Carlo evaluation of a policy."""
 
 import dataclasses
 import functools
@@ -133,13 +133,13 @@ def _is_over(batch: PathBatch, before: np.ndarray, times: list[float], until: fl
 def overruled(
     own: Policy, policy: Any, stop: Any, model: Model, n: int, choices: Box | Discrete
 ) -> Policy:
-    """With the user's rules for its own. A rule is a function of one point, or a `Policy`."""
+    """`own`, with the user's `policy` and `stop`: each a function of one point, or a `Policy`."""
     if stop is not None and model.stopping is None:
         raise ProblemError("stop needs a problem with a stopping payoff.")
     acting = _rule("policy", policy, functools.partial(tracing.vector, choices.dim), n, 0)
     stopping = _rule("stop", stop, tracing.truth, n, 1)
 
-    def decide(t: float, s: States) -> tuple[Actions, np.ndarray]:
+    def decide(t: float, s: States) -> tuple[Actions, Any]:
         needs_own = acting is None or (stopping is None and model.stopping is not None)
         a, stops = own.decide(t, s) if needs_own else (s, np.zeros(len(s), bool))
         a = a if acting is None else acting(t, s)
@@ -153,7 +153,7 @@ def overruled(
 
 def _rule(
     name: str, given: Any, shaped: Callable[..., Any], n: int, part: int
-) -> Callable[[float, States], np.ndarray] | None:
+) -> Callable[[float, States], Any] | None:
     if isinstance(given, Policy):
         return lambda t, s: given.decide(t, s)[part]
     function = as_function(name, given, None)

@@ -7,7 +7,6 @@ from typing import Any
 
 import equinox as eqx
 import jax
-import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import Array, Bool, Float
 
@@ -25,7 +24,7 @@ from .queries import Points
 
 
 class Table(Record):
-    """Each answer has a row a point, and is for the problem as the solver maximises it."""
+    """Q at the nodes. Each answer has one row per point, in the sign of a maximisation."""
 
     values: Float[AnyArray, "rows *box actions"]
     mesh: Mesh
@@ -63,21 +62,17 @@ class Table(Record):
         """The gradient of Q in the state, times the diffusion."""
         sigma = map_rows(self.model.diffusion, floats(at.t), self.mesh.space.wrapped(at.s), at.a)
         slopes = (self.by_action(at, slope=i) for i in range(at.s.shape[1]))
-        return add_up(
-            stack([self.mesh.actions.decode(x, at.a.T) for x in slopes])[..., None]
-            * moveaxis(sigma, 1, 0)
-        )
+        gradient = stack([self.mesh.actions.decode(x, at.a.T) for x in slopes])
+        return add_up(gradient[..., None] * moveaxis(sigma, 1, 0))
 
     def rule(self) -> Policy:
-        """For paths, from a table on the host."""
+        """The greedy policy, for simulating paths. The table must be on the host."""
 
-        def decide(t: float, s: np.ndarray) -> tuple[Any, Any]:
+        def decide(t: float, s: AnyArray) -> tuple[Any, Any]:
             at = Points.at(t, s, s)
             choice = choose(self.model, self.mesh.actions, floats(at.t), s, self.by_action(at))
-            for stuck in s[choice.value == -math.inf][:1]:
-                raise ProblemError(
-                    f"No action is feasible at t={t:.6g}, s={show(stuck)}, on a path."
-                )
+            for x in s[choice.value == -math.inf][:1]:
+                raise ProblemError(f"No action is feasible at t={t:.6g}, s={show(x)}, on a path.")
             return choice.policy.T, self._stops(choice)
 
         return Policy(decide, lambda t, s, a: self.held_z(Points.at(t, s, a)))
@@ -93,9 +88,8 @@ class Table(Record):
         if not is_traced(final) and not final.any():
             return inner
         g, s = self.model.terminal, self.mesh.space.wrapped(at.s)
-        return inner + final * (
-            map_rows(g, s) if slope is None else map_rows(Partial(_gradient, g), s)[:, slope]
-        )
+        end = map_rows(g, s) if slope is None else map_rows(Partial(_gradient, g), s)[:, slope]
+        return inner + final * end
 
     def _stops(self, choice: Choice) -> Bool[AnyArray, " b"]:
         """Where both are worth nothing, rounding must not decide. With no horizon, a tie stops."""
@@ -112,7 +106,7 @@ class Table(Record):
 
 
 class Extrapolated(Table):
-    """Its value is extrapolated, by Richardson's rule, from that at twice the delta."""
+    """Richardson extrapolation of the value in delta: V + gain (V - V at twice the delta)."""
 
     coarser: Table
     gain: float = eqx.field(static=True)
@@ -124,7 +118,7 @@ class Extrapolated(Table):
 
 
 def table_of(model: Model, plan: Plan, values: Sequence[Any]) -> Table | Fitted:
-    """From what was found on each part of `plan`."""
+    """The table of a solution, from the `values` found on each part of `plan`."""
     if isinstance(values[0], Regression):
         return Fitted(values[0], plan._mesh, model)
     fine, *coarse = (Table.of(model, x._mesh, y) for x, y in zip(plan._parts, values, strict=True))
@@ -132,9 +126,8 @@ def table_of(model: Model, plan: Plan, values: Sequence[Any]) -> Table | Fitted:
 
 
 def values_of(table: Table | Fitted) -> tuple[Any, ...]:
-    return (
-        (table.values, table.coarser.values) if isinstance(table, Extrapolated) else (table.values,)
-    )
+    parts = (table, table.coarser) if isinstance(table, Extrapolated) else (table,)
+    return tuple(part.values for part in parts)
 
 
 def _gradient(function: Traced, s: Array) -> Array:

@@ -94,7 +94,7 @@ class Flows(eqx.Module):
         return jax.lax.fori_loop(0, steps, step, jnp.zeros(n + part.integrals, start.s.dtype))
 
     def noise(self, part: Sparsity, start: Start, duration: Scalar) -> State:
-        """How far one column of the noise moves the state, before any face has its say."""
+        """How far one column of the noise moves the state, before boundary conditions apply."""
 
         def column(s: State) -> State:
             return self.model.diffusion(start.t, self.region.fold(s), start.a)[:, part.column]
@@ -103,11 +103,8 @@ class Flows(eqx.Module):
             if not part.is_multiplicative:
                 return jnp.zeros_like(s)
             # Where a root is floored at zero, its derivative is 0 times infinity.
-            return (
-                -duration
-                / 4
-                * jnp.nan_to_num(jax.jvp(column, (s,), (column(s),))[1], posinf=0, neginf=0)
-            )
+            derivative = jax.jvp(column, (s,), (column(s),))[1]
+            return -duration / 4 * jnp.nan_to_num(derivative, posinf=0, neginf=0)
 
         move = correction(start.s)
         middle = Start(start.t, start.s + move, start.a, start.length)

@@ -1,4 +1,4 @@
-"""When a Brownian motion with constant drift first reaches a level (Bachelier's law)."""
+"""The first-passage time of a Brownian motion with constant drift (Bachelier's law)."""
 
 import jax.numpy as jnp
 from jax.scipy.stats import norm

@@ -1,12 +1,12 @@
-"""One path under one held action, for given random numbers.
+"""One step of one path under a held action, by the Ninomiya-Victoir scheme.
 
 A sub-step is half the drift, the noise, and the other half of the drift, by the flows that the
 Bellman operator uses. Every other one takes the noise columns in reverse, which gives weak order
-2. Absorbing faces are watched between the sub-steps too, by the law of the Brownian bridge.
+2. Exits through absorbing faces within a sub-step are sampled from the Brownian bridge.
 """
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -21,7 +21,7 @@ from .._problem.tracing import Traced
 from .flows import Action, Flows, Scalar, Start
 from .region import State
 
-# The random numbers that settle whether and when a path meets a face.
+# The random numbers that decide whether and when a path meets a face.
 _EXIT_NORMALS = 3
 
 
@@ -49,72 +49,68 @@ class PathStep(Record):
         model, zero = self.flows.model, jnp.zeros((), s.dtype)
         length = self.duration / len(normals)
 
-        def substep(segment: Segment, inputs: tuple[Array, Array]) -> tuple[Segment, None]:
+        def substep(segment: Segment, inputs: tuple[Any, Array]) -> tuple[Segment, None]:
             k, (dw, draws) = inputs[0], jnp.split(inputs[1], [model.noises])
             start, dw = Start(self.t + k * length, segment.s, a, length), dw * jnp.sqrt(length)
-            s, gain, factor = self._moved(start, dw, k % 2 == 1)
+            s, gain, factor = self._split_step(start, dw, k % 2 == 1)
             share, has_left = 1 + zero, segment.has_left
             if model.exit_value is not None:
-                share, has_left, s = self._cut(start, s, draws.reshape(-1, _EXIT_NORMALS))
+                share, has_left, s = self._first_exit(start, s, draws.reshape(-1, _EXIT_NORMALS))
                 factor, paid = factor**share, model.exit_value(start.t + share * length, s)
                 gain = share * gain + jnp.where(has_left, factor * paid, 0)
-            totals = (
-                segment.gain + segment.factor * gain,
-                segment.factor * factor,
-                segment.increment + dw,
-            )
-            after = Segment(s, *totals, segment.elapsed + share * length, has_left)
-            return jax.tree.map(
-                lambda x, y: jnp.where(segment.has_left, x, y), segment, after
-            ), None
+            total, factor = segment.gain + segment.factor * gain, segment.factor * factor
+            increment, elapsed = segment.increment + dw, segment.elapsed + share * length
+            after = Segment(s, total, factor, increment, elapsed, has_left)
+            kept = jax.tree.map(lambda x, y: jnp.where(segment.has_left, x, y), segment, after)
+            return kept, None
 
         first = Segment(s, zero, 1 + zero, jnp.zeros(model.noises), zero, jnp.array(False))
         return jax.lax.scan(substep, first, (np.arange(len(normals)), normals))[0]
 
     def drifted(self, t: Scalar, s: State, a: Action, length: Scalar) -> tuple[State, Array, Array]:
-        """Where the drift alone leads, with the discounted reward and the discount factor."""
+        """The end of the drift's flow, the discounted reward and the discount factor."""
         move, n = self.flows.drift(Start(t, s, a, length), self.flow_steps), s.size
         decay = move[n + 1] if move.size > n + 1 else self.flows.model.discount * length
         return s + move[:n], move[n], jnp.exp(-decay)
 
-    def _moved(self, start: Start, dw: Array, reverse: Array) -> tuple[State, Array, Array]:
-        """The same for a whole sub-step, on through any absorbing face."""
+    def _split_step(self, start: Start, dw: Array, reverse: Array) -> tuple[State, Array, Array]:
+        """Strang splitting: half the drift, the noise, half the drift. Absorption is ignored."""
 
-        def half(carry: tuple[Array, ...], t: Scalar) -> tuple[Array, ...]:
+        def half(carry: tuple[Any, ...], t: Scalar) -> tuple[State, Array, Array]:
             s, gain, factor = self.drifted(t, carry[0], start.a, start.length / 2)
             return s, carry[1] + carry[2] * gain, carry[2] * factor
 
         middle = start.t + start.length / 2
         s, *integrals = half((start.s, 0, 1), start.t)
-        s = self._shaken(Start(middle, s, start.a, start.length), dw, reverse)
-        return half((s, *integrals), middle)  # type: ignore[return-value]
+        s = self._noise_flow(Start(middle, s, start.a, start.length), dw, reverse)
+        return half((s, *integrals), middle)
 
-    def _shaken(self, start: Start, dw: Array, reverse: Array) -> State:
+    def _noise_flow(self, start: Start, dw: Array, reverse: Array) -> State:
         model, n = self.flows.model, start.s.size
         if not any(part.reads for part in model.noise_parts):  # Such columns all commute.
             sigma = model.diffusion(start.t, start.s, start.a)
             return self.flows.region.passed(start.s + jnp.matmul(sigma, dw, precision="highest"))
         groups, everywhere = _commuting(model.noise_parts, n), tuple(range(n))
-        bends = any(part.is_multiplicative for part in model.noise_parts)
-        part = Sparsity(0, everywhere, everywhere if bends else (), True, True)
+        is_multiplicative = any(part.is_multiplicative for part in model.noise_parts)
+        part = Sparsity(0, everywhere, everywhere if is_multiplicative else (), True, True)
 
-        def shake(s: State, columns: Int[Array, " n"]) -> tuple[State, None]:
+        def flow(s: State, columns: Int[Array, " n"]) -> tuple[State, None]:
             merged = dataclasses.replace(model, diffusion=_Merged(model.diffusion, columns))  # type: ignore[arg-type]
             flows = dataclasses.replace(self.flows, model=merged)
             each = Start(start.t, s, start.a, jnp.append(dw[jnp.maximum(columns, 0)], 0))
             return self.flows.region.passed(s + flows.noise(part, each, start.length)), None
 
         if len(groups) < 2:
-            return shake(start.s, groups[0])[0]
-        return jax.lax.scan(shake, start.s, jnp.where(reverse, groups[::-1], groups))[0]
+            return flow(start.s, groups[0])[0]
+        return jax.lax.scan(flow, start.s, jnp.where(reverse, groups[::-1], groups))[0]
 
-    def _cut(self, start: Start, end: State, draws: Array) -> tuple[Scalar, Array, State]:
+    def _first_exit(self, start: Start, end: State, draws: Array) -> tuple[Scalar, Array, State]:
         """The share of the sub-step that the path lasts, whether it leaves, and where it ends."""
         model, region = self.flows.model, self.flows.region
         axes, sides, places = map(np.array, zip(*model.exits, strict=True))
         before, after = (floats(1 - 2 * sides) * (x[axes] - floats(places)) for x in (start.s, end))
         variance = (model.diffusion(start.t, start.s, start.a)[axes] ** 2).sum(1) * start.length
-        shares = _passage(before, after, variance, *draws.T)
+        shares = _bridge_passage(before, after, variance, *draws.T)
         first, has_left = shares.argmin(), shares.min() <= 1
         share = jnp.minimum(shares.min(), 1)
         wraps = np.array(["periodic" in interval.faces for interval in region.intervals])
@@ -124,7 +120,7 @@ class PathStep(Record):
 
 
 class _Merged(eqx.Module):
-    """Columns of the diffusion that share no state, as one column. For each state, its column."""
+    """Columns of the diffusion that share no state, merged. `columns` gives each state's own."""
 
     diffusion: Traced
     columns: Int[Array, " n"]
@@ -148,7 +144,7 @@ def _commuting(parts: tuple[Sparsity, ...], n: int) -> Int[np.ndarray, "groups n
     return np.array([columns for _, columns in groups], int).reshape(-1, n)
 
 
-def _passage(before: Array, after: Array, variance: Array, *draws: Array) -> Array:
+def _bridge_passage(before: Array, after: Array, variance: Array, *draws: Array) -> Array:
     """When a bridge between two distances from a face first meets it, as a share; or infinity.
 
     share / (1 - share) is inverse Gaussian, and is drawn by Michael, Schucany and Haas's method.

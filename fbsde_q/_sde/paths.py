@@ -1,4 +1,4 @@
-"""Many paths under a policy, a decision at a time. Only their present states are held."""
+"""Monte Carlo paths under a policy, a decision at a time. Only their current states are held."""
 
 import dataclasses
 from collections.abc import Callable, Iterator
@@ -8,26 +8,26 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float
 
-from .._arrays import floats
+from .._arrays import AnyArray, floats
 from .._batching import map_rows
 from .._problem.errors import ProblemError, show, show_point
 from .._problem.sets import Box
 from .flows import Flows
 from .path_step import PathStep, Segment, normals_needed
 
-States = Float[np.ndarray, "paths n"]
-Actions = Float[np.ndarray, "paths m"]
+States = Float[AnyArray, "paths n"]
+Actions = Float[AnyArray, "paths m"]
 
-# Paths that a compiled call takes, and that are decided and drawn for at a time.
+# The paths in one compiled call, and in one draw of random numbers.
 BATCH = 2**10
 _CHUNK = 2**13
 
 
 class Policy(NamedTuple):
-    """At a decision time and rows of states: the actions, and whether to stop; Z for actions."""
+    """`decide` gives the actions and where to stop. `z` gives Z, for a control variate."""
 
     decide: Callable[[float, States], tuple[Actions, Bool[np.ndarray, " paths"]]]
-    z: Callable[[float, States, Actions], Float[np.ndarray, "paths d"]] | None = None
+    z: Callable[[float, States, Actions], Float[AnyArray, "paths d"]] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Stepper:
         return segment
 
 
-def check_finite(t: float, s: States, a: Actions, ends: States, gains: np.ndarray) -> None:
+def check_finite(t: float, s: States, a: Actions, ends: States, gains: AnyArray) -> None:
     for k in np.flatnonzero(~(np.isfinite(ends).all(axis=1) & np.isfinite(gains)))[:1]:
         raise ProblemError(
             f"A path is NaN or infinite after {show_point(t, s[k], a[k])}. Is drift, diffusion "
@@ -88,7 +88,7 @@ class PathBatch:
             hedge = 0 if policy.z is None else (policy.z(t, s, a) * segment.increment).sum(axis=1)
             self.returns[rows] += self.factors[rows] * (segment.gain - hedge)
             self.factors[rows] *= segment.factor
-            self.s[rows] = segment.s if self.model.feasible is None else self._nudged(segment.s)
+            self.s[rows] = segment.s if self.model.feasible is None else self._snapped(segment.s)
             self.ends[rows] = np.where(segment.has_left, t + segment.elapsed, np.inf)
 
     def finish(self, t: float) -> None:
@@ -101,8 +101,8 @@ class PathBatch:
         self.returns[rows] += self.factors[rows] * paid
         self.ends[rows] = t
 
-    def _nudged(self, s: States) -> States:
-        """A constraint that holds a path on a face must not lose it to rounding."""
+    def _snapped(self, s: States) -> States:
+        """Project onto the box the states that are outside it only by rounding."""
         low, high = floats(self.box.low), floats(self.box.high)
         slack = 4 * np.finfo(s.dtype).eps * np.maximum(abs(low), abs(high))
         return s + (s.clip(low, high) - s).clip(-slack, slack)

@@ -1,4 +1,4 @@
-"""Deterministic rules for the expectation of a function of one standard normal."""
+"""Quadrature rules for E f(X), with X standard normal."""
 
 import functools
 

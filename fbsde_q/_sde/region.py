@@ -1,4 +1,4 @@
-"""Where the process can be, and what its boundaries do to a step that crosses them."""
+"""The domain of the process, and the boundary conditions on a step that leaves it."""
 
 from collections.abc import Callable
 
@@ -22,21 +22,18 @@ def amended(rule: Callable[[Array], Array], x: Array, move: Array) -> Array:
 
 
 class Interval(Record):
-    """One axis: its faces that are not open, or the boundaries past which a function is undefined.
-
-    An end is None where there is neither.
-    """
+    """One axis, ended by faces that are not open or by natural boundaries, or else by None."""
 
     low: AnyArray | None
     high: AnyArray | None
     faces: tuple[str, str] = eqx.field(static=True)
 
     def clip(self, x: Array) -> Array:
-        """Where the drift leaves a state: it wraps around, or stays on the end that it met."""
+        """The boundary rule of the drift: wrap if periodic, else project onto the interval."""
         return self._wrap(x, periods=1) if "periodic" in self.faces else self._stop(x, self.faces)
 
     def fold(self, x: Array) -> Array:
-        """Where the noise leaves a state: as `clip`, but mirrored in the faces."""
+        """The boundary rule of the noise: as `clip`, but reflected in the faces."""
         if all(face in _MIRRORS for face in self.faces):
             x = self._wrap(x, periods=2)
         for face, end, side in zip(self.faces, (self.low, self.high), (-1, 1), strict=True):
@@ -68,7 +65,7 @@ class Interval(Record):
     ) -> AnyArray:
         """The `moves` from `x`, made to average zero within the natural boundaries.
 
-        Ito noise has no mean. Holding to that keeps the step true where the noise is not smooth.
+        An Ito integral has mean 0. Enforcing that keeps the step consistent for non-smooth noise.
         """
         weights = along(weights, 0, moves.ndim)
         moves = moves - add_up(weights * moves)
@@ -97,7 +94,7 @@ class Interval(Record):
 
 
 class Region(Record):
-    """The user's functions are only called inside, so no flow takes the root of a negative."""
+    """A product of intervals. The user's functions are only evaluated inside it."""
 
     intervals: tuple[Interval, ...]
 

@@ -1,4 +1,4 @@
-"""Regression Monte Carlo from one state, with more effort where its bounds are widest."""
+"""Regression Monte Carlo from one state, refined where its error terms are largest."""
 
 import dataclasses
 import math
@@ -10,7 +10,7 @@ import numpy as np
 from jax.tree_util import Partial
 
 from .._adapt.planner import fewest_substeps, steps_for
-from .._arrays import floats, rounding
+from .._arrays import AnyArray, floats, rounding
 from .._batching import map_rows
 from .._bellman.actions import ActionGrid
 from .._bellman.plan import Plan
@@ -33,17 +33,17 @@ from .._spaces.kinds import MeshFree
 from .._spaces.path_sample import PathSample
 from .interface import AbstractSolver, History, Level
 
-# The standard errors that each mean is given.
+# The half-width of each confidence interval, in standard errors.
 CONFIDENCE = 3
 _FIRST_SAMPLES, _MOST_SAMPLES = 2**12, 2**20
 _FIRST_TRAINING, _MOST_TRAINING = 300, 8000
 _FIRST_DECISIONS, _MOST_DECISIONS = 8, 2**10
 _PATHS, _DUAL_PATHS = 2**12, 2**9
 # The most paths for a bound, for each one that was fitted. Past that, a better fit is cheaper.
-_BOUNDING = 64
+_MOST_PATHS_PER_SAMPLE = 64
 _MOST_ROUNDS, _PATIENCE = 10, 2
 # At order 1/2, the changes still to come as delta halves are 2.4 times the last.
-_STILL_TO_COME = 2.5
+_TAIL_FACTOR = 2.5
 
 
 class RegressionSetup(NamedTuple):
@@ -59,14 +59,13 @@ class RegressionSolver(AbstractSolver[RegressionSetup, Agent]):
 
     def start(self, eps: float) -> RegressionSetup | Failure:
         problem, search = self.sampler.problem, ActionSearch.of(self.sampler.problem.actions, 0)
-        region, stiffness = _survey(problem, self.model, floats(self._start), search.tries[0])
+        s, a = floats(self._start), search.tries[0]
+        region, stiffness = _probe(problem, self.model, s, a)
         count = max(_FIRST_DECISIONS, 2 * math.ceil(stiffness * problem.horizon))
         schedule = Schedule.of(problem.horizon, problem.delta or problem.horizon / count)
         substeps = fewest_substeps(stiffness * min(schedule.delta, problem.horizon))
         effort = Effort(schedule, substeps, _FIRST_SAMPLES, _FIRST_TRAINING)
-        blank = Continuation.blank(
-            self.model, problem.states, search.tries[0], self._rng(0, "blank")
-        )
+        blank = Continuation.blank(self.model, problem.states, a, self._rng(0, "blank"))
         rule = Rule.stacked([Rule(floats(0), floats(schedule.delta), blank)])
         agent = Agent(Flows(self.model, region), search, rule, 1)
         return self._too_large(effort) or RegressionSetup(agent, effort, stiffness)
@@ -76,18 +75,13 @@ class RegressionSolver(AbstractSolver[RegressionSetup, Agent]):
         steps = steps_for(stiffness * schedule.durations[0], effort.substeps, 0)
         search = dataclasses.replace(agent.search, tolerance=floats(eps / schedule.steps / 100))
         agent = Agent(agent.flows, search, agent.rule, steps.flow_steps * steps.substeps)
-        # The first policy of a control problem has seen only aimless paths.
+        # The first fit of a control problem is on paths under random actions, so it is repeated.
         for again in range(1 + (search.has_choice and not number)):
             agent = agent.following(self._learned(agent, effort, number, again))
         return agent
 
     def estimate(self, setup: RegressionSetup, result: Agent, eps: float) -> Level:
-        problem, effort, start, sign = (
-            self.sampler.problem,
-            setup.effort,
-            self._start,
-            self.sampler.problem._sign,
-        )
+        problem, effort, start = self.sampler.problem, setup.effort, self._start
         simulator = Simulator(result, start, effort.substeps, self.limits.phase("bounding"))
         inputs, rng = (result.rule, effort, start, eps, self.seed), self._rng(setup.number, "bound")
         mean, width, terms = self.limits.recall(
@@ -100,6 +94,7 @@ class RegressionSolver(AbstractSolver[RegressionSetup, Agent]):
         steps = effort.substeps, result.flow_steps // effort.substeps, 0
         # What the policy loses, and what more frequent decisions gain, can only raise the value.
         value, error = mean + terms["gap"] + terms.get("delta", 0), sum(terms.values())
+        sign = problem._sign
         facts = {
             "method": "mesh-free",
             "scope": "the value at the start at time 0 only. Other answers are fits, with no bound",
@@ -159,49 +154,46 @@ class RegressionSolver(AbstractSolver[RegressionSetup, Agent]):
         self, simulator: Simulator, effort: Effort, eps: float, rng: np.random.Generator
     ) -> tuple[float, float, dict[str, float]]:
         """The policy's mean return, its half-width, and what makes up the error."""
-        seeds, most = iter(rng.integers(2**31, size=64)), _BOUNDING * effort.samples
+        seeds, most = iter(rng.integers(2**31, size=64)), _MOST_PATHS_PER_SAMPLE * effort.samples
         k, search = effort.substeps, simulator.agent.search
         scale = (effort.samples / _FIRST_SAMPLES) ** 0.5
         gap, inner = 0.0, 2 * round(64 * scale)
         if self.model.stopping is not None or (search.has_choice and search.box is None):
-            gap += _at_most(
-                simulator.stopping_dual(round(_DUAL_PATHS * scale**0.33), inner, next(seeds))
-            )
+            outer = round(_DUAL_PATHS * scale**0.33)
+            gap += _upper_limit(simulator.stopping_dual(outer, inner, next(seeds)))
         if search.box is not None:
-            gap += _at_most(simulator.control_dual(_DUAL_PATHS, next(seeds)))
+            gap += _upper_limit(simulator.control_dual(_DUAL_PATHS, next(seeds)))
         terms, count = {"gap": gap / 2}, _PATHS
         while True:  # Differences on the same Brownian paths, until their noise matters little.
             seed = next(seeds)
             usual, finer = (simulator.returns(count, seed, 2 * k, taken) for taken in (k, 2 * k))
             changes = {"substeps": (2.0, finer - usual)}
             if self.sampler.problem.delta is None:
-                lazy = simulator.returns(count, seed, 2 * k, k, every=2)
-                changes["delta"] = _STILL_TO_COME / 2, usual - lazy
-            terms |= {name: c * (abs(x.mean()) + _width(x)) for name, (c, x) in changes.items()}
-            noise = sum(c * _width(x) for c, x in changes.values())
+                coarser = simulator.returns(count, seed, 2 * k, k, every=2)
+                changes["delta"] = _TAIL_FACTOR / 2, usual - coarser
+            terms |= {key: c * (abs(x.mean()) + _half_width(x)) for key, (c, x) in changes.items()}
+            noise = sum(c * _half_width(x) for c, x in changes.values())
             clean = sum(terms.values()) - noise
             room = max(eps - clean, 0.2 * clean, 0.2 * eps) / 2
             if noise <= room or count >= most // 8:
                 break
             count = min(math.ceil(1.3 * count * min(noise / room, 4) ** 2), most // 8)
         if "delta" in terms and self.model.stopping is not None:
-            early = _at_most(simulator.early_stopping_dual(_DUAL_PATHS, inner, next(seeds)))
-            # A term is half a range, and so few moments get about half of the gain or more.
+            early = _upper_limit(simulator.early_stopping_dual(_DUAL_PATHS, inner, next(seeds)))
+            # A term is half a range, and so few stopping times get about half of the gain or more.
             terms["delta"] = max(terms["delta"], early - usual.mean())
         terms["rounding"] = rounding() * float(abs(usual).mean()) * (4 + effort.schedule.steps**0.5)
         rest = sum(terms.values())
         wanted = np.clip(0.9 * (eps - rest), eps / 20, eps / 3) if rest < eps else rest / 4
-        count = int(np.clip(count * (_width(usual) / max(wanted, 1e-300)) ** 2, _PATHS, most))
-        returns = simulator.returns(
-            count, next(seeds), k, k
-        )  # Fresh ones, whose number is settled.
+        count = int(np.clip(count * (_half_width(usual) / max(wanted, 1e-300)) ** 2, _PATHS, most))
+        returns = simulator.returns(count, next(seeds), k, k)  # Fresh paths, of a fixed number.
         if search.has_choice and search.box is None:  # Regret is measured against the fit.
             fitted = simulator.agent.at(0).choices(floats(simulator.start[None])).value[0]
             terms["fit"] = abs(fitted - returns.mean())
         # More sub-steps would not lower the noise of their comparison.
-        unsure = 2 * _width(finer - usual)
-        terms |= {"substeps": terms["substeps"] - unsure, "sampling": _width(returns) + unsure}
-        return float(returns.mean()), _width(returns), {name: float(x) for name, x in terms.items()}
+        noise, width = 2 * _half_width(finer - usual), _half_width(returns)
+        terms |= {"substeps": terms["substeps"] - noise, "sampling": width + noise}
+        return float(returns.mean()), width, {name: float(x) for name, x in terms.items()}
 
     def _too_large(self, effort: Effort) -> Failure | None:
         steps, n, m = effort.schedule.steps, self.sampler.n, self.sampler.problem.actions.dim
@@ -215,26 +207,26 @@ class RegressionSolver(AbstractSolver[RegressionSetup, Agent]):
         return None
 
 
-def _width(samples: Samples) -> float:
-    """Half that of the confidence interval of the mean."""
+def _half_width(samples: Samples) -> float:
+    """The half-width of the confidence interval of the mean."""
     return float(CONFIDENCE * samples.std(ddof=1) / len(samples) ** 0.5)
 
 
-def _at_most(gains: Samples) -> float:
-    return float(gains.mean()) + _width(gains) if np.isfinite(gains).all() else math.inf
+def _upper_limit(gains: Samples) -> float:
+    return float(gains.mean()) + _half_width(gains) if np.isfinite(gains).all() else math.inf
 
 
-def _survey(problem: Problem, model: Model, s: np.ndarray, a: np.ndarray) -> tuple[Region, float]:
-    """The region, with a boundary at 0 where a function ends there; and the drift's fastest rate."""
+def _probe(problem: Problem, model: Model, s: np.ndarray, a: AnyArray) -> tuple[Region, float]:
+    """The region, with any natural boundary at 0; the spectral radius of the drift's Jacobian."""
     box, bounds = problem.states, problem.states._bounds
     width = box.high - box.low
     below = np.where(np.eye(len(s), dtype=bool), -1e-3 * width, s)
-    nudged = s + np.diag(np.where(s < box.low + width / 2, 1, -1) * width / 100)
-    points = floats(np.vstack([s, nudged, below]))
+    shifted = s + np.diag(np.where(s < box.low + width / 2, 1, -1) * width / 100)
+    points = floats(np.vstack([s, shifted, below]))
     drifts, sums = map_rows(Partial(_coefficients, model, a), points, batch=len(points))
     is_edge = ~np.isfinite(sums[-len(s) :]) & (box.low >= 0) & np.isinf(bounds[0])
     bounds[0] = np.where(is_edge, np.minimum(1e-9 * width, box.low), bounds[0])
-    jacobian = np.nan_to_num((drifts[1 : 1 + len(s)] - drifts[0]).T / np.diag(nudged - s))
+    jacobian = np.nan_to_num((drifts[1 : 1 + len(s)] - drifts[0]).T / np.diag(shifted - s))
     return Region.of(box, bounds), float(abs(np.linalg.eigvals(jacobian)).max())
 
 

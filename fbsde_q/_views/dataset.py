@@ -29,16 +29,10 @@ def dataset_of(solution: Solved, points: int | Sequence[int] | None, along: Alon
     if np.shape(points) not in ((), (len(cut.axes),)):
         raise ProblemError(f"points must be one number, or one for each of {len(cut.axes)} axes.")
     counts = [whole_number("points", x, 2) for x in np.resize(points, len(cut.axes))]
-    listed = (
-        choices.values
-        if isinstance(choices, Discrete) and solution._table.model.feasible is None
-        else ()
-    )
-    needed = (
-        8
-        * math.prod(counts)
-        * (len(times) * (2 + choices.dim + len(listed)) + plan._mesh.states.dim)
-    )
+    is_unconstrained = solution._table.model.feasible is None
+    listed = choices.values if isinstance(choices, Discrete) and is_unconstrained else ()
+    per_point = len(times) * (2 + choices.dim + len(listed)) + plan._mesh.states.dim
+    needed = 8 * math.prod(counts) * per_point
     if needed > _MOST_BYTES:
         raise ProblemError(
             f"The dataset needs about {needed / 1e9:.3g} GB, and the limit is "
@@ -59,16 +53,10 @@ def dataset_of(solution: Solved, points: int | Sequence[int] | None, along: Alon
     if solution._table.model.stopping is not None:
         variables["stop"] = dims, at_all_times(solution.stop)
     if len(listed):
-        variables["q"] = (
-            [*dims, "choice"],
-            np.stack([at_all_times(solution.q, a) for a in listed], -1),
-        )
+        q = np.stack([at_all_times(solution.q, a) for a in listed], -1)
+        variables["q"] = [*dims, "choice"], q
         coordinates["choices"] = ["choice", "action"], listed
-    report = solution.report
-    # netCDF has no booleans.
-    facts = (
-        {"error": report.error, "eps": report.eps, "converged": int(solution.converged)}
-        if report
-        else {}
-    )
+    facts = {}
+    if report := solution.report:  # netCDF has no booleans.
+        facts = {"error": report.error, "eps": report.eps, "converged": int(solution.converged)}
     return xarray.Dataset(variables, coordinates, facts)

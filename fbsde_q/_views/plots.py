@@ -119,14 +119,12 @@ class Plots:
         names = names_of(self._solution.plan._mesh.states, "s")
         renamed = {f"state {i}": f"nodes of {name}" for i, name in enumerate(names)}
         labels = [*(renamed.get(name, name) for name in report.terms), "in all"]
-        sizes = np.nan_to_num([*report.terms.values(), report.error], posinf=0)
+        errors = [*report.terms.values(), report.error]
+        sizes = np.nan_to_num(errors, posinf=0)
         ax, places = _axes(ax), -np.arange(len(labels))
         bars = ax.barh(places, sizes, color=["C0"] * len(report.terms) + ["0.3"])
-        shown = (
-            f"{x:.1e}" if x > report.error / 1e3 or x == np.inf else ""
-            for x in [*report.terms.values(), report.error]
-        )
-        ax.bar_label(bars, list(shown), padding=3, fontsize="small", bbox=_BACKDROP)
+        shown = [f"{x:.1e}" if x > report.error / 1e3 or x == np.inf else "" for x in errors]
+        ax.bar_label(bars, shown, padding=3, fontsize="small", bbox=_BACKDROP)
         ax.axvline(report.eps, color="C3", linestyle="--")
         ax.set_title(f"eps = {report.eps:g}", size="medium", color="C3")
         ax.set_yticks(places, labels, **_TEXT)
@@ -189,18 +187,14 @@ def sample_paths(run: Any, entry: Any, count: int, ax: Any) -> Any:
     i, count = index_of("state", entry, names), whole_number("paths", count, 1)
     held = np.pad(run.actions[:count], [(0, 0), (0, 1), (0, 0)], "edge")
     ax, paths = _axes(ax), np.concatenate([run.states[:count], held], axis=-1)[..., i]
-    style = {
-        "linewidth": 0.8,
-        "alpha": 0.8,
-        "drawstyle": "default" if i < box.dim else "steps-post",
-    }
+    drawstyle = "default" if i < box.dim else "steps-post"
     for x, end in zip(paths, run.ends, strict=False):
         t = np.minimum(run.times, end)
         if i < box.dim and "periodic" in box.boundary[i]:  # Leave a gap where it wraps.
             wraps = 1 + np.flatnonzero(np.abs(np.diff(x)) > (box.high - box.low)[i] / 2)
             t, x = np.insert(t, wraps, np.nan), np.insert(x, wraps, np.nan)
         marker = {"marker": "o", "markersize": 3, "markevery": [-1]} if end < run.times[-1] else {}
-        ax.plot(t, x, **style, **marker)
+        ax.plot(t, x, linewidth=0.8, alpha=0.8, drawstyle=drawstyle, **marker)
     ax.set_xlabel("t")
     ax.set_ylabel(names[i], **_TEXT)
     return ax

@@ -1,4 +1,4 @@
-"""A line, a plane or more through the box, with named axes."""
+"""Axis-aligned slices through the box of states, with named axes."""
 
 import dataclasses
 import importlib
@@ -54,9 +54,8 @@ class Slice:
     def of(solution: Solved, along: Along, at: At, most: int) -> "Slice":
         """By default along the first axes that `at` does not name, through the centre."""
         box, space = solution.plan._mesh.states, solution.plan._mesh.space
-        through = np.array(
-            space.start if isinstance(space, PathSample) else (box.low + box.high) / 2
-        )
+        centre = (box.low + box.high) / 2
+        through = np.array(space.start if isinstance(space, PathSample) else centre)
         names, fixed = names_of(box, "s"), {}
         try:
             if isinstance(at, Mapping):

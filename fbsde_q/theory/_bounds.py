@@ -32,11 +32,9 @@ def depth(problem: Problem, eps: float, value_bound: float) -> int:
     steps = _steps(problem) if problem.horizon < math.inf else sys.maxsize
     if ratio <= 1:
         return 1
-    return (
-        steps
-        if math.log(ratio) >= rate * steps
-        else min(steps, math.ceil(math.log(ratio) / rate) + 1)
-    )
+    if math.log(ratio) >= rate * steps:
+        return steps
+    return min(steps, math.ceil(math.log(ratio) / rate) + 1)
 
 
 def layer_budget(problem: Problem, eps: float, depth: int | None = None) -> float:
@@ -73,7 +71,7 @@ def lipschitz_iterates(problem: Problem, constants: Constants) -> np.ndarray:
 
 
 def lipschitz_layers(problem: Problem, constants: Constants, output_lipschitz: float) -> np.ndarray:
-    """The same for the layers of a network, given its L_F* (step 3 of Appendix C)."""
+    """Lipschitz bounds for the layers of a network, given its L_F* (step 3 of Appendix C)."""
     k_a, k_b = lipschitz_recursion(problem, constants)
     own = number("output_lipschitz", output_lipschitz, zero_ok=True)
     return _recursion([2 * k_a + own] * _steps(problem), 2 * k_b + 1)

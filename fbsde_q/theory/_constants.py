@@ -53,6 +53,5 @@ def constants(problem: Problem, samples: int = 2**15) -> Constants:
 
 def _norms(x: Coefficients) -> np.ndarray:
     entries = x.drift, x.diffusion, x.reward, x.terminal
-    return np.stack(
-        [np.linalg.norm(y.reshape(-1, len(x.reward)).astype(float), axis=0) for y in entries]
-    )
+    columns = (y.reshape(-1, len(x.reward)).astype(float) for y in entries)
+    return np.stack([np.linalg.norm(y, axis=0) for y in columns])
