@@ -19,14 +19,7 @@ from ._devices import fetch
 from ._io import solutions
 from ._io.schema import Saved
 from ._network.dqn import DQN
-from ._problem.errors import (
-    ProblemError,
-    flag,
-    generator,
-    names_its_keywords,
-    number,
-    whole_number,
-)
+from ._problem.errors import ProblemError, flag, generator, names_its_keywords, number, whole_number
 from ._problem.model import Model
 from ._problem.problem import Problem
 from ._results import queries, simulation
@@ -142,15 +135,12 @@ class Solution:
             until: with `horizon=inf`, when to cut the paths off. By default, once what is left
                 is about 1e-4 of the return.
         """
-        plan, model, schedule = self.plan, self._table.model, self.plan._mesh.timetable.decisions
-        start, first = (
-            queries.point("s0", s0, plan._mesh.states),
-            simulation.first_decision(schedule, t),
-        )
+        mesh, model = self.plan._mesh, self._table.model
+        start, schedule = queries.point("s0", s0, mesh.states), mesh.timetable.decisions
+        first = simulation.first_decision(schedule, t)
         paths = whole_number("paths", paths, 1, _MOST_PATHS)
-        substeps = (
-            None if substeps is None else whole_number("substeps", substeps, 1, _MOST_SUBSTEPS)
-        )
+        if substeps is not None:
+            substeps = whole_number("substeps", substeps, 1, _MOST_SUBSTEPS)
         keep = None if keep is None else whole_number("keep", keep, 0)
         until = None if until is None else number("until", until)
         if until is not None and not schedule.is_stationary:
@@ -159,25 +149,11 @@ class Solution:
         own = Policy(lambda t, s: self._rule.decide(t, s))
         own = self._rule if flag("control_variate", control_variate) else own
         rules = self._borrowed(policy), self._borrowed(stop)
-        rule = simulation.overruled(own, *rules, model, plan._mesh.states.dim, plan._mesh.choices)
-        batch = PathBatch(
-            stepper_of(model, plan, substeps),
-            plan._mesh.states,
-            plan._mesh.choices.dim,
-            start,
-            paths,
-        )
-        return simulation.run(
-            batch,
-            rule,
-            schedule,
-            first,
-            plan._mesh.choices,
-            self._sign,
-            keep,
-            until,
-            generator(key),
-        )
+        rule = simulation.overruled(own, *rules, model, mesh.states.dim, mesh.choices)
+        stepper, rng = stepper_of(model, self.plan, substeps), generator(key)
+        batch = PathBatch(stepper, mesh.states, mesh.choices.dim, start, paths)
+        sign = self._sign
+        return simulation.run(batch, rule, schedule, first, mesh.choices, sign, keep, until, rng)
 
     @names_its_keywords
     def fbsde(
@@ -231,11 +207,9 @@ class Solution:
     def times(self) -> np.ndarray:
         """The decision times. With `horizon=inf` just 0; with `delta=None`, the covered ones."""
         timetable = self.plan._mesh.timetable
-        return (
-            np.array(timetable.listed)
-            if timetable.is_limit and timetable.listed
-            else timetable.decisions.times
-        )
+        if timetable.is_limit and timetable.listed:
+            return np.array(timetable.listed)
+        return timetable.decisions.times
 
     @property
     def report(self) -> Report | None:

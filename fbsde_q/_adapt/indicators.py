@@ -1,4 +1,4 @@
-"""Which nodes of an axis answer for its term of the error, and how wide their cells may be."""
+"""Error indicators along one axis, and the cell widths that equidistribute them."""
 
 from typing import NamedTuple
 
@@ -12,9 +12,10 @@ _TINY = 1e-300
 class Indicator(NamedTuple):
     error: np.ndarray  # At each end of a cell. Its peak is the axis's term.
     order: np.ndarray  # The power of the width at which that error falls.
-    rough: np.ndarray
+    rough: np.ndarray  # Whether there is a kink.
 
     def widths(self, x: np.ndarray, allowed: float, stride: float, coarsen: bool) -> np.ndarray:
+        """h (allowed / error)^(1 / order) at each edge `x`, with the change in h limited."""
         excess = np.maximum(self.error / allowed, 1e-30)
         # Errors add up along a path, so cells grow only where their error is far below `allowed`.
         finer = np.where(excess > 1, excess ** (1 / self.order), np.minimum(30 * excess, 1) ** 0.25)
@@ -24,24 +25,19 @@ class Indicator(NamedTuple):
 def of_state(budget: Budget, i: int, term: float, spread: np.ndarray, noisy: bool) -> Indicator:
     """`spread` is how far the noise of one step carries the state from each node."""
     smoothed = 3 if budget.scheme.mesh.timetable.shortest else 1  # At T itself, g keeps its kinks.
-    axis, (first, last), indicators = (
-        budget.scheme.mesh.axes[i],
-        budget.scheme.mesh.box[i],
-        budget.estimate.indicators,
-    )
-    x = axis.edges
+    axis, (first, last) = budget.scheme.mesh.axes[i], budget.scheme.mesh.box[i]
+    x, indicators = axis.edges, budget.estimate.indicators
     passed_on = indicators.value_profiles[i].sum(axis=0, dtype=float)
     passed_on *= budget.truncation.importance(i, x[: axis.size])
     queried = np.zeros_like(passed_on)
     queried[:, first : last + 1] = indicators.q_profiles[i].max(axis=0)
-    passed_on, queried = (
-        np.pad(p, [(0, 0), (0, len(x) - axis.size)], "wrap") for p in (passed_on, queried)
-    )
+    padding = [(0, 0), (0, len(x) - axis.size)]
+    passed_on, queried = (np.pad(p, padding, "wrap") for p in (passed_on, queried))
 
-    # Noise averages a miss over its spread, so a narrow peak counts for less than its height.
+    # Noise averages an error over its spread, so a narrow peak counts for less than its height.
     averaged = spread > np.gradient(x) / 4
     defect = np.where(averaged, passed_on[1], passed_on[0])
-    defect = np.minimum(defect, 2 * _blurred(x, defect, spread))
+    defect = np.minimum(defect, 2 * _moving_average(x, defect, spread))
     # The sweep knows the size of what was passed on, and the profile only its shape.
     peak = float(indicators.terms[:, i].max())
     defect *= max(peak - queried[0].max(), peak / 4) / max(defect.max(), _TINY)
@@ -49,20 +45,18 @@ def of_state(budget: Budget, i: int, term: float, spread: np.ndarray, noisy: boo
     carried = defect > queried[0]
     roughness = np.where(carried, _roughness(passed_on), _roughness(queried))
     slowest = np.where(averaged, np.where(carried, 2, smoothed), 1.75 if noisy else 1.25)
-    return _need(
-        defect + queried[0], roughness, slowest, axis.degree, term, budget.hidden.states[i]
-    )
+    hidden = budget.hidden.states[i]
+    return _scaled(defect + queried[0], roughness, slowest, axis.degree, term, hidden)
 
 
 def of_action(budget: Budget, j: int, term: float) -> Indicator:
-    profiles = [p.max(axis=0).astype(float) for p in budget.estimate.indicators.action_profiles]
+    profiles = [np.asarray(p.max(0), float) for p in budget.estimate.indicators.action_profiles]
     share = profiles[j][0].max() / max(sum(p[0].max() for p in profiles), _TINY)
-    return _need(
-        profiles[j][0], _roughness(profiles[j]), 2, 3, share * term, budget.hidden.actions[j]
-    )
+    hidden = budget.hidden.actions[j]
+    return _scaled(profiles[j][0], _roughness(profiles[j]), 2, 3, share * term, hidden)
 
 
-def _need(
+def _scaled(
     shape: np.ndarray,
     roughness: np.ndarray,
     slowest: np.ndarray | float,
@@ -77,12 +71,12 @@ def _need(
 
 
 def _roughness(profile: np.ndarray) -> np.ndarray:
-    """0 where the miss is that of a smooth function, and 1 at a kink."""
+    """0 where the error is that of a smooth function, and 1 at a kink."""
     largest, smooth = np.maximum(profile, _TINY)
     return np.clip(np.log2(largest / smooth / 2) / 2, 0, 1)
 
 
-def _blurred(x: np.ndarray, y: np.ndarray, radius: np.ndarray) -> np.ndarray:
+def _moving_average(x: np.ndarray, y: np.ndarray, radius: np.ndarray) -> np.ndarray:
     """The mean of `y` within `radius` of each node, or within its own cell if that is wider."""
     area = np.append(0, np.cumsum(np.diff(x) * (y[1:] + y[:-1]) / 2))
     radius = np.maximum(radius, np.gradient(x) / 2)

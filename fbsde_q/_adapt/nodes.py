@@ -1,4 +1,4 @@
-"""Place the nodes of one axis, given how wide a cell may be at each place."""
+"""Graded meshes on one axis, by equidistribution: every cell has the same integral of 1 / width."""
 
 import math
 from itertools import pairwise

@@ -1,6 +1,6 @@
 """For `times="all"`: which schedules to sweep.
 
-Q is decoded in the root of the phase, which is gauged and refined like any other axis.
+Q is interpolated in the square root of the phase, which is refined like any other axis.
 """
 
 import numpy as np
@@ -20,7 +20,7 @@ def first(decisions: Schedule) -> Timetable:
 def refined(
     timetable: Timetable, profile: np.ndarray, eps: float, stride: float
 ) -> tuple[Timetable, float]:
-    """A timetable that loses no more than its share of `eps`, and what it should lose."""
+    """A timetable whose interpolation error is within its share of `eps`, and that error."""
     allowed, worst = _SHARE * eps, profile.max(initial=0)
     if worst <= allowed or timetable.phases is None:
         return timetable, worst

@@ -1,4 +1,4 @@
-"""Choose the first plan, and from each level's error terms the next."""
+"""Adaptive refinement: the first scheme, and from the error budget of each level the next."""
 
 import dataclasses
 import math
@@ -24,16 +24,16 @@ from .._spaces.grid import Tensor
 from . import indicators, phases
 from .nodes import place_nodes
 
-# Cells a side in the box of the first plan: the most that are cheap, and fewer for more states.
+# Cells a side in the box of the first grid: the most that are cheap, and fewer for more states.
 _FIRST_CELLS = (48, 24, 12, 9, 6, 4)
 # Cells between the box and the place where a flow meets the edge, which puts a kink in Q.
 _ROOM = 3
-# Of the box. A thinner layer at an exit is left for later levels to find.
+# As a share of the box. A thinner boundary layer at an exit is left for later levels to find.
 _THINNEST_LAYER = 1e-3
 # Below this `Cost.work`, a sweep takes less time than the checks around it.
 _CHEAP = 5e7
-# A Runge-Kutta step that bends this much loses 1e-6 of the state. Such steps decode nothing.
-_BEND = 0.16
+# A Runge-Kutta step with this rate times length loses 1e-6 of the state, and decodes nothing.
+_RATE_A_STEP = 0.16
 _MOST_FLOW_STEPS = 16
 
 
@@ -57,15 +57,13 @@ class Planner:
     step: float  # The longest decision.
 
     def resumed(self, timetable: Timetable, budget: Budget, eps: float) -> Draft:
-        """From a level that was solved with a longer delta, and so decoded less often."""
+        """A draft from a level that was solved with a longer delta, and so decoded less often."""
         scheme = budget.scheme
         substeps = math.ceil(scheme.steps.substeps * timetable.decisions.delta / scheme.mesh.delta)
         if budget.error + budget.terms[: self.sampler.n].sum() > eps:
             finer = self.next(budget, budget.error / 2, stride=8, broadly=False, coarsen=False)
             return dataclasses.replace(finer, timetable=timetable, substeps=substeps)
-        states = [
-            (axis.edges, box) for axis, box in zip(scheme.mesh.axes, scheme.mesh.box, strict=True)
-        ]
+        states = [(x.edges, box) for x, box in zip(scheme.mesh.axes, scheme.mesh.box, strict=True)]
         actions = [axis.edges for axis in scheme.mesh.actions.axes]
         return Draft(timetable, states, actions, substeps, scheme.steps.quadrature)
 
@@ -80,7 +78,7 @@ class Planner:
             draft = Draft(timetable, states, actions, substeps, quadrature=3)
             if self.cost(draft).work < 4 * _CHEAP:
                 break
-        return self._fuller(draft, 33)
+        return self._with_quadrature(draft, 33)
 
     def _first_widths(
         self, truncation: Truncation, i: int, cells: int
@@ -93,7 +91,7 @@ class Planner:
         rarity = np.maximum(truncation.importance(i, x), 1e-30) ** (-1 / (self.degree + 1))
         remoteness = 1 + 2 * np.abs(y - np.clip(y, *ends)) / np.ptp(ends)
         widths = np.ptp(ends) / cells * np.maximum(rarity, remoteness) * (x if is_price else 1)
-        # Across a layer within one cell the decoder overshoots, and the policy seeks that out.
+        # Across a layer within one cell the interpolant overshoots, and the policy seeks that out.
         for face in self.sampler.model.exits:
             if face.axis == i:
                 layer = max(self.sampler.layer(face), _THINNEST_LAYER * np.ptp(box))
@@ -117,16 +115,15 @@ class Planner:
         # Terms that peak in different places do not add up, while the grid stays much the same.
         overlap = (error / terms.sum()) ** min(1.5 * eps / error, 1)
         # A coarse grid makes Q look rough in every other way too.
-        blamed = max(budget.terms[:n].sum() - eps, 0) / 10
-        terms[n:ROUNDING] = np.maximum(terms[n:ROUNDING] - blamed, terms[n:ROUNDING] / 8)
+        pollution = max(budget.terms[:n].sum() - eps, 0) / 10
+        terms[n:ROUNDING] = np.maximum(terms[n:ROUNDING] - pollution, terms[n:ROUNDING] / 8)
         # Aim lower when another level would cost more than the extra nodes.
         cheap = Cost.of(model, scheme).work < _CHEAP
         room = (0.5 if cheap else 0.8) * max(eps / overlap - terms[ROUNDING], eps / 10)
 
         # Sub-steps come in whole numbers and multiply the cost, so they choose first.
-        substeps = math.ceil(
-            scheme.steps.substeps * np.clip(2 * terms[SUBSTEPS] / room, 1, 64) ** 0.5
-        )
+        more = np.clip(2 * terms[SUBSTEPS] / room, 1, 64) ** 0.5
+        substeps = math.ceil(scheme.steps.substeps * more)
         if passes(model, 2) > 1 and not uses_float64(scheme):
             # Each adds rounding, which would then pass for a need of more.
             affordable = scheme.steps.substeps * max(eps / 2 / max(terms[ROUNDING], eps / 1e3), 1)
@@ -140,40 +137,36 @@ class Planner:
         for i, axis in enumerate(scheme.mesh.axes):
             x = axis.edges
             spread = self.sampler.volatility(i, x) * math.sqrt(self.step)
-            need = indicators.of_state(budget, i, terms[i], spread, bool(model.noise_parts))
-            widths = need.widths(x, allowed[i], stride, coarsen and not (cheap or broadly))
+            indicator = indicators.of_state(budget, i, terms[i], spread, bool(model.noise_parts))
+            widths = indicator.widths(x, allowed[i], stride, coarsen and not (cheap or broadly))
             if broadly:
                 excess = terms[i] / allowed[i] * budget.truncation.importance(i, x)
                 widths = np.minimum(widths, np.gradient(x) / np.clip(excess ** (1 / 3), 1, 2))
             sizes.append((x, widths))
             # Too few quadrature nodes copy a kink where they should smooth it.
             inside = slice(*scheme.mesh.box[i])
-            kinks = (need.rough & (need.error > allowed[i] / 2))[inside]
+            kinks = (indicator.rough & (indicator.error > allowed[i] / 2))[inside]
             if kinks.any() and timetable.shortest:  # At T, cells are far finer than noise needs.
                 cells = np.median((spread / widths)[inside][kinks])
                 resolving = max(resolving, math.ceil(5 * cells / math.sqrt(substeps)) | 1)
 
         actions, each = [], allowed[ACTIONS] / max(len(scheme.mesh.actions.axes), 1)
         for j, axis in enumerate(scheme.mesh.actions.axes):
-            x, need = axis.edges, indicators.of_action(budget, j, terms[ACTIONS])
-            if need.error.max() > each:
-                ends = x[0], x[-1]
-                x = place_nodes(
-                    x, need.widths(x, each, stride, coarsen=True), ends, ends, periodic=False
-                )[0]
+            x, indicator = axis.edges, indicators.of_action(budget, j, terms[ACTIONS])
+            if indicator.error.max() > each:
+                ends, widths = (x[0], x[-1]), indicator.widths(x, each, stride, coarsen=True)
+                x = place_nodes(x, widths, ends, ends, periodic=False)[0]
             actions.append(x)
         quadrature = grown_rule(scheme.steps.quadrature, terms[QUADRATURE] / allowed[QUADRATURE])
-        is_padded = [
-            (i > 0, j < x.size - 1)
-            for x, (i, j) in zip(scheme.mesh.axes, scheme.mesh.box, strict=True)
-        ]
+        pairs = zip(scheme.mesh.axes, scheme.mesh.box, strict=True)
+        is_padded = [(i > 0, j < x.size - 1) for x, (i, j) in pairs]
         keeps = np.transpose(is_padded) & (not coarsen)
         kept = np.where(keeps, budget.estimate.approximation.extent, budget.truncation.box)
         states = self._place(sizes, budget.truncation, kept)
         draft = Draft(timetable, states, actions, substeps, quadrature)
-        return self._fuller(draft, min(resolving, LARGEST_RULE))
+        return self._with_quadrature(draft, min(resolving, LARGEST_RULE))
 
-    def _fuller(self, draft: Draft, wanted: int) -> Draft:
+    def _with_quadrature(self, draft: Draft, wanted: int) -> Draft:
         """With as many of the `wanted` quadrature nodes as cost little, as in a matrix product."""
         affordable = 2 * _CHEAP + 1.3 * self.cost(draft).work
         while wanted > draft.quadrature and self.sampler.model.noise_parts:
@@ -202,13 +195,10 @@ class Planner:
         pairs = zip(draft.states, self._wraps, strict=True)
         axes = tuple(Axis.between(x, wraps, self.degree) for (x, _), wraps in pairs)
         box = tuple(ends for _, ends in draft.states)
-        domain = self.sampler.problem.states, given, self.region
-        mesh = Mesh(
-            *domain, Tensor(axes, box), ActionGrid.product(given, draft.actions), draft.timetable
-        )
-        return Scheme(
-            mesh, steps_for(self._bending, draft.substeps, draft.quadrature), self.resources
-        )
+        nodes = Tensor(axes, box), ActionGrid.product(given, draft.actions)
+        mesh = Mesh(self.sampler.problem.states, given, self.region, *nodes, draft.timetable)
+        steps = steps_for(self._bending, draft.substeps, draft.quadrature)
+        return Scheme(mesh, steps, self.resources)
 
     @property
     def _bending(self) -> float:
@@ -226,13 +216,11 @@ class Planner:
         at_faces = [np.interp(box, *size) for box, size in zip(boxes, sizes, strict=True)]
         room = _ROOM * np.minimum(np.transpose(at_faces), np.ptp(truncation.box, axis=0) / 8)
         extents = outer(truncation.extent(room=room), kept).T
+        multiples = [self.resources.layout.multiple] + [1] * (len(sizes) - 1)
+        axes = zip(sizes, boxes, extents, self._wraps, multiples, strict=True)
         return [
-            place_nodes(
-                *size, tuple(box), tuple(extent), wraps, 1 if i else self.resources.layout.multiple
-            )
-            for i, (size, box, extent, wraps) in enumerate(
-                zip(sizes, boxes, extents, self._wraps, strict=True)
-            )
+            place_nodes(*size, tuple(box), tuple(extent), wraps, multiple)
+            for size, box, extent, wraps, multiple in axes
         ]
 
 
@@ -242,7 +230,7 @@ def fewest_substeps(bending: float) -> int:
 
 def steps_for(bending: float, substeps: int, quadrature: int) -> Steps:
     """With enough Runge-Kutta steps for a drift whose fastest rate, times delta, is `bending`."""
-    flow_steps = int(np.clip(math.ceil(bending / substeps / _BEND), 1, _MOST_FLOW_STEPS))
+    flow_steps = int(np.clip(math.ceil(bending / substeps / _RATE_A_STEP), 1, _MOST_FLOW_STEPS))
     return Steps(substeps, flow_steps, quadrature)
 
 
@@ -257,6 +245,7 @@ def _shares(terms: np.ndarray, budget: float) -> np.ndarray:
 
 
 def grown_rule(size: int, excess: float) -> int:
+    """The size of a quadrature rule whose error should be smaller by the factor `excess`."""
     if excess <= 1:
         return size
     grown = min(math.ceil(size * min(1.2 * excess**0.5, 8)) | 1, LARGEST_RULE)

@@ -34,14 +34,14 @@ class FeasibleSup(eqx.Module):
     actions: ActionGrid
 
     def __call__(self, t: Array, s: Array, q: Float[Array, " actions"]) -> Float[Array, " 1+m"]:
-        feasible, actions, t, s, fixed = jax.lax.stop_gradient(
-            (self.feasible, self.actions, t, s, q)
-        )
+        feasible, actions = jax.lax.stop_gradient((self.feasible, self.actions))
+        t, s, fixed = jax.lax.stop_gradient((t, s, q))
 
         def allowed(a: Array) -> Array:
             return feasible(t, s, a) > 0
 
-        found, action = _best(actions.nodes, fixed, jax.vmap(allowed)(actions.nodes))
+        nodes = jnp.asarray(actions.nodes)
+        found, action = _best(nodes, fixed, jax.vmap(allowed)(nodes))
         if actions.axes:
             better, other = _search(actions.axes, fixed.reshape(actions.shape), allowed)
             found, action = jnp.maximum(found, better), jnp.where(better > found, other, action)

@@ -1,4 +1,4 @@
-"""Absorbing faces, watched in continuous time.
+"""Absorbing faces, monitored in continuous time.
 
 The other stages continue u oddly past such a face, so its value there drifts away from the exit
 value. This stage ends each sub-step, and pulls it back. By Duhamel's principle a gap that was

@@ -115,7 +115,7 @@ class Scattered(Record):
     @staticmethod
     def of(feet: Feet, basis: Basis) -> "Scattered":
         moves, readers = feet.moves, []
-        # Weights that miss 1 by a rounding error would bias every one of many stages alike.
+        # Weights whose sum is off 1 by a rounding error would bias each of many stages alike.
         weights = feet.weights.astype(float) / feet.weights.astype(float).sum()
         for k in range(max((x.shape[1] for x in moves.values()), default=0)):
             ends = [x + moves[i][:, k] if i in moves else x for i, x in enumerate(basis.nodes)]

@@ -164,4 +164,5 @@ def _scale(mesh: Mesh, v: Value) -> Value:
     """What a residual is compared with. Far from the box, V may be a million times as large."""
     s, box = mesh.space.points, mesh.states
     is_in = ((floats(box.low) <= s) & (s <= floats(box.high))).all(axis=1).reshape(v.shape)
-    return abs(v) + abs(v).mean(where=is_in) / 10 + float(np.finfo(v.dtype).tiny) ** 0.5
+    size: Any = abs(v)  # mypy cannot type `abs` of either kind of array.
+    return size + size.mean(where=is_in) / 10 + float(np.finfo(v.dtype).tiny) ** 0.5

@@ -56,13 +56,13 @@ def backward(
     if is_traced(terminal):
 
         def restarting(later: _Carry, row: Row) -> tuple[_Carry, Any]:
-            return step(
-                jax.tree.map(lambda *x: jnp.where(row.depth == 0, *x), terminal, later), row
-            )
+            carry = jax.tree.map(lambda *x: jnp.where(row.depth == 0, *x), terminal, later)
+            return step(carry, row)
 
         body = jax.checkpoint(restarting, prevent_cse=False)
         return jax.lax.scan(body, terminal, timetable.rows, reverse=True)[1]
-    later, stacks = terminal, []
+    later = terminal
+    stacks: list[np.ndarray] = []
     for row in map(timetable.row, reversed(range(timetable.size))):
         later, output = step(later if row.depth else terminal, row)
         leaves, tree = jax.tree.flatten(fetch(output))
@@ -72,7 +72,7 @@ def backward(
         for rows, x in zip(stacks, leaves, strict=True):
             rows[row.number] = x
         tick()
-    return tree.unflatten(stacks)
+    return jax.tree.unflatten(tree, stacks)
 
 
 class Backups:

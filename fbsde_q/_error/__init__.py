@@ -1,1 +1,1 @@
-"""A-posteriori error estimates, and the truncated domain. docs/accuracy.md describes them."""
+"""A posteriori error estimates and the truncated domain. See docs/methods.md."""

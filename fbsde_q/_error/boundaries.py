@@ -1,4 +1,4 @@
-"""Where, beyond an open face, the process cannot go, or a function stops being defined."""
+"""Natural boundaries of the process, and edges of the functions' domain, beyond open faces."""
 
 import dataclasses
 
@@ -8,7 +8,7 @@ from .._arrays import floats, rounding
 from .._problem.sampler import BATCH, Columns, Sampler
 
 _LINES = 64
-_STOPS = BATCH // _LINES
+_PLACES = BATCH // _LINES
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,20 +18,18 @@ class Boundary:
     place: float
     # Whether the process stays off it by itself, as a price or a variance stays off zero.
     natural: bool
-    undefined: Columns  # One point past it.
+    undefined: Columns  # One point past it, for the error message.
 
 
 def find_boundaries(sampler: Sampler) -> list[Boundary]:
     faces = np.array(sampler.problem.states.boundary)
     sides = [(int(i), int(side)) for i, side in np.argwhere(faces == "open")]
-    found = [_domain_edge(sampler, *side) for side in sides]
-    calms = [
-        None if boundary else _natural_boundary(sampler, *x)
-        for boundary, x in zip(found, sides, strict=True)
-    ]
+    edges = [_domain_edge(sampler, *side) for side in sides]
+    others = (side for edge, side in zip(edges, sides, strict=True) if edge is None)
+    natural = [x for side in others if (x := _natural_boundary(sampler, *side))]
     # A price needs no boundary at 0, as no node is put past it. A share that ends at 1 needs both.
-    shares = {boundary.axis for boundary in calms if boundary is not None and boundary.place != 0}
-    return [*filter(None, found), *(x for x in calms if x is not None and x.axis in shares)]
+    shares = {boundary.axis for boundary in natural if boundary.place != 0}
+    return [*filter(None, edges), *(x for x in natural if x.axis in shares)]
 
 
 def bounds(sampler: Sampler, boundaries: list[Boundary]) -> np.ndarray:
@@ -52,21 +50,21 @@ def _natural_boundary(sampler: Sampler, axis: int, side: int) -> Boundary | None
     wide = 5 * lines[1 : 1 + box.dim] - 2 * (box.low + box.high)[:, None]
     lines[1 : 1 + box.dim, ::2] = wide.clip(low, high)[:, ::2]
 
-    def at(stops: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        points = np.tile(lines, len(stops))
-        points[1 + axis] = np.repeat(stops, _LINES)
+    def at(places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        points = np.tile(lines, len(places))
+        points[1 + axis] = np.repeat(places, _LINES)
         found = sampler(points)
-        noise = np.nan_to_num(found.diffusion[axis].T).reshape(len(stops), -1)
+        noise = np.nan_to_num(found.diffusion[axis].T).reshape(len(places), -1)
         return noise, np.nan_to_num(found.drift[axis])
 
-    stops = face + outward * width * np.append(-1e-3, np.geomspace(1e-4, 1e2, _STOPS - 1))
-    usual = at(stops[:1])[0]
+    places = face + outward * width * np.append(-1e-3, np.geomspace(1e-4, 1e2, _PLACES - 1))
+    usual = at(places[:1])[0]
     for _ in range(5):
-        (turned,) = np.nonzero((np.sign(at(stops)[0]) * np.sign(usual) <= 0).all(axis=1))
+        (turned,) = np.nonzero((np.sign(at(places)[0]) * np.sign(usual) <= 0).all(axis=1))
         if not (turned.size and turned[0]):
             return None
-        stops = np.linspace(stops[turned[0] - 1], stops[turned[0]], _STOPS)
-    place = float(floats(stops[-1])) if abs(stops[-1]) > 1e-6 * (abs(face) + width) else 0.0
+        places = np.linspace(places[turned[0] - 1], places[turned[0]], _PLACES)
+    place = float(floats(places[-1])) if abs(places[-1]) > 1e-6 * (abs(face) + width) else 0.0
     place = outward * max(outward * place, outward * face)
     (noise, drift), inside = at(np.array([place])), sampler(sampler.draw(_LINES))
     quiet = np.abs(noise).max() <= 1e-5 * np.abs(inside.diffusion[axis]).max()
@@ -75,32 +73,33 @@ def _natural_boundary(sampler: Sampler, axis: int, side: int) -> Boundary | None
 
 
 def _domain_edge(sampler: Sampler, axis: int, side: int) -> Boundary | None:
+    """The last place past a face at which all functions are finite, by repeated subdivision."""
     box, outward = sampler.problem.states, 2 * side - 1
     face, width = (box.low, box.high)[side][axis], (box.high - box.low)[axis]
     lines = sampler.draw(_LINES, on_faces=0.5)
 
-    def at(stops: np.ndarray) -> Columns:
-        points = np.tile(lines, len(stops))
-        points[1 + axis] = np.repeat(stops, _LINES)
+    def at(places: np.ndarray) -> Columns:
+        points = np.tile(lines, len(places))
+        points[1 + axis] = np.repeat(places, _LINES)
         return points
 
-    # Zero is the usual place for a pole, which the other stops would step over.
-    distances = np.append(width * np.geomspace(1e-4, 1e5, _STOPS - 2), max(-outward * face, 0))
-    stops, undefined = face + outward * np.sort(np.append(distances, 0)), None
+    # Zero is the usual place for a pole, which the other places would step over.
+    distances = np.append(width * np.geomspace(1e-4, 1e5, _PLACES - 2), max(-outward * face, 0))
+    places, undefined = face + outward * np.sort(np.append(distances, 0)), None
     for _ in range(8):
-        points = at(stops)
+        points = at(places)
         bad = np.flatnonzero(~sampler(points).finite)
         if bad.size == 0:
             return None
         first = max(bad[0] // _LINES, 1)
         undefined = points[:, bad[0], None] if undefined is None else undefined
-        stops = np.linspace(stops[first - 1], stops[first], _STOPS)
+        places = np.linspace(places[first - 1], places[first], _PLACES)
     assert undefined is not None
 
     # Stand a little inside, where derivatives are finite too.
-    gap = abs(stops[0] - face)
-    inset = max(1e-6 * min(gap, width) or 1e-12 * width, 2 * rounding() * abs(stops[0]))
-    place = float(stops[0] - outward * inset)
+    gap = abs(places[0] - face)
+    inset = max(1e-6 * min(gap, width) or 1e-12 * width, 2 * rounding() * abs(places[0]))
+    place = float(places[0] - outward * inset)
     near, inside = sampler(at(np.array([place]))), sampler(lines)
     quiet = np.abs(near.diffusion[axis]).max() <= 0.05 * np.abs(inside.diffusion[axis]).max()
     inward = (outward * near.drift[axis]).max() <= 1e-3 * np.abs(inside.drift[axis]).max()

@@ -1,4 +1,4 @@
-"""The error budget of a grid: the estimate of its sweep, and what its nodes cannot have seen."""
+"""The error budget of a grid: the sweep's estimate, unresolved features and domain truncation."""
 
 import dataclasses
 
@@ -24,7 +24,7 @@ class Budget:
     hidden: Unresolved
     peaks: np.ndarray  # By channel. They lie in different places, so their sum is too large.
     terms: np.ndarray  # The peaks, scaled to add up to the error.
-    # With `times="all"`, what decoding in time can miss beside each phase. Otherwise empty.
+    # With `times="all"`, the interpolation error in time at each phase. Otherwise empty.
     between_times: np.ndarray
     where: str
 
@@ -40,17 +40,16 @@ class Budget:
     def named_terms(self) -> dict[str, float]:
         names = [*(f"state {i}" for i in range(len(self.scheme.mesh.shape))), *SOURCES]
         times = {"times": float(self.between_times.max())} if self.between_times.size else {}
-        unsettled = (
-            {} if self.estimate.unsettled is None else {"iteration": self.estimate.unsettled}
-        )
-        return dict(zip(names, self.terms.tolist(), strict=True)) | times | unsettled
+        left = self.estimate.iteration_error
+        iteration = {} if left is None else {"iteration": left}
+        return dict(zip(names, self.terms.tolist(), strict=True)) | times | iteration
 
 
 def budget_of(swept: Estimate, pilots: PilotPaths, last: Truncation, eps: float) -> Budget:
     sampler, scheme = pilots.sampler, swept.scheme
     truncation = pilots.truncation(NEGLIGIBLE * eps, swept.approximation, last)
     hidden = probe(sampler, swept, truncation, NEGLIGIBLE * eps)
-    peaks = swept.indicators.terms.max(axis=0).astype(float)
+    peaks = np.asarray(swept.indicators.terms.max(axis=0), float)
     unseen = np.zeros_like(peaks)
     unseen[: len(scheme.mesh.shape)] = [profile.max() for profile in hidden.states]
     unseen[ACTIONS] = sum(profile.max() for profile in hidden.actions)
@@ -60,32 +59,26 @@ def budget_of(swept: Estimate, pilots: PilotPaths, last: Truncation, eps: float)
         t, s, a = np.split(hidden.worst, [1, 1 + sampler.n])
         where = show_point(t[0], s, a)
     unseen[PADDING] = truncation.shortfall
-    terms = peaks * swept.error / peaks.sum()
-    return Budget(
-        swept, truncation, hidden, peaks + unseen, terms + unseen, _between_times(swept), where
-    )
+    terms = peaks * swept.error / peaks.sum() + unseen
+    return Budget(swept, truncation, hidden, peaks + unseen, terms, _between_times(swept), where)
 
 
 def _between_times(swept: Estimate) -> np.ndarray:
-    """The most that interpolation in time can lose beside each phase."""
+    """The largest error of cubic interpolation in the square root of the phase, at each phase."""
     timetable = swept.scheme.mesh.timetable
     roots = np.sqrt(timetable.phases or ())
     profile = np.zeros_like(roots)
     for rows in timetable.intervals if timetable.phases else ():
         lines, count = swept.iterates.table[rows].reshape(len(rows), -1), len(rows)
-        largest = Differences.at(roots[:count], 3).miss(lines, 0).largest
+        largest = Differences.at(roots[:count], 3).error(lines, 0).largest
         profile[:count] = np.maximum(profile[:count], largest.max(axis=1))
     return profile
 
 
 def _worst_node(swept: Estimate) -> str:
-    scheme, step = swept.scheme, swept.indicators.error.argmax()
-    nodes = [
-        np.asarray(x)[i : j + 1]
-        for x, (i, j) in zip(scheme.mesh.space.nodes, scheme.mesh.box, strict=True)
-    ]
-    action, *state = np.unravel_index(
-        swept.indicators.node[step], (scheme.mesh.actions.size, *map(len, nodes))
-    )
+    mesh, step = swept.scheme.mesh, swept.indicators.error.argmax()
+    nodes = [np.asarray(x)[k] for x, k in zip(mesh.space.nodes, mesh.grid.in_box, strict=True)]
+    shape = mesh.actions.size, *map(len, nodes)
+    action, *state = np.unravel_index(swept.indicators.node[step], shape)
     s = [x[i] for x, i in zip(nodes, state, strict=True)]
-    return show_point(scheme.mesh.times[step], s, np.asarray(scheme.mesh.actions.nodes)[action])
+    return show_point(mesh.times[step], s, np.asarray(mesh.actions.nodes)[action])

@@ -1,14 +1,14 @@
-"""A backward sweep that carries an estimate of its own error.
+"""A backward sweep that propagates a pointwise a posteriori estimate of its own error.
 
-Appendix C bounds the error of a layer by the discounted error of the one before, plus the layer's
-own defect. The same recursion runs here at each node instead of in the sup norm: errors pass
-through the very stages that the values do, so a defect counts only where the process can meet it.
-Each source of error has a channel of its own, which tells the planner what to refine.
+Appendix C bounds the error by e_(l+1) <= exp(-lambda delta) e_l + d_l, where d_l is the local
+truncation error (the defect). Here the recursion runs at each node instead of in the sup norm:
+errors pass through the same stages as the values, so a defect counts only where the process can
+meet it. Each source of error has its own channel, which tells the planner what to refine.
 """
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -45,7 +45,7 @@ class Estimate:
     iterates: Iterates
     policies: Float[np.ndarray, "rows m *grid"]
     indicators: Indicators  # With the row as the first axis.
-    unsettled: float | None  # With an infinite horizon, what the iterations left undone.
+    iteration_error: float | None  # Of the iterative solves, with an infinite horizon.
 
     @property
     def error(self) -> float:
@@ -53,14 +53,13 @@ class Estimate:
 
     @property
     def approximation(self) -> Approximation:
-        middles = [(x[1:] + x[:-1]) / 2 for x in map(np.asarray, self.scheme.mesh.space.nodes)]
-        # With no horizon, far values would raise the value_range, and the value_range the distance.
-        is_stationary = self.scheme.mesh.is_stationary
+        """V and the policy at the nearest node, for the pilot paths."""
+        mesh, table = self.scheme.mesh, self.iterates.table
+        middles = [(x[1:] + x[:-1]) / 2 for x in map(np.asarray, mesh.space.nodes)]
+        # With no horizon only the box counts, or the range and the domain would enlarge each other.
         return Approximation(
-            np.array([axis.edges[[0, -1]] for axis in self.scheme.mesh.axes]).T,
-            2 * np.abs(self.iterates.table).max()
-            if is_stationary
-            else np.ptp(self.indicators.extremes),
+            np.array([axis.edges[[0, -1]] for axis in mesh.axes]).T,
+            2 * np.abs(table).max() if mesh.is_stationary else np.ptp(self.indicators.extremes),
             lambda row, s: np.stack(
                 [a[*map(np.searchsorted, middles, s)] for a in self.policies[row]]
             ),
@@ -83,28 +82,29 @@ def estimate(
     steps, mesh, guess = _Steps(model, scheme, importance), scheme.mesh, None
     if earlier is not None and mesh.is_stationary:
         guess = floats(resample(earlier.iterates.terminal, earlier.scheme.mesh.axes, mesh.axes))
-    terminal, pending = fetch(steps.plain.terminal(guess, tick, tolerance)), []
+    terminal = np.asarray(fetch(steps.plain.terminal(guess, tick, tolerance)))
+    pending: list[Callable[[], Indicators]] = []
     g = steps.plain.placed(Tracked.exact(terminal))
 
     def back_up(v: Tracked, row: Row) -> tuple[Tracked, Any]:
-        step, unsettled = steps(v, row, aside), None
+        step, left = steps(v, row, aside), None
         errors, value = step.errors, step.decision.value(steps.mesh)
         pass_on = functools.partial(steps.pass_on, step)
         if mesh.is_stationary and np.isfinite(fetch(value)).all():
-            errors, unsettled = stationary_errors(
+            errors, left = stationary_errors(
                 steps.plain, terminal, step.decision, errors, pass_on, importance, tick
             )
-        pending.append(aside(steps.local.mark, v.u, step.q, errors, step.wanted, step.profiles))
-        found = mesh.crop(step.q), value, step.decision.choice.policy, unsettled
+        pending.append(aside(steps.local.indicate, v.u, step.q, errors, step.wanted, step.profiles))
+        found = mesh.crop(step.q), value, step.decision.choice.policy, left
         return Tracked(value[None], pass_on(errors)[:, None], g.fresh), found
 
     with side_thread(on_host(g) and mesh.size > _WORTH_A_THREAD) as aside:
-        table, values, policies, unsettled = backward(back_up, g, mesh.timetable, tick)
+        table, values, policies, left = backward(back_up, g, mesh.timetable, tick)
     found = zip(fetch([result() for result in pending[::-1]]), mesh.timetable.covered, strict=True)
-    asked = [x if is_covered else x.unasked() for x, is_covered in found]
-    indicators = jax.tree.map(lambda *rows: np.stack(rows), *asked)
-    unsettled = None if unsettled is None else unsettled.item()
-    return Estimate(scheme, Iterates(table, terminal, values), policies, indicators, unsettled)
+    by_row = [x if is_covered else x.uncovered() for x, is_covered in found]
+    indicators = jax.tree.map(lambda *rows: np.stack(rows), *by_row)
+    left = None if left is None else left.item()
+    return Estimate(scheme, Iterates(table, terminal, values), policies, indicators, left)
 
 
 class _Step(NamedTuple):
@@ -117,7 +117,7 @@ class _Step(NamedTuple):
 
 
 class _Steps:
-    """A Bellman step with its errors, beside references that have more sub-steps or quadrature."""
+    """A Bellman step with its errors, and reference schemes with more sub-steps or quadrature."""
 
     def __init__(self, model: Model, scheme: Scheme, importance: Sequence[np.ndarray]) -> None:
         (substeps, _, quadrature), count = scheme.steps, passes(model, scheme.steps.substeps)
@@ -144,16 +144,16 @@ class _Steps:
             contends = q.u + q.errors.sum(axis=0) >= decision.choice.best
             wanted = contends if allowed is None else contends & allowed
         if wanted is not None:
-            wanted = self.local.beside(wanted, decision.choice.policy)
-        closed = self.local.close(v, q, wanted, *(reference() for reference in references))
-        return _Step(q.u, *closed, decision, allowed, wanted)
+            wanted = self.local.dilated(wanted, decision.choice.policy)
+        total = self.local.add_defects(v, q, wanted, *(reference() for reference in references))
+        return _Step(q.u, *total, decision, allowed, wanted)
 
     def pass_on(self, step: _Step, errors: Errors) -> Errors:
-        """From those of Q to those of V."""
+        """The errors of V, given those of Q."""
         decided = self.local.decide(step.q, errors, step.decision.choice, step.allowed)
         return step.decision.continued(self.mesh, decided, sloped=False)
 
-    def _refuse_dead(self, dead: np.ndarray, t: float) -> None:
+    def _refuse_dead(self, dead: AnyArray, t: float) -> None:
         box = self.mesh.grid.in_box
         for node in np.argwhere(dead[box])[:1]:
             s = [x[part][i] for x, part, i in zip(self.mesh.space.nodes, box, node, strict=True)]

@@ -1,7 +1,7 @@
-"""Continuous control, as the limit of ever shorter decisions.
+"""Continuous control as the limit delta -> 0, with Richardson extrapolation.
 
-Each solve halves delta. The differences between their values give the order of convergence, and
-the distance to the limit, with Richardson's extrapolation or without.
+Each solve halves delta. Successive differences of V give the observed order p and the distance to
+the limit. If p is steady, V + (V - V_before) / (2^p - 1) removes the leading error term.
 """
 
 import math
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._arrays import floats
+from .._arrays import AnyArray, floats
 from .._bellman.cost import placed
 from .._bellman.scheme import Scheme
 from .._bellman.splitting import Splitting
@@ -31,9 +31,9 @@ _ORDERS = (0.5, 1.0, 2.0)
 _STEADY = 0.2
 _SAFETY = 1.25
 # Splitting one decision gets about this share of a gain that is to be had once.
-_GLIMPSED = 0.5
+_SPLIT_SHARE = 0.5
 # When the decisions fall, as shares of the one that they replace.
-_MOMENTS = (*(0.25**k for k in range(7)), 0)
+_SPLITS = (*(0.25**k for k in range(7)), 0)
 
 
 class Limit(NamedTuple):
@@ -43,47 +43,44 @@ class Limit(NamedTuple):
     term: float  # How far that is from the limit.
     order: float  # As measured.
     could_extrapolate: bool = False
-    leap: float = 0.0  # The size of what extrapolation adds.
+    correction: float = 0.0  # The size of what extrapolation adds.
 
     @property
     def share(self) -> float:
-        """Of eps, for the next solve. Extrapolating at order 1 triples the errors of the solves."""
+        """The share of eps for the next solve. Extrapolation at order 1 triples its error."""
         return 0.2 if self.gain or not self.could_extrapolate else 0.35
 
     def error(self, errors: Sequence[float]) -> float:
-        """In all, given the `errors` of the solves."""
+        """The total error, given the `errors` of the solves."""
         return self.term + (1 + self.gain) * errors[-1] + self.gain * sum(errors[-2:-1])
 
     def allowing(self, split_gain: float, noise: float, decisions: float) -> "Limit":
-        """For what splitting one of so many `decisions` was seen to gain."""
-        foreseen = self.term + self.leap
+        """With `term` raised to cover the gain from splitting one of so many `decisions`."""
+        foreseen = self.term + self.correction
         # A gain that the changes gave no sign of may be there at every decision.
-        times = (
-            max(decisions, 1 / _GLIMPSED) if split_gain > 2 * (foreseen + noise) else 1 / _GLIMPSED
-        )
-        return self._replace(term=max(self.term, times * split_gain - self.leap))
+        is_unforeseen = split_gain > 2 * (foreseen + noise)
+        times = max(decisions, 1 / _SPLIT_SHARE) if is_unforeseen else 1 / _SPLIT_SHARE
+        return self._replace(term=max(self.term, times * split_gain - self.correction))
 
 
 def halved(sampler: Sampler, listed: tuple[float, ...] | None, count: int) -> Timetable:
-    """With delta halved `count` times, from one that follows the drift and the discount."""
+    """The timetable with delta halved `count` times, from one that resolves drift and discount."""
     horizon, rate = sampler.problem.horizon, float(np.abs(sampler.rates).max())
     if horizon == math.inf:
         delta = 1 / max(8 * rate, 4 * sampler.stiffness, 4 / sampler.crossing_time)
     else:
-        halvings = math.ceil(
-            math.log2(max(horizon * max(rate, sampler.stiffness) / _FIRST_STEPS, 1))
-        )
-        delta = horizon / _FIRST_STEPS / 2**halvings
+        excess = max(horizon * max(rate, sampler.stiffness) / _FIRST_STEPS, 1)
+        delta = horizon / _FIRST_STEPS / 2 ** math.ceil(math.log2(excess))
         listed = listed or tuple(horizon * k / _COVERED for k in range(_COVERED))
     return Timetable(Schedule.of(horizon, delta / 2**count), listed, is_limit=True)
 
 
-def limit_of(values: Sequence[np.ndarray], errors: Sequence[float]) -> Limit:
-    """From the values of the solves so far, at the same points, and their own errors."""
-    rises = np.diff(np.array(values[-4:], float), axis=0)
-    if len(rises) < 2:
+def limit_of(values: Sequence[AnyArray], errors: Sequence[float]) -> Limit:
+    """The best estimate of the limit, from each solve's values at common points and its error."""
+    changes = np.diff(np.array(values[-4:], float), axis=0)
+    if len(changes) < 2:
         return Limit(0, math.inf, math.nan)
-    sizes, noise, has_trend = _sizes(rises), sum(errors[-2:]), len(rises) > 2
+    sizes, noise, has_trend = _sizes(changes), sum(errors[-2:]), len(changes) > 2
     orders = -np.diff(np.log2(sizes))
     # An order that is falling will go on falling, and a single one may be about to.
     coming = 2 * orders[-1] - orders[0] if has_trend else 0
@@ -92,33 +89,30 @@ def limit_of(values: Sequence[np.ndarray], errors: Sequence[float]) -> Limit:
     for order in _ORDERS:
         if np.abs(np.append(orders, coming) / order - 1).max() < _STEADY:
             gain = 1 / (2**order - 1)
-            leap = gain * float(np.abs(rises[-1]).max())
-            sizes = _sizes(rises[1:] + gain * np.diff(rises, axis=0))
+            correction = gain * float(np.abs(changes[-1]).max())
+            sizes = _sizes(changes[1:] + gain * np.diff(changes, axis=0))
             term = _remainder(sizes, math.log2(sizes[0] / sizes[1]), (1 + gain) * noise)
-            found.append(Limit(gain, term, orders[-1], has_trend, leap))
+            found.append(Limit(gain, term, orders[-1], has_trend, correction))
     return min(found, key=lambda limit: limit.error(errors))
 
 
 def short_step_gain(model: Model, scheme: Scheme, found: Iterates) -> float:
     """The most that V gains, in the box, from splitting one decision at ever earlier moments.
 
-    Its distance to the limit is no less. While delta is too long to use a narrow chance, such as
-    waiting a moment at a kink of a stopping payoff, halving it does not change the values at all.
+    It is a lower bound on the distance to the limit. While delta is too long to use a brief
+    opportunity, such as waiting at a kink of a stopping payoff, halving it leaves V unchanged.
     """
     there, timetable, gain = placed(model, scheme), scheme.mesh.timetable, 0.0
     backups, rows, mesh = Backups(Splitting(), model, there), timetable.rows, scheme.mesh
     for duration in np.unique(rows.duration[timetable.covered]):
-        covered = np.flatnonzero(timetable.covered & (rows.duration == duration))
+        covered = np.flatnonzero(timetable.covered & (rows.duration == duration)).tolist()
         later: list[Any] = backups.placed([found.later(timetable.row(k)) for k in covered])
-        for end, start in pairwise(_MOMENTS):
+        for end, start in pairwise(_SPLITS):
             short = there.with_steps(substeps=math.ceil(scheme.steps.substeps * (end - start)))
-            backup = Splitting().backup(
-                model, short, float(duration * (end - start)), backups.chunk
-            )
-            times = floats(rows.t[covered] + duration * start)
-            later = [
-                backups.decided(backup(v[None], t), t) for v, t in zip(later, times, strict=True)
-            ]
+            length = float(duration * (end - start))
+            backup = Splitting().backup(model, short, length, backups.chunk)
+            pairs = zip(later, floats(rows.t[covered] + duration * start), strict=True)
+            later = [backups.decided(backup(v[None], t), t) for v, t in pairs]
         for k, v in zip(covered, fetch(later), strict=True):
             rise = np.broadcast_to(v - found.values[k], (mesh.actions.size, *v.shape))
             gain = max(gain, mesh.space.largest(np.asarray(mesh.crop(rise))[None]))
@@ -130,13 +124,13 @@ def _sizes(changes: np.ndarray) -> np.ndarray:
 
 
 def _remainder(sizes: np.ndarray, order: float, noise: float) -> float:
-    """What a sequence has still to go after changes of these sizes, at an order of 1 at most.
+    """The geometric tail d / (2^p - 1) after a last change d, at an order p of 1 at most.
 
     A change within the `noise` of the solves says nothing of the order, which is then 1/2 or more.
     But if it hardly fell, noise may hide as much again, or the changes may not have peaked yet.
     """
-    is_blurred = sizes[-1] < noise
-    sizes = sizes * (2 if is_blurred and order < _ORDERS[0] / 2 else 1)
-    order = np.clip(order, _ORDERS[0] if is_blurred else 0.07, 1)
+    is_noise = sizes[-1] < noise
+    sizes = sizes * (2 if is_noise and order < _ORDERS[0] / 2 else 1)
+    order = np.clip(order, _ORDERS[0] if is_noise else 0.07, 1)
     # One change can be small by accident.
     return _SAFETY * float(max(sizes[-1] / (2**order - 1), sizes[-2] / 4))

@@ -1,4 +1,4 @@
-"""Feasible actions for the pilots, and the states that have none."""
+"""Feasible actions for the pilot paths, and detection of states that have none."""
 
 import functools
 
@@ -21,7 +21,7 @@ from .interpolation import FEWEST_NODES
 
 _CANDIDATES = 48
 _HALVINGS = 10
-# A stranded pilot path is moved so far towards the box, as a share of its width, for Euler's error.
+# To allow for Euler's error, a state with no action is moved this share of a width towards the box.
 _SLACK = 2e-3
 _MOST_CONFIRMED = 512
 
@@ -35,26 +35,22 @@ class Feasibility:
         found = map_rows(self._nearest, floats(t), floats(s.T), floats(a.T)).T
         return np.where(found[1] > 0, a, found[2:]), found[0] > 0
 
-    def refuse(self, suspects: Float[np.ndarray, "1+n count"]) -> None:
+    def refuse(self, points: Float[np.ndarray, "1+n count"]) -> None:
         """Raise if any of these times and states, which may be NaN, truly has no action."""
-        suspects, box = suspects[:, ~np.isnan(suspects[0])], self.problem.states
-        if self.model.stopping is not None or not suspects.size:
+        points, box = points[:, ~np.isnan(points[0])], self.problem.states
+        if self.model.stopping is not None or not points.size:
             return
-        t, s, slack = suspects[0], suspects[1:].T, _SLACK * (box.high - box.low)
+        t, s, slack = points[0], points[1:].T, _SLACK * (box.high - box.low)
         inward = s.clip(box.low, box.high) - s
         deepest = np.argsort(-np.abs(inward / slack).max(axis=1))[:_MOST_CONFIRMED]
         t, s = floats(t[deepest]), floats((s + inward.clip(-slack, slack))[deepest])
         actions = ActionGrid.even(self.problem.actions, FEWEST_NODES)
         best = choose(self.model, actions, t, s, floats(np.zeros((actions.size, len(t))))).best
         for k in np.flatnonzero(best == -np.inf)[-1:]:
-            where = (
-                "in the box"
-                if not inward[deepest[k]].any()
-                else (
-                    "which feasible actions can reach from the box. Allow an action there, "
-                    "or give that face another boundary"
-                )
-            )
+            where = "in the box"
+            if inward[deepest[k]].any():
+                where = "which feasible actions can reach from the box. Allow an action there, "
+                where += "or give that face another boundary"
             raise ProblemError(f"No action is feasible at t={t[k]:.6g}, s={show(s[k])}, {where}.")
 
     @functools.cached_property

@@ -1,11 +1,12 @@
-"""How far the decoder can miss near each node, covered from the values at the nodes.
+"""The interpolation error near each node, estimated from divided differences of the nodal values.
 
-For a smooth function the miss is a known multiple of the difference of order degree + 1. At a
-kink it is up to 16 times that multiple. The difference two orders higher tells the cases apart:
-it is negligible in the first, and as large as it can be in the second.
+For a smooth function it is C |D^(p+1) u| at degree p, with C = 1/8 (linear) or 3/128 (cubic). At a
+kink it is up to 16 times that. The smoothness indicator |D^(p+3) u| / |D^(p+1) u| tells the cases
+apart: it is negligible in the first, and as large as it can be in the second.
 """
 
 import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -22,12 +23,12 @@ _GHOSTS = FEWEST_NODES // 2 + 1
 
 
 def namespace(*trees: Any) -> Any:
-    """NumPy for host arrays, or else `jax.numpy`. The estimate of a grid runs where its sweep does."""
+    """NumPy for host arrays, or else `jax.numpy`: an estimate runs where its sweep does."""
     return np if on_host(trees) else jnp
 
 
 class _Constants(NamedTuple):
-    smooth: float  # The largest miss on a polynomial, over the difference.
+    smooth: float  # The largest error on a polynomial, over the difference.
     kink: float  # What a kink in the middle of a cell adds to that.
     kink_ratio: tuple[float, float]  # The range of the higher difference over the lower, there.
 
@@ -38,18 +39,18 @@ _MARGIN = 1.5
 
 
 class InterpolationError(NamedTuple):
-    """The largest miss in the cells beside each node, and what it would be without a kink."""
+    """The largest error in the cells beside each node, and what it would be without a kink."""
 
     largest: AnyArray
     smooth: AnyArray
 
 
 class Differences(Record):
-    """Differences along one axis, scaled to equal the plain ones where nodes are even."""
+    """Divided differences along one axis, scaled to equal plain differences on even nodes."""
 
     # By order: the weight of each rise between neighbours, in each window of that many.
-    stencils: dict[int, Float[AnyArray, "order windows ..."]]
-    # How much more an end cell misses for being wider than the cells that gauge it.
+    stencils: Mapping[int, Float[AnyArray, "order windows ..."]]
+    # The factor on the error of an end cell that is wider than the rest of its stencil.
     stretch: Float[AnyArray, "2 ..."]
     noise: Float[AnyArray, ""]  # The relative rounding error of the values.
     degree: int = eqx.field(static=True)
@@ -58,9 +59,8 @@ class Differences(Record):
     @staticmethod
     def of(axis: Axis, stages: int) -> "Differences":
         ghosts = 0 if axis.period is None else _GHOSTS
-        return Differences.at(
-            np.asarray(axis.extended(ghosts, ghosts)), axis.degree, stages, ghosts
-        )
+        knots = np.asarray(axis.extended(ghosts, ghosts))
+        return Differences.at(knots, axis.degree, stages, ghosts)
 
     @staticmethod
     def at(
@@ -73,17 +73,19 @@ class Differences(Record):
         noise = np.finfo(floats(0).dtype).eps * 2 * stages**0.5
         return Differences(stencils, stretch ** (degree + 1), noise, degree, ghosts)
 
-    def miss(self, u: AnyArray, position: int) -> InterpolationError:
-        """For `u` decoded along its array axis `position`."""
+    def error(self, u: AnyArray, position: int) -> InterpolationError:
+        """The error of interpolating `u` along its array axis `position`."""
         xp, constants, u = namespace(u), _BY_DEGREE[self.degree], self._lines(u, position)
         signed = self._difference(u, self.degree + 1)
-        lower = _widen(self._size(signed, u, self.degree + 1))
-        higher = _widen(self._size(self._difference(u, self.degree + 3), u, self.degree + 3))
+        lower = _max_of_neighbours(self._size(signed, u, self.degree + 1))
+        higher = _max_of_neighbours(
+            self._size(self._difference(u, self.degree + 3), u, self.degree + 3)
+        )
         ratio = higher / xp.maximum(lower, xp.finfo(u.dtype).tiny + higher / 8)
         # A cell's two differences add up to the same, wherever in the cell a kink lies.
-        by_cell = _pad(abs(signed[1:] + signed[:-1]) / 2, 1)
+        by_cell = _pad(xp.abs(signed[1:] + signed[:-1]) / 2, 1)
         kink = xp.minimum(xp.maximum(by_cell[1:], by_cell[:-1]), lower)
-        # This power just bounds the miss at a kink that noise has smoothed, by any amount.
+        # This power just bounds the error at a kink that noise has smoothed, by any amount.
         roughness = ((xp.minimum(ratio / constants.kink_ratio[0], 1) ** 2) ** 2) ** 2
         jump = xp.clip(3 * (ratio - constants.kink_ratio[1]), 0, 1) * lower
         largest = constants.smooth * lower + constants.kink * (_MARGIN * roughness * kink + jump)
@@ -96,17 +98,14 @@ class Differences(Record):
 
         if not self.ghosts:
             largest = xp.concatenate([end(slice(1)), largest[1:-1], end(slice(-1, None))])
-        return InterpolationError(
-            *(self._back(x, position) for x in (largest, constants.smooth * lower))
-        )
+        smooth = constants.smooth * lower
+        return InterpolationError(self._back(largest, position), self._back(smooth, position))
 
-    def mean_miss(self, u: AnyArray, position: int) -> AnyArray:
-        """The miss that is left once noise has averaged over the cells beside each node."""
+    def mean_error(self, u: AnyArray, position: int) -> AnyArray:
+        """The error that is left once noise has averaged over the cells beside each node."""
         xp, constants, u = namespace(u), _BY_DEGREE[self.degree], self._lines(u, position)
-        second, lower = (
-            self._difference(u, 2),
-            self._size(self._difference(u, self.degree + 1), u, self.degree + 1),
-        )
+        second = self._difference(u, 2)
+        lower = self._size(self._difference(u, self.degree + 1), u, self.degree + 1)
         # A jump could be anywhere in its cell. It shows as second differences of opposite signs.
         left, right = second[:-1], second[1:]
         opposed = _pad(xp.maximum(xp.minimum(right, -left), xp.minimum(-right, left)), 1)
@@ -126,11 +125,11 @@ class Differences(Record):
         return namespace(u).maximum(abs(difference) - 2**order * self.noise * abs(u), 0)
 
     def _difference(self, u: AnyArray, order: int) -> AnyArray:
-        """Centred on each node. Nodes near an end share the nearest whole window."""
+        """The difference of that order centred on each node, or on the nearest whole stencil."""
         rises, stencil = u[1:] - u[:-1], self.stencils[order]
         stencil = stencil.reshape(*stencil.shape, *[1] * (1 + u.ndim - stencil.ndim))
-        terms = (stencil[j] * rises[j : j + len(u) - order] for j in range(order))
-        return _pad(sum(terms), order // 2)
+        total: Any = sum(stencil[j] * rises[j : j + len(u) - order] for j in range(order))
+        return _pad(total, order // 2)
 
 
 def _stencil(x: np.ndarray, order: int) -> np.ndarray:
@@ -147,6 +146,6 @@ def _pad(u: AnyArray, count: int) -> AnyArray:
     return namespace(u).concatenate([*[u[:1]] * count, u, *[u[-1:]] * count])
 
 
-def _widen(u: AnyArray) -> AnyArray:
+def _max_of_neighbours(u: AnyArray) -> AnyArray:
     xp, padded = namespace(u), _pad(u, 1)
     return xp.maximum(u, xp.maximum(padded[2:], padded[:-2]))

@@ -1,11 +1,12 @@
-"""What the estimate does at the end of each step: it adds the last defects, and takes the sup."""
+"""The local truncation error of a Bellman step, and the error indicators that steer refinement."""
 
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from jaxtyping import Float
 
 from .._arrays import AnyArray, Record, along, floats, formula
 from .._bellman.decision import Choice
@@ -31,20 +32,22 @@ _RICHARDSON_AT_A_FACE = 3
 # The user's functions see rounded positions. In all, that costs as much as so many whole steps.
 _STEPS_OF_ROUNDED_PLACES = 8
 
+Profile = Float[AnyArray, "2 nodes"]  # The two fields of an `InterpolationError`.
+
 
 class Indicators(NamedTuple):
-    """What one step shows. A profile is a `InterpolationError` along one axis, at its worst over the others."""
+    """One step's indicators. A profile is the maximum of an error over all axes but one."""
 
     error: AnyArray
     node: AnyArray  # The flat index of the (action, state) with that error.
-    terms: AnyArray  # The largest error in each channel.
-    extremes: AnyArray
-    slopes: AnyArray
-    value_profiles: list[AnyArray]
-    q_profiles: list[AnyArray]
-    action_profiles: list[AnyArray]
+    terms: Float[AnyArray, " channels"]  # The largest error in each channel.
+    extremes: Float[AnyArray, " 2"]  # The least and the largest V.
+    slopes: Float[AnyArray, " n"]  # The largest |dV/ds_i|, weighted by importance.
+    value_profiles: Sequence[Profile]
+    q_profiles: Sequence[Profile]
+    action_profiles: Sequence[Profile]
 
-    def unasked(self) -> "Indicators":
+    def uncovered(self) -> "Indicators":
         """At a time that eps does not cover, only what is passed on to earlier times counts."""
         q_profiles = [np.zeros_like(profile) for profile in self.q_profiles]
         error, terms = np.zeros_like(self.error), np.zeros_like(self.terms)
@@ -68,68 +71,61 @@ class LocalError(Record):
         weights = [along(floats(x), i, len(importance)) for i, x in enumerate(importance)]
         depth = math.inf if mesh.is_stationary else mesh.timetable.depth
         share = float(np.clip(_STEPS_OF_ROUNDED_PLACES / depth, 1e-3, 1))
-        places = [
-            along(share * abs(x) + np.gradient(x), i, len(weights))
-            for i, x in enumerate(mesh.space.nodes)
-        ]
+        lengths = (share * np.abs(x) + np.gradient(x) for x in mesh.space.nodes)
+        places = [along(x, i, len(weights)) for i, x in enumerate(lengths)]
         # Only the nodes are kept, so that other times compile nothing.
         bare = dataclasses.replace(mesh, timetable=None)  # type: ignore[arg-type]
         return LocalError(bare, differences, action_differences, weights, floats(stages), places)
 
     @formula
-    def close(
+    def add_defects(
         self, v: Tracked, q: Tracked, wanted: Held | None, finer: Held, fuller: Held | None = None
     ) -> tuple[Errors, list[AnyArray]]:
-        """The errors of Q, with the defects of the step as a whole, and the actions' profiles.
+        """The errors of Q with the step's own defects added, and the profile of each action axis.
 
-        `finer` is Q with twice the sub-steps, and `fuller` with twice the quadrature nodes.
-        `wanted` indicators the nodes whose error counts, if not all do.
+        Defects come from step doubling: `finer` is Q with twice the sub-steps, and `fuller` with
+        twice the quadrature nodes. `wanted` masks the nodes whose error counts, if not all do.
         """
         xp, axes, fuller = namespace(q), self.mesh.axes, q.u if fuller is None else fuller
-        size = abs(q.u) + sum(map(xp.multiply, self.places, self._slopes(v.u)))
+        size = xp.abs(q.u) + sum(map(xp.multiply, self.places, self._slopes(v.u)))
         rounding = (self.stages + 2) / 4 * xp.finfo(size.dtype).eps * size
         # Where a flow runs off the grid Q has a kink, for which the padding alone answers.
         edge = 2 * xp.maximum(q.errors[PADDING] - v.errors[PADDING], 0)
         finer, fuller = (xp.maximum(abs(x - q.u) - rounding - edge, 0) for x in (finer, fuller))
         by_action = q.u.reshape(*self.mesh.actions.shape, *self.mesh.shape)
-        misses = [gauge.miss(by_action, j) for j, gauge in enumerate(self.action_differences)]
-        miss = sum(miss.largest.reshape(q.u.shape) for miss in misses)
-        miss = xp.maximum(miss - edge.max(axis=0), 0)
+        by_axis = [axis.error(by_action, j) for j, axis in enumerate(self.action_differences)]
+        in_a = sum(x.largest.reshape(q.u.shape) for x in by_axis)  # Interpolation in the action.
+        in_a = xp.maximum(in_a - edge.max(axis=0), 0)
 
-        # Rivals and other actions decode at other points, and more sub-steps change the quadrature
-        # too. The part of a difference that this explains is charged to its cause.
-        decoding = [xp.minimum(x, k * q.fresh) for x, k in ((finer, 1), (fuller, 0.5), (miss, 2))]
+        # References and other actions decode at other points, and more sub-steps change the
+        # quadrature too. The part of a difference that this explains goes to its cause.
+        decoding = [xp.minimum(x, k * q.fresh) for x, k in ((finer, 1), (fuller, 0.5), (in_a, 2))]
         finer, fuller = finer - decoding[0], fuller - decoding[1]
         factor = _RICHARDSON_AT_A_FACE if self.mesh.region.has_ends else _RICHARDSON
         # Sub-steps may be the cause after all. With `fresh` itself, this makes up their factor.
         share = (sum(decoding) + (factor - 2) * decoding[0]) / q.errors[: len(axes)].sum(axis=0)
         defects = {i: share * q.errors[i] for i in range(len(axes))}
-        miss = miss - decoding[2]
-        ripple = 8 * fuller.max(axis=0)  # What a gauge makes of an error that changes sign.
-        defects[ACTIONS] = xp.maximum(miss - ripple, 0)
+        in_a = in_a - decoding[2]
+        ripple = 8 * fuller.max(axis=0)  # What differences make of an error that changes sign.
+        defects[ACTIONS] = xp.maximum(in_a - ripple, 0)
         defects[SUBSTEPS] = factor * xp.maximum(finer - 2 * fuller, 0)
-        defects[QUADRATURE] = (
-            _RICHARDSON * fuller + xp.minimum(finer, 2 * fuller) + xp.minimum(miss, ripple)
-        )
+        quadrature = _RICHARDSON * fuller + xp.minimum(finer, 2 * fuller)
+        defects[QUADRATURE] = quadrature + xp.minimum(in_a, ripple)
         defects[ROUNDING] = rounding
-        profiles = [
-            _profile([self._asked(x, wanted) for x in miss], j) for j, miss in enumerate(misses)
-        ]
-        return add(q.errors, defects), profiles
+        masked = ([self._in_box(x, wanted) for x in error] for error in by_axis)
+        return add(q.errors, defects), [_profile(error, j) for j, error in enumerate(masked)]
 
     @formula
-    def mark(
+    def indicate(
         self, v: Held, q: Held, errors: Errors, wanted: Held | None, action_profiles: list[AnyArray]
     ) -> Indicators:
-        """What a query in the box would miss, and where the step lost what it passed on."""
+        """The error of a query in the box, and the interpolation errors of V and Q by axis."""
         xp = namespace(q)
-        misses = [
-            InterpolationError(*(self._asked(x, wanted) for x in gauge.miss(q, 1 + i)))
-            for i, gauge in enumerate(self.differences)
-        ]
-        decoding = {i: miss.largest for i, miss in enumerate(misses)}
-        decoding[ROUNDING] = 1.5 * self.differences[0].noise * abs(self._asked(q, wanted))
-        errors = add(self._asked(errors, wanted), decoding).reshape(len(errors), -1)
+        of_q = (axis.error(q, 1 + i) for i, axis in enumerate(self.differences))
+        by_axis = [InterpolationError(*(self._in_box(x, wanted) for x in error)) for error in of_q]
+        decoding = {i: error.largest for i, error in enumerate(by_axis)}
+        decoding[ROUNDING] = 1.5 * self.differences[0].noise * xp.abs(self._in_box(q, wanted))
+        errors = add(self._in_box(errors, wanted), decoding).reshape(len(errors), -1)
         total, best = errors.sum(axis=0), q.max(axis=0)
 
         def weigh(x: AnyArray, leave: int | None = None) -> AnyArray:
@@ -142,10 +138,10 @@ class LocalError(Record):
             extremes=xp.stack([xp.minimum(best, v).min(), xp.maximum(best, v).max()]),
             slopes=xp.stack([weigh(slope).max() for slope in self._slopes(v)]),
             value_profiles=[
-                _profile([weigh(x, i) for x in gauge.miss(v, 1 + i)], 1 + i)
-                for i, gauge in enumerate(self.differences)
+                _profile([weigh(x, i) for x in axis.error(v, 1 + i)], 1 + i)
+                for i, axis in enumerate(self.differences)
             ],
-            q_profiles=[_profile(miss, 1 + i) for i, miss in enumerate(misses)],
+            q_profiles=[_profile(error, 1 + i) for i, error in enumerate(by_axis)],
             action_profiles=action_profiles,
         )
 
@@ -155,42 +151,38 @@ class LocalError(Record):
         xp, (value, policy, payoff), actions = namespace(q), choice, self.mesh.actions
         chosen = xp.maximum(actions.decode_error(xp.moveaxis(errors, 1, 0), policy), 0)
         # Padding is left out: every action that runs off the grid would seem worth a try.
-        hope = q + errors[:PADDING].sum(axis=0)
-        hope = hope if allowed is None else xp.where(allowed, hope, -xp.inf)
-        excess = xp.fmax(hope.max(axis=0) - value - chosen[:PADDING].sum(axis=0), 0)
-        reference = xp.take_along_axis(errors[:PADDING], hope.argmax(axis=0)[None, None], axis=1)[
-            :, 0
-        ]
-        doubts = chosen[:PADDING] + excess * (reference / reference.sum(axis=0))
+        upper = q + errors[:PADDING].sum(axis=0)
+        upper = upper if allowed is None else xp.where(allowed, upper, -xp.inf)
+        excess = xp.fmax(upper.max(axis=0) - value - chosen[:PADDING].sum(axis=0), 0)
+        other = xp.take_along_axis(errors[:PADDING], upper.argmax(axis=0)[None, None], axis=1)[:, 0]
+        decided = chosen[:PADDING] + excess * (other / other.sum(axis=0))
         # But such an action may be in the stencil of the chosen one, even with a negative weight.
         padding = xp.maximum(chosen[PADDING], abs(actions.decode(errors[PADDING], policy)))
-        errors = xp.concatenate([doubts, padding[None]])
+        errors = xp.concatenate([decided, padding[None]])
         if payoff is not None:  # Where stopping wins by more than the error, V is exact.
             lead = xp.maximum(payoff - value, 0)
             errors = floored(errors * xp.maximum(1 - lead / floored(errors.sum(axis=0)), 0))
         return errors
 
     @formula
-    def beside(self, marked: Held, policy: AnyArray) -> Held:
-        """The corners of the cells that hold a `marked` node, or the policy."""
-        xp, actions = namespace(marked), self.mesh.actions
+    def dilated(self, mask: Held, policy: AnyArray) -> Held:
+        """The corners of the cells that hold a node of `mask`, or the policy."""
+        xp, actions = namespace(mask), self.mesh.actions
         nodes = actions.nodes.reshape(*actions.nodes.shape, *[1] * (policy.ndim - 1))
-        distance = abs(nodes - policy).sum(axis=1)
-        marked = (marked | (distance == distance.min(axis=0))).reshape(
-            *actions.shape, *self.mesh.shape
-        )
-        for i in range(0 if actions.axes else 1, marked.ndim):
-            index = np.arange(marked.shape[i])
-            before, after = (
-                xp.take(marked, (index + k).clip(0, index[-1]), axis=i) for k in (-1, 1)
-            )
-            marked = marked | before | after
-        return marked.reshape(distance.shape)
+        distance = xp.abs(nodes - policy).sum(axis=1)
+        mask = mask | (distance == distance.min(axis=0))
+        mask = mask.reshape(*actions.shape, *self.mesh.shape)
+        for i in range(0 if actions.axes else 1, mask.ndim):
+            index = np.arange(mask.shape[i])
+            before, after = (xp.take(mask, (index + k).clip(0, index[-1]), i) for k in (-1, 1))
+            mask = mask | before | after
+        return mask.reshape(distance.shape)
 
-    def _asked(self, x: AnyArray, wanted: Held | None) -> AnyArray:
+    def _in_box(self, x: AnyArray, wanted: Held | None) -> AnyArray:
         if wanted is not None:
             x = x * wanted.reshape(x.shape if x.size == wanted.size else wanted.shape)
-        return x[..., *(slice(first, last + 1) for first, last in self.mesh.box)]
+        box: tuple[Any, ...] = ..., *self.mesh.grid.in_box
+        return x[box]
 
     def _slopes(self, v: Held) -> list[Held]:
         xp, slopes = namespace(v), []

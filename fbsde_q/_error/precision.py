@@ -23,7 +23,7 @@ _Tree = TypeVar("_Tree")
 # The roundings of V, and of a position, that float32 functions, tables and queries amount to.
 _OF_VALUES, _OF_PLACES = 16, 4
 # Policy iteration ends at a residual of this share of V, which 10,000 steps add up to a rounding.
-_SETTLED = 1e-11
+_TOLERANCE = 1e-11
 
 
 def uses_float64(scheme: Scheme) -> bool:
@@ -41,14 +41,14 @@ def precise_estimate(
     if not uses_float64(scheme):
         return estimate(model, scheme, importance, tick, earlier)
     with jax.enable_x64():
-        found = estimate(_cast(model), _cast(scheme), importance, tick, earlier, _SETTLED)
+        found = estimate(_cast(model), _cast(scheme), importance, tick, earlier, _TOLERANCE)
     indicators, box = found.indicators, scheme.mesh.states
     size = _OF_VALUES * np.abs(found.iterates.table).max()
     extra = rounding() * (size + _OF_PLACES * indicators.slopes @ np.maximum(-box.low, box.high))
     indicators.terms[:, ROUNDING] += extra
     indicators = indicators._replace(error=indicators.error + extra)
     narrowed = _cast((found.iterates, found.policies, indicators))
-    return Estimate(scheme, *narrowed, found.unsettled)
+    return Estimate(scheme, *narrowed, found.iteration_error)
 
 
 def _cast(tree: _Tree) -> _Tree:

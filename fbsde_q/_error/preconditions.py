@@ -18,10 +18,10 @@ from .truncation import Truncation
 def survey(
     sampler: Sampler, timetable: Timetable, eps: float, known: Truncation | None
 ) -> tuple[PilotPaths, Region, Truncation] | Failure:
-    """Where the process can go and, unless that is `known`, how far it does."""
+    """Check the problem. Return its pilot paths, its region and, unless `known`, its truncation."""
     if failure := unsolvable(sampler, timetable.decisions.steps):
         return failure
-    if (face := _fading_exit(sampler)) is not None:
+    if (face := _degenerate_exit(sampler)) is not None:
         raise ProblemError(
             f"The noise of state {face.axis} fades like a square root at its absorbing face, "
             "where the drift points inward. That is not supported: move the face a little."
@@ -42,7 +42,7 @@ def survey(
 
 
 def unsolvable(sampler: Sampler, steps: int) -> Failure | None:
-    """By any scheme on a box."""
+    """Why no scheme on a box could solve the problem, if none could."""
     problem, box = sampler.problem, sampler.problem.states
     if steps > MOST_STEPS:
         return Failure(
@@ -86,7 +86,7 @@ def _noise_jump(sampler: Sampler, truncation: Truncation) -> np.ndarray | None:
     return None
 
 
-def _fading_exit(sampler: Sampler) -> Face | None:
+def _degenerate_exit(sampler: Sampler) -> Face | None:
     """An absorbing face that the process can reach though its noise ends and its drift points away.
 
     That is a square-root process without Feller's condition, which the scheme would reflect.

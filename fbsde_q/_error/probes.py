@@ -1,7 +1,7 @@
-"""Look between the nodes, for features of the user's functions that no node has seen.
+"""Data oscillation: features of the user's functions that fall between the nodes.
 
-Two coarse grids can agree and both miss a spike. So at each of many points, along each axis in
-turn, the functions are compared with what the decoder makes of their values at the nodes.
+Two coarse grids can agree and both step over a spike. So at quasi-random test points, along each
+axis in turn, the functions are compared with their interpolants.
 """
 
 import dataclasses
@@ -37,43 +37,40 @@ def probe(
     points = _scatter(sampler, estimate)
     exact = sampler.checked(points, "The grid has to cover that point.")
     importance = math.prod(truncation.importance(i, points[1 + i]) for i in range(n))
-    all_sensitivities = _sensitivities(
-        exact, min(schedule.horizon, truncation.lifetime), estimate.indicators
-    )
+    horizon = min(schedule.horizon, truncation.lifetime)
+    all_sensitivities = _sensitivities(exact, horizon, estimate.indicators)
     flags = (np.full_like(x[..., :1], x is exact.stopping) for x in exact)
     is_stopping = Coefficients(*flags).rows[:, 0] > 0
     rows, most, worst = exact.rows, 0.0, points[:, 0]
 
     def along(row: int, nodes: np.ndarray, degree: int) -> np.ndarray:
         nonlocal most, worst
-        sensitivities = (
-            all_sensitivities if row else np.where(is_stopping, 0, all_sensitivities)
-        )  # It is read exactly.
+        # In time, the stopping payoff is read exactly.
+        sensitivities = all_sensitivities if row else np.where(is_stopping, 0, all_sensitivities)
         cell = np.clip(np.searchsorted(nodes, points[row]) - 1, 0, len(nodes) - 2)
         x, u = _stencils(sampler, points, row, nodes, cell, degree + 1)
-        miss = np.abs(_lagrange(x, u, points[row]) - rows) - 8 * np.finfo(u.dtype).eps * np.abs(
-            u[0]
-        )
+        noise = 8 * np.finfo(u.dtype).eps * np.abs(u[0])
+        error = np.abs(_lagrange(x, u, points[row]) - rows) - noise
         cells = np.zeros(_COUNT)  # How many cells the noise of a step spreads over.
         if 1 <= row <= n:
             spread = np.linalg.norm(exact.diffusion[row - 1], axis=0) * shortest**0.5
             cells = spread / np.diff(nodes)[cell]
         weight = importance / np.maximum(2 * cells, 1)
-        doubt = weight * (sensitivities @ np.maximum(miss, 0))
-        suspects = np.argpartition(doubt, -BATCH)[-BATCH:]
-        suspects = suspects[doubt[suspects] > negligible]
+        effect = weight * (sensitivities @ np.maximum(error, 0))
+        top = np.argpartition(effect, -BATCH)[-BATCH:]
+        top = top[effect[top] > negligible]
         profile = np.zeros(len(nodes))
-        if suspects.size:
+        if top.size:
             width = min(len(nodes), FEWEST_NODES + 5)
-            x, u = _stencils(sampler, points[:, suspects], row, nodes, cell[suspects], width)
-            largest, smooth = (m.max(axis=0) for m in Differences.at(x[:, None], degree).miss(u, 0))
-            # Under noise the sweep counts the mean miss, which needs no kink to be recognised.
-            seen = np.maximum(largest, 16 * smooth * (cells[suspects] > 1 / 2))
-            hidden = weight[suspects] * (sensitivities @ np.maximum(miss[:, suspects] - seen, 0))
+            x, u = _stencils(sampler, points[:, top], row, nodes, cell[top], width)
+            largest, smooth = (m.max(0) for m in Differences.at(x[:, None], degree).error(u, 0))
+            # Under noise the sweep counts the mean error, which needs no kink to be recognised.
+            seen = np.maximum(largest, 16 * smooth * (cells[top] > 1 / 2))
+            hidden = weight[top] * (sensitivities @ np.maximum(error[:, top] - seen, 0))
             for side in (0, 1):
-                np.maximum.at(profile, cell[suspects] + side, hidden)
+                np.maximum.at(profile, cell[top] + side, hidden)
             if hidden.max() > most:
-                most, worst = hidden.max(), points[:, suspects[hidden.argmax()]]
+                most, worst = hidden.max(), points[:, top[hidden.argmax()]]
         return profile
 
     time = np.zeros(1)

@@ -1,8 +1,8 @@
-"""A stage of the Bellman step that also passes on the errors of its input, and adds its own."""
+"""Error propagation through one stage of the splitting: e <- E[e + interpolation error] at feet."""
 
 import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float
@@ -21,7 +21,7 @@ ACTIONS, SUBSTEPS, QUADRATURE, ROUNDING, PADDING = range(-len(SOURCES), 0)
 
 Errors = Float[AnyArray, "channels #actions *grid"]
 
-# The miss of cubic decoding grows as 1/12 of the distance from a node, up to 3/128.
+# The cubic interpolation error grows as 1/12 of the distance from a node, up to 3/128.
 _FULL_TRAVEL = 12 * 3 / 128
 
 
@@ -40,10 +40,10 @@ class TrackedStage(Record):
     stage: Stage
     spread: Callable[[Held], Held]  # Multilinear: cheaper, and it keeps errors positive.
     differences: tuple[Differences, ...]
-    # By axis, the share of a miss that the flow incurs: less if it stays near its node. The second
-    # share is of the extra miss at a kink, which a step incurs once, however many its passes.
+    # By axis, the share of the interpolation error incurred: less for a foot near its node. The
+    # second is the share of the extra error at a kink, which a step incurs once over its passes.
     travel: dict[int, tuple[Held, Held]]
-    # By axis, how many end cells a landing point lies below the grid and above it.
+    # By axis, how many end cells a foot lies below the grid and above it.
     overshoot: dict[int, tuple[Held, Held]]
 
     @staticmethod
@@ -54,7 +54,7 @@ class TrackedStage(Record):
         xp, stage, axes = namespace(feet), Stage.of(feet, grid), grid.axes
 
         def mean(x: AnyArray) -> Held:
-            return (along(abs(feet.weights[-feet.quadrature :]), 0, x.ndim) * x).sum(axis=0)
+            return (along(xp.abs(feet.weights[-feet.quadrature :]), 0, x.ndim) * x).sum(axis=0)
 
         travel, overshoot = {}, {}
         for i, moves in feet.moves.items():
@@ -73,23 +73,24 @@ class TrackedStage(Record):
 
     def __call__(self, tracked: Tracked) -> Tracked:
         # Three kernels, because XLA would fuse them and redo each defect for every load.
-        return Tracked(self.stage(tracked.u), *self._pass_back(self._charge(tracked)))
+        return Tracked(self.stage(tracked.u), *self._pass_back(self._add_defects(tracked)))
 
     @formula
-    def _charge(self, tracked: Tracked) -> Tracked:
-        """Add what the stage loses by decoding."""
-        u, misses = tracked.u, {}
+    def _add_defects(self, tracked: Tracked) -> Tracked:
+        """Add the interpolation error of this stage."""
+        u, added = tracked.u, {}
         for i, (share, kink_share) in self.travel.items():
             if self.stage.reward is None:
-                misses[i] = share * self.differences[i].mean_miss(u, 1 + i)
+                added[i] = share * self.differences[i].mean_error(u, 1 + i)
             else:
-                largest, smooth = self.differences[i].miss(u, 1 + i)
-                misses[i] = share * smooth + kink_share * (largest - smooth)
-        return Tracked(u, add(tracked.errors, misses), sum(misses.values(), tracked.fresh))
+                largest, smooth = self.differences[i].error(u, 1 + i)
+                added[i] = share * smooth + kink_share * (largest - smooth)
+        return Tracked(u, add(tracked.errors, added), sum(added.values(), tracked.fresh))
 
     @formula
     def _pass_back(self, tracked: Tracked) -> tuple[Errors, Held]:
-        xp, lost = namespace(tracked), 0
+        xp = namespace(tracked)
+        lost: Any = 0
         for i, (below, above) in self.overshoot.items():
             ends = xp.moveaxis(tracked.u, 1 + i, 0)
             for rise, cells in ((ends[1] - ends[0], below), (ends[-1] - ends[-2], above)):

@@ -1,9 +1,9 @@
-"""The error of a sweep on a sparse or spectral basis, from its residual off the nodes.
+"""A residual-based error estimate for a sweep on a sparse or spectral basis.
 
-Watched points pass through every stage beside the nodes, and no stage reads them. What a stage
-computes at one, less what its nodes decode to there, is its defect. A step's defects add up to its
-residual, and Appendix C bounds the error by the discounted sum of the largest residuals. Each is
-weighted by the chance that the process gets there from the box.
+Test points pass through every stage with the nodes, but no stage reads them. A stage's defect is
+what it computes at a test point, less the interpolant of its nodes there. A step's defects add up
+to its Bellman residual, and Appendix C bounds the error by the discounted sum of the largest
+residuals. Each is weighted by the chance that the process gets there from the box.
 """
 
 import dataclasses
@@ -28,9 +28,9 @@ from .._problem.model import Model
 from .._spaces.basis import Basis, surpluses
 from .residual_points import TestPoints
 
-# Cubic decoding misses by 1/24 of the fourth difference, or at a kink by up to this share.
-_MISSED = 1 / 4
-# The points may have missed the peak of a defect.
+# The cubic interpolation error is 1/24 of the fourth difference, or at a kink up to this share.
+_AT_A_KINK = 1 / 4
+# A safety factor, as the test points may not include the peak of a defect.
 _UNSAMPLED = 1.5
 
 
@@ -38,28 +38,28 @@ class Residuals(NamedTuple):
     iterates: Iterates
     basis: float  # The error that the basis causes.
     actions: Float[np.ndarray, " m"]  # That of each axis of a box of actions.
-    scores: Float[np.ndarray, " watched"]  # The residuals at each point, added up and not weighted.
+    scores: Float[np.ndarray, " points"]  # The residuals at each point, added up and not weighted.
 
 
 def watch(
     model: Model, scheme: Scheme, tests: TestPoints, least_rate: float, tick: Tick
 ) -> Residuals:
-    watched = tests.points
+    """Sweep once, and measure the residuals at the test points."""
     mesh, basis, timetable = scheme.mesh, scheme.mesh.space, scheme.mesh.timetable
     assert isinstance(basis, Basis)
-    size, hierarchise, reader = basis.size, basis.hierarchising(), basis.reader(watched[None])
-    wide = dataclasses.replace(basis, points=np.vstack([basis.points, watched]))
-    both, is_inside = scheme.with_mesh(space=wide), basis.holds(watched)
+    size, hierarchise, reader = basis.size, basis.hierarchising(), basis.reader(tests.points[None])
+    wide = dataclasses.replace(basis, points=np.vstack([basis.points, tests.points]))
+    both, is_inside = scheme.with_mesh(space=wide), basis.holds(tests.points)
 
     def decoded(u: Held) -> Held:
         return (reader @ surpluses(hierarchise, u.T[:size])).T
 
     if mesh.is_stationary:
-        settled = Backups(Splitting(), model, scheme).terminal(None, tick)
-        g = np.append(settled, decoded(settled[None]))
+        stationary = Backups(Splitting(), model, scheme).terminal(None, tick)
+        g = np.append(stationary, decoded(stationary[None]))
     else:
-        g = wide.encode(model.terminal)
-    backups = Backups(Splitting(build=_tallied), model, both)
+        g = np.asarray(wide.encode(model.terminal))
+    backups = Backups(Splitting(build=_summing), model, both)
 
     def step(carry: tuple[Any, Any], row: Row) -> tuple[tuple[Any, Any], tuple[Any, ...]]:
         v, carried = carry
@@ -71,21 +71,18 @@ def watch(
         best, policy = decision.choice.best[size:], decision.choice.policy[:, size:]
         # Only the actions that might be best pass their error on.
         contends = q[:, size:] + defects + carried.sum() >= best
-        residual = np.maximum(
-            mesh.actions.decode_error(defects, policy), (defects * contends).max(0)
-        )
+        chosen = mesh.actions.decode_error(defects, policy)
+        residual = np.maximum(chosen, (defects * contends).max(0))
         if mesh.is_stationary:
             residual += np.abs(value - v)[size:]
         is_time = tests.earliest <= row.t + row.duration
         chance = tests.chance * is_time
-        misses, top = (
-            _action_misses(mesh.actions, q[:, size:]),
-            _UNSAMPLED * (chance * residual).max(),
-        )
-        passed = [top, *((chance * mesh.actions.decode_error(x, policy)).max() for x in misses)]
+        by_axis = _action_errors(mesh.actions, q[:, size:])
+        top = _UNSAMPLED * (chance * residual).max()
+        passed = [top, *((chance * mesh.actions.decode_error(x, policy)).max() for x in by_axis)]
         carried = np.divide(passed, 1 - gamma) if mesh.is_stationary else gamma * carried + passed
         # A query takes any action.
-        queried = [x[:, is_inside].max() for x in (_UNSAMPLED * defects, *misses)]
+        queried = [x[:, is_inside].max() for x in (_UNSAMPLED * defects, *by_axis)]
         score = residual * is_time / (1 - gamma if mesh.is_stationary else 1)
         found = floats(mesh.crop(q[:, :size])), value[:size], carried + queried
         return (value, carried), (*found, score, defects.max(axis=0) * is_inside)
@@ -97,13 +94,13 @@ def watch(
 
 
 def reference_gap(model: Model, reference: Scheme, found: Iterates, tick: Tick) -> float:
-    """How far, in the box, another scheme on the same basis is from what was found."""
+    """The sup distance, in the box, from `found` to a reference scheme on the same basis."""
     table, mesh = sweep(Splitting(), model, reference, found.terminal, tick), reference.mesh
-    return mesh.space.largest((table - found.table)[mesh.timetable.covered])
+    return mesh.space.largest(np.asarray(table - found.table)[mesh.timetable.covered])
 
 
-def _tallied(feet: Feet, basis: Basis) -> Callable[[tuple[Held, Held]], tuple[Held, Held]]:
-    """A stage that also adds up all that it puts out. Decoding is linear, so once will do."""
+def _summing(feet: Feet, basis: Basis) -> Callable[[tuple[Held, Held]], tuple[Held, Held]]:
+    """A stage that also sums its outputs. Decoding is linear, so one decode gives all defects."""
     stage = Stage.of(feet, basis)
 
     def step(carry: tuple[Held, Held]) -> tuple[Held, Held]:
@@ -114,11 +111,11 @@ def _tallied(feet: Feet, basis: Basis) -> Callable[[tuple[Held, Held]], tuple[He
     return step
 
 
-def _action_misses(actions: ActionGrid, q: Held) -> list[Held]:
-    """What decoding along each evenly spaced axis can miss, beside each node."""
-    cube, misses = q.reshape(*actions.shape, -1), []
+def _action_errors(actions: ActionGrid, q: Held) -> list[np.ndarray]:
+    """The interpolation error along each evenly spaced action axis, at each node."""
+    cube, by_axis = q.reshape(*actions.shape, -1), []
     for j in range(len(actions.axes)):
         padding = [(2 * (i == j),) * 2 for i in range(cube.ndim)]
-        miss = np.pad(_MISSED * np.abs(np.diff(cube, 4, axis=j)), padding, "edge")
-        misses.append(miss.reshape(q.shape))
-    return misses
+        error = np.pad(_AT_A_KINK * np.abs(np.diff(cube, 4, axis=j)), padding, "edge")
+        by_axis.append(error.reshape(q.shape))
+    return by_axis

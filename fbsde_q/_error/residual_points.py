@@ -1,4 +1,4 @@
-"""The points that a sweep on a basis watches, and the blocks that their residuals call for."""
+"""Test points for the residual on a basis, and greedy, dimension-adaptive choice of new blocks."""
 
 import math
 
@@ -8,48 +8,45 @@ from jaxtyping import Bool, Float
 from .._spaces.selection import Block, Selection
 from .truncation import Truncation
 
-# The most nodes of one candidate that are watched.
+# The most nodes of one candidate that are test points.
 _MOST_OF_A_BLOCK = 12
 # A round adds the candidates within this ratio of the best; and at least this share more nodes.
 _BAND = 1 / 50
 _LEAST_GROWTH = 0.25
-# A block that varies along one more axis must promise so many times as much. The error of the
+# A block that varies along one more axis needs so many times the gain. The error of the
 # simpler blocks, times the drift, shows in its residual, and they are the cheaper to mend.
-_PRICE_OF_AN_AXIS = 5
-# What is left of the chance of a place that no pilot path was seen at.
+_AXIS_PENALTY = 5
+# The factor on the chance of a place that no pilot path visited.
 _UNSEEN = 0.03
-_SUSPECTS, _WITNESSES = 16, 256
-# How many times more a candidate may promise than any point in its support shows.
-_DOUBT = 4
+# How many of the worst points may add blocks of their own, and how many bound the gains.
+_TOP_FEW, _TOP_MANY = 16, 256
+# A candidate's gain is at most so many times the largest residual in its support.
+_MOST_GAIN = 4
 # A neighbour whose surplus is so many times larger is taken for the cause.
 _ROUGHER = 8
 
 
 class TestPoints:
-    """The nodes of the candidates, and about `count` probes.
+    """The nodes of the candidate blocks, and about `count` random points.
 
-    Attributes:
-        chance: that the process gets to each, from the worst start in the box.
-        earliest: the time from which it can be there.
+    Each has the `chance` that the process gets there from the worst start in the box, and the
+    `earliest` time at which it can.
     """
 
     def __init__(self, selection: Selection, truncation: Truncation, count: int) -> None:
         self.selection, self.truncation, self.blocks = selection, truncation, selection.candidates()
-        # New probes each time, or the basis would come to fit just these.
+        # New points each time, or the basis would come to fit just these.
         rng = np.random.default_rng([len(selection.blocks), count])
         nodes, owners = selection.nodes(self.blocks)
         order = np.lexsort([rng.random(len(owners)), owners])
         picked = order[np.arange(len(order)) - np.searchsorted(owners, owners) < _MOST_OF_A_BLOCK]
         self.owners, self.supports = owners[picked], selection.supports(self.blocks)
-        points = np.vstack([nodes[picked], *self._probes(rng, count // 6)])
+        points = np.vstack([nodes[picked], *self._random_points(rng, count // 6)])
         # Outside the box, a product of chances by axis would count corners that no path gets to.
         is_in = np.isclose(points, points.clip(*truncation.box), rtol=1e-9, atol=0).all(axis=1)
-        visits = (
-            np.zeros((0, 2 + len(points.T))) if truncation.visits is None else truncation.visits
-        )
-        self.visits = visits[
-            (visits[:, 2:] == visits[:, 2:].clip(*truncation.extent())).all(axis=1)
-        ]
+        visits = truncation.visits
+        visits = np.zeros((0, 2 + len(points.T))) if visits is None else visits
+        self.visits = visits[(visits[:, 2:] == visits[:, 2:].clip(*truncation.extent())).all(1)]
         own = np.column_stack([np.zeros(len(points)), is_in, points])
         rows = np.vstack([own, rng.permutation(self.visits)[: count // 3]])
         self.earliest, self.chance, self.points = rows[:, 0], rows[:, 1], rows[:, 2:]
@@ -59,11 +56,11 @@ class TestPoints:
         own, count = np.zeros(len(self.blocks)), len(self.owners)
         np.maximum.at(own, self.owners, scores[:count])
         orders = np.array([np.count_nonzero(block) for block in self.blocks])
-        # A wide block's surplus may be far from where the process goes. The points know better.
+        # A wide block's surplus may be far from where the process goes. Test points bound it.
         seen, unseen = self._worst_in_supports(scores * self.chance)
         gains = own * self._importance()
-        gains = gains.clip(np.minimum(own, seen), _DOUBT * np.maximum(seen, unseen))
-        gains /= _PRICE_OF_AN_AXIS**orders
+        gains = gains.clip(np.minimum(own, seen), _MOST_GAIN * np.maximum(seen, unseen))
+        gains /= _AXIS_PENALTY**orders
         sizes, order = self.selection.count(self.blocks), np.argsort(-gains)
         growth = _LEAST_GROWTH * self.selection.count(self.selection.blocks).sum()
         bar = gains.max(initial=0) * max(_BAND, 0.5 / excess)
@@ -71,28 +68,27 @@ class TestPoints:
         found = [*order[(gains[order] > bar) | (is_early & (gains[order] > bar / 8))]]
         # A candidate whose surplus is 0 by chance or by symmetry hides those behind it.
         weighted, depths = (scores * self.chance)[count:], [*map(self.selection.depth, self.blocks)]
-        for k in count + np.argsort(-weighted)[:_SUSPECTS]:
-            (over,) = np.nonzero(self._hold(self.points[k]))
+        for k in count + np.argsort(-weighted)[:_TOP_FEW]:
+            (over,) = np.nonzero(self._contain(self.points[k]))
             if scores[k] > 2 * own[over].sum() and weighted[k - count] > weighted.max() / 4:
                 over = over[np.argsort(np.take(depths, over), kind="stable")]
                 found += [*over[sizes[over].cumsum() - sizes[over] <= growth / 2]]
         causes = set(found) if self.selection.is_spectral else set()
         while causes:
-            causes = {k for j in causes for k in self._beside(j) if own[k] > _ROUGHER * own[j]}
+            causes = {k for j in causes for k in self._neighbours(j) if own[k] > _ROUGHER * own[j]}
             found += causes
         return [self.blocks[k] for k in found]
 
-    def _beside(self, k: int) -> np.ndarray:
-        """The candidates that touch it along one axis. A kink at the joint rings through both."""
-        touches = (self.supports[0] <= self.supports[1, k]) & (
-            self.supports[0, k] <= self.supports[1]
-        )
+    def _neighbours(self, k: int) -> np.ndarray:
+        """The candidates that touch block `k` along one axis. A kink between pollutes both."""
+        low, high = self.supports
+        touches = (low <= high[k]) & (low[k] <= high)
         differs = np.array(self.blocks) != self.blocks[k]
-        is_finite = np.isfinite(self.supports[0] - self.supports[1])
+        is_finite = np.isfinite(low - high)
         return np.flatnonzero((differs.sum(1) == 1) & (differs & touches & is_finite).any(1))
 
-    def _probes(self, rng: np.random.Generator, count: int) -> list[np.ndarray]:
-        """In the box, on its faces and corners, and where the basis is finest."""
+    def _random_points(self, rng: np.random.Generator, count: int) -> list[np.ndarray]:
+        """Random points in the box, on its faces and corners, and where the basis is finest."""
         parts = [self.selection.box._draw(rng, count, share) for share in (0, 0.3, 0.8)]
         if self.blocks:
             spans = self.supports[:, rng.integers(len(self.blocks), size=count)]
@@ -103,22 +99,20 @@ class TestPoints:
     def _importance(self) -> Float[np.ndarray, " blocks"]:
         """The chance that the process gets into the support of each candidate."""
         nearest = self.truncation.box.mean(axis=0).clip(*self.supports)
-        found = _UNSEEN * math.prod(
-            self.truncation.importance(i, x) for i, x in enumerate(nearest.T)
-        )
+        by_axis = (self.truncation.importance(i, x) for i, x in enumerate(nearest.T))
+        found = _UNSEEN * math.prod(by_axis)
         for _, chance, *s in self.visits[:: 1 + len(self.visits) // 2048]:
-            found = np.maximum(found, chance * self._hold(np.array(s)))
+            found = np.maximum(found, chance * self._contain(np.array(s)))
         low, high = self.truncation.box
-        return np.where(
-            ((self.supports[0] < high) & (low < self.supports[1])).all(axis=1), 1, found
-        )
+        meets_box = ((self.supports[0] < high) & (low < self.supports[1])).all(axis=1)
+        return np.where(meets_box, 1, found)
 
     def _worst_in_supports(self, weighted: np.ndarray) -> tuple[np.ndarray, float]:
-        """For each candidate, among the worst points; and the most that any other point has."""
-        found, worst = np.zeros(len(self.blocks)), np.argsort(weighted)[-_WITNESSES:]
+        """The largest of the top residuals in each candidate's support, and a bound on the rest."""
+        found, worst = np.zeros(len(self.blocks)), np.argsort(weighted)[-_TOP_MANY:]
         for k in worst:
-            found[self._hold(self.points[k])] = weighted[k]
+            found[self._contain(self.points[k])] = weighted[k]
         return found, weighted[worst[0]]
 
-    def _hold(self, s: Float[np.ndarray, " n"]) -> Bool[np.ndarray, " blocks"]:
+    def _contain(self, s: Float[np.ndarray, " n"]) -> Bool[np.ndarray, " blocks"]:
         return ((self.supports[0] <= s) & (s <= self.supports[1])).all(axis=1)

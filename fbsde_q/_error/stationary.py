@@ -1,9 +1,11 @@
-"""The errors of a stationary Q: those of one step, summed over all the steps to come."""
+"""The error of a stationary Q: e = d + P e, for defects d and the discounted transition P."""
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
+from jaxtyping import Float
 
 from .._arrays import AnyArray, along, floats
 from .._bellman.decision import Decision
@@ -15,27 +17,27 @@ from .propagation import ROUNDING, Errors, floored
 
 _MOST_ROUNDS = 5
 # A round that changes the error by less than this share is the last.
-_SETTLED = 0.05
+_CONVERGED = 0.05
 _REDUCTION = 0.02
-_FAINTEST = 1e-4
+_LEAST_WEIGHT = 1e-4
 
 
 def stationary_errors(
     backups: Backups,
-    v: Value,
+    v: Float[np.ndarray, "*grid"],
     decision: Decision,
     defects: Errors,
     pass_on: Callable[[Errors], Errors],
     importance: Sequence[np.ndarray],
     tick: Tick,
 ) -> tuple[Errors, float]:
-    """The errors of Q, given the `defects` of one step; and what the iterations left undone."""
+    """The errors of Q, given the `defects` of one step; and the error of the iterative solves."""
     mesh, n, there = backups.mesh, v.ndim, backups.placed
-    box = (..., *mesh.grid.in_box)
+    box: tuple[Any, ...] = (..., *mesh.grid.in_box)
     chance = math.prod(along(x, i, n) for i, x in enumerate(importance))
     # A place where V is far larger than in the box must be as much rarer.
     largest = float(abs(v[box]).max()) or 1.0
-    weights = np.maximum(chance, _FAINTEST) / np.maximum(abs(v) / largest, 1)
+    weights = np.maximum(chance, _LEAST_WEIGHT) / np.maximum(abs(v) / largest, 1)
 
     def backup(w: Value) -> AnyArray:
         tick()
@@ -54,27 +56,27 @@ def stationary_errors(
     steps, left = summed(np.ones_like(v))
     lifetime = float(steps[box].max()) if left < 0.5 and steps[box].min() > -0.5 else math.inf
     # The residual of V itself, beyond the rounding that is counted already.
-    residual = abs(fetch(decision.value(mesh)) - v) - fetch(defects[ROUNDING]).max(axis=0)
+    residual = np.abs(fetch(decision.value(mesh)) - v) - fetch(defects[ROUNDING]).max(axis=0)
     if lifetime == math.inf:
         # On a coarse grid the step may not contract, though the true one does, by the discount.
         loss = -math.expm1(-float(backups.model.discount) * mesh.delta)
         if loss == 0:
             return defects, math.inf
         worst = (weights * fetch(defects)).max(axis=tuple(range(1, n + 2)), keepdims=True)
-        undone = float((weights * residual).max(initial=0)) / loss
-        return defects + there(floats(worst / loss)), undone
+        unsolved = float((weights * residual).max(initial=0)) / loss
+        return defects + there(floats(worst / loss)), unsolved
 
     # `pass_on` is not linear, for it allows that another action may be better. So repeat.
-    errors, undone = np.zeros((len(defects), *v.shape), v.dtype), math.inf
+    errors, unsolved = np.zeros((len(defects), *v.shape), v.dtype), math.inf
     for _ in range(_MOST_ROUNDS):
         sources = fetch(pass_on(of_q(errors))) - errors
         floor = _REDUCTION * errors.sum(axis=0)[box].max() / lifetime
         changes, lefts = zip(*(summed(source, floor) for source in sources), strict=True)
         errors = np.maximum(errors + np.stack(changes), 0)
-        undone = float(abs(np.sum(changes, axis=0)[box]).max()) + sum(lefts) * lifetime / 2
-        if undone <= _SETTLED * errors.sum(axis=0)[box].max():
+        unsolved = float(abs(np.sum(changes, axis=0)[box]).max()) + sum(lefts) * lifetime / 2
+        if unsolved <= _CONVERGED * errors.sum(axis=0)[box].max():
             break
 
     if residual.max() > 0:
-        undone += 2 * float(summed(np.maximum(residual, 0))[0][box].max())
-    return of_q(errors), undone
+        unsolved += 2 * float(summed(np.maximum(residual, 0))[0][box].max())
+    return of_q(errors), unsolved

@@ -5,6 +5,8 @@ import dataclasses
 import numpy as np
 from jaxtyping import Bool, Float
 
+from .._arrays import AnyArray
+
 # Room beyond the farthest pilot path, as a share of its distance from the box.
 MARGIN = 0.15
 GROWTH = 2
@@ -17,15 +19,15 @@ Extent = Float[np.ndarray, "2 n"]  # The low ends, then the high ends.
 class Truncation:
     box: Extent
     bounds: Extent
-    bursts: Float[np.ndarray, " bursts"]
-    farthest: Float[np.ndarray, "bursts 2 n"]
-    # What the grid that was scouted may have missed by being too small. Usually 0.
+    levels: Float[np.ndarray, " levels"]  # Of the noise, in standard deviations.
+    farthest: Float[np.ndarray, "levels 2 n"]  # The extent of the pilot paths up to each level.
+    # The error of the last grid from being too small. Usually 0.
     shortfall: float
     lifetime: float  # About how long the process matters.
-    # States outside the box that pilots were seen at. Each follows its earliest time and chance.
+    # Pilot states outside the box, as rows of (earliest time, chance, state).
     visits: Float[np.ndarray, "count 2+n"] | None = None
-    # What earlier estimates found. Paths that once met a large reward count from then on, or the
-    # grid would shrink again. The bursts are scaled up, and a stationary grid grows by so many widths.
+    # Carried between estimates: paths that met a large reward, which keep counting lest the grid
+    # shrink again; a factor on the levels; and the widths by which a stationary grid may grow.
     attracted: Bool[np.ndarray, " paths"] | bool = False
     scale: float = 1.0
     growth: float = GROWTH
@@ -41,10 +43,10 @@ class Truncation:
         wanted = np.where(OUTWARD * far < 0, inner(wanted, far / (1 + 4 * margin)), wanted)
         return outer(inner(wanted, self.bounds), self.box)
 
-    def importance(self, axis: int, x: np.ndarray) -> np.ndarray:
+    def importance(self, axis: int, x: AnyArray) -> np.ndarray:
         """Roughly, the chance that the process gets to `x` from the worst start in the box."""
         low, high = self.farthest[:, :, axis].T
-        z = np.maximum(np.interp(-x, -low, self.bursts), np.interp(x, high, self.bursts))
+        z = np.maximum(np.interp(-x, -low, self.levels), np.interp(x, high, self.levels))
         return np.where((low[0] <= x) & (x <= high[0]), 1, np.exp(-(z**2) / 2))
 
 

@@ -26,13 +26,13 @@ class Checkpoint:
         self.path = path / "checkpoint.fbq" if path.is_dir() else path
         self.stages: dict[str, Any] = {}
         self.model = _exactly(model)
-        mark = fingerprint.of_problem(problem, model)
+        expected = fingerprint.of_problem(problem, model)
         with files.failing_as("use", self.path):
             if self.path.exists() and self.path.stat().st_size:
-                self._read(mark)
+                self._read(expected)
             else:
                 self.path.parent.mkdir(parents=True, exist_ok=True)
-                files.replace(self.path, _KIND, schema.dumped(mark))
+                files.replace(self.path, _KIND, schema.dumped(expected))
 
     def __call__(self, inputs: Any, compute: Callable[[], Any]) -> Any:
         """What `compute` returns: tuples, lists and arrays that follow from `inputs` alone."""
@@ -50,10 +50,10 @@ class Checkpoint:
             files.write(file, _KIND, schema.dumped((key, result)))
         return result
 
-    def _read(self, mark: dict[str, Any]) -> None:
+    def _read(self, expected: dict[str, Any]) -> None:
         with open(self.path, "r+b") as file:
             stored = schema.loaded(*files.read(file, _KIND))
-            fingerprint.check(stored, mark, f"{self.path} is the checkpoint of")
+            fingerprint.check(stored, expected, f"{self.path} is the checkpoint of")
             while True:
                 whole = file.tell()
                 try:

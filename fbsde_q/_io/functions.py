@@ -88,7 +88,7 @@ def _opened(stored: Exported) -> Callable[..., Array]:
     function: Any = jax.custom_jvp(lambda *point: at(*point)[0])
 
     @function.defjvp
-    def with_change(point: tuple[Array, ...], changes: tuple[Array, ...]) -> tuple[Array, Array]:
+    def with_change(point: tuple[Array, ...], changes: tuple[Array, ...]) -> tuple[Array, Any]:
         value, slopes = at(*point)
         pairs = zip(slopes, changes, strict=True)
         return value, sum(jnp.tensordot(j, x, jnp.ndim(x), precision="highest") for j, x in pairs)

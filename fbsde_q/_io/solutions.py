@@ -18,9 +18,9 @@ _KIND = "solution"
 def save(path: Any, saved: Saved) -> None:
     path, mesh = files.path_of(path), saved.plan._mesh
     times = mesh.timetable.decisions.horizon, None if mesh.timetable.is_limit else mesh.delta
-    mark = fingerprint.of(saved.model, mesh.states, mesh.choices, *times, saved.sign)
+    identity = fingerprint.of(saved.model, mesh.states, mesh.choices, *times, saved.sign)
     saved = dataclasses.replace(saved, model=exported(saved.model))
-    files.replace(path, _KIND, schema.dumped({"problem": mark, "solution": saved}))
+    files.replace(path, _KIND, schema.dumped({"problem": identity, "solution": saved}))
 
 
 def load(path: Any, problem: Problem | None) -> Saved:
@@ -35,11 +35,13 @@ def load(path: Any, problem: Problem | None) -> Saved:
         raise StorageError(
             f"{path} is from a newer release: this one does not know {unknown}. Upgrade fbsde_q."
         ) from None
-    saved, mark = stored["solution"], stored["problem"]
-    if mark["rounding"] < rounding():
+    saved, identity = stored["solution"], stored["problem"]
+    if identity["rounding"] < rounding():
         raise StorageError(f"{path} is in float64, and would lose its accuracy. {more_precision()}")
     if problem is None:
         return saved
     model = model_of(problem)
-    fingerprint.check(mark, fingerprint.of_problem(problem, model), f"{path} is the solution of")
+    fingerprint.check(
+        identity, fingerprint.of_problem(problem, model), f"{path} is the solution of"
+    )
     return dataclasses.replace(saved, model=model)

@@ -76,11 +76,8 @@ def number(field: str, value: Any, *, zero_ok: bool = False) -> float:
 
 
 def whole_number(field: str, value: Any, least: int, most: float = np.inf) -> int:
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, int | np.integer)
-        or not least <= value <= most
-    ):
+    is_whole = isinstance(value, int | np.integer) and not isinstance(value, bool)
+    if not (is_whole and least <= value <= most):
         span = f"of {least} or more" if most == np.inf else f"from {least} to {most}"
         raise ProblemError(f"{field} must be a whole number {span}; got {value!r}.")
     return int(value)

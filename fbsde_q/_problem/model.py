@@ -39,7 +39,7 @@ class Sparsity:
 
     @property
     def spans(self) -> tuple[int, ...]:
-        """The state axes along which its landing points differ."""
+        """The state axes along which the feet of its characteristics differ."""
         return tuple(sorted({*self.moves, *self.reads}))
 
     @property
@@ -49,7 +49,7 @@ class Sparsity:
 
 
 class Model(Record):
-    """What a problem does not have is None."""
+    """The traced functions and their sparsity. A function that the problem lacks is None."""
 
     drift: Traced
     diffusion: Traced
@@ -80,10 +80,9 @@ def model_of(problem: Problem) -> Model:
     if not isinstance(problem, Problem):
         raise ProblemError(f"problem must be a Problem; got {problem!r}.")
     n, m, exits = problem.states.dim, problem.actions.dim, tuple(problem.states._exits)
+    costs = _PAYOFFS if problem.minimize else ()
     traced = {
-        name: trace(
-            functools.partial(_negated, f) if problem.minimize and name in _PAYOFFS else f, inputs
-        )
+        name: trace(functools.partial(_negated, f) if name in costs else f, inputs)
         for name, (f, inputs) in clean_functions(problem).items()
     }
     masks = {name: dependence(f, n, m) for name, f in traced.items() if name != "terminal"}

@@ -94,9 +94,8 @@ class Problem(eqx.Module):
         self.feasible = checked(as_function, "feasible", feasible, None)
         self.states = checked(_states, states)
         self.actions = checked(_actions, actions)
-        self.horizon = (
-            math.inf if np.array_equal(horizon, math.inf) else checked(number, "horizon", horizon)
-        )
+        is_infinite = np.array_equal(horizon, math.inf)
+        self.horizon = math.inf if is_infinite else checked(number, "horizon", horizon)
         self.delta = None if delta is None else checked(number, "delta", delta)
         self.discount = checked(_discount, discount)
         self.minimize = checked(flag, "minimize", minimize)
@@ -136,9 +135,8 @@ def clean_functions(problem: Problem) -> dict[str, tuple[Function, tuple[tracing
     forms |= {name: (shaped, (), inputs) for name, (has, shaped, inputs) in optional.items() if has}
     cleaned = {}
     for name, (shaped, zero_shape, inputs) in forms.items():
-        given = (
-            None if name == "terminal" and problem.horizon == math.inf else getattr(problem, name)
-        )
+        is_unused = name == "terminal" and problem.horizon == math.inf
+        given = None if is_unused else getattr(problem, name)
         function = functools.partial(_constant, np.zeros(zero_shape)) if given is None else given
         cleaned[name] = (tracing.guarded(name, function, shaped), inputs)
     return cleaned

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -10,9 +11,9 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from .._arrays import AnyArray, jit
-from .._problem.errors import ProblemError, show, show_point
-from .._problem.model import Model
-from .._problem.problem import Problem
+from .errors import ProblemError, show, show_point
+from .model import Model
+from .problem import Problem
 from .sets import Face
 
 # One size for every call, so that it compiles once.
@@ -48,19 +49,17 @@ class Sampler:
 
     def __call__(self, points: Columns) -> Coefficients:
         count = points.shape[1]
-        padded = np.pad(
-            points.astype(jnp.result_type(float)), [(0, 0), (0, -count % BATCH)], "edge"
-        )
+        padding = [(0, 0), (0, -count % BATCH)]
+        padded = np.pad(points.astype(jnp.result_type(float)), padding, "edge")
         results = [
             _evaluate(self.model, batch[0], batch[1 : 1 + self.n], batch[1 + self.n :])
             for batch in np.split(padded, padded.shape[1] // BATCH, axis=1)
         ]
-        return Coefficients(
-            *(np.concatenate(x, -1)[..., :count] for x in zip(*results, strict=True))
-        )
+        joined = (np.concatenate(x, -1) for x in zip(*results, strict=True))
+        return Coefficients(*(x[..., :count] for x in joined))
 
     def draw(self, count: int, on_faces: float = 0.0) -> Columns:
-        """Columns of the user's box, the same at every call."""
+        """Random points of the box, the same at every call."""
         rng, problem = np.random.default_rng(0), self.problem
         s, a = (space._draw(rng, count, on_faces).T for space in (problem.states, problem.actions))
         last = problem.horizon if problem.horizon < np.inf else 0
@@ -91,7 +90,7 @@ class Sampler:
         return np.median(np.nan_to_num(size).reshape(len(x), _LINES), axis=1)
 
     def layer(self, face: Face) -> float:
-        """The least distance over which V can fall to its exit value, against a drift inward."""
+        """The least width sigma^2 / (2 b) of the boundary layer at an exit, for inward drift b."""
         points = self.draw(BATCH // 8, on_faces=0.3)
         points[1 + face.axis] = face.place
         found = self(points)
@@ -103,24 +102,21 @@ class Sampler:
     @functools.cached_property
     def rates(self) -> np.ndarray:
         """The discount rate at points of the box."""
-        return self(self.draw(BATCH, on_faces=0.1)).discount.sum(axis=0) + float(
-            self.model.discount
-        )
+        varying = self(self.draw(BATCH, on_faces=0.1)).discount.sum(axis=0)
+        return varying + float(self.model.discount)
 
     @functools.cached_property
     def crossing_time(self) -> float:
         """About the least time in which the drift or the noise carries the state across the box."""
         found, box = self(self.draw(BATCH)), self.problem.states
         width = (box.high - box.low)[:, None]
-        speeds = (
-            np.abs(found.drift) / width
-            + (found.diffusion.astype(float) ** 2).sum(axis=1) / width**2
-        )
+        variance = (found.diffusion.astype(float) ** 2).sum(axis=1)
+        speeds = np.abs(found.drift) / width + variance / width**2
         return 1 / max(float(speeds.max()), 1e-30)
 
     @functools.cached_property
     def stiffness(self) -> float:
-        """The fastest rate at which the drift bends paths in the box."""
+        """The largest spectral radius of the drift's Jacobian in the box, or varying discount."""
         points, box = self.draw(BATCH // 8), self.problem.states
         middle, width = (box.low + box.high) / 2, box.high - box.low
         drift, columns = self(points).drift, []
@@ -146,10 +142,8 @@ def _evaluate(model: Model, t: AnyArray, s: AnyArray, a: AnyArray) -> tuple[Arra
         stopping = [model.stopping(t, s)] if model.stopping else []
         exit_value = model.exit_value
         exits = [exit_value(t, s.at[i].set(place)) for i, _, place in model.exits if exit_value]
-        return (
-            model.terminal(s),
-            *rates,
-            *(jnp.array(x, float) for x in (discount, stopping, exits)),
-        )
+        optional = (jnp.array(x, float) for x in (discount, stopping, exits))
+        return model.terminal(s), *rates, *optional
 
-    return jax.vmap(at, in_axes=-1, out_axes=-1)(t, s, a)
+    batched: Callable[..., tuple[Array, ...]] = jax.vmap(at, in_axes=-1, out_axes=-1)
+    return batched(t, s, a)

@@ -22,7 +22,7 @@ class Schedule:
 
     @staticmethod
     def of(horizon: float, delta: float) -> "Schedule":
-        """The one that starts at time 0."""
+        """The schedule whose first decision is at time 0."""
         if horizon == math.inf:
             return Schedule(horizon, delta, 1, delta)
         ratio = horizon / delta

@@ -1,4 +1,4 @@
-"""Which inputs each output entry of a function can depend on, read from its jaxpr.
+"""Sparsity detection: which inputs each output entry can depend on, read from the jaxpr.
 
 The fast paths rest on this, so it errs one way only: a primitive that it does not know makes
 every output depend on every input. Each entry is tracked as a mask of bits.
@@ -60,9 +60,8 @@ class _Entries(NamedTuple):
 
 
 def _constant(value: Any) -> _Entries:
-    if isinstance(value, jax.core.Tracer) or jax.dtypes.issubdtype(
-        jnp.result_type(value), jax.dtypes.extended
-    ):
+    is_traced = isinstance(value, jax.core.Tracer)
+    if is_traced or jax.dtypes.issubdtype(jnp.result_type(value), jax.dtypes.extended):
         return _Entries(np.full(value.shape, NONZERO, dtype=object))
     return _Entries(np.where(np.asarray(value) != 0, NONZERO, 0).astype(object), value)
 
@@ -127,10 +126,8 @@ def _move(equation: Any, operands: list[_Entries]) -> list[_Entries] | None:
     if any(argument is None for argument in arguments) or len(table) > 2**24:
         return None
     lookup = np.array(table, object)
-    return [
-        _Entries(lookup[np.nan_to_num(np.asarray(tags)).astype(int)])
-        for tags in _bind(equation, arguments)
-    ]
+    moved = (np.nan_to_num(np.asarray(tags)).astype(int) for tags in _bind(equation, arguments))
+    return [_Entries(lookup[tags]) for tags in moved]
 
 
 def _product(left: np.ndarray, right: np.ndarray, dimensions: Any) -> np.ndarray:

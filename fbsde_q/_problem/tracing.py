@@ -29,7 +29,7 @@ class _Code:
 
     @functools.cached_property
     def lowered(self) -> str:
-        """The same in any process."""
+        """Its StableHLO text, which is the same in any process."""
         specs = [jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in self.jaxpr.invars]
         return jax.jit(lambda *x: jax.core.eval_jaxpr(self.jaxpr, [], *x)).lower(*specs).as_text()
 
@@ -99,9 +99,8 @@ def trace(function: Callable[..., Array], inputs: tuple[Shape, ...]) -> Traced:
     with jax.ensure_compile_time_eval():  # Under `jax.jit` too, a zero must be seen to be zero.
         captured = [jnp.array(constant) for constant in closed.consts]
     # JAX reuses its copy of a NumPy array, even a stale one, for as long as a jaxpr holds on to it.
-    jaxpr = closed.jaxpr.replace(
-        constvars=[], invars=[*closed.jaxpr.constvars, *closed.jaxpr.invars]
-    )
+    invars = [*closed.jaxpr.constvars, *closed.jaxpr.invars]
+    jaxpr = closed.jaxpr.replace(constvars=[], invars=invars)
     return Traced(_interned(_Keyed(_key(jaxpr), jaxpr)), captured)
 
 

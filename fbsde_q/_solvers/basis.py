@@ -1,4 +1,4 @@
-"""Value iteration on a sparse or spectral basis, which grows where the Bellman residual is large."""
+"""Value iteration on a sparse or spectral basis, refined where the Bellman residual is large."""
 
 import dataclasses
 import functools
@@ -32,7 +32,7 @@ from .._spaces.kinds import SparseGrid
 from .._spaces.selection import Selection
 from .interface import AbstractSolver, History, Level, stalled
 
-# Random states that a sweep watches, each with all actions: to steer by, and for the estimate.
+# Random test points of a sweep, each with all actions: to steer by, and for the estimate.
 _FEW, _MANY, _MOST_PAIRS = 1200, 10_200, 40_000
 # The factor by which a level tries to cut the error, and the rounds of growth that it may take.
 _STRIDE = 30
@@ -104,7 +104,7 @@ class BasisSolver(AbstractSolver[BasisSetup, Grown]):
         scheme = scheme.with_mesh(space=selection.basis())
         while True:
             tests = TestPoints(selection, truncation, count)
-            found = self._watched(scheme, tests)
+            found = self._residuals(scheme, tests)
             if isinstance(found, Failure):
                 return found
             is_short = found.basis > goal and rounds < _MOST_ROUNDS
@@ -149,22 +149,17 @@ class BasisSolver(AbstractSolver[BasisSetup, Grown]):
         }
         where = f"s={show(tests.points[(found.scores * tests.chance).argmax()])}"
         state = BasisSetup(scheme, setup.pilots, truncation, tests.selection, grown=result)
-        targets = BasisTargets(
-            model, scheme, found.iterates, truncation.importance, self.limits.recall
-        )
+        recall = self.limits.recall
+        targets = BasisTargets(model, scheme, found.iterates, truncation.importance, recall)
         return Level(plan_of(scheme), (table,), terms, where, state, (targets,))
 
     def refine(self, level: Level, history: History, eps: float) -> BasisSetup | Failure:
-        terms, (scheme, tests, found), selection = (
-            level.terms,
-            level.state.grown,
-            level.state.selection,
-        )
+        terms, selection = level.terms, level.state.selection
+        scheme, tests, found = level.state.grown
         aim = max(level.error / _STRIDE, eps)
         aim = eps if aim < 8 * eps else aim
-        finer = stalled(level, history, terms["rounding"], eps) or self._finer(
-            scheme, terms, found.actions, aim, eps
-        )
+        failure = stalled(level, history, terms["rounding"], eps)
+        finer = failure or self._finer(scheme, terms, found.actions, aim, eps)
         if isinstance(finer, Failure):
             return finer
         rest = min(sum(terms[name] for name in _SHARES), aim * sum(_SHARES.values()))
@@ -191,13 +186,13 @@ class BasisSolver(AbstractSolver[BasisSetup, Grown]):
         near_zero, usual = self.sampler.volatility(i, np.array([1e-3, 1]) * low)
         return bool(0 < near_zero < 2e-3 * usual)
 
-    def _watched(self, scheme: Scheme, tests: TestPoints) -> Residuals | Failure:
+    def _residuals(self, scheme: Scheme, tests: TestPoints) -> Residuals | Failure:
         mesh, points, cost = scheme.mesh, tests.points, Cost.of(self.model, scheme)
         cost = dataclasses.replace(cost, shape=(cost.shape[0] + len(points),))
         if lack := self.limits.lacks(cost.least_memory):
             return Failure(
-                f"The next basis ({cost}) needs {lack}. Raise max_memory or eps. {self._name} needs "
-                "a smooth value: at kinks Grid() does better, and with many states "
+                f"The next basis ({cost}) needs {lack}. Raise max_memory or eps. {self._name} "
+                "needs a smooth value: at kinks Grid() does better, and with many states "
                 "MeshFree(start=s0)."
             )
         if failure := self.options.refusal(cost, self.timetable.depth):
@@ -223,14 +218,14 @@ class BasisSolver(AbstractSolver[BasisSetup, Grown]):
     ) -> Scheme | Failure:
         """With more actions, quadrature nodes and sub-steps, where their terms call for them."""
         # A coarse basis makes Q look rough in every other way too.
-        blamed = 0.75 * terms["basis"] * (terms["basis"] > eps)
-        if sum(max(terms[name] - blamed, 0) for name in _SHARES) <= sum(_SHARES.values()) * aim:
+        pollution = 0.75 * terms["basis"] * (terms["basis"] > eps)
+        if sum(max(terms[name] - pollution, 0) for name in _SHARES) <= sum(_SHARES.values()) * aim:
             return scheme
 
         def excess(name: str, term: float) -> float:
-            return (term - blamed) / (_SHARES[name] * aim)
+            return (term - pollution) / (_SHARES[name] * aim)
 
-        most, (substeps, _, quadrature) = 8 if blamed else 27, scheme.steps
+        most, (substeps, _, quadrature) = 8 if pollution else 27, scheme.steps
         counts = [
             1 + math.ceil((k - 1) * np.cbrt(np.clip(excess("actions", x * len(by_axis)), 1, most)))
             for k, x in zip(scheme.mesh.actions.shape, by_axis, strict=False)

@@ -27,7 +27,7 @@ from .._network.targets import Targets
 from .._problem.sampler import BATCH
 from .._sde.region import Region
 from .._spaces.kinds import DEGREES, Grid
-from .interface import UNSETTLED, AbstractSolver, History, Level, stalled
+from .interface import NOT_CONVERGED, AbstractSolver, History, Level, stalled
 
 # The factors by which one level tries to cut a term, until a scheme fits the limits.
 _STRIDES = (30, 8, 3)
@@ -61,11 +61,10 @@ class GridSolver(AbstractSolver[GridSetup, Estimate]):
             return found
         (pilots, region, truncation), budget = found, seed.budget if seed else None
         planner = self._planner(region)
-        draft = (
-            planner.resumed(self.timetable, budget, eps)
-            if budget
-            else planner.first(self.timetable, truncation)
-        )
+        if budget:
+            draft = planner.resumed(self.timetable, budget, eps)
+        else:
+            draft = planner.first(self.timetable, truncation)
         too_large = self._too_large(planner.cost(draft), "Even the first grid")
         return too_large or GridSetup(planner.scheme(draft), pilots, truncation, budget, not seed)
 
@@ -77,7 +76,7 @@ class GridSolver(AbstractSolver[GridSetup, Estimate]):
         for _ in range(_MOST_OVERFLOWS):
             swept = self._swept(scheme, setup)
             if np.isfinite(swept.indicators.error + swept.indicators.extremes.sum(1)).all():
-                return UNSETTLED if swept.unsettled == np.inf else swept
+                return NOT_CONVERGED if swept.iteration_error == np.inf else swept
             self._check_nodes(scheme.mesh)
             substeps, _, quadrature = scheme.steps
             scheme = dataclasses.replace(scheme, steps=steps_for(bending, 4 * substeps, quadrature))
@@ -111,11 +110,11 @@ class GridSolver(AbstractSolver[GridSetup, Estimate]):
         coarsen = last.may_coarsen and all(x.error > y.error for x, y in pairwise(history))
         draft_for = functools.partial(planner.next, budget, eps, broadly=broadly, coarsen=coarsen)
 
-        def hopeless(slack: float) -> Failure | None:
+        def unaffordable(slack: float) -> Failure | None:
             return self._too_large(planner.cost(draft_for(_ALL_THE_WAY)), "Reaching eps", slack)
 
-        # Predictions from a coarse grid overshoot, so only a wide miss is hopeless.
-        if (len(history) > 1 or self.sampler.n > 3) and (failure := hopeless(30)):
+        # Predictions from a coarse grid overshoot, so only a large excess ends the search.
+        if (len(history) > 1 or self.sampler.n > 3) and (failure := unaffordable(30)):
             return failure
         work = Cost.of(self.model, last.scheme).work
         pace = history[-1].seconds / max(work, 5e8)
@@ -130,7 +129,7 @@ class GridSolver(AbstractSolver[GridSetup, Estimate]):
             f"The next grid would take about {math.ceil(pace * cost.work)} s, which passes "
             f"max_seconds={limits.max_seconds:g}. Raise it, or raise eps."
         )
-        return hopeless(1) or self._too_large(cost, "The next grid") or late
+        return unaffordable(1) or self._too_large(cost, "The next grid") or late
 
     def _planner(self, region: Region) -> Planner:
         assert isinstance(self.options.representation, Grid)
@@ -144,11 +143,10 @@ class GridSolver(AbstractSolver[GridSetup, Estimate]):
 
         def compute() -> tuple[Any, ...]:
             x = precise_estimate(self.model, scheme, importance, tick, earlier)
-            return tuple(x.iterates), x.policies, tuple(x.indicators), x.unsettled
+            return tuple(x.iterates), x.policies, tuple(x.indicators), x.iteration_error
 
-        iterates, policies, found, left = self.limits.recall(
-            (mesh, scheme.steps, importance), compute
-        )
+        key = mesh, scheme.steps, importance
+        iterates, policies, found, left = self.limits.recall(key, compute)
         return Estimate(scheme, Iterates(*iterates), policies, Indicators(*found), left)
 
     def _too_large(self, cost: Cost, subject: str, slack: float = 1) -> Failure | None:

@@ -59,9 +59,8 @@ class HalvingSolver(AbstractSolver[HalvingSetup, Any]):
         limit = self._limit(levels) if is_enough or best.error <= eps / 2 else limit_of([], [])
         is_enough |= limit.error([x.error for x in levels]) <= eps
         if limit.term < math.inf:
-            limit = limit.allowing(
-                gain, best.error, best.state.truncation.lifetime / scheme.mesh.delta
-            )
+            decisions = best.state.truncation.lifetime / scheme.mesh.delta
+            limit = limit.allowing(gain, best.error, decisions)
         parts = levels[:-3:-1] if limit.gain else (best,)
         terms = collections.Counter[str]()
         for weight, part in zip((1 + limit.gain, limit.gain), parts, strict=False):

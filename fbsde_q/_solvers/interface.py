@@ -20,7 +20,7 @@ _MOST_LEVELS = 16
 # Levels in a row that may fail to cut the error by a fifth.
 _PATIENCE = 3
 
-UNSETTLED = Failure(
+NOT_CONVERGED = Failure(
     "The values do not settle. Under the best policy the process may never end, or last for too "
     "many steps. Raise the discount or delta, or use a finite horizon."
 )
@@ -101,7 +101,7 @@ def stalled(level: Level, history: History, rounding: float, eps: float) -> Fail
         return None
     name = max(level.terms, key=level.terms.__getitem__)
     if name == "iteration" and is_sound:
-        return UNSETTLED
+        return NOT_CONVERGED
     return Failure(
         f"Refining has stopped helping. The largest term is '{name}', and the error sits at "
         f"{level.where}. If a function jumps or is singular there, smooth it or move the box off "

@@ -63,24 +63,24 @@ class Axis(Record):
         return x + (end - x) * (end != x)  # Unlike `end`, this has the whole derivative on a face.
 
     def locate(self, x: Float[AnyArray, "*b"], move: AnyArray | None = None) -> Stencil:
-        """At `x`, or at a `move` from nodes `x`. Past the ends, the interpolant is flat."""
+        """The stencil at `x`, or at a `move` from nodes `x`. Past the ends it extends flat."""
         gaps, first, near = self._stencil(x, move)
         weights = [_lagrange(gaps, near, j, {j}) for j in range(1, len(near))]
-        # Weights that miss 1 by a rounding error would bias every one of many stages alike.
-        return first, [1 - sum(weights), *weights]
+        # Weights whose sum is off 1 by a rounding error would bias each of many stages alike.
+        total: Any = sum(weights)
+        return first, [1 - total, *weights]
 
     def slope(self, x: Float[AnyArray, "*b"]) -> Stencil:
         """As `locate`, with the weights of the derivative."""
         gaps, first, near = self._stencil(x, None)
-        weights: list[Any] = [
-            sum(
-                _lagrange(gaps, near, j, {j, k}) / (near[j] - y)
-                for k, y in enumerate(near)
-                if k != j
-            )
-            for j in range(1, len(near))
-        ]
-        return first, [-sum(weights), *weights]
+
+        def derivative(j: int) -> Any:
+            others = (k for k in range(len(near)) if k != j)
+            return sum(_lagrange(gaps, near, j, {j, k}) / (near[j] - near[k]) for k in others)
+
+        weights = [derivative(j) for j in range(1, len(near))]
+        total: Any = sum(weights)
+        return first, [-total, *weights]
 
     def dense(self, first: AnyArray, weights: list[AnyArray]) -> Float[AnyArray, "size *b"]:
         """A stencil as the weight of every node at each point."""

@@ -1,7 +1,8 @@
-"""Products of hierarchical functions: the encoder and the decoder of a sparse or spectral basis.
+"""Sparse-grid (Smolyak) interpolation in a hierarchical basis, local or spectral (section 5.2.1).
 
-The coefficient of a function is its surplus: what the functions before it miss at its node. On the
-host all of this is in float64, because a sum over hundreds of them would magnify rounding.
+u = sum_j c_j phi_j, where each phi_j is a product over the axes and its surplus c_j is u less the
+interpolant by the earlier functions, at its node. On the host all of this is in float64, because a
+sum over hundreds of functions would magnify rounding.
 """
 
 import functools
@@ -13,7 +14,7 @@ from typing import Any
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from .._arrays import AnyArray, Record, floats, fold, on_host, stack, take
 from .._batching import map_rows
@@ -22,7 +23,7 @@ from . import host_basis
 from .line import BRANCHES, Line
 
 _SAMPLES = 2**11
-# A sample of the box can miss this much of the largest difference.
+# A safety factor on a maximum that is taken over a sample of the box.
 _UNSAMPLED = 1.25
 
 
@@ -52,7 +53,7 @@ class Basis(Record):
     """
 
     lines: tuple[Line, ...]
-    # The nodes. Any further points are only watched: a sweep computes them, and reads none of them.
+    # The nodes. Any further ones are test points: a sweep computes values there, and reads none.
     points: Float[AnyArray, "points n"]
     hierarchise: tuple[Ellpack, ...]  # From values to surpluses, an axis at a time.
     # Each node's child along each axis and branch, or `size` if it has none.
@@ -81,7 +82,8 @@ class Basis(Record):
 
     @property
     def inside(self) -> Float[np.ndarray, "count n"]:
-        return self.points[self.holds(self.points)]
+        points = np.asarray(self.points)
+        return points[self.holds(points)]
 
     def holds(self, s: np.ndarray) -> Bool[np.ndarray, " count"]:
         slack = 1e-9 * (self.box.high - self.box.low)
@@ -91,7 +93,7 @@ class Basis(Record):
         points = floats(self.points)
         return [points], list(points.T)
 
-    def encode(self, function: Callable[[AnyArray], AnyArray]) -> Float[AnyArray, " points"]:
+    def encode(self, function: Callable[[Array], Array]) -> Float[AnyArray, " points"]:
         return map_rows(function, floats(self.points))
 
     def kept(self, values: Float[AnyArray, "points channels"]) -> Float[AnyArray, "size channels"]:
@@ -132,7 +134,7 @@ class Basis(Record):
         offsets: Int[AnyArray, " b"] | None = None,
         columns: int | None = None,
     ) -> Any:
-        """The matrix from surpluses to the weighted sums of the values at `s`."""
+        """The evaluation matrix, from surpluses to the weighted sums of the values at `s`."""
         if on_host(self, s, offsets):
             return host_basis.reader(self, s, weights, slope, offsets, columns or self.size)
         flat = jnp.asarray(s, float).reshape(-1, len(self.lines))
@@ -160,12 +162,12 @@ class Basis(Record):
         slope: int | None,
         offsets: AnyArray | None,
     ) -> tuple[AnyArray, AnyArray]:
-        """Those of `reader`, for `count` quadrature nodes. A subspace with no node weighs 0."""
-        exists = index < self.size
+        """The columns and entries of `reader`, for `count` quadrature nodes."""
+        exists = index < self.size  # A subspace with no node at a point weighs 0.
         if slope is not None:  # Only the subspaces that vary along that axis have a slope.
             ends = [0, *itertools.accumulate(line.branches.shape[1] for line in self.lines)]
             varies = (ends[slope] < factors) & (factors < ends[slope + 1])
-            exists = exists & varies.any(axis=0)[:, None]
+            exists = exists & varies.any(axis=0).reshape(-1, 1)
         found = functools.reduce(operator.mul, (take(values, row) for row in factors)) * exists
         shape = len(index) * count, index.shape[1] // count
         if weights is not None:

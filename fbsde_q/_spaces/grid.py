@@ -14,7 +14,7 @@ import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
-from jaxtyping import Float, Int
+from jaxtyping import Array, Float, Int
 
 from .._arrays import AnyArray, Record, along, concatenate, moveaxis, stack, take
 from .._batching import map_product
@@ -23,7 +23,7 @@ from .._problem.sets import Box
 from .axis import Axis, Stencil
 from .kinds import DEGREES, Grid
 
-# Between the nodes, cubic decoding can enlarge a difference by this much.
+# The Lebesgue constant of cubic interpolation, in an inner cell of an even grid.
 _LEBESGUE = 1.25
 _MOST_CELLS = 10**6
 
@@ -66,11 +66,12 @@ class Tensor(Record):
         factors = [x if i in spans else x[:1] for i, x in enumerate(self.nodes)]
         return factors, [along(x, i, len(factors)) for i, x in enumerate(factors)]
 
-    def encode(self, function: Callable[[AnyArray], AnyArray]) -> Float[AnyArray, "*grid"]:
+    def encode(self, function: Callable[[Array], Array]) -> Float[AnyArray, "*grid"]:
         return map_product(Partial(_of_stack, function), self.nodes)
 
     def kept(self, values: Float[AnyArray, "... actions"]) -> Float[AnyArray, "... actions"]:
-        return values[..., *self._kept, :]
+        index: tuple[Any, ...] = ..., *self._kept, slice(None)
+        return values[index]
 
     def cropped(self) -> "Tensor":
         pairs = zip(self.axes, self._kept, strict=True)
@@ -84,7 +85,7 @@ class Tensor(Record):
             i: (axis.slope if i == slope else axis.locate)(s[:, i, None])
             for i, axis in enumerate(self.axes)
         }
-        # Devices may have evened their shares.
+        # The first axis may have been padded, to divide evenly among devices.
         return decode(kept[:, : self.axes[0].size], self.axes, rows, located)
 
     def wrapped(self, s: Float[AnyArray, "b n"]) -> Float[AnyArray, "b n"]:
@@ -96,9 +97,8 @@ class Tensor(Record):
         for axis, (first, last) in zip(self.axes, self.box, strict=True):
             old, wraps = axis.edges, axis.period is not None
             index = np.arange((old.size - 1) * factor + 1) / factor
-            axes.append(
-                Axis.between(np.interp(index, np.arange(old.size), old), wraps, axis.degree)
-            )
+            edges = np.interp(index, np.arange(old.size), old)
+            axes.append(Axis.between(edges, wraps, axis.degree))
             box.append((first * factor, axes[-1].size - 1 if wraps else last * factor))
         return Tensor(tuple(axes), tuple(box))
 
@@ -133,7 +133,7 @@ def even_grid(box: Box, cells: int | Sequence[int], padding: int, decoder: str) 
     return Tensor(tuple(axes), tuple(ends))
 
 
-def _of_stack(function: Callable[[AnyArray], AnyArray], *s: AnyArray) -> AnyArray:
+def _of_stack(function: Callable[[Array], Array], *s: Array) -> Array:
     return function(jnp.stack(s))
 
 

@@ -1,4 +1,4 @@
-"""The tree of basis functions on one axis, which grows as it is asked for children.
+"""The hierarchical basis of one axis: a tree of functions that is built on demand.
 
 Each function is 1 at its own node and 0 at the nodes of those before it. The first three are the
 quadratics through the centre and the faces of the box. Past an open face come ever wider elements,
@@ -52,7 +52,7 @@ class Group:
 
 
 class Part(NamedTuple):
-    """Some of the functions. Each array has an entry for each."""
+    """A subset of the functions, tabulated. Each array has an entry a function."""
 
     line: Line
     nodes: np.ndarray
@@ -84,7 +84,7 @@ class Hierarchy:
         return np.exp(y) if self.is_log else y
 
     def children(self, number: int) -> list[int]:
-        """Those that the process can meet."""
+        """The child groups whose supports meet the truncated domain."""
         group, (low, high) = self.groups[number], self.extent
         if group.children is None:
             is_full = len(self.functions) > _MOST_FUNCTIONS
@@ -95,7 +95,7 @@ class Hierarchy:
         return self.functions[self.groups[number].functions[0]].support
 
     def frame(self) -> list[int]:
-        """The groups that span the box and the padding, each of these with a curve of its own."""
+        """The coarsest groups that span the box and each element of the padding."""
         found, layer = [0], self.children(0)
         while layer:
             found += layer
@@ -103,7 +103,7 @@ class Hierarchy:
         return found
 
     def part(self, numbers: Collection[int]) -> Part:
-        """For the rising `numbers` of some functions, and of all before them in the tree."""
+        """Tabulate the functions with these increasing `numbers`, which include all ancestors."""
         used, place = [self.functions[k] for k in numbers], {k: i for i, k in enumerate(numbers)}
         places = [x for f in used for x in (*f.core, f.node if self.degree else f.core[0])]
         breaks = np.unique([x for x in places if math.isfinite(x)])
@@ -125,9 +125,8 @@ class Hierarchy:
         nodes = np.array([f.node for f in used])
         homes = np.searchsorted(breaks[:-1], nodes, "right")
         values = np.zeros((len(used), len(used) + 1))  # The last column takes the empty slots.
-        np.put_along_axis(
-            values, owners[homes], host_basis.slots(line, self.unwarped(nodes))[1].T, axis=1
-        )
+        by_slot = host_basis.slots(line, self.unwarped(nodes))[1]
+        np.put_along_axis(values, owners[homes], by_slot.T, axis=1)
         surpluses = linalg.solve_triangular(values[:, :-1], np.eye(len(used)), lower=True)
         parents = np.array([place.get(f.parent, 0) for f in used])
         return Part(line, self.unwarped(nodes), slots, parents, branches, surpluses)
@@ -152,7 +151,7 @@ class Hierarchy:
         return [self._group(made, root, children)]
 
     def _ramp(self, group: int, parent: int, side: int, start: float, width: float) -> list[int]:
-        """The next element of the padding. It nears a boundary by halves, unless the process does."""
+        """The next element of the padding. It stops half way to a bound that paths do not near."""
         outward, room = 2 * side - 1, abs(self.bounds[side] - start)
         if room <= self._finest(start):
             return []
@@ -208,7 +207,7 @@ class Hierarchy:
         layer: int = 0,
         modes: np.ndarray | None = None,
     ) -> int:
-        """Siblings that overlap have different layers."""
+        """Add a function and return its number. Siblings that overlap have different layers."""
         key = self.functions[parent].slot if self.functions else -1, layer
         slot = self.slots.setdefault(key, len(self.slots))
         self.functions.append(Function(node, core, support, zeros, modes, parent, branch, slot))

@@ -12,13 +12,13 @@ from .line import BRANCHES, Line, fourier_angles
 
 # The entries of a matrix that are built at a time, so that they stay in cache.
 _CHUNK = 2**18
-_NOTHING = 1e-14
+_NEGLIGIBLE = 1e-14
 
 
 def csr(index: Int[AnyArray, "width rows"], weights: AnyArray, columns: int) -> sparse.csr_array:
     """The matrix with those entries in each row, without the zeros."""
     index, weights = np.ascontiguousarray(index.T), np.ascontiguousarray(weights.T)
-    kept = ~(abs(weights) <= _NOTHING)
+    kept = ~(abs(weights) <= _NEGLIGIBLE)
     starts, found = np.append(0, kept.sum(axis=1).cumsum()), np.flatnonzero(kept)
     entries = weights.take(found), index.take(found), starts.astype(index.dtype)
     return sparse.csr_array(entries, (len(index), columns))
@@ -38,7 +38,7 @@ def slots(line: Line, x: np.ndarray, slope: bool = False) -> tuple[Any, Any]:
     if line.modes is not None and line.spectral is not None:
         near = np.where(abs(share.real - 0.5) <= 1, share, 0)
         sums = line.modes @ modes(near, line.modes.shape[1], line.wraps)
-        values = values + np.take_along_axis(np.asarray(sums), line.spectral[cell].T, axis=0)
+        values = values + np.take_along_axis(np.asarray(sums), np.asarray(line.spectral[cell]).T, 0)
     return line.by_slot(x, cell, values, slope)
 
 
@@ -53,10 +53,12 @@ def reader(
         found = [slots(line, flat[:, i], i == slope) for i, line in enumerate(basis.lines)]
         codes = np.concatenate([BRANCHES * i + branches for i, (branches, _) in enumerate(found)])
         values = np.concatenate([*(x for _, x in found), np.ones((1, len(flat)))])
-        waves, factors = _active(basis, (~(abs(values) <= _NOTHING)).any(1) | (slope is not None))
+        used = np.any(~(abs(values) <= _NEGLIGIBLE), axis=1) | (slope is not None)
+        waves, factors = _active(basis, np.asarray(used))
         index = np.concatenate(basis.descend(codes, waves))
         shifts = None if offsets is None else offsets[part]
-        return csr(*basis.entries(index, values, factors, count, weights, slope, shifts), columns)
+        index, entries = basis.entries(index, values, factors, count, weights, slope, shifts)
+        return csr(index, entries, columns)
 
     step = max(_CHUNK // (count * basis.factors.shape[1]), 64)
     pieces = (matrix(slice(k, k + step)) for k in range(0, max(size, 1), step))

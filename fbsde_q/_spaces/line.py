@@ -68,7 +68,7 @@ class Line(Record):
 
 
 def _chebyshev(share: Array, count: int) -> Float[Array, "count b"]:
-    """T_0, T_1 and so on, on [0, 1]. Each pass doubles the degree: T_(n+k) = 2 T_n T_k - T_(n-k)."""
+    """T_0, T_1, ... on [0, 1]. Each pass doubles the degree: T_(n+k) = 2 T_n T_k - T_(n-k)."""
     found = jnp.stack([jnp.ones_like(share), 2 * share - 1])
     while len(found) < count:
         found = jnp.concatenate([found, 2 * found[-1] * found[1:] - found[-2::-1]])

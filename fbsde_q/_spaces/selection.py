@@ -1,4 +1,4 @@
-"""Which products of hierarchical functions a basis holds, and which it could take next."""
+"""The index set of a dimension-adaptive sparse grid, and its candidates for refinement."""
 
 import dataclasses
 import itertools
@@ -65,13 +65,13 @@ class Selection:
         return np.stack([x.reshape(-1, 2).T for x in spans], axis=-1)
 
     def nodes(self, blocks: Sequence[Block]) -> tuple[Float[np.ndarray, "nodes n"], np.ndarray]:
-        """And the number of the block of each."""
+        """The nodes of the `blocks`, and the index of the block that each belongs to."""
         index, owners = self._functions(blocks)
         places = (x.unwarped(np.array([f.node for f in x.functions])) for x in self.axes)
         return np.stack([x[k] for x, k in zip(places, index.T, strict=True)], axis=1), owners
 
     def count(self, blocks: Iterable[Block]) -> Int[np.ndarray, " blocks"]:
-        """The nodes of each."""
+        """The number of nodes in each block."""
         columns = np.array(list(blocks), int).reshape(-1, len(self.axes)).T
         sizes = (np.array([len(group.functions) for group in x.groups]) for x in self.axes)
         return np.prod([x[k] for x, k in zip(sizes, columns, strict=True)], axis=0)
@@ -80,6 +80,7 @@ class Selection:
         return sum(axis.groups[k].depth for axis, k in zip(self.axes, block, strict=True))
 
     def basis(self) -> Basis:
+        """Tabulate the basis. Its hierarchisation is one sparse matrix an axis."""
         columns = self._functions(sorted(self.blocks))[0].T
         used, ranks = zip(*(np.unique(x, return_inverse=True) for x in columns), strict=True)
         parts = [axis.part(x.tolist()) for axis, x in zip(self.axes, used, strict=True)]

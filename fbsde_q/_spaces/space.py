@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Array, Float, Int
 
 from .._arrays import AnyArray
 
@@ -31,14 +31,14 @@ class Space(Protocol):
 
     @property
     def inside(self) -> Float[np.ndarray, "count n"]:
-        """Those in the user's box."""
+        """The nodes in the user's box."""
 
     def starts(self, spans: tuple[int, ...]) -> tuple[list[AnyArray], list[AnyArray]]:
         """For a flow that differs along `spans`: factors whose product is its starts; and each
         coordinate of those, shaped to broadcast."""
 
-    def encode(self, function: Callable[[AnyArray], AnyArray]) -> Float[AnyArray, "*shape"]:
-        """E_M."""
+    def encode(self, function: Callable[[Array], Array]) -> Float[AnyArray, "*shape"]:
+        """E_M: the values of `function` at the nodes."""
 
     def kept(
         self, values: Float[AnyArray, "*shape actions"]
