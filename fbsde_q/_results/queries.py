@@ -91,11 +91,11 @@ def within(x: AnyArray, space: Box | Discrete) -> AnyArray:
     return (between | (wraps & (-np.inf < x) & (x < np.inf))).all(axis=-1)
 
 
-def point(name: str, given: Any, space: Box | Discrete) -> AnyArray:
+def point(name: str, given: Any, space: Box | Discrete) -> np.ndarray:
     x, _ = points(name, given, space)
     if x.size != space.dim:
         raise DomainError(f"{name} must be one point, of shape ({space.dim},); got {x.shape}.")
-    return x.ravel()
+    return np.ravel(x)
 
 
 def times(given: Any, timetable: Timetable, warns: bool = True) -> tuple[AnyArray, AnyArray]:
@@ -115,6 +115,6 @@ def times(given: Any, timetable: Timetable, warns: bool = True) -> tuple[AnyArra
     return t, inside
 
 
-def warn_if_infeasible(allowed: np.ndarray) -> None:
+def warn_if_infeasible(allowed: AnyArray) -> None:
     if not allowed.all():
         warnings.warn("eps does not cover Q at an action that is not feasible.", stacklevel=4)

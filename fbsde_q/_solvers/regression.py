@@ -132,7 +132,7 @@ class RegressionSolver(AbstractSolver[RegressionSetup, Agent]):
         kind = self.options.representation
         assert isinstance(kind, MeshFree)
         try:
-            return np.asarray(queries.point("start", kind.start, self.sampler.problem.states))
+            return queries.point("start", kind.start, self.sampler.problem.states)
         except DomainError as fault:
             raise ProblemError(str(fault)) from None
 
