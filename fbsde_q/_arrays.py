@@ -46,13 +46,18 @@ def is_traced(*trees: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
 
 
+def is_tracing() -> bool:
+    """Whether a JAX transformation is under way."""
+    return get_opaque_trace_state() != _UNTRACED
+
+
 def jit(function: Callable[_P, _R], transform: Any = jax.jit, **options: Any) -> Callable[_P, _R]:
     nested = transform(function, **options)
     outermost = transform(function, compiler_options=_COMPILER_OPTIONS, **options)
 
     @functools.wraps(function)
     def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-        return (outermost if get_opaque_trace_state() == _UNTRACED else nested)(*args, **kwargs)
+        return (nested if is_tracing() else outermost)(*args, **kwargs)
 
     return call
 

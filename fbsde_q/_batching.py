@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from ._arrays import AnyArray, filter_jit, is_traced, jit, on_host, take
+from ._arrays import AnyArray, filter_jit, is_tracing, jit, on_host, take
 
 # Points evaluated at a time. On CPU a batch that stays in cache is 3 to 4 times faster.
 _HOST_BATCH = 2**12
@@ -21,21 +21,21 @@ _ACCELERATOR_BATCH = 2**20
 
 def map_rows(function: Callable[..., Any], *columns: AnyArray, batch: int = _HOST_BATCH) -> Any:
     """`function`, a pytree, of each row of the `columns`."""
-    if not on_host(columns) or is_traced(function):
+    if not on_host(columns) or is_tracing():
         return _map_rows_on_device(function, columns)
     return _in_padded_batches(_map_batch, function, columns, batch, 0)
 
 
 def map_columns(function: Callable[..., Any], *rows: AnyArray, batch: int = _HOST_BATCH) -> Any:
     """`function`, a pytree that takes and returns arrays with a point in each column."""
-    if not on_host(rows) or is_traced(function):
+    if not on_host(rows) or is_tracing():
         return _call(*jax.tree.flatten(function)[::-1], rows)
     return _in_padded_batches(_call, function, rows, batch, -1)
 
 
 def map_elements(function: Callable[..., Any], *arrays: AnyArray) -> Any:
     """`function`, a pytree that works element by element on arrays that broadcast."""
-    if not on_host(arrays) or is_traced(function):
+    if not on_host(arrays) or is_tracing():
         return map_columns(function, *arrays)
     arrays = tuple(np.broadcast_arrays(*arrays))
     found = map_columns(function, *(x.ravel() for x in arrays))

@@ -113,7 +113,7 @@ class Problem(eqx.Module):
 
     @property
     def _can_end(self) -> bool:
-        return self.horizon < math.inf or self.stopping is not None or bool(self.states._exits)
+        return self.horizon != math.inf or self.stopping is not None or bool(self.states._exits)
 
 
 def clean_functions(problem: Problem) -> dict[str, tuple[Function, tuple[tracing.Shape, ...]]]:

@@ -1,7 +1,6 @@
 """Value iteration on a sparse or spectral basis, refined where the Bellman residual is large."""
 
 import dataclasses
-import functools
 import math
 from typing import Any, NamedTuple
 
@@ -124,8 +123,10 @@ class BasisSolver(AbstractSolver[BasisSetup, Grown]):
 
         def gap(**changes: int) -> float:
             reference = scheme.with_steps(**changes)
-            compute = functools.partial(reference_gap, model, reference, found.iterates, tick)
-            return self.limits.recall((mesh, reference.steps, table), lambda: compute())
+            inputs = mesh, reference.steps, table
+            return self.limits.recall(
+                inputs, lambda: reference_gap(model, reference, found.iterates, tick)
+            )
 
         def choice(row: int, s: np.ndarray) -> tuple[Any, Any]:
             s = np.nan_to_num(s.T).clip(*extent)

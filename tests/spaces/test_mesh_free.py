@@ -57,7 +57,7 @@ def test_it_answers_queries_and_is_stored(call, tmp_path):
 
 def test_a_checkpoint_keeps_every_round(call, checkpoint, monkeypatch):
     monkeypatch.setattr(solver, "learn", None)
-    monkeypatch.setattr(rounds.Rounds, "_terms", None)
+    monkeypatch.setattr(solver.RegressionSolver, "_terms", None)
     again = solved(fq.gallery.max_call(2), [100, 100], 0.15, checkpoint=checkpoint)
     assert again.report.bounds == call.report.bounds
 
