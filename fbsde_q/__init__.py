@@ -1,21 +1,22 @@
 """Stochastic optimal control: state an SDE and a tolerance, and get Q within it."""
 
 from . import gallery, theory
-from ._bellman.plan import Plan
 from ._iteration import Bellman, TransitionBellman
+from ._load import load
 from ._network.block import Block
 from ._network.deeponet_block import DeepONetBlock
 from ._network.dense_block import DenseBlock
 from ._network.dqn import DQN
 from ._network.fourier_block import FourierBlock
 from ._network.kernel_block import KernelBlock
+from ._plan import Plan
 from ._problem.errors import DomainError, Error, ProblemError, StorageError, ToleranceError
 from ._problem.problem import Problem
 from ._problem.sets import Box, Discrete
 from ._results.fbsde import FBSDE
 from ._results.report import Attempt, Layer, Report
 from ._results.simulation import Simulation
-from ._solution import Solution, load
+from ._solution import Solution
 from ._solve import solve, solve_fixed
 from ._spaces.kinds import Chebyshev, Grid, MeshFree, Representation, SparseGrid
 from ._views.plots import Plots

@@ -165,7 +165,7 @@ def fold(step: Callable[[Any, _R], _R], count: int, carry: _R) -> _R:
 
 
 def while_loop(goes_on: Callable[[_R], Any], step: Callable[[_R], _R], carry: _R) -> _R:
-    if is_traced(carry):
+    if is_tracing():
         return jax.lax.while_loop(goes_on, step, carry)
     while goes_on(carry):
         carry = step(carry)

@@ -16,9 +16,10 @@ import jax
 
 from . import gallery
 from ._io.files import failing_as, path_of
+from ._load import load
 from ._problem.errors import Error, ProblemError, StorageError, not_one_of
 from ._problem.problem import Problem
-from ._solution import Solution, load
+from ._solution import Solution
 from ._solve import solve
 from ._spaces.kinds import Chebyshev, Grid, MeshFree, SparseGrid
 from ._views.slices import optional

@@ -17,11 +17,11 @@ from ._arrays import AnyArray
 from ._batching import map_product
 from ._bellman.cost import check_whole
 from ._bellman.feet import Feet
-from ._bellman.plan import Plan, plan_for, plan_of, scheme_of
 from ._bellman.splitting import Splitting
 from ._bellman.stage import Stage
 from ._bellman.sweep import iterate
 from ._devices import Layout
+from ._plan import Plan, plan_for, plan_of, scheme_of
 from ._problem import tracing
 from ._problem.errors import ProblemError, names_its_keywords, number, whole_number
 from ._problem.model import Model, Sparsity, model_of

@@ -8,17 +8,18 @@ import numpy as np
 
 from ._adapt import phases
 from ._bellman.cost import Cost
-from ._bellman.plan import needs_grid
 from ._bellman.timetable import SLACK, Timetable
 from ._devices import Layout, Resources, default_memory
 from ._io.checkpoint import Checkpoint
 from ._limits import Failure, Limits, Progress
 from ._network.block import Block
 from ._network.kernel_block import KernelBlock
+from ._plan import needs_grid
 from ._problem.errors import ProblemError, device_list, generator, not_one_of, number
+from ._problem.model import Model
 from ._problem.problem import Problem
-from ._problem.sampler import Sampler
 from ._problem.schedule import Schedule
+from ._problem.sets import Discrete
 from ._spaces.kinds import Grid, MeshFree, Representation
 
 METHODS = ("dqn", "grid")
@@ -33,6 +34,8 @@ class Options:
     listed: tuple[float, ...] | None
     rng: np.random.Generator
     limits: Limits
+    is_all: bool
+    is_direct: bool  # Whether finite differences solve the HJB equation.
 
     @staticmethod
     def checked(
@@ -45,7 +48,7 @@ class Options:
         key: Any,
         limits: Limits,
     ) -> "Options":
-        if method not in METHODS:
+        if method not in (*METHODS, None):
             raise ProblemError(not_one_of("method", method, METHODS))
         if method == "grid" and block is not None:
             raise ProblemError("block is the network's layer, and method='grid' has no network.")
@@ -55,24 +58,30 @@ class Options:
         listed = None if is_all or times is None else _listed(problem.horizon, times)
         representation = _instance("representation", representation, Representation, Grid())
         _check_support(problem, representation, limits.resources.layout, block, is_all, listed)
+        wants_network = method == "dqn" or block is not None
+        is_direct = fits_differences(problem) and representation == Grid() and not wants_network
+        if problem.delta is None and not is_direct:
+            _check_held(problem, is_all)
         return Options(
             number("eps", eps),
-            _instance("block", block, Block, KernelBlock()) if method == "dqn" else None,
+            None
+            if method == "grid" or is_direct
+            else _instance("block", block, Block, KernelBlock()),
             representation,
             _timetable(problem, listed, is_all and problem.horizon < math.inf),
             listed,
             generator(key),
             limits,
+            is_all,
+            bool(is_direct),
         )
 
-    def resuming(self, checkpoint: Any, sampler: Sampler) -> "Options":
+    def resuming(self, checkpoint: Any, problem: Problem, model: Model) -> "Options":
         if checkpoint is None:
             return self
         if self.limits.resources.layout.spans_processes:
             raise ProblemError("checkpoint does not work across processes.")
-        limits = dataclasses.replace(
-            self.limits, recall=Checkpoint(checkpoint, sampler.problem, sampler.model)
-        )
+        limits = dataclasses.replace(self.limits, recall=Checkpoint(checkpoint, problem, model))
         return dataclasses.replace(self, limits=limits)
 
     @property
@@ -99,6 +108,24 @@ def checked_limits(devices: Any, max_memory: Any, max_seconds: Any, progress: Pr
             "max_seconds does not work across processes: one would stop, and the rest wait."
         )
     return Limits(Resources(int(memory), layout), seconds, progress=progress)
+
+
+def fits_differences(problem: Problem) -> bool:
+    is_small = isinstance(problem.actions, Discrete) or problem.actions.dim <= 3
+    return problem.delta is None and problem.states.dim <= 3 and is_small
+
+
+def _check_held(problem: Problem, is_all: bool) -> None:
+    """Continuous control as the limit of held actions does less than finite differences."""
+    used = {
+        "times='all'": is_all and problem.horizon < math.inf,
+        "An unbounded box of actions": not problem.actions._is_bounded,
+    }
+    for feature in (name for name, is_used in used.items() if is_used):
+        raise ProblemError(
+            f"{feature} is not supported with delta=None, except by finite differences: on Grid(), "
+            "with no network, in up to 3 states and 3 actions."
+        )
 
 
 def _check_support(
@@ -135,8 +162,6 @@ def _timetable(
     problem: Problem, listed: tuple[float, ...] | None, is_all: bool
 ) -> Timetable | None:
     if problem.delta is None:
-        if is_all:
-            raise ProblemError("times='all' is not supported with delta=None. List the times.")
         return None
     decisions = Schedule.of(problem.horizon, problem.delta)
     return phases.first(decisions) if is_all else Timetable(decisions, listed)

@@ -14,22 +14,21 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from numpy.typing import ArrayLike
 
 from ._arrays import floats, is_traced
-from ._bellman.plan import Plan
 from ._devices import fetch
 from ._io import solutions
 from ._io.schema import Saved
 from ._network.dqn import DQN
+from ._plan import Plan
 from ._problem.errors import ProblemError, flag, generator, names_its_keywords, number, whole_number
 from ._problem.model import Model
-from ._problem.problem import Problem
 from ._results import queries, simulation
 from ._results.fbsde import FBSDE, sample
 from ._results.fitted import Fitted
-from ._results.policy import stepper_of, whole_table
+from ._results.policy import rule_of, stepper_of
 from ._results.queries import Points, answered
 from ._results.report import Report
 from ._results.simulation import Simulation
-from ._results.table import Table, table_of, values_of
+from ._results.table import AnyTable, table_of, values_of
 from ._sde.paths import PathBatch, Policy
 from ._views.dataset import dataset_of
 from ._views.plots import Plots
@@ -40,10 +39,13 @@ _MOST_PATHS, _MOST_SUBSTEPS = 10**8, 10**4
 
 
 class Opaque:
-    """Carries the report through JAX's transformations, which need not look inside."""
+    """Carries the report through JAX's transformations, which need not look inside.
 
-    def __init__(self, report: Report | None) -> None:
-        self.report = report
+    `train` gives the network, if the solve has left that for its first use.
+    """
+
+    def __init__(self, report: Report | None, train: Callable[[], DQN] | None = None) -> None:
+        self.report, self.train, self._network = report, train, None
 
 
 # Not an equinox module, whose bound methods `jax.jit` could not hash.
@@ -58,12 +60,11 @@ class Solution:
 
     Attributes:
         plan: the discretisation, which `solve_fixed` takes.
-        network: the trained network, or None if the answers come from the grid.
     """
 
     plan: Plan
-    network: DQN | None
-    _table: Table | Fitted
+    _network: DQN | None
+    _table: AnyTable
     _sign: int = dataclasses.field(metadata={"static": True})
     _opaque: Opaque = dataclasses.field(metadata={"static": True})
 
@@ -75,8 +76,9 @@ class Solution:
         values: Sequence[Any],
         network: DQN | None,
         report: Report | None = None,
+        train: Callable[[], DQN] | None = None,
     ) -> "Solution":
-        opaque = _NO_REPORT if report is None else Opaque(report)
+        opaque = _NO_REPORT if report is None else Opaque(report, train)
         return Solution(plan, network, table_of(model, plan, values), sign, opaque)
 
     def q(self, t: ArrayLike, s: ArrayLike, a: ArrayLike) -> Float[Array, "..."]:
@@ -98,6 +100,15 @@ class Solution:
     def stop(self, t: ArrayLike, s: ArrayLike) -> Bool[Array, "..."]:
         """Whether to take the stopping payoff. A wrong answer loses at most `error`."""
         return self._query("stop", t, s) > 0
+
+    def gradient(self, t: ArrayLike, s: ArrayLike) -> Float[Array, "... n"]:
+        """The gradient of the value in the state. eps does not bound its error."""
+        return self._query("gradient", t, s)
+
+    def hessian(self, t: ArrayLike, s: ArrayLike) -> Float[Array, "... n n"]:
+        """The second derivatives of the value in the state. eps does not bound their error."""
+        flat, n = self._query("hessian", t, s), self.plan._mesh.states.dim
+        return flat.reshape(*flat.shape[:-1], n, n)
 
     def z(self, t: ArrayLike, s: ArrayLike) -> Float[Array, "... d"]:
         """Z of equation 4: the gradient of the value, times the diffusion under the policy.
@@ -175,7 +186,7 @@ class Solution:
         if action is not None:
             action = queries.point("first_action", action, self.plan._mesh.choices)
         counts = whole_number("paths", paths, 1), whole_number("substeps", substeps, 1)
-        solved = self._table.model, self.plan, self.network, self._sign
+        solved = self._table.model, self.plan, self._network, self._sign
         return sample(*solved, start, action, *counts, generator(key))
 
     @property
@@ -201,7 +212,8 @@ class Solution:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file, which `load` opens. If that fails, an earlier file stays whole."""
         values, model = values_of(self._table_on_the_host), self._table.model
-        solutions.save(path, Saved(self._sign, self.plan, self.network, self.report, model, values))
+        about = self._sign, self.plan, self._network or self._opaque.network, self.report, model
+        solutions.save(path, Saved(*about, values, self._opaque.train is not None))
 
     @property
     def times(self) -> np.ndarray:
@@ -210,6 +222,18 @@ class Solution:
         if timetable.is_limit and timetable.listed:
             return np.array(timetable.listed)
         return timetable.decisions.times
+
+    @property
+    def network(self) -> DQN | None:
+        """The trained network, or None with `method="grid"`.
+
+        With `delta=None` and no `method`, the answers come from finite differences. The network is
+        then trained on first use, to the same eps.
+        """
+        lazy: Any = self._opaque
+        if lazy.train is not None and lazy.network is None:
+            lazy.network = lazy.train()
+        return self._network or lazy.network
 
     @property
     def report(self) -> Report | None:
@@ -231,7 +255,7 @@ class Solution:
         if self.report is not None:
             verdict = "" if self.converged else "NOT converged, "
             accuracy = f"{verdict}error={self.error:.2e}, eps={self.report.eps:g}"
-        method = "grid" if self.network is None else "dqn"
+        method = "grid" if self._network is None else "dqn"
         return f"Solution({method}, {accuracy}, {self.plan!r})"
 
     def _repr_html_(self) -> str:
@@ -239,18 +263,23 @@ class Solution:
 
     @functools.cached_property
     def _rule(self) -> Policy:
-        if isinstance(self._table, Fitted):
-            return self._table.rule()
-        return whole_table(self._table.model, self.plan, self.network)[1].rule()
+        return rule_of(self._table, self.plan, self._network)
 
     def _borrowed(self, rule: Any) -> Any:
         """The rule of a solution reaches past its box, where a query would not."""
         owner = getattr(rule, "__self__", None)
         if not isinstance(owner, Solution):
             return rule
+        mesh, other = self.plan._mesh, owner.plan._mesh
+        # The policy of finite differences holds at any time.
+        is_timed = owner.plan._differences is None
         ours, theirs = (
-            (x.states.dim, x.choices.dim, x.timetable.decisions)
-            for x in (self.plan._mesh, owner.plan._mesh)
+            (
+                x.states.dim,
+                x.choices.dim,
+                x.timetable.decisions if is_timed else x.timetable.decisions.horizon,
+            )
+            for x in (mesh, other)
         )
         if ours != theirs:
             raise ProblemError(
@@ -260,7 +289,7 @@ class Solution:
         return owner._rule
 
     @functools.cached_property
-    def _table_on_the_host(self) -> Table | Fitted:
+    def _table_on_the_host(self) -> AnyTable:
         def whole(x: Any) -> Any:
             """A row at a time, so that no device ever holds it all."""
             is_spread = isinstance(x, jax.Array) and not x.is_fully_addressable and x.ndim > 2
@@ -276,7 +305,7 @@ class Solution:
         a: ArrayLike | None = None,
         has_action: bool = False,
     ) -> Array:
-        t, valid = queries.times(t, self.plan._mesh.timetable, isinstance(self._table, Table))
+        t, valid = queries.times(t, self.plan._mesh.timetable, not isinstance(self._table, Fitted))
         s, inside = queries.points("s", s, self.plan._mesh.states)
         a, allowed = (
             queries.points("a", a, self.plan._mesh.choices) if has_action else (np.zeros(1), True)
@@ -288,25 +317,9 @@ class Solution:
         else:
             result = floats(answered(self._table_on_the_host, answer, at))
             if has_action and feasible is not None:
-                queries.warn_if_infeasible(answered(self._table_on_the_host, "allowed", at))
+                queries.warn_if_infeasible(self._table_on_the_host, at)
         result = result if answer in ("policy", "stop") else self._sign * result
-        return jax.device_put(result if answer in ("policy", "z") else result[..., 0])
+        return jax.device_put(result[..., 0] if answer in ("q", "value", "stop") else result)
 
 
 _NO_REPORT = Opaque(None)
-
-
-@names_its_keywords
-def load(path: str | os.PathLike[str], problem: Problem | None = None) -> Solution:
-    """Open what `Solution.save` wrote. It answers as the original did.
-
-    Args:
-        problem: if given, it is checked against the file, and stands in for the stored functions.
-
-    Raises:
-        StorageError: the file is missing, damaged or of a newer format, or of another problem.
-    """
-    saved = solutions.load(path, problem)
-    return Solution._of(
-        saved.sign, saved.model, saved.plan, saved.values, saved.network, saved.report
-    )

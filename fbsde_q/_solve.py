@@ -1,37 +1,44 @@
 """`solve`, which follows the proof of Theorem 4.4, and `solve_fixed`, which is one pass of it."""
 
 import dataclasses
+import functools
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PRNGKeyArray
 from numpy.typing import ArrayLike
 
-from ._arrays import AnyArray, filter_jit
-from ._bellman.plan import Plan, plan_for, plan_of, scheme_of
+from ._arrays import AnyArray, filter_jit, is_traced
 from ._bellman.scheme import Scheme
 from ._bellman.splitting import Splitting
 from ._bellman.sweep import sweep
-from ._devices import Layout
-from ._limits import Failure, OutOfTime
+from ._devices import Layout, Resources
+from ._hjb.march import pure_march
+from ._limits import Failure, Limits, OutOfTime
 from ._network.block import Block
 from ._network.dqn import DQN
 from ._network.training import Training, train
-from ._options import Options, checked_limits
+from ._options import Options, checked_limits, fits_differences
+from ._plan import Plan, plan_for, scheme_of
 from ._problem.errors import ProblemError, ToleranceError, device_list, flag, names_its_keywords
 from ._problem.model import Model, model_of
 from ._problem.problem import Problem
 from ._problem.sampler import Sampler
 from ._results.report import Attempt, Report
 from ._solution import Solution
+from ._solvers.direct import DirectSolver
 from ._solvers.halving import HalvingSolver, held_solver
 from ._solvers.interface import AbstractSolver, History, Level
 from ._solvers.regression import RegressionSolver
 from ._spaces.kinds import MeshFree, Representation
 from ._views.progress import progress_bar
+
+# What finite differences may take, where they only check a solve with held actions.
+_REFERENCE_MEMORY = 2 * 10**8
 
 
 @names_its_keywords
@@ -39,7 +46,7 @@ def solve(
     problem: Problem,
     eps: float,
     *,
-    method: str = "dqn",
+    method: str | None = None,
     block: Block | None = None,
     representation: Representation | None = None,
     times: Literal["all"] | ArrayLike | None = None,
@@ -56,7 +63,8 @@ def solve(
     Args:
         eps: the largest absolute error, in the units of the reward.
         method: `"dqn"` answers from a trained network. `"grid"` answers from the value-iteration
-            targets, with no training.
+            targets, with no training. By default it is the network, except with `delta=None` on the
+            default grid: there, as with `"grid"`, finite differences solve the HJB equation.
         block: the network's layer: `KernelBlock()`, which is the default, `DenseBlock()`,
             `FourierBlock()` or `DeepONetBlock()`.
         representation: `Grid()`, which is the default, `Chebyshev()`, `SparseGrid()` or
@@ -79,30 +87,41 @@ def solve(
         ToleranceError: eps is out of reach. It says why, and carries the best `.solution`.
         StorageError: the checkpoint cannot be written or read, or is that of another problem.
     """
-    sampler = Sampler(problem, model_of(problem))
+    model = model_of(problem)
     flag("throw", throw)
     with progress_bar(progress) as bar:
         limits = checked_limits(devices, max_memory, max_seconds, bar)
-        options = Options.checked(problem, eps, method, block, representation, times, key, limits)
-        options = options.resuming(checkpoint, sampler)
-        solver, eps = _solver_for(sampler, options), options.eps
+        given = functools.partial(Options.checked, problem, eps)
+        options = given(method, block, representation, times, key, limits)
+        solver, run = _solved(problem, model, options.resuming(checkpoint, problem, model))
 
-        # Value iteration, fine enough to leave a part of eps for the network; then the network.
-        run = _adapt(solver, options.targets_share * eps, _Run())
-        run = _train(run, options)
-        if run.failure and run.network_error <= eps / 3:
-            # The network is good, as when only rounding is left. The targets must make room.
-            run = _train(_adapt(solver, eps - 1.5 * run.network_error, run), options)
+    def network() -> DQN:
+        afresh = Limits(limits.resources, math.inf)
+        return network_for(problem, model, given("dqn", None, None, times, key, afresh))
 
-    if run.best is None:
-        raise ToleranceError(f"eps={eps:g} is out of reach. {run.cause}")
-    solution = _solution(run, solver)
-    if run.failure and throw:
-        raise ToleranceError(
-            f"eps={eps:g} was not reached; the best error is {solution.error:.2g}. {run.cause}",
-            solution,
-        )
-    return solution
+    is_lazy = (
+        method is None and options.is_direct and problem.actions._is_bounded and not options.is_all
+    )
+    return _solution(solver, run, throw, network if is_lazy else None)
+
+
+def network_for(problem: Problem, model: Model, options: Options) -> DQN:
+    """For a solution by finite differences. It keeps the plan that it was trained on."""
+    solution = _solution(*_solved(problem, model, options), throw=True)
+    assert solution.network is not None
+    return dataclasses.replace(solution.network, _plan=solution.plan)
+
+
+def _solved(
+    problem: Problem, model: Model, options: Options
+) -> tuple[AbstractSolver[Any, Any], "_Run"]:
+    """Solve to a share of eps, and train the network to within the rest."""
+    solver, eps = _solver_for(problem, model, options), options.eps
+    run = _train(_adapt(solver, options.targets_share * eps, _Run()), options)
+    if run.failure and run.network_error <= eps / 3:
+        # The network is good, as when only rounding is left. The targets must make room.
+        run = _train(_adapt(solver, eps - 1.5 * run.network_error, run), options)
+    return solver, run
 
 
 class _Run(NamedTuple):
@@ -125,12 +144,20 @@ class _Run(NamedTuple):
         return float(np.dot(self.best.plan._weights, errors)) if self.best and errors else math.inf
 
 
-def _solver_for(sampler: Sampler, options: Options) -> AbstractSolver[Any, Any]:
+def _solver_for(problem: Problem, model: Model, options: Options) -> AbstractSolver[Any, Any]:
+    direct, sampler = DirectSolver(Sampler(problem, model, True), options), Sampler(problem, model)
+    if options.is_direct:
+        return direct
     if isinstance(options.representation, MeshFree):
         return RegressionSolver(sampler, options, int(options.rng.integers(2**31)))
-    if options.timetable is None:
-        return HalvingSolver(sampler, options)
-    return held_solver(sampler, options, options.timetable)
+    if options.timetable is not None:
+        return held_solver(sampler, options, options.timetable)
+    if not fits_differences(problem):
+        return HalvingSolver(sampler, options, None)
+    resources = Resources(min(options.limits.resources.max_memory, _REFERENCE_MEMORY), Layout.of())
+    limits = dataclasses.replace(options.limits, resources=resources)
+    direct = dataclasses.replace(direct, options=dataclasses.replace(options, limits=limits))
+    return HalvingSolver(sampler, options, _adapt(direct, options.eps / 5, _Run()).best)
 
 
 def _adapt(solver: AbstractSolver[Any, Any], eps: float, run: _Run) -> _Run:
@@ -145,7 +172,7 @@ def _adapt(solver: AbstractSolver[Any, Any], eps: float, run: _Run) -> _Run:
                 return _Run(best, level, history, result)
             level, now = solver.estimate(setup, result, eps), solver.limits.elapsed
             terms = level.own_terms or level.terms
-            plan = plan_of(scheme_of(level.plan))
+            plan = dataclasses.replace(level.plan, _coarser=None, _gain=0.0)
             history = (*history, Attempt(plan, sum(terms.values()), terms, now - began, now))
             best = best if best is not None and best.error < level.error else level
     except OutOfTime as late:
@@ -164,9 +191,12 @@ def _train(run: _Run, options: Options) -> _Run:
     return run._replace(failure=failure, trained=trained)
 
 
-def _solution(run: _Run, solver: AbstractSolver[Any, Any]) -> Solution:
+def _solution(
+    solver: AbstractSolver[Any, Any], run: _Run, throw: bool, train: Callable[[], DQN] | None = None
+) -> Solution:
     level, sampler, elapsed = run.best, solver.sampler, solver.limits.elapsed
-    assert level is not None
+    if level is None:
+        raise ToleranceError(f"eps={solver.options.eps:g} is out of reach. {run.cause}")
     facts = level.where, run.history, {"targets": elapsed}, run.cause
     report = Report("grid", solver.options.eps, level.terms, *facts)
     report, values, network = dataclasses.replace(report, **level.facts), level.values, None
@@ -176,7 +206,12 @@ def _solution(run: _Run, solver: AbstractSolver[Any, Any]) -> Solution:
         layers = run.trained[0].layers
         report = report._trained(network, run.network_error, layers, contraction, level.plan)
         network = DQN(network._block, *coarser)
-    return Solution._of(sampler.problem._sign, sampler.model, level.plan, values, network, report)
+    found = level.plan, values, network, report, train
+    solution = Solution._of(sampler.problem._sign, sampler.model, *found)
+    if run.failure and throw:
+        missed = f"eps={report.eps:g} was not reached; the best error is {report.error:.2g}."
+        raise ToleranceError(f"{missed} {run.cause}", solution)
+    return solution
 
 
 @names_its_keywords
@@ -200,9 +235,21 @@ def solve_fixed(
     plan = plan_for(problem, plan, layout)
     if not isinstance(network, DQN | None):
         raise ProblemError(f"network must be `sol.network` of an earlier solve; got {network!r}.")
+    plan = plan if network is None else network._held(plan)
+    if plan._differences is not None:
+        rows = _one_march(model, plan._mesh, plan._differences)
+        if not is_traced(rows) and jnp.isnan(rows).any():
+            raise ToleranceError(
+                f"Policy iteration does not converge on {plan!r}. The value may be infinite, or the "
+                "problem too far from the one that the plan was made for."
+            )
+        return Solution._of(problem._sign, model, plan, [rows], None)
     parts = zip(plan._parts, (network, network and (network._coarser or network)), strict=False)
     values = [_one_pass(model, scheme_of(part, layout), x) for part, x in parts]
     return Solution._of(problem._sign, model, plan, values, network)
+
+
+_one_march = filter_jit(pure_march)
 
 
 @filter_jit

@@ -2,6 +2,7 @@
 
 import math
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
@@ -34,7 +35,7 @@ def place_nodes(
         allowed[samples == face] = np.minimum(allowed[samples == face], 2 * pad)
     # Keep nodes apart in floating point.
     finest = 64 * rounding() * np.maximum(np.abs(samples), 1e-3 * np.ptp(box))
-    density = 1 / _graded(samples, np.maximum(allowed, finest), periodic)
+    density = 1 / graded(samples, np.maximum(allowed, finest), periodic)
     cells = np.append(0, np.cumsum(np.diff(samples) * (density[1:] + density[:-1]) / 2))
 
     spans = list(pairwise(np.interp(corners, samples, cells)))
@@ -60,12 +61,14 @@ def _samples(x: np.ndarray, corners: list[float]) -> np.ndarray:
     return np.interp(index, np.arange(len(coarse)), coarse)
 
 
-def _graded(x: np.ndarray, widths: np.ndarray, periodic: bool) -> np.ndarray:
+def graded(
+    x: np.ndarray, widths: np.ndarray, periodic: bool, gradation: Any = _GRADATION
+) -> np.ndarray:
     """The largest widths under `widths` that change no faster than the gradation allows."""
     if periodic:
         copies = np.concatenate([x - np.ptp(x), x, x + np.ptp(x)])
-        return _graded(copies, np.tile(widths, 3), False)[len(x) : 2 * len(x)]
-    ramp = _GRADATION * (x - x[0])
+        return graded(copies, np.tile(widths, 3), False, np.min(gradation))[len(x) : 2 * len(x)]
+    ramp = np.cumsum(gradation * np.diff(x, prepend=x[0]))
     from_left = np.minimum.accumulate(widths - ramp) + ramp
     from_right = np.minimum.accumulate((widths + ramp)[::-1])[::-1] - ramp
     return np.minimum(from_left, from_right)

@@ -41,13 +41,16 @@ _RESTARTS = 4
 class _Round(NamedTuple):
     value: Any
     number: Any
+    size: Any
     least: Any  # The smallest residual so far.
     idle: Any
     goes_on: Any
 
 
-def policy_iteration(improve: Improve, start: Any, first_round: int = 0) -> Any:
-    """Howard's algorithm, which is Newton's method on the Bellman equation.
+def policy_iteration(
+    improve: Improve, start: Any, first_round: int = 0, most_rounds: int = _MOST_ROUNDS
+) -> tuple[Any, Any]:
+    """Howard's algorithm, which is Newton's method on the Bellman equation: its value and residual.
 
     It ends when the residual is within twice the tolerance, or has stalled within 100 times. The
     early rounds are damped by an extra discount, as their policy may never end the process.
@@ -56,13 +59,14 @@ def policy_iteration(improve: Improve, start: Any, first_round: int = 0) -> Any:
     def step(last: _Round) -> _Round:
         size, evaluate = improve(last.value)
         idle = (last.idle + 1) * ((last.least / 2 < size) & (size < 100))
-        goes_on = (size > 2) & (idle < _PATIENCE) & (last.number < _MOST_ROUNDS)
+        goes_on = (size > 2) & (idle < _PATIENCE) & (last.number < most_rounds)
         damping = 0.03 * 0.25**last.number + 1e-7
         value = cond(goes_on, lambda: evaluate(damping), lambda: last.value)
-        return _Round(value, last.number + 1, size.clip(max=last.least), idle, goes_on)
+        return _Round(value, last.number + 1, size, size.clip(max=last.least), idle, goes_on)
 
-    first = _Round(start, first_round, floats(math.inf), 0, True)
-    return while_loop(lambda x: x.goes_on, step, first).value
+    first = _Round(start, first_round, floats(math.inf), floats(math.inf), 0, True)
+    last = while_loop(lambda x: x.goes_on, step, first)
+    return last.value, last.size
 
 
 def stationary_value(
@@ -86,8 +90,8 @@ def stationary_value(
         return (abs(residual) / fetch(_scale(mesh, v))).max() / max(rounding(), tolerance), evaluate
 
     if guess is None:
-        return policy_iteration(improve, floats(np.zeros(mesh.shape)))
-    return policy_iteration(improve, guess, first_round=2)
+        return policy_iteration(improve, floats(np.zeros(mesh.shape)))[0]
+    return policy_iteration(improve, guess, first_round=2)[0]
 
 
 def linear_part(affine: Map, like: Value) -> Map:
@@ -155,7 +159,7 @@ def _differentiable(residual_of: Map, mesh: Mesh) -> Array:
     return jax.lax.custom_root(
         residual_of,
         jnp.zeros(mesh.shape),
-        lambda f, start: policy_iteration(functools.partial(improve, f), start),
+        lambda f, start: policy_iteration(functools.partial(improve, f), start)[0],
         lambda linear, b: jax.lax.custom_linear_solve(linear, b, gmres, gmres),
     )
 

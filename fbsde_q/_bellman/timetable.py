@@ -20,6 +20,13 @@ from .._spaces.axis import Axis
 SLACK = 4 * float(np.finfo(np.float32).eps)
 
 
+def covered_by_default(
+    horizon: float, listed: tuple[float, ...] | None
+) -> tuple[float, ...] | None:
+    """Under continuous control, eps holds at four even times from 0 unless others are `listed`."""
+    return listed or (None if horizon == math.inf else tuple(horizon * k / 4 for k in range(4)))
+
+
 class Row(NamedTuple):
     """One time slice of a table or, with arrays as its fields, all of them."""
 
@@ -37,12 +44,14 @@ class Timetable:
         listed: the times at which eps holds instead.
         phases: if given, eps holds at all times. They rise from 0, and include that of `decisions`.
         is_limit: whether `decisions` stand in for continuous control. Only V then counts.
+        is_whole: whether eps holds at all times, by another scheme than that of the `decisions`.
     """
 
     decisions: Schedule
     listed: tuple[float, ...] | None = None
     phases: tuple[float, ...] | None = None
     is_limit: bool = False
+    is_whole: bool = False
 
     @functools.cached_property
     def schedules(self) -> tuple[Schedule, ...]:
@@ -88,7 +97,7 @@ class Timetable:
         return float(self.rows.duration[self.covered].min())
 
     def covers(self, t: np.ndarray) -> Bool[np.ndarray, "..."]:
-        if self.phases is not None or self.decisions.is_stationary:
+        if self.phases is not None or self.is_whole or self.decisions.is_stationary:
             return np.ones(t.shape, bool)
         wanted = np.union1d(self.listed or self.decisions.times, [self.decisions.horizon])
         nearest = wanted[np.searchsorted((wanted[1:] + wanted[:-1]) / 2, t)]

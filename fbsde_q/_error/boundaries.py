@@ -24,7 +24,7 @@ class Boundary:
 def find_boundaries(sampler: Sampler) -> list[Boundary]:
     faces = np.array(sampler.problem.states.boundary)
     sides = [(int(i), int(side)) for i, side in np.argwhere(faces == "open")]
-    edges = [_domain_edge(sampler, *side) for side in sides]
+    edges = [domain_edge(sampler, *side) for side in sides]
     others = (side for edge, side in zip(edges, sides, strict=True) if edge is None)
     natural = [x for side in others if (x := _natural_boundary(sampler, *side))]
     # A price needs no boundary at 0, as no node is put past it. A share that ends at 1 needs both.
@@ -72,7 +72,7 @@ def _natural_boundary(sampler: Sampler, axis: int, side: int) -> Boundary | None
     return Boundary(axis, side, place, True, lines[:, :1]) if quiet and inward else None
 
 
-def _domain_edge(sampler: Sampler, axis: int, side: int) -> Boundary | None:
+def domain_edge(sampler: Sampler, axis: int, side: int) -> Boundary | None:
     """The last place past a face at which all functions are finite, by repeated subdivision."""
     box, outward = sampler.problem.states, 2 * side - 1
     face, width = (box.low, box.high)[side][axis], (box.high - box.low)[axis]

@@ -16,15 +16,13 @@ from .._bellman.cost import placed
 from .._bellman.scheme import Scheme
 from .._bellman.splitting import Splitting
 from .._bellman.sweep import Backups, Iterates
-from .._bellman.timetable import Timetable
+from .._bellman.timetable import Timetable, covered_by_default
 from .._devices import fetch
 from .._problem.model import Model
 from .._problem.sampler import Sampler
 from .._problem.schedule import Schedule
 
 _FIRST_STEPS = 8
-# Unless times are listed, eps holds at so many, evenly spaced from 0.
-_COVERED = 4
 # Smooth problems have order 2, bang-bang control and stopping 1, and a kink at a barrier 1/2.
 _ORDERS = (0.5, 1.0, 2.0)
 # Extrapolation takes two measured orders, and their trend, within this share of one of those.
@@ -71,7 +69,7 @@ def halved(sampler: Sampler, listed: tuple[float, ...] | None, count: int) -> Ti
     else:
         excess = max(horizon * max(rate, sampler.stiffness) / _FIRST_STEPS, 1)
         delta = horizon / _FIRST_STEPS / 2 ** math.ceil(math.log2(excess))
-        listed = listed or tuple(horizon * k / _COVERED for k in range(_COVERED))
+    listed = covered_by_default(horizon, listed)
     return Timetable(Schedule.of(horizon, delta / 2**count), listed, is_limit=True)
 
 

@@ -21,11 +21,6 @@ def survey(
     """Check the problem. Return its pilot paths, its region and, unless `known`, its truncation."""
     if failure := unsolvable(sampler, timetable.decisions.steps):
         return failure
-    if (face := _degenerate_exit(sampler)) is not None:
-        raise ProblemError(
-            f"The noise of state {face.axis} fades like a square root at its absorbing face, "
-            "where the drift points inward. That is not supported: move the face a little."
-        )
     boundaries = find_boundaries(sampler)
     pilots = PilotPaths(sampler, timetable.schedules[0], boundaries)
     if sampler.model.feasible is not None:
@@ -53,8 +48,12 @@ def unsolvable(sampler: Sampler, steps: int) -> Failure | None:
         return Failure(
             f"The box is too narrow for so far from zero. Shift the state. {more_precision()}"
         )
-    for on_faces in (0.0, 0.5):
-        sampler.checked(sampler.draw(BATCH, on_faces), "That point is in the box.")
+    _ = sampler.in_box, sampler.checked(sampler.draw(BATCH, 0.5), "That point is in the box.")
+    if (face := _degenerate_exit(sampler)) is not None:
+        raise ProblemError(
+            f"The noise of state {face.axis} fades like a square root at its absorbing face, "
+            "where the drift points inward. That is not supported: move the face a little."
+        )
     if not problem._can_end and sampler.rates.max() <= 0:
         raise ProblemError(
             "horizon=inf has no finite value, as discount is nowhere above 0 and nothing ends "

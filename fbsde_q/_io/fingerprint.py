@@ -36,7 +36,7 @@ def of(
     low, high = np.moveaxis(around * [[-1], [1]] * (states.high - states.low), 1, 0)
     s = (states.low + low) * (1 - s) + (states.high + high) * s
     if isinstance(actions, Box):
-        a = actions.low * (1 - a) + actions.high * a
+        a = actions._at(a)
     else:
         a = actions.values[np.arange(_POINTS) % len(actions.values)]
     points = map(floats, (t[:, 0] * (horizon if horizon < math.inf else 1), s, a))

@@ -15,10 +15,11 @@ import numpy as np
 
 from .._arrays import floats
 from .._bellman.actions import ActionGrid
-from .._bellman.plan import Plan
 from .._bellman.scheme import Mesh
 from .._bellman.splitting import Splitting, Untied
 from .._bellman.timetable import Timetable
+from .._hjb.march import FiniteDifferences
+from .._hjb.step import Settings
 from .._meshfree.agent import ActionSearch, Rule
 from .._meshfree.continuation import Continuation
 from .._network.deeponet_block import Branch
@@ -28,6 +29,7 @@ from .._network.field_block import FieldOperator, Heads, Scaling
 from .._network.fourier_block import FourierLayers
 from .._network.kernel import Frame, Kernel
 from .._network.perceptron import Perceptron
+from .._plan import Plan
 from .._problem.model import Model, Sparsity
 from .._problem.schedule import Schedule
 from .._problem.sets import Box, Discrete, Face
@@ -51,6 +53,7 @@ class Saved:
     report: Report | None
     model: Model
     values: Sequence[Any]  # What `table_of` takes.
+    trains_on_use: bool = False  # Whether the network is apart from the answers.
 
 
 def _record(kind: type, same: str = "", **mapped: str) -> tuple[type, dict[str, str]]:
@@ -59,11 +62,12 @@ def _record(kind: type, same: str = "", **mapped: str) -> tuple[type, dict[str, 
 
 
 RECORDS = {
-    "solution": _record(Saved, "sign plan network report values", problem="model"),
+    "solution": _record(Saved, "sign plan network report values trains_on_use", problem="model"),
     # The problem.
     "problem": _record(
         Model,
         "drift diffusion reward terminal stopping exit_value feasible discount noises exits",
+        decision_reads_time="decision_reads_time",
         discount_rate="varying_discount",
         drift_sparsity="drift_part",
         noise_sparsity="noise_parts",
@@ -81,11 +85,16 @@ RECORDS = {
         mesh="_mesh",
         coarser="_coarser",
         gain="_gain",
+        finite_differences="_differences",
     ),
+    "finite differences": _record(FiniteDifferences, "times restarts settings guess"),
+    "implicit step": _record(Settings, "blocks tolerance importance walls penalty speed"),
     "mesh": _record(Mesh, "states choices region space actions", times="timetable"),
     "region": _record(Region, "intervals"),
     "interval": _record(Interval, "low high faces"),
-    "times": _record(Timetable, "decisions listed phases", continuous="is_limit"),
+    "times": _record(
+        Timetable, "decisions listed phases", continuous="is_limit", covers_all="is_whole"
+    ),
     "decisions": _record(Schedule, "horizon delta steps last_duration"),
     "action nodes": _record(ActionGrid, "nodes axes"),
     "grid": _record(Tensor, "axes box"),
@@ -112,7 +121,7 @@ RECORDS = {
     "level": _record(Attempt, "plan error terms seconds ended"),
     "layer errors": _record(Layer, "defect error bound"),
     # The network.
-    "network": _record(DQN, block="_block", coarser="_coarser"),
+    "network": _record(DQN, block="_block", coarser="_coarser", plan="_plan"),
     "untied layers": _record(Untied, "layers"),
     "perceptron": _record(Perceptron, "layers"),
     "kernel block": _record(Splitting, kernel="integrator"),

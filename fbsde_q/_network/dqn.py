@@ -11,12 +11,12 @@ from jaxtyping import Array, Float
 
 from .._arrays import AnyArray, fold, is_traced
 from .._bellman.cost import check_whole
-from .._bellman.plan import Plan, plan_for, scheme_of
 from .._bellman.scheme import Scheme
 from .._bellman.splitting import Untied
 from .._bellman.stationary import Value
 from .._bellman.sweep import Whole, iterate, sweep, zeros
 from .._limits import Tick, no_tick
+from .._plan import Plan, plan_for, plan_of, scheme_of
 from .._problem.model import Model, model_of
 from .._problem.problem import Problem
 from .dense_block import Dense
@@ -27,11 +27,13 @@ class DQN(eqx.Module):
 
     _block: Any  # An `Operator`, which takes a row at a time, or `Dense`; or either, `Untied`.
     _coarser: "DQN | None" = None  # For continuous control, the network of `Plan._coarser`.
+    _plan: Plan | None = None  # Its own, if that of its solution is of finite differences.
 
     @property
     def weights(self) -> int:
         """How many numbers it holds."""
-        return sum(leaf.size for leaf in jax.tree.leaves(eqx.filter(self, eqx.is_array)))
+        arrays = eqx.filter((self._block, self._coarser), eqx.is_array)
+        return sum(leaf.size for leaf in jax.tree.leaves(arrays))
 
     @property
     def tied(self) -> bool:
@@ -43,9 +45,13 @@ class DQN(eqx.Module):
 
         With an infinite horizon it has no end, and the solution is its limit.
         """
-        model, scheme = model_of(problem), scheme_of(plan_for(problem, plan))
+        model, scheme = model_of(problem), scheme_of(self._held(plan_for(problem, plan)))
         check_whole(model, scheme)
         return (problem._sign * jnp.moveaxis(q, 1, -1) for q in self._layers(model, scheme))
+
+    def _held(self, plan: Plan) -> Plan:
+        """The plan to run on, given `plan`. A network holds actions for a time."""
+        return plan if plan._differences is None else self._plan or plan_of(scheme_of(plan))
 
     @property
     def _is_dense(self) -> bool:

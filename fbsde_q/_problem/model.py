@@ -66,10 +66,18 @@ class Model(Record):
     exits: tuple[Face, ...] = eqx.field(static=True)
     # What the chance of an exit, and its value, read.
     exit_part: Sparsity = eqx.field(static=True)
+    # Whether the stopping payoff or the constraint may read the time.
+    decision_reads_time: bool = eqx.field(static=True, default=True)
 
     @property
     def parts(self) -> tuple[Sparsity, ...]:
         return (self.drift_part, *self.noise_parts)
+
+    @property
+    def reads_time(self) -> bool:
+        """Whether any function may depend on the time."""
+        parts = (*self.parts, self.exit_part)
+        return any(part.reads_time for part in parts) or self.decision_reads_time
 
     def rate(self, t: Array, s: Array, a: Array) -> Array:
         """The discount rate at a point."""
@@ -129,6 +137,7 @@ def model_of(problem: Problem) -> Model:
         noise_parts=tuple(sparsity(j, column) for j, column in columns if union(column)),
         exits=exits,
         exit_part=sparsity(None, np.zeros(0), crossing | reads("exit_value")),
+        decision_reads_time=bool(reads("stopping", "feasible") & TIME),
     )
 
 

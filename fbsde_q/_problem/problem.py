@@ -150,6 +150,8 @@ def _check_combination(problem: Problem) -> None:
             "horizon=inf with discount=0 has no finite value, as nothing ends the process. Give "
             "a discount above 0, an absorbing face, or stopping."
         )
+    if problem.delta is not None and not problem.actions._is_bounded:
+        raise ProblemError(f"actions must be finite unless delta=None; got {problem.actions!r}.")
     is_box = isinstance(problem.actions, Box)
     if problem.feasible is not None and is_box and problem.actions.dim > _MOST_CONSTRAINED:
         raise ProblemError(
@@ -177,6 +179,11 @@ def as_function(name: str, given: Any, dtype: type | None = float) -> Function |
 def _states(states: Any) -> Box:
     if not isinstance(states, Box):
         raise ProblemError(f"states must be a Box(low, high); got {states!r}.")
+    if not states._is_bounded:
+        raise ProblemError(
+            f"states must be finite: it is where answers are wanted, and the process may leave it "
+            f"by an open face; got {states!r}."
+        )
     return states
 
 

@@ -44,7 +44,9 @@ class Coefficients(NamedTuple):
 
 
 class Sampler:
-    def __init__(self, problem: Problem, model: Model) -> None:
+    def __init__(self, problem: Problem, model: Model, allows_forbidden: bool = False) -> None:
+        """If it `allows_forbidden` actions, their reward of minus infinity reads as 0."""
+        self.allows_forbidden = allows_forbidden
         self.problem, self.model, self.n = problem, model, problem.states.dim
 
     def __call__(self, points: Columns) -> Coefficients:
@@ -56,7 +58,9 @@ class Sampler:
             for batch in np.split(padded, padded.shape[1] // BATCH, axis=1)
         ]
         joined = (np.concatenate(x, -1) for x in zip(*results, strict=True))
-        return Coefficients(*(x[..., :count] for x in joined))
+        found = Coefficients(*(x[..., :count] for x in joined))
+        found.reward[self.allows_forbidden & (found.reward == -np.inf)] = 0
+        return found
 
     def draw(self, count: int, on_faces: float = 0.0) -> Columns:
         """Random points of the box, the same at every call."""
@@ -100,6 +104,11 @@ class Sampler:
         return float(np.min(variance[resists] / (2 * drift[resists]), initial=np.inf))
 
     @functools.cached_property
+    def in_box(self) -> Coefficients:
+        """At random points of the box, where they must be finite."""
+        return self.checked(self.draw(BATCH), "That point is in the box.")
+
+    @functools.cached_property
     def rates(self) -> np.ndarray:
         """The discount rate at points of the box."""
         varying = self(self.draw(BATCH, on_faces=0.1)).discount.sum(axis=0)
@@ -108,7 +117,7 @@ class Sampler:
     @functools.cached_property
     def crossing_time(self) -> float:
         """About the least time in which the drift or the noise carries the state across the box."""
-        found, box = self(self.draw(BATCH)), self.problem.states
+        found, box = self.in_box, self.problem.states
         width = (box.high - box.low)[:, None]
         variance = (found.diffusion.astype(float) ** 2).sum(axis=1)
         speeds = np.abs(found.drift) / width + variance / width**2

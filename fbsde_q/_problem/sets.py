@@ -1,7 +1,7 @@
 """Sets of states and of actions."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
 import numpy as np
@@ -29,7 +29,8 @@ class Box(eqx.Module):
     - `"absorb"`: the process ends when it first gets there, with the problem's `exit_value`.
     - `"periodic"`: the process wraps around.
 
-    `names`, a string an axis, labels plots and datasets.
+    A box of actions may have infinite ends, for `delta=None`. `names`, a string an axis, labels
+    plots and datasets.
     """
 
     _low: tuple[float, ...] = eqx.field(static=True)
@@ -46,7 +47,7 @@ class Box(eqx.Module):
         *,
         names: str | Sequence[str] | None = None,
     ) -> None:
-        low, high = np.atleast_1d(finite("Box low", low), finite("Box high", high))
+        low, high = np.atleast_1d(finite("Box low", low, -np.inf), finite("Box high", high, np.inf))
         if low.ndim != 1 or low.shape != high.shape or low.size == 0:
             raise ProblemError(
                 "Box low and high must be flat lists of equal length, with a number an axis; "
@@ -92,7 +93,24 @@ class Box(eqx.Module):
         """Uniform points. Each coordinate is on a face with probability `on_faces`."""
         unit = rng.random((count, self.dim))
         unit = np.where(rng.random(unit.shape) < on_faces, unit.round(), unit)
-        return self.low * (1 - unit) + self.high * unit
+        return self._at(unit)
+
+    def _at(self, unit: np.ndarray, reach: float = 10.0) -> np.ndarray:
+        """The points at those shares of the way from `low` to `high`.
+
+        An infinite end stands `reach` away, and the points thin out toward it geometrically.
+        """
+        has_low, has_high = np.isfinite([self.low, self.high])
+        low, high = np.where(has_low, self.low, 0), np.where(has_high, self.high, 0)
+        if self._is_bounded:
+            return low * (1 - unit) + high * unit
+        share = np.where(has_low, unit, np.where(has_high, unit - 1, 2 * unit - 1))
+        far = low + high + 1e-2 * np.sinh(share * np.arcsinh(reach / 1e-2))
+        return np.where(has_low & has_high, low * (1 - unit) + high * unit, far)
+
+    @property
+    def _is_bounded(self) -> bool:
+        return bool(np.isfinite([self.low, self.high]).all())
 
     def __repr__(self) -> str:
         words = [low if low == high else (low, high) for low, high in self.boundary]
@@ -133,6 +151,8 @@ class Discrete(eqx.Module):
         """All but the names."""
         return self._values
 
+    _is_bounded: ClassVar[bool] = True
+
     def _draw(self, rng: np.random.Generator, count: int, on_faces: float = 0.0) -> np.ndarray:
         return rng.choice(self.values, count)
 
@@ -140,14 +160,14 @@ class Discrete(eqx.Module):
         return f"Discrete([{', '.join(map(show, self._values))}])"
 
 
-def finite(field: str, values: Any) -> np.ndarray:
+def finite(field: str, values: Any, or_end: float = 0.0) -> np.ndarray:
     try:
         array = np.asarray(values, dtype=float)
     except (TypeError, ValueError):
         raise ProblemError(
             f"{field} must be plain numbers, in rows of equal length; got {values!r}."
         ) from None
-    if not np.all(np.isfinite(array)):
+    if not np.all(np.isfinite(array) | (array == or_end)):
         raise ProblemError(f"{field} must be finite; got {values!r}.")
     return array
 

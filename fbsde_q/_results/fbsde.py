@@ -14,11 +14,11 @@ from jaxtyping import Float
 
 from .._arrays import floats
 from .._batching import map_rows
-from .._bellman.plan import Plan
 from .._bellman.splitting import Backup, Splitting
 from .._bellman.sweep import Backups
 from .._bellman.timetable import Timetable
 from .._network.dqn import DQN
+from .._plan import Plan
 from .._problem.errors import ProblemError
 from .._problem.model import Model
 from .._problem.schedule import Schedule

@@ -18,6 +18,7 @@ from .._meshfree.agent import ActionSearch, Agent, Rule
 from .._problem.model import Model
 from .._sde.flows import Flows
 from .._sde.paths import Policy
+from .derivatives import hessian_from_gradient, where_stopped
 from .queries import Points
 
 _BATCH = 2**8
@@ -57,6 +58,12 @@ class Fitted(Record):
 
     def stop(self, at: Points) -> Float[AnyArray, "b 1"]:
         return self._each(_stop, at)
+
+    def gradient(self, at: Points) -> Float[AnyArray, "b n"]:
+        return where_stopped(self, at, self._each(_gradient, at._replace(a=self.policy(at))), 1)
+
+    def hessian(self, at: Points) -> Float[AnyArray, "b n*n"]:
+        return hessian_from_gradient(self, at)
 
     def z(self, at: Points) -> Float[AnyArray, "b d"]:
         return self._each(_z, at._replace(a=self.policy(at))) * ~self.stop(at)
@@ -114,7 +121,10 @@ def _stop(x: _Point) -> AnyArray:
     return x.agent.choice(x.s).stops() & ~x.is_end
 
 
+def _gradient(x: _Point) -> Array:
+    return jnp.nan_to_num(jax.grad(lambda s: _q(dataclasses.replace(x, s=s)))(x.s))
+
+
 def _z(x: _Point) -> Array:
-    slope = jax.grad(lambda s: _q(dataclasses.replace(x, s=s)))(x.s)
     sigma = x.agent.model.diffusion(x.agent.rule.t, x.s, x.a)
-    return jnp.matmul(jnp.nan_to_num(slope), sigma, precision="highest")
+    return jnp.matmul(_gradient(x), sigma, precision="highest")

@@ -6,16 +6,19 @@ import math
 import jax
 
 from .._bellman.cost import check_whole
-from .._bellman.plan import Plan, scheme_of
 from .._bellman.scheme import Scheme
 from .._bellman.splitting import Splitting
 from .._bellman.sweep import sweep
 from .._bellman.timetable import Timetable
+from .._hjb.march import host_march, padded_shape, table_rows
 from .._network.dqn import DQN
+from .._plan import Plan, scheme_of
 from .._problem.model import Model
 from .._sde.flows import Flows
-from .._sde.paths import Stepper
-from .table import Table
+from .._sde.paths import Policy, Stepper
+from .fitted import Fitted
+from .table import AnyTable, Table
+from .value_table import ValueTable
 
 # At a face the paths have weak order 1, and take at least so many sub-steps in all.
 _SUBSTEPS_WITH_FACES = 256
@@ -30,6 +33,17 @@ def whole_table(model: Model, plan: Plan, network: DQN | None) -> tuple[Scheme, 
     check_whole(model, scheme, tables=1)
     values = sweep(Splitting(), model, scheme) if network is None else network._table(model, scheme)
     return scheme, Table.of(model, scheme.mesh, values)
+
+
+def rule_of(table: AnyTable, plan: Plan, network: DQN | None) -> Policy:
+    if isinstance(table, Fitted):
+        return table.rule()
+    if plan._differences is None:
+        return whole_table(table.model, plan, network)[1].rule()
+    mesh, scheme = jax.device_get((plan._mesh, plan._differences))
+    found = host_march(table.model, mesh, scheme, padded_shape(mesh.shape))
+    values = table_rows(table.model, found.values, found.stops)
+    return ValueTable.of(table.model, mesh.uncropped(), scheme, values).rule()
 
 
 def stepper_of(model: Model, plan: Plan, substeps: int | None) -> Stepper:

@@ -1,7 +1,8 @@
 """Validate the arguments of a query, and evaluate it in batches."""
 
+import functools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,6 +11,7 @@ import numpy as np
 from jaxtyping import Float
 
 from .._arrays import AnyArray, floats, is_traced
+from .._batching import map_rows
 from .._bellman.timetable import SLACK, Timetable
 from .._problem.errors import DomainError, show
 from .._problem.sets import Box, Discrete
@@ -29,8 +31,8 @@ class Points(NamedTuple):
         return Points(np.full(len(s), t), s, a)
 
 
-def answered(table: Any, answer: str, at: Points) -> AnyArray:
-    """The method `answer` of a table, at points whose leading shapes broadcast, in batches."""
+def answered(table: Any, answer: str | Callable[..., AnyArray], at: Points) -> AnyArray:
+    """A method of a table, or a function of it, at points whose leading shapes broadcast, in batches."""
     try:
         shape = np.broadcast_shapes(at.t.shape, at.s.shape[:-1], at.a.shape[:-1])
     except ValueError:
@@ -39,22 +41,27 @@ def answered(table: Any, answer: str, at: Points) -> AnyArray:
             f"and {at.a.shape[:-1]}."
         ) from None
     run = _in_a_trace if is_traced(table, at) else _on_the_host
-    result = run(table, answer, shape, (at.t[..., None], at.s, at.a))
+    result = run(
+        table,
+        getattr(type(table), answer) if isinstance(answer, str) else answer,
+        shape,
+        (at.t[..., None], at.s, at.a),
+    )
     return result.reshape(*shape, result.shape[-1])
 
 
-def _on_the_host(table: Any, answer: str, shape: tuple[int, ...], at: Sequence[Any]) -> AnyArray:
+def _on_the_host(table: Any, answer: Any, shape: tuple[int, ...], at: Sequence[Any]) -> AnyArray:
     t, s, a = (np.broadcast_to(x, (*shape, x.shape[-1])).reshape(-1, x.shape[-1]) for x in at)
     parts = (slice(i, i + _BATCH) for i in range(0, max(len(t), 1), _BATCH))
-    ask = getattr(table, answer)
+    ask = functools.partial(answer, table)
     return np.concatenate([ask(Points(t[k, 0], floats(s[k]), floats(a[k]))) for k in parts])
 
 
-def _in_a_trace(table: Any, answer: str, shape: tuple[int, ...], at: Sequence[Any]) -> AnyArray:
+def _in_a_trace(table: Any, answer: Any, shape: tuple[int, ...], at: Sequence[Any]) -> AnyArray:
     t, s, a = (
         jnp.broadcast_to(floats(x), (*shape, x.shape[-1])).reshape(-1, 1, x.shape[-1]) for x in at
     )
-    ask = getattr(jax.tree.map(jnp.asarray, table), answer)
+    ask = functools.partial(answer, jax.tree.map(jnp.asarray, table))
     return jax.lax.map(lambda x: ask(x)[0], Points(t[..., 0], s, a), batch_size=_BATCH)
 
 
@@ -85,7 +92,7 @@ def within(x: AnyArray, space: Box | Discrete) -> AnyArray:
     if isinstance(space, Discrete):
         slack = SLACK * np.abs(space.values).max(axis=0)
         return (abs(x[..., None, :] - space.values) <= slack).all(axis=-1).any(axis=-1)
-    slack = SLACK * np.maximum(np.abs(space.low), np.abs(space.high))
+    slack = SLACK * np.nan_to_num(np.abs([space.low, space.high]), posinf=0).max(axis=0)
     wraps = np.array(space.boundary)[:, 0] == "periodic"
     between = (space.low - slack <= x) & (x <= space.high + slack)
     return (between | (wraps & (-np.inf < x) & (x < np.inf))).all(axis=-1)
@@ -115,6 +122,11 @@ def times(given: Any, timetable: Timetable, warns: bool = True) -> tuple[AnyArra
     return t, inside
 
 
-def warn_if_infeasible(allowed: AnyArray) -> None:
+def warn_if_infeasible(table: Any, at: Points) -> None:
+    def is_feasible(table: Any, at: Points) -> AnyArray:
+        s = floats(table.mesh.space.wrapped(at.s))
+        return map_rows(table.model.feasible, floats(at.t), s, at.a)[:, None]
+
+    allowed = answered(table, is_feasible, at)
     if not allowed.all():
         warnings.warn("eps does not cover Q at an action that is not feasible.", stacklevel=4)

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._bellman.plan import Plan
 from .._network.dqn import DQN
 from .._network.layer_errors import LayerErrors
+from .._plan import Plan
 
 _MOST_LINES = 24
 

@@ -6,21 +6,20 @@ from collections.abc import Sequence
 from typing import Any
 
 import equinox as eqx
-import jax
-from jax.tree_util import Partial
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Bool, Float
 
 from .._arrays import AnyArray, Record, add_up, floats, is_traced, moveaxis, rounding, stack
 from .._batching import map_rows
 from .._bellman.decision import Choice, at_horizon, choose
-from .._bellman.plan import Plan
 from .._bellman.scheme import Mesh
+from .._plan import Plan
 from .._problem.errors import ProblemError, show
 from .._problem.model import Model
-from .._problem.tracing import Traced
 from .._sde.paths import Policy
+from .derivatives import derivative, differenced, hessian_from_gradient, where_stopped
 from .fitted import Fitted, Regression
 from .queries import Points
+from .value_table import ValueTable
 
 
 class Table(Record):
@@ -49,10 +48,14 @@ class Table(Record):
     def stop(self, at: Points) -> Bool[AnyArray, "b 1"]:
         return self._stops(self._choice(at))[:, None]
 
-    def allowed(self, at: Points) -> Float[AnyArray, "b 1"]:
-        assert self.model.feasible is not None
-        s = self.mesh.space.wrapped(at.s)
-        return map_rows(self.model.feasible, floats(at.t), s, at.a)[:, None]
+    def gradient(self, at: Points) -> Float[AnyArray, "b n"]:
+        """That of Q at the best action, by the envelope theorem, unless a constraint may move it."""
+        if self.model.feasible is not None or isinstance(self, Extrapolated):
+            return differenced(self.value, self.mesh, at)[:, 0]
+        return where_stopped(self, at, self._held_gradient(at._replace(a=self.policy(at))).T, 1)
+
+    def hessian(self, at: Points) -> Float[AnyArray, "b n*n"]:
+        return hessian_from_gradient(self, at)
 
     def z(self, at: Points) -> Float[AnyArray, "b d"]:
         z = self.held_z(at._replace(a=self.policy(at)))
@@ -61,8 +64,7 @@ class Table(Record):
     def held_z(self, at: Points) -> Float[AnyArray, "b d"]:
         """The gradient of Q in the state, times the diffusion."""
         sigma = map_rows(self.model.diffusion, floats(at.t), self.mesh.space.wrapped(at.s), at.a)
-        slopes = (self.by_action(at, slope=i) for i in range(at.s.shape[1]))
-        gradient = stack([self.mesh.actions.decode(x, at.a.T) for x in slopes])
+        gradient = self._held_gradient(at)
         return add_up(gradient[..., None] * moveaxis(sigma, 1, 0))
 
     def rule(self) -> Policy:
@@ -88,8 +90,12 @@ class Table(Record):
         if not is_traced(final) and not final.any():
             return inner
         g, s = self.model.terminal, self.mesh.space.wrapped(at.s)
-        end = map_rows(g, s) if slope is None else map_rows(Partial(_gradient, g), s)[:, slope]
+        end = map_rows(g, s) if slope is None else map_rows(derivative(g, 1), s)[:, slope]
         return inner + final * end
+
+    def _held_gradient(self, at: Points) -> Float[AnyArray, "n b"]:
+        slopes = (self.by_action(at, slope=i) for i in range(at.s.shape[1]))
+        return stack([self.mesh.actions.decode(x, at.a.T) for x in slopes])
 
     def _stops(self, choice: Choice) -> Bool[AnyArray, " b"]:
         """Where both are worth nothing, rounding must not decide. With no horizon, a tie stops."""
@@ -117,18 +123,19 @@ class Extrapolated(Table):
         return choice._replace(best=value).value[:, None]
 
 
-def table_of(model: Model, plan: Plan, values: Sequence[Any]) -> Table | Fitted:
+AnyTable = Table | ValueTable | Fitted
+
+
+def table_of(model: Model, plan: Plan, values: Sequence[Any]) -> AnyTable:
     """The table of a solution, from the `values` found on each part of `plan`."""
     if isinstance(values[0], Regression):
         return Fitted(values[0], plan._mesh, model)
+    if plan._differences is not None:
+        return ValueTable.of(model, plan._mesh, plan._differences, values[0])
     fine, *coarse = (Table.of(model, x._mesh, y) for x, y in zip(plan._parts, values, strict=True))
     return Extrapolated(fine.values, fine.mesh, model, coarse[0], plan._gain) if coarse else fine
 
 
-def values_of(table: Table | Fitted) -> tuple[Any, ...]:
+def values_of(table: AnyTable) -> tuple[Any, ...]:
     parts = (table, table.coarser) if isinstance(table, Extrapolated) else (table,)
     return tuple(part.values for part in parts)
-
-
-def _gradient(function: Traced, s: Array) -> Array:
-    return jax.grad(lambda s: function(s))(s)

@@ -74,8 +74,6 @@ class _ClassicalRungeKutta(diffrax.AbstractERK):
         return y1, None, {"y0": y0, "y1": y1}, solver_state, diffrax.RESULTS.successful
 
 
-
-
 class Diffrax(eqx.Module):
     """The integrator of the exact operator.
 

@@ -10,7 +10,6 @@ from .._adapt.planner import fewest_substeps, grown_rule, steps_for
 from .._arrays import rounding
 from .._bellman.actions import ActionGrid
 from .._bellman.cost import Cost
-from .._bellman.plan import plan_of
 from .._bellman.scheme import Mesh, Scheme
 from .._bellman.sweep import Iterates
 from .._bellman.timetable import Timetable
@@ -22,6 +21,7 @@ from .._error.residual_points import TestPoints
 from .._error.truncation import Truncation
 from .._limits import Failure
 from .._network.targets import BasisTargets
+from .._plan import plan_of
 from .._problem.errors import ProblemError, show
 from .._problem.sets import Discrete
 from .._sde.quadrature import LARGEST_RULE

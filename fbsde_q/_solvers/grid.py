@@ -10,7 +10,6 @@ import numpy as np
 
 from .._adapt.planner import Planner, steps_for
 from .._bellman.cost import Cost
-from .._bellman.plan import plan_of
 from .._bellman.scheme import Mesh, Scheme
 from .._bellman.sweep import Iterates
 from .._bellman.timetable import Timetable
@@ -24,6 +23,7 @@ from .._error.propagation import PADDING, ROUNDING
 from .._error.truncation import Truncation
 from .._limits import Failure
 from .._network.targets import Targets
+from .._plan import plan_of
 from .._problem.sampler import BATCH
 from .._sde.region import Region
 from .._spaces.kinds import DEGREES, Grid

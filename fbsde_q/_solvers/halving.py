@@ -18,7 +18,7 @@ from .._limits import Failure
 from .._options import Options
 from .._problem.sampler import Sampler
 from .._results.queries import Points, answered
-from .._results.table import table_of
+from .._results.table import AnyTable, table_of
 from .._spaces.grid import Tensor
 from .._spaces.kinds import Grid
 from .basis import BasisSolver
@@ -43,7 +43,11 @@ class HalvingSetup(NamedTuple):
     is_enough: bool = False
 
 
+@dataclasses.dataclass(frozen=True)
 class HalvingSolver(AbstractSolver[HalvingSetup, Any]):
+    # By finite differences. Halved deltas share their dates, so all may miss the same event.
+    reference: Level | None
+
     def start(self, eps: float) -> HalvingSetup | Failure:
         return self._begun(0, (), limit_of([], []).share, None, eps)
 
@@ -66,10 +70,17 @@ class HalvingSolver(AbstractSolver[HalvingSetup, Any]):
         for weight, part in zip((1 + limit.gain, limit.gain), parts, strict=False):
             terms.update({name: weight * x for name, x in part.terms.items()})
         coarser = parts[1].plan if limit.gain else None
+        plan = dataclasses.replace(best.plan, _coarser=coarser, _gain=limit.gain)
+        values, term = tuple(x.values[0] for x in parts), limit.term
+        if term < math.inf:
+            term = max(
+                term,
+                self._shown_error(table_of(self.model, plan, values), eps) - sum(terms.values()),
+            )
         return Level(
-            dataclasses.replace(best.plan, _coarser=coarser, _gain=limit.gain),
-            tuple(x.values[0] for x in parts),
-            {**terms, "delta": limit.term},
+            plan,
+            values,
+            {**terms, "delta": term},
             best.where,
             (setup._replace(inner=level, best=best, is_enough=is_enough), limit),
             tuple(x.targets[0] for x in parts),
@@ -113,6 +124,18 @@ class HalvingSolver(AbstractSolver[HalvingSetup, Any]):
             return setup
         halvings = setup.halvings + round(math.log2(substeps / _USUAL_SUBSTEPS))
         return self._begun(halvings, (), setup.share, seed, eps)
+
+    def _shown_error(self, table: AnyTable, eps: float) -> float:
+        """What the distance from the reference shows the error to be, on the reference's nodes."""
+        if (known := self.reference) is None:
+            return 0.0
+        mesh = known.plan._mesh
+        s = np.random.default_rng(0).permutation(mesh.space.inside)[:_MOST_COMPARED]
+        at = Points(np.array(mesh.timetable.listed or [0.0])[:, None], s, np.zeros(1))
+        tables = table, table_of(self.model, known.plan, known.values)
+        distance = float(np.abs(np.subtract(*(answered(x, "value", at) for x in tables))).max())
+        # A coarse reference bounds the error only from below.
+        return distance + known.error if known.error < eps / 2 else 2 * (distance - known.error)
 
     def _limit(self, levels: Sequence[Level]) -> Limit:
         """The values are compared at the covered times, on the nodes of the last level."""

@@ -5,10 +5,10 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, Generic, TypeVar
 
-from .._bellman.plan import Plan
 from .._limits import Failure, Limits, more_precision
 from .._network.targets import Targets
 from .._options import Options
+from .._plan import Plan
 from .._problem.model import Model
 from .._problem.sampler import Sampler
 from .._results.report import Attempt

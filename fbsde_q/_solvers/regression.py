@@ -13,7 +13,6 @@ from .._adapt.planner import fewest_substeps, steps_for
 from .._arrays import AnyArray, floats, rounding
 from .._batching import map_rows
 from .._bellman.actions import ActionGrid
-from .._bellman.plan import Plan
 from .._bellman.scheme import Mesh
 from .._bellman.timetable import Timetable
 from .._limits import MOST_STEPS, Failure, more_precision
@@ -21,6 +20,7 @@ from .._meshfree.agent import ActionSearch, Agent, Rule
 from .._meshfree.bounds import Samples, Simulator
 from .._meshfree.continuation import Continuation
 from .._meshfree.learning import Effort, learn
+from .._plan import Plan
 from .._problem.errors import DomainError, ProblemError, show
 from .._problem.model import Model
 from .._problem.problem import Problem

@@ -1,6 +1,7 @@
 """One axis of a tensor grid, and piecewise Lagrange interpolation along it."""
 
 import functools
+import itertools
 import math
 import operator
 from typing import Any
@@ -70,17 +71,22 @@ class Axis(Record):
         total: Any = sum(weights)
         return first, [1 - total, *weights]
 
-    def slope(self, x: Float[AnyArray, "*b"]) -> Stencil:
-        """As `locate`, with the weights of the derivative."""
+    def derivative(self, x: Float[AnyArray, "*b"], order: int) -> Stencil:
+        """As `locate`, with the weights of the derivative of that order, by the product rule."""
+        if order == 0:
+            return self.locate(x)
         gaps, first, near = self._stencil(x, None)
 
-        def derivative(j: int) -> Any:
-            others = (k for k in range(len(near)) if k != j)
-            return sum(_lagrange(gaps, near, j, {j, k}) / (near[j] - near[k]) for k in others)
+        def weight(j: int) -> Any:
+            others = [k for k in range(len(near)) if k != j]
+            terms = (
+                _lagrange(gaps, near, j, {j, *ks}) / math.prod(near[j] - near[k] for k in ks)
+                for ks in itertools.combinations(others, order)
+            )
+            return math.factorial(order) * sum(terms)
 
-        weights = [derivative(j) for j in range(1, len(near))]
-        total: Any = sum(weights)
-        return first, [-total, *weights]
+        weights = [weight(j) for j in range(1, len(near))]
+        return first, [-sum(weights), *weights]
 
     def dense(self, first: AnyArray, weights: list[AnyArray]) -> Float[AnyArray, "size *b"]:
         """A stencil as the weight of every node at each point."""

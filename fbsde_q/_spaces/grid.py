@@ -81,10 +81,13 @@ class Tensor(Record):
     def decode(
         self, kept: AnyArray, rows: Int[AnyArray, "b w"], s: AnyArray, slope: int | None = None
     ) -> Float[AnyArray, "b w actions"]:
-        located = {
-            i: (axis.slope if i == slope else axis.locate)(s[:, i, None])
-            for i, axis in enumerate(self.axes)
-        }
+        return self.derivative(kept, rows, s, () if slope is None else (slope,))
+
+    def derivative(
+        self, kept: AnyArray, rows: Int[AnyArray, "b w"], s: AnyArray, axes: tuple[int, ...]
+    ) -> Float[AnyArray, "b w channels"]:
+        """Of some rows of a table, once along each of the `axes`."""
+        located = {i: x.derivative(s[:, i, None], axes.count(i)) for i, x in enumerate(self.axes)}
         # The first axis may have been padded, to divide evenly among devices.
         return decode(kept[:, : self.axes[0].size], self.axes, rows, located)
 

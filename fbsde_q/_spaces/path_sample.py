@@ -2,6 +2,8 @@
 
 import equinox as eqx
 
+from .._arrays import AnyArray
+
 
 class PathSample(eqx.Module):
     start: tuple[float, ...] = eqx.field(static=True)
@@ -14,6 +16,9 @@ class PathSample(eqx.Module):
     @property
     def nodes(self) -> tuple[()]:
         return ()
+
+    def wrapped(self, s: AnyArray) -> AnyArray:
+        return s
 
     def __str__(self) -> str:
         return f"{self.samples} paths"

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import fbsde_q as fq
-from fbsde_q._bellman.plan import scheme_of
+from fbsde_q._plan import scheme_of
 from fbsde_q._bellman.splitting import Splitting
 from fbsde_q._bellman.sweep import sweep
 from fbsde_q._devices import Layout

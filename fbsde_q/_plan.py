@@ -6,18 +6,19 @@ from collections.abc import Sequence
 import equinox as eqx
 import numpy as np
 
-from .._arrays import AnyArray, Record
-from .._devices import Layout, Resources, default_memory
-from .._problem.errors import ProblemError, names_its_keywords, whole_number
-from .._problem.problem import Problem
-from .._problem.schedule import Schedule
-from .._sde.quadrature import LARGEST_RULE
-from .._sde.region import Region
-from .._spaces.grid import Tensor, even_grid
-from .._spaces.path_sample import PathSample
-from .actions import ActionGrid
-from .scheme import Mesh, Scheme, Steps
-from .timetable import Timetable
+from ._arrays import AnyArray, Record
+from ._bellman.actions import ActionGrid
+from ._bellman.scheme import Mesh, Scheme, Steps
+from ._bellman.timetable import Timetable
+from ._devices import Layout, Resources, default_memory
+from ._hjb.march import FiniteDifferences
+from ._problem.errors import ProblemError, names_its_keywords, whole_number
+from ._problem.problem import Problem
+from ._problem.schedule import Schedule
+from ._sde.quadrature import LARGEST_RULE
+from ._sde.region import Region
+from ._spaces.grid import Tensor, even_grid
+from ._spaces.path_sample import PathSample
 
 
 class Plan(Record):
@@ -39,6 +40,8 @@ class Plan(Record):
     # between their values that is added to this one's.
     _coarser: "Plan | None" = None
     _gain: float = eqx.field(static=True, default=0.0)
+    # For continuous control by finite differences: what stands in for the steps of a decision.
+    _differences: FiniteDifferences | None = None
 
     @staticmethod
     @names_its_keywords
@@ -80,8 +83,11 @@ class Plan(Record):
 
     @property
     def times(self) -> np.ndarray:
-        """The times at which Q is tabulated: the decision times, unless `times=` was given."""
-        return self._mesh.times.copy()
+        """The times at which Q is tabulated: the decision times, unless `times=` was given.
+
+        With finite differences they are those of the time steps, and T.
+        """
+        return np.array(self._mesh.times if self._differences is None else self._differences.times)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -121,11 +127,16 @@ class Plan(Record):
         """This plan with each cell of each state axis cut into `factor` equal cells."""
         space = self._mesh.grid.refined(whole_number("factor", factor, 1))
         mesh, coarser = dataclasses.replace(self._mesh, space=space), self._coarser
-        return dataclasses.replace(self, _mesh=mesh, _coarser=coarser and coarser.refined(factor))
+        differences = self._differences and self._differences.moved(self._mesh.axes, mesh.axes)
+        coarser = coarser and coarser.refined(factor)
+        return dataclasses.replace(self, _mesh=mesh, _coarser=coarser, _differences=differences)
 
     def __repr__(self) -> str:
         mesh = self._mesh
         times = f"delta={self.delta:.3g}" if mesh.is_stationary else f"{len(mesh.times)} times"
+        if self._differences is not None:
+            steps = "" if mesh.is_stationary else f"{len(self._differences.times) - 1} steps, "
+            return f"Plan(finite differences, {steps}{mesh.space})"
         if isinstance(mesh.space, PathSample):
             return f"Plan({times}, {mesh.space}, substeps={self.substeps})"
         return (

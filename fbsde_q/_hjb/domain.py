@@ -1,0 +1,167 @@
+"""The truncated domain: how far past each open face the grid goes, and how much each node matters.
+
+The discounted chance that a diffusion gets a distance x is about exp(-I(x)), with the rate function
+
+    I(x) = max over E >= lambda of  integral_0^x (sqrt(h^2 + 2 E sigma^2) - h) / sigma^2  -  (E - lambda) T,
+
+for the outward drift h. That only guides the grid: the march computes what the cut-off may cost.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from .._arrays import along, floats
+from .._error.boundaries import Boundary, domain_edge
+from .._problem.sampler import Sampler
+from .._problem.sets import Box
+
+_LINES, _TRIES, _STOPS = 8, 8, 64
+# The share of eps that a first cut-off is meant to cost.
+_NEGLIGIBLE = 1e-3
+_LEAST_PADDING = 0.1  # Of the box.
+
+
+class Side(NamedTuple):
+    """An open face."""
+
+    axis: int
+    side: int
+    end: float  # Of the grid.
+    edge: Boundary | None  # Past which a function is undefined.
+    # At some places outward from the face, the rate function under typical actions.
+    places: Float[np.ndarray, " stops"]
+    rarity: Float[np.ndarray, " stops"]
+    keeps_sign: bool = False  # Whether the process never gets to zero, as a price does not.
+
+    @property
+    def is_wall(self) -> bool:
+        """Whether the grid ends at an edge that the process does not keep off by itself."""
+        return self.edge is not None and not self.edge.natural and self.end == self.edge.place
+
+    def further(self, box: Box) -> "Side":
+        """Three times as far: in the logarithm, for a state that keeps its sign."""
+        face, outward = self.places[0], 2 * self.side - 1
+        width, limit = (
+            (box.high - box.low)[self.axis],
+            self.edge.place if self.edge else outward * np.inf,
+        )
+        end = face + outward * max(3 * abs(self.end - face), width / 2)
+        scaled = self.end * np.clip((self.end / (face or 1)) ** 2, 1e-3, 1e3)
+        if self.keeps_sign or (
+            self.edge is not None and face * limit > 0 and abs(limit) < abs(face) / 1e3
+        ):
+            end = scaled if abs(scaled) < abs(self.end) / 2 else self.end / 2
+        elif outward * face > 0 and box.low[self.axis] * box.high[self.axis] > 0:
+            end = outward * max(outward * end, outward * scaled)
+        return self._replace(end=float(outward * min(outward * end, outward * limit)))
+
+
+class Scales(NamedTuple):
+    """Orders of magnitude in the box."""
+
+    value: float
+    lifetime: float
+    speed: float  # The rate at which the process crosses the box.
+    rate: float  # The least discount rate, or 0.
+    horizon: float
+
+    @staticmethod
+    def of(sampler: Sampler) -> "Scales":
+        found, box, horizon = sampler.in_box, sampler.problem.states, sampler.problem.horizon
+        width, count = (box.high - box.low)[:, None], slice(256)
+        variance = (found.diffusion[..., count].astype(float) ** 2).sum(axis=1)
+        speed = float(
+            np.median((abs(found.drift[:, count]) / width + variance / width**2).max(axis=0))
+        )
+        rates = found.discount[:, count].sum(axis=0) + float(sampler.model.discount)
+        usual = max(float(np.median(rates)), 0)
+        lifetime = min(
+            horizon, 1 / usual if usual else horizon if horizon < np.inf else 1 / (speed or 1)
+        )
+        payoffs = np.vstack([found.terminal, found.stopping, found.exit_value])
+        value = float(abs(payoffs).max() + lifetime * np.median(abs(found.reward[count])))
+        return Scales(
+            value or 1.0, lifetime, speed or 1 / lifetime, max(float(rates.min()), 0), horizon
+        )
+
+    def rarity(self, x: np.ndarray, drift: np.ndarray, variance: np.ndarray) -> np.ndarray:
+        """I at the places `x`, from the first. The coefficients have them as their last axis."""
+        if self.horizon == math.inf:
+            energies, spent = np.array([max(self.rate, 1e-3 / self.lifetime)]), np.zeros(1)
+        else:
+            spent = 4.0 ** np.arange(5)
+            energies = self.rate + spent / self.horizon
+        energies, spent = (along(y, 0, 1 + drift.ndim) for y in (energies, spent))
+        with np.errstate(all="ignore"):
+            root = np.sqrt(drift**2 + 2 * energies * variance)
+            slope = np.where(drift > 0, 2 * energies / (root + drift), (root - drift) / variance)
+            slope = np.where(np.isnan(slope), np.inf, slope)
+            # Both ends of a cell count in their harmonic mean, so one closed end does not close it.
+            cells = abs(np.diff(x)) * 2 / (1 / slope[..., 1:] + 1 / slope[..., :-1])
+            cells[..., 1:] = np.where(np.isinf(slope[..., 1:-1]), np.inf, cells[..., 1:])
+        total = (np.cumsum(cells, axis=-1) - spent).max(axis=0).clip(0, 1e30)
+        return np.concatenate([np.zeros((*total.shape[:-1], 1)), total], axis=-1)
+
+
+def first_side(sampler: Sampler, scales: Scales, axis: int, side: int, eps: float) -> Side:
+    """Far enough for typical actions, and for any actions that can reach a larger reward."""
+    box, outward, n = sampler.problem.states, 2 * side - 1, sampler.n
+    face, width = (box.low, box.high)[side][axis], (box.high - box.low)[axis]
+    edge = domain_edge(sampler, axis, side)
+    distances = width * np.geomspace(1e-2, 1e6, _STOPS // 2 + 3)
+    # Zero is the usual end of a state, and an edge another. Either is approached geometrically.
+    gap = outward * (edge.place - face) if edge else max(-outward * face, 0)
+    near = gap * (1 - np.append(np.geomspace(0.8, 1e-9, _STOPS - len(distances) - 2), 0))
+    distances = np.concatenate([[0], distances, near if gap > 0 else []])
+    places = face + outward * np.unique(distances.clip(max=max(gap, 0) if edge else np.inf))
+    places = floats(places).astype(float)
+    places[-1] = edge.place if edge and gap > 0 else places[-1]
+    if len(places) == 1:
+        return Side(
+            axis, side, face, edge and dataclasses.replace(edge, place=face), places, np.zeros(1)
+        )
+
+    lines = sampler.draw(_LINES, on_faces=0.7)
+    points = np.tile(lines[:, :, None, None], (1, 1, _TRIES, len(places)))
+    points[1 + n :], points[1 + axis] = lines[1 + n :, None, :, None], places
+    found, shape = sampler(points.reshape(len(points), -1)), points.shape[1:]
+    variance = (found.diffusion[axis].astype(float) ** 2).sum(axis=0).reshape(shape)
+    drift = outward * found.drift[axis].reshape(shape).astype(float)
+    rarity = scales.rarity(places, drift, variance)
+    typical, any_action = (
+        np.sort(rarity, axis=1)[:, (_TRIES - 1) // 2].min(axis=0),
+        rarity.min(axis=(0, 1)),
+    )
+
+    payoffs = np.vstack(
+        [found.terminal, found.stopping, scales.lifetime * found.reward.astype(float)]
+    )
+    best = np.nan_to_num(payoffs.reshape(-1, *shape)).max(axis=2)
+    size = np.maximum.accumulate(abs(best).max(axis=(0, 1))) + scales.value
+    gain = (best - best[..., :1]).max(axis=(0, 1))
+    at_stake = np.maximum(size * np.exp(-typical), gain * np.exp(-any_action))
+    last = np.flatnonzero(at_stake > _NEGLIGIBLE * eps).max(initial=0)
+    least = np.searchsorted(abs(places - face), _LEAST_PADDING * width)
+    # No path passes a place with no noise and no drift outward, or gets to one with neither.
+    shut = np.flatnonzero(((variance == 0) & (drift <= 0)).all(axis=(0, 1))).min(
+        initial=len(places) - 1
+    )
+    keeps_sign = bool(shut > 0 and places[shut] == 0 and not (drift + variance)[..., shut].any())
+    end = places[min(max(last + 1, least), shut - keeps_sign)]
+    return Side(axis, side, float(end), edge, places, typical, keeps_sign)
+
+
+def importance(
+    x: np.ndarray, box: tuple[int, int], rarities: Callable[[int, slice], np.ndarray]
+) -> np.ndarray:
+    """exp(-I) at the nodes of an axis. `rarities` gives I for a side, and its nodes from the face."""
+    found = np.ones(len(x))
+    for side, part in enumerate([slice(box[0], None, -1), slice(box[1], None)]):
+        if len(x[part]) > 1:
+            found[part] = np.exp(-np.minimum(rarities(side, part), 69))
+    return found

@@ -1,0 +1,163 @@
+"""What the user's functions hold along one axis, before any grid is laid: kinks, jumps and spikes.
+
+Grids that all step over a spike agree with each other, and so do grids that share the node beside
+a kink. So the functions are sampled along lines, far more densely than a grid would be.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+from scipy import ndimage
+
+from .._arrays import floats, rounding
+from .._batching import map_rows
+from .._problem.sampler import Columns, Sampler
+from .._problem.sets import Discrete
+from .._spaces.axis import Axis
+from .domain import Scales
+
+_MOST_BREAKS, _ZOOM = 64, 64
+# What changes the value by less than this share of eps is ignored.
+_NEGLIGIBLE = 0.01
+
+
+class Features(NamedTuple):
+    places: np.ndarray  # Where a function does something that a coarser sample gave no sign of,
+    widths: np.ndarray  # and the width of a cell that sees it.
+    kinks: np.ndarray
+    # The two sides of each jump. The function is larger at the first.
+    jumps: Float[np.ndarray, "count 2"]
+
+
+NO_FEATURES = Features(np.zeros(0), np.zeros(0), np.zeros(0), np.zeros((0, 2)))
+
+
+def features_along(
+    sampler: Sampler, scales: Scales, row: int, nodes: np.ndarray, chance: np.ndarray, eps: float
+) -> Features:
+    """`row` is 0 for the time, or 1 plus an axis. The samples are spread as the `nodes` are."""
+    problem = sampler.problem
+    choices = len(problem.actions.values) if isinstance(problem.actions, Discrete) else 2
+    others = sampler.n - (row > 0) + (row > 0 and sampler.model.reads_time)
+    lines = (
+        16
+        if others > 1 or choices > 2 or (others and sampler.n > 1)
+        else 4
+        if others or choices > 1
+        else 1
+    )
+    through, count = sampler.draw(lines), 2048 if lines == 16 else 4096
+    if isinstance(problem.actions, Discrete):
+        through[1 + sampler.n :] = np.resize(problem.actions.values, (lines, problem.actions.dim)).T
+    share = np.linspace(0, len(nodes) - 1, count + 1)[:-1]
+    x, weight = (np.interp(share, np.arange(len(nodes)), y) for y in (nodes, chance))
+    x = floats(x).astype(float)
+
+    def sampled(through: Columns, x: np.ndarray) -> np.ndarray:
+        points = np.repeat(through[:, :, None], x.shape[-1], axis=2)
+        points[row] = x
+        return _entries(sampler, scales, points.reshape(len(points), -1)).reshape(
+            -1, *points.shape[1:]
+        )
+
+    f, (keep,) = sampled(through, x), np.nonzero(np.append(True, np.diff(x) > 0))
+    entries, on_line = np.nonzero(f.max(axis=2) > f.min(axis=2))
+    f, x, least = f[entries, on_line][:, keep], x[keep], _NEGLIGIBLE * eps / weight[keep]
+    noise = 16 * rounding() * (abs(f) + abs(x) * abs(np.gradient(f, axis=1)) / np.gradient(x))
+
+    owners, cells = _isolated_bends(x, f, noise, least)
+    # One that moves with the other coordinates cannot be met by a node.
+    found, first, seen = np.unique(cells, return_index=True, return_counts=True)
+    first = first[seen >= min(lines, 2)][:_MOST_BREAKS]
+    kinks, jumps = np.zeros(0), np.zeros((0, 2))
+    if len(first):
+        owners, cells = owners[first], cells[first]
+
+        def near(x: np.ndarray) -> np.ndarray:
+            return sampled(through[:, on_line[owners]], x)[entries[owners], np.arange(len(x))]
+
+        kinks, jumps = _located(near, x[cells - 1], x[cells + 2])
+    return Features(*_surprises(x, f, noise, least), kinks, jumps)
+
+
+def _entries(
+    sampler: Sampler, scales: Scales, points: Columns
+) -> Float[np.ndarray, "entries count"]:
+    """The functions, each times about what a unit change in it does to the value."""
+    found, box, n = sampler(points), sampler.problem.states, sampler.n
+    slope = (scales.value / (box.high - box.low))[:, None]
+    noise = slope[..., None] * scales.lifetime**0.5 * found.diffusion
+    rows = [
+        found.terminal[None],
+        found.stopping,
+        found.exit_value,
+        noise.reshape(-1, points.shape[1]),
+    ]
+    rows += [
+        scales.lifetime * x
+        for x in (found.reward[None], slope * found.drift, scales.value * found.discount)
+    ]
+    if sampler.model.feasible is not None:
+        t, s, a = np.split(floats(points.T), [1, 1 + n], axis=1)
+        rows.append(scales.value * map_rows(sampler.model.feasible, t[:, 0], s, a)[None])
+    return np.nan_to_num(np.concatenate(rows, dtype=float), posinf=0, neginf=0)
+
+
+def _isolated_bends(
+    x: np.ndarray, f: np.ndarray, noise: np.ndarray, least: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The rows of `f`, and the cells, in which its slope changes far more than in those nearby."""
+    gaps = np.diff(x)
+    bends = abs(np.diff(np.diff(f) / gaps))
+    pairs = (bends[:, 1:] + bends[:, :-1]) * gaps[1:-1]  # Those at both ends of each cell.
+    own, inner = pairs[:, 3:-3], slice(4, -5)
+    is_peak = (own >= pairs[:, 2:-4]) & (own > pairs[:, 4:-2])
+    is_alone = own > 8 * np.maximum(pairs[:, :-6], pairs[:, 6:]) + noise[:, inner]
+    rows, cells = np.nonzero(is_peak & is_alone & (32 * own > least[inner]))
+    return rows, cells + 4
+
+
+def _located(
+    near: Callable[[np.ndarray], np.ndarray], low: np.ndarray, high: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The kinks and the jumps within those brackets, by sampling ever more closely."""
+    each, rises = np.arange(len(low)), []
+    for _ in range(3 if rounding() > 1e-10 else 7):
+        x = floats(np.linspace(low, high, _ZOOM, axis=1)).astype(float)
+        f = near(x)
+        steps = np.diff(f)
+        # Samples that round to one number would look like a bend.
+        trend = np.median(steps, axis=1, keepdims=True)
+        rises.append(abs(steps - trend).max(axis=1))
+        k = abs(np.diff(steps)).argmax(axis=1) + 1
+        low, high = x[each, k - 1], x[each, k + 1]
+    is_jump = rises[-1] > np.maximum(rises[0] / 2, 64 * rounding() * abs(f).max(axis=1))
+    cell = abs(steps).argmax(axis=1)
+    sides = np.column_stack([x[each, cell], x[each, cell + 1]])
+    sides = np.where((steps[each, cell] > 0)[:, None], sides[:, ::-1], sides)
+    return np.unique(x[each, k][~is_jump]), sides[is_jump]
+
+
+def _surprises(
+    x: np.ndarray, f: np.ndarray, noise: np.ndarray, least: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """By hierarchical surpluses: what each halving of the spacing adds to the cubic before it.
+
+    They fall with each halving where `f` is smooth, and do not rise at a kink or a jump.
+    """
+    places, widths, coarser = [np.zeros(0)], [np.zeros(0)], None
+    for level in range(4, len(x).bit_length()):
+        step = 2 ** (len(x).bit_length() - 1 - level)
+        known, new = slice(None, None, 2 * step), slice(step, len(x) - step, 2 * step)
+        first, weights = Axis(x[known], None, 3).locate(x[new])
+        guess = sum(w * f[:, known][:, first + j] for j, w in enumerate(weights))
+        surplus = abs(f[:, new] - guess)
+        if coarser is not None:
+            expected = coarser.repeat(2, axis=1).take(np.arange(surplus.shape[1]), 1, mode="clip")
+            (found,) = np.nonzero((surplus > 2 * expected + noise[:, new] + least[new]).any(axis=0))
+            places.append(x[new][found])
+            widths.append((x[new][found] - x[known][found]) / 2)
+        coarser = ndimage.maximum_filter1d(surplus, 5, axis=1)
+    return np.concatenate(places), np.concatenate(widths)

@@ -1,0 +1,166 @@
+"""The space-time grid of a solve: its first nodes, and finer ones where the error arises."""
+
+import dataclasses
+import math
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from .._problem.sampler import Sampler
+from .domain import Scales, Side, first_side, importance
+from .features import NO_FEATURES, Features, features_along
+from .spacing import Nested, nested
+from .step import open_faces
+
+# By the number of states: the cells of the box on a first grid, and how fast cells may grow.
+_FIRST_CELLS = {1: 160, 2: 28, 3: 12}
+_GRADATION = {1: 0.12, 2: 0.25, 3: 0.35}
+_OUTER_GRADATION = 0.5
+_FIRST_STEPS, _TIME_GRADATION = 24, 0.4
+# How many times narrower the first cells are at a kink or an exit, and at a jump.
+_AT_A_KINK, _AT_A_JUMP = 4, 32
+_MOST_JUMP_TIMES = 64
+
+
+@dataclasses.dataclass(frozen=True)
+class Grids:
+    """Its lists have an entry for the time, and then one for each state."""
+
+    sampler: Sampler
+    scales: Scales
+    covered: tuple[float, ...]  # Times that must be nodes.
+    sides: tuple[Side, ...]
+    features: tuple[Features, ...]
+    lines: tuple[Nested, ...]
+
+    @staticmethod
+    def first(sampler: Sampler, covered: tuple[float, ...], eps: float) -> "Grids":
+        scales, box, n = Scales.of(sampler), sampler.problem.states, sampler.n
+        sides = tuple(first_side(sampler, scales, *face, eps) for face in open_faces(box))
+        blank = Grids(sampler, scales, covered, sides, (NO_FEATURES,) * (1 + n), ())
+        wanted = [blank._first_times(), *map(blank._first_widths, range(n))]
+        return blank.laid(wanted, eps, sampled=range(1 + n))
+
+    def laid(
+        self,
+        wanted: Sequence[tuple[np.ndarray, np.ndarray]],
+        eps: float,
+        sampled: Collection[int] = (),
+    ) -> "Grids":
+        """With cells of the `wanted` widths at those places. The `sampled` axes are searched anew."""
+        features, lines = list(self.features), []
+        for row, (x, widths) in enumerate(wanted):
+            line = self._line(row, x, widths, features[row])
+            if row in sampled and (row or self.sampler.model.reads_time):
+                chance = self.importance(row - 1, line.x) if row else np.ones(len(line.x))
+                found = features[row] = features_along(
+                    self.sampler, self.scales, row, line.x, chance, eps
+                )
+                marks = np.append(found.kinks, found.jumps[:, 0])
+                narrower = np.repeat([_AT_A_KINK, _AT_A_JUMP], [len(found.kinks), len(found.jumps)])
+                near = np.interp(marks, line.x, line.widths) / narrower * (1 if row else 2)
+                line = self._line(row, np.append(x, marks), np.append(widths, near), found)
+            lines.append(line)
+        return dataclasses.replace(self, features=tuple(features), lines=tuple(lines))
+
+    def extent(self, i: int) -> np.ndarray:
+        box = self.sampler.problem.states
+        ends = np.array([box.low[i], box.high[i]])
+        for side in self.sides:
+            ends[side.side] = side.end if side.axis == i else ends[side.side]
+        return ends
+
+    def box(self, i: int, x: np.ndarray) -> tuple[int, int]:
+        """The indices of the faces among the nodes `x`."""
+        box = self.sampler.problem.states
+        first, last = (int(abs(x - y[i]).argmin()) for y in (box.low, box.high))
+        return first, last
+
+    def importance(self, i: int, x: np.ndarray) -> np.ndarray:
+        """Under typical actions."""
+        sides = {side.side: side for side in self.sides if side.axis == i}
+
+        def rarities(k: int, part: slice) -> np.ndarray:
+            outward = 2 * k - 1
+            return np.interp(
+                outward * x[part], outward * sides[k].places, sides[k].rarity.clip(max=99)
+            )
+
+        return importance(x, self.box(i, x), rarities)
+
+    def _first_times(self) -> tuple[np.ndarray, np.ndarray]:
+        """Steps that grow as the root of the time left, which is how noise smooths a kink in g."""
+        horizon = self.scales.horizon
+        if horizon == math.inf:
+            return np.zeros(1), np.ones(1)
+        u = np.linspace(0, 1, _FIRST_STEPS + 1)
+        return horizon * (1 - u**2), horizon * (2 * u + 1 / _FIRST_STEPS) / _FIRST_STEPS
+
+    def _first_widths(self, i: int) -> tuple[np.ndarray, np.ndarray]:
+        box, ends = self.sampler.problem.states, self.extent(i)
+        faces, cells = np.array([box.low[i], box.high[i]]), _FIRST_CELLS[self.sampler.n]
+        # A state that stays above zero through an open face, like a price, is spaced in its log.
+        if 0 < ends[0] < faces[0]:
+            x = np.geomspace(*faces, 33)
+            widths = x * math.log(faces[1] / faces[0]) / cells
+        else:
+            x, widths = np.linspace(*faces, 33), np.full(33, np.ptp(faces) / cells)
+        for face in self.sampler.model.exits:
+            widths[-face.side] /= _AT_A_KINK if face.axis == i else 1
+        for side in self.sides:
+            if side.axis == i:
+                far = side.places[1:]
+                remoteness = (1 + 3 * abs(far - side.places[0]) / np.ptp(faces)) ** 1.2
+                growth = np.exp(side.rarity[1:].clip(max=60) / 3) * remoteness
+                x, widths = np.append(x, far), np.append(widths, np.ptp(faces) / cells * growth)
+        return x, widths
+
+    def _line(self, row: int, x: np.ndarray, widths: np.ndarray, found: Features) -> Nested:
+        x, widths = np.append(x, found.places), np.append(widths, found.widths)
+        if row == 0:
+            if self.scales.horizon == math.inf:
+                return Nested(np.zeros(1), np.full(1, 2))
+            corners = [0, self.scales.horizon, *self.covered, *found.jumps.ravel()]
+            corners += _apart(found.kinks, corners, 1e-5 * self.scales.horizon)
+            return nested(np.array(corners), x, widths, lambda t: _TIME_GRADATION)
+        box, ends, gradation = (
+            self.sampler.problem.states,
+            self.extent(row - 1),
+            _GRADATION[self.sampler.n],
+        )
+        faces = [box.low[row - 1], box.high[row - 1]]
+        breaks = np.append(found.jumps[:, 0], found.kinks)
+        breaks = breaks[(ends[0] < breaks) & (breaks < ends[1])]
+        corners = [*ends, *faces, *_apart(breaks, [*ends, *faces], 1e-6 * np.ptp(faces))]
+        # Samples far out keep the widths linear in between. Cells shrink toward zero or an edge,
+        # where a function may have a pole.
+        for side in (side for side in self.sides if side.axis == row - 1):
+            face, pole = (
+                side.places[0],
+                side.edge.place
+                if side.edge and abs(side.edge.place) > 1e-5 * abs(side.places[0])
+                else 0.0,
+            )
+            if (side.end - pole) * (face - pole) > 0 and abs(side.end - pole) < abs(face - pole):
+                gaps = np.geomspace(side.end - pole, face - pole, 32)
+                x, widths = (
+                    np.append(x, pole + gaps),
+                    np.append(widths, _OUTER_GRADATION * abs(gaps)),
+                )
+            far = face + (side.end - face) * np.geomspace(1e-6, 1, 32)
+            x, widths = np.append(x, far), np.append(widths, np.full(32, np.ptp(ends)))
+        x, widths = np.append(x, faces), np.append(widths, [np.ptp(faces) / 8] * 2)
+
+        def growth(x: np.ndarray) -> np.ndarray:
+            return np.where((faces[0] < x) & (x <= faces[1]), gradation, _OUTER_GRADATION)
+
+        return nested(np.array(corners), x, widths, growth, "periodic" in box.boundary[row - 1])
+
+
+def _apart(places: np.ndarray, taken: Sequence[float], distance: float) -> list[float]:
+    """Those `places` that are at least `distance` from each other, and from the `taken`."""
+    found: list[float] = []
+    for x in places.tolist():
+        if min(abs(x - y) for y in (*taken, *found)) > distance:
+            found.append(x)
+    return found

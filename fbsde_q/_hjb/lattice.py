@@ -1,0 +1,119 @@
+"""A tensor grid as finite differences see it: the neighbours of each node, and their distances."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from .._arrays import Record, along, stack
+from .._problem.model import Model
+from .._spaces.axis import Axis
+
+Field = Float[Array, "*grid"]
+
+
+class Spacing(NamedTuple):
+    """One axis. Its arrays of floats and flags broadcast against the grid.
+
+    A face has a mirror image of its neighbour outside, so central differences reflect there. Nodes
+    past `count` only pad the axis to a size that is compiled already.
+    """
+
+    x: Array
+    lower: Int[Array, " size"]
+    upper: Int[Array, " size"]
+    below: Array  # The distance to the lower neighbour.
+    above: Array
+    faces: tuple[Array, Array]  # Whether a node is the first, and the last. Neither, if periodic.
+    is_used: Array
+
+    @staticmethod
+    def of(axis: Axis, count: Any, i: int, n: int) -> "Spacing":
+        x, k = jnp.asarray(axis.nodes), jnp.arange(axis.size)
+        is_first, is_last, is_used = k == 0, k == count - 1, k < count
+        ends = (1, count - 2) if axis.period is None else (count - 1, 0)
+        lower = jnp.where(is_used, jnp.where(is_first, ends[0], k - 1), k)
+        upper = jnp.where(is_used, jnp.where(is_last, ends[1], k + 1), k)
+        gaps = x - x[lower], x[upper] - x
+        gaps = tuple(abs(y) if axis.period is None else y % axis.period for y in gaps)
+        below, above = (along(jnp.where(is_used, y, 1), i, n) for y in gaps)
+        first, last = (along(y & (axis.period is None), i, n) for y in (is_first, is_last))
+        return Spacing(
+            along(x, i, n), lower, upper, below, above, (first, last), along(is_used, i, n)
+        )
+
+
+class Quotients(NamedTuple):
+    """The difference quotients of a function, by axis."""
+
+    first: list[Field]
+    second: list[Field]
+    # For a pair of axes, the mixed quotient along the rising diagonal, and along the falling one.
+    mixed: dict[tuple[int, int], tuple[Field, Field]]
+
+
+class Lattice(Record):
+    axes: tuple[Spacing, ...]
+    # The pairs of axes whose noise may be correlated.
+    pairs: tuple[tuple[int, int], ...] = eqx.field(static=True)
+
+    @staticmethod
+    def of(model: Model, axes: Sequence[Axis], counts: Sequence[Any]) -> "Lattice":
+        each = enumerate(zip(axes, counts, strict=True))
+        return Lattice(tuple(Spacing.of(*x, i, len(axes)) for i, x in each), correlated(model))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(len(axis.lower) for axis in self.axes)
+
+    @property
+    def points(self) -> Float[Array, "n *grid"]:
+        return stack([axis.x for axis in self.axes])
+
+    @property
+    def is_used(self) -> Bool[Array, "*grid"]:
+        return functools.reduce(jnp.logical_and, (axis.is_used for axis in self.axes))
+
+    def shifted(self, u: Field, i: int, step: int) -> Field:
+        """`u` at the neighbour along axis `i`: the lower for a `step` of -1, or the upper for 1."""
+        index = self.axes[i].lower if step < 0 else self.axes[i].upper
+        return jnp.take(u, index, axis=i, mode="clip") if step else u
+
+    def gap(self, i: int, step: int) -> Array:
+        return self.axes[i].below if step < 0 else self.axes[i].above
+
+    def differences(self, u: Field) -> Quotients:
+        """Central, and of order 2 on a smoothly graded grid."""
+        first, second = [], []
+        for i, axis in enumerate(self.axes):
+            down = (u - self.shifted(u, i, -1)) / axis.below
+            up = (self.shifted(u, i, 1) - u) / axis.above
+            first.append((axis.above * down + axis.below * up) / (axis.below + axis.above))
+            second.append(2 * (up - down) / (axis.below + axis.above))
+
+        def quadrant(i: int, j: int, p: int, q: int) -> Field:
+            rise = self.shifted(u, i, p) - u
+            return (self.shifted(rise, j, q) - rise) * self.corner_weight(i, j, p, q)
+
+        mixed = {
+            (i, j): (
+                quadrant(i, j, 1, 1) + quadrant(i, j, -1, -1),
+                -quadrant(i, j, 1, -1) - quadrant(i, j, -1, 1),
+            )
+            for i, j in self.pairs
+        }
+        return Quotients(first, second, mixed)
+
+    def corner_weight(self, i: int, j: int, p: int, q: int) -> Array:
+        """That of one quadrant in a mixed quotient. On a face, reflection leaves no mixed term."""
+        on_face = functools.reduce(jnp.logical_or, (*self.axes[i].faces, *self.axes[j].faces))
+        return ~on_face / (2 * self.gap(i, p) * self.gap(j, q))
+
+
+def correlated(model: Model) -> tuple[tuple[int, int], ...]:
+    pairs = (itertools.combinations(part.moves, 2) for part in model.noise_parts)
+    return tuple(sorted({*itertools.chain.from_iterable(pairs)}))

@@ -1,0 +1,195 @@
+"""The steps from T back to 0: as one pure function, or driven by the host with their bounds."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from .._arrays import AnyArray, Record, along, concatenate, floats, jit, rounding, stack
+from .._bellman.scheme import Mesh
+from .._limits import Tick, no_tick
+from .._problem.model import Model
+from .._problem.sets import Box, Discrete
+from .._spaces.axis import Axis
+from .._spaces.grid import resample
+from .lattice import Lattice
+from .step import CONTACT, CORRECTION, FACES, VALUE, Settings, State, Stepper, TimeStep, open_faces
+
+# The steps of one compiled call. Their number then changes no shape.
+_CHUNK = 16
+# BDF2 starts afresh where a step is so many times as long as the one before.
+_LARGEST_RATIO = 6
+# The sizes to which an axis is padded, by the number of states. Each new shape is compiled.
+_LADDERS = {
+    1: 1 + 512 * 4 ** np.arange(10),
+    **dict.fromkeys((2, 3), 1 + np.outer(2 ** np.arange(20), [16, 24]).ravel()),
+}
+# Policy iteration has failed if it leaves a residual of so many tolerances.
+FAILED = 100
+
+
+class FiniteDifferences(Record):
+    """What a plan holds for this scheme, beside the nodes of its grid."""
+
+    times: Float[AnyArray, " rows"]  # From 0 to T, or just 0.
+    restarts: Bool[AnyArray, " rows"]  # Where the functions jump or bend in time.
+    settings: Settings
+    guess: Float[AnyArray, "*grid"] | None  # With an infinite horizon, where to start.
+
+    def moved(self, old: Sequence[Axis], new: Sequence[Axis]) -> "FiniteDifferences":
+        """For other nodes."""
+        linear = [dataclasses.replace(axis, degree=1) for axis in old]
+        each = zip(self.settings.importance, linear, new, strict=True)
+        importance = tuple(resample(x, [axis], [wanted]) for x, axis, wanted in each)
+        guess = None if self.guess is None else resample(self.guess, linear, new)
+        settings = self.settings._replace(importance=importance)
+        return dataclasses.replace(self, settings=settings, guess=guess)
+
+    def steps(self) -> TimeStep:
+        """From the last to the first."""
+        if len(self.times) == 1:
+            return TimeStep(self.times, 0 * self.times, 0 * self.times, np.zeros(1, int))
+        t, restarts = self.times[::-1], self.restarts[::-1]
+        lengths = t[:-1] - t[1:]
+        ratio = lengths / concatenate([lengths[:1], lengths[:-1]])
+        ratio = ratio * (~restarts[:-1] & (ratio < _LARGEST_RATIO))
+        return TimeStep(t[1:], 1 / lengths, ratio, np.arange(len(lengths)))
+
+
+class Marched(NamedTuple):
+    """On the whole grid, by rising time."""
+
+    values: Float[np.ndarray, "rows *grid"]
+    stops: Bool[np.ndarray, "rows *grid"]
+    bounds: Float[np.ndarray, "rows bounds"]  # The largest of each in the box.
+    drift: Float[np.ndarray, "n *grid"]  # Under the policy at time 0, as is the variance.
+    variance: Float[np.ndarray, "n *grid"]
+    residual: float
+
+
+def table_rows(model: Model, values: AnyArray, stops: AnyArray) -> Float[AnyArray, "... channels"]:
+    """What a table holds: V and, if there is stopping, whether to stop."""
+    return stack([values] if model.stopping is None else [values, stops], axis=-1)
+
+
+def pure_march(model: Model, mesh: Mesh, scheme: FiniteDifferences) -> Array:
+    """The rows of the table on the box, in JAX's precision. NaN if policy iteration fails."""
+    lattice = Lattice.of(model, mesh.axes, mesh.shape)
+    sets = mesh.states, mesh.choices, scheme.guess is not None
+    stepper = Stepper(model, lattice, scheme.settings, *sets, rounding())
+
+    def row(state: State) -> Array:
+        values = state.fields[VALUE] + state.fields[CORRECTION]
+        return jnp.asarray(mesh.space.kept(table_rows(model, values, state.stops)))
+
+    def step(state: State, now: TimeStep) -> tuple[State, Array]:
+        state = stepper(state, now)
+        return state, row(state)
+
+    first = stepper.start(scheme.guess, CORRECTION + 1)
+    last, rows = jax.lax.scan(jax.checkpoint(step, prevent_cse=False), first, scheme.steps())
+    rows = rows if stepper.is_stationary else jnp.concatenate([rows[::-1], row(first)[None]])
+    return jnp.where(last.residual < FAILED, rows, jnp.nan)
+
+
+def padded_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
+    ladder = _LADDERS[len(shape)]
+    return tuple(ladder[np.searchsorted(ladder, shape)].tolist())
+
+
+def host_march(
+    model: Model,
+    mesh: Mesh,
+    scheme: FiniteDifferences,
+    shape: tuple[int, ...],
+    is_bounded: bool = False,
+    tick: Tick = no_tick,
+) -> Marched:
+    """On a grid padded to `shape`, so that grids of many sizes share one compilation.
+
+    It works in float64, except on a TPU. The user's functions keep their own precision.
+    """
+    steps, noise, used = scheme.steps(), rounding(), tuple(map(slice, mesh.shape))
+    count, found = len(steps.t), []
+
+    def padded(x: Any, sizes: Sequence[int]) -> np.ndarray:
+        for i, size in enumerate(sizes):
+            x = x.take(np.arange(size), axis=i, mode="clip")
+        return x.astype(jnp.result_type(float)) if x.dtype.kind == "f" else x
+
+    with jax.enable_x64(jax.default_backend() != "tpu"):
+        axes = [
+            Axis(padded(x.nodes, [k]), None if x.period is None else floats(x.period), 1)
+            for x, k in zip(mesh.axes, shape, strict=True)
+        ]
+        importance = tuple(
+            padded(x, [k]) for x, k in zip(scheme.settings.importance, shape, strict=True)
+        )
+        guess = None if scheme.guess is None else padded(scheme.guess, shape)
+        given = model, axes, np.array(mesh.shape), scheme.settings._replace(importance=importance)
+        sets, ends = _Sets(mesh.states, mesh.choices, guess is not None, noise), np.array(mesh.box)
+        state, size = _started(sets, *given, guess), _CHUNK if guess is None else 1
+        if guess is None:
+            g = np.asarray(state.fields)[:1]
+            found.append([g, np.zeros(g.shape, bool), np.zeros((1, len(state.fields) - CONTACT))])
+        for k in range(0, count, size):
+            chunk = TimeStep(*(padded(x[k : k + size], [size]) for x in steps))
+            state, rows = _advanced(sets, *given, ends, state, chunk, count - k, is_bounded)
+            found.append([np.asarray(x)[: count - k] for x in rows])
+            tick()
+    values, stops = (np.concatenate([x[k][:, *used] for x in found])[::-1] for k in (0, 1))
+    bounds = np.concatenate([x[2] for x in found])[::-1]
+    dynamics = (np.asarray(x)[:, *used] for x in (state.drift, state.variance))
+    return Marched(values, stops, bounds, next(dynamics), next(dynamics), float(state.residual))
+
+
+class _Sets(NamedTuple):
+    states: Box
+    choices: Box | Discrete
+    is_stationary: bool
+    noise: float
+
+
+@functools.partial(jit, static_argnums=0)
+def _started(
+    sets: _Sets, model: Model, axes: Any, counts: Any, settings: Settings, guess: Any
+) -> State:
+    stepper = Stepper(model, Lattice.of(model, axes, counts), settings, *sets)
+    return stepper.start(guess, FACES + len(open_faces(sets.states)))
+
+
+@functools.partial(jit, static_argnums=0)
+def _advanced(
+    sets: _Sets,
+    model: Model,
+    axes: Any,
+    counts: Any,
+    settings: Settings,
+    box: Any,
+    state: State,
+    steps: TimeStep,
+    left: Any,
+    is_bounded: Any,
+) -> tuple[State, tuple[Array, ...]]:
+    stepper, n = Stepper(model, Lattice.of(model, axes, counts), settings, *sets), len(axes)
+    indices = (along(jnp.arange(axis.size), i, n) for i, axis in enumerate(axes))
+    in_box = math.prod((box[i, 0] <= k) & (k <= box[i, 1]) for i, k in enumerate(indices))
+
+    def row(state: State) -> tuple[Array, ...]:
+        bounds = jnp.where(in_box, abs(state.fields[CONTACT:]), 0).reshape(
+            len(state.fields) - CONTACT, -1
+        )
+        return state.fields[VALUE] + state.fields[CORRECTION], state.stops, bounds.max(axis=1)
+
+    def step(k: Array, carry: tuple[State, Any]) -> tuple[State, Any]:
+        state = stepper(carry[0], jax.tree.map(lambda x: x[k], steps), is_bounded)
+        return state, tuple(rows.at[k].set(x) for rows, x in zip(carry[1], row(state), strict=True))
+
+    rows = tuple(jnp.zeros((len(steps.t), *x.shape), x.dtype) for x in jax.eval_shape(row, state))
+    return jax.lax.fori_loop(0, jnp.minimum(left, len(steps.t)), step, (state, rows))

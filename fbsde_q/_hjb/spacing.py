@@ -1,0 +1,85 @@
+"""Nodes along one axis, by equidistribution, in a form that holds two coarser grids within it."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Int
+
+from .._adapt.nodes import graded
+from .._arrays import floats, rounding
+
+# The most by which one level divides the width of a cell, or multiplies it.
+_FINER, _COARSER = 16, 2
+
+
+class Nested(NamedTuple):
+    """Nodes, and for each how many halvings of their number it outlasts: 0, 1 or 2."""
+
+    x: np.ndarray
+    depth: Int[np.ndarray, " nodes"]
+
+    def coarse(self, halvings: int) -> Int[np.ndarray, " fewer"]:
+        return np.flatnonzero(self.depth >= halvings)
+
+    @property
+    def widths(self) -> np.ndarray:
+        """At each node, that of the wider cell beside it."""
+        gaps = np.diff(self.x)
+        return np.maximum(np.append(gaps[0], gaps), np.append(gaps, gaps[-1]))
+
+
+def nested(
+    corners: np.ndarray,
+    x: np.ndarray,
+    widths: np.ndarray,
+    gradation: Callable[[np.ndarray], Any],
+    periodic: bool = False,
+) -> Nested:
+    """Nodes at all the `corners`, and between them at most about `widths` apart at `x`.
+
+    A width may grow by `gradation` at a place times the distance. Corners too near for cells get none.
+    """
+    corners = np.unique(floats(corners)).astype(float)
+    lengths, span = np.diff(corners), np.ptp(corners)
+    is_whole = lengths > 256 * rounding() * np.maximum(abs(corners[1:]), abs(corners[:-1]))
+    x = np.concatenate([x, corners[:-1][is_whole], corners[1:][is_whole], corners])
+    quarters = lengths[is_whole] / 4
+    widths = np.concatenate([widths, quarters, quarters, np.full(len(corners), span)])
+    order = np.lexsort([widths, x])
+    order = order[(corners[0] <= x[order]) & (x[order] <= corners[-1])]
+    order = order[np.append(True, np.diff(x[order]) > 0)]
+    x = x[order]
+    finest = 32 * rounding() * np.maximum(abs(x), 1e-9 * lengths.min(where=is_whole, initial=span))
+    h = np.maximum(graded(x, np.maximum(widths[order], finest), periodic, gradation(x)), finest)
+
+    # The width is linear between the samples, so the number of cells is a logarithm.
+    growth = np.log(h[1:] / h[:-1])
+    growth = np.where(growth == 0, 1e-12, growth)
+    cells = np.append(0, np.cumsum(np.diff(x) / h[:-1] * growth / np.expm1(growth)))
+    marks = np.interp(corners, x, cells)
+    counts = np.where(is_whole, 4 * np.ceil(np.diff(marks) / 4 - 1e-6).clip(1), 1).astype(int)
+    segment = np.repeat(np.arange(len(counts)), counts)
+    k = np.arange(counts.sum()) - (counts.cumsum() - counts)[segment]
+    wanted = marks[segment] + np.diff(marks)[segment] * k / counts[segment]
+    j = (np.searchsorted(cells, wanted, "right") - 1).clip(0, len(x) - 2)
+    share = (wanted - cells[j]) / np.maximum(np.diff(cells)[j], 1e-300)
+    nodes = x[j] + np.diff(x)[j] * np.expm1(growth[j] * share) / np.expm1(growth[j])
+    nodes = np.append(np.where(k == 0, corners[segment], nodes), corners[-1])
+    return Nested(floats(nodes).astype(float), np.append((k % 2 == 0) * (1 + (k % 4 == 0)), 2))
+
+
+def equidistributed(widths: np.ndarray, shares: np.ndarray, cut: float, order: float) -> np.ndarray:
+    """The widths with the fewest cells that cut an error by the factor `cut`.
+
+    The cell at each node causes its share of that error, in proportion to its width to the `order`.
+    """
+    shares = shares + shares.max() * 1e-12 + 1e-300
+    ideal = (shares / shares.max()) ** (-1 / (order + 1))
+    ratios = (np.geomspace(1 / _FINER, _COARSER, 24)[:, None] * ideal).clip(1 / _FINER, _COARSER)
+    errors = ratios**order @ shares / shares.sum()
+    scale = np.exp(
+        np.interp(-math.log(cut), np.log(errors), np.linspace(*np.log([1 / _FINER, _COARSER]), 24))
+    )
+    return widths * (scale * ideal).clip(1 / _FINER, _COARSER)

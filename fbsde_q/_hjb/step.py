@@ -1,0 +1,349 @@
+"""One implicit step of the HJB equation, max(V_t + max_a H(a), payoff - V) = 0.
+
+Time is differenced by BDF2. Howard's policy iteration solves each step, and with an infinite
+horizon the one step has no time derivative. The payoff is that of stopping or of an exit.
+
+The variance that makes the differences monotone leaves an error of order 1. Its leading term obeys
+a linear equation with the same matrix, and is taken off: a deferred correction. Bounds on the
+errors that a coarser grid would share are further such equations.
+"""
+
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from .._arrays import AnyArray, Record, along, floats, rounding
+from .._bellman.stationary import policy_iteration
+from .._problem.model import Model
+from .._problem.sets import Box, Discrete
+from .chain import MOST_IN_A_BLOCK, Chain, Equations
+from .hamiltonian import Generator, Site
+from .lattice import Field, Lattice, Quotients
+from .maximise import Actions, Search, scan_blocks
+
+# The functions that a step carries: V before its correction, that correction, and then the bounds.
+VALUE, CORRECTION, CONTACT, PEAKS, SEARCH, DEAD_ENDS, FACES = range(7)
+# A scan is checked against so many times as many actions.
+_AUDIT = 16
+
+
+class Settings(NamedTuple):
+    """What a step needs beside its grid."""
+
+    blocks: Int[AnyArray, ""]  # Of the scan over actions.
+    tolerance: Float[AnyArray, ""]  # For the residual in the box, a reward rate.
+    importance: tuple[AnyArray, ...]  # By axis, about the chance that the process gets to a node.
+    walls: Bool[AnyArray, "n 2"]  # The faces past which a function is undefined.
+    penalty: Float[AnyArray, ""]  # The cost of a state in which no action is allowed.
+    speed: Float[AnyArray, ""]  # About the rate at which the process crosses the box.
+
+
+class TimeStep(NamedTuple):
+    """One step back in time, to `t`. With all else 0 it is the stationary equation."""
+
+    t: Any
+    rate: Any  # 1 over its length.
+    ratio: Any  # Its length over that of the step before. With 0 it is an implicit Euler step.
+    number: Any
+
+
+class State(NamedTuple):
+    fields: Float[Array, "fields *grid"]
+    previous: Float[Array, "fields *grid"]  # One step later in time.
+    actions: Actions
+    stops: Bool[Array, "*grid"]
+    drift: Float[Array, "n *grid"]
+    variance: Float[Array, "n *grid"]
+    residual: Array  # The largest that policy iteration has left, in tolerances.
+
+
+class _Iterate(NamedTuple):
+    value: Field
+    actions: Actions
+    fixed: Array
+    found: Generator
+    change: Array  # By the last round, in units of rounding.
+
+
+class Stepper(Record):
+    model: Model
+    lattice: Lattice
+    settings: Settings
+    states: Box
+    choices: Box | Discrete
+    is_stationary: bool = eqx.field(static=True)
+    # The rounding of the user's functions, which keep their own precision.
+    noise: float = eqx.field(static=True)
+
+    def start(self, guess: Field | None, count: int) -> State:
+        """At T, or from a `guess` at the stationary V. It carries `count` functions."""
+        shape, site = self.lattice.shape, self._site(0.0)
+        v = site.at(lambda t, s: self.model.terminal(s)) if guess is None else guess
+        fields, none = jnp.zeros((count, *shape)).at[VALUE].set(v), jnp.zeros(site.s.shape)
+        first = along(floats(scan_blocks(self.choices)[0, :, 0]), 0, 1 + len(shape))
+        actions = jnp.broadcast_to(first, (len(first), *shape))
+        return State(fields, fields, actions, jnp.zeros(shape, bool), none, none, jnp.zeros(()))
+
+    def __call__(self, state: State, now: TimeStep, bounded: Any = None) -> State:
+        """If `bounded` is None, the step is differentiable. If it is true, the bounds advance."""
+        step = _Step(self, state, now)
+        if bounded is None:
+            last, size = _Step(*jax.lax.stop_gradient((self, state, now))).solved()
+            # By the envelope theorem, the derivative is that of the value of the fixed policy.
+            found = step.site.generator(last.actions)
+            last = last._replace(
+                found=found, value=step.evaluated(last.value, found, last.fixed, 0.0, 1e-4)
+            )
+        else:
+            last, size = step.solved()
+        fields = step.carried(last, bounded)
+        dynamics = (jnp.stack(x) for x in (last.found.drift, last.found.variance))
+        stops = last.fixed & (step.stopping >= last.value)
+        return State(
+            fields, state.fields, last.actions, stops, *dynamics, jnp.maximum(state.residual, size)
+        )
+
+    def _site(self, t: Any) -> Site:
+        walls = jnp.asarray(self.settings.walls)
+        return Site(self.model, jnp.asarray(t, float), self.lattice.points, self.lattice, walls)
+
+
+class _Step:
+    """The equation of one step: residual(V) = H - weight (V - later V) + memory = 0."""
+
+    def __init__(self, stepper: Stepper, state: State, now: TimeStep) -> None:
+        self.stepper, self.state, self.now = stepper, state, now
+        self.model, self.lattice, self.settings = stepper.model, stepper.lattice, stepper.settings
+        self.site, n = stepper._site(now.t), len(self.lattice.axes)
+        self.weight = now.rate * (1 + 2 * now.ratio) / (1 + now.ratio)
+        self.memory = now.rate * now.ratio**2 / (1 + now.ratio)
+        chance = math.prod(along(x, i, n) for i, x in enumerate(self.settings.importance))
+        self.tolerance = self.settings.tolerance / jnp.sqrt(jnp.maximum(chance, 1e-6))
+        self.stopping = jnp.full(self.lattice.shape, -jnp.inf)
+        if self.model.stopping is not None:
+            self.stopping = self.site.at(self.model.stopping)
+        self.payoff = jnp.maximum(self.stopping, self._exit_value())
+        has_blocks = stepper.is_stationary and n == 2 and min(self.lattice.shape) <= MOST_IN_A_BLOCK
+        is_tridiagonal = n == 1 and "periodic" not in stepper.states.boundary[0]
+        self.equations = Equations(self.lattice, self.tolerance, has_blocks, is_tridiagonal)
+
+    def solved(self) -> tuple[_Iterate, Array]:
+        """By policy iteration, from the extrapolation of the last two steps; and its residual."""
+        state, anchor = self.state, self._search(None).anchor()
+        guess = state.fields[VALUE] + self.now.ratio * (state.fields - state.previous)[VALUE]
+
+        def improve(last: _Iterate) -> tuple[Array, Callable[[Any], _Iterate]]:
+            v, quotients = last.value, self.lattice.differences(last.value)
+            slack = self._slack(v, last.found.reward)
+            search = self._search((v, quotients))
+            actions = search(
+                last.actions, self.settings.blocks, anchor, lambda h: slack + self._noise(h)
+            )
+            found = self.site.generator(actions)
+            going_on = found(v, quotients) + self._inertia(VALUE, v)
+            chain = Chain.of(self.lattice, found, self._decay(found), jnp.array(False))
+            stopping = (self.payoff - v) * chain.diagonal
+            fixed = ~(going_on > stopping) | ~self.lattice.is_used
+            counts = self.lattice.is_used & ~(fixed & last.fixed)
+            size = jnp.where(counts, abs(jnp.fmax(going_on, stopping)) / slack, 0).max()
+
+            def evaluate(damping: Any) -> _Iterate:
+                new = self.evaluated(v, found, fixed, damping, 1e-2)
+                scale = 4 * rounding() * (abs(new) + abs(new).min(where=counts, initial=jnp.inf))
+                change = jnp.where(self.lattice.is_used & (new != v), abs(new - v) / scale, 0).max()
+                return _Iterate(new, actions, fixed, found, change)
+
+            # The first round always solves. Later, a change within rounding ends the iteration too.
+            return jnp.where(last.change < 0, jnp.inf, jnp.fmin(size, last.change)), evaluate
+
+        blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(self.site.generator, state.actions))
+        first = _Iterate(guess, state.actions, state.stops, blank, -jnp.ones(()))
+        # A free boundary may move by only one node in a round.
+        return policy_iteration(improve, first, most_rounds=100 + sum(self.lattice.shape))
+
+    def evaluated(
+        self, v: Field, found: Generator, fixed: Array, damping: Any, reduction: float
+    ) -> Field:
+        """The value of the policy, as a correction to `v`, which loses few digits in float32."""
+        target = jnp.where(self.payoff > -jnp.inf, self.payoff, -self.settings.penalty)
+        v = jnp.where(fixed, target, v)
+        chain = Chain.of(self.lattice, found, self._decay(found), fixed)
+        known = jnp.where(fixed, 0, found.reward) + self._inertia(VALUE, v) + self.weight * v
+        residual = jnp.where(fixed, 0, known - chain.times(self.lattice, v))
+        # With no discount, the policy of an early round may never end the process.
+        damped = jnp.where(
+            chain.decay > 0, chain.decay, chain.decay + damping * self.settings.speed
+        )
+        return v + self.equations.solver(chain._replace(decay=damped), reduction)(residual)
+
+    def carried(self, last: _Iterate, bounded: Any) -> Array:
+        """V, and the functions that follow from it by linear equations with its matrix."""
+        v, lattice, later = last.value, self.lattice, self.state.fields
+        decay = self._decay(last.found)
+        decay = jnp.where(decay > 0, decay, decay + 1e-12 * self.settings.speed)
+        chain, quotients = Chain.of(lattice, last.found, decay, last.fixed), lattice.differences(v)
+        solve, none = self.equations.solver(chain, 1e-4), jnp.zeros_like(v)
+
+        def advanced(k: Any, source: Field, on_fixed: Field) -> Field:
+            u = jnp.where(last.fixed, on_fixed, later[k])
+            known = source + self._inertia(k, u) + self.weight * u
+            return u + solve(jnp.where(last.fixed, 0, known - chain.times(lattice, u)))
+
+        correction = _antidiffusion(lattice, last.found, quotients)
+        if bounded is None:
+            return jnp.stack([v, advanced(CORRECTION, correction, none)])
+
+        def bounds() -> tuple[Array, Array]:
+            is_dead = last.fixed & lattice.is_used & (self.payoff == -jnp.inf)
+            sources = [
+                none,
+                self._peaks(last),
+                self._shortfall(last, quotients),
+                none,
+                *self._escapes(last),
+            ]
+            values = [
+                self._contact(last),
+                self._peaks(last) / (self.weight + (self.weight == 0)),
+                none,
+                self.settings.penalty * is_dead,
+            ]
+            return jnp.stack(sources), jnp.stack(values + [none] * (len(sources) - len(values)))
+
+        nothing = jnp.zeros_like(later[CONTACT:])
+        sources, values = jax.lax.cond(bounded, bounds, lambda: (nothing, nothing))
+        sources = jnp.concatenate([jnp.stack([none, correction]), sources])
+        values = jnp.concatenate([jnp.stack([none, none]), values])
+
+        def advance(k: Array, fields: Array) -> Array:
+            is_zero = ~(jnp.where(last.fixed, values[k], sources[k]).any() | later[k].any())
+            found = jax.lax.cond(is_zero, lambda: none, lambda: advanced(k, sources[k], values[k]))
+            return fields.at[k].set(found)
+
+        count = jnp.where(bounded, len(later), CONTACT)
+        return jax.lax.fori_loop(CORRECTION, count, advance, later.at[VALUE].set(v))
+
+    def _inertia(self, k: Any, u: Field) -> Field:
+        """The time derivative of function `k`, if it is `u` now."""
+        later, before = self.state.fields[k], self.state.previous[k]
+        return self.weight * (later - u) + self.memory * (later - before)
+
+    def _decay(self, found: Generator) -> Field:
+        return found.rate + self.weight
+
+    def _noise(self, *terms: Array) -> Field:
+        return 4 * self.stepper.noise * sum(jnp.nan_to_num(abs(x), posinf=0) for x in terms)
+
+    def _slack(self, v: Field, reward: Field) -> Field:
+        """The residual that policy iteration may leave."""
+        return self.tolerance + self._noise(
+            reward, self.model.discount * v, self._inertia(VALUE, v)
+        )
+
+    def _search(self, at: tuple[Field, Quotients] | None) -> Search:
+        is_feasible = None if self.model.feasible is None else self.site.is_feasible
+        parts = lambda a: self.site.generator(a)(*at), is_feasible, self.lattice.shape  # type: ignore[misc]
+        return Search(self.stepper.choices, *parts)
+
+    def _exit_value(self) -> Field | float:
+        """On the absorbing faces, where some action leaves."""
+        if self.model.exit_value is None:
+            return -math.inf
+        tries = jnp.asarray(scan_blocks(self.stepper.choices)[0], float)
+        found = self.site.generator(tries.reshape(*tries.shape, *[1] * len(self.lattice.axes)))
+        return jnp.where(
+            self.site.exits(found).any(axis=0), self.site.at(self.model.exit_value), -jnp.inf
+        )
+
+    def _shortfall(self, last: _Iterate, quotients: Quotients) -> Field:
+        """The residual that is allowed, and what a denser scan finds that the search has missed."""
+        slack = self._slack(last.value, last.found.reward)
+        if isinstance(self.stepper.choices, Discrete):
+            return 2 * slack
+        h, blocks = last.found(last.value, quotients), self.settings.blocks
+        # The steps in time take turns at the further blocks.
+        turns = 1 if self.stepper.is_stationary else _AUDIT
+        first, search = (
+            blocks * (1 + self.now.number % turns),
+            self._search((last.value, quotients)),
+        )
+        best, _ = search.scan(first, blocks * _AUDIT // turns, (h, last.actions))
+        return 2 * slack + 2 * turns * jnp.where(
+            last.fixed, 0, jnp.maximum(best - h - 2 * slack, 0)
+        )
+
+    def _contact(self, last: _Iterate) -> Field:
+        """At stopped nodes, how far the payoff may rise above V between the nodes.
+
+        Beside a free boundary that is an eighth of the second difference of their gap.
+        """
+        lattice, dip = self.lattice, jnp.zeros_like(last.value)
+        if self.model.stopping is None:
+            return dip
+        gap = jnp.where(last.fixed, 0, last.value - self.stopping)
+        for i, step in itertools.product(range(len(lattice.axes)), (-1, 1)):
+            near, width = lattice.shifted(gap, i, step), lattice.gap(i, step)
+            further = lattice.shifted(jnp.broadcast_to(width, gap.shape), i, step)
+            slopes = near / width, (lattice.shifted(near, i, step) - near) / further
+            bend = jnp.where(near > 0, 2 * (slopes[1] - slopes[0]) / (width + further), 0)
+            dip = jnp.maximum(dip, bend * width**2 / 8)
+        return dip * (self.stopping >= last.value)
+
+    def _peaks(self, last: _Iterate) -> Field:
+        """Where stopping is best, how far its payoff may peak within the step, as a rate."""
+        if self.model.stopping is None or self.stepper.is_stationary:
+            return jnp.zeros_like(last.value)
+        t, length = self.site.t, 1 / self.now.rate
+        middle, end = (
+            self.site._replace(t=t + k * length).at(self.model.stopping) for k in (0.5, 1)
+        )
+        sag = jnp.maximum(middle - (self.stopping + end) / 2 - self._noise(middle), 0)
+        is_jump = length < 64 * self.stepper.noise * t  # Such a step only straddles one.
+        return jnp.where((last.fixed | self.state.stops) & ~is_jump, self.weight * sag, 0)
+
+    def _escapes(self, last: _Iterate) -> list[Field]:
+        """For each open face, the rate of the jumps that it reflects, times what they might change.
+
+        V is taken to go on as steeply as it varies over the outer half of the padding.
+        """
+        found = []
+        for i, side in open_faces(self.stepper.states):
+            axis, v = self.lattice.axes[i], last.value
+            on_face, outward = axis.faces[side], 2 * side - 1
+            edge = (self.stepper.states.low, self.stepper.states.high)[side][i]
+            end, width = (axis.x * on_face).sum(), axis.above if side == 0 else axis.below
+            depth = jnp.maximum(abs(end - edge) / 2, 2 * (width * on_face).sum())
+            is_outer = (abs(axis.x - end) <= depth) & axis.is_used
+            rise = abs(v - jnp.where(on_face, v, 0).sum(axis=i, keepdims=True))
+            slope = rise.max(axis=i, where=is_outer, initial=0, keepdims=True) / depth
+            flux = jnp.maximum(outward * last.found.drift[i], 0) + last.found.variance[i] / width
+            found.append(jnp.where(on_face, 4 * flux * slope, 0))
+        return found
+
+
+def open_faces(states: Box) -> list[tuple[int, int]]:
+    return [
+        (i, side)
+        for i, faces in enumerate(states.boundary)
+        for side in (0, 1)
+        if faces[side] == "open"
+    ]
+
+
+def _antidiffusion(lattice: Lattice, found: Generator, quotients: Quotients) -> Field:
+    """The source that takes the added variance away. The minmod limiter leaves kinks alone."""
+    total: Any = 0
+    for i, own in enumerate(quotients.second):
+        on_face = jnp.logical_or(*lattice.axes[i].faces)
+        below, above = (lattice.shifted(own, i, step) for step in (-1, 1))
+        ahead = jnp.where(found.drift[i] > 0, above, below)
+        own = jnp.where(on_face, ahead, own)
+        limited = jnp.where(own * ahead > 0, jnp.where(abs(own) < abs(ahead), own, ahead), 0)
+        total -= found.added[i] / 2 * limited
+    return total
