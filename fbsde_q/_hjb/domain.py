@@ -4,12 +4,11 @@ The discounted chance that a diffusion gets a distance x is about exp(-I(x)), wi
 
     I(x) = max over E >= lambda of  integral_0^x (sqrt(h^2 + 2 E sigma^2) - h) / sigma^2  -  (E - lambda) T,
 
-for the outward drift h. That only guides the grid: the march computes what the cut-off may cost.
+for the outward drift h. That only guides the first grid: the march computes what the cut-off may cost.
 """
 
 import dataclasses
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -154,14 +153,3 @@ def first_side(sampler: Sampler, scales: Scales, axis: int, side: int, eps: floa
     keeps_sign = bool(shut > 0 and places[shut] == 0 and not (drift + variance)[..., shut].any())
     end = places[min(max(last + 1, least), shut - keeps_sign)]
     return Side(axis, side, float(end), edge, places, typical, keeps_sign)
-
-
-def importance(
-    x: np.ndarray, box: tuple[int, int], rarities: Callable[[int, slice], np.ndarray]
-) -> np.ndarray:
-    """exp(-I) at the nodes of an axis. `rarities` gives I for a side, and its nodes from the face."""
-    found = np.ones(len(x))
-    for side, part in enumerate([slice(box[0], None, -1), slice(box[1], None)]):
-        if len(x[part]) > 1:
-            found[part] = np.exp(-np.minimum(rarities(side, part), 69))
-    return found

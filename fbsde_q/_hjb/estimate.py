@@ -1,4 +1,4 @@
-"""The error of a march, by Richardson's comparison with coarser ones; and where it arises.
+"""The error of a march, by Richardson's comparison with coarser ones.
 
 The grid is solved again with every other node, and then with every fourth on one axis at a time.
 The changes give the error, its order and each axis's part in it. The coarse march also carries
@@ -12,18 +12,14 @@ from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
-from scipy import ndimage
 
-from .._arrays import along
 from .._spaces.axis import Axis
 from .._spaces.grid import decode
-from .march import Marched
 
 _SAFETY = 1.5
 # The factor by which halving the cells is trusted to cut the error: order 1/3 to order 1.2. A
 # higher order may show while a lower one is about to take over.
 _LEAST_RATIO, _MOST_RATIO = 1.25, 2.3
-_MOST_ROWS = 24  # That the indicators look at, with more than one state.
 
 Index = tuple[Int[np.ndarray, " nodes"], ...]
 
@@ -75,52 +71,3 @@ def interpolation_error(
     coarse = dataclasses.replace(axis, nodes=axis.nodes[known])
     guess = decode(lines[None, known], [coarse], 0, {0: coarse.locate(axis.nodes)})
     return abs(guess - lines).reshape(len(lines), -1).max(axis=1)
-
-
-def truncation_shares(
-    times: np.ndarray, axes: Sequence[np.ndarray], found: Marched, importance: Sequence[np.ndarray]
-) -> list[np.ndarray]:
-    """For the time and each state, about how much of its error the cell at each node causes.
-
-    That is the local truncation error, by divided differences, times how long the process stays.
-    """
-    n, shares = len(axes), []
-    # The chance of getting to a place is spread over a length that grows with its distance.
-    spans = [
-        np.ptp(x[w == 1]) + abs(x - x.clip(*x[w == 1][[0, -1]]))
-        for x, w in zip(axes, importance, strict=True)
-    ]
-    stay = [w * np.gradient(x) / span for x, w, span in zip(axes, importance, spans, strict=True)]
-    weight = math.prod(along(x, i, n) for i, x in enumerate(stay))
-    rows = np.unique(np.linspace(0, max(len(times) - 2, 0), _MOST_ROWS).round().astype(int))
-    lengths = np.diff(np.append(times[rows], times[-1])) + (len(times) == 1)
-    if len(times) > 1:
-        thinned = (slice(None), *[slice(None, None, 1 if n == 1 else 3)] * n)
-        third = _derivatives(times, found.values[thinned], 0, 3)[-1] * ~found.stops[thinned]
-        shares.append(
-            (third * weight[thinned[1:]]).reshape(len(times), -1).sum(axis=1)
-            * np.gradient(times) ** 3
-        )
-    else:
-        shares.append(np.zeros(1))
-    v, goes_on = found.values[rows], along(lengths, 0, 1 + n) * ~found.stops[rows]
-    for i, x in enumerate(axes):
-        third, fourth = ((y * goes_on).sum(axis=0) for y in _derivatives(x, v, 1 + i, 4)[-2:])
-        h, skew = (along(y, i, n) for y in (np.gradient(x), abs(np.gradient(np.gradient(x)))))
-        drift, variance = abs(found.drift[i]), found.variance[i]
-        local = third * (drift * h**2 / 3 + variance * skew / 6) + fourth * variance * h**2 / 24
-        shares.append(np.nan_to_num(local * weight).sum(axis=tuple(j for j in range(n) if j != i)))
-    return [ndimage.uniform_filter1d(x, 3).clip(0) for x in shares]
-
-
-def _derivatives(x: np.ndarray, values: np.ndarray, position: int, most: int) -> list[np.ndarray]:
-    """The sizes of those of order 1 to `most`, at the nodes."""
-    found, lines = [], values
-    for k in range(1, most + 1):
-        lines = k * np.diff(lines, axis=position) / along(x[k:] - x[:-k], position, values.ndim)
-        found.append(lines)
-    nodes = np.arange(len(x))
-    return [
-        abs(y).take(nodes - k // 2, position, mode="clip")
-        for k, y in enumerate(found[-2:], most - 1)
-    ]

@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from .._problem.sampler import Sampler
-from .domain import Scales, Side, first_side, importance
+from .domain import Scales, Side, first_side
 from .features import NO_FEATURES, Features, features_along
 from .spacing import Nested, nested
 from .step import open_faces
@@ -78,15 +78,13 @@ class Grids:
 
     def importance(self, i: int, x: np.ndarray) -> np.ndarray:
         """Under typical actions."""
-        sides = {side.side: side for side in self.sides if side.axis == i}
-
-        def rarities(k: int, part: slice) -> np.ndarray:
-            outward = 2 * k - 1
-            return np.interp(
-                outward * x[part], outward * sides[k].places, sides[k].rarity.clip(max=99)
+        found = np.ones(len(x))
+        for side in (side for side in self.sides if side.axis == i):
+            outward = 2 * side.side - 1
+            found *= np.exp(
+                -np.interp(outward * x, outward * side.places, side.rarity.clip(max=69))
             )
-
-        return importance(x, self.box(i, x), rarities)
+        return found
 
     def _first_times(self) -> tuple[np.ndarray, np.ndarray]:
         """Steps that grow as the root of the time left, which is how noise smooths a kink in g."""

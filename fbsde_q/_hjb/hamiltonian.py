@@ -68,7 +68,7 @@ class Site(NamedTuple):
             for i, axis in enumerate(self.lattice.axes):
                 drift, (first, last) = found.drift[i], axis.faces
                 needed = jnp.maximum(drift * axis.above * ~last, -drift * axis.below * ~first)
-                found.added[i] = jnp.maximum(needed - found.variance[i], 0)
+                found.added[i] = _shortfall(needed, found.variance[i])
                 allowed &= ~(first & self.walls[i, 0] & (drift < 0))
                 allowed &= ~(last & self.walls[i, 1] & (drift > 0))
             allowed &= ~self.exits(found)
@@ -82,6 +82,13 @@ class Site(NamedTuple):
             escapes = (found.variance[i] == 0) & ((1 - 2 * side) * found.drift[i] > 0)
             ends |= self.lattice.axes[i].faces[side] & ~escapes
         return ends
+
+
+def _shortfall(needed: Array, variance: Array) -> Array:
+    """max(needed - variance, 0), with its corner rounded off from above, so that H stays smooth."""
+    over = jnp.maximum(needed - 0.75 * variance, 0)
+    is_past = over >= variance / 2
+    return jnp.where(is_past, needed - variance, over**2 / jnp.where(is_past, 1, variance))
 
 
 def _coefficients(model: Model, t: Array, s: Array, a: Array) -> tuple[Any, ...]:

@@ -19,7 +19,18 @@ from .._problem.sets import Box, Discrete
 from .._spaces.axis import Axis
 from .._spaces.grid import resample
 from .lattice import Lattice
-from .step import CONTACT, CORRECTION, FACES, VALUE, Settings, State, Stepper, TimeStep, open_faces
+from .step import (
+    CONTACT,
+    CORRECTION,
+    FACES,
+    FAILED,
+    VALUE,
+    Settings,
+    State,
+    Stepper,
+    TimeStep,
+    open_faces,
+)
 
 # The steps of one compiled call. Their number then changes no shape.
 _CHUNK = 16
@@ -27,11 +38,9 @@ _CHUNK = 16
 _LARGEST_RATIO = 6
 # The sizes to which an axis is padded, by the number of states. Each new shape is compiled.
 _LADDERS = {
-    1: 1 + 512 * 4 ** np.arange(10),
+    1: 1 + 768 * 4 ** np.arange(10),
     **dict.fromkeys((2, 3), 1 + np.outer(2 ** np.arange(20), [16, 24]).ravel()),
 }
-# Policy iteration has failed if it leaves a residual of so many tolerances.
-FAILED = 100
 
 
 class FiniteDifferences(Record):
@@ -68,8 +77,8 @@ class Marched(NamedTuple):
     values: Float[np.ndarray, "rows *grid"]
     stops: Bool[np.ndarray, "rows *grid"]
     bounds: Float[np.ndarray, "rows bounds"]  # The largest of each in the box.
-    drift: Float[np.ndarray, "n *grid"]  # Under the policy at time 0, as is the variance.
-    variance: Float[np.ndarray, "n *grid"]
+    # Under the policy, the means of the drift's downward and upward parts, and of the variance.
+    motion: Float[np.ndarray, "3 n *grid"]
     residual: float
 
 
@@ -145,8 +154,8 @@ def host_march(
             tick()
     values, stops = (np.concatenate([x[k][:, *used] for x in found])[::-1] for k in (0, 1))
     bounds = np.concatenate([x[2] for x in found])[::-1]
-    dynamics = (np.asarray(x)[:, *used] for x in (state.drift, state.variance))
-    return Marched(values, stops, bounds, next(dynamics), next(dynamics), float(state.residual))
+    motion = np.asarray(state.motion)[:, :, *used] / (scheme.times[-1] or 1)
+    return Marched(values, stops, bounds, motion, float(state.residual))
 
 
 class _Sets(NamedTuple):

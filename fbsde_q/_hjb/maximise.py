@@ -17,11 +17,11 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 from scipy.stats import qmc
 
-from .._arrays import along, floats, rounding
+from .._arrays import along, floats
 from .._bellman.constraints import feasible_end
 from .._problem.sets import Box, Discrete
 
-# The values at actions of shape (m, tries, *points).
+# The values at actions of shape (m, *points), or at several tries, (m, tries, *points).
 Objective = Callable[[Array], Array]
 Actions = Float[Array, "m *points"]
 
@@ -32,8 +32,16 @@ LARGEST_ACTION = 1e8
 _FIRST_BLOCK = {1: 9, 2: 5, 3: 3}
 _MOST_ROUNDS = 30
 _LENGTHS = (1, 1 / 4, 1 / 16)  # Of the Newton step.
-_LONGEST_STEP, _SHRINK = 32, 16  # In radii; and their factor after a round that gains nothing.
+_LONGEST_STEP = 64  # In radii.
+_SHRINK, _GROW = 16, 4  # The most by which a round changes a radius.
 _ANCHOR_TRIES = 256
+
+
+class Incumbent(NamedTuple):
+    """The best actions so far, and the radii of the stencils that last tested them."""
+
+    actions: Actions
+    radius: Actions
 
 
 class Search(NamedTuple):
@@ -41,6 +49,7 @@ class Search(NamedTuple):
     objective: Objective
     is_feasible: Objective | None
     shape: tuple[int, ...]
+    noise: float  # The rounding of the user's functions, and of the actions that they see.
 
     def scan(self, first: Any, count: Any, best: tuple[Array, Actions]) -> tuple[Array, Actions]:
         """The better of `best` and the actions in `count` blocks from the `first` on."""
@@ -62,30 +71,51 @@ class Search(NamedTuple):
         distance = jnp.where(allowed, abs(tries - centre[:, None]).sum(axis=0), jnp.inf)
         return _picked(tries, distance.argmin(axis=0))
 
+    def start(self) -> Incumbent:
+        a = jnp.broadcast_to(
+            self._spread(floats(scan_blocks(self.choices)[0, :, :1]))[:, 0],
+            (self.choices.dim, *self.shape),
+        )
+        return Incumbent(a, jnp.full(a.shape, jnp.inf))
+
     def __call__(
         self,
-        start: Actions,
+        last: Incumbent,
         blocks: Any,
         anchor: Actions | None,
         tolerance: Callable[[Array], Array],
-    ) -> Actions:
-        """From a scan of so many `blocks`, and from `start`. `tolerance` is for a given value."""
-        none = jnp.full(self.shape, -jnp.inf)
+    ) -> Incumbent:
+        """From a scan of so many `blocks`, and from the `last`. `tolerance` is for a given value."""
+        none = jnp.full(self.shape, -jnp.inf), last.actions
         if isinstance(self.choices, Discrete):
-            return self.scan(0, 1, (none, start))[1] if len(self.choices.values) > 1 else start
-        known = start[:, None] if anchor is None else jnp.stack([start, anchor], axis=1)
-        value, a = self.scan(0, blocks, self._best_of(known, (none, start))[:2])
-        return self._climb(value, a, anchor, tolerance)
+            return (
+                last._replace(actions=self.scan(0, 1, none)[1])
+                if len(self.choices.values) > 1
+                else last
+            )
+        known = (
+            last.actions[:, None] if anchor is None else jnp.stack([last.actions, anchor], axis=1)
+        )
+        value, a = self.scan(0, blocks, self._best_of(known, none)[:2])
+        radius = jnp.where((a == last.actions).all(axis=0), last.radius, jnp.inf)
+        return self._climb(value, a, radius, anchor, tolerance)
 
     def _climb(
-        self, value: Array, a: Actions, anchor: Actions | None, tolerance: Callable[[Array], Array]
-    ) -> Actions:
+        self,
+        value: Array,
+        a: Actions,
+        radius: Actions,
+        anchor: Actions | None,
+        tolerance: Callable[[Array], Array],
+    ) -> Incumbent:
         assert isinstance(self.choices, Box)
         m, ndim = self.choices.dim, len(self.shape)
         ends = np.clip([self.choices.low, self.choices.high], -LARGEST_ACTION, LARGEST_ACTION)
         low, high = (along(floats(x), 0, 1 + ndim) for x in ends)
         offsets = self._spread(jnp.asarray(_stencil(m), float))
         lengths = along(floats(_LENGTHS), 1, 2 + ndim)
+
+        first = jnp.clip(abs(a) / 8, jnp.minimum(high - low, 1) / 256, (high - low) / 64)
 
         def admitted(tries: Array) -> Array:
             tries = jnp.clip(tries, low[:, None], high[:, None])
@@ -101,32 +131,48 @@ class Search(NamedTuple):
             tries = admitted(centre[:, None] + radius[:, None] * offsets)
             value, near, heights = self._best_of(tries, (old, a))
             slope, curvature = _quadratic(heights, (a - centre) / radius)
-            is_held = ((a <= low) & (slope < 0)) | ((a >= high) & (slope > 0))
-            step = _newton_step(jnp.where(is_held, 0, slope), curvature, is_held)
+            is_held = [
+                ((x <= lowest) & (rise < 0)) | ((x >= highest) & (rise > 0))
+                for x, lowest, highest, rise in zip(a, low, high, slope, strict=True)
+            ]
+            step = _newton_step(slope, curvature, is_held)
             tries = admitted(a[:, None] + lengths * (radius * step)[:, None])
             value, new, _ = self._best_of(tries, (value, near))
             # For a concave function, the second differences bound what a smaller stencil can gain.
-            bends = functools.reduce(jnp.maximum, (abs(curvature[i][i]) for i in range(m)))
-            drop = jnp.where(heights > -jnp.inf, abs(heights - old), 0).max(axis=0)
-            left = jnp.maximum(value - old, jnp.where(jnp.isfinite(bends), bends / 4, drop))
-            moved = (abs(new - a) / radius).max(axis=0)
-            factor = jnp.where(
-                moved > 0.99, jnp.clip(moved / 4, 1, 4), jnp.maximum(moved, 1 / _SHRINK)
+            bends, allowed = [abs(curvature[i][i]) for i in range(m)], tolerance(value)
+            allowed += 4 * self.noise * sum(map(jnp.multiply, map(abs, slope), abs(a) / radius))
+            drop = functools.reduce(
+                jnp.maximum, jnp.where(heights > -jnp.inf, abs(heights - old), 0)
             )
-            smallest = 8 * rounding() * abs(new) + jnp.finfo(a.dtype).tiny ** 0.25
-            radius = jnp.clip(radius * factor, smallest, (high - low) / 4)
-            return value, new, radius, (left > tolerance(value)).any(), number + 1
+            bend = functools.reduce(jnp.maximum, bends)
+            is_short = jnp.maximum(value - old, jnp.where(bend < jnp.inf, bend / 4, drop)) > allowed
+            # The stencil is kept just wide enough for its second differences to show above rounding.
+            fitting = jnp.where(
+                jnp.isfinite(jnp.stack(bends)), jnp.sqrt(allowed / jnp.stack(bends)), 1 / 4
+            )
+            factor = jnp.where(
+                abs(new - a) > _LONGEST_STEP / 2 * radius,
+                _GROW,
+                jnp.fmin(jnp.fmax(fitting, 1 / _SHRINK), _GROW),
+            )
+            factor = jnp.where(is_short & (value == old), jnp.minimum(factor, 1), factor)
+            smallest = 8 * self.noise * abs(new) + jnp.finfo(a.dtype).tiny ** 0.25
+            radius = jnp.clip(
+                radius * factor, smallest, jnp.minimum((high - low) / 4, abs(new) + first)
+            )
+            return value, new, radius, is_short.any(), number + 1
 
-        radius = jnp.clip(abs(a) / 8, jnp.minimum(high - low, 1) / 256, (high - low) / 64)
-        state = value, a, radius, jnp.array(True), 0
-        return jax.lax.while_loop(lambda x: x[3] & (x[4] < _MOST_ROUNDS), improve, state)[1]
+        state = value, a, jnp.minimum(radius, first), jnp.array(True), 0
+        found = jax.lax.while_loop(lambda x: x[3] & (x[4] < _MOST_ROUNDS), improve, state)
+        return Incumbent(*found[1:3])
 
     def _spread(self, tries: Float[Array, "m tries"]) -> Array:
         return tries.reshape(*tries.shape, *[1] * len(self.shape))
 
     def _best_of(self, tries: Array, best: tuple[Array, Actions]) -> tuple[Array, Actions, Array]:
         """The better of `best` and the `tries`, and the heights of those."""
-        heights, (value, a) = self.objective(tries), best
+        # A loop, or XLA would compute the heights anew for each use.
+        heights, (value, a) = jax.lax.map(self.objective, tries.swapaxes(0, 1)), best
         for k, height in enumerate(heights):
             value, a = jnp.maximum(value, height), jnp.where(height > value, tries[:, k], a)
         return value, a, heights
@@ -160,7 +206,7 @@ def _stencil(m: int) -> Float[np.ndarray, "m tries"]:
     return np.transpose([np.zeros(m), *(sign * way for way in ways for sign in (1, -1))])
 
 
-def _quadratic(heights: Array, at: Actions) -> tuple[Actions, list[list[Array]]]:
+def _quadratic(heights: Array, at: Actions) -> tuple[list[Array], list[list[Array]]]:
     """The gradient `at` a point and the Hessian, in radii, of the quadratic through the stencil."""
     m, ahead, behind = len(at), heights[1::2], heights[2::2]
     bends = ahead + behind - 2 * heights[0]
@@ -170,15 +216,15 @@ def _quadratic(heights: Array, at: Actions) -> tuple[Actions, list[list[Array]]]
     slopes = [
         (ahead[i] - behind[i]) / 2 + sum(map(jnp.multiply, curvature[i], at)) for i in range(m)
     ]
-    return jnp.stack(slopes), curvature
+    return slopes, curvature
 
 
-def _newton_step(slope: Actions, curvature: list[list[Array]], is_held: Array) -> Actions:
+def _newton_step(slope: list[Array], curvature: list[list[Array]], is_held: list[Array]) -> Actions:
     """By Gaussian elimination. Pivots are raised so that the step climbs, and is not too long."""
-    m, b = len(slope), list(slope)
+    m, b = len(slope), [jnp.where(held, 0, x) for held, x in zip(is_held, slope, strict=True)]
     free = [[-curvature[i][j] * ~(is_held[i] | is_held[j]) for j in range(m)] for i in range(m)]
     for i in range(m):
-        least = abs(b[i]) / _LONGEST_STEP + jnp.finfo(slope.dtype).tiny ** 0.5
+        least = abs(b[i]) / _LONGEST_STEP + jnp.finfo(b[i].dtype).tiny ** 0.5
         free[i][i] = jnp.maximum(abs(free[i][i]), least)
         for j in range(i + 1, m):
             share = free[j][i] / free[i][i]
@@ -186,4 +232,4 @@ def _newton_step(slope: Actions, curvature: list[list[Array]], is_held: Array) -
             b[j] = b[j] - share * b[i]
     for i in reversed(range(m)):
         b[i] = (b[i] - sum(free[i][j] * b[j] for j in range(i + 1, m))) / free[i][i]
-    return jnp.nan_to_num(jnp.stack(b), posinf=0, neginf=0)
+    return jnp.stack([jnp.where(jnp.isfinite(x), x, 0) for x in b])

@@ -11,7 +11,7 @@ from .._adapt.nodes import graded
 from .._arrays import floats, rounding
 
 # The most by which one level divides the width of a cell, or multiplies it.
-_FINER, _COARSER = 16, 2
+_FINER, _COARSER = 16, 1.5
 
 
 class Nested(NamedTuple):

@@ -18,17 +18,19 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from .._arrays import AnyArray, Record, along, floats, rounding
+from .._arrays import AnyArray, Record, along, rounding
 from .._bellman.stationary import policy_iteration
 from .._problem.model import Model
 from .._problem.sets import Box, Discrete
 from .chain import MOST_IN_A_BLOCK, Chain, Equations
 from .hamiltonian import Generator, Site
 from .lattice import Field, Lattice, Quotients
-from .maximise import Actions, Search, scan_blocks
+from .maximise import Incumbent, Search, scan_blocks
 
 # The functions that a step carries: V before its correction, that correction, and then the bounds.
 VALUE, CORRECTION, CONTACT, PEAKS, SEARCH, DEAD_ENDS, FACES = range(7)
+# Policy iteration has failed if it leaves a residual of so many tolerances.
+FAILED = 100
 # A scan is checked against so many times as many actions.
 _AUDIT = 16
 
@@ -56,16 +58,16 @@ class TimeStep(NamedTuple):
 class State(NamedTuple):
     fields: Float[Array, "fields *grid"]
     previous: Float[Array, "fields *grid"]  # One step later in time.
-    actions: Actions
+    policy: Incumbent
     stops: Bool[Array, "*grid"]
-    drift: Float[Array, "n *grid"]
-    variance: Float[Array, "n *grid"]
+    # Integrals over time under the policy: of the drift's downward and upward parts, and the variance.
+    motion: Float[Array, "3 n *grid"]
     residual: Array  # The largest that policy iteration has left, in tolerances.
 
 
 class _Iterate(NamedTuple):
     value: Field
-    actions: Actions
+    policy: Incumbent
     fixed: Array
     found: Generator
     change: Array  # By the last round, in units of rounding.
@@ -85,10 +87,9 @@ class Stepper(Record):
         """At T, or from a `guess` at the stationary V. It carries `count` functions."""
         shape, site = self.lattice.shape, self._site(0.0)
         v = site.at(lambda t, s: self.model.terminal(s)) if guess is None else guess
-        fields, none = jnp.zeros((count, *shape)).at[VALUE].set(v), jnp.zeros(site.s.shape)
-        first = along(floats(scan_blocks(self.choices)[0, :, 0]), 0, 1 + len(shape))
-        actions = jnp.broadcast_to(first, (len(first), *shape))
-        return State(fields, fields, actions, jnp.zeros(shape, bool), none, none, jnp.zeros(()))
+        fields, none = jnp.zeros((count, *shape)).at[VALUE].set(v), jnp.zeros((3, *site.s.shape))
+        policy = Search(self.choices, jnp.negative, None, shape, self.noise).start()
+        return State(fields, fields, policy, jnp.zeros(shape, bool), none, jnp.zeros(()))
 
     def __call__(self, state: State, now: TimeStep, bounded: Any = None) -> State:
         """If `bounded` is None, the step is differentiable. If it is true, the bounds advance."""
@@ -96,17 +97,21 @@ class Stepper(Record):
         if bounded is None:
             last, size = _Step(*jax.lax.stop_gradient((self, state, now))).solved()
             # By the envelope theorem, the derivative is that of the value of the fixed policy.
-            found = step.site.generator(last.actions)
+            found = step.site.generator(last.policy.actions)
             last = last._replace(
                 found=found, value=step.evaluated(last.value, found, last.fixed, 0.0, 1e-4)
             )
         else:
             last, size = step.solved()
         fields = step.carried(last, bounded)
-        dynamics = (jnp.stack(x) for x in (last.found.drift, last.found.variance))
+        drift, variance = (jnp.stack(x) for x in (last.found.drift, last.found.variance))
+        rates = jnp.stack([jnp.maximum(-drift, 0), jnp.maximum(drift, 0), variance])
+        motion = state.motion + jnp.where(last.fixed, 0, rates) / (
+            1 if self.is_stationary else now.rate
+        )
         stops = last.fixed & (step.stopping >= last.value)
         return State(
-            fields, state.fields, last.actions, stops, *dynamics, jnp.maximum(state.residual, size)
+            fields, state.fields, last.policy, stops, motion, jnp.maximum(state.residual, size)
         )
 
     def _site(self, t: Any) -> Site:
@@ -142,28 +147,35 @@ class _Step:
             v, quotients = last.value, self.lattice.differences(last.value)
             slack = self._slack(v, last.found.reward)
             search = self._search((v, quotients))
-            actions = search(
-                last.actions, self.settings.blocks, anchor, lambda h: slack + self._noise(h)
+            allowed = jnp.where(self.lattice.is_used, slack, jnp.inf)
+            policy = search(
+                last.policy, self.settings.blocks, anchor, lambda h: allowed + self._noise(h)
             )
-            found = self.site.generator(actions)
+            found = self.site.generator(policy.actions)
             going_on = found(v, quotients) + self._inertia(VALUE, v)
             chain = Chain.of(self.lattice, found, self._decay(found), jnp.array(False))
             stopping = (self.payoff - v) * chain.diagonal
             fixed = ~(going_on > stopping) | ~self.lattice.is_used
             counts = self.lattice.is_used & ~(fixed & last.fixed)
             size = jnp.where(counts, abs(jnp.fmax(going_on, stopping)) / slack, 0).max()
+            # A free boundary that is still moving has not stalled, however small its residual.
+            size = jnp.where(
+                (size > 2) & (fixed != last.fixed).any(), jnp.maximum(size, FAILED), size
+            )
 
             def evaluate(damping: Any) -> _Iterate:
                 new = self.evaluated(v, found, fixed, damping, 1e-2)
                 scale = 4 * rounding() * (abs(new) + abs(new).min(where=counts, initial=jnp.inf))
                 change = jnp.where(self.lattice.is_used & (new != v), abs(new - v) / scale, 0).max()
-                return _Iterate(new, actions, fixed, found, change)
+                return _Iterate(new, policy, fixed, found, change)
 
             # The first round always solves. Later, a change within rounding ends the iteration too.
             return jnp.where(last.change < 0, jnp.inf, jnp.fmin(size, last.change)), evaluate
 
-        blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(self.site.generator, state.actions))
-        first = _Iterate(guess, state.actions, state.stops, blank, -jnp.ones(()))
+        blank = jax.tree.map(
+            jnp.zeros_like, jax.eval_shape(self.site.generator, state.policy.actions)
+        )
+        first = _Iterate(guess, state.policy, state.stops, blank, -jnp.ones(()))
         # A free boundary may move by only one node in a round.
         return policy_iteration(improve, first, most_rounds=100 + sum(self.lattice.shape))
 
@@ -249,7 +261,7 @@ class _Step:
     def _search(self, at: tuple[Field, Quotients] | None) -> Search:
         is_feasible = None if self.model.feasible is None else self.site.is_feasible
         parts = lambda a: self.site.generator(a)(*at), is_feasible, self.lattice.shape  # type: ignore[misc]
-        return Search(self.stepper.choices, *parts)
+        return Search(self.stepper.choices, *parts, self.stepper.noise)
 
     def _exit_value(self) -> Field | float:
         """On the absorbing faces, where some action leaves."""
@@ -273,7 +285,7 @@ class _Step:
             blocks * (1 + self.now.number % turns),
             self._search((last.value, quotients)),
         )
-        best, _ = search.scan(first, blocks * _AUDIT // turns, (h, last.actions))
+        best, _ = search.scan(first, blocks * _AUDIT // turns, (h, last.policy.actions))
         return 2 * slack + 2 * turns * jnp.where(
             last.fixed, 0, jnp.maximum(best - h - 2 * slack, 0)
         )

@@ -17,7 +17,7 @@ from .._bellman.scheme import Mesh
 from .._hjb.hamiltonian import Site
 from .._hjb.lattice import Quotients, correlated
 from .._hjb.march import FiniteDifferences
-from .._hjb.maximise import Search, scan_blocks
+from .._hjb.maximise import Search
 from .._problem.model import Model
 from .._problem.sets import Box, Discrete
 from .._sde.paths import Policy
@@ -141,6 +141,9 @@ def _best_actions(
     quotients = Quotients(list(local[1 : 1 + n]), list(local[1 + n : 1 + 2 * n]), mixed)
     value = value if model.varying_discount else 0 * value  # Then it would only add rounding.
     is_feasible = None if model.feasible is None else site.is_feasible
-    search = Search(choices, lambda a: site.generator(a)(value, quotients), is_feasible, t.shape)
-    start = floats(scan_blocks(choices)[0, :, :1]) + 0 * t
-    return search(start, 2 * blocks, search.anchor(), lambda h: 4 * rounding() * abs(h))
+    search = Search(
+        choices, lambda a: site.generator(a)(value, quotients), is_feasible, t.shape, rounding()
+    )
+    return search(
+        search.start(), 2 * blocks, search.anchor(), lambda h: 4 * rounding() * abs(h)
+    ).actions

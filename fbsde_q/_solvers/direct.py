@@ -14,13 +14,13 @@ from .._bellman.actions import ActionGrid
 from .._bellman.scheme import Mesh
 from .._bellman.timetable import Timetable, covered_by_default
 from .._error.preconditions import unsolvable
-from .._hjb.domain import importance
-from .._hjb.estimate import Index, interpolation_error, richardson, truncation_shares
+from .._hjb.estimate import Index, interpolation_error, richardson
 from .._hjb.grids import Grids
-from .._hjb.march import FAILED, FiniteDifferences, Marched, host_march, padded_shape, table_rows
+from .._hjb.indicators import importance_of, occupation, truncation_shares
+from .._hjb.march import FiniteDifferences, Marched, host_march, padded_shape, table_rows
 from .._hjb.maximise import MOST_BLOCKS, scan_blocks
 from .._hjb.spacing import equidistributed
-from .._hjb.step import CONTACT, DEAD_ENDS, FACES, PEAKS, SEARCH, Settings
+from .._hjb.step import CONTACT, DEAD_ENDS, FACES, FAILED, PEAKS, SEARCH, Settings
 from .._limits import Failure
 from .._plan import Plan
 from .._problem.errors import ProblemError, show
@@ -32,7 +32,7 @@ from .._spaces.grid import Tensor, resample
 from .interface import NOT_CONVERGED, AbstractSolver, History, Level, stalled
 
 # The share of eps that policy iteration may leave. In one state it converges at no further cost.
-_ITERATION = {1: 0.002, 2: 0.01, 3: 0.02}
+_ITERATION = {1: 0.005, 2: 0.01, 3: 0.02}
 # The share of eps that a level aims for, and the most by which it tries to cut the error.
 _AIM, _STRIDE = 0.75, {1: 100, 2: 30, 3: 8}
 # A padded shape serves a smaller grid while that wastes fewer node updates than compiling takes.
@@ -179,12 +179,13 @@ class DirectSolver(AbstractSolver[DirectSetup, Marches]):
         if grown and terms["padding"] > level.error / 2:  # The other terms are no larger for it.
             aim = _AIM * max(eps, (level.error - terms["padding"]) / _STRIDE[n])
 
-        chances = self._importance(grids, level.plan._mesh, last.fine, old.settings.importance)
-        shares = truncation_shares(old.times, self._nodes(grids), last.fine, chances)
+        grid = level.plan._mesh.grid
+        weight = occupation(last.fine, grid, grids.scales)
+        shares = truncation_shares(old.times, grid, last.fine, weight)
         allowed = _allowances(last, aim - min(terms["rounding"] + terms["iteration"], aim / 2))
         # A level that helped little was refined in the wrong places.
         is_broad = len(history) > 1 and level.error > 0.6 * history[-2].error and not grown
-        wanted, order = [], float(np.clip(last.order, 1, 2))
+        wanted, order = [], float(np.clip(last.order, 1.5, 2))
         for line, share, error, between, most in zip(
             grids.lines, shares, last.discretisation, last.interpolation, allowed, strict=True
         ):
@@ -195,15 +196,15 @@ class DirectSolver(AbstractSolver[DirectSetup, Marches]):
             room = most - min(between.max(), most / 3)
             new = equidistributed(widths, share, max(error, 1e-300) / room, order)
             near = ndimage.maximum_filter1d(between, 3) / (most / 3)
-            new = np.minimum(new, widths / (near ** (1 / order)).clip(0.5, 16))
-            if is_broad or len(history) > 2:
-                new = np.minimum(
-                    new, widths / np.clip((error / room) ** 0.5, 1, 2 if is_broad else 1)
-                )
+            new = np.minimum(new, widths / (near ** (1 / order)).clip(0.1, 16))
+            if is_broad:
+                new = np.minimum(new, widths / np.clip((error / room) ** 0.5, 1, 2))
             wanted.append((x, new))
         finer = dataclasses.replace(grids, sides=sides).laid(wanted, eps, grown)
 
-        settings = old.settings._replace(importance=tuple(chances), walls=self._walls(finer))
+        settings = old.settings._replace(
+            importance=importance_of(weight, grid), walls=self._walls(finer)
+        )
         if terms["iteration"] > 0.1 * aim:
             blocks = (
                 np.minimum(4 * settings.blocks, MOST_BLOCKS // 2)
@@ -310,34 +311,6 @@ class DirectSolver(AbstractSolver[DirectSetup, Marches]):
             found.append(np.zeros(axis.size))
             found[-1][box[i]] = error[box[i]]
         return found
-
-    def _importance(
-        self, grids: Grids, mesh: Mesh, found: Marched, old: Sequence[Any]
-    ) -> list[np.ndarray]:
-        """Under the policy at time 0 and, with a horizon, under typical actions too."""
-        chances, n = [], self.sampler.n
-        for i, x in enumerate(self._nodes(grids)):
-            others = sum(
-                (-np.log(along(w, j, n)) for j, w in enumerate(old) if j != i), np.zeros(mesh.shape)
-            )
-            drift, variance, others = (
-                np.moveaxis(y, i, -1).reshape(-1, len(x))[:: 1 + 3 * (n > 1)]
-                for y in (found.drift[i], found.variance[i], others)
-            )
-
-            def rarities(
-                side: int, part: slice, x: Any = x, lines: Any = (drift, variance, others)
-            ) -> np.ndarray:
-                h, spread, start = (y[:, part] for y in lines)
-                return (start + grids.scales.rarity(x[part], (2 * side - 1) * h, spread)).min(
-                    axis=0
-                )
-
-            chance = importance(x, mesh.box[i], rarities)
-            chances.append(
-                chance if mesh.is_stationary else np.maximum(chance, grids.importance(i, x))
-            )
-        return chances
 
     def _check_dead_ends(
         self, grids: Grids, mesh: Mesh, found: Marched, bounds: np.ndarray, eps: float

@@ -1,0 +1,113 @@
+"""Where the error of a march arises: its local truncation error, weighted by the adjoint.
+
+The adjoint is the time that the process spends at each node, from starts all over the box. It is
+that of an upwind chain with the policy's mean motion, on a thinned grid. It only steers refinement.
+"""
+
+import itertools
+import math
+
+import numpy as np
+from jaxtyping import Float
+from scipy import ndimage, sparse
+from scipy.sparse import linalg
+
+from .._arrays import along
+from .._spaces.grid import Tensor
+from .domain import Scales
+from .march import Marched
+
+_MOST_ROWS = 24  # Of a march, that are looked at.
+_MOST_NODES = {1: 512, 2: 48, 3: 18}  # On an axis of the adjoint, by the number of states.
+
+
+def occupation(found: Marched, grid: Tensor, scales: Scales) -> Float[np.ndarray, "*grid"]:
+    """The discounted time spent in the cell of each node. It adds up to 1."""
+    n, nodes = len(grid.axes), [np.asarray(x, float) for x in grid.nodes]
+    kept = [
+        np.union1d(np.linspace(0, len(x) - 1, min(len(x), _MOST_NODES[n])).round().astype(int), box)
+        for x, box in zip(nodes, grid.box, strict=True)
+    ]
+    shape, motion = tuple(map(len, kept)), found.motion[:, :, *np.ix_(*kept)]
+    number, targets, rates = np.arange(math.prod(shape)).reshape(shape), [], []
+    for i, step in itertools.product(range(n), (-1, 1)):
+        x, k = nodes[i][kept[i]], np.arange(shape[i]) + step
+        gaps = np.pad(np.diff(x), 1, "edge")
+        gap, width = along(gaps[1:] if step > 0 else gaps[:-1], i, n), along(np.gradient(x), i, n)
+        targets.append(number.take(k, i, mode="clip" if grid.axes[i].period is None else "wrap"))
+        rates.append((motion[int(step > 0), i] + motion[2, i] / (2 * width)) / gap)
+    # Three implicit steps stand for a finite horizon.
+    count = 1 if scales.horizon == math.inf else 3
+    decay = max(scales.rate + count / scales.horizon, 1e-3 / scales.lifetime)
+    entries = np.ravel([sum(rates) + decay, *(-x for x in rates)])
+    places = np.ravel([number, *targets]), np.tile(number.ravel(), 1 + 2 * n)
+    solve = linalg.splu(sparse.csc_array((entries, places))).solve
+
+    def start(i: int) -> np.ndarray:
+        """Half is spread over the box, and half is on its faces, from which paths go furthest."""
+        (first, last), k = grid.box[i], kept[i]
+        even = np.gradient(nodes[i][k]) * ((first <= k) & (k <= last))
+        return along(even / even.sum() + np.isin(k, [first, last]) / 2, i, n)
+
+    mass = np.ravel(math.prod(map(start, range(n))))
+    steps = [mass := decay * solve(mass) for _ in range(count)]
+    density = np.reshape(sum(steps), shape).clip(1e-300)
+    for i, x in enumerate(nodes):
+        density = density / along(np.gradient(x[kept[i]]), i, n)
+        place = np.interp(x, x[kept[i]], np.arange(shape[i]))
+        low, share = place.astype(int), along(place % 1, i, n)
+        below, above = (density.take(low + k, i, mode="clip") for k in (0, 1))
+        density = below ** (1 - share) * above**share * along(np.gradient(x), i, n)
+    return density / density.sum()
+
+
+def marginals(weight: np.ndarray) -> list[np.ndarray]:
+    return [weight.sum(axis=tuple({*range(weight.ndim)} - {i})) for i in range(weight.ndim)]
+
+
+def importance_of(weight: np.ndarray, grid: Tensor) -> tuple[np.ndarray, ...]:
+    """On each axis, about the chance of getting to a node: the share of the time spent beyond it."""
+    found = []
+    for mass, (first, last) in zip(marginals(weight), grid.box, strict=True):
+        found.append(np.ones(len(mass)))
+        found[-1][:first], found[-1][:last:-1] = mass[:first].cumsum(), mass[:last:-1].cumsum()
+    return tuple(found)
+
+
+def truncation_shares(
+    times: np.ndarray, grid: Tensor, found: Marched, weight: np.ndarray
+) -> list[np.ndarray]:
+    """For the time and each state, about how much of its error the cell at each node causes."""
+    n, local, smooth = len(grid.axes), [np.ones(1)], [np.ones(1)]
+    rows = np.unique(np.linspace(0, max(len(times) - 2, 0), _MOST_ROWS).round().astype(int))
+    lengths = np.diff(np.append(times[rows], times[-1])) + (len(times) == 1)
+    if len(times) > 1:
+        thinned = (slice(None), *[slice(None, None, 1 if n == 1 else 3)] * n)
+        third = _derivatives(times, found.values[thinned], 0, 3)[-1] * ~found.stops[thinned]
+        smooth = [np.gradient(times) ** 3]
+        local = [(third * weight[thinned[1:]]).reshape(len(times), -1).sum(axis=1) * smooth[0]]
+    v, goes_on = found.values[rows], along(lengths, 0, 1 + n) * ~found.stops[rows]
+    for i, (nodes, (first, last)) in enumerate(zip(grid.nodes, grid.box, strict=True)):
+        x = np.asarray(nodes, float)
+        second, third, fourth = ((y * goes_on).sum(axis=0) for y in _derivatives(x, v, 1 + i, 4))
+        h, skew = (along(y, i, n) for y in (np.gradient(x), abs(np.gradient(np.gradient(x)))))
+        drift, variance = found.motion[:2, i].sum(axis=0), found.motion[2, i]
+        error = third * (drift * h**2 / 3 + variance * skew / 6) + fourth * variance * h**2 / 24
+        local.append(marginals(np.nan_to_num(error * weight))[i])
+        # What the correction leaves has no higher derivative to show it.
+        span = x[last] - x[first] + abs(x - x.clip(x[first], x[last]))
+        left = second * (drift + variance / along(span, i, n)) * h**2 / along(span, i, n)
+        smooth.append(marginals(np.nan_to_num(left * weight))[i])
+    return [
+        ndimage.uniform_filter1d(2 * x / (x.sum() or 1) + y / (y.sum() or 1), 3).clip(0)
+        for x, y in zip(local, smooth, strict=True)
+    ]
+
+
+def _derivatives(x: np.ndarray, values: np.ndarray, position: int, most: int) -> list[np.ndarray]:
+    """The sizes of those of order 2 to `most` at the nodes, by divided differences."""
+    found, lines, nodes = [], values, np.arange(len(x))
+    for k in range(1, most + 1):
+        lines = k * np.diff(lines, axis=position) / along(x[k:] - x[:-k], position, values.ndim)
+        found += [abs(lines).take(nodes - k // 2, position, mode="clip")] if k > 1 else []
+    return found
