@@ -38,6 +38,10 @@ QUOTED = {
     "dividends": (gallery.dividends, {0.5: "1.079111", 1: "1.650077", 2: "2.447030"}),
     "two_rates": (gallery.two_rates, {100: "2.958454"}),
     "max_call": (gallery.max_call, {(100, 100): "13.902"}),
+    "heston_put": (
+        gallery.heston_put,
+        {(9, 0.0625): "1.1076", (10, 0.0625): "0.5200", (11, 0.0625): "0.2137"},
+    ),
     "lqg-2": (gallery.lqg, {(0, 0): "0.399817"}),
 }
 

@@ -28,21 +28,24 @@ def listed(build):
 
 def named(name):
     """A problem, its eps, and the true error of a solution."""
-    problem, exact = PROBLEMS[name]()
+    return measured(*PROBLEMS[name](), RELATIVE_EPS)
+
+
+def measured(problem, exact, relative_eps):
     s = answers.draw(np.random.default_rng(0), problem.states, 2000)
 
     def true_error(sol):
         return max(float(np.abs(sol.value(t, s) - exact(t, *s.T)).max()) for t in sol.times)
 
-    return problem, RELATIVE_EPS[s.shape[1]] * float(np.abs(exact(0, *s.T)).max()), true_error
+    return problem, relative_eps[s.shape[1]] * float(np.abs(exact(0, *s.T)).max()), true_error
 
 
-def _powers(variance, growth, rate):
+def powers(variance, growth, rate):
     """The p, lower first, for which e^(-rate t) s^p of a geometric Brownian s is a martingale."""
     return np.sort(np.roots([variance / 2, growth - variance / 2, -rate]))
 
 
-def _perpetual_call(s, strike, power):
+def perpetual_call(s, strike, power):
     edge = strike * power / (power - 1)
     return np.where(s < edge, (edge - strike) * (s / edge) ** power, s - strike)
 
@@ -104,7 +107,7 @@ def investment(rate=0.05, growth=0.01, volatility=0.2):
         discount=rate,
         states=fq.Box([0.2], [3]),
     )
-    return problem, lambda t, s: _perpetual_call(s, 1, _powers(volatility**2, growth, rate)[1])
+    return problem, lambda t, s: perpetual_call(s, 1, powers(volatility**2, growth, rate)[1])
 
 
 @listed
@@ -117,8 +120,8 @@ def exchange(rate=0.1, growth=(0.0, 0.02), volatility=(0.25, 0.15)):
         discount=rate,
         states=fq.Box([0.5, 0.7], [2.5, 1.4]),
     )
-    power = _powers(np.square(volatility).sum(), growth[0] - growth[1], rate - growth[1])[1]
-    return problem, lambda t, worth, cost: _perpetual_call(worth, cost, power)
+    power = powers(np.square(volatility).sum(), growth[0] - growth[1], rate - growth[1])[1]
+    return problem, lambda t, worth, cost: perpetual_call(worth, cost, power)
 
 
 @listed
@@ -131,7 +134,7 @@ def russian(rate=0.1, fee=0.05, volatility=0.3):
         discount=fee,
         states=fq.Box([1], [2.5], [("reflect", "open")]),
     )
-    p, q = _powers(volatility**2, -rate, fee)
+    p, q = powers(volatility**2, -rate, fee)
     edge = (q * (p - 1) / (p * (q - 1))) ** (1 / (q - p))
 
     def exact(t, s):
@@ -255,9 +258,9 @@ def storage(outflow=0.5, volatility=0.6, rate=0.1):
         discount=rate,
         states=fq.Box([0], [2], "reflect"),
     )
-    powers = np.roots([volatility**2 / 2, -outflow, -rate])
-    weights = np.linalg.solve(powers * np.exp(np.outer([0, 2], powers)), [-1 / rate] * 2)
-    return problem, lambda t, s: (s - outflow / rate) / rate + np.exp(np.outer(s, powers)) @ weights
+    roots = np.roots([volatility**2 / 2, -outflow, -rate])
+    weights = np.linalg.solve(roots * np.exp(np.outer([0, 2], roots)), [-1 / rate] * 2)
+    return problem, lambda t, s: (s - outflow / rate) / rate + np.exp(np.outer(s, roots)) @ weights
 
 
 @listed

@@ -134,6 +134,31 @@ def bermudan_put(volatility: float = 0.2, delta: float | None = 1 / 50) -> Probl
     )
 
 
+def heston_put(
+    speed: float = 5.0,
+    mean: float = 0.16,
+    swing: float = 0.9,
+    correlation: float = 0.1,
+    rate: float = 0.1,
+) -> Problem:
+    """An American put with strike 10, on a price whose variance follows a square-root process."""
+
+    def diffusion(t: Array, s: Array, a: Array) -> Array:
+        own = swing * jnp.sqrt(1 - correlation**2)
+        return jnp.sqrt(s[1]) * jnp.array([[s[0], 0], [swing * correlation, own]])
+
+    return Problem(
+        drift=lambda t, s, a: jnp.array([rate * s[0], speed * (mean - s[1])]),
+        diffusion=diffusion,
+        stopping=lambda t, s: jnp.maximum(10 - s[0], 0),
+        terminal=lambda s: jnp.maximum(10 - s[0], 0),
+        states=Box([8, 0.04], [12, 0.25], names=["price", "variance"]),
+        horizon=0.25,
+        delta=None,
+        discount=rate,
+    )
+
+
 def dividends(discount: float = 0.5, delta: float | None = None) -> Problem:
     """Pay dividends out of a noisy surplus, which ends for good when it reaches zero."""
     return Problem(
