@@ -37,7 +37,7 @@ PATIENCE, ENOUGH = 60, 6
 FACTORS = 1.01, 0.99, 1.02, 0.98, 1.03
 # Points on each axis, by the number of states: to compare a peer's levels, and to judge everyone.
 COMPARED, JUDGED = {1: 101, 2: 21}, {1: 2001, 2: 101}
-# The share of eps for a script's answer to count as the truth. In two states it is good to eps / 8.
+# The share of eps for a script's answer to count as the truth. Heston's is good to about eps / 5.
 TRUTH = {1: 1 / 100, 2: 1 / 3}
 COLUMNS = (
     *("problem", "eps", "reported", "true", "script's true", "QuantLib's true"),
@@ -54,6 +54,19 @@ class Task(NamedTuple):
     quantlib: Callable | None = None
 
 
+def butterfly(high, low=0.15):
+    """The gallery's, with the volatilities captured by the diffusion, and not in the action set."""
+    given = gallery.uncertain_volatility()
+    rest = ("drift", "terminal", "states", "horizon", "discount", "minimize")
+    problem = fq.Problem(
+        diffusion=lambda t, s, a: (low + a * (high - low)) * s,
+        actions=fq.Discrete([0, 1]),
+        delta=None,
+        **{k: getattr(given, k) for k in rest},
+    )
+    return problem, None
+
+
 TASKS = {
     "american_put": Task(
         0.2,
@@ -61,9 +74,7 @@ TASKS = {
         scripts.american_put,
         scripts.quantlib_put,
     ),
-    "butterfly": Task(
-        0.25, lambda x: (gallery.uncertain_volatility(high=x, steps=None), None), scripts.butterfly
-    ),
+    "butterfly": Task(0.25, butterfly, scripts.butterfly),
     "growth": Task(0.15, lambda x: awkward.ramsey(volatility=x), scripts.growth),
     "growth_with_shocks": Task(
         0.3, lambda x: awkward.ramsey_with_shocks(speed=x), scripts.growth_with_shocks
