@@ -21,6 +21,37 @@ def continuous_follower():
     return fq.Problem(**rest, actions=fq.Box([-1], [1]), delta=None, minimize=True)
 
 
+def dividend_call(date=0.403):
+    """An American call. The state is the price net of a dividend of 5."""
+
+    def exercise(t, s):
+        return jnp.maximum(s - 100 + (t < date) * 5 * jnp.exp(-0.05 * (date - t)), 0)
+
+    return fq.Problem(
+        drift=lambda t, s, a: 0.05 * s,
+        diffusion=lambda t, s, a: 0.2 * s,
+        terminal=lambda s: jnp.maximum(s - 100, 0),
+        stopping=exercise,
+        discount=0.05,
+        states=fq.Box([80], [120]),
+        horizon=1,
+        delta=None,
+    )
+
+
+def pension():
+    """Forty years of saving, with a share in stocks."""
+    return fq.Problem(
+        drift=lambda t, s, a: (0.03 + 0.07 * a) * s + 8,
+        diffusion=lambda t, s, a: 0.2 * a * s,
+        terminal=lambda s: -1000 / s,
+        states=fq.Box([5], [100]),
+        actions=fq.Box([0], [1]),
+        horizon=40,
+        delta=None,
+    )
+
+
 def _butterfly(steps):
     return functools.partial(gallery.uncertain_volatility, steps=steps)
 
@@ -42,6 +73,7 @@ QUOTED = {
         gallery.heston_put,
         {(9, 0.0625): "1.1076", (10, 0.0625): "0.5200", (11, 0.0625): "0.2137"},
     ),
+    "pension": (pension, {5: "-0.57008", 10: "-0.54769", 100: "-0.33295"}),
     "lqg-2": (gallery.lqg, {(0, 0): "0.399817"}),
 }
 

@@ -61,7 +61,8 @@ class Chain(NamedTuple):
         return Chain(*free, jnp.where(fixed, 1, decay), fixed)
 
     @property
-    def diagonal(self) -> Field:
+    def total_rate(self) -> Field:
+        """The diagonal of A, if the noise is not correlated."""
         return sum((down + up for down, up in self.axial), self.decay)
 
     def times(self, lattice: Lattice, u: Field) -> Field:

@@ -13,11 +13,13 @@ from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float
+from scipy.stats import qmc
 
 from .._arrays import along, floats
+from .._batching import map_rows
 from .._error.boundaries import Boundary, domain_edge
 from .._problem.sampler import Sampler
-from .._problem.sets import Box
+from .._problem.sets import Box, Discrete
 
 _LINES, _TRIES, _STOPS = 8, 8, 64
 # The share of eps that a first cut-off is meant to cost.
@@ -107,6 +109,14 @@ class Scales(NamedTuple):
         return np.concatenate([np.zeros((*total.shape[:-1], 1)), total], axis=-1)
 
 
+def is_feasible(sampler: Sampler, points: np.ndarray) -> np.ndarray:
+    """Of points (t, s, a), whose coordinates are the first axis."""
+    if sampler.model.feasible is None:
+        return np.ones(points[0].size, bool)
+    t, s, a = np.split(floats(points.reshape(len(points), -1).T), [1, 1 + sampler.n], axis=1)
+    return map_rows(sampler.model.feasible, t[:, 0], s, a) > 0
+
+
 def first_side(sampler: Sampler, scales: Scales, axis: int, side: int, eps: float) -> Side:
     """Far enough for typical actions, and for any actions that can reach a larger reward."""
     box, outward, n = sampler.problem.states, 2 * side - 1, sampler.n
@@ -127,7 +137,7 @@ def first_side(sampler: Sampler, scales: Scales, axis: int, side: int, eps: floa
 
     lines = sampler.draw(_LINES, on_faces=0.7)
     points = np.tile(lines[:, :, None, None], (1, 1, _TRIES, len(places)))
-    points[1 + n :], points[1 + axis] = lines[1 + n :, None, :, None], places
+    points[1 + n :], points[1 + axis] = _spread(sampler.problem.actions)[:, None, :, None], places
     found, shape = sampler(points.reshape(len(points), -1)), points.shape[1:]
     variance = (found.diffusion[axis].astype(float) ** 2).sum(axis=0).reshape(shape)
     drift = outward * found.drift[axis].reshape(shape).astype(float)
@@ -147,9 +157,17 @@ def first_side(sampler: Sampler, scales: Scales, axis: int, side: int, eps: floa
     last = np.flatnonzero(at_stake > _NEGLIGIBLE * eps).max(initial=0)
     least = np.searchsorted(abs(places - face), _LEAST_PADDING * width)
     # No path passes a place with no noise and no drift outward, or gets to one with neither.
-    shut = np.flatnonzero(((variance == 0) & (drift <= 0)).all(axis=(0, 1))).min(
-        initial=len(places) - 1
-    )
+    stays = ((variance == 0) & (drift <= 0)) | ~is_feasible(sampler, points).reshape(shape)
+    shut = np.flatnonzero(stays.all(axis=(0, 1)) & ~variance.any(axis=(0, 1)))
+    shut = shut.min(initial=len(places) - 1)
     keeps_sign = bool(shut > 0 and places[shut] == 0 and not (drift + variance)[..., shut].any())
     end = places[min(max(last + 1, least), shut - keeps_sign)]
     return Side(axis, side, float(end), edge, places, typical, keeps_sign)
+
+
+def _spread(choices: Box | Discrete) -> Float[np.ndarray, "m tries"]:
+    """Actions from one end of each axis to the other, as many on either side of its middle."""
+    unit = qmc.Sobol(choices.dim, scramble=False).random(_TRIES) * _TRIES / (_TRIES - 1)
+    if isinstance(choices, Box):
+        return choices._at(unit).T
+    return choices.values[np.rint(unit[:, 0] * (len(choices.values) - 1)).astype(int)].T

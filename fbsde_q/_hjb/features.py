@@ -12,11 +12,10 @@ from jaxtyping import Float
 from scipy import ndimage
 
 from .._arrays import floats, rounding
-from .._batching import map_rows
 from .._problem.sampler import Columns, Sampler
 from .._problem.sets import Discrete
 from .._spaces.axis import Axis
-from .domain import Scales
+from .domain import Scales, is_feasible
 
 _MOST_BREAKS, _ZOOM = 64, 64
 # What changes the value by less than this share of eps is ignored.
@@ -35,20 +34,25 @@ NO_FEATURES = Features(np.zeros(0), np.zeros(0), np.zeros(0), np.zeros((0, 2)))
 
 
 def features_along(
-    sampler: Sampler, scales: Scales, row: int, nodes: np.ndarray, chance: np.ndarray, eps: float
+    sampler: Sampler,
+    scales: Scales,
+    row: int,
+    nodes: np.ndarray,
+    chance: np.ndarray,
+    reach: Float[np.ndarray, "2 n"],
+    eps: float,
 ) -> Features:
-    """`row` is 0 for the time, or 1 plus an axis. The samples are spread as the `nodes` are."""
+    """`row` is 0 for the time, or 1 plus an axis. The samples are spread as the `nodes` are.
+
+    Half the lines go through the box, and half through all that is within `reach` of the process.
+    """
     problem = sampler.problem
     choices = len(problem.actions.values) if isinstance(problem.actions, Discrete) else 2
     others = sampler.n - (row > 0) + (row > 0 and sampler.model.reads_time)
-    lines = (
-        16
-        if others > 1 or choices > 2 or (others and sampler.n > 1)
-        else 4
-        if others or choices > 1
-        else 1
-    )
-    through, count = sampler.draw(lines), 2048 if lines == 16 else 4096
+    lines = max(16, choices) if others or choices > 2 else 4 if choices > 1 else 1
+    through, count = sampler.draw(lines), 2048 if lines > 4 else 4096
+    for i, ends in enumerate(zip(problem.states.low, problem.states.high, strict=True)):
+        through[1 + i, lines // 2 :] = np.interp(through[1 + i, lines // 2 :], ends, reach[:, i])
     if isinstance(problem.actions, Discrete):
         through[1 + sampler.n :] = np.resize(problem.actions.values, (lines, problem.actions.dim)).T
     share = np.linspace(0, len(nodes) - 1, count + 1)[:-1]
@@ -86,7 +90,7 @@ def _entries(
     sampler: Sampler, scales: Scales, points: Columns
 ) -> Float[np.ndarray, "entries count"]:
     """The functions, each times about what a unit change in it does to the value."""
-    found, box, n = sampler(points), sampler.problem.states, sampler.n
+    found, box = sampler(points), sampler.problem.states
     slope = (scales.value / (box.high - box.low))[:, None]
     noise = slope[..., None] * scales.lifetime**0.5 * found.diffusion
     rows = [
@@ -99,9 +103,7 @@ def _entries(
         scales.lifetime * x
         for x in (found.reward[None], slope * found.drift, scales.value * found.discount)
     ]
-    if sampler.model.feasible is not None:
-        t, s, a = np.split(floats(points.T), [1, 1 + n], axis=1)
-        rows.append(scales.value * map_rows(sampler.model.feasible, t[:, 0], s, a)[None])
+    rows.append(scales.value * is_feasible(sampler, points)[None])
     return np.nan_to_num(np.concatenate(rows, dtype=float), posinf=0, neginf=0)
 
 

@@ -19,7 +19,6 @@ _OUTER_GRADATION = 0.5
 _FIRST_STEPS, _TIME_GRADATION = 24, 0.4
 # How many times narrower the first cells are at a kink or an exit, and at a jump.
 _AT_A_KINK, _AT_A_JUMP = 4, 32
-_MOST_JUMP_TIMES = 64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,15 +50,19 @@ class Grids:
         features, lines = list(self.features), []
         for row, (x, widths) in enumerate(wanted):
             line = self._line(row, x, widths, features[row])
-            if row in sampled and (row or self.sampler.model.reads_time):
+            # A second look, among nodes that gather at a spike, finds the jumps within it.
+            for _ in range(2 if row in sampled and (row or self.sampler.model.reads_time) else 0):
                 chance = self.importance(row - 1, line.x) if row else np.ones(len(line.x))
                 found = features[row] = features_along(
-                    self.sampler, self.scales, row, line.x, chance, eps
+                    self.sampler, self.scales, row, line.x, chance, self._reach(), eps
                 )
+                x, widths = np.append(x, found.places), np.append(widths, found.widths)
                 marks = np.append(found.kinks, found.jumps[:, 0])
                 narrower = np.repeat([_AT_A_KINK, _AT_A_JUMP], [len(found.kinks), len(found.jumps)])
                 near = np.interp(marks, line.x, line.widths) / narrower * (1 if row else 2)
                 line = self._line(row, np.append(x, marks), np.append(widths, near), found)
+                if not len(found.places):
+                    break
             lines.append(line)
         return dataclasses.replace(self, features=tuple(features), lines=tuple(lines))
 
@@ -85,6 +88,15 @@ class Grids:
                 -np.interp(outward * x, outward * side.places, side.rarity.clip(max=69))
             )
         return found
+
+    def _reach(self) -> np.ndarray:
+        """The box, widened to where the process gets with a chance of one in a thousand."""
+        box = self.sampler.problem.states
+        ends = np.array([box.low, box.high], float)
+        for side in self.sides:
+            is_near = abs(side.places - side.places[0]) <= abs(side.end - side.places[0])
+            ends[side.side, side.axis] = side.places[is_near & (side.rarity < math.log(1e3))][-1]
+        return ends
 
     def _first_times(self) -> tuple[np.ndarray, np.ndarray]:
         """Steps that grow as the root of the time left, which is how noise smooths a kink in g."""
@@ -120,7 +132,7 @@ class Grids:
                 return Nested(np.zeros(1), np.full(1, 2))
             corners = [0, self.scales.horizon, *self.covered, *found.jumps.ravel()]
             corners += _apart(found.kinks, corners, 1e-5 * self.scales.horizon)
-            return nested(np.array(corners), x, widths, lambda t: _TIME_GRADATION)
+            return nested(np.array(corners), x, widths, lambda t: _TIME_GRADATION, least=3)
         box, ends, gradation = (
             self.sampler.problem.states,
             self.extent(row - 1),

@@ -44,6 +44,8 @@ class Site(NamedTuple):
     lattice: Lattice | None = None
     # For each axis and side, whether the drift may not point out of that face.
     walls: Bool[Array, "n 2"] | None = None
+    # For some faces (axis, side), the largest flux through them that an action may cause.
+    most_flux: tuple[tuple[int, int, Array], ...] = ()
 
     def at(self, function: Callable[..., Any], a: Float[Array, "m ..."] | None = None) -> Any:
         """A function of one point (t, s, a), or of (t, s), with the points as its last axes."""
@@ -71,8 +73,17 @@ class Site(NamedTuple):
                 found.added[i] = _shortfall(needed, found.variance[i])
                 allowed &= ~(first & self.walls[i, 0] & (drift < 0))
                 allowed &= ~(last & self.walls[i, 1] & (drift > 0))
+            for i, side, most in self.most_flux:
+                allowed &= self.flux(found, i, side) <= most
             allowed &= ~self.exits(found)
         return found._replace(reward=jnp.where(allowed, found.reward, -jnp.inf))
+
+    def flux(self, found: Generator, i: int, side: int) -> Array:
+        """The rate of the jumps that a face reflects, times their length. It is 0 off the face."""
+        assert self.lattice is not None
+        outward = jnp.maximum((2 * side - 1) * found.drift[i], 0)
+        noise = found.variance[i] / self.lattice.gap(i, 1 - 2 * side)
+        return jnp.where(self.lattice.axes[i].faces[side], outward + noise, 0)
 
     def exits(self, found: Generator) -> Array:
         """Whether an action ends the process at once. With no noise, a drift inward escapes."""

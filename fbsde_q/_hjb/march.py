@@ -38,7 +38,7 @@ _CHUNK = 16
 _LARGEST_RATIO = 6
 # The sizes to which an axis is padded, by the number of states. Each new shape is compiled.
 _LADDERS = {
-    1: 1 + 768 * 4 ** np.arange(10),
+    1: 1 + 1024 * 4 ** np.arange(10),
     **dict.fromkeys((2, 3), 1 + np.outer(2 ** np.arange(20), [16, 24]).ravel()),
 }
 

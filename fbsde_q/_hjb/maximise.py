@@ -127,16 +127,24 @@ class Search(NamedTuple):
 
         def improve(state: tuple[Any, ...]) -> tuple[Any, ...]:
             old, a, radius, _, number = state
-            centre = jnp.clip(a, low + radius, high - radius)
+            base, inward = a, a[:, None][:, :0]
+            if anchor is not None and self.is_feasible is not None:
+                # Past the edge of the feasible set, the objective of retracted actions is smooth.
+                ray = jnp.nan_to_num((a - anchor) / abs((a - anchor) / radius).max(axis=0))
+                is_on_edge = ~self.is_feasible(jnp.clip(a + ray / 512, low, high))
+                base = jnp.clip(a + 4 * ray * is_on_edge, low, high)
+                inward = a[:, None] - lengths**2 * ray[:, None]
+            centre = jnp.clip(base, low + radius, high - radius)
             tries = admitted(centre[:, None] + radius[:, None] * offsets)
             value, near, heights = self._best_of(tries, (old, a))
-            slope, curvature = _quadratic(heights, (a - centre) / radius)
+            slope, curvature = _quadratic(heights, (base - centre) / radius)
             is_held = [
                 ((x <= lowest) & (rise < 0)) | ((x >= highest) & (rise > 0))
-                for x, lowest, highest, rise in zip(a, low, high, slope, strict=True)
+                for x, lowest, highest, rise in zip(base, low, high, slope, strict=True)
             ]
             step = _newton_step(slope, curvature, is_held)
-            tries = admitted(a[:, None] + lengths * (radius * step)[:, None])
+            tries = base[:, None] + lengths * (radius * step)[:, None]
+            tries = admitted(jnp.concatenate([tries, inward], axis=1))
             value, new, _ = self._best_of(tries, (value, near))
             # For a concave function, the second differences bound what a smaller stencil can gain.
             bends, allowed = [abs(curvature[i][i]) for i in range(m)], tolerance(value)

@@ -36,10 +36,12 @@ def nested(
     widths: np.ndarray,
     gradation: Callable[[np.ndarray], Any],
     periodic: bool = False,
+    least: float = 32,
 ) -> Nested:
     """Nodes at all the `corners`, and between them at most about `widths` apart at `x`.
 
-    A width may grow by `gradation` at a place times the distance. Corners too near for cells get none.
+    A width may grow by `gradation` at a place times the distance, and is at `least` so many units
+    of rounding. Corners too near for cells get none.
     """
     corners = np.unique(floats(corners)).astype(float)
     lengths, span = np.diff(corners), np.ptp(corners)
@@ -51,7 +53,9 @@ def nested(
     order = order[(corners[0] <= x[order]) & (x[order] <= corners[-1])]
     order = order[np.append(True, np.diff(x[order]) > 0)]
     x = x[order]
-    finest = 32 * rounding() * np.maximum(abs(x), 1e-9 * lengths.min(where=is_whole, initial=span))
+    finest = (
+        least * rounding() * np.maximum(abs(x), 1e-9 * lengths.min(where=is_whole, initial=span))
+    )
     h = np.maximum(graded(x, np.maximum(widths[order], finest), periodic, gradation(x)), finest)
 
     # The width is linear between the samples, so the number of cells is a logarithm.

@@ -33,6 +33,7 @@ VALUE, CORRECTION, CONTACT, PEAKS, SEARCH, DEAD_ENDS, FACES = range(7)
 FAILED = 100
 # A scan is checked against so many times as many actions.
 _AUDIT = 16
+_MOST_FLUX = 16  # Through an end of the grid, over the usual.
 
 
 class Settings(NamedTuple):
@@ -126,8 +127,12 @@ class _Step:
         self.stepper, self.state, self.now = stepper, state, now
         self.model, self.lattice, self.settings = stepper.model, stepper.lattice, stepper.settings
         self.site, n = stepper._site(now.t), len(self.lattice.axes)
-        self.weight = now.rate * (1 + 2 * now.ratio) / (1 + now.ratio)
-        self.memory = now.rate * now.ratio**2 / (1 + now.ratio)
+        if not stepper.choices._is_bounded:
+            self.site = self.site._replace(most_flux=self._most_flux())
+        # Where V was the payoff a step ago it may have jumped, which BDF2 would take for a slope.
+        self.ratio = now.ratio if self.model.stopping is None else now.ratio * ~state.stops
+        self.weight = now.rate * (1 + 2 * self.ratio) / (1 + self.ratio)
+        self.memory = now.rate * self.ratio**2 / (1 + self.ratio)
         chance = math.prod(along(x, i, n) for i, x in enumerate(self.settings.importance))
         self.tolerance = self.settings.tolerance / jnp.sqrt(jnp.maximum(chance, 1e-6))
         self.stopping = jnp.full(self.lattice.shape, -jnp.inf)
@@ -141,7 +146,7 @@ class _Step:
     def solved(self) -> tuple[_Iterate, Array]:
         """By policy iteration, from the extrapolation of the last two steps; and its residual."""
         state, anchor = self.state, self._search(None).anchor()
-        guess = state.fields[VALUE] + self.now.ratio * (state.fields - state.previous)[VALUE]
+        guess = state.fields[VALUE] + self.ratio * (state.fields - state.previous)[VALUE]
 
         def improve(last: _Iterate) -> tuple[Array, Callable[[Any], _Iterate]]:
             v, quotients = last.value, self.lattice.differences(last.value)
@@ -154,7 +159,7 @@ class _Step:
             found = self.site.generator(policy.actions)
             going_on = found(v, quotients) + self._inertia(VALUE, v)
             chain = Chain.of(self.lattice, found, self._decay(found), jnp.array(False))
-            stopping = (self.payoff - v) * chain.diagonal
+            stopping = (self.payoff - v) * chain.total_rate
             fixed = ~(going_on > stopping) | ~self.lattice.is_used
             counts = self.lattice.is_used & ~(fixed & last.fixed)
             size = jnp.where(counts, abs(jnp.fmax(going_on, stopping)) / slack, 0).max()
@@ -267,11 +272,22 @@ class _Step:
         """On the absorbing faces, where some action leaves."""
         if self.model.exit_value is None:
             return -math.inf
+        leaves = self.site.exits(self._scanned()).any(axis=0)
+        return jnp.where(leaves, self.site.at(self.model.exit_value), -jnp.inf)
+
+    def _most_flux(self) -> tuple[tuple[int, int, Array], ...]:
+        """The grid's ends reflect for free, from which an unbounded action would gain without limit."""
+        found, limits = self._scanned(), []
+        for i, side in open_faces(self.stepper.states):
+            flux = jnp.where(found.reward > -jnp.inf, self.site.flux(found, i, side), jnp.inf)
+            usual = flux.min(axis=0) + self.settings.speed * self.lattice.gap(i, 1 - 2 * side)
+            limits.append((i, side, _MOST_FLUX * usual))
+        return tuple(limits)
+
+    def _scanned(self) -> Generator:
+        """Under each action of the first block of a scan."""
         tries = jnp.asarray(scan_blocks(self.stepper.choices)[0], float)
-        found = self.site.generator(tries.reshape(*tries.shape, *[1] * len(self.lattice.axes)))
-        return jnp.where(
-            self.site.exits(found).any(axis=0), self.site.at(self.model.exit_value), -jnp.inf
-        )
+        return self.site.generator(tries.reshape(*tries.shape, *[1] * len(self.lattice.axes)))
 
     def _shortfall(self, last: _Iterate, quotients: Quotients) -> Field:
         """The residual that is allowed, and what a denser scan finds that the search has missed."""
@@ -327,15 +343,14 @@ class _Step:
         found = []
         for i, side in open_faces(self.stepper.states):
             axis, v = self.lattice.axes[i], last.value
-            on_face, outward = axis.faces[side], 2 * side - 1
+            on_face = axis.faces[side]
             edge = (self.stepper.states.low, self.stepper.states.high)[side][i]
             end, width = (axis.x * on_face).sum(), axis.above if side == 0 else axis.below
             depth = jnp.maximum(abs(end - edge) / 2, 2 * (width * on_face).sum())
             is_outer = (abs(axis.x - end) <= depth) & axis.is_used
             rise = abs(v - jnp.where(on_face, v, 0).sum(axis=i, keepdims=True))
             slope = rise.max(axis=i, where=is_outer, initial=0, keepdims=True) / depth
-            flux = jnp.maximum(outward * last.found.drift[i], 0) + last.found.variance[i] / width
-            found.append(jnp.where(on_face, 4 * flux * slope, 0))
+            found.append(4 * self.site.flux(last.found, i, side) * slope)
         return found
 
 

@@ -36,7 +36,7 @@ _ITERATION = {1: 0.005, 2: 0.01, 3: 0.02}
 # The share of eps that a level aims for, and the most by which it tries to cut the error.
 _AIM, _STRIDE = 0.75, {1: 100, 2: 30, 3: 8}
 # A padded shape serves a smaller grid while that wastes fewer node updates than compiling takes.
-_WORTH_A_COMPILATION = 3e5
+_WORTH_A_COMPILATION = 3e6
 _PENALTY = 1e3  # That of a dead end, over the size of the value.
 
 
@@ -137,7 +137,8 @@ class DirectSolver(AbstractSolver[DirectSetup, Marches]):
         terms |= {"time": float(sizes[0])} if len(times) > 1 else {}
         terms |= {
             "iteration": float(bounds[SEARCH] * residual),
-            "rounding": _rounding(mesh, inside),
+            "rounding": _rounding(mesh, inside)
+            + _jump_rounding(grids, fine.values[:, *mesh.grid.in_box]),
             "padding": float(bounds[DEAD_ENDS:].sum()),
         }
         self._check_dead_ends(grids, mesh, fine, bounds, eps)
@@ -197,8 +198,8 @@ class DirectSolver(AbstractSolver[DirectSetup, Marches]):
             new = equidistributed(widths, share, max(error, 1e-300) / room, order)
             near = ndimage.maximum_filter1d(between, 3) / (most / 3)
             new = np.minimum(new, widths / (near ** (1 / order)).clip(0.1, 16))
-            if is_broad:
-                new = np.minimum(new, widths / np.clip((error / room) ** 0.5, 1, 2))
+            if len(history) > 1:  # Coarsening a grid that was fitted once would undo its gains.
+                new = np.minimum(new, widths / np.clip((error / room) ** 0.5, 1, 1 + is_broad))
             wanted.append((x, new))
         finer = dataclasses.replace(grids, sides=sides).laid(wanted, eps, grown)
 
@@ -389,3 +390,13 @@ def _rounding(mesh: Mesh, values: np.ndarray) -> float:
         slopes = abs(np.diff(values[0], axis=i)) / along(np.diff(x[part]), i, values.ndim - 1)
         size += (slopes * along(abs(x[part][1:]), i, values.ndim - 1)).max()
     return float(rounding() * size)
+
+
+def _jump_rounding(grids: Grids, values: np.ndarray) -> float:
+    """The date of a jump is known only to within rounding, and V moves at some rate beside it."""
+    times, total = grids.lines[0].x, 0.0
+    for k in np.searchsorted(times, grids.features[0].jumps.min(axis=1)):
+        beside = [j for j in (k - 1, k + 1) if 0 <= j < len(times) - 1]
+        rates = [abs(values[j + 1] - values[j]).mean() / (times[j + 1] - times[j]) for j in beside]
+        total += max(rates, default=0) * (times[k + 1] - times[k])
+    return float(total)
