@@ -80,6 +80,7 @@ class Marched(NamedTuple):
     # Under the policy, the means of the drift's downward and upward parts, and of the variance.
     motion: Float[np.ndarray, "3 n *grid"]
     residual: float
+    action: float  # The largest in the box, at time 0.
 
 
 def table_rows(model: Model, values: AnyArray, stops: AnyArray) -> Float[AnyArray, "... channels"]:
@@ -155,7 +156,8 @@ def host_march(
     values, stops = (np.concatenate([x[k][:, *used] for x in found])[::-1] for k in (0, 1))
     bounds = np.concatenate([x[2] for x in found])[::-1]
     motion = np.asarray(state.motion)[:, :, *used] / (scheme.times[-1] or 1)
-    return Marched(values, stops, bounds, motion, float(state.residual))
+    actions = abs(np.asarray(state.policy.actions)[:, *used])[:, *mesh.grid.in_box]
+    return Marched(values, stops, bounds, motion, float(state.residual), float(actions.max()))
 
 
 class _Sets(NamedTuple):

@@ -18,7 +18,7 @@ from .._hjb.estimate import Index, interpolation_error, richardson
 from .._hjb.grids import Grids
 from .._hjb.indicators import importance_of, occupation, truncation_shares
 from .._hjb.march import FiniteDifferences, Marched, host_march, padded_shape, table_rows
-from .._hjb.maximise import MOST_BLOCKS, scan_blocks
+from .._hjb.maximise import LARGEST_ACTION, MOST_BLOCKS, scan_blocks
 from .._hjb.spacing import equidistributed
 from .._hjb.step import CONTACT, DEAD_ENDS, FACES, FAILED, PEAKS, SEARCH, Settings
 from .._limits import Failure
@@ -38,6 +38,10 @@ _AIM, _STRIDE = 0.75, {1: 100, 2: 30, 3: 8}
 # A padded shape serves a smaller grid while that wastes fewer node updates than compiling takes.
 _WORTH_A_COMPILATION = 3e6
 _PENALTY = 1e3  # That of a dead end, over the size of the value.
+_WITHOUT_LIMIT = Failure(
+    "The best action is infinite, and the value grows with it. The value may be infinite, as when "
+    "an unbounded action earns without limit. Bound the actions, or give them a cost."
+)
 
 
 class DirectSetup(NamedTuple):
@@ -108,6 +112,8 @@ class DirectSolver(AbstractSolver[DirectSetup, Marches]):
                 scheme = dataclasses.replace(scheme, guess=guess)
             found.append((index, marched))
         *quarters, half, (_, fine) = found
+        if not setup.shapes and self._earns_without_limit(mesh, part, shape, fine, eps):
+            return _WITHOUT_LIMIT
         return Marches(fine, [half, *quarters], tuple(set(shapes)))
 
     def estimate(self, setup: DirectSetup, result: Marches, eps: float) -> Level:
@@ -350,6 +356,19 @@ class DirectSolver(AbstractSolver[DirectSetup, Marches]):
                 )
             )
             raise ProblemError(f"No action is feasible at t={t:.6g}, s={show(s[k])}, {place}.")
+
+    def _earns_without_limit(
+        self, mesh: Mesh, scheme: FiniteDifferences, shape: Any, found: Marched, eps: float
+    ) -> bool:
+        """Whether V depends on what stands for an infinite action. A singular control's does not."""
+        choices = mesh.choices
+        if not isinstance(choices, Box) or choices._is_bounded or found.action < LARGEST_ACTION / 2:
+            return False
+        end = LARGEST_ACTION / 100
+        less = Box(*np.nan_to_num([choices.low, choices.high], posinf=end, neginf=-end))
+        other = host_march(self.model, dataclasses.replace(mesh, choices=less), scheme, shape)
+        values, capped = (x.values[0][mesh.grid.in_box] for x in (found, other))
+        return bool((values - capped).max() > max(eps, 0.01 * abs(values).max()))
 
     def _not_converged(self, mesh: Mesh, found: Marched) -> Failure:
         if mesh.is_stationary and self.sampler.rates.min() <= 0:
