@@ -1,1 +1,1 @@
-"""Continuous control: implicit, monotone finite differences for the HJB equation (equation 3)."""
+"""Continuous control: implicit finite differences and policy iteration for the HJB equation."""

@@ -57,8 +57,8 @@ class Chain(NamedTuple):
             rates[offset((i, p), (j, q))] = rate
             rates[offset((i, p))] -= rate
             rates[offset((j, q))] -= rate
-        free = jax.tree.map(lambda x: jnp.where(fixed, 0, x), (dict(rates), axial))
-        return Chain(*free, jnp.where(fixed, 1, decay), fixed)
+        free, axial = jax.tree.map(lambda x: jnp.where(fixed, 0, x), (dict(rates), axial))
+        return Chain(free, axial, jnp.where(fixed, 1, decay), fixed)
 
     @property
     def total_rate(self) -> Field:
@@ -137,11 +137,11 @@ def _by_lines(lattice: Lattice, chain: Chain) -> Solve:
         # A face's mirror image is its one neighbour. What wraps around is left to BiCGStab.
         lower = -(down + last * up) * (along(lattice.axes[i].lower, i, b.ndim) < k)
         upper = -(up + first * down) * (along(lattice.axes[i].upper, i, b.ndim) > k)
-        bands = (jnp.moveaxis(x, i, -1) for x in (lower, shift + totals[i], upper, b))
-        *matrix, right = bands
-        return jnp.moveaxis(
-            jax.lax.linalg.tridiagonal_solve(*matrix, right[..., None])[..., 0], -1, i
+        lower, own, upper, b = (
+            jnp.moveaxis(x, i, -1) for x in (lower, shift + totals[i], upper, b)
         )
+        solved = jax.lax.linalg.tridiagonal_solve(lower, own, upper, b[..., None])
+        return jnp.moveaxis(solved[..., 0], -1, i)
 
     def solve(b: Field) -> Field:
         for i in range(b.ndim):

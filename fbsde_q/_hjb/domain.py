@@ -2,9 +2,9 @@
 
 The discounted chance that a diffusion gets a distance x is about exp(-I(x)), with the rate function
 
-    I(x) = max over E >= lambda of  integral_0^x (sqrt(h^2 + 2 E sigma^2) - h) / sigma^2  -  (E - lambda) T,
+    I(x) = max_(E >= lambda)  int_0^x (sqrt(h^2 + 2 E sigma^2) - h) / sigma^2  -  (E - lambda) T,
 
-for the outward drift h. That only guides the first grid: the march computes what the cut-off may cost.
+for the outward drift h. It only guides the first grid: the march bounds what the cut-off costs.
 """
 
 import dataclasses
@@ -36,7 +36,7 @@ class Side(NamedTuple):
     edge: Boundary | None  # Past which a function is undefined.
     # At some places outward from the face, the rate function under typical actions.
     places: Float[np.ndarray, " stops"]
-    rarity: Float[np.ndarray, " stops"]
+    rate_function: Float[np.ndarray, " stops"]
     keeps_sign: bool = False  # Whether the process never gets to zero, as a price does not.
 
     @property
@@ -90,13 +90,13 @@ class Scales(NamedTuple):
             value or 1.0, lifetime, speed or 1 / lifetime, max(float(rates.min()), 0), horizon
         )
 
-    def rarity(self, x: np.ndarray, drift: np.ndarray, variance: np.ndarray) -> np.ndarray:
+    def rate_function(self, x: np.ndarray, drift: np.ndarray, variance: np.ndarray) -> np.ndarray:
         """I at the places `x`, from the first. The coefficients have them as their last axis."""
         if self.horizon == math.inf:
-            energies, spent = np.array([max(self.rate, 1e-3 / self.lifetime)]), np.zeros(1)
+            rate, spent = max(self.rate, 1e-3 / self.lifetime), np.array([0.0])
         else:
-            spent = 4.0 ** np.arange(5)
-            energies = self.rate + spent / self.horizon
+            rate, spent = self.rate, 4.0 ** np.arange(5)
+        energies = rate + spent / self.horizon
         energies, spent = (along(y, 0, 1 + drift.ndim) for y in (energies, spent))
         with np.errstate(all="ignore"):
             root = np.sqrt(drift**2 + 2 * energies * variance)
@@ -122,7 +122,7 @@ def first_side(sampler: Sampler, scales: Scales, axis: int, side: int, eps: floa
     box, outward, n = sampler.problem.states, 2 * side - 1, sampler.n
     face, width = (box.low, box.high)[side][axis], (box.high - box.low)[axis]
     edge = domain_edge(sampler, axis, side)
-    distances = width * np.geomspace(1e-2, 1e6, _STOPS // 2 + 3)
+    distances: np.ndarray = width * np.geomspace(1e-2, 1e6, _STOPS // 2 + 3)
     # Zero is the usual end of a state, and an edge another. Either is approached geometrically.
     gap = outward * (edge.place - face) if edge else max(-outward * face, 0)
     near = gap * (1 - np.append(np.geomspace(0.8, 1e-9, _STOPS - len(distances) - 2), 0))
@@ -141,10 +141,10 @@ def first_side(sampler: Sampler, scales: Scales, axis: int, side: int, eps: floa
     found, shape = sampler(points.reshape(len(points), -1)), points.shape[1:]
     variance = (found.diffusion[axis].astype(float) ** 2).sum(axis=0).reshape(shape)
     drift = outward * found.drift[axis].reshape(shape).astype(float)
-    rarity = scales.rarity(places, drift, variance)
+    rate_function = scales.rate_function(places, drift, variance)
     typical, any_action = (
-        np.sort(rarity, axis=1)[:, (_TRIES - 1) // 2].min(axis=0),
-        rarity.min(axis=(0, 1)),
+        np.sort(rate_function, axis=1)[:, (_TRIES - 1) // 2].min(axis=0),
+        rate_function.min(axis=(0, 1)),
     )
 
     payoffs = np.vstack(

@@ -13,6 +13,8 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
+from .._arrays import along, rounding
+from .._bellman.scheme import Mesh
 from .._spaces.axis import Axis
 from .._spaces.grid import decode
 
@@ -52,7 +54,7 @@ def richardson(
         [abs(at(*x, counted(x[0])) - at(*half, counted(x[0]))).max() for x in quarters]
     )
     common = counted(tuple(min(x, key=len) for x in zip(*(x[0] for x in quarters), strict=True)))
-    second = abs(sum(at(*x, common) - at(*half, common) for x in quarters)).max()
+    second = np.abs(sum(at(*x, common) - at(*half, common) for x in quarters)).max()
     ratio = second / max(first.max(), 1e-300)
     # A change can be small by accident, or because those of two axes cancel.
     size = max(first.max(), parts.sum() / 5)
@@ -63,11 +65,45 @@ def richardson(
     return Change(float(error), shares / shares.sum(), math.log2(max(ratio, 1e-9)), where)
 
 
-def interpolation_error(
-    values: np.ndarray, position: int, axis: Axis, known: np.ndarray
-) -> np.ndarray:
+def interpolation_errors(
+    times: np.ndarray, mesh: Mesh, values: np.ndarray, rows: np.ndarray, half: Index
+) -> list[np.ndarray]:
+    """For each axis, what interpolation may miss beside each node: as much as on the half grid."""
+    found, box = [np.zeros(len(values))], mesh.grid.in_box
+    if mesh.timetable.is_whole and len(values) > 1:
+        found[0] = _missed(values[:, *box], 0, Axis(times, None, 1), half[0])
+        found[0][:-2] /= 2  # Except at T, where V moves as the root of the time left.
+    for i, axis in enumerate(mesh.axes):
+        lines = values[rows][:, *box[:i], :, *box[i + 1 :]]
+        exact = dataclasses.replace(axis, nodes=axis.nodes.astype(float))
+        error = _missed(lines, 1 + i, exact, half[1 + i]) if rows.any() else np.zeros(axis.size)
+        found.append(np.zeros(axis.size))
+        found[-1][box[i]] = error[box[i]]
+    return found
+
+
+def rounding_error(mesh: Mesh, values: np.ndarray) -> float:
+    """Of the payoffs and of a query's result, and of the states that they are read at."""
+    size = 4 * abs(values).max()
+    for i, (x, part) in enumerate(zip(mesh.space.nodes, mesh.grid.in_box, strict=True)):
+        slopes = np.abs(np.diff(values[0], axis=i)) / along(np.diff(x[part]), i, values.ndim - 1)
+        size += (slopes * along(np.abs(x[part][1:]), i, values.ndim - 1)).max()
+    return float(rounding() * size)
+
+
+def date_rounding_error(times: np.ndarray, jumps: np.ndarray, values: np.ndarray) -> float:
+    """The date of a jump is known only to within rounding, and V moves at some rate beside it."""
+    total = 0.0
+    for k in np.searchsorted(times, jumps.min(axis=1)):
+        beside = [j for j in (k - 1, k + 1) if 0 <= j < len(times) - 1]
+        rates = [abs(values[j + 1] - values[j]).mean() / (times[j + 1] - times[j]) for j in beside]
+        total += max(rates, default=0) * (times[k + 1] - times[k])
+    return float(total)
+
+
+def _missed(values: np.ndarray, position: int, axis: Axis, known: np.ndarray) -> np.ndarray:
     """At each node of an axis, the most by which the `known` nodes alone would miss `values`."""
     lines = np.moveaxis(values, position, 0)
     coarse = dataclasses.replace(axis, nodes=axis.nodes[known])
     guess = decode(lines[None, known], [coarse], 0, {0: coarse.locate(axis.nodes)})
-    return abs(guess - lines).reshape(len(lines), -1).max(axis=1)
+    return np.abs(guess - lines).reshape(len(lines), -1).max(axis=1)

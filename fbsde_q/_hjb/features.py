@@ -73,7 +73,7 @@ def features_along(
 
     owners, cells = _isolated_bends(x, f, noise, least)
     # One that moves with the other coordinates cannot be met by a node.
-    found, first, seen = np.unique(cells, return_index=True, return_counts=True)
+    _, first, seen = np.unique(cells, return_index=True, return_counts=True)
     first = first[seen >= min(lines, 2)][:_MOST_BREAKS]
     kinks, jumps = np.zeros(0), np.zeros((0, 2))
     if len(first):

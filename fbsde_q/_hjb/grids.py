@@ -46,7 +46,7 @@ class Grids:
         eps: float,
         sampled: Collection[int] = (),
     ) -> "Grids":
-        """With cells of the `wanted` widths at those places. The `sampled` axes are searched anew."""
+        """With cells of the `wanted` widths at those places. `sampled` axes are searched anew."""
         features, lines = list(self.features), []
         for row, (x, widths) in enumerate(wanted):
             line = self._line(row, x, widths, features[row])
@@ -85,7 +85,7 @@ class Grids:
         for side in (side for side in self.sides if side.axis == i):
             outward = 2 * side.side - 1
             found *= np.exp(
-                -np.interp(outward * x, outward * side.places, side.rarity.clip(max=69))
+                -np.interp(outward * x, outward * side.places, side.rate_function.clip(max=69))
             )
         return found
 
@@ -95,7 +95,9 @@ class Grids:
         ends = np.array([box.low, box.high], float)
         for side in self.sides:
             is_near = abs(side.places - side.places[0]) <= abs(side.end - side.places[0])
-            ends[side.side, side.axis] = side.places[is_near & (side.rarity < math.log(1e3))][-1]
+            ends[side.side, side.axis] = side.places[
+                is_near & (side.rate_function < math.log(1e3))
+            ][-1]
         return ends
 
     def _first_times(self) -> tuple[np.ndarray, np.ndarray]:
@@ -111,17 +113,17 @@ class Grids:
         faces, cells = np.array([box.low[i], box.high[i]]), _FIRST_CELLS[self.sampler.n]
         # A state that stays above zero through an open face, like a price, is spaced in its log.
         if 0 < ends[0] < faces[0]:
-            x = np.geomspace(*faces, 33)
+            x = np.geomspace(faces[0], faces[1], 33)
             widths = x * math.log(faces[1] / faces[0]) / cells
         else:
-            x, widths = np.linspace(*faces, 33), np.full(33, np.ptp(faces) / cells)
+            x, widths = np.linspace(faces[0], faces[1], 33), np.full(33, np.ptp(faces) / cells)
         for face in self.sampler.model.exits:
             widths[-face.side] /= _AT_A_KINK if face.axis == i else 1
         for side in self.sides:
             if side.axis == i:
                 far = side.places[1:]
                 remoteness = (1 + 3 * abs(far - side.places[0]) / np.ptp(faces)) ** 1.2
-                growth = np.exp(side.rarity[1:].clip(max=60) / 3) * remoteness
+                growth = np.exp(side.rate_function[1:].clip(max=60) / 3) * remoteness
                 x, widths = np.append(x, far), np.append(widths, np.ptp(faces) / cells * growth)
         return x, widths
 

@@ -1,4 +1,4 @@
-"""The Hamiltonian H(a) = r - lambda V + h . grad V + trace(sigma sigma' hess V) / 2, at many points.
+"""The Hamiltonian H(a) = r - lambda V + h . grad V + trace(sigma sigma' hess V) / 2.
 
 On a grid, each axis gets just enough added variance for its central differences to be monotone.
 Unlike a switch to upwind differences, that is continuous in the action, which the search needs.
@@ -70,7 +70,7 @@ class Site(NamedTuple):
             for i, axis in enumerate(self.lattice.axes):
                 drift, (first, last) = found.drift[i], axis.faces
                 needed = jnp.maximum(drift * axis.above * ~last, -drift * axis.below * ~first)
-                found.added[i] = _shortfall(needed, found.variance[i])
+                found.added[i] = _added_variance(needed, found.variance[i])
                 allowed &= ~(first & self.walls[i, 0] & (drift < 0))
                 allowed &= ~(last & self.walls[i, 1] & (drift > 0))
             for i, side, most in self.most_flux:
@@ -95,7 +95,7 @@ class Site(NamedTuple):
         return ends
 
 
-def _shortfall(needed: Array, variance: Array) -> Array:
+def _added_variance(needed: Array, variance: Array) -> Array:
     """max(needed - variance, 0), with its corner rounded off from above, so that H stays smooth."""
     over = jnp.maximum(needed - 0.75 * variance, 0)
     is_past = over >= variance / 2

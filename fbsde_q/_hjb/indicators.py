@@ -28,7 +28,7 @@ def occupation(found: Marched, grid: Tensor, scales: Scales) -> Float[np.ndarray
         np.union1d(np.linspace(0, len(x) - 1, min(len(x), _MOST_NODES[n])).round().astype(int), box)
         for x, box in zip(nodes, grid.box, strict=True)
     ]
-    shape, motion = tuple(map(len, kept)), found.motion[:, :, *np.ix_(*kept)]
+    shape, motion = tuple(map(len, kept)), found.motion[np.ix_(np.arange(3), np.arange(n), *kept)]
     number, targets, rates = np.arange(math.prod(shape)).reshape(shape), [], []
     for i, step in itertools.product(range(n), (-1, 1)):
         x, k = nodes[i][kept[i]], np.arange(shape[i]) + step
@@ -66,7 +66,7 @@ def marginals(weight: np.ndarray) -> list[np.ndarray]:
 
 
 def importance_of(weight: np.ndarray, grid: Tensor) -> tuple[np.ndarray, ...]:
-    """On each axis, about the chance of getting to a node: the share of the time spent beyond it."""
+    """On each axis, about the chance of reaching a node: the share of time spent beyond it."""
     found = []
     for mass, (first, last) in zip(marginals(weight), grid.box, strict=True):
         found.append(np.ones(len(mass)))

@@ -38,8 +38,8 @@ class Spacing(NamedTuple):
         ends = (1, count - 2) if axis.period is None else (count - 1, 0)
         lower = jnp.where(is_used, jnp.where(is_first, ends[0], k - 1), k)
         upper = jnp.where(is_used, jnp.where(is_last, ends[1], k + 1), k)
-        gaps = x - x[lower], x[upper] - x
-        gaps = tuple(abs(y) if axis.period is None else y % axis.period for y in gaps)
+        signed = x - x[lower], x[upper] - x
+        gaps = (abs(y) if axis.period is None else y % axis.period for y in signed)
         below, above = (along(jnp.where(is_used, y, 1), i, n) for y in gaps)
         first, last = (along(y & (axis.period is None), i, n) for y in (is_first, is_last))
         return Spacing(

@@ -39,7 +39,7 @@ _LARGEST_RATIO = 6
 # The sizes to which an axis is padded, by the number of states. Each new shape is compiled.
 _LADDERS = {
     1: 1 + 1024 * 4 ** np.arange(10),
-    **dict.fromkeys((2, 3), 1 + np.outer(2 ** np.arange(20), [16, 24]).ravel()),
+    **dict.fromkeys((2, 3), 1 + np.outer(2 ** np.arange(20), [16, 20, 24]).ravel()),
 }
 
 
@@ -125,7 +125,7 @@ def host_march(
 
     It works in float64, except on a TPU. The user's functions keep their own precision.
     """
-    steps, noise, used = scheme.steps(), rounding(), tuple(map(slice, mesh.shape))
+    steps, precision, used = scheme.steps(), rounding(), tuple(map(slice, mesh.shape))
     count, found = len(steps.t), []
 
     def padded(x: Any, sizes: Sequence[int]) -> np.ndarray:
@@ -143,7 +143,10 @@ def host_march(
         )
         guess = None if scheme.guess is None else padded(scheme.guess, shape)
         given = model, axes, np.array(mesh.shape), scheme.settings._replace(importance=importance)
-        sets, ends = _Sets(mesh.states, mesh.choices, guess is not None, noise), np.array(mesh.box)
+        sets, ends = (
+            _Sets(mesh.states, mesh.choices, guess is not None, precision),
+            np.array(mesh.box),
+        )
         state, size = _started(sets, *given, guess), _CHUNK if guess is None else 1
         if guess is None:
             g = np.asarray(state.fields)[:1]
@@ -164,7 +167,7 @@ class _Sets(NamedTuple):
     states: Box
     choices: Box | Discrete
     is_stationary: bool
-    noise: float
+    precision: float
 
 
 @functools.partial(jit, static_argnums=0)

@@ -49,7 +49,7 @@ class Search(NamedTuple):
     objective: Objective
     is_feasible: Objective | None
     shape: tuple[int, ...]
-    noise: float  # The rounding of the user's functions, and of the actions that they see.
+    precision: float  # The rounding of the user's functions, and of the actions that they see.
 
     def scan(self, first: Any, count: Any, best: tuple[Array, Actions]) -> tuple[Array, Actions]:
         """The better of `best` and the actions in `count` blocks from the `first` on."""
@@ -65,7 +65,9 @@ class Search(NamedTuple):
         if self.is_feasible is None or isinstance(self.choices, Discrete):
             return None
         blocks = scan_blocks(self.choices)
-        tries = self._spread(jnp.asarray(np.hstack(blocks)[:, :_ANCHOR_TRIES], float))
+        tries = self._spread(
+            jnp.asarray(np.hstack([*blocks[: _ANCHOR_TRIES // 8]])[:, :_ANCHOR_TRIES], float)
+        )
         allowed = self.is_feasible(tries)
         centre = (tries * allowed).sum(axis=1) / jnp.maximum(allowed.sum(axis=0), 1)
         distance = jnp.where(allowed, abs(tries - centre[:, None]).sum(axis=0), jnp.inf)
@@ -85,7 +87,7 @@ class Search(NamedTuple):
         anchor: Actions | None,
         tolerance: Callable[[Array], Array],
     ) -> Incumbent:
-        """From a scan of so many `blocks`, and from the `last`. `tolerance` is for a given value."""
+        """From a scan of so many `blocks` and from the `last`. `tolerance` is for a given value."""
         none = jnp.full(self.shape, -jnp.inf), last.actions
         if isinstance(self.choices, Discrete):
             return (
@@ -148,13 +150,13 @@ class Search(NamedTuple):
             value, new, _ = self._best_of(tries, (value, near))
             # For a concave function, the second differences bound what a smaller stencil can gain.
             bends, allowed = [abs(curvature[i][i]) for i in range(m)], tolerance(value)
-            allowed += 4 * self.noise * sum(map(jnp.multiply, map(abs, slope), abs(a) / radius))
+            allowed += 4 * self.precision * sum(map(jnp.multiply, map(abs, slope), abs(a) / radius))
             drop = functools.reduce(
                 jnp.maximum, jnp.where(heights > -jnp.inf, abs(heights - old), 0)
             )
             bend = functools.reduce(jnp.maximum, bends)
             is_short = jnp.maximum(value - old, jnp.where(bend < jnp.inf, bend / 4, drop)) > allowed
-            # The stencil is kept just wide enough for its second differences to show above rounding.
+            # The stencil is just wide enough for its second differences to show above rounding.
             fitting = jnp.where(
                 jnp.isfinite(jnp.stack(bends)), jnp.sqrt(allowed / jnp.stack(bends)), 1 / 4
             )
@@ -164,7 +166,7 @@ class Search(NamedTuple):
                 jnp.fmin(jnp.fmax(fitting, 1 / _SHRINK), _GROW),
             )
             factor = jnp.where(is_short & (value == old), jnp.minimum(factor, 1), factor)
-            smallest = 8 * self.noise * abs(new) + jnp.finfo(a.dtype).tiny ** 0.25
+            smallest = 8 * self.precision * abs(new) + jnp.finfo(a.dtype).tiny ** 0.25
             radius = jnp.clip(
                 radius * factor, smallest, jnp.minimum((high - low) / 4, abs(new) + first)
             )

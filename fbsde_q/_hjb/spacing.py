@@ -81,9 +81,7 @@ def equidistributed(widths: np.ndarray, shares: np.ndarray, cut: float, order: f
     """
     shares = shares + shares.max() * 1e-12 + 1e-300
     ideal = (shares / shares.max()) ** (-1 / (order + 1))
-    ratios = (np.geomspace(1 / _FINER, _COARSER, 24)[:, None] * ideal).clip(1 / _FINER, _COARSER)
-    errors = ratios**order @ shares / shares.sum()
-    scale = np.exp(
-        np.interp(-math.log(cut), np.log(errors), np.linspace(*np.log([1 / _FINER, _COARSER]), 24))
-    )
+    scales = np.geomspace(1 / _FINER, _COARSER, 24)
+    errors = (scales[:, None] * ideal).clip(1 / _FINER, _COARSER) ** order @ shares / shares.sum()
+    scale = np.exp(np.interp(-math.log(cut), np.log(errors), np.log(scales)))
     return widths * (scale * ideal).clip(1 / _FINER, _COARSER)

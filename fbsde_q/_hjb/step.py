@@ -8,7 +8,7 @@ a linear equation with the same matrix, and is taken off: a deferred correction.
 errors that a coarser grid would share are further such equations.
 """
 
-import itertools
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -26,13 +26,18 @@ from .chain import MOST_IN_A_BLOCK, Chain, Equations
 from .hamiltonian import Generator, Site
 from .lattice import Field, Lattice, Quotients
 from .maximise import Incumbent, Search, scan_blocks
+from .obstacle import contact_error, released
 
-# The functions that a step carries: V before its correction, that correction, and then the bounds.
+# The functions that a step carries: V before its correction, that correction, and then bounds on
+# the errors from: a free boundary between nodes, a payoff that peaks between steps, the search over
+# actions, states with no allowed action, and each open face.
 VALUE, CORRECTION, CONTACT, PEAKS, SEARCH, DEAD_ENDS, FACES = range(7)
 # Policy iteration has failed if it leaves a residual of so many tolerances.
 FAILED = 100
 # A scan is checked against so many times as many actions.
 _AUDIT = 16
+# Later rounds move a free boundary by Howard's rule alone, which cannot cycle.
+_NEWTON_ROUNDS = 6
 _MOST_FLUX = 16  # Through an end of the grid, over the usual.
 
 
@@ -51,7 +56,7 @@ class TimeStep(NamedTuple):
     """One step back in time, to `t`. With all else 0 it is the stationary equation."""
 
     t: Any
-    rate: Any  # 1 over its length.
+    inverse_length: Any
     ratio: Any  # Its length over that of the step before. With 0 it is an implicit Euler step.
     number: Any
 
@@ -61,7 +66,7 @@ class State(NamedTuple):
     previous: Float[Array, "fields *grid"]  # One step later in time.
     policy: Incumbent
     stops: Bool[Array, "*grid"]
-    # Integrals over time under the policy: of the drift's downward and upward parts, and the variance.
+    # Time integrals under the policy: of the drift's downward and upward parts, and the variance.
     motion: Float[Array, "3 n *grid"]
     residual: Array  # The largest that policy iteration has left, in tolerances.
 
@@ -72,6 +77,7 @@ class _Iterate(NamedTuple):
     fixed: Array
     found: Generator
     change: Array  # By the last round, in units of rounding.
+    number: Array
 
 
 class Stepper(Record):
@@ -82,14 +88,14 @@ class Stepper(Record):
     choices: Box | Discrete
     is_stationary: bool = eqx.field(static=True)
     # The rounding of the user's functions, which keep their own precision.
-    noise: float = eqx.field(static=True)
+    precision: float = eqx.field(static=True)
 
-    def start(self, guess: Field | None, count: int) -> State:
+    def start(self, guess: AnyArray | None, count: int) -> State:
         """At T, or from a `guess` at the stationary V. It carries `count` functions."""
         shape, site = self.lattice.shape, self._site(0.0)
         v = site.at(lambda t, s: self.model.terminal(s)) if guess is None else guess
         fields, none = jnp.zeros((count, *shape)).at[VALUE].set(v), jnp.zeros((3, *site.s.shape))
-        policy = Search(self.choices, jnp.negative, None, shape, self.noise).start()
+        policy = Search(self.choices, jnp.negative, None, shape, self.precision).start()
         return State(fields, fields, policy, jnp.zeros(shape, bool), none, jnp.zeros(()))
 
     def __call__(self, state: State, now: TimeStep, bounded: Any = None) -> State:
@@ -108,7 +114,7 @@ class Stepper(Record):
         drift, variance = (jnp.stack(x) for x in (last.found.drift, last.found.variance))
         rates = jnp.stack([jnp.maximum(-drift, 0), jnp.maximum(drift, 0), variance])
         motion = state.motion + jnp.where(last.fixed, 0, rates) / (
-            1 if self.is_stationary else now.rate
+            1 if self.is_stationary else now.inverse_length
         )
         stops = last.fixed & (step.stopping >= last.value)
         return State(
@@ -131,10 +137,10 @@ class _Step:
             self.site = self.site._replace(most_flux=self._most_flux())
         # Where V was the payoff a step ago it may have jumped, which BDF2 would take for a slope.
         self.ratio = now.ratio if self.model.stopping is None else now.ratio * ~state.stops
-        self.weight = now.rate * (1 + 2 * self.ratio) / (1 + self.ratio)
-        self.memory = now.rate * self.ratio**2 / (1 + self.ratio)
+        self.weight = now.inverse_length * (1 + 2 * self.ratio) / (1 + self.ratio)
+        self.memory = now.inverse_length * self.ratio**2 / (1 + self.ratio)
         chance = math.prod(along(x, i, n) for i, x in enumerate(self.settings.importance))
-        self.tolerance = self.settings.tolerance / jnp.sqrt(jnp.maximum(chance, 1e-6))
+        self.tolerance = jnp.divide(self.settings.tolerance, jnp.sqrt(jnp.maximum(chance, 1e-6)))
         self.stopping = jnp.full(self.lattice.shape, -jnp.inf)
         if self.model.stopping is not None:
             self.stopping = self.site.at(self.model.stopping)
@@ -154,10 +160,10 @@ class _Step:
             search = self._search((v, quotients))
             allowed = jnp.where(self.lattice.is_used, slack, jnp.inf)
             policy = search(
-                last.policy, self.settings.blocks, anchor, lambda h: allowed + self._noise(h)
+                last.policy, self.settings.blocks, anchor, lambda h: allowed + self._rounding(h)
             )
             found = self.site.generator(policy.actions)
-            going_on = found(v, quotients) + self._inertia(VALUE, v)
+            going_on = found(v, quotients) + self._time_derivative(VALUE, v)
             chain = Chain.of(self.lattice, found, self._decay(found), jnp.array(False))
             stopping = (self.payoff - v) * chain.total_rate
             fixed = ~(going_on > stopping) | ~self.lattice.is_used
@@ -169,10 +175,16 @@ class _Step:
             )
 
             def evaluate(damping: Any) -> _Iterate:
-                new = self.evaluated(v, found, fixed, damping, 1e-2)
+                held = fixed
+                if self.model.stopping is not None:
+                    is_new = last.fixed & ~fixed & (last.number < _NEWTON_ROUNDS)
+                    stops = fixed & self.lattice.is_used & (self.stopping >= self.payoff)
+                    excess = jnp.where(is_new, going_on, 0)
+                    held &= ~released(self.lattice, stops, excess, going_on, v - self.payoff)
+                new = self.evaluated(v, found, held, damping, 1e-2)
                 scale = 4 * rounding() * (abs(new) + abs(new).min(where=counts, initial=jnp.inf))
                 change = jnp.where(self.lattice.is_used & (new != v), abs(new - v) / scale, 0).max()
-                return _Iterate(new, policy, fixed, found, change)
+                return _Iterate(new, policy, held, found, change, last.number + 1)
 
             # The first round always solves. Later, a change within rounding ends the iteration too.
             return jnp.where(last.change < 0, jnp.inf, jnp.fmin(size, last.change)), evaluate
@@ -180,7 +192,7 @@ class _Step:
         blank = jax.tree.map(
             jnp.zeros_like, jax.eval_shape(self.site.generator, state.policy.actions)
         )
-        first = _Iterate(guess, state.policy, state.stops, blank, -jnp.ones(()))
+        first = _Iterate(guess, state.policy, state.stops, blank, -jnp.ones(()), jnp.zeros((), int))
         # A free boundary may move by only one node in a round.
         return policy_iteration(improve, first, most_rounds=100 + sum(self.lattice.shape))
 
@@ -191,7 +203,9 @@ class _Step:
         target = jnp.where(self.payoff > -jnp.inf, self.payoff, -self.settings.penalty)
         v = jnp.where(fixed, target, v)
         chain = Chain.of(self.lattice, found, self._decay(found), fixed)
-        known = jnp.where(fixed, 0, found.reward) + self._inertia(VALUE, v) + self.weight * v
+        known = (
+            jnp.where(fixed, 0, found.reward) + self._time_derivative(VALUE, v) + self.weight * v
+        )
         residual = jnp.where(fixed, 0, known - chain.times(self.lattice, v))
         # With no discount, the policy of an early round may never end the process.
         damped = jnp.where(
@@ -209,7 +223,7 @@ class _Step:
 
         def advanced(k: Any, source: Field, on_fixed: Field) -> Field:
             u = jnp.where(last.fixed, on_fixed, later[k])
-            known = source + self._inertia(k, u) + self.weight * u
+            known = source + self._time_derivative(k, u) + self.weight * u
             return u + solve(jnp.where(last.fixed, 0, known - chain.times(lattice, u)))
 
         correction = _antidiffusion(lattice, last.found, quotients)
@@ -221,7 +235,7 @@ class _Step:
             sources = [
                 none,
                 self._peaks(last),
-                self._shortfall(last, quotients),
+                self._search_error(last, quotients),
                 none,
                 *self._escapes(last),
             ]
@@ -246,7 +260,7 @@ class _Step:
         count = jnp.where(bounded, len(later), CONTACT)
         return jax.lax.fori_loop(CORRECTION, count, advance, later.at[VALUE].set(v))
 
-    def _inertia(self, k: Any, u: Field) -> Field:
+    def _time_derivative(self, k: Any, u: Field) -> Field:
         """The time derivative of function `k`, if it is `u` now."""
         later, before = self.state.fields[k], self.state.previous[k]
         return self.weight * (later - u) + self.memory * (later - before)
@@ -254,19 +268,20 @@ class _Step:
     def _decay(self, found: Generator) -> Field:
         return found.rate + self.weight
 
-    def _noise(self, *terms: Array) -> Field:
-        return 4 * self.stepper.noise * sum(jnp.nan_to_num(abs(x), posinf=0) for x in terms)
+    def _rounding(self, *terms: Array) -> Field:
+        sizes = (jnp.nan_to_num(abs(x), posinf=0) for x in terms)
+        return 4 * self.stepper.precision * functools.reduce(jnp.add, sizes)
 
     def _slack(self, v: Field, reward: Field) -> Field:
         """The residual that policy iteration may leave."""
-        return self.tolerance + self._noise(
-            reward, self.model.discount * v, self._inertia(VALUE, v)
+        return self.tolerance + self._rounding(
+            reward, self.model.discount * v, self._time_derivative(VALUE, v)
         )
 
     def _search(self, at: tuple[Field, Quotients] | None) -> Search:
         is_feasible = None if self.model.feasible is None else self.site.is_feasible
         parts = lambda a: self.site.generator(a)(*at), is_feasible, self.lattice.shape  # type: ignore[misc]
-        return Search(self.stepper.choices, *parts, self.stepper.noise)
+        return Search(self.stepper.choices, *parts, self.stepper.precision)
 
     def _exit_value(self) -> Field | float:
         """On the absorbing faces, where some action leaves."""
@@ -276,7 +291,7 @@ class _Step:
         return jnp.where(leaves, self.site.at(self.model.exit_value), -jnp.inf)
 
     def _most_flux(self) -> tuple[tuple[int, int, Array], ...]:
-        """The grid's ends reflect for free, from which an unbounded action would gain without limit."""
+        """The grid's ends reflect for free, which an unbounded action would exploit."""
         found, limits = self._scanned(), []
         for i, side in open_faces(self.stepper.states):
             flux = jnp.where(found.reward > -jnp.inf, self.site.flux(found, i, side), jnp.inf)
@@ -289,7 +304,7 @@ class _Step:
         tries = jnp.asarray(scan_blocks(self.stepper.choices)[0], float)
         return self.site.generator(tries.reshape(*tries.shape, *[1] * len(self.lattice.axes)))
 
-    def _shortfall(self, last: _Iterate, quotients: Quotients) -> Field:
+    def _search_error(self, last: _Iterate, quotients: Quotients) -> Field:
         """The residual that is allowed, and what a denser scan finds that the search has missed."""
         slack = self._slack(last.value, last.found.reward)
         if isinstance(self.stepper.choices, Discrete):
@@ -307,32 +322,21 @@ class _Step:
         )
 
     def _contact(self, last: _Iterate) -> Field:
-        """At stopped nodes, how far the payoff may rise above V between the nodes.
-
-        Beside a free boundary that is an eighth of the second difference of their gap.
-        """
-        lattice, dip = self.lattice, jnp.zeros_like(last.value)
         if self.model.stopping is None:
-            return dip
+            return jnp.zeros_like(last.value)
         gap = jnp.where(last.fixed, 0, last.value - self.stopping)
-        for i, step in itertools.product(range(len(lattice.axes)), (-1, 1)):
-            near, width = lattice.shifted(gap, i, step), lattice.gap(i, step)
-            further = lattice.shifted(jnp.broadcast_to(width, gap.shape), i, step)
-            slopes = near / width, (lattice.shifted(near, i, step) - near) / further
-            bend = jnp.where(near > 0, 2 * (slopes[1] - slopes[0]) / (width + further), 0)
-            dip = jnp.maximum(dip, bend * width**2 / 8)
-        return dip * (self.stopping >= last.value)
+        return contact_error(self.lattice, gap) * (self.stopping >= last.value)
 
     def _peaks(self, last: _Iterate) -> Field:
         """Where stopping is best, how far its payoff may peak within the step, as a rate."""
         if self.model.stopping is None or self.stepper.is_stationary:
             return jnp.zeros_like(last.value)
-        t, length = self.site.t, 1 / self.now.rate
+        t, length = self.site.t, 1 / self.now.inverse_length
         middle, end = (
             self.site._replace(t=t + k * length).at(self.model.stopping) for k in (0.5, 1)
         )
-        sag = jnp.maximum(middle - (self.stopping + end) / 2 - self._noise(middle), 0)
-        is_jump = length < 64 * self.stepper.noise * t  # Such a step only straddles one.
+        sag = jnp.maximum(middle - (self.stopping + end) / 2 - self._rounding(middle), 0)
+        is_jump = length < 64 * self.stepper.precision * t  # Such a step only straddles one.
         return jnp.where((last.fixed | self.state.stops) & ~is_jump, self.weight * sag, 0)
 
     def _escapes(self, last: _Iterate) -> list[Field]:

@@ -9,26 +9,37 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import ndimage
 
-from .._arrays import along, floats, rounding
-from .._bellman.actions import ActionGrid
+from .._arrays import floats
 from .._bellman.scheme import Mesh
-from .._bellman.timetable import Timetable, covered_by_default
+from .._bellman.timetable import covered_by_default
 from .._error.preconditions import unsolvable
-from .._hjb.estimate import Index, interpolation_error, richardson
+from .._hjb.diagnosis import (
+    PENALTY,
+    WITHOUT_LIMIT,
+    check_dead_ends,
+    earns_without_limit,
+    not_converged,
+)
+from .._hjb.estimate import (
+    Index,
+    date_rounding_error,
+    interpolation_errors,
+    richardson,
+    rounding_error,
+)
 from .._hjb.grids import Grids
 from .._hjb.indicators import importance_of, occupation, truncation_shares
+from .._hjb.layout import index_of, mesh_of, nodes_of, times_of, walls_of
 from .._hjb.march import FiniteDifferences, Marched, host_march, padded_shape, table_rows
-from .._hjb.maximise import LARGEST_ACTION, MOST_BLOCKS, scan_blocks
+from .._hjb.maximise import MOST_BLOCKS, scan_blocks
 from .._hjb.spacing import equidistributed
 from .._hjb.step import CONTACT, DEAD_ENDS, FACES, FAILED, PEAKS, SEARCH, Settings
 from .._limits import Failure
 from .._plan import Plan
-from .._problem.errors import ProblemError, show
-from .._problem.schedule import Schedule
+from .._problem.errors import show
 from .._problem.sets import Box
-from .._sde.region import Region
 from .._spaces.axis import Axis
-from .._spaces.grid import Tensor, resample
+from .._spaces.grid import resample
 from .interface import NOT_CONVERGED, AbstractSolver, History, Level, stalled
 
 # The share of eps that policy iteration may leave. In one state it converges at no further cost.
@@ -36,12 +47,7 @@ _ITERATION = {1: 0.005, 2: 0.01, 3: 0.02}
 # The share of eps that a level aims for, and the most by which it tries to cut the error.
 _AIM, _STRIDE = 0.75, {1: 100, 2: 30, 3: 8}
 # A padded shape serves a smaller grid while that wastes fewer node updates than compiling takes.
-_WORTH_A_COMPILATION = 3e6
-_PENALTY = 1e3  # That of a dead end, over the size of the value.
-_WITHOUT_LIMIT = Failure(
-    "The best action is infinite, and the value grows with it. The value may be infinite, as when "
-    "an unbounded action earns without limit. Bound the actions, or give them a cost."
-)
+_WORTH_A_COMPILATION = 2e6
 
 
 class DirectSetup(NamedTuple):
@@ -73,53 +79,51 @@ class DirectSolver(AbstractSolver[DirectSetup, Marches]):
         if failure := unsolvable(sampler, steps=1):
             return failure
         grids = Grids.first(sampler, self._listed or (), eps)
-        scales, chances = (
-            grids.scales,
-            [grids.importance(i, x) for i, x in enumerate(self._nodes(grids))],
-        )
-        tolerance, penalty = _ITERATION[n] * eps / scales.lifetime, _PENALTY * scales.value
-        numbers = map(np.float64, (tolerance, penalty, scales.speed))
-        settings = Settings(
-            np.array(1), next(numbers), tuple(chances), self._walls(grids), *numbers
-        )
+        scales, chances = grids.scales, [grids.importance(*x) for x in enumerate(nodes_of(grids))]
+        tolerance, penalty = _ITERATION[n] * eps / scales.lifetime, PENALTY * scales.value
+        numbers = map(np.asarray, (tolerance, penalty, scales.speed))
+        settings = Settings(np.array(1), next(numbers), tuple(chances), walls_of(grids), *numbers)
         guess = np.zeros([len(x) for x in chances]) if scales.horizon == math.inf else None
-        return self._admitted(grids, FiniteDifferences(*self._times(grids), settings, guess), ())
+        return self._admitted(grids, FiniteDifferences(*times_of(grids), settings, guess), ())
 
     def solve(self, setup: DirectSetup, eps: float) -> Marches | Failure:
-        """From the coarsest grid to the finest. With no horizon, each starts from the one before."""
+        """From the coarsest grid to the finest. With no horizon, each starts from the last."""
         (grids, scheme, shapes), found = setup, []
         rows = range(scheme.guess is not None, len(grids.lines))
         halvings = [[1 + (j == row) for j in range(len(grids.lines))] for row in rows]
-        whole = self._mesh(grids, self._index(grids, [0] * len(grids.lines)))
+        whole = self._mesh(grids)
         tick = self.limits.phase(str(whole.space))
-        shapes = (*shapes, _padded(whole.shape, len(scheme.times), shapes))
+        halved, steps = index_of(grids, [1] * len(grids.lines)), len(scheme.times)
+        large = _padded(whole.shape, steps, shapes)
+        small = _padded(tuple(map(len, halved[1:])), len(halved) * steps // 2, (*shapes, large))
         for each in (*halvings, [1] * len(grids.lines), [0] * len(grids.lines)):
-            index = self._index(grids, each)
+            index = index_of(grids, each)
             mesh = self._mesh(grids, index)
             part = dataclasses.replace(
                 scheme, times=scheme.times[index[0]], restarts=scheme.restarts[index[0]]
             )
             part = part.moved(whole.axes, mesh.axes)
-            shapes = (*shapes, shape := _padded(mesh.shape, len(part.times), shapes))
+            shape = small if any(each) else large
             march = functools.partial(
                 host_march, self.model, mesh, part, shape, {*each} == {1}, tick
             )
             marched = Marched(*self.limits.recall((mesh, part, each), lambda f=march: tuple(f())))  # type: ignore[misc]
             if not (marched.residual < FAILED and np.isfinite(marched.values).all()):
-                return self._not_converged(mesh, marched)
+                is_undiscounted = mesh.is_stationary and self.sampler.rates.min() <= 0
+                return NOT_CONVERGED if is_undiscounted else not_converged(mesh, marched)
             if scheme.guess is not None:
                 guess = resample(marched.values[0], _linear(mesh.axes), whole.axes)
                 scheme = dataclasses.replace(scheme, guess=guess)
             found.append((index, marched))
         *quarters, half, (_, fine) = found
-        if not setup.shapes and self._earns_without_limit(mesh, part, shape, fine, eps):
-            return _WITHOUT_LIMIT
-        return Marches(fine, [half, *quarters], tuple(set(shapes)))
+        if not setup.shapes and earns_without_limit(self.model, mesh, part, shape, fine, eps):
+            return WITHOUT_LIMIT
+        return Marches(fine, [half, *quarters], tuple(sorted({*shapes, large, small})))
 
     def estimate(self, setup: DirectSetup, result: Marches, eps: float) -> Level:
         (grids, scheme, _), (fine, coarse, shapes) = setup, result
-        mesh = self._mesh(grids, self._index(grids, [0] * len(grids.lines)))
-        times, n, (half, bounded) = scheme.times, self.sampler.n, coarse[0]
+        mesh = self._mesh(grids)
+        times, n, (half, bounded) = grids.lines[0].x, self.sampler.n, coarse[0]
         counted = (times < times[-1]) | (len(times) == 1)
         if not (self.options.is_all or len(times) == 1):
             counted = np.isin(times, floats(self._listed))
@@ -133,8 +137,8 @@ class DirectSolver(AbstractSolver[DirectSetup, Marches]):
         by_axis = change.error * change.shares
         by_axis[0] += bounds[PEAKS] / 3
         by_axis[1:] += bounds[CONTACT] / 3 * (by_axis[1:] + 1e-300) / (by_axis[1:] + 1e-300).sum()
-        between = self._interpolation(
-            grids, mesh, fine.values, counted & (times < grids.scales.horizon), half
+        between = interpolation_errors(
+            times, mesh, fine.values, counted & (times < grids.scales.horizon), half
         )
         sizes = by_axis + [x.max() for x in between]
         inside = fine.values[counted][:, *mesh.grid.in_box]
@@ -143,11 +147,13 @@ class DirectSolver(AbstractSolver[DirectSetup, Marches]):
         terms |= {"time": float(sizes[0])} if len(times) > 1 else {}
         terms |= {
             "iteration": float(bounds[SEARCH] * residual),
-            "rounding": _rounding(mesh, inside)
-            + _jump_rounding(grids, fine.values[:, *mesh.grid.in_box]),
+            "rounding": rounding_error(mesh, inside)
+            + date_rounding_error(
+                times, grids.features[0].jumps, fine.values[:, *mesh.grid.in_box]
+            ),
             "padding": float(bounds[DEAD_ENDS:].sum()),
         }
-        self._check_dead_ends(grids, mesh, fine, bounds, eps)
+        check_dead_ends(grids, mesh, fine, bounds, eps)
         guess = None if scheme.guess is None else fine.values[0]
         plan = Plan(mesh, 1, 2, 7, self.limits.resources.max_memory)
         plan = dataclasses.replace(plan, _differences=dataclasses.replace(scheme, guess=guess))
@@ -174,6 +180,7 @@ class DirectSolver(AbstractSolver[DirectSetup, Marches]):
             level.terms,
             level.plan._differences,
         )
+        assert old is not None
         if failure := stalled(level, history, terms["rounding"], eps):
             return failure
         aim = _AIM * max(eps, level.error / _STRIDE[n])
@@ -188,7 +195,7 @@ class DirectSolver(AbstractSolver[DirectSetup, Marches]):
 
         grid = level.plan._mesh.grid
         weight = occupation(last.fine, grid, grids.scales)
-        shares = truncation_shares(old.times, grid, last.fine, weight)
+        shares = truncation_shares(grids.lines[0].x, grid, last.fine, weight)
         allowed = _allowances(last, aim - min(terms["rounding"] + terms["iteration"], aim / 2))
         # A level that helped little was refined in the wrong places.
         is_broad = len(history) > 1 and level.error > 0.6 * history[-2].error and not grown
@@ -210,7 +217,7 @@ class DirectSolver(AbstractSolver[DirectSetup, Marches]):
         finer = dataclasses.replace(grids, sides=sides).laid(wanted, eps, grown)
 
         settings = old.settings._replace(
-            importance=importance_of(weight, grid), walls=self._walls(finer)
+            importance=importance_of(weight, grid), walls=walls_of(finer)
         )
         if terms["iteration"] > 0.1 * aim:
             blocks = (
@@ -222,63 +229,16 @@ class DirectSolver(AbstractSolver[DirectSetup, Marches]):
             settings = settings._replace(
                 blocks=np.array(blocks), tolerance=settings.tolerance / cut
             )
-        scheme = FiniteDifferences(*self._times(finer), settings, old.guess)
-        axes = self._mesh(finer, self._index(finer, [0] * (1 + n))).axes
+        scheme = FiniteDifferences(*times_of(finer), settings, old.guess)
+        axes = self._mesh(finer).axes
         return self._admitted(finer, scheme.moved(level.plan._mesh.axes, axes), last.setup.shapes)
 
     @property
     def _listed(self) -> tuple[float, ...] | None:
         return covered_by_default(self.sampler.problem.horizon, self.options.listed)
 
-    def _nodes(self, grids: Grids) -> list[np.ndarray]:
-        index = self._index(grids, [0] * len(grids.lines))
-        return [line.x[k] for line, k in zip(grids.lines[1:], index[1:], strict=True)]
-
-    def _index(self, grids: Grids, halvings: Sequence[int]) -> Index:
-        """The nodes that are left on each axis. A periodic one does not hold its first again."""
-        wraps = (False, *("periodic" in x for x in self.sampler.problem.states.boundary))
-        each = zip(grids.lines, halvings, wraps, strict=True)
-        return tuple(line.coarse(k)[: -1 if wrap else None] for line, k, wrap in each)
-
-    def _mesh(self, grids: Grids, index: Index) -> Mesh:
-        problem, axes, box = self.sampler.problem, [], []
-        for i, (line, k) in enumerate(zip(grids.lines[1:], index[1:], strict=True)):
-            wraps = "periodic" in problem.states.boundary[i]
-            axes.append(Axis(floats(line.x[k]), floats(np.ptp(line.x)) if wraps else None, 3))
-            box.append(grids.box(i, line.x[k]))
-        bounds = problem.states._bounds
-        for side in grids.sides:
-            bounds[side.side, side.axis] = (
-                side.edge.place if side.edge else bounds[side.side, side.axis]
-            )
-        # Simulated paths hold each action for a time that is short beside the steps.
-        scales, steps = grids.scales, len(grids.lines[0].x)
-        delta = (
-            min(scales.lifetime / 64, 1 / (32 * scales.speed))
-            if steps == 1
-            else scales.horizon / 2 ** max(7, steps.bit_length())
-        )
-        timetable = Timetable(
-            Schedule.of(scales.horizon, delta), self._listed, None, True, self.options.is_all
-        )
-        # Those of the Bellman operator, if a user holds one on this plan.
-        actions = (
-            ActionGrid.even(problem.actions, 7)
-            if problem.actions._is_bounded
-            else ActionGrid(floats(scan_blocks(problem.actions)[0].T))
-        )
-        domain = problem.states, problem.actions, Region.of(problem.states, bounds)
-        return Mesh(*domain, Tensor(tuple(axes), tuple(box)), actions, timetable)
-
-    def _times(self, grids: Grids) -> tuple[np.ndarray, np.ndarray]:
-        times, found = grids.lines[0].x, grids.features[0]
-        return times, np.isin(times, [times[-1], *found.kinks, *found.jumps.ravel()])
-
-    def _walls(self, grids: Grids) -> np.ndarray:
-        walls = np.zeros((self.sampler.n, 2), bool)
-        for side in grids.sides:
-            walls[side.axis, side.side] = side.is_wall
-        return walls
+    def _mesh(self, grids: Grids, index: Index | None = None) -> Mesh:
+        return mesh_of(grids, index or index_of(grids), self.options.is_all)
 
     def _admitted(
         self, grids: Grids, scheme: FiniteDifferences, shapes: Any
@@ -298,86 +258,6 @@ class DirectSolver(AbstractSolver[DirectSetup, Marches]):
                 f"{lack}. Raise max_memory or eps, or use a smaller box."
             )
         return DirectSetup(grids, scheme, shapes)
-
-    def _interpolation(
-        self, grids: Grids, mesh: Mesh, values: np.ndarray, rows: np.ndarray, half: Index
-    ) -> list[np.ndarray]:
-        """For each axis, what interpolation may miss beside each node: as much as on the coarse grid."""
-        found, box, times = [np.zeros(len(values))], mesh.grid.in_box, grids.lines[0].x
-        if self.options.is_all and len(values) > 1:
-            found[0] = interpolation_error(values[:, *box], 0, Axis(times, None, 1), half[0])
-            found[0][:-2] /= 2  # Except at T, where V moves as the root of the time left.
-        for i, axis in enumerate(mesh.axes):
-            lines = values[rows][:, *box[:i], :, *box[i + 1 :]]
-            exact = dataclasses.replace(axis, nodes=axis.nodes.astype(float))
-            error = (
-                interpolation_error(lines, 1 + i, exact, half[1 + i])
-                if rows.any()
-                else np.zeros(axis.size)
-            )
-            found.append(np.zeros(axis.size))
-            found[-1][box[i]] = error[box[i]]
-        return found
-
-    def _check_dead_ends(
-        self, grids: Grids, mesh: Mesh, found: Marched, bounds: np.ndarray, eps: float
-    ) -> None:
-        """Raise if the process cannot keep away from where a function or the policy is undefined."""
-        why = (
-            "The process can get there from the box, through an open face. Define the function "
-            "there, or give that face another boundary."
-        )
-        for side, bound in zip(grids.sides, bounds[FACES:], strict=True):
-            if (
-                side.edge is not None
-                and side.is_wall
-                and bound > max(eps, 0.01 * grids.scales.value)
-            ):
-                self.sampler.checked(side.edge.undefined, why)
-        if bounds[DEAD_ENDS] < max(eps, 0.01 * grids.scales.value):
-            return
-        rows, *nodes = np.nonzero(
-            np.isclose(found.values, -_PENALTY * grids.scales.value, rtol=1e-5)
-        )
-        s = np.array([x[k] for x, k in zip(mesh.space.nodes, nodes, strict=True)]).T
-        box = self.sampler.problem.states
-        distances = (abs(s - s.clip(box.low, box.high)) / (box.high - box.low)).max(axis=1)
-        for k in np.argsort(distances, kind="stable")[:1]:
-            t = grids.lines[0].x[rows[k]]
-            self.sampler.checked(np.hstack([t, s[k], mesh.actions.nodes[-1]])[:, None], why)
-            for side in grids.sides:
-                if side.edge is not None and side.is_wall and s[k, side.axis] == floats(side.end):
-                    self.sampler.checked(side.edge.undefined, why)
-            place = (
-                "in the box"
-                if distances[k] == 0
-                else (
-                    "which feasible actions can reach from the box. Allow an action there, or give that face another boundary"
-                )
-            )
-            raise ProblemError(f"No action is feasible at t={t:.6g}, s={show(s[k])}, {place}.")
-
-    def _earns_without_limit(
-        self, mesh: Mesh, scheme: FiniteDifferences, shape: Any, found: Marched, eps: float
-    ) -> bool:
-        """Whether V depends on what stands for an infinite action. A singular control's does not."""
-        choices = mesh.choices
-        if not isinstance(choices, Box) or choices._is_bounded or found.action < LARGEST_ACTION / 2:
-            return False
-        end = LARGEST_ACTION / 100
-        less = Box(*np.nan_to_num([choices.low, choices.high], posinf=end, neginf=-end))
-        other = host_march(self.model, dataclasses.replace(mesh, choices=less), scheme, shape)
-        values, capped = (x.values[0][mesh.grid.in_box] for x in (found, other))
-        return bool((values - capped).max() > max(eps, 0.01 * abs(values).max()))
-
-    def _not_converged(self, mesh: Mesh, found: Marched) -> Failure:
-        if mesh.is_stationary and self.sampler.rates.min() <= 0:
-            return NOT_CONVERGED
-        return Failure(
-            f"Policy iteration does not converge on {mesh.space}: its residual is "
-            f"{found.residual:.2g} times its tolerance. The value may be infinite, as when an "
-            "unbounded action earns without limit. Bound the actions, or give a delta."
-        )
 
 
 def _linear(axes: Sequence[Axis]) -> list[Axis]:
@@ -400,22 +280,3 @@ def _allowances(last: _Errors, total: float) -> np.ndarray:
     needs = np.minimum(4 * errors, total / np.count_nonzero(errors))
     is_full = needs < 4 * errors
     return np.maximum(needs + is_full * (total - needs.sum()) / max(is_full.sum(), 1), total / 50)
-
-
-def _rounding(mesh: Mesh, values: np.ndarray) -> float:
-    """Of the payoffs and of a query's result, and of the states that they are read at."""
-    size = 4 * abs(values).max()
-    for i, (x, part) in enumerate(zip(mesh.space.nodes, mesh.grid.in_box, strict=True)):
-        slopes = abs(np.diff(values[0], axis=i)) / along(np.diff(x[part]), i, values.ndim - 1)
-        size += (slopes * along(abs(x[part][1:]), i, values.ndim - 1)).max()
-    return float(rounding() * size)
-
-
-def _jump_rounding(grids: Grids, values: np.ndarray) -> float:
-    """The date of a jump is known only to within rounding, and V moves at some rate beside it."""
-    times, total = grids.lines[0].x, 0.0
-    for k in np.searchsorted(times, grids.features[0].jumps.min(axis=1)):
-        beside = [j for j in (k - 1, k + 1) if 0 <= j < len(times) - 1]
-        rates = [abs(values[j + 1] - values[j]).mean() / (times[j + 1] - times[j]) for j in beside]
-        total += max(rates, default=0) * (times[k + 1] - times[k])
-    return float(total)

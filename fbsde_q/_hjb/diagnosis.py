@@ -1,0 +1,80 @@
+"""What a march says is wrong with the problem itself."""
+
+import dataclasses
+
+import numpy as np
+
+from .._arrays import floats
+from .._bellman.scheme import Mesh
+from .._limits import Failure
+from .._problem.errors import ProblemError, show
+from .._problem.model import Model
+from .._problem.sets import Box
+from .grids import Grids
+from .march import FiniteDifferences, Marched, host_march
+from .maximise import LARGEST_ACTION
+from .step import DEAD_ENDS, FACES
+
+PENALTY = 1e3  # That of a dead end, over the size of the value.
+WITHOUT_LIMIT = Failure(
+    "The best action is infinite, and the value grows with it. The value may be infinite, as when "
+    "an unbounded action earns without limit. Bound the actions, or give them a cost."
+)
+
+
+def check_dead_ends(
+    grids: Grids, mesh: Mesh, found: Marched, bounds: np.ndarray, eps: float
+) -> None:
+    """Raise if the process cannot keep away from where a function or the policy is undefined."""
+    why = (
+        "The process can get there from the box, through an open face. Define the function "
+        "there, or give that face another boundary."
+    )
+    for side, bound in zip(grids.sides, bounds[FACES:], strict=True):
+        if side.edge is not None and side.is_wall and bound > max(eps, 0.01 * grids.scales.value):
+            grids.sampler.checked(side.edge.undefined, why)
+    if bounds[DEAD_ENDS] < max(eps, 0.01 * grids.scales.value):
+        return
+    rows, *nodes = np.nonzero(np.isclose(found.values, -PENALTY * grids.scales.value, rtol=1e-5))
+    s = np.array([x[k] for x, k in zip(mesh.space.nodes, nodes, strict=True)]).T
+    box = grids.sampler.problem.states
+    distances = (abs(s - s.clip(box.low, box.high)) / (box.high - box.low)).max(axis=1)
+    for k in np.argsort(distances, kind="stable")[:1]:
+        t = grids.lines[0].x[rows[k]]
+        grids.sampler.checked(np.hstack([t, s[k], mesh.actions.nodes[-1]])[:, None], why)
+        for side in grids.sides:
+            if side.edge is not None and side.is_wall and s[k, side.axis] == floats(side.end):
+                grids.sampler.checked(side.edge.undefined, why)
+        outside = (
+            "which feasible actions can reach from the box. Allow an action there, or give that "
+            "face another boundary"
+        )
+        place = "in the box" if distances[k] == 0 else outside
+        raise ProblemError(f"No action is feasible at t={t:.6g}, s={show(s[k])}, {place}.")
+
+
+def earns_without_limit(
+    model: Model,
+    mesh: Mesh,
+    scheme: FiniteDifferences,
+    shape: tuple[int, ...],
+    found: Marched,
+    eps: float,
+) -> bool:
+    """Whether V depends on what stands for an infinite action. A singular control's does not."""
+    choices = mesh.choices
+    if not isinstance(choices, Box) or choices._is_bounded or found.action < LARGEST_ACTION / 2:
+        return False
+    end = LARGEST_ACTION / 100
+    less = Box(*np.nan_to_num([choices.low, choices.high], posinf=end, neginf=-end))
+    other = host_march(model, dataclasses.replace(mesh, choices=less), scheme, shape)
+    values, capped = (x.values[0][mesh.grid.in_box] for x in (found, other))
+    return bool((values - capped).max() > max(eps, 0.01 * abs(values).max()))
+
+
+def not_converged(mesh: Mesh, found: Marched) -> Failure:
+    return Failure(
+        f"Policy iteration does not converge on {mesh.space}: its residual is "
+        f"{found.residual:.2g} times its tolerance. The value may be infinite, as when an "
+        "unbounded action earns without limit. Bound the actions, or give a delta."
+    )

@@ -1,0 +1,72 @@
+"""A space-time grid in the forms that a march and a plan take."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from .._arrays import floats
+from .._bellman.actions import ActionGrid
+from .._bellman.scheme import Mesh
+from .._bellman.timetable import Timetable
+from .._problem.schedule import Schedule
+from .._sde.region import Region
+from .._spaces.axis import Axis
+from .._spaces.grid import Tensor
+from .estimate import Index
+from .grids import Grids
+from .maximise import scan_blocks
+
+
+def nodes_of(grids: Grids) -> list[np.ndarray]:
+    index = index_of(grids)
+    return [line.x[k] for line, k in zip(grids.lines[1:], index[1:], strict=True)]
+
+
+def index_of(grids: Grids, halvings: Sequence[int] | None = None) -> Index:
+    """The nodes that are left on each axis. A periodic one does not hold its first again."""
+    wraps = (False, *("periodic" in x for x in grids.sampler.problem.states.boundary))
+    each = zip(grids.lines, halvings or [0] * len(wraps), wraps, strict=True)
+    return tuple(line.coarse(k)[: -1 if wrap else None] for line, k, wrap in each)
+
+
+def mesh_of(grids: Grids, index: Index, is_all: bool) -> Mesh:
+    problem, axes, box = grids.sampler.problem, [], []
+    for i, (line, k) in enumerate(zip(grids.lines[1:], index[1:], strict=True)):
+        wraps = "periodic" in problem.states.boundary[i]
+        axes.append(Axis(floats(line.x[k]), floats(np.ptp(line.x)) if wraps else None, 3))
+        box.append(grids.box(i, line.x[k]))
+    bounds = problem.states._bounds
+    for side in grids.sides:
+        bounds[side.side, side.axis] = (
+            side.edge.place if side.edge else bounds[side.side, side.axis]
+        )
+    # Simulated paths hold each action for a time that is short beside the steps.
+    scales, steps = grids.scales, len(grids.lines[0].x)
+    delta = (
+        min(scales.lifetime / 64, 1 / (32 * scales.speed))
+        if steps == 1
+        else scales.horizon / 2 ** max(7, steps.bit_length())
+    )
+    timetable = Timetable(
+        Schedule.of(scales.horizon, delta), grids.covered or None, None, True, is_all
+    )
+    # Those of the Bellman operator, if a user holds one on this plan.
+    actions = (
+        ActionGrid.even(problem.actions, 7)
+        if problem.actions._is_bounded
+        else ActionGrid(floats(scan_blocks(problem.actions)[0].T))
+    )
+    domain = problem.states, problem.actions, Region.of(problem.states, bounds)
+    return Mesh(*domain, Tensor(tuple(axes), tuple(box)), actions, timetable)
+
+
+def times_of(grids: Grids) -> tuple[np.ndarray, np.ndarray]:
+    times, found = grids.lines[0].x, grids.features[0]
+    return times, np.isin(times, [times[-1], *found.kinks, *found.jumps.ravel()])
+
+
+def walls_of(grids: Grids) -> np.ndarray:
+    walls = np.zeros((grids.sampler.n, 2), bool)
+    for side in grids.sides:
+        walls[side.axis, side.side] = side.is_wall
+    return walls
