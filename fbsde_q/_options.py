@@ -60,8 +60,12 @@ class Options:
         _check_support(problem, representation, limits.resources.layout, block, is_all, listed)
         wants_network = method == "dqn" or block is not None
         is_direct = fits_differences(problem) and representation == Grid() and not wants_network
-        if problem.delta is None and not is_direct:
-            _check_held(problem, is_all)
+        is_halved = problem.delta is None and not is_direct
+        if is_halved and (feature := needs_differences(problem, is_all)):
+            raise ProblemError(
+                f"{feature} is not supported with delta=None, except by finite differences: on "
+                "Grid(), with no network, in up to 3 states and 3 actions."
+            )
         return Options(
             number("eps", eps),
             None
@@ -115,17 +119,13 @@ def fits_differences(problem: Problem) -> bool:
     return problem.delta is None and problem.states.dim <= 3 and is_small
 
 
-def _check_held(problem: Problem, is_all: bool) -> None:
-    """Continuous control as the limit of held actions does less than finite differences."""
+def needs_differences(problem: Problem, is_all: bool) -> str | None:
+    """The first feature in use that continuous control has only by finite differences."""
     used = {
         "times='all'": is_all and problem.horizon < math.inf,
         "An unbounded box of actions": not problem.actions._is_bounded,
     }
-    for feature in (name for name, is_used in used.items() if is_used):
-        raise ProblemError(
-            f"{feature} is not supported with delta=None, except by finite differences: on Grid(), "
-            "with no network, in up to 3 states and 3 actions."
-        )
+    return next((name for name, is_used in used.items() if is_used), None)
 
 
 def _check_support(

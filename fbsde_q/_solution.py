@@ -45,7 +45,8 @@ class Opaque:
     """
 
     def __init__(self, report: Report | None, train: Callable[[], DQN] | None = None) -> None:
-        self.report, self.train, self._network = report, train, None
+        self.report, self.train = report, train
+        self.network: DQN | None = None
 
 
 # Not an equinox module, whose bound methods `jax.jit` could not hash.
@@ -134,6 +135,8 @@ class Solution:
     ) -> Simulation:
         """Follow the policy from `s0` at the decision time `t`. Its mean return checks V.
 
+        With finite differences any `t` will do, and each action is held for `plan.delta`.
+
         Args:
             key: a JAX key or a seed.
             policy: another policy to evaluate: `(t, s) -> a` at one point, a constant action, or
@@ -148,6 +151,8 @@ class Solution:
         """
         mesh, model = self.plan._mesh, self._table.model
         start, schedule = queries.point("s0", s0, mesh.states), mesh.timetable.decisions
+        if self.plan._differences is not None:
+            schedule = simulation.starting_at(schedule, t)
         first = simulation.first_decision(schedule, t)
         paths = whole_number("paths", paths, 1, _MOST_PATHS)
         if substeps is not None:
@@ -228,9 +233,10 @@ class Solution:
         """The trained network, or None with `method="grid"`.
 
         With `delta=None` and no `method`, the answers come from finite differences. The network is
-        then trained on first use, to the same eps.
+        then trained on first use, to the same eps. It holds actions for a time, so there is none
+        for an unbounded box of actions, or for `times="all"` with a finite horizon.
         """
-        lazy: Any = self._opaque
+        lazy = self._opaque
         if lazy.train is not None and lazy.network is None:
             lazy.network = lazy.train()
         return self._network or lazy.network

@@ -22,7 +22,7 @@ from ._limits import Failure, Limits, OutOfTime
 from ._network.block import Block
 from ._network.dqn import DQN
 from ._network.training import Training, train
-from ._options import Options, checked_limits, fits_differences
+from ._options import Options, checked_limits, fits_differences, needs_differences
 from ._plan import Plan, plan_for, scheme_of
 from ._problem.errors import ProblemError, ToleranceError, device_list, flag, names_its_keywords
 from ._problem.model import Model, model_of
@@ -100,7 +100,7 @@ def solve(
         return network_for(problem, model, given("dqn", None, None, times, key, afresh))
 
     is_lazy = (
-        method is None and options.is_direct and problem.actions._is_bounded and not options.is_all
+        method is None and options.is_direct and not needs_differences(problem, options.is_all)
     )
     return _solution(solver, run, throw, network if is_lazy else None)
 
@@ -118,6 +118,12 @@ def _solved(
     """Solve to a share of eps, and train the network to within the rest."""
     solver, eps = _solver_for(problem, model, options), options.eps
     run = _train(_adapt(solver, options.targets_share * eps, _Run()), options)
+    if run.failure and run.failure.is_slow and not needs_differences(problem, options.is_all):
+        # Held actions follow the drift exactly, where upwind differences smear what it carries.
+        held = HalvingSolver(Sampler(problem, model), options, run.best)
+        second = _adapt(held, eps, _Run())
+        if second.best and run.best and second.best.error < run.best.error:
+            solver, run = held, second
     if run.failure and run.network_error <= eps / 3:
         # The network is good, as when only rounding is left. The targets must make room.
         run = _train(_adapt(solver, eps - 1.5 * run.network_error, run), options)
@@ -240,8 +246,8 @@ def solve_fixed(
         rows = _one_march(model, plan._mesh, plan._differences)
         if not is_traced(rows) and jnp.isnan(rows).any():
             raise ToleranceError(
-                f"Policy iteration does not converge on {plan!r}. The value may be infinite, or the "
-                "problem too far from the one that the plan was made for."
+                f"Policy iteration does not converge on {plan!r}. The value may be infinite, or "
+                "the problem too far from the one that the plan was made for."
             )
         return Solution._of(problem._sign, model, plan, [rows], None)
     parts = zip(plan._parts, (network, network and (network._coarser or network)), strict=False)

@@ -7,6 +7,7 @@ import pytest
 
 import fbsde_q as fq
 from _fbsde_q_command import main
+from benchmarks import practice
 
 MODEL = """
 import fbsde_q as fq
@@ -50,6 +51,16 @@ def test_other_spaces(capsys):
     assert "sparse nodes" in json.loads(capsys.readouterr().out)["plan"]
     assert main([*command, "--start", "0.5"]) == 0
     assert json.loads(capsys.readouterr().out)["bounds"] == pytest.approx([2, 2], abs=1e-3)
+
+
+def test_continuous_control_takes_finite_differences(capsys):
+    assert main(["solve", "heston_put", "--eps", "1e-2", "--out", "a.fbq", "--json"]) == 0
+    facts = json.loads(capsys.readouterr().out)
+    assert (facts["method"], "finite differences" in facts["plan"]) == ("grid", True)
+    true_error = practice.quoted("heston_put")[2]
+    assert true_error(fq.load("a.fbq")) <= facts["error"] <= 1e-2
+    assert main(["show", "a.fbq", "--json", "--plot", "a.png"]) == 0
+    assert json.loads(capsys.readouterr().out) == facts
 
 
 def test_list(capsys):

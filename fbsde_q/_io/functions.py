@@ -18,6 +18,7 @@ from .._problem.model import FUNCTIONS, Model
 from .._problem.tracing import Traced
 
 _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
+_PAYOFFS = ("terminal", "stopping")
 
 
 class Exported(eqx.Module):
@@ -27,7 +28,11 @@ class Exported(eqx.Module):
     code: bytes = eqx.field(static=True)  # Empty if the function could not be exported.
 
     def __call__(self, *point: Array) -> Array:
-        return _opened(self)(*point)
+        return _opened(self)[0](*point)
+
+    def hessian(self, *point: Array) -> Array:
+        """Of a payoff, in the state. JAX cannot differentiate the stored slopes."""
+        return _opened(self)[1](*point)[2]
 
 
 def exported(model: Model) -> Model:
@@ -39,12 +44,18 @@ def exported(model: Model) -> Model:
 
 
 def _export(name: str, function: Traced) -> Exported:
-    """A function of rows of points, which returns their values and Jacobians."""
+    """A function of rows of points, which returns their values and Jacobians.
+
+    A payoff also returns its Hessians in the state.
+    """
     (rows,) = export.symbolic_shape("rows")
 
-    def with_slopes(*point: Array) -> tuple[Array, tuple[Array, ...]]:
+    def with_slopes(*point: Array) -> tuple[Any, ...]:
         slopes = jax.jacfwd(lambda *x: function(*x), tuple(range(len(point))))
-        return function(*point), slopes(*point)
+        if name not in _PAYOFFS:
+            return function(*point), slopes(*point)
+        bends = jax.jacfwd(lambda s: slopes(*point[:-1], s)[-1])
+        return function(*point), slopes(*point), bends(point[-1])
 
     specs = [jax.ShapeDtypeStruct((rows, *x.shape), x.dtype) for x in function.inputs]
     try:
@@ -59,7 +70,8 @@ def _export(name: str, function: Traced) -> Exported:
 
 
 @functools.lru_cache(maxsize=64)
-def _opened(stored: Exported) -> Callable[..., Array]:
+def _opened(stored: Exported) -> tuple[Callable[..., Array], Callable[..., Any]]:
+    """The function of one point, and one that returns all that is stored."""
     try:
         made = export.deserialize(bytearray(stored.code))
         made.mlir_module()
@@ -89,8 +101,8 @@ def _opened(stored: Exported) -> Callable[..., Array]:
 
     @function.defjvp
     def with_change(point: tuple[Array, ...], changes: tuple[Array, ...]) -> tuple[Array, Any]:
-        value, slopes = at(*point)
+        value, slopes, *_ = at(*point)
         pairs = zip(slopes, changes, strict=True)
         return value, sum(jnp.tensordot(j, x, jnp.ndim(x), precision="highest") for j, x in pairs)
 
-    return function
+    return function, at

@@ -12,6 +12,7 @@ from jaxtyping import Array, Float
 from .._arrays import AnyArray, floats, rounding, search, stack, take
 from .._batching import map_rows
 from .._bellman.scheme import Mesh
+from .._io.functions import Exported
 from .._problem.tracing import Traced
 from .._spaces.grid import Tensor
 from .queries import Points
@@ -39,9 +40,8 @@ def differenced(function: Callable[[Points], AnyArray], mesh: Mesh, at: Points) 
     box, columns = mesh.states, []
     for i, (low, high) in enumerate(zip(box.low.tolist(), box.high.tolist(), strict=True)):
         x, step = at.s[:, i], rounding() ** (1 / 3) * (high - low)
-        if isinstance(
-            mesh.space, Tensor
-        ):  # Within a cell, a derivative shows only the interpolant.
+        # Within a cell, a derivative shows only the interpolant.
+        if isinstance(mesh.space, Tensor):
             knots = mesh.axes[i].extended(0, 1)
             cell = (search(knots, mesh.axes[i].wrap(x)) - 1).clip(0, len(knots) - 2)
             step = (take(knots, cell + 1) - take(knots, cell)).clip(step / 4, (high - low) / 2)
@@ -68,5 +68,7 @@ def _gradient(function: Traced, *point: Array) -> Array:
     return jnp.nan_to_num(jax.jacfwd(lambda s: function(*point[:-1], s))(point[-1]))
 
 
-def _hessian(function: Traced, *point: Array) -> Array:
+def _hessian(function: Traced | Exported, *point: Array) -> Array:
+    if isinstance(function, Exported):
+        return jnp.nan_to_num(function.hessian(*point))
     return jnp.nan_to_num(jax.jacfwd(lambda s: _gradient(function, *point[:-1], s))(point[-1]))

@@ -32,7 +32,7 @@ class Points(NamedTuple):
 
 
 def answered(table: Any, answer: str | Callable[..., AnyArray], at: Points) -> AnyArray:
-    """A method of a table, or a function of it, at points whose leading shapes broadcast, in batches."""
+    """A method or a function of a table, in batches, at points whose leading shapes broadcast."""
     try:
         shape = np.broadcast_shapes(at.t.shape, at.s.shape[:-1], at.a.shape[:-1])
     except ValueError:

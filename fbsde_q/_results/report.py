@@ -48,7 +48,8 @@ class Report:
         operator_error: the block's largest error on inputs around the iterates that it was not
             trained on (Lemma 4.3). None without a network.
         memorised_error: what a block that had only memorised the iterates would make of those.
-        order: for continuous control, the measured order of convergence in delta.
+        order: for continuous control, the measured order of convergence: in delta or, with finite
+            differences, in the steps and the cells.
         extrapolated: whether the value is extrapolated from the last two deltas.
         scope: in words, what `error` holds for.
         simulated: with `MeshFree`, the policy's mean return, and three standard errors of it.
@@ -95,13 +96,15 @@ class Report:
         weights = f", {self.weights:,} weights" if self.weights else ""
         seconds = ", ".join(f"{name} {value:.1f} s" for name, value in self.seconds.items())
         how = "extrapolated" if self.extrapolated else "not extrapolated"
+        is_direct = any(x.plan._differences is not None for x in self.history)
+        of_what = "in the steps and the cells" if is_direct else f"in delta, {how}"
         terms = [(k, x) for k, x in self.terms.items() if x > self.error * 1e-9 or x == math.inf]
         levels = [f"{x.error:.1e}  {x.seconds:>7.1f}  {x.plan!r}" for x in self.history]
         lines = [
             f"{verdict}: error {self.error:.2e}, eps {self.eps:.2e} ({self.method}{weights})",
             *filter(None, [self.cause]),
             *self._scope_lines(),
-            *([f"order {self.order:.2f} in delta, {how}"] if self.order is not None else []),
+            *([f"order {self.order:.2f} {of_what}"] if self.order is not None else []),
             f"time: {seconds}",
             "",
             "error by source",

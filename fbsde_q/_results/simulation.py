@@ -106,6 +106,14 @@ def run(
     return Simulation(*recorded, sign * batch.returns, batch.ends, batch.box, choices)
 
 
+def starting_at(schedule: Schedule, t: Any) -> Schedule:
+    """Decisions as far apart, from any time `t` on."""
+    if (t := number("t", t, zero_ok=True)) >= schedule.horizon:
+        raise ProblemError(f"t must be before the horizon, {schedule.horizon:g}; got {t:g}.")
+    left = Schedule.of(schedule.horizon - t, schedule.delta)
+    return dataclasses.replace(left, horizon=schedule.horizon)
+
+
 def first_decision(schedule: Schedule, t: Any) -> int:
     t = number("t", t, zero_ok=True)
     k = int(np.abs(schedule.times - t).argmin())

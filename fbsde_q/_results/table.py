@@ -49,7 +49,7 @@ class Table(Record):
         return self._stops(self._choice(at))[:, None]
 
     def gradient(self, at: Points) -> Float[AnyArray, "b n"]:
-        """That of Q at the best action, by the envelope theorem, unless a constraint may move it."""
+        """That of Q at the best action, by the envelope theorem, unless a constraint moves it."""
         if self.model.feasible is not None or isinstance(self, Extrapolated):
             return differenced(self.value, self.mesh, at)[:, 0]
         return where_stopped(self, at, self._held_gradient(at._replace(a=self.policy(at))).T, 1)

@@ -9,9 +9,16 @@ import pytest
 
 import fbsde_q as fq
 from benchmarks import practice, textbook
+from fbsde_q import _options
 from fbsde_q._bellman import stationary
 from fbsde_q._error.extrapolation import limit_of
 from tests.helpers import assert_promise, problem, states
+
+
+@pytest.fixture
+def halving(monkeypatch):
+    """`method="grid"` then halves delta, as `method="dqn"` does, but trains nothing."""
+    monkeypatch.setattr(_options, "fits_differences", lambda problem: False)
 
 
 def reverting(noise=0.5, discount=0.1, delta=0.01):
@@ -69,6 +76,7 @@ def test_a_rate_that_is_the_state():
     )
 
 
+@pytest.mark.usefixtures("halving")
 def test_continuous_execution():
     rate = 10**0.5
 
@@ -80,6 +88,7 @@ def test_continuous_execution():
     assert sol.q(0, 1, 50) == sol.value(0, 1)
 
 
+@pytest.mark.usefixtures("halving")
 def test_extrapolation_is_kept_by_solve_fixed():
     given, _, true_error = practice.quoted("two_rates")
     sol = fq.solve(given, 4e-3, method="grid", times=[0])
@@ -110,13 +119,17 @@ def test_the_distance_to_the_limit_covers_mixed_orders(orders):
         pytest.param(45, "dqn", marks=pytest.mark.slow),
         (62, "grid"),
         (102, "grid"),
+        (62, "halving"),
+        (102, "halving"),
     ],
 )
-def test_features_combine(seed, method):
+def test_features_combine(seed, method, request):
+    if method == "halving":
+        request.getfixturevalue("halving")
     given, eps, true_error = practice.mixed(seed)
     # The first has a thin layer at its exit. In the second, the changes grow as delta first halves.
     eps *= 1 if seed in (9, 102) else 3
-    sol = fq.solve(given, eps, method=method)
+    sol = fq.solve(given, eps, method="dqn" if method == "dqn" else "grid")
     assert true_error(sol) <= sol.error <= eps
 
 
@@ -128,12 +141,14 @@ def test_features_combine(seed, method):
         ("investment", 2),  # V at the end of the padding dwarfs that in the box.
     ],
 )
+@pytest.mark.usefixtures("halving")
 def test_perpetual_stopping(name, looser):
     given, eps, true_error = textbook.named(name)
     sol = fq.solve(given, looser * eps, method="grid")
     assert true_error(sol) <= sol.error <= looser * eps
 
 
+@pytest.mark.usefixtures("halving")
 def test_a_long_wait_in_float32():
     """The mean time to escape is thousands of sub-steps, and each of them rounds."""
     given, eps, true_error = textbook.named("escape")
@@ -143,6 +158,7 @@ def test_a_long_wait_in_float32():
     assert sol.value(0, 0.0).dtype == np.float32
 
 
+@pytest.mark.usefixtures("halving")
 def test_long_decisions_that_need_many_substeps_are_skipped():
     given, eps, true_error = textbook.named("storage")
     sol = fq.solve(given, eps, method="grid")
@@ -176,7 +192,7 @@ def test_policy_iteration_ends_once_only_rounding_is_left(monkeypatch):
             "reward depends on t",
         ),
         ({"horizon": math.inf, "discount": 1}, {"block": fq.DenseBlock()}, "no block but"),
-        ({"delta": None}, {"times": "all"}, "not supported with delta=None"),
+        ({"delta": None}, {"times": "all", "method": "dqn"}, "not supported with delta=None"),
     ],
 )
 def test_what_is_not_supported_says_so(given, options, message):

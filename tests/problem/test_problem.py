@@ -28,6 +28,8 @@ PLANE = fq.Box([0, 0], [1, 1])
         ({"minimize": "yes"}, "minimize must be"),
         ({"states": [0, 1]}, "states must be a Box"),
         ({"actions": [0, 1]}, "actions must be a Box"),
+        ({"states": fq.Box([0], [math.inf]), "delta": None}, "states must be finite"),
+        ({"actions": fq.Box([0], [math.inf])}, "actions must be finite unless delta=None"),
         ({"discont": 0.1}, "'terminal'.*Did you mean 'discount'"),
     ],
 )
@@ -46,7 +48,8 @@ def test_all_faults_are_reported_at_once():
     [
         (lambda: fq.Box([1], [1]), "low must be below high"),
         (lambda: fq.Box([0, 0], [1]), "equal length"),
-        (lambda: fq.Box([0], [math.inf]), "high must be finite"),
+        (lambda: fq.Box([0], [math.nan]), "high must be finite"),
+        (lambda: fq.Box([math.inf], [math.inf]), "low must be finite"),
         (lambda: fq.Box([0], [1], "reflekt"), "'open'.*Did you mean 'reflect'"),
         (lambda: fq.Box([0, 0], [1, 1], ["open"] * 3), "3 entries.*2 axes"),
         (lambda: fq.Box([0], [1], [("periodic", "open")]), "both faces"),
