@@ -23,7 +23,9 @@ def parser() -> argparse.ArgumentParser:
         "returns one, in your own file. NAME is `problem` if left out.",
     )
     solve.add_argument("--eps", type=float, required=True, help="the largest error in Q")
-    solve.add_argument("--method", choices=("dqn", "grid"), help="default: dqn, or grid if delta=None")
+    solve.add_argument(
+        "--method", choices=("dqn", "grid"), help="default: dqn, or grid if delta=None"
+    )
     held = solve.add_mutually_exclusive_group()
     held.add_argument(
         "--representation", choices=("grid", "chebyshev", "sparse"), help="default: grid"

@@ -7,9 +7,9 @@ import pytest
 
 import fbsde_q as fq
 from fbsde_q._bellman.cost import Cost
-from fbsde_q._plan import scheme_of
 from fbsde_q._bellman.splitting import Splitting
 from fbsde_q._bellman.sweep import sweep
+from fbsde_q._plan import scheme_of
 from fbsde_q._problem.model import model_of
 from tests.helpers import problem
 

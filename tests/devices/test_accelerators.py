@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 import fbsde_q as fq
-from fbsde_q._plan import scheme_of
 from fbsde_q._bellman.splitting import Splitting
 from fbsde_q._bellman.sweep import sweep
 from fbsde_q._devices import Layout
 from fbsde_q._network import optimise, targets
+from fbsde_q._plan import scheme_of
 from fbsde_q._problem.model import model_of
 from tests.bellman.test_operator import ROTATING
 

@@ -11,8 +11,8 @@ import jax
 import pytest
 
 import fbsde_q as fq
-from tests.helpers import states
 from tests.files.samples import PROBLEMS, answers, given
+from tests.helpers import states
 
 FOLDER = pathlib.Path(__file__).with_name("format_1")
 EXPECTED = json.loads((FOLDER / "expected.json").read_text())
