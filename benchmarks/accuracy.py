@@ -1,7 +1,7 @@
 """Is true error <= reported error <= eps, and at what cost? Each row is a cold process.
 
     python -m benchmarks.accuracy [gallery] [random] [rough] [quoted] [textbook] [mixed] [bases]
-        [starts] [cold] [spacing] [--jobs N]
+        [continuous] [starts] [cold] [spacing] [--jobs N]
 
 It prints Markdown tables, and fails if a reported error is under the true one.
 """
@@ -31,10 +31,13 @@ def measure(name, method, looser):
     import fbsde_q as fq
 
     imported = time.perf_counter() - began
-    from . import cases, practice, textbook
+    from . import awkward, cases, practice, textbook
 
     if name in textbook.PROBLEMS:
         problem, eps, true_error = textbook.named(name)
+    elif name in awkward.PROBLEMS:
+        problem, eps, true_error = awkward.named(name)
+        eps *= looser
     elif name in practice.QUOTED or name.startswith("mixed"):
         problem, eps, true_error = practice.named(name)
     else:
@@ -47,6 +50,7 @@ def measure(name, method, looser):
     elif method not in METHODS:
         options = {"method": "grid", "representation": getattr(fq, method)()}
     patience = None if method in METHODS else PATIENCE
+    patience = PATIENCE / 3 if name in awkward.PROBLEMS else patience
     began = time.perf_counter()
     sol = fq.solve(problem, eps, throw=False, progress=False, max_seconds=patience, **options)
     seconds = imported + time.perf_counter() - began
@@ -102,6 +106,7 @@ def spacing(eps=1e-3):
 
 
 def main():
+    from . import awkward
     from .cases import GALLERY, pendulum
     from .practice import QUOTED
     from .textbook import PROBLEMS
@@ -114,6 +119,7 @@ def main():
         "quoted": [(name, "grid", 1) for name in QUOTED],
         "textbook": [(name, m, 1) for name in PROBLEMS for m in METHODS],
         "mixed": [(f"mixed-{k}", METHODS[k % 3 == 0], 1) for k in range(64, 128)],
+        "continuous": [(name, "grid", 10) for name in awkward.PROBLEMS],
         "bases": [(f"random-{k}", BASES[k // 12 % 2], 3) for k in range(300, 324)]
         + [(f"rough-{k}", BASES[k // 4 % 2], 30) for k in range(300, 316)],
         "starts": [(f"random-{k}", "MeshFree", 1e-2) for k in range(400, 424)]

@@ -404,3 +404,68 @@ def three_states():
         actions=fq.Box([-math.inf], [math.inf]),
     )
     return problem, lambda t, *s: np.log(2 + np.exp(-spread * (1 - t) / 2) * np.cos(sum(s)))
+
+
+@listed
+def one_date(date=0.3):
+    """Exercise is allowed at one instant."""
+    problem = plain(stopping=lambda t, s: (t == date) * (1 + s**2))
+    return problem, lambda t, s: (t <= date) * (1 + s**2 + 0.04 * (date - t))
+
+
+@listed
+def goal(premium=0.4):
+    """Browne's best chance of reaching a goal by T. Unbounded bets make V jump at T."""
+    problem = plain(
+        drift=lambda t, s, a: premium * a,
+        diffusion=lambda t, s, a: a,
+        terminal=lambda s: s >= 1,
+        exit_value=lambda t, s: s > 0.5,
+        states=fq.Box([0], [1], "absorb"),
+        actions=POSITIVE,
+    )
+    return problem, lambda t, s: special.ndtr(special.ndtri(s) + premium * np.sqrt(1 - t))
+
+
+@listed
+def steered_digital():
+    problem = plain(
+        drift=lambda t, s, a: a,
+        diffusion=0.3,
+        reward=lambda t, s, a: -(a**2),
+        terminal=lambda s: s > 0.4,
+        actions=fq.Box([-math.inf], [math.inf]),
+    )
+
+    def exact(t, s):
+        return 0.18 * np.log1p(np.expm1(1 / 0.18) * special.ndtr((s - 0.4) / 0.3 / np.sqrt(1 - t)))
+
+    return problem, exact
+
+
+@listed
+def wave(speed=20.0):
+    """Twenty turns of a circle, which long implicit steps damp away on every coarse grid."""
+    problem = plain(
+        drift=speed,
+        diffusion=0.05,
+        terminal=lambda s: jnp.sin(2 * jnp.pi * s),
+        states=fq.Box([0], [1], "periodic"),
+    )
+
+    def exact(t, s):
+        return np.sin(2 * np.pi * (s + speed * (1 - t))) * np.exp(-0.005 * np.pi**2 * (1 - t))
+
+    return problem, exact
+
+
+@listed
+def carried_kink():
+    """No noise smooths it."""
+    problem = plain(
+        drift=lambda t, s, a: -s,
+        diffusion=None,
+        terminal=lambda s: jnp.maximum(s - 0.5, 0),
+        states=fq.Box([0], [2]),
+    )
+    return problem, lambda t, s: np.maximum(s * np.exp(t - 1) - 0.5, 0)

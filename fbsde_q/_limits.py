@@ -24,6 +24,7 @@ class Failure:
     """eps is out of reach. `cause` says why, and what to try."""
 
     cause: str
+    is_slow: bool = False  # Whether a scheme only converges too slowly, so another may do.
 
 
 class OutOfTime(Exception):

@@ -34,12 +34,16 @@ class Change(NamedTuple):
 
 
 def richardson(
-    wanted: Sequence[np.ndarray], fine: np.ndarray, coarse: Sequence[tuple[Index, np.ndarray]]
+    wanted: Sequence[np.ndarray],
+    fine: np.ndarray,
+    coarse: Sequence[tuple[Index, np.ndarray]],
+    upwind_order: float | None,
 ) -> Change:
     """From V on the whole grid, and on coarser ones with the nodes of those `Index`es.
 
     The first of `coarse` is halved on all axes, and the others once more on one axis each. `wanted`
-    marks on each axis the nodes whose error counts.
+    marks on each axis the nodes whose error counts. If the differences are upwind, the order is at
+    most `upwind_order`, whatever shows.
     """
 
     def at(index: Index, values: np.ndarray, shared: Index) -> np.ndarray:
@@ -58,11 +62,32 @@ def richardson(
     ratio = second / max(first.max(), 1e-300)
     # A change can be small by accident, or because those of two axes cancel.
     size = max(first.max(), parts.sum() / 5)
-    error = _SAFETY * size / (np.clip(ratio, _LEAST_RATIO, _MOST_RATIO) - 1)
+    # An order above the scheme's own shows a coarse grid that is not yet asymptotic.
+    trusted = min(ratio, max(12 / max(ratio, 1), 1.5))
+    factor = 1 / (np.clip(trusted, _LEAST_RATIO, _MOST_RATIO) - 1)
+    if upwind_order is not None:
+        # Numerical diffusion hides more of a feature than any of the grids shows.
+        factor *= 2 / (np.clip(ratio, _LEAST_RATIO, 3) - 1)
+        factor = max(factor, 1 / (max(2**upwind_order, _LEAST_RATIO) - 1))
+    error = _SAFETY * size * factor
     place = np.unravel_index(first.argmax(), first.shape)
     where = tuple(int(k[j]) for k, j in zip(counted(half[0]), place, strict=True))
     shares = np.append(np.zeros(fine.ndim - len(parts)), parts + 1e-300)
     return Change(float(error), shares / shares.sum(), math.log2(max(ratio, 1e-9)), where)
+
+
+def smearing_step(mesh: Mesh, motion: np.ndarray) -> float:
+    """The time step past which numerical diffusion outweighs the noise, at most nodes of the box.
+
+    It is 0 if the cells alone do that, by a Peclet number over 1, and infinite with no drift.
+    """
+    steps = []
+    for i, x in enumerate(mesh.space.nodes):
+        drift, variance = motion[:2, i].sum(axis=0), motion[2, i]
+        step = np.divide(variance, drift**2, np.full(drift.shape, np.inf), where=drift > 1e-100)
+        step[drift * along(np.gradient(x), i, drift.ndim) > variance] = 0
+        steps.append(np.quantile(step[mesh.grid.in_box], 0.5, method="lower"))
+    return float(min(steps))
 
 
 def interpolation_errors(

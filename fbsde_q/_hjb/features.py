@@ -4,9 +4,11 @@ Grids that all step over a spike agree with each other, and so do grids that sha
 a kink. So the functions are sampled along lines, far more densely than a grid would be.
 """
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import numpy as np
 from jaxtyping import Float
 from scipy import ndimage
@@ -14,10 +16,12 @@ from scipy import ndimage
 from .._arrays import floats, rounding
 from .._problem.sampler import Columns, Sampler
 from .._problem.sets import Discrete
+from .._problem.tracing import Traced
 from .._spaces.axis import Axis
 from .domain import Scales, is_feasible
 
 _MOST_BREAKS, _ZOOM = 64, 64
+_MOST_DATES, _MOMENT = 2048, 2e-5  # The latter is a share of the horizon.
 # What changes the value by less than this share of eps is ignored.
 _NEGLIGIBLE = 0.01
 
@@ -83,7 +87,37 @@ def features_along(
             return sampled(through[:, on_line[owners]], x)[entries[owners], np.arange(len(x))]
 
         kinks, jumps = _located(near, x[cells - 1], x[cells + 2])
-    return Features(*_surprises(x, f, noise, least), kinks, jumps)
+    places, widths = _surprises(x, f, noise, least)
+    if row == 0:
+        dates = _brief_events(sampler, functools.partial(sampled, through), jumps.ravel(), eps)
+        places, kinks = np.append(places, dates), np.append(kinks, dates)
+        widths = np.append(widths, np.full(len(dates), _MOMENT * problem.horizon))
+    return Features(places, widths, kinks, jumps)
+
+
+def _brief_events(
+    sampler: Sampler, sampled: Callable[[np.ndarray], np.ndarray], known: np.ndarray, eps: float
+) -> np.ndarray:
+    """Further dates at which a function jumps, among the numbers in the functions themselves.
+
+    No sampling meets an exercise date that is written as `t == 0.3`.
+    """
+    horizon, functions = sampler.problem.horizon, jax.tree.leaves(sampler.model, _is_function)
+    dates = np.unique(floats(np.concatenate([x.numbers for x in functions if _is_function(x)])))
+    moment = _MOMENT * horizon
+    dates = dates[(2 * moment < dates) & (dates < horizon - 2 * moment)][:_MOST_DATES]
+    dates = dates[abs(dates[:, None] - known).min(axis=1, initial=np.inf) > moment]
+    if not len(dates):
+        return dates
+    f = sampled((dates[:, None] + moment * np.arange(-2, 3)).ravel())
+    steps = abs(np.diff(f.reshape(-1, len(dates), 5)))
+    inner, outer = steps[..., 1:3].max(axis=2), steps[..., ::3].min(axis=2)
+    least = _NEGLIGIBLE * eps + 64 * rounding() * abs(f).max(axis=2).reshape(-1, 1)
+    return dates[(inner > 8 * outer + least).any(axis=0)].astype(float)
+
+
+def _is_function(x: object) -> bool:
+    return isinstance(x, Traced)
 
 
 def _entries(

@@ -19,6 +19,7 @@ _OUTER_GRADATION = 0.5
 _FIRST_STEPS, _TIME_GRADATION = 24, 0.4
 # How many times narrower the first cells are at a kink or an exit, and at a jump.
 _AT_A_KINK, _AT_A_JUMP = 4, 32
+_AFTER_A_JUMP = 1e-5  # The first step, as a share of the horizon.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +39,14 @@ class Grids:
         sides = tuple(first_side(sampler, scales, *face, eps) for face in open_faces(box))
         blank = Grids(sampler, scales, covered, sides, (NO_FEATURES,) * (1 + n), ())
         wanted = [blank._first_times(), *map(blank._first_widths, range(n))]
-        return blank.laid(wanted, eps, sampled=range(1 + n))
+        grids = blank.laid(wanted, eps, sampled=range(1 + n))
+        if scales.horizon == math.inf or not any(len(x.jumps) for x in grids.features[1:]):
+            return grids
+        # After a jump in g, the first step leaves an error of so low an order that it would hide.
+        x, widths = grids.lines[0].x, grids.lines[0].widths
+        widths[-1] = _AFTER_A_JUMP * scales.horizon
+        times = grids._line(0, x, widths, grids.features[0])
+        return dataclasses.replace(grids, lines=(times, *grids.lines[1:]))
 
     def laid(
         self,
@@ -88,6 +96,14 @@ class Grids:
                 -np.interp(outward * x, outward * side.places, side.rate_function.clip(max=69))
             )
         return found
+
+    @property
+    def upwind_order(self) -> float:
+        """That at which upwind differences carry the functions: 1/2 for a kink, 0 for a jump."""
+        found = self.features[0 if self.sampler.model.exits else 1 :]
+        if self.scales.horizon == math.inf or not any(x.jumps.size + x.kinks.size for x in found):
+            return 2
+        return 0 if any(x.jumps.size for x in found) else 0.5
 
     def _reach(self) -> np.ndarray:
         """The box, widened to where the process gets with a chance of one in a thousand."""

@@ -17,7 +17,9 @@ from .._spaces.grid import Tensor
 from .domain import Scales
 from .march import Marched
 
-_MOST_ROWS = 24  # Of a march, that are looked at.
+# The rows of a march that are looked at: so many, or as many as hold that many numbers. A front
+# that moves further than its width between two of them would be refined in patches.
+_FEWEST_ROWS, _MOST_NUMBERS = 24, 1e5
 _MOST_NODES = {1: 512, 2: 48, 3: 18}  # On an axis of the adjoint, by the number of states.
 
 
@@ -79,7 +81,8 @@ def truncation_shares(
 ) -> list[np.ndarray]:
     """For the time and each state, about how much of its error the cell at each node causes."""
     n, local, smooth = len(grid.axes), [np.ones(1)], [np.ones(1)]
-    rows = np.unique(np.linspace(0, max(len(times) - 2, 0), _MOST_ROWS).round().astype(int))
+    count = max(_FEWEST_ROWS, int(_MOST_NUMBERS / weight.size))
+    rows = np.unique(np.linspace(0, max(len(times) - 2, 0), count).round().astype(int))
     lengths = np.diff(np.append(times[rows], times[-1])) + (len(times) == 1)
     if len(times) > 1:
         thinned = (slice(None), *[slice(None, None, 1 if n == 1 else 3)] * n)

@@ -44,6 +44,7 @@ def mesh_of(grids: Grids, index: Index, is_all: bool) -> Mesh:
     scales, steps = grids.scales, len(grids.lines[0].x)
     delta = (
         min(scales.lifetime / 64, 1 / (32 * scales.speed))
+        / (4 if grids.sampler.model.stopping else 1)
         if steps == 1
         else scales.horizon / 2 ** max(7, steps.bit_length())
     )

@@ -67,7 +67,10 @@ class FiniteDifferences(Record):
         t, restarts = self.times[::-1], self.restarts[::-1]
         lengths = t[:-1] - t[1:]
         ratio = lengths / concatenate([lengths[:1], lengths[:-1]])
-        ratio = ratio * (~restarts[:-1] & (ratio < _LARGEST_RATIO))
+        # Two Euler steps follow a restart. An unbounded action can make V jump in the first, and
+        # BDF2 would take that for a slope.
+        is_fresh = restarts[:-1] | concatenate([restarts[:1], restarts[:-2]])
+        ratio = ratio * (~is_fresh & (ratio < _LARGEST_RATIO))
         return TimeStep(t[1:], 1 / lengths, ratio, np.arange(len(lengths)))
 
 

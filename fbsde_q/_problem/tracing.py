@@ -71,7 +71,7 @@ def _key(x: Any) -> Any:
 
 
 def _is_key(x: Any) -> bool:
-    return jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+    return hasattr(x, "dtype") and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
 class Traced(eqx.Module):
@@ -90,6 +90,13 @@ class Traced(eqx.Module):
     def inputs(self) -> list[Any]:
         """The shapes and types of the point."""
         return [x.aval for x in self.code.jaxpr.invars[len(self.captured) :]]
+
+    @property
+    def numbers(self) -> np.ndarray:
+        """Those that are written in its code, or that it captured."""
+        atoms = (x for equation in self.code.jaxpr.eqns for x in equation.invars)
+        arrays = [*(x.val for x in atoms if isinstance(x, Literal)), *self.captured]
+        return np.concatenate([[], *(np.ravel(x) for x in arrays if not _is_key(x))]).real
 
 
 def trace(function: Callable[..., Array], inputs: tuple[Shape, ...]) -> Traced:

@@ -26,6 +26,7 @@ from .._hjb.estimate import (
     interpolation_errors,
     richardson,
     rounding_error,
+    smearing_step,
 )
 from .._hjb.grids import Grids
 from .._hjb.indicators import importance_of, occupation, truncation_shares
@@ -48,6 +49,8 @@ _ITERATION = {1: 0.005, 2: 0.01, 3: 0.02}
 _AIM, _STRIDE = 0.75, {1: 100, 2: 30, 3: 8}
 # A padded shape serves a smaller grid while that wastes fewer node updates than compiling takes.
 _WORTH_A_COMPILATION = 2e6
+_LIKELY = 0.05  # As the importance of a node.
+_PER_NODE = 28  # The bytes in the tables of this level and of the best.
 
 
 class DirectSetup(NamedTuple):
@@ -71,6 +74,7 @@ class _Errors(NamedTuple):
     interpolation: list[np.ndarray]  # At each node.
     sides: np.ndarray
     order: float
+    is_upwind: bool
 
 
 class DirectSolver(AbstractSolver[DirectSetup, Marches]):
@@ -131,7 +135,14 @@ class DirectSolver(AbstractSolver[DirectSetup, Marches]):
             np.isin(np.arange(k), np.arange(k)[part])
             for k, part in zip(mesh.shape, mesh.grid.in_box, strict=True)
         ]
-        change = richardson([counted, *in_box], fine.values, [(k, x.values) for k, x in coarse])
+        smears = np.diff(times, append=times[-1]) >= smearing_step(mesh, fine.motion)
+        wanted, upwind = [counted, *in_box], bool(smears.any())
+        if upwind and len(times) > 1:
+            # What all the grids have smeared away by a covered time still shows on its way there.
+            on_the_way = smears & (times[counted][0] < times) & (times < times[-1])
+            wanted = [counted | on_the_way, *(x > _LIKELY for x in scheme.settings.importance)]
+        others = [(k, x.values) for k, x in coarse]
+        change = richardson(wanted, fine.values, others, grids.upwind_order if upwind else None)
         # The bounds were carried on cells twice as wide.
         bounds = np.append(np.zeros(CONTACT), bounded.bounds[counted[half[0]]].max(axis=0))
         by_axis = change.error * change.shares
@@ -160,7 +171,13 @@ class DirectSolver(AbstractSolver[DirectSetup, Marches]):
         s = [x[k] for x, k in zip(mesh.space.nodes, change.where[1:], strict=True)]
         kept = (mesh.space.kept(x[..., None])[..., 0] for x in (fine.values, fine.stops))
         state = _Errors(
-            setup._replace(shapes=shapes), fine, by_axis, between, bounds[FACES:], change.order
+            setup._replace(shapes=shapes),
+            fine,
+            by_axis,
+            between,
+            bounds[FACES:],
+            change.order,
+            upwind,
         )
         where = f"t={times[change.where[0]]:.6g}, s={show(s)}"
         return Level(
@@ -182,6 +199,8 @@ class DirectSolver(AbstractSolver[DirectSetup, Marches]):
         )
         assert old is not None
         if failure := stalled(level, history, terms["rounding"], eps):
+            return dataclasses.replace(failure, is_slow=last.is_upwind and terms["rounding"] < eps)
+        if last.is_upwind and (failure := self._too_slow(level, history, eps)):
             return failure
         aim = _AIM * max(eps, level.error / _STRIDE[n])
         box = self.sampler.problem.states
@@ -240,19 +259,27 @@ class DirectSolver(AbstractSolver[DirectSetup, Marches]):
     def _mesh(self, grids: Grids, index: Index | None = None) -> Mesh:
         return mesh_of(grids, index or index_of(grids), self.options.is_all)
 
+    def _too_slow(self, level: Level, history: History, eps: float) -> Failure | None:
+        """If even order 2 would need more nodes than there is memory for."""
+        last: _Errors = level.state
+        values, finer = last.fine.values, (last.discretisation.sum() / eps) ** 0.5
+        lack = self.limits.lacks(_PER_NODE * values.size * finer**values.ndim)
+        if not lack or len(history) < 2 or len(values) == 1:
+            return None
+        return Failure(
+            f"The drift outweighs the noise, and finite differences converge at order "
+            f"{last.order:.1f}. They would need {lack}. Give a delta, or raise eps.",
+            is_slow=True,
+        )
+
     def _admitted(
         self, grids: Grids, scheme: FiniteDifferences, shapes: Any
     ) -> DirectSetup | Failure:
         sizes = [len(line.x) for line in grids.lines]
         tries = scan_blocks(self.sampler.problem.actions).shape[-1]
-        # The tables of this level and of the best, and the arrays of one step.
-        each = (
-            3.5 * sizes[0]
-            + 150
-            + 8 * tries
-            + 2 * min(sizes[1:]) * (sizes[0] == 1 and len(sizes) == 3)
-        )
-        if lack := self.limits.lacks(8 * math.prod(sizes[1:]) * each):
+        blocks = 2 * min(sizes[1:]) * (sizes[0] == 1 and len(sizes) == 3)
+        each = _PER_NODE * sizes[0] + 8 * (150 + 8 * tries + blocks)  # With the arrays of a step.
+        if lack := self.limits.lacks(math.prod(sizes[1:]) * each):
             return Failure(
                 f"The next grid ({'x'.join(map(str, sizes[1:]))} states, {sizes[0]} times) needs "
                 f"{lack}. Raise max_memory or eps, or use a smaller box."
