@@ -469,3 +469,17 @@ def carried_kink():
         states=fq.Box([0], [2]),
     )
     return problem, lambda t, s: np.maximum(s * np.exp(t - 1) - 0.5, 0)
+
+
+@listed
+def corridor():
+    """A coupon that is paid only in a small window of time and state."""
+
+    def reward(t, s, a):
+        return 100.0 * ((t > 0.9) & (t < 0.91) & (jnp.abs(s - 0.7) < 0.02))
+
+    def exact(t, s):
+        spread = 0.05 * np.sqrt(0.9 + (np.arange(40)[:, None] + 0.5) / 4000 - t)
+        return (special.ndtr((0.72 - s) / spread) - special.ndtr((0.68 - s) / spread)).mean(axis=0)
+
+    return plain(diffusion=0.05, reward=reward), exact

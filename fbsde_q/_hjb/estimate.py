@@ -73,7 +73,7 @@ def richardson(
     place = np.unravel_index(first.argmax(), first.shape)
     where = tuple(int(k[j]) for k, j in zip(counted(half[0]), place, strict=True))
     shares = np.append(np.zeros(fine.ndim - len(parts)), parts + 1e-300)
-    return Change(float(error), shares / shares.sum(), math.log2(max(ratio, 1e-9)), where)
+    return Change(float(error), shares / shares.sum(), math.log2(np.clip(ratio, 1, 16)), where)
 
 
 def smearing_step(mesh: Mesh, motion: np.ndarray) -> float:

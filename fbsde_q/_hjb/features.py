@@ -20,7 +20,7 @@ from .._problem.tracing import Traced
 from .._spaces.axis import Axis
 from .domain import Scales, is_feasible
 
-_MOST_BREAKS, _ZOOM = 64, 64
+_MOST_BREAKS, _MOST_GAPS, _ZOOM = 64, 12, 64
 _MOST_DATES, _MOMENT = 2048, 2e-5  # The latter is a share of the horizon.
 # What changes the value by less than this share of eps is ignored.
 _NEGLIGIBLE = 0.01
@@ -49,6 +49,7 @@ def features_along(
     """`row` is 0 for the time, or 1 plus an axis. The samples are spread as the `nodes` are.
 
     Half the lines go through the box, and half through all that is within `reach` of the process.
+    Further ones pass beside the numbers in the functions.
     """
     problem = sampler.problem
     choices = len(problem.actions.values) if isinstance(problem.actions, Discrete) else 2
@@ -57,7 +58,10 @@ def features_along(
     through, count = sampler.draw(lines), 2048 if lines > 4 else 4096
     for i, ends in enumerate(zip(problem.states.low, problem.states.high, strict=True)):
         through[1 + i, lines // 2 :] = np.interp(through[1 + i, lines // 2 :], ends, reach[:, i])
+    if others:
+        through = np.hstack([through, _lines_by_numbers(sampler, row, reach)])
     if isinstance(problem.actions, Discrete):
+        lines = through.shape[1]
         through[1 + sampler.n :] = np.resize(problem.actions.values, (lines, problem.actions.dim)).T
     share = np.linspace(0, len(nodes) - 1, count + 1)[:-1]
     x, weight = (np.interp(share, np.arange(len(nodes)), y) for y in (nodes, chance))
@@ -102,8 +106,7 @@ def _brief_events(
 
     No sampling meets an exercise date that is written as `t == 0.3`.
     """
-    horizon, functions = sampler.problem.horizon, jax.tree.leaves(sampler.model, _is_function)
-    dates = np.unique(floats(np.concatenate([x.numbers for x in functions if _is_function(x)])))
+    horizon, dates = sampler.problem.horizon, _numbers(sampler)
     moment = _MOMENT * horizon
     dates = dates[(2 * moment < dates) & (dates < horizon - 2 * moment)][:_MOST_DATES]
     dates = dates[abs(dates[:, None] - known).min(axis=1, initial=np.inf) > moment]
@@ -116,8 +119,21 @@ def _brief_events(
     return dates[(inner > 8 * outer + least).any(axis=0)].astype(float)
 
 
-def _is_function(x: object) -> bool:
-    return isinstance(x, Traced)
+def _lines_by_numbers(sampler: Sampler, row: int, reach: np.ndarray) -> Columns:
+    """Two in each of the shortest gaps between those numbers, where a small window would lie."""
+    numbers, found = _numbers(sampler), sampler.draw(2 * _MOST_GAPS)
+    last = sampler.problem.horizon if sampler.model.reads_time else 0.0
+    for i, (low, high) in enumerate([(0, last), *reach.T]):
+        x = np.unique([low, high, *numbers[(low < numbers) & (numbers < high)]])
+        if i != row and len(x) > 2:
+            k = np.argsort(np.diff(x))[:_MOST_GAPS]
+            found[i] = np.resize(x[k, None] + np.diff(x)[k, None] * [1e-3, 0.999], found.shape[1])
+    return found
+
+
+def _numbers(sampler: Sampler) -> np.ndarray:
+    leaves = jax.tree.leaves(sampler.model, lambda x: isinstance(x, Traced))
+    return np.unique(floats(np.concatenate([x.numbers for x in leaves if isinstance(x, Traced)])))
 
 
 def _entries(

@@ -42,12 +42,11 @@ def mesh_of(grids: Grids, index: Index, is_all: bool) -> Mesh:
         )
     # Simulated paths hold each action for a time that is short beside the steps.
     scales, steps = grids.scales, len(grids.lines[0].x)
-    delta = (
-        min(scales.lifetime / 64, 1 / (32 * scales.speed))
-        / (4 if grids.sampler.model.stopping else 1)
-        if steps == 1
-        else scales.horizon / 2 ** max(7, steps.bit_length())
-    )
+    if steps == 1:
+        delta = min(scales.lifetime / 64, 1 / (32 * scales.speed))
+        delta /= 4 if grids.sampler.model.stopping else 1
+    else:
+        delta = scales.horizon / 2 ** max(7, steps.bit_length())
     timetable = Timetable(
         Schedule.of(scales.horizon, delta), grids.covered or None, None, True, is_all
     )

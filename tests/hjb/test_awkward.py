@@ -1,0 +1,43 @@
+"""The promise of finite differences, on problems that grids tend to get wrong together."""
+
+import pytest
+
+import fbsde_q as fq
+from benchmarks import awkward, practice
+
+USUAL = [
+    "brief_offer",
+    "switch_in_time",
+    "strong_control",
+    "distant_strike",
+    "one_date",
+    "corridor",
+    "goal",
+    "wave",
+    "carried_kink",
+    "rationed_cake",
+    "free_shares",
+    "ball",
+    "one_touch",
+    "three_states",
+]
+# `benchmarks.accuracy continuous` runs these and the rest.
+SLOW = ["capped_call", "cake", "reinsurance", "fixation", "wide_shares", "steered_digital"]
+
+
+@pytest.mark.parametrize("name", [*USUAL, *(pytest.param(x, marks=pytest.mark.slow) for x in SLOW)])
+def test_the_reported_error_is_true(name):
+    problem, eps, true_error = awkward.named(name)
+    sol = fq.solve(problem, 10 * eps)
+    assert true_error(sol) <= sol.error <= 10 * eps
+
+
+def test_a_call_is_exercised_just_before_its_dividend():
+    sol = fq.solve(practice.dividend_call(), 2e-3)
+    assert abs(sol.value(0.25, 116.5) - 22.4516) <= sol.error + 5e-5
+
+
+def test_forty_years_of_saving():
+    problem, eps, true_error = practice.named("pension")
+    sol = fq.solve(problem, eps)
+    assert true_error(sol) <= sol.error <= eps
