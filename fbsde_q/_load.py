@@ -36,7 +36,7 @@ def load(path: str | os.PathLike[str], problem: Problem | None = None) -> Soluti
             horizon=mesh.timetable.decisions.horizon,
             delta=None,
             discount=1.0,
-            stopping=saved.model.stopping and 0.0,
+            stopping=None if saved.model.stopping is None else lambda t, s: 0.0,
             minimize=saved.sign < 0,
         )
         limits = checked_limits(None, saved.plan.max_memory, None, lambda label, total: no_tick)

@@ -211,7 +211,7 @@ def _solution(
         contraction = float(np.exp(-sampler.rates.min() * level.plan.delta))
         layers = run.trained[0].layers
         report = report._trained(network, run.network_error, layers, contraction, level.plan)
-        network = DQN(network._block, *coarser)
+        network = DQN(network._block, next(iter(coarser), None))
     found = level.plan, values, network, report, train
     solution = Solution._of(sampler.problem._sign, sampler.model, *found)
     if run.failure and throw:

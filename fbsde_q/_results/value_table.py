@@ -91,7 +91,7 @@ class ValueTable(Record):
     def rule(self) -> Policy:
         """For paths, from a table on the host."""
 
-        def decide(t: float, s: np.ndarray) -> tuple[Any, Any]:
+        def decide(t: float, s: AnyArray) -> tuple[Any, Any]:
             at = Points.at(t, s, s)
             return self.policy(at), self.stop(at)[:, 0]
 
