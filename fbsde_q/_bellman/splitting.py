@@ -6,7 +6,7 @@ of one, and X the correction for absorbing faces,
     Q(t, ., a) = (X S_1 ... S_d S_0 S_d ... S_1)^substeps V(t + duration, .).
 
 The stages are composed on the grid, for each held action, so their costs add where a tree's
-multiply. A new term of the generator is a new `Sparsity` in `Model.parts`, and its `Feet`.
+multiply. Each term of the generator has a `Sparsity` in `Model.parts`, and its `Feet`.
 """
 
 from collections.abc import Callable, Sequence
