@@ -414,7 +414,7 @@ def one_date(date=0.3):
 
 
 @listed
-def goal(premium=0.4):
+def bold_play(premium=0.4):
     """Browne's best chance of reaching a goal by T. Unbounded bets make V jump at T."""
     problem = plain(
         drift=lambda t, s, a: premium * a,

@@ -133,7 +133,8 @@ class HalvingSolver(AbstractSolver[HalvingSetup, Any]):
         s = np.random.default_rng(0).permutation(mesh.space.inside)[:_MOST_COMPARED]
         at = Points(np.array(mesh.timetable.listed or [0.0])[:, None], s, np.zeros(1))
         tables = table, table_of(self.model, known.plan, known.values)
-        distance = float(np.abs(np.subtract(*(answered(x, "value", at) for x in tables))).max())
+        own, other = (answered(x, "value", at) for x in tables)
+        distance = float(np.abs(own - other).max())
         # A coarse reference bounds the error only from below.
         return distance + known.error if known.error < eps / 2 else 2 * (distance - known.error)
 

@@ -86,7 +86,7 @@ class Axis(Record):
             return math.factorial(order) * sum(terms)
 
         weights = [weight(j) for j in range(1, len(near))]
-        return first, [-sum(weights), *weights]
+        return first, [-sum(weights[1:], weights[0]), *weights]
 
     def dense(self, first: AnyArray, weights: list[AnyArray]) -> Float[AnyArray, "size *b"]:
         """A stencil as the weight of every node at each point."""

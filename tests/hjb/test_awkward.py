@@ -12,7 +12,7 @@ USUAL = [
     "distant_strike",
     "one_date",
     "corridor",
-    "goal",
+    "bold_play",
     "wave",
     "carried_kink",
     "rationed_cake",
