@@ -18,6 +18,7 @@ from .._problem.model import FUNCTIONS, Model
 from .._problem.tracing import Traced
 
 _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
+_FRAMES = "jax_traceback_in_locations_limit"
 _PAYOFFS = ("terminal", "stopping")
 
 
@@ -58,6 +59,8 @@ def _export(name: str, function: Traced) -> Exported:
         return function(*point), slopes(*point), bends(point[-1])
 
     specs = [jax.ShapeDtypeStruct((rows, *x.shape), x.dtype) for x in function.inputs]
+    frames = jax.config.values[_FRAMES]
+    jax.config.update(_FRAMES, 0)  # Or the file would name folders on the user's machine.
     try:
         made = export.export(jax.jit(jax.vmap(with_slopes)), platforms=_PLATFORMS)(*specs)
     except Exception as error:  # A callback into Python, for one. The table is still worth saving.
@@ -66,6 +69,8 @@ def _export(name: str, function: Traced) -> Exported:
             stacklevel=2,
         )
         return Exported(name, b"")
+    finally:
+        jax.config.update(_FRAMES, frames)
     return Exported(name, bytes(made.serialize()))
 
 

@@ -1,4 +1,4 @@
-"""The problems whose solutions are kept in `format_1`, and what is asked of each."""
+"""The problems whose solutions are kept in the `format_*` folders, and what is asked of each."""
 
 import math
 
