@@ -50,6 +50,7 @@ _AIM, _STRIDE = 0.75, {1: 100, 2: 30, 3: 8}
 # A padded shape serves a smaller grid while that wastes fewer node updates than compiling takes.
 _WORTH_A_COMPILATION = 2e6
 _LIKELY = 0.05  # As the importance of a node.
+_RESOLVED = 1.5  # The least order that shows a grid to resolve what the drift carries.
 _PER_NODE = 28  # The bytes in the tables of this level and of the best.
 
 
@@ -136,13 +137,16 @@ class DirectSolver(AbstractSolver[DirectSetup, Marches]):
             for k, part in zip(mesh.shape, mesh.grid.in_box, strict=True)
         ]
         smears = np.diff(times, append=times[-1]) >= smearing_step(mesh, fine.motion)
-        wanted, upwind = [counted, *in_box], bool(smears.any())
+        upwind, others = bool(smears.any()), [(k, x.values) for k, x in coarse]
+        order = grids.upwind_order if upwind else None
+        change = richardson([counted, *in_box], fine.values, others, order)
         if upwind and len(times) > 1:
             # What all the grids have smeared away by a covered time still shows on its way there.
             on_the_way = smears & (times[counted][0] < times) & (times < times[-1])
             wanted = [counted | on_the_way, *(x > _LIKELY for x in scheme.settings.importance)]
-        others = [(k, x.values) for k, x in coarse]
-        change = richardson(wanted, fine.values, others, grids.upwind_order if upwind else None)
+            later = richardson(wanted, fine.values, others, order)
+            if min(later.order, grids.upwind_order) < _RESOLVED:
+                change = max(change, later, key=lambda x: x.error)
         # The bounds were carried on cells twice as wide.
         bounds = np.append(np.zeros(CONTACT), bounded.bounds[counted[half[0]]].max(axis=0))
         by_axis = change.error * change.shares
