@@ -143,7 +143,8 @@ class DirectSolver(AbstractSolver[DirectSetup, Marches]):
         if upwind and len(times) > 1:
             # What all the grids have smeared away by a covered time still shows on its way there.
             on_the_way = smears & (times[counted][0] < times) & (times < times[-1])
-            wanted = [counted | on_the_way, *(x > _LIKELY for x in scheme.settings.importance)]
+            likely = (np.asarray(x) > _LIKELY for x in scheme.settings.importance)
+            wanted = [np.asarray(counted | on_the_way), *likely]
             later = richardson(wanted, fine.values, others, order)
             if min(later.order, grids.upwind_order) < _RESOLVED:
                 change = max(change, later, key=lambda x: x.error)
