@@ -11,8 +11,10 @@ from ._network.fourier_block import FourierBlock
 from ._network.kernel_block import KernelBlock
 from ._plan import Plan
 from ._problem.errors import DomainError, Error, ProblemError, StorageError, ToleranceError
+from ._problem.jumps import Event, Impulse, Jump, Push, Switching
 from ._problem.problem import Problem
 from ._problem.sets import Box, Discrete
+from ._results.distribution import Distribution
 from ._results.fbsde import FBSDE
 from ._results.report import Attempt, Layer, Report
 from ._results.simulation import Simulation
@@ -32,10 +34,14 @@ __all__ = [
     "DeepONetBlock",
     "DenseBlock",
     "Discrete",
+    "Distribution",
     "DomainError",
     "Error",
+    "Event",
     "FourierBlock",
     "Grid",
+    "Impulse",
+    "Jump",
     "KernelBlock",
     "Layer",
     "MeshFree",
@@ -43,12 +49,14 @@ __all__ = [
     "Plots",
     "Problem",
     "ProblemError",
+    "Push",
     "Report",
     "Representation",
     "Simulation",
     "Solution",
     "SparseGrid",
     "StorageError",
+    "Switching",
     "ToleranceError",
     "TransitionBellman",
     "gallery",

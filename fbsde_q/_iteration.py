@@ -21,7 +21,7 @@ from ._bellman.splitting import Splitting
 from ._bellman.stage import Stage
 from ._bellman.sweep import iterate
 from ._devices import Layout
-from ._plan import Plan, plan_for, plan_of, scheme_of
+from ._plan import Plan, check_held, plan_for, plan_of, scheme_of
 from ._problem import tracing
 from ._problem.errors import ProblemError, names_its_keywords, number, whole_number
 from ._problem.model import Model, Sparsity, model_of
@@ -66,7 +66,7 @@ class _Tables(eqx.Module):
     def _sampled(self, function: Function, *leading: ArrayLike) -> Array:
         """`function` at each of the `leading` arguments, each state node and each action node."""
         plan, count = self.plan, len(leading)
-        clean = tracing.guarded("function", function, tracing.scalar)
+        clean = tracing.guarded("function", function, tracing.scalar, "tsa"[1 - count :])
 
         def at(*point: Array) -> Array:
             return clean(*point[:count], jnp.stack(point[count:-1]), point[-1])
@@ -92,6 +92,7 @@ class Bellman(_Tables):
     def __init__(self, problem: Problem, plan: Plan) -> None:
         self._model, self._sign = model_of(problem), problem._sign
         self.plan = plan_for(problem, plan)
+        check_held(problem, "Bellman")
         check_whole(self._model, scheme_of(self.plan))
 
     @staticmethod
@@ -133,14 +134,14 @@ class Bellman(_Tables):
             return map_product(lambda a, *s: function(jnp.stack(s), a), factors)
 
         check_whole(model_of(frame), scheme_of(plan))
-        clean = tracing.guarded("transition", transition, outcomes)
+        clean = tracing.guarded("transition", transition, outcomes, "sa")
         moves = on_grid(lambda s, a: clean(s, a) - s)
         feet = Feet(
             Sparsity(None, tuple(range(n)), tuple(range(n)), reads_action=True, reads_time=False),
             jnp.asarray(odds),
             dict(enumerate(jnp.moveaxis(moves, (-1, -2), (0, 1)))),
             len(odds),
-            on_grid(tracing.guarded("reward", reward, tracing.scalar)),
+            on_grid(tracing.guarded("reward", reward, tracing.scalar, "sa")),
             jnp.asarray(1 - number("gamma", gamma, zero_ok=True)),
             Layout.of(),
         )

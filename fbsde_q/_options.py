@@ -15,12 +15,13 @@ from ._io.checkpoint import Checkpoint
 from ._limits import Failure, Limits, Progress
 from ._network.block import Block
 from ._network.kernel_block import KernelBlock
-from ._plan import needs_grid
+from ._plan import beyond_held_actions, check_held, needs_grid
 from ._problem.errors import DomainError, ProblemError, device_list, generator, not_one_of, number
 from ._problem.model import Model
 from ._problem.problem import Problem
+from ._problem.product import Product
 from ._problem.schedule import Schedule
-from ._problem.sets import Box, Discrete
+from ._problem.sets import Box
 from ._results import queries
 from ._spaces.kinds import Grid, MeshFree, Representation
 
@@ -40,6 +41,7 @@ class Options:
     is_all: bool
     is_direct: bool  # Whether finite differences solve the HJB equation.
     scope: Scope = dataclasses.field(default_factory=Scope)
+    breaks: tuple[float, ...] = ()  # Those of the `Mesh`, with held actions.
 
     @staticmethod
     def checked(
@@ -64,11 +66,26 @@ class Options:
         _check_support(problem, representation, limits.resources.layout, block, is_all, listed)
         wants_network = method == "dqn" or block is not None
         is_direct = fits_differences(problem) and representation == Grid() and not wants_network
+        check_held(problem)
+        if is_all and problem._dates and problem.delta is not None:
+            raise ProblemError(
+                "times='all' is not supported with an Event and a delta. List the "
+                "times, or use delta=None."
+            )
+        is_mixed = problem.jumps or any(
+            isinstance(x, Product) for x in (problem.states, problem.actions)
+        )
+        if is_mixed and not isinstance(block, KernelBlock | None):
+            raise ProblemError(
+                "With jumps or a list of sets, no block but KernelBlock() is supported."
+            )
+        if is_mixed and not is_direct and limits.resources.layout.count > 1:
+            raise ProblemError("With jumps or a list of sets, devices is not supported. Use one.")
         is_halved = problem.delta is None and not is_direct
         if is_halved and (feature := needs_differences(problem, is_all)):
             raise ProblemError(
                 f"{feature} is not supported with delta=None, except by finite differences: on "
-                "Grid(), with no network, in up to 3 states and 3 actions."
+                "Grid(), with no network, in up to 3 continuous states and 3 continuous actions."
             )
         return Options(
             number("eps", eps),
@@ -127,8 +144,12 @@ def checked_limits(devices: Any, max_memory: Any, max_seconds: Any, progress: Pr
 
 
 def fits_differences(problem: Problem) -> bool:
-    is_small = isinstance(problem.actions, Discrete) or problem.actions.dim <= 3
-    return problem.delta is None and problem.states.dim <= 3 and is_small
+    sets = (
+        problem.states,
+        problem.actions,
+        *(getattr(x, "choices", None) for x in problem.interventions),
+    )
+    return problem.delta is None and all(len(x._moving) <= 3 for x in sets if isinstance(x, Box))
 
 
 def needs_differences(problem: Problem, is_all: bool) -> str | None:
@@ -137,7 +158,7 @@ def needs_differences(problem: Problem, is_all: bool) -> str | None:
         "times='all'": is_all and problem.horizon < math.inf,
         "An unbounded box of actions": not problem.actions._is_bounded,
     }
-    return next((name for name, is_used in used.items() if is_used), None)
+    return next((name for name, is_used in used.items() if is_used), beyond_held_actions(problem))
 
 
 def _check_support(

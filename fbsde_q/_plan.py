@@ -14,6 +14,7 @@ from ._devices import Layout, Resources, default_memory
 from ._hjb.march import FiniteDifferences
 from ._problem.errors import ProblemError, names_its_keywords, whole_number
 from ._problem.problem import Problem
+from ._problem.product import Product
 from ._problem.schedule import Schedule
 from ._sde.quadrature import LARGEST_RULE
 from ._sde.region import Region
@@ -70,6 +71,7 @@ class Plan(Record):
             raise ProblemError(
                 "Plan.uniform does not support delta=None. Give the problem a delta."
             )
+        check_held(problem)
         space = even_grid(problem.states, cells, padding, decoder)
         domain = problem.states, problem.actions, Region.of(problem.states)
         timetable = Timetable(Schedule.of(problem.horizon, problem.delta))
@@ -174,17 +176,45 @@ def plan_for(problem: Problem, plan: Plan, layout: Layout | None = None) -> Plan
             raise ProblemError(
                 "With delta=None, plan must be from a solve with delta=None and the same horizon."
             )
+        if plan._differences is None and (feature := beyond_held_actions(problem)):
+            raise ProblemError(f"{feature} needs a plan of finite differences; got {plan!r}.")
         return plan
+    check_held(problem)
     decisions = Schedule.of(problem.horizon, problem.delta)
     if decisions == timetable.decisions and not timetable.is_limit:
         return plan
     return plan_of(scheme_of(plan).with_mesh(timetable=Timetable(decisions)))
 
 
+def beyond_held_actions(problem: Problem) -> str | None:
+    """The first feature in use that only finite differences have."""
+    used = {
+        "interventions": problem.interventions,
+        "domain": problem.domain is not None,
+        "average=True": problem.average,
+        # With no delta, nothing says how far ahead a held action must stay inside.
+        "boundary='constrain'": problem.states._is_constrained and problem.delta is None,
+    }
+    return next((name for name, is_used in used.items() if is_used), None)
+
+
+def check_held(problem: Problem, user: str | None = None) -> None:
+    """Refuse what held actions cannot do, if there is a delta, or a `user` of them is named."""
+    if (user or problem.delta is not None) and (feature := beyond_held_actions(problem)):
+        raise ProblemError(
+            f"{feature} is not supported with {user or 'a delta'}. Use delta=None, on Grid(), with "
+            "no network."
+        )
+
+
 def needs_grid(problem: Problem, layout: Layout | None) -> str | None:
     """The first feature in use that no representation but `Grid` has."""
     used = {
         "boundary='absorb'": problem.states._exits,
+        "boundary='constrain'": problem.states._is_constrained,
+        "jumps": problem.jumps,
+        "A Discrete state": isinstance(problem.states, Product),
+        "A mix of Box and Discrete actions": isinstance(problem.actions, Product),
         "feasible": problem.feasible is not None,
         "devices": layout is not None and layout.mesh is not None,
     }

@@ -23,6 +23,7 @@ from ._plan import Plan
 from ._problem.errors import ProblemError, flag, generator, names_its_keywords, number, whole_number
 from ._problem.model import Model
 from ._results import queries, simulation
+from ._results.distribution import Distribution, distribution_of
 from ._results.fbsde import FBSDE, sample
 from ._results.fitted import Fitted
 from ._results.policy import rule_of, stepper_of
@@ -108,6 +109,14 @@ class Solution:
         """Whether to take the stopping payoff. A wrong answer loses at most `error`."""
         return self._query("stop", t, s) > 0
 
+    def intervene(self, t: ArrayLike, s: ArrayLike) -> Float[Array, "... n"]:
+        """The state after the best intervention, or `s` where waiting is best.
+
+        It may lie past an open face of the box. Another intervention may be best from there.
+        At T it is the one that is best at the last moment.
+        """
+        return self._query("intervene" if self._table.model.interventions else _state, t, s)
+
     def gradient(self, t: ArrayLike, s: ArrayLike) -> Float[Array, "... n"]:
         """The gradient of the value in the state. eps does not bound its error."""
         return self._query("gradient", t, s)
@@ -174,7 +183,7 @@ class Solution:
             substeps: the steps of the SDE in one decision. By default, twice the plan's or more.
             keep: how many of those to record. By default all, or as many as fit in 256 MB.
             until: with `horizon=inf`, when to cut the paths off. By default, once what is left
-                is about 1e-4 of the return.
+                is about 1e-4 of the return; with `average=True`, after many crossings of the box.
         """
         functions.require(model := self._table.model)
         mesh = self.plan._mesh
@@ -192,8 +201,12 @@ class Solution:
         until = None if until is None else number("until", until)
         if until is not None and not schedule.is_stationary:
             raise ProblemError("until is for horizon=inf. These paths run to the horizon.")
+        if model.is_average and until is None and self.plan._differences is not None:
+            until = simulation.long_run(schedule, float(self.plan._differences.settings.speed))
         # It is built on first use, which another policy may never come to.
         own = Policy(lambda t, s: self._rule.decide(t, s))
+        if model.interventions:
+            own = own._replace(intervene=self._rule.intervene)
         own = self._rule if flag("control_variate", control_variate) else own
         rules = self._borrowed(policy), self._borrowed(stop)
         rule = simulation.overruled(own, *rules, model, mesh.states.dim, mesh.choices)
@@ -201,6 +214,22 @@ class Solution:
         batch = PathBatch(stepper, mesh.states, mesh.choices.dim, start, paths)
         sign = self._sign
         return simulation.run(batch, rule, schedule, first, mesh.choices, sign, keep, until, rng)
+
+    @names_its_keywords
+    def distribution(
+        self, t: float | None = None, start: "ArrayLike | Distribution | None" = None
+    ) -> Distribution:
+        """The law of the state under the policy, from the transpose of the solver's operator.
+
+        eps does not bound its error, but its means converge as eps falls.
+
+        Args:
+            t: a time. With `horizon=inf`, leave it out for the stationary law.
+            start: the state at time 0, or a distribution. The stationary law needs none, unless
+                there are several. It then starts evenly from the nodes of the box.
+        """
+        functions.require(model := self._table.model)
+        return distribution_of(model, self.plan, t, start, lambda: self._rule)
 
     @names_its_keywords
     def fbsde(
@@ -228,7 +257,8 @@ class Solution:
 
     @property
     def plot(self) -> Plots:
-        """`plot()` draws an overview. It also has `value`, `policy`, `stopping` and `error`."""
+        """`plot()` draws an overview. It also has `value`, `policy`, `stopping`,
+        `intervention` and `error`."""
         return Plots(self)
 
     @names_its_keywords
@@ -280,6 +310,17 @@ class Solution:
     def error(self) -> float:
         """The estimate of the largest error in Q and in the value. NaN from `solve_fixed`."""
         return math.nan if self.report is None else self.report.error
+
+    @property
+    def gain(self) -> Float[Array, ""]:
+        """With `average=True`, the long-run mean reward, within `error`.
+
+        `value` is then relative to that at the lowest corner of the box.
+        """
+        if not self._table.model.is_average:
+            raise ProblemError("gain is the long-run mean reward of a problem with average=True.")
+        table = self._table if is_traced(self._table) else self._table_on_the_host
+        return jax.device_put(floats(self._sign * table.gain))  # type: ignore[union-attr]
 
     @property
     def converged(self) -> bool:
@@ -347,7 +388,7 @@ class Solution:
 
     def _query(
         self,
-        answer: str,
+        answer: str | Callable[..., AnyArray],
         t: ArrayLike,
         s: ArrayLike,
         a: ArrayLike | None = None,
@@ -366,8 +407,14 @@ class Solution:
             result = floats(answered(self._table_on_the_host, answer, at))
             if has_action and feasible is not None:
                 queries.warn_if_infeasible(self._table_on_the_host, at)
-        result = result if answer in ("policy", "stop") else self._sign * result
+        result = (
+            result if answer in ("policy", "stop", "intervene", _state) else self._sign * result
+        )
         return jax.device_put(result[..., 0] if answer in ("q", "value", "stop") else result)
+
+
+def _state(table: AnyTable, at: Points) -> AnyArray:
+    return at.s
 
 
 _NO_REPORT = Opaque(None)

@@ -20,13 +20,14 @@ from ._devices import Layout, Resources
 from ._error.escape import explosion
 from ._error.functions import function_error
 from ._error.scope import Scope
+from ._hjb.features import jumps_in_time
 from ._hjb.march import pure_march
 from ._limits import Failure, Limits, OutOfTime, more_precision
 from ._network.block import Block
 from ._network.dqn import DQN
 from ._network.training import Training, train
 from ._options import Options, checked_limits, fits_differences, needs_differences
-from ._plan import Plan, plan_for, scheme_of
+from ._plan import Plan, check_held, plan_for, scheme_of
 from ._problem.errors import (
     ProblemError,
     ToleranceError,
@@ -39,6 +40,7 @@ from ._problem.model import Model, model_of
 from ._problem.problem import Problem
 from ._problem.sampler import Sampler
 from ._problem.sets import Box
+from ._results.reflection import warn_if_exploited
 from ._results.report import Attempt, Report
 from ._solution import Opaque, Solution
 from ._solvers.direct import DirectSolver
@@ -142,7 +144,7 @@ def _solved(
     if run.failure and run.failure.is_slow and not needs_differences(problem, options.is_all):
         # Held actions follow the drift exactly, where upwind differences smear what it carries.
         sampler = Sampler(problem, model, check_time=options.limits.check)
-        held = HalvingSolver(sampler, options, run.best)
+        held = HalvingSolver(sampler, _with_breaks(sampler, options), run.best)
         second = _adapt(held, eps, _Run())
         if second.best and run.best and second.best.error < run.best.error:
             solver, run = held, second
@@ -191,6 +193,7 @@ def _solver_for(problem: Problem, model: Model, options: Options) -> AbstractSol
         return direct
     if isinstance(options.representation, MeshFree):
         return RegressionSolver(sampler, options, int(options.rng.integers(2**31)))
+    options = _with_breaks(sampler, options)
     if options.timetable is not None:
         return held_solver(sampler, options, options.timetable)
     if not fits_differences(problem):
@@ -200,6 +203,10 @@ def _solver_for(problem: Problem, model: Model, options: Options) -> AbstractSol
     whole = dataclasses.replace(options, limits=limits, scope=Scope())
     direct = dataclasses.replace(direct, options=whole)
     return HalvingSolver(sampler, options, _adapt(direct, options.eps / 5, _Run()).best)
+
+
+def _with_breaks(sampler: Sampler, options: Options) -> Options:
+    return dataclasses.replace(options, breaks=jumps_in_time(sampler, options.eps))
 
 
 def _adapt(solver: AbstractSolver[Any, Any], eps: float, run: _Run) -> _Run:
@@ -254,6 +261,7 @@ def _solution(
     errors = level.local and level.local.table(solver.options.scope, report.error)
     found = level.plan, values, network, Opaque(report, train, errors)
     solution = Solution._of(sampler.problem._sign, sampler.model, *found)
+    warn_if_exploited(sampler, solution._table, report.eps)
     if run.failure and throw:
         missed = f"eps={report.eps:g} was not reached; the best error is {report.error:.2g}."
         raise ToleranceError(f"{missed} {report._named(run.cause)}", solution)
@@ -281,7 +289,9 @@ def solve_fixed(
     plan = plan_for(problem, plan, layout)
     if not isinstance(network, DQN | None):
         raise ProblemError(f"network must be `sol.network` of an earlier solve; got {network!r}.")
-    plan = plan if network is None else network._held(plan)
+    if network is not None:
+        check_held(problem, "a network")
+        plan = network._held(plan)
     if plan._differences is not None:
         rows = _one_march(model, plan._mesh, plan._differences)
         _check_settled(rows, plan)

@@ -55,7 +55,7 @@ def _samples(x: np.ndarray, corners: list[float]) -> np.ndarray:
     low, *box, high = corners
     spread = np.geomspace(1e-6, 1, 64)
     beyond = [x[0] + (low - x[0]) * spread, x[-1] + (high - x[-1]) * spread]
-    beyond += [np.geomspace(low, x[0], 64)] if low > 0 else []
+    beyond += [np.geomspace(low, x[0], 64)] if min(low, x[0]) > 0 else []
     # A box far smaller than the cells around it must not lend them its density.
     steps = (box[1] - box[0]) * 4.0 ** np.arange(40)
     for face, outward in zip(box, (-1, 1), strict=True):

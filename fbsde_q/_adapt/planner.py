@@ -16,7 +16,7 @@ from .._error.precision import has_wider_floats
 from .._error.propagation import ACTIONS, PADDING, QUADRATURE, ROUNDING, SUBSTEPS
 from .._error.truncation import Extent, Truncation, outer
 from .._problem.sampler import Sampler
-from .._problem.sets import Discrete
+from .._problem.sets import Box, Discrete
 from .._sde.quadrature import LARGEST_GAUSS_RULE, LARGEST_RULE
 from .._sde.region import Region
 from .._spaces.axis import Axis
@@ -56,6 +56,7 @@ class Planner:
     resources: Resources
     step: float  # The longest decision.
     covers_q: bool  # Or only the actions that might be best need their nodes.
+    breaks: tuple[float, ...]
 
     def resumed(self, timetable: Timetable, budget: Budget, eps: float) -> Draft:
         """A draft from a level that was solved with a longer delta, and so decoded less often."""
@@ -71,9 +72,15 @@ class Planner:
     def first(self, timetable: Timetable, truncation: Truncation) -> Draft:
         given, actions = self.sampler.problem.actions, []
         if not isinstance(given, Discrete):
-            actions = list(np.linspace(given.low, given.high, FEWEST_NODES).T)
-        substeps = fewest_substeps(self._bending)
-        for cells in _FIRST_CELLS[min(self.sampler.n, 3) - 1 :]:
+            pairs = zip(
+                np.linspace(given.low, given.high, FEWEST_NODES).T, given._levels, strict=True
+            )
+            actions = [x if levels is None else levels for x, levels in pairs]
+        # A stage holds at most two jumps, so more than one must be rare.
+        substeps = max(
+            fewest_substeps(self._bending), math.ceil(self.sampler.jump_rate * self.step)
+        )
+        for cells in _FIRST_CELLS[int(np.clip(len(self._states._moving), 1, 3)) - 1 :]:
             sizes = [self._first_widths(truncation, i, cells) for i in range(self.sampler.n)]
             states = self._place(sizes, truncation, truncation.box)
             draft = Draft(timetable, states, actions, substeps, quadrature=3)
@@ -137,6 +144,9 @@ class Planner:
         sizes, resolving = [], 0
         for i, axis in enumerate(scheme.mesh.axes):
             x = axis.edges
+            if axis.is_discrete:
+                sizes.append((x, np.gradient(x)))
+                continue
             spread = self.sampler.volatility(i, x) * math.sqrt(self.step)
             indicator = indicators.of_state(budget, i, terms[i], spread, bool(model.noise_parts))
             widths = indicator.widths(x, allowed[i], stride, coarsen and not (cheap or broadly))
@@ -154,7 +164,7 @@ class Planner:
         actions, each = [], allowed[ACTIONS] / max(len(scheme.mesh.actions.axes), 1)
         for j, axis in enumerate(scheme.mesh.actions.axes):
             x, indicator = axis.edges, indicators.of_action(budget, j, terms[ACTIONS])
-            if indicator.error.max() > each:
+            if indicator.error.max() > each and not axis.is_discrete:
                 ends, widths = (x[0], x[-1]), indicator.widths(x, each, stride, coarsen=True)
                 if broadly and self.covers_q:
                     excess = np.clip((indicator.error.max() / each) ** (1 / 2), 1, 2)
@@ -173,7 +183,7 @@ class Planner:
     def _with_quadrature(self, draft: Draft, wanted: int) -> Draft:
         """With as many of the `wanted` quadrature nodes as cost little, as in a matrix product."""
         affordable = 2 * _CHEAP + 1.3 * self.cost(draft).work
-        while wanted > draft.quadrature and self.sampler.model.noise_parts:
+        while wanted > draft.quadrature and self.sampler.model.has_quadrature:
             fuller = dataclasses.replace(draft, quadrature=wanted)
             if self.cost(fuller).work < affordable:
                 return fuller
@@ -196,11 +206,16 @@ class Planner:
 
     def scheme(self, draft: Draft) -> Scheme:
         given = self.sampler.problem.actions
-        pairs = zip(draft.states, self._wraps, strict=True)
-        axes = tuple(Axis.between(x, wraps, self.degree) for (x, _), wraps in pairs)
+        pairs = enumerate(zip(draft.states, self._wraps, strict=True))
+        axes = tuple(
+            Axis.between(x, wraps, self.degree * (i in self._states._moving))
+            for i, ((x, _), wraps) in pairs
+        )
         box = tuple(ends for _, ends in draft.states)
         nodes = Tensor(axes, box), ActionGrid.product(given, draft.actions)
-        mesh = Mesh(self.sampler.problem.states, given, self.region, *nodes, draft.timetable)
+        mesh = Mesh(
+            self.sampler.problem.states, given, self.region, *nodes, draft.timetable, self.breaks
+        )
         steps = steps_for(self._bending, draft.substeps, draft.quadrature)
         return Scheme(mesh, steps, self.resources)
 
@@ -208,6 +223,10 @@ class Planner:
     def _bending(self) -> float:
         """The drift's fastest rate times one decision. Runge-Kutta is stable up to 2.8 a step."""
         return self.sampler.stiffness * self.step
+
+    @property
+    def _states(self) -> Box:
+        return self.sampler.problem.states
 
     @property
     def _wraps(self) -> list[bool]:
@@ -221,11 +240,14 @@ class Planner:
         room = _ROOM * np.minimum(np.transpose(at_faces), np.ptp(truncation.box, axis=0) / 8)
         extents = outer(truncation.extent(room=room), kept).T
         multiples = [self.resources.layout.multiple] + [1] * (len(sizes) - 1)
-        axes = zip(sizes, boxes, extents, self._wraps, multiples, strict=True)
-        return [
-            place_nodes(*size, tuple(box), tuple(extent), wraps, multiple)
-            for size, box, extent, wraps, multiple in axes
-        ]
+
+        def placed(i: int) -> tuple[np.ndarray, tuple[int, int]]:
+            if (levels := self._states._levels[i]) is not None:
+                return levels, (0, len(levels) - 1)
+            spans = tuple(boxes[i]), tuple(extents[i])
+            return place_nodes(*sizes[i], *spans, self._wraps[i], multiples[i])
+
+        return [placed(i) for i in range(len(sizes))]
 
 
 def fewest_substeps(bending: float) -> int:

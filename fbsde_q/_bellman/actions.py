@@ -6,7 +6,7 @@ several axes, Newton's method climbs from the best of some candidates that those
 
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -49,15 +49,18 @@ class ActionGrid(Record):
         """With those nodes on each axis, if `choices` is a box."""
         if isinstance(choices, Discrete):
             return ActionGrid(floats(choices.values))
-        axes = [Axis.between(x, False, 3) for x in lines]
+        pairs = zip(lines, choices._levels, strict=True)
+        axes = [
+            Axis.between(x, False, 3) if y is None else Axis.between(y, False, 0) for x, y in pairs
+        ]
         mesh = np.meshgrid(*(axis.nodes for axis in axes), indexing="ij")
-        return ActionGrid(np.stack(mesh, -1).reshape(-1, len(axes)), tuple(axes))
+        return ActionGrid(choices._snapped(np.stack(mesh, -1).reshape(-1, len(axes))), tuple(axes))
 
     @staticmethod
     def even(choices: Box | Discrete, count: int) -> "ActionGrid":
         if isinstance(choices, Discrete):
             return ActionGrid.product(choices, [])
-        count = whole_number("actions", count, 4, int(_MOST_NODES ** (1 / choices.dim)))
+        count = whole_number("actions", count, 4, int(_MOST_NODES ** (1 / len(choices._moving))))
         return ActionGrid.product(choices, np.linspace(choices.low, choices.high, count).T)
 
     @property
@@ -67,6 +70,10 @@ class ActionGrid(Record):
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(axis.size for axis in self.axes) or (self.size,)
+
+    @property
+    def is_mixed(self) -> bool:
+        return any(axis.is_discrete for axis in self.axes)
 
     @formula
     def sup(
@@ -95,7 +102,7 @@ class ActionGrid(Record):
 
     def decode_error(self, error: Float[AnyArray, "actions *rest"], action: AnyArray) -> AnyArray:
         """In straight lines. An error can be so steep that a cubic through it would dip to 0."""
-        axes = tuple(Axis(axis.nodes, None, 1) for axis in self.axes)
+        axes = tuple(axis.linear for axis in self.axes)
         return ActionGrid(self.nodes, axes).decode(error, action)
 
 
@@ -105,7 +112,37 @@ def slice_at(axis: Axis, q: AnyArray, x: AnyArray) -> Any:
     return add_up(axis.dense(*axis.locate(x)).reshape(axis.size, *others, *x.shape) * q)
 
 
+def by_members(
+    actions: ActionGrid, q: AnyArray, sup: Callable[..., tuple[Array, Array]]
+) -> tuple[Array, Array]:
+    """The best over the discrete axes of a `sup` over the continuous ones.
+
+    That takes their grid, `q` on it, and a function that fills in the rest of an action.
+    """
+    m, moving = len(actions.axes), [j for j, x in enumerate(actions.axes) if not x.is_discrete]
+    axes = tuple(actions.axes[j] for j in moving)
+
+    def by_member(x: AnyArray) -> Array:
+        cube = jnp.moveaxis(
+            jnp.reshape(x, (*actions.shape, *x.shape[1:])), moving, range(m - len(moving), m)
+        )
+        return cube.reshape(-1, math.prod(axis.size for axis in axes), *x.shape[1:])
+
+    def best(q: Array, nodes: Array) -> tuple[Array, Array]:
+        def filled(a: Array) -> Array:
+            rows = (a[moving.index(j)] if j in moving else nodes[0, j] + 0 * a[0] for j in range(m))
+            return jnp.stack(list(rows))
+
+        value, a = sup(ActionGrid(nodes[:, np.array(moving)], axes), q, filled)
+        return value, filled(a)
+
+    values, found = jax.vmap(best)(by_member(q), by_member(actions.nodes))
+    return values.max(axis=0), jnp.take_along_axis(found, values.argmax(axis=0)[None, None], 0)[0]
+
+
 def _sup(actions: ActionGrid, q: AnyArray) -> tuple[Array, Array]:
+    if actions.is_mixed:
+        return by_members(actions, q, lambda inner, q, _: _sup(inner, q))
     if len(actions.axes) == 1:
         value, x = _line_sup(actions.axes[0].nodes, jnp.asarray(q))
         return value, x[None]

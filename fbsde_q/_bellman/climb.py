@@ -20,9 +20,12 @@ from .._arrays import AnyArray, along, floats
 
 # The values at actions of shape (m, *points), or at several tries, (m, tries, *points).
 Objective = Callable[[Array], Array]
+# Each try, or if it is not feasible, the last feasible point on the way to it from an anchor.
+Retract = Callable[[Array, Array], Array]
 Actions = Float[Array, "m *points"]
 
 _MOST_ROUNDS = 30
+HALVINGS = 30
 _LENGTHS = (1, 1 / 4, 1 / 16)  # Of the Newton step.
 LONGEST_STEP = 64  # In radii.
 _SHRINK, _GROW = 16, 4  # The most by which a round changes a radius.
@@ -40,6 +43,7 @@ class Climb(NamedTuple):
     objective: Objective  # It is -inf where an action is not feasible.
     is_feasible: Objective | None
     precision: float  # The rounding of the objective, and of the actions that it sees.
+    retract: Retract | None = None  # By default, by bisection at every point.
 
     def __call__(
         self,
@@ -62,7 +66,9 @@ class Climb(NamedTuple):
             if anchor is None or self.is_feasible is None:
                 return tries
             inside = jnp.broadcast_to(anchor[:, None], tries.shape)
-            edge = feasible_end(self.is_feasible, inside, tries, halvings=30)
+            if self.retract is not None:
+                return self.retract(inside, tries)
+            edge = feasible_end(self.is_feasible, inside, tries, HALVINGS)
             return jnp.where(self.is_feasible(tries), tries, edge)
 
         def improve(state: tuple[Any, ...]) -> tuple[Any, ...]:

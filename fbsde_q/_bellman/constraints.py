@@ -18,7 +18,7 @@ from scipy.stats import qmc
 from .._arrays import AnyArray, floats, rounding, take
 from .._problem.tracing import Traced
 from .._spaces.axis import Axis
-from .actions import ActionGrid, peaks, slice_at
+from .actions import ActionGrid, by_members, peaks, slice_at
 from .climb import central, feasible_end
 
 # A feasible stretch of an axis is found if it holds one of so many even points, or a node.
@@ -44,19 +44,24 @@ class FeasibleSup(eqx.Module):
         feasible, actions = jax.lax.stop_gradient((self.feasible, self.actions))
         t, s, fixed = jax.lax.stop_gradient((t, s, q))
 
-        def allowed(a: Array) -> Array:
-            return feasible(t, s, a) > 0
+        def sup(actions: ActionGrid, q: AnyArray, filled: Any = jnp.asarray) -> tuple[Array, Array]:
+            return _feasible_sup(actions, jnp.asarray(q), lambda a: feasible(t, s, filled(a)) > 0)
 
-        nodes = jnp.asarray(actions.nodes)
-        found, action = _best(nodes, fixed, jax.vmap(allowed)(nodes))
-        if actions.axes:
-            better, other = _search(actions.axes, fixed.reshape(actions.shape), allowed)
-            found, action = jnp.maximum(found, better), jnp.where(better > found, other, action)
-        if len(actions.axes) > 1:
-            better, other = _by_rays(actions, fixed, allowed, action)
-            found, action = jnp.maximum(found, better), jnp.where(better > found, other, action)
+        found, action = by_members(actions, fixed, sup) if actions.is_mixed else sup(actions, fixed)
         value = jnp.where(found == -jnp.inf, found, self.actions.decode(q, action))
         return jnp.append(value, action)
+
+
+def _feasible_sup(actions: ActionGrid, q: Array, allowed: Allowed) -> tuple[Array, Array]:
+    nodes = jnp.asarray(actions.nodes)
+    found, action = _best(nodes, q, jax.vmap(allowed)(nodes))
+    if actions.axes:
+        better, other = _search(actions.axes, q.reshape(actions.shape), allowed)
+        found, action = jnp.maximum(found, better), jnp.where(better > found, other, action)
+    if len(actions.axes) > 1:
+        better, other = _by_rays(actions, q, allowed, action)
+        found, action = jnp.maximum(found, better), jnp.where(better > found, other, action)
+    return found, action
 
 
 def _by_rays(actions: ActionGrid, q: Array, allowed: Allowed, known: Array) -> tuple[Array, Array]:

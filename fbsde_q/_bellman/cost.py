@@ -11,6 +11,7 @@ from .._problem.errors import ProblemError
 from .._problem.model import Model, Sparsity
 from .._spaces.basis import Basis
 from .expectation import is_banded
+from .jumps import cells_for
 from .scheme import Scheme
 
 # From this `Cost.work` on, compiled kernels save more time than they take to compile.
@@ -25,7 +26,7 @@ _STATIONARY_STEPS = 60
 
 def passes(model: Model, substeps: int) -> int:
     """How often a step passes its stages. If there is only one, sub-steps are inside its flow."""
-    return substeps if model.noise_parts or model.exits else 1
+    return substeps if model.noise_parts or model.exits or model.jumps else 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,14 +105,22 @@ class Cost:
                 loads += nodes * feet * 4 ** len(part.moves)
             flows = 100 * self._points(part) * (self.actions if part.reads_action else 1)
             loads += flows if part.reads_time else flows / (steps * repeats)
+        loads += 4 * nodes * self._marks * 4 ** len(self.model.drift_part.moves)
         return (loads * repeats + 40 * nodes) * steps
+
+    @property
+    def _marks(self) -> int:
+        return sum(
+            len(x.marks.thinned(cells_for(self.quadrature)).values) for x in self.model.jumps
+        )
 
     def _points(self, part: Sparsity) -> int:
         feet = 1 if part.column is None else self.quadrature
         return feet * math.prod(self.shape[i] for i in part.spans)
 
     def _stage_bytes(self, reading_action: bool) -> int:
-        floats = 0
+        is_read = any(x.reads_action for x in self.model.jumps) == reading_action
+        floats = is_read * math.prod(self.shape) * self._marks * (9 * len(self.shape) + 3)
         for part in self.model.parts:
             if part.reads_action == reading_action:
                 # A stencil and its diagnostics an axis, and the foot while it is built.

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import Array, Bool, Float
 
@@ -82,6 +83,7 @@ class Decision(NamedTuple):
     choice: Choice
     # The nodes that have no feasible action and no payoff, if any. V is extrapolated to them
     # linearly: only infeasible actions lead there, and their Q must continue the rest smoothly.
+    # Where feasible ones do too, the mesh has a penalty that keeps the policy away.
     dead: Bool[AnyArray, "*grid"] | None
 
     @staticmethod
@@ -96,7 +98,10 @@ class Decision(NamedTuple):
         return Decision(choice, dead if has_dead else None)
 
     def value(self, mesh: Mesh) -> Float[AnyArray, "*grid"]:
-        return self.continued(mesh, self.choice.value)
+        if self.dead is None:
+            return self.choice.value
+        slopes = floats(mesh.penalty / (mesh.states.high - mesh.states.low))
+        return _continued(list(mesh.space.nodes), self.dead, self.choice.value, 1.0, slopes)
 
     def applied(self, mesh: Mesh, q: Held, sloped: bool = True) -> Float[AnyArray, "*grid"]:
         """The V that this choice makes of another Q."""
@@ -106,7 +111,9 @@ class Decision(NamedTuple):
         """`v` with the dead nodes filled in from the nearest live ones, one axis after another."""
         if self.dead is None:
             return v
-        return _continued(list(mesh.space.nodes), self.dead, v, float(sloped))
+        return _continued(
+            list(mesh.space.nodes), self.dead, v, float(sloped), floats(np.zeros(len(mesh.shape)))
+        )
 
 
 def feasible_nodes(feasible: Traced, mesh: Mesh, t: float) -> Bool[AnyArray, "actions *grid"]:
@@ -125,7 +132,7 @@ def _applied(actions: ActionGrid, choice: Choice, q: AnyArray) -> AnyArray:
 
 
 @kernel
-def _continued(nodes: list[Array], dead: Array, v: Array, sloped: float) -> Array:
+def _continued(nodes: list[Array], dead: Array, v: Array, sloped: float, penalties: Array) -> Array:
     n, v = len(nodes), jnp.where(dead, 0, v)
     for i, x in enumerate(nodes):
         index = along(jnp.arange(len(x)), i, n)
@@ -141,6 +148,9 @@ def _continued(nodes: list[Array], dead: Array, v: Array, sloped: float) -> Arra
             jnp.take_along_axis(v, jnp.broadcast_to(k, v.shape), i - n) for k in (last, before)
         )
         run = jnp.where(has_slope, x[last] - x[before], jnp.inf)
-        v = jnp.where(is_filled, end + sloped * (end - prior) * ((x[index] - x[last]) / run), v)
+        away = x[index] - x[last]
+        v = jnp.where(
+            is_filled, end + sloped * (end - prior) * (away / run) - penalties[i] * abs(away), v
+        )
         dead = dead & ~is_filled
     return jnp.where(dead, jnp.nan, v)

@@ -28,7 +28,7 @@ class Gather(Record):
     """The general case on a grid: interpolate at the foot of each quadrature node."""
 
     axes: tuple[Axis, ...]
-    weights: Float[AnyArray, " feet"]
+    weights: Float[AnyArray, "feet ..."]
     located: Located
     layout: Layout = eqx.field(static=True)
 
@@ -36,6 +36,8 @@ class Gather(Record):
     def of(feet: Feet, axes: tuple[Axis, ...]) -> "Gather":
         homes = [along(axis.nodes, i, len(axes)) for i, axis in enumerate(axes)]
         located = {i: axes[i].locate(homes[i], move) for i, move in feet.moves.items()}
+        for i, side in feet.passable:
+            located[i] = axes[i].continued(located[i], homes[i], feet.moves[i], side)
         return Gather(axes, feet.weights, located, feet.layout)
 
     def __call__(self, u: Held) -> Held:
@@ -43,7 +45,7 @@ class Gather(Record):
             return u
         products = self.layout.products and self._products_fit(u)
         u = self.layout.split(u, None)  # A foot may lie among any device's nodes.
-        if u.size * self.weights.size < _SMALL and not products:
+        if u.size * len(self.weights) < _SMALL and not products:
             return self.at_once(u)
 
         def term(k: int) -> Held:
@@ -60,7 +62,8 @@ class Gather(Record):
     def at_once(self, u: Held) -> Held:
         stacked = [None] * (u.ndim - 1 - len(self.axes))
         terms = self._decoded(u, lambda x: x[:, *stacked])
-        return add_up(along(self.weights, 0, terms.ndim) * terms)
+        lead = [None] * (terms.ndim - self.weights.ndim)
+        return add_up(self.weights[:, *lead] * terms)
 
     def _decoded(self, u: Held, pick: Callable[[AnyArray], AnyArray]) -> AnyArray:
         n = len(self.axes)

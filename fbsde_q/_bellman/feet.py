@@ -28,12 +28,15 @@ class Feet(Record):
     """
 
     part: Sparsity = eqx.field(static=True)
-    weights: Float[AnyArray, " feet"]
+    weights: Float[AnyArray, "feet ..."]
     moves: dict[int, Float[AnyArray, "feet #actions *#grid"]]  # Along each axis that it moves.
     quadrature: int = eqx.field(static=True)  # As many feet, or half as many.
     reward: Held | None
     loss: Held | None  # 1 less the discount factor, whose own rounding would add up.
     layout: Layout = eqx.field(static=True)
+    # The faces (axis, side) past which u goes on in a straight line. Only an action that is not
+    # feasible passes a state constraint, and its Q must continue the others' smoothly.
+    passable: tuple[tuple[int, int], ...] = eqx.field(static=True, default=())
 
 
 class Characteristic(Record):
@@ -91,7 +94,12 @@ def feet_of(flow: Characteristic, scheme: Scheme, actions: Float[AnyArray, "acti
     if is_noise:
         return Feet(part, signed, moves, len(weights), None, None, layout)
     decay = ends[n + 1][0] if part.integrals > 1 else model.discount * duration
-    return Feet(part, signed, moves, 1, ends[n][0], map_elements(Partial(_loss), decay), layout)
+    passable = tuple(
+        (i, k) for i in part.moves for k in (0, 1) if intervals[i].faces[k] == "constrain"
+    )
+    return Feet(
+        part, signed, moves, 1, ends[n][0], map_elements(Partial(_loss), decay), layout, passable
+    )
 
 
 @filter_jit

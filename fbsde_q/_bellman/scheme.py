@@ -31,6 +31,10 @@ class Mesh(Record):
     space: Space
     actions: ActionGrid
     timetable: Timetable = eqx.field(static=True)
+    # The dates on which a function jumps. A step across one is split there.
+    breaks: tuple[float, ...] = eqx.field(static=True, default=())
+    # If feasible actions can reach states with none, V falls by this for each box width into them.
+    penalty: float = eqx.field(static=True, default=0.0)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -76,11 +80,9 @@ class Mesh(Record):
         """This mesh with its padding counted as part of the box."""
         if not isinstance(self.space, Tensor):
             return self
-        box, ends = self.states, np.array([x.edges[[0, -1]] for x in jax.device_get(self.axes)]).T
-        low, high = np.where(np.isinf(box._bounds), ends, [box.low, box.high])
-        states = Box(low, high, list(box.boundary), names=box.names)
-        whole = Tensor(self.axes, tuple((0, size - 1) for size in self.shape))
-        return dataclasses.replace(self, space=whole, states=states)
+        ends = np.array([x.edges[[0, -1]] for x in jax.device_get(self.axes)]).T
+        states = self.states._padded(*ends)
+        return dataclasses.replace(self, space=self.space.uncropped(), states=states)
 
 
 class Steps(NamedTuple):

@@ -6,7 +6,8 @@ of one, and X the correction for absorbing faces,
     Q(t, ., a) = (X S_1 ... S_d S_0 S_d ... S_1)^substeps V(t + duration, .).
 
 The stages are composed on the grid, for each held action, so their costs add where a tree's
-multiply. Each term of the generator has a `Sparsity` in `Model.parts`, and its `Feet`.
+multiply. Jumps have a stage on either side of the noise's, and an event splits the step at its
+date. Each term of the generator has a `Sparsity` in `Model.parts`, and its `Feet`.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,13 +19,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._arrays import AnyArray, Record, floats, fold, is_traced, kernel, moveaxis, stack
+from .._arrays import AnyArray, Record, cond, floats, fold, is_traced, kernel, moveaxis, stack
 from .._limits import Tick, no_tick
 from .._problem.model import Model, Sparsity
+from .._problem.terms import EventTerm
 from .._sde.flows import Diffrax, Flows, Integrator
 from .cost import passes
+from .dates import Dates
 from .exits import Exits
 from .feet import Characteristic, Feet, feet_of
+from .jumps import JumpStage, Leaps, event_leaps, jump_part, leaps_of
 from .scheme import Scheme, Steps
 from .stage import Stage
 
@@ -32,6 +36,7 @@ from .stage import Stage
 Carry = TypeVar("Carry")
 Backup = Callable[[Any, Any], Any]
 Build = Callable[[Feet, Any], Callable[[Any], Any]]
+Leap = Callable[[Leaps, Any], Callable[[Any], Any]]
 Absorb = Callable[[Exits, Any, Any], Any]
 
 
@@ -60,11 +65,12 @@ class Untied(Record):
 class Splitting(eqx.Module):
     """The split operator. With diffrax as its integrator it is the exact one.
 
-    The error estimate replaces `build` and `absorb`, to pass its errors through the same stages.
+    The error estimate replaces `build`, `leap` and `absorb`, to pass its errors through the stages.
     """
 
     integrator: Integrator = Diffrax()
     build: Build = eqx.field(static=True, default=Stage.of)
+    leap: Leap = eqx.field(static=True, default=JumpStage.of)
     absorb: Absorb = eqx.field(static=True, default=Exits.__call__)
     tick: Tick = eqx.field(static=True, default=no_tick)  # For a sweep that the host drives.
 
@@ -83,10 +89,13 @@ class _Backup:
         self.actions = scheme.mesh.actions.nodes
         self.chunk = min(chunk, len(self.actions))
         self.passes = passes(flows.model, scheme.steps.substeps)
-        exits = [flows.model.exit_part] if flows.model.exits else []
-        self.parts = dict(enumerate([*flows.model.parts, *exits]))
+        self.parts: dict[Any, Sparsity] = dict(enumerate(flows.model.parts))
+        if flows.model.jumps:
+            self.parts["jumps"] = jump_part(flows.model, len(scheme.mesh.shape))
+        if flows.model.exits:
+            self.parts["exits"] = flows.model.exit_part
         self.stored = {
-            k: self._stage(k, self.actions, 0.0)
+            k: self._stage(k, self.actions, 0.0, duration)
             for k, part in self.parts.items()
             if not part.reads_time and (chunk >= len(self.actions) or not part.reads_action)
         }
@@ -105,30 +114,64 @@ class _Backup:
         return jax.tree.map(lambda x: _joined(_spread(x, axis, self.chunk), axis, count), pieces)
 
     def _hold(self, carry: Carry, t: Any, actions: Float[AnyArray, "chunk m"]) -> Carry:
-        steady = self.stored | {
-            k: self._stage(k, actions, 0.0)
+        def whole() -> Carry:
+            return self._flow(carry, t, self.duration, actions, self.stored)
+
+        dates = Dates.of(self.flows.model.events, self.scheme.mesh, t, self.duration)
+        if dates is None:
+            return whole()
+
+        def spread(carry: Carry) -> Carry:
+            axis = -1 - len(self.scheme.mesh.shape)
+            return jax.tree.map(lambda x: _spread(x, axis, len(actions)), carry)
+
+        def flow(carry: Carry, start: Any, end: Any) -> Carry:
+            return spread(self._flow(carry, start, end - start, actions, {}))
+
+        def happen(carry: Carry, event: EventTerm, date: Any) -> Carry:
+            leaps = event_leaps(self.flows.model, self.scheme, event, date)
+            return spread(self.kind.leap(leaps, self.scheme.mesh.axes)(carry))
+
+        return cond(
+            dates.count > 0,
+            lambda: dates.split(spread(carry), flow, happen),
+            lambda: spread(whole()),
+        )
+
+    def _flow(
+        self, carry: Carry, t: Any, duration: Any, actions: AnyArray, stored: dict[Any, Any]
+    ) -> Carry:
+        """Through a span of time with none of those dates in it."""
+        steady = stored | {
+            k: self._stage(k, actions, 0.0, duration)
             for k, part in self.parts.items()
-            if not (part.reads_time or k in self.stored)
+            if not (part.reads_time or k in stored)
         }
 
         def substep(k: int, carry: Carry) -> Carry:
             self.kind.tick(0)
-            start = t + (self.passes - 1 - k) * self.duration / self.passes
-            drift, *noise = (
-                steady[j] if j in steady else self._stage(j, actions, start) for j in self.parts
-            )
-            before, exits = carry, noise.pop() if self.flows.model.exits else None
-            for stage in (*noise, drift, *reversed(noise)):
+            start = t + (self.passes - 1 - k) * duration / self.passes
+            stages = {
+                j: steady[j] if j in steady else self._stage(j, actions, start, duration)
+                for j in self.parts
+            }
+            before, exits = carry, stages.pop("exits", None)
+            jumps = [stages.pop("jumps")] if "jumps" in stages else []
+            drift, *noise = stages.values()
+            for stage in (*jumps, *noise, drift, *reversed(noise), *jumps):
                 carry = stage(carry)
             return carry if exits is None else self.kind.absorb(exits, before, carry)
 
         # The first sub-step gives the carry its action axis, so a JAX loop can only follow it.
         return fold(lambda k, carry: substep(k + 1, carry), self.passes - 1, substep(0, carry))
 
-    def _stage(self, number: int, actions: AnyArray, start: Any) -> Any:
-        model, scheme, part = self.flows.model, self.scheme, self.parts[number]
-        length, steps = stage_length(model, scheme.steps, part, self.duration)
-        if number == len(model.parts):
+    def _stage(self, key: int | str, actions: AnyArray, start: Any, duration: Any) -> Any:
+        model, scheme, part = self.flows.model, self.scheme, self.parts[key]
+        length, steps = stage_length(model, scheme.steps, part, duration)
+        if key == "jumps":
+            leaps = leaps_of(model, scheme, actions, start + length / 2, length / 2)
+            return self.kind.leap(leaps, scheme.mesh.axes)
+        if key == "exits":
             return Exits.of(model, scheme.mesh.axes, actions, start, length)
         start = start if part.column is None else start + length
         flow = Characteristic(self.flows, part, floats(start), floats(length), steps)

@@ -15,10 +15,8 @@ from jaxtyping import Bool, Float, Int
 
 from .._arrays import AnyArray, floats, is_traced, search, stack, take
 from .._problem.schedule import Schedule
+from .._problem.sets import SLACK
 from .._spaces.axis import Axis
-
-# Times and faces are matched to within float32 rounding, whatever the working precision.
-SLACK = 4 * float(np.finfo(np.float32).eps)
 
 
 def covered_by_default(

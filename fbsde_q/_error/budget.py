@@ -13,10 +13,7 @@ from .interpolation import Differences
 from .pilot_paths import PilotPaths
 from .probes import Unresolved, probe
 from .propagation import ACTIONS, PADDING, ROUNDING, SOURCES, SUBSTEPS
-from .truncation import Truncation
-
-# A share of eps too small to plan for.
-NEGLIGIBLE = 0.01
+from .truncation import NEGLIGIBLE, Truncation
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,7 +4,9 @@ The discounted chance that a diffusion gets a distance x is about exp(-I(x)), wi
 
     I(x) = max_(E >= lambda)  int_0^x (sqrt(h^2 + 2 E sigma^2) - h) / sigma^2  -  (E - lambda) T,
 
-for the outward drift h. It is taken along lines through the box, each under a few fixed actions.
+for the outward drift h. The integrand is the p at which h p + sigma^2 p^2 / 2 = E, and each jump
+adds rate (exp(p move) - 1) to that sum. It is taken along lines through the box, each under a few
+fixed actions.
 """
 
 import math
@@ -21,6 +23,7 @@ from .._problem.sets import Box, Discrete
 
 LINES, TRIES = 8, 8
 _PLACES = 2048  # On all the lines together, over eight decades of distance.
+_SLOPE_RANGE = 32  # In the logarithm, each way from 1.
 _LARGEST = 1e38  # What an overflow stands for.
 
 
@@ -38,22 +41,32 @@ class Scales(NamedTuple):
         found, box, horizon = sampler.in_box, sampler.problem.states, sampler.problem.horizon
         width, count = (box.high - box.low)[:, None], slice(256)
         variance = (found.diffusion[..., count].astype(float) ** 2).sum(axis=1)
-        speed = float(
-            np.median((abs(found.drift[:, count]) / width + variance / width**2).max(axis=0))
-        )
+        shares = np.minimum(abs(found.jump_move[..., count]) / width, 1)
+        jumping = (found.jump_rate[:, None, count] * shares).sum(axis=0)
+        speeds = abs(found.drift[:, count]) / width + variance / width**2 + jumping
+        speed = float(np.median(speeds.max(axis=0)))
         rates = found.discount[:, count].sum(axis=0) + float(sampler.model.discount)
         usual = max(float(np.median(rates)), 0)
         lifetime = min(
             horizon, 1 / usual if usual else horizon if horizon < np.inf else 1 / (speed or 1)
         )
         payoffs = np.vstack([found.terminal, found.stopping, found.exit_value])
-        value = float(abs(payoffs).max() + lifetime * np.median(abs(found.reward[count])))
+        rewards = abs(found.reward[count]) + abs(found.jump_rate * found.jump_reward)[:, count].sum(
+            0
+        )
+        fees = np.median(abs(found.intervention_reward[:, count]).max(axis=0, initial=0))
+        value = float(abs(payoffs).max() + lifetime * np.median(rewards) + fees)
         return Scales(
             value or 1.0, lifetime, speed or 1 / lifetime, max(float(rates.min()), 0), horizon
         )
 
-    def rate_function(self, x: np.ndarray, drift: np.ndarray, variance: np.ndarray) -> np.ndarray:
-        """I at the places `x`, from the first. The coefficients have them as their last axis."""
+    def rate_function(
+        self, x: np.ndarray, drift: np.ndarray, variance: np.ndarray, *jumps: np.ndarray
+    ) -> np.ndarray:
+        """I at the places `x`, from the first. The coefficients have them as their last axis.
+
+        `jumps` are the rates and the outward moves of some marks, along a first axis.
+        """
         if self.horizon == math.inf:
             rate, spent = max(self.rate, 1e-3 / self.lifetime), np.array([0.0])
         else:
@@ -64,6 +77,8 @@ class Scales(NamedTuple):
             root = np.sqrt(drift**2 + 2 * energies * variance)
             slope = np.where(drift > 0, 2 * energies / (root + drift), (root - drift) / variance)
             slope = np.where(np.isnan(slope), np.inf, slope)
+            if jumps and (jumps[0] * jumps[1]).any():
+                slope = _slope_with_jumps(energies, drift, variance, *jumps)
             # Both ends of a cell count in their harmonic mean, so one closed end does not close it.
             cells = abs(np.diff(x)) * 2 / (1 / slope[..., 1:] + 1 / slope[..., :-1])
             cells[..., 1:] = np.where(np.isinf(slope[..., 1:-1]), np.inf, cells[..., 1:])
@@ -76,7 +91,7 @@ class Outlook(NamedTuple):
 
     points: Float[np.ndarray, "1+n+m lines tries places"]
     drift: Float[np.ndarray, "lines tries places"]  # Outward.
-    variance: Float[np.ndarray, "lines tries places"]
+    variance: Float[np.ndarray, "lines tries places"]  # With that of the outward jumps.
     rate_function: Float[np.ndarray, "lines tries places"]
     # At T, for stopping, and over a lifetime: each under its best action.
     payoffs: Float[np.ndarray, "kinds lines places"]
@@ -91,7 +106,17 @@ class Outlook(NamedTuple):
         found, shape = sampler(points.reshape(len(points), -1)), points.shape[1:]
         variance = (found.diffusion[axis].astype(float) ** 2).sum(axis=0).reshape(shape)
         drift = (2 * side - 1) * found.drift[axis].reshape(shape).astype(float)
-        rate_function = scales.rate_function(places, drift, variance)
+        is_inside = (found.domain > 0).all(axis=0)  # Past its edge the process goes no further.
+        drift, variance = (x * is_inside.reshape(shape) for x in (drift, variance))
+        rates, moves = (
+            np.nan_to_num(x.astype(float)).reshape(-1, *shape)
+            for x in (
+                found.jump_rate.clip(0) * is_inside,
+                (2 * side - 1) * found.jump_move[:, axis],
+            )
+        )
+        rate_function = scales.rate_function(places, drift, variance, rates, moves)
+        variance += (rates * moves.clip(0, _LARGEST) ** 2).sum(axis=0)
         payoffs = found.terminal, found.stopping, scales.lifetime * found.reward.astype(float)
         best = np.nan_to_num(np.vstack(payoffs).reshape(-1, *shape)).max(axis=2)
         return Outlook(points, drift, variance, rate_function, best)
@@ -170,6 +195,24 @@ def explosion(sampler: Sampler) -> str | None:
                 f"{times[line, -1]:.2g}. Shrink the box or the horizon, or close that face."
             )
     return None
+
+
+def _slope_with_jumps(
+    energy: np.ndarray,
+    drift: np.ndarray,
+    variance: np.ndarray,
+    rates: np.ndarray,
+    moves: np.ndarray,
+) -> np.ndarray:
+    """By bisection of its logarithm, to a hundredth."""
+    power = np.zeros(np.broadcast_shapes(energy.shape, drift.shape))
+    for step in _SLOPE_RANGE / 2.0 ** np.arange(1, 13):
+        p = np.exp(power)
+        jumping = sum(
+            x * np.expm1(np.minimum(p * y, 200)) for x, y in zip(rates, moves, strict=True)
+        )
+        power += np.where(p * (drift + variance * p / 2) + jumping < energy, step, -step)
+    return np.where(power > 0.999 * _SLOPE_RANGE, np.inf, np.exp(power))
 
 
 def _spread(choices: Box | Discrete) -> Float[np.ndarray, "m tries"]:

@@ -28,6 +28,7 @@ from .._limits import Tick
 from .._problem.errors import ProblemError, show
 from .._problem.model import Model
 from .._spaces.grid import resample
+from .jumps import TrackedJumps
 from .local import Indicators, LocalError
 from .pilot_paths import Approximation
 from .propagation import Errors, Tracked, TrackedStage, absorb
@@ -139,7 +140,7 @@ class _Steps:
         tick: Tick,
     ) -> None:
         (substeps, _, quadrature), count = scheme.steps, passes(model, scheme.steps.substeps)
-        mesh, stages = scheme.mesh, count * (1 + 2 * len(model.noise_parts))
+        mesh, stages = scheme.mesh, count * (1 + 2 * len(model.noise_parts) + 2 * bool(model.jumps))
         loss = max(float(model.discount) * mesh.delta, _LEAST_LOSS)
         depth = 1 / loss if mesh.is_stationary else mesh.timetable.depth
         local = LocalError.of(mesh, scope, importance, stages, depth)
@@ -147,9 +148,12 @@ class _Steps:
         self.model, self.plain = model, Backups(Splitting(tick=tick), model, scheme)
         self.mesh, self.local = self.plain.mesh, self.plain.placed(local)
         build = functools.partial(TrackedStage.of, self.local.differences, count)
-        self.tracked = Backups(Splitting(build=build, absorb=absorb, tick=tick), model, scheme)
+        leap = functools.partial(TrackedJumps.of, self.local.differences, mesh.states)
+        self.tracked = Backups(
+            Splitting(build=build, leap=leap, absorb=absorb, tick=tick), model, scheme
+        )
         finer = [scheme.with_steps(substeps=2 * substeps)]
-        finer += [scheme.with_steps(quadrature=2 * quadrature - 1)] * bool(model.noise_parts)
+        finer += [scheme.with_steps(quadrature=2 * quadrature - 1)] * model.has_quadrature
         self.references = [Backups(Splitting(tick=tick), model, x) for x in finer]
 
     def __call__(self, v: Tracked, row: Row, aside: Aside) -> _Step:

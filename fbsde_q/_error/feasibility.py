@@ -36,10 +36,14 @@ class Feasibility:
         return np.where(found[1] > 0, a, found[2:]), found[0] > 0
 
     def refuse(self, points: Float[np.ndarray, "1+n count"]) -> None:
-        """Raise if any of these times and states, which may be NaN, truly has no action."""
+        if fault := self.dead_end(points):
+            raise fault
+
+    def dead_end(self, points: Float[np.ndarray, "1+n count"]) -> ProblemError | None:
+        """If any of these times and states, which may be NaN, truly has no action."""
         points, box = points[:, ~np.isnan(points[0])], self.problem.states
         if self.model.stopping is not None or not points.size:
-            return
+            return None
         t, s, slack = points[0], points[1:].T, _SLACK * (box.high - box.low)
         inward = s.clip(box.low, box.high) - s
         deepest = np.argsort(-np.abs(inward / slack).max(axis=1))[:_MOST_CONFIRMED]
@@ -50,8 +54,9 @@ class Feasibility:
             where = "in the box"
             if inward[deepest[k]].any():
                 where = "which feasible actions can reach from the box. Allow an action there, "
-                where += "or give that face another boundary"
-            raise ProblemError(f"No action is feasible at t={t[k]:.6g}, s={show(s[k])}, {where}.")
+                where += "or give that face another boundary, such as 'constrain'"
+            return ProblemError(f"No action is feasible at t={t[k]:.6g}, s={show(s[k])}, {where}.")
+        return None
 
     @functools.cached_property
     def _nearest(self) -> "_Nearest":
@@ -60,7 +65,9 @@ class Feasibility:
         if not isinstance(actions, Box):
             return _Nearest(self.model.feasible, floats(actions.values), 0)
         drawn = actions._draw(np.random.default_rng(0), _CANDIDATES, on_faces=0.4)
-        return _Nearest(self.model.feasible, floats(drawn), _HALVINGS)
+        return _Nearest(
+            self.model.feasible, floats(drawn), _HALVINGS * (len(actions._moving) == actions.dim)
+        )
 
 
 class _Nearest(eqx.Module):

@@ -58,6 +58,8 @@ class Differences(Record):
 
     @staticmethod
     def of(axis: Axis, stages: int) -> "Differences":
+        if axis.is_discrete:
+            return _Exact({}, floats(np.ones(2)), _noise(stages), 0, 0)
         ghosts = 0 if axis.period is None else _GHOSTS
         knots = np.asarray(axis.extended(ghosts, ghosts))
         return Differences.at(knots, axis.degree, stages, ghosts)
@@ -70,8 +72,7 @@ class Differences(Record):
         stencils = {k: _stencil(x, k) for k in {2, degree + 1, degree + 3}}
         ends = np.stack([x[: degree + 2], x[: -degree - 3 : -1]], axis=1)
         stretch = np.maximum((degree + 1) * (ends[1] - ends[0]) / (ends[-1] - ends[0]), 1)
-        noise = np.finfo(floats(0).dtype).eps * 2 * stages**0.5
-        return Differences(stencils, stretch ** (degree + 1), noise, degree, ghosts)
+        return Differences(stencils, stretch ** (degree + 1), _noise(stages), degree, ghosts)
 
     def error(self, u: AnyArray, position: int) -> InterpolationError:
         """The error of interpolating `u` along its array axis `position`."""
@@ -130,6 +131,17 @@ class Differences(Record):
         stencil = stencil.reshape(*stencil.shape, *[1] * (1 + u.ndim - stencil.ndim))
         total: Any = sum(stencil[j] * rises[j : j + len(u) - order] for j in range(order))
         return _pad(total, order // 2)
+
+
+class _Exact(Differences):
+    """Along a discrete axis nothing is interpolated."""
+
+    def error(self, u: AnyArray, position: int) -> InterpolationError:
+        return InterpolationError(*[namespace(u).zeros_like(u)] * 2)
+
+
+def _noise(stages: int) -> Any:
+    return np.finfo(floats(0).dtype).eps * 2 * stages**0.5
 
 
 def _stencil(x: np.ndarray, order: int) -> np.ndarray:

@@ -25,7 +25,7 @@ from .propagation import (
     add,
     floored,
 )
-from .scope import Scope
+from .scope import POINTWISE, Scope
 
 # An error is twice its change under doubling at order 1, and less at any higher order.
 _RICHARDSON = 2
@@ -86,7 +86,9 @@ class LocalError(Record):
         depth = math.inf if mesh.is_stationary else mesh.timetable.depth
         share = float(np.clip(_STEPS_OF_ROUNDED_PLACES / depth, 1e-3, 1))
         lengths = (share * np.abs(x) + np.gradient(x) for x in mesh.space.nodes)
-        places = [along(x, i, len(weights)) for i, x in enumerate(lengths)]
+        places = [
+            along(x, i, len(weights)) * (i in mesh.states._moving) for i, x in enumerate(lengths)
+        ]
         # Only the nodes are kept, so that other times compile nothing.
         bare = dataclasses.replace(mesh, timetable=None)  # type: ignore[arg-type]
         each = enumerate(zip(mesh.axes, mesh.grid.in_box, strict=True))
@@ -170,6 +172,9 @@ class LocalError(Record):
         decoding[ROUNDING] = 1.5 * self.differences[0].noise * xp.abs(self._in_box(q, wanted))
         everywhere = add(self._in_box(errors, wanted), decoding)
         errors = self._asked(everywhere).reshape(len(errors), -1)
+        # The estimate at a few nodes is less sure than its largest in the box, which caps it.
+        largest = everywhere.sum(axis=0).max() / floored(errors.sum(axis=0).max())
+        errors = errors * largest.clip(1, POINTWISE)
         node, best = errors.sum(axis=0).argmax(), q.max(axis=0)
 
         def weigh(x: AnyArray, leave: int | None = None) -> AnyArray:

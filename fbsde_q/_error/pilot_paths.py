@@ -14,13 +14,14 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from .._problem.sampler import BATCH, Sampler
+from .._problem.errors import THROUGH_AN_OPEN_FACE
+from .._problem.sampler import BATCH, Coefficients, Sampler
 from .._problem.schedule import Schedule
 from .boundaries import Boundary, bounds
 from .escape import Beyond
 from .feasibility import Feasibility
 from .scope import Scope
-from .truncation import GROWTH, MARGIN, OUTWARD, Extent, Truncation, inner, outer
+from .truncation import GROWTH, MARGIN, NEGLIGIBLE, OUTWARD, Extent, Truncation, inner, outer
 
 # Noise levels z, as shares of the largest that the grid must hold. The last looks past the grid.
 _LEVELS = np.array([0.0, 0.25, 0.5, 0.75, 1.0, 1.3])
@@ -30,6 +31,8 @@ _STATIONARY_PIECES = 256
 _SNAPSHOTS = 3
 # The domain goes past the pilot paths if it would leave out so many tolerances.
 _FAR = 3
+# The first penalty for a dead end, in ranges of V, and the levels that may still fall into one.
+_PENALTY, _CHANCES = 8, 2
 
 
 class Approximation(NamedTuple):
@@ -67,7 +70,7 @@ class PilotPaths:
         faces = np.argwhere(self.bounds != self.box).tolist()
         self.beyond = [Beyond.of(sampler, i, side, self.bounds[side, i]) for side, i in faces]
         span = schedule.horizon - schedule.start
-        stable = min(math.ceil(4 * sampler.stiffness * span), 2**14)
+        stable = min(math.ceil(4 * max(sampler.stiffness, sampler.jump_rate) * span), 2**14)
         pieces = max(64, min(2 * schedule.steps, 1024), stable)
         self.pieces = _STATIONARY_PIECES if self.is_stationary else pieces
 
@@ -101,7 +104,7 @@ class PilotPaths:
         self.direction = direction / np.linalg.norm(direction, axis=0)
         self.seen_at = self.first_piece + np.floor(rng.random((_SNAPSHOTS, BATCH)) * left)
         # Each path reads its steps at its own phase, so that some of them meet a brief event.
-        self.phase = rng.random(BATCH)
+        self.phase, self.mark = rng.random(BATCH), rng.integers(2**20, size=BATCH)
 
     def truncation(
         self,
@@ -136,7 +139,15 @@ class PilotPaths:
         likely = self.level < len(levels) - 1
         counted = (likely & ~self.explores) | attracted
         self._check_edges(visited[-2], counted & admissible, likely & admissible)
-        self.feasibility.refuse(dead_end[:, likely & admissible])
+        penalty, trapped = last.penalty, 0
+        if not penalty and self.feasibility.dead_end(dead_end[:, likely & admissible]):
+            penalty = _PENALTY * max(float(value_range), tolerance)
+        elif approximation is not None and (
+            fault := self.feasibility.dead_end(dead_end[:, likely & admissible & ~self.explores])
+        ):
+            if (trapped := last.trapped + 1) > _CHANCES:
+                raise fault
+            penalty *= 4
 
         # Infeasible actions need room on the grid, but little accuracy there.
         rank = np.where(admissible & ~self.is_aside, self.level, len(levels) - 1)
@@ -162,13 +173,20 @@ class PilotPaths:
         visits = np.column_stack([span * age, np.exp(-(z**2) / 2), *s])
         is_out = (visits[:, 2:] != visits[:, 2:].clip(*self.box)).any(axis=1)
         found = levels, farthest, 0.0, self.lifetime, visits[is_out]
-        truncation = Truncation(self.box, self.bounds, *found, attracted, scale, growth)
+        truncation = Truncation(
+            self.box, self.bounds, *found, attracted, scale, growth, penalty, trapped
+        )
         if approximation is None:
             return truncation
         # A policy stops short of a flat edge, so a pilot path that comes close is a warning too.
         needed = dataclasses.replace(truncation, farthest=farthest[:1]).extent(MARGIN / 3)
         too_small = (OUTWARD * (needed - grid) > 1e-6 * np.abs(grid)).any()
-        shortfall = max(value_range * too_small, gain.max() * (gain.max() > tolerance))
+        shortfall = max(
+            value_range * too_small,
+            gain.max() * (gain.max() > tolerance),
+        )
+        if trapped or penalty != last.penalty:  # However flat V is, this level must not pass.
+            shortfall += value_range + 2 * tolerance / NEGLIGIBLE
         shortfall += sum(x.left_out(grid[x.side, x.axis]) for x in self.beyond)
         return dataclasses.replace(truncation, shortfall=float(shortfall))
 
@@ -216,6 +234,7 @@ class PilotPaths:
             factor = factor * np.exp(-dt * rates * started)
             forced = (self.force_start <= piece) & (piece < self.force_start + self.force_length)
             move = here.drift * dt + (here.diffusion * (force * forced)).sum(axis=1)
+            move = move + self._jumps(here, piece, dt, z) if len(here.jump_rate) else move
             moves = started & np.isfinite(move) & np.isnan(dead_end[0])
             previous, s = s, self._confine(s + np.where(moves, move, 0))
             k, seen = np.nonzero(self.seen_at == piece)
@@ -225,6 +244,17 @@ class PilotPaths:
             visited = np.stack([np.minimum(visited[0], s), np.maximum(visited[1], s)])
         stages += [visited] * (len(levels) - len(stages))
         return _Walk(np.stack(stages), np.fmax(payoffs, stopped), admissible, dead_end, snapshots)
+
+    def _jumps(self, here: Coefficients, piece: int, dt: float, z: np.ndarray) -> np.ndarray:
+        """Marks that are no rarer than a path come at their own rates, and one of them for sure."""
+        rng, rates = np.random.default_rng(piece), np.nan_to_num(here.jump_rate).clip(0)
+        is_likely = 2 * rates * dt * self.pieces >= np.exp(-(z**2) / 2)
+        is_forced = (piece == self.force_start) & (
+            np.arange(len(rates))[:, None] == self.mark % len(rates)
+        )
+        mark = np.where(is_likely, rng.random(rates.shape) / (rates * dt) * ~is_forced, np.inf)
+        move = np.take_along_axis(here.jump_move, mark.argmin(axis=0)[None, None], axis=0)[0]
+        return np.where(mark.min(axis=0) < 1, move, 0)
 
     def _actions(self, step: int, s: np.ndarray, approximation: Approximation | None) -> np.ndarray:
         if approximation is None:
@@ -262,15 +292,13 @@ class PilotPaths:
             # An exploring path that merely overflows has found a bad policy, not a bad problem.
             undefined = np.isnan(self.sampler(boundary.undefined).rows).any()
             if not boundary.natural and (met & (counted | (likely & undefined))).any():
-                self.sampler.checked(
-                    boundary.undefined,
-                    "The process can get there from the box, through an open face. Define the "
-                    "function there, or give that face another boundary.",
-                )
+                self.sampler.checked(boundary.undefined, THROUGH_AN_OPEN_FACE)
 
 
 def _finite(sampler: Sampler, delta: float, decay: float) -> Schedule:
     """As much of an infinite horizon as Euler's steps can follow, or as discounting leaves."""
     steering = 1 / max(delta, sampler.crossing_time / 8)
-    piece = 1 / max(_STATIONARY_PIECES * decay / 16, 4 * sampler.stiffness, steering)
+    piece = 1 / max(
+        _STATIONARY_PIECES * decay / 16, 4 * sampler.stiffness, sampler.jump_rate, steering
+    )
     return Schedule.of(_STATIONARY_PIECES * piece, max(delta, piece))

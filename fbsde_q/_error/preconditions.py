@@ -5,16 +5,16 @@ import numpy as np
 from .._arrays import floats
 from .._bellman.timetable import Timetable
 from .._limits import MOST_STEPS, Failure, more_precision
+from .._problem.check_terms import check_terms
 from .._problem.errors import ProblemError, show
 from .._problem.sampler import BATCH, Sampler
 from .._problem.sets import Face
 from .._sde.degenerate import unreflected
 from .._sde.region import Region
 from .boundaries import bounds, find_boundaries, roots
-from .budget import NEGLIGIBLE
 from .pilot_paths import PilotPaths
 from .scope import Scope
-from .truncation import Truncation
+from .truncation import NEGLIGIBLE, Truncation
 
 
 def survey(
@@ -71,7 +71,8 @@ def unsolvable(sampler: Sampler, steps: int) -> Failure | None:
             f"The noise of state {face.axis} fades like a square root at its absorbing face, "
             "where the drift points inward. That is not supported: move the face a little."
         )
-    if not problem._can_end and sampler.rates.max() <= 0:
+    check_terms(sampler)
+    if not (problem._can_end or problem.average) and sampler.rates.max() <= 0:
         raise ProblemError(
             "horizon=inf has no finite value, as discount is nowhere above 0 and nothing ends "
             "the process."

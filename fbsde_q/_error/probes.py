@@ -5,6 +5,7 @@ are compared with their interpolants: in time, along the drift, and along each s
 """
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from scipy.stats import qmc
 from .._arrays import AnyArray, floats
 from .._bellman.scheme import Scheme
 from .._problem.sampler import BATCH, Coefficients, Columns, Sampler
+from .._problem.sets import SLACK
 from .._spaces.grid import Tensor
 from .interpolation import FEWEST_NODES, Differences
 from .truncation import Truncation
@@ -22,6 +24,7 @@ from .truncation import Truncation
 _COUNT = 16 * BATCH
 # So many nodes around a test point tell how much of its error the sweep's differences would see.
 _WIDE = FEWEST_NODES + 5
+_WIDE_IN_TIME = 4  # The cells of a sub-step, and its reference's, that a jump may be misplaced by.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +47,8 @@ class _Lines(NamedTuple):
     moved: Callable[[np.ndarray, np.ndarray], Columns]  # Some of the points, to other places.
     counts: Callable[[str], bool] = lambda function: True
     cells: np.ndarray | float = 0.0  # How many cells the noise of a step spreads over.
+    # The sweep takes no differences in time, so there a kink or a jump counts, for its cell.
+    is_time: bool = False
 
 
 def probe(
@@ -77,7 +82,7 @@ def probe(
             x = nodes[first + np.arange(width)[:, None]]
             return x, np.stack([_sampled(sampler, lines.moved(tested[k], y)).rows for y in x])
 
-        if not len(tested):
+        if not (len(tested) and degree):  # A discrete axis has nothing between its nodes.
             return profile
         x, u = stencils(np.arange(len(tested)), degree + 1)
         noise = 8 * np.finfo(u.dtype).eps * np.abs(u[0])
@@ -86,10 +91,17 @@ def probe(
         effect = weight * (sensitivities @ np.maximum(error, 0))
         top = np.flatnonzero(effect > negligible)
         top = top[np.argsort(effect[top])[-BATCH:]]
-        error = error[:, top]
+        error, rough = error[:, top], np.zeros(len(nodes))
         if top.size and len(nodes) >= FEWEST_NODES:
             x, u = stencils(top, min(len(nodes), _WIDE))
             largest, smooth = (m.max(0) for m in Differences.at(x[:, None], degree).error(u, 0))
+            if lines.is_time:
+                shown = weight[top] * (
+                    sensitivities @ (np.minimum(error, largest) - 2 * smooth).clip(0)
+                )
+                np.maximum.at(
+                    rough, cell[top], shown * np.diff(nodes)[cell[top]] / schedule.horizon
+                )
             # Under noise the sweep counts the mean error, which needs no kink to be recognised.
             error -= np.maximum(largest, 16 * smooth * (cells[top] > 1 / 2))
         unseen = weight[top] * (sensitivities @ np.maximum(error, 0))
@@ -97,7 +109,7 @@ def probe(
             np.maximum.at(profile, cell[top] + side, unseen)
         if unseen.max(initial=0) > most:
             most, worst = unseen.max(), points[:, tested[top[unseen.argmax()]]]
-        return profile
+        return profile + _WIDE_IN_TIME * rough.sum()
 
     def along(row: int, nodes: np.ndarray, degree: int = 3) -> _Lines:
         def moved(k: np.ndarray, x: np.ndarray) -> Columns:
@@ -113,25 +125,40 @@ def probe(
     # A shorter stride passes over nothing that the cells resolve.
     is_fast = (abs(stride) > 2 * np.array(widths) * bool(axes)).any(axis=0)
     time = [hidden(_along_the_drift(points, np.flatnonzero(is_fast), stride, edges))]
-    if any(part.reads_time for part in (*sampler.model.parts, sampler.model.exit_part)):
-        # Those very times that the sweep reads or, if they are few, that its reference reads.
-        count = 2 * steps.substeps * (1 + (2 * steps.substeps * schedule.steps < FEWEST_NODES))
-        read = schedule.times[:, None] + np.outer(schedule.durations, np.arange(count) / count)
-        lines = along(
-            0,
-            np.append(read, schedule.horizon).clip(
-                1e-6 * read[0, 1], (1 - 1e-7) * schedule.horizon
-            ),
-        )
-        time.append(hidden(lines._replace(counts=lambda x: x != "stopping")))  # It is read exactly.
+    if sampler.model.step_reads_time:
+        for nodes in _times_read(scheme):
+            (tested,) = np.nonzero((nodes[0] < points[0]) & (points[0] < nodes[-1]))
+            lines = along(0, nodes)._replace(tested=tested, at=points[0, tested], is_time=True)
+            time.append(hidden(lines._replace(counts=lambda x: x != "stopping")))  # It is exact.
     states = []
     for i, axis in enumerate(axes):
         spread = np.linalg.norm(exact.diffusion[i], axis=0) * mesh.timetable.shortest**0.5
         states.append(
             hidden(along(1 + i, edges[i], axis.degree)._replace(cells=spread / widths[i]))
         )
-    actions = [hidden(along(1 + n + j, axis.edges)) for j, axis in enumerate(mesh.actions.axes)]
+    actions = [
+        hidden(along(1 + n + j, axis.edges, axis.degree))
+        for j, axis in enumerate(mesh.actions.axes)
+    ]
     return Unresolved(np.concatenate(time), states, actions, worst)
+
+
+def _times_read(scheme: Scheme) -> list[np.ndarray]:
+    """Between each two breaks, the times that the sweep reads or, if few, its reference's."""
+    schedule, found = scheme.mesh.timetable.decisions, []
+    ends = np.unique([schedule.start, *scheme.mesh.breaks, schedule.horizon]).clip(schedule.start)
+    for start, end in itertools.pairwise(ends):
+        inset = SLACK * schedule.horizon
+        inner = schedule.times[
+            (start + 8 * inset < schedule.times) & (schedule.times < end - 8 * inset)
+        ]
+        edges, count = np.hstack([start + inset, inner, end - inset]), 2 * scheme.steps.substeps
+        count *= 1 + (count * (len(edges) - 1) < FEWEST_NODES)
+        if end - start > 64 * count * inset:
+            found.append(
+                np.interp(np.arange(count * (len(edges) - 1) + 1) / count, range(len(edges)), edges)
+            )
+    return found
 
 
 def _along_the_drift(
@@ -157,6 +184,7 @@ def _scatter(sampler: Sampler, edges: list[np.ndarray]) -> Columns:
         points[1 + i] = box.low[i] + unit * (box.high[i] - box.low[i])
         wide = slice(-_COUNT // 4, None)
         points[1 + i, wide] = np.interp(unit[wide], np.linspace(0, 1, len(nodes)), nodes)
+    points[1 : 1 + box.dim] = box._snapped(points[1 : 1 + box.dim].T).T
     return floats(points).astype(float)
 
 
@@ -176,6 +204,12 @@ def _sensitivities(
         "discount": np.full(len(like.discount), horizon * size),
         "stopping": np.ones(len(like.stopping)),
         "exit_value": np.ones(len(like.exit_value)),
+        "domain": np.zeros(len(like.domain)),
+        "jump_rate": np.full(len(like.jump_rate), horizon * size),
+        "jump_move": np.outer(np.maximum(horizon * like.jump_rate.mean(axis=1), 0), slopes).ravel(),
+        "jump_reward": horizon * like.jump_rate.mean(axis=1),
+        "intervention_move": np.tile(slopes, len(like.intervention_move)),
+        "intervention_reward": np.ones(len(like.intervention_reward)),
     }
 
 

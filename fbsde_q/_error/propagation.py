@@ -1,6 +1,7 @@
 """Error propagation through one stage of the splitting: e <- E[e + interpolation error] at feet."""
 
 import dataclasses
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -68,13 +69,16 @@ class TrackedStage(Record):
             if axes[i].period is None:
                 below = xp.maximum(nodes[0] - (home + move), 0) / (nodes[1] - nodes[0])
                 above = xp.maximum(home + move - nodes[-1], 0) / (nodes[-1] - nodes[-2])
-                overshoot[i] = mean(below), mean(above)
+                is_lost = ((i, side) not in feet.passable for side in (0, 1))
+                overshoot[i] = tuple(map(operator.mul, (mean(below), mean(above)), is_lost))
         spread, monotone = stage.expect, None
         if isinstance(spread, Banded):
             weights = xp.maximum(spread.matrix, 0)
             monotone = dataclasses.replace(spread, matrix=weights / weights.sum(1, keepdims=True))
         else:
-            spread = grid_expectation(feet, tuple(dataclasses.replace(a, degree=1) for a in axes))
+            spread = grid_expectation(
+                dataclasses.replace(feet, passable=()), tuple(x.linear for x in axes)
+            )
         return TrackedStage(stage, spread, monotone, differences, travel, overshoot)
 
     def __call__(self, tracked: Tracked) -> Tracked:
@@ -96,12 +100,7 @@ class TrackedStage(Record):
     @formula
     def _pass_back(self, tracked: Tracked) -> tuple[Errors, Held]:
         xp = namespace(tracked)
-        lost: Any = 0
-        for i, (below, above) in self.overshoot.items():
-            ends = xp.moveaxis(tracked.u, 1 + i, 0)
-            for rise, cells in ((ends[1] - ends[0], below), (ends[-1] - ends[-2], above)):
-                # The function may steepen past the end of the grid, where the decoder is flat.
-                lost = lost + 2 * xp.expand_dims(abs(rise), 1 + i) * cells
+        lost = lost_past_the_ends(tracked.u, self.overshoot)
         if self.monotone is None:
             errors = add(floored(self.spread(tracked.errors)), {PADDING: lost})
         else:
@@ -110,6 +109,17 @@ class TrackedStage(Record):
         if self.stage.loss is not None:
             errors = (1 - self.stage.loss) * errors
         return errors, xp.maximum(self.spread(tracked.fresh), 0)
+
+
+def lost_past_the_ends(u: Held, overshoot: dict[int, tuple[Held, Held]]) -> Any:
+    """`overshoot` is, by axis, how many end cells the feet lie below the grid and above it."""
+    xp, lost = namespace(u, overshoot), 0
+    for i, (below, above) in overshoot.items():
+        ends = xp.moveaxis(u, 1 + i, 0)
+        for rise, cells in ((ends[1] - ends[0], below), (ends[-1] - ends[-2], above)):
+            # The function may steepen past the end of the grid, where the decoder is flat.
+            lost = lost + 2 * xp.expand_dims(abs(rise), 1 + i) * cells
+    return lost
 
 
 @formula

@@ -15,7 +15,7 @@ from .._spaces.axis import Axis
 from .._spaces.grid import Tensor
 
 # A defect that passes through zero does so a little apart from its estimate.
-_POINTWISE = 2
+POINTWISE = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,8 +74,8 @@ class LocalErrors(NamedTuple):
         # A cell has the error of its worst corner.
         modes = ["nearest" if x.period is None else "wrap" for x in self.axes]
         worst = ndimage.maximum_filter(self.values, 3, mode=modes, axes=range(1, 1 + n))
-        values = rest + _POINTWISE * worst
+        values = rest + POINTWISE * worst
         values = np.where(is_asked, values.clip(max=error * (1 - 8 * rounding())), values)
-        axes = tuple(Axis(floats(x.nodes), x.period, 1) for x in self.axes)
+        axes = tuple(Axis(floats(x.nodes), x.period, min(x.degree, 1)) for x in self.axes)
         grid = Tensor(axes, tuple((0, x.size - 1) for x in axes))
         return ErrorTable(floats(self.times[order]), grid, floats(values[order, ..., None]))

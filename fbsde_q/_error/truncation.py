@@ -10,6 +10,8 @@ from .._arrays import AnyArray
 # Room beyond the farthest pilot path, as a share of its distance from the box.
 MARGIN = 0.15
 GROWTH = 2
+# A share of eps too small to plan for.
+NEGLIGIBLE = 0.01
 OUTWARD = np.array([[-1.0], [1.0]])
 
 Extent = Float[np.ndarray, "2 n"]  # The low ends, then the high ends.
@@ -27,17 +29,20 @@ class Truncation:
     # Pilot states outside the box, as rows of (earliest time, chance, state).
     visits: Float[np.ndarray, "count 2+n"] | None = None
     # Carried between estimates: paths that met a large reward, which keep counting lest the grid
-    # shrink again; a factor on the levels; and the widths by which a stationary grid may grow.
+    # shrink again; a factor on levels and room; and the widths by which a stationary grid may grow.
     attracted: Bool[np.ndarray, " paths"] | bool = False
     scale: float = 1.0
     growth: float = GROWTH
+    # The mesh's penalty for dead ends, and for how many levels in a row the policy has met one.
+    penalty: float = 0.0
+    trapped: int = 0
 
     def afresh(self) -> "Truncation":
         return dataclasses.replace(self, attracted=False, scale=1.0, growth=GROWTH)
 
     def extent(self, margin: float = MARGIN, room: Extent | float = 0.0) -> Extent:
         """What a grid must cover, with `room` to spare on each side that the process leaves by."""
-        far = self.farthest[-1]
+        far, margin = self.farthest[-1], margin and margin + self.scale - 1
         wanted = far + margin * (far - self.box) + np.where(far == self.box, 0, OUTWARD * room)
         # A state that stays on one side of zero gets no node on the other.
         wanted = np.where(OUTWARD * far < 0, inner(wanted, far / (1 + 4 * margin)), wanted)

@@ -12,12 +12,16 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
-from .._problem.sets import Discrete
+from .._arrays import add_up
+from .._bellman.climb import Incumbent
+from .._problem.sets import Box, Discrete
 from .chain import Chain
 from .howard import Iterate
-from .lattice import Field
+from .landing import Landing
+from .lattice import Field, Lattice
+from .maximise import Search
 from .obstacle import contact_error
-from .step import CONTACT, CORRECTION, Step, open_faces
+from .step import CONTACT, CORRECTION, Step, System, open_faces
 
 # A scan is checked against so many times as many actions.
 _AUDIT = 16
@@ -29,14 +33,13 @@ Terms = tuple[ArrayLike, ArrayLike]
 def carried(step: Step, solved: Iterate, bounded: Any) -> Array:
     """The `fields` of the next state. The bounds stand still unless `bounded`."""
     fields, lattice, decay = step.state.fields, step.lattice, step.decay(solved.found)
-    decay = jnp.where(decay > 0, decay, decay + 1e-12 * step.settings.speed)
-    chain = Chain.of(lattice, solved.found, decay, solved.fixed)
-    solve = step.equations.solver(chain, 1e-4)
+    chain, clock = Chain.of(lattice, solved.found, decay, solved.fixed), solved.found.clock
+    solve = step.solver(chain, clock, 1e-12, 1e-4)
 
     def propagate(later: Field, before: Field, source: Field, on_fixed: Field) -> Field:
         u = jnp.where(solved.fixed, on_fixed, later)
-        known = source + step.weight * later + step.memory * (later - before)
-        return u + solve(jnp.where(solved.fixed, 0, known - chain.times(lattice, u)))
+        known = source + clock * (step.weight * later + step.memory * (later - before))
+        return u + solve(jnp.where(solved.fixed, 0, known - step.equations.times(chain, clock, u)))
 
     def full(terms: Any, *more: int) -> list[Field]:
         return [jnp.full(lattice.shape, x, float) for x in terms(step, solved, *more)]
@@ -45,7 +48,10 @@ def carried(step: Step, solved: Iterate, bounded: Any) -> Array:
         later, before = fields[CORRECTION]
         return jnp.stack([propagate(later, before, *full(_correction)), later])[None]
     each = [
-        *(functools.partial(full, x) for x in (_correction, _contact, _peaks, _search, _dead_ends)),
+        *(
+            functools.partial(full, x)
+            for x in (_correction, _contact, _peaks, _search, _marks, _dead_ends)
+        ),
         *(functools.partial(full, _escapes, *face) for face in open_faces(step.system.states)),
     ]
 
@@ -61,21 +67,56 @@ def carried(step: Step, solved: Iterate, bounded: Any) -> Array:
 def _correction(step: Step, solved: Iterate) -> Terms:
     """The source takes the added variance away. The minmod limiter leaves kinks alone."""
     lattice, found, total = step.lattice, solved.found, jnp.zeros(())
-    for i, own in enumerate(lattice.differences(solved.value).second):
+    for factor, landing in found.jumps:
+        total -= factor * interpolation_error(lattice, landing, solved.value)[0]
+    for i, own in lattice.differences(solved.value).second.items():
         on_face = jnp.logical_or(*lattice.axes[i].faces)
         below, above = (lattice.shifted(own, i, way) for way in (-1, 1))
         ahead = jnp.where(found.drift[i] > 0, above, below)
         own = jnp.where(on_face, ahead, own)
-        limited = jnp.where(own * ahead > 0, jnp.where(abs(own) < abs(ahead), own, ahead), 0)
-        total -= found.added[i] / 2 * limited
+        total -= found.added[i] / 2 * _minmod(own, ahead)
     return total, 0
 
 
+def interpolation_error(lattice: Lattice, landing: Landing, v: Field) -> tuple[Field, Field]:
+    """What multilinear interpolation adds to the rate of V's change, and the doubt in that."""
+    error, doubt, second = 0.0 * v, 0.0 * v, lattice.differences(v).second
+    for i, cell in landing.cells.items():
+        (low, high), size = (
+            landing.bends(i, second[i]),
+            landing.rate * cell.share * (1 - cell.share) / 2,
+        )
+        error, doubt = (
+            error + add_up(size * _minmod(low, high)),
+            doubt + add_up(size * abs(high - low)),
+        )
+    return error, doubt
+
+
+def _minmod(x: Array, y: Array) -> Array:
+    return jnp.where(x * y > 0, jnp.where(abs(x) < abs(y), x, y), 0)
+
+
 def _contact(step: Step, solved: Iterate) -> Terms:
+    """Between nodes a free boundary may lie, or a jump meet a kink, or a better choice land."""
+    lattice, v, moves = step.lattice, solved.value, solved.moves
+    source = sum(k * interpolation_error(lattice, x, v)[1] for k, x in solved.found.jumps)
+    if moves is not None:
+        quotients, pace = lattice.differences(v), step.interventions.pace
+        for k, term in enumerate(step.model.interventions):
+            if term.is_push:  # V is twice differentiable where a push begins.
+                continue
+            found = step.interventions.generator(term, moves.choices[k].actions)
+            gap = jnp.nan_to_num(-found(v, quotients), posinf=0) * (moves.kind != k)
+            hidden = contact_error(lattice, gap)
+            for i in lattice.moving if isinstance(term.choices, Box) else ():
+                bends = found.jumps[0][1].bends(i, quotients.second[i])
+                hidden += pace * jnp.maximum(-jnp.minimum(*bends)[0], 0) / 8
+            source += hidden * (moves.kind == k)
     if step.model.stopping is None:
-        return 0, 0
-    gap = jnp.where(solved.fixed, 0, solved.value - step.stopping)
-    return 0, contact_error(step.lattice, gap) * (step.stopping >= solved.value)
+        return source, 0
+    gap = jnp.where(solved.fixed, 0, v - step.stopping)
+    return source, contact_error(lattice, gap) * (step.stopping >= v)
 
 
 def _peaks(step: Step, solved: Iterate) -> Terms:
@@ -93,31 +134,70 @@ def _peaks(step: Step, solved: Iterate) -> Terms:
 def _search(step: Step, solved: Iterate) -> Terms:
     """The residual that is allowed, and what a denser scan finds that the search has missed."""
     slack = step.slack(solved.value, solved.found.reward)
-    if isinstance(step.system.choices, Discrete):
-        return 2 * slack, 0
     at, blocks = (solved.value, step.lattice.differences(solved.value)), step.settings.blocks
     # The steps in time take turns at the further blocks.
-    turns, h = 1 if step.system.is_stationary else _AUDIT, solved.found(*at)
-    first = blocks * (1 + step.now.number % turns)
-    best, _ = step.search(at).scan(first, blocks * _AUDIT // turns, (h, solved.policy.actions))
-    missed = jnp.where(solved.fixed, 0, jnp.maximum(best - h - 2 * slack, 0))
-    return 2 * slack + 2 * turns * missed, 0
+    turns = 1 if step.system.is_stationary else _AUDIT
+    first, count = blocks * (1 + step.now.number % turns), blocks * _AUDIT // turns
+
+    def missed(search: Search, policy: Incumbent, least: Any, forgone: Any) -> Any:
+        if isinstance(search.choices, Discrete):
+            return 0
+        h = jnp.maximum(search.objective(policy.actions), least)
+        best = search.scan(first, count, (h, policy.actions))[0]
+        return jnp.where(solved.fixed | (h == -jnp.inf), 0, jnp.maximum(best - h - 2 * forgone, 0))
+
+    total = solved.found.clock * missed(step.search(at), solved.policy, -jnp.inf, slack)
+    forgone, allowed = step.interventions.cells * step.tolerance, slack
+    for k, term in enumerate(step.model.interventions):
+        assert solved.moves is not None
+        if isinstance(term.choices, Box):
+            search = step.interventions.search(term, at)
+            total += missed(search, solved.moves.choices[k], 0.0, forgone + slack)
+            allowed += forgone * (solved.moves.kind == k)
+    return 2 * allowed + 2 * turns * total, 0
+
+
+def _marks(step: Step, solved: Iterate) -> Terms:
+    """What the next coarser quadrature of each law would change."""
+    total: Any = 0
+    for term, (factor, landing) in zip(step.jump_terms, solved.found.jumps, strict=False):
+        if term.marks.is_continuous:
+            coarser = step.site.jumps(
+                [term.thinned(len(term.marks.values) // 2)], solved.policy.actions
+            )
+            total += factor * abs(landing.gain(solved.value) - coarser[0].gain(solved.value))
+    return total, 0
 
 
 def _dead_ends(step: Step, solved: Iterate) -> Terms:
-    return 0, step.settings.penalty * (step.lattice.is_used & (step.payoff == -jnp.inf))
+    return 0, step.settings.penalty * (step.is_live & (step.on_fixed == -step.settings.penalty))
 
 
 def _escapes(step: Step, solved: Iterate, i: int, side: int) -> Terms:
-    """The rate of the jumps that an open face reflects, times what they might change.
+    """The rate at which the end of the grid holds the state back, times what that might change."""
+    found, axis = solved.found, step.lattice.axes[i]
+    flux = step.site.flux(found, i, side) + sum(k * overshoot(x, i, side) for k, x in found.jumps)
+    if solved.moves is not None:  # An intervention that goes to the end might have gone further.
+        end = jnp.broadcast_to(axis.faces[side], step.lattice.shape).astype(float)
+        toward = jnp.maximum((2 * side - 1) * found.drift[i], 0) * step.lattice.shifted(
+            end, i, 2 * side - 1
+        )
+        landed = sum(k * add_up(x.rate * x.values(end) * x.cells[i].width) for k, x in found.jumps)
+        flux += (1 - found.clock) * (toward + landed)
+    return flux * outer_slope(step.system, solved.value, i, side), 0
 
-    V is taken to go on as steeply as it varies over the outer half of the padding.
-    """
-    axis, v, box = step.lattice.axes[i], solved.value, step.system.states
+
+def overshoot(landing: Landing, i: int, side: int) -> Field:
+    """The rate of the jumps past that end of the grid, times how far they go."""
+    return add_up(landing.rate * jnp.maximum((2 * side - 1) * landing.cells[i].beyond, 0))
+
+
+def outer_slope(system: System, v: Field, i: int, side: int) -> Field:
+    """How steeply V may go on past the grid: four times as it does over half of the padding."""
+    axis, box = system.lattice.axes[i], system.states
     on_face, edge = axis.faces[side], (box.low, box.high)[side][i]
     end, width = (axis.x * on_face).sum(), axis.above if side == 0 else axis.below
-    depth = jnp.maximum(abs(end - edge) / 2, 2 * (width * on_face).sum())
+    depth = jnp.maximum(abs(end - edge) / 2, 2 * (width * on_face).max())
     is_outer = (abs(axis.x - end) <= depth) & axis.is_used
     rise = abs(v - jnp.where(on_face, v, 0).sum(axis=i, keepdims=True))
-    slope = rise.max(axis=i, where=is_outer, initial=0, keepdims=True) / depth
-    return 4 * step.site.flux(solved.found, i, side) * slope, 0
+    return 4 * rise.max(axis=i, where=is_outer, initial=0, keepdims=True) / depth

@@ -7,18 +7,20 @@ import numpy as np
 from .._arrays import floats
 from .._bellman.scheme import Mesh
 from .._limits import Failure
-from .._problem.errors import ProblemError, show
+from .._problem.errors import THROUGH_AN_OPEN_FACE, ProblemError, show
 from .._problem.model import Model
 from .._problem.sets import Box
 from .grids import Grids
-from .march import FiniteDifferences, Marched, host_march
+from .host_march import Marched, host_march
+from .march import FiniteDifferences
 from .maximise import LARGEST_ACTION
-from .step import DEAD_ENDS, FACES
+from .step import DEAD_ENDS, FACES, giving_up
 
 PENALTY = 1e3  # That of a dead end, over the size of the value.
 WITHOUT_LIMIT = Failure(
     "The best action is infinite, and the value grows with it. The value may be infinite, as when "
-    "an unbounded action earns without limit. Bound the actions, or give them a cost."
+    "an unbounded action earns without limit. Bound the actions, or give them a cost. If "
+    "it pushes against a reflecting face, make that face 'constrain'."
 )
 
 
@@ -26,10 +28,7 @@ def check_dead_ends(
     grids: Grids, mesh: Mesh, found: Marched, bounds: np.ndarray, eps: float
 ) -> None:
     """Raise if the process cannot keep away from where a function or the policy is undefined."""
-    why = (
-        "The process can get there from the box, through an open face. Define the function "
-        "there, or give that face another boundary."
-    )
+    why = THROUGH_AN_OPEN_FACE
     for side, bound in zip(grids.sides, bounds[FACES:], strict=True):
         if side.edge is not None and side.is_wall and bound > max(eps, 0.01 * grids.scales.value):
             grids.sampler.checked(side.edge.undefined, why)
@@ -47,10 +46,26 @@ def check_dead_ends(
                 grids.sampler.checked(side.edge.undefined, why)
         outside = (
             "which feasible actions can reach from the box. Allow an action there, or give that "
-            "face another boundary"
+            "face another boundary, such as 'constrain'"
         )
         place = "in the box" if distances[k] == 0 else outside
         raise ProblemError(f"No action is feasible at t={t:.6g}, s={show(s[k])}, {place}.")
+
+
+def unreachable(
+    model: Model, mesh: Mesh, scheme: FiniteDifferences, found: Marched, asked: list[np.ndarray]
+) -> Failure | None:
+    """For a problem whose process may give up on an exit, a state from which it does."""
+    if (payoff := giving_up(model, scheme.settings, mesh.is_stationary)) == -np.inf:
+        return None
+    values = np.where(found.inside, found.values[0], np.inf)[np.ix_(*asked)]
+    node = np.unravel_index(values.argmin(), values.shape)
+    s = [x[mask][k] for x, mask, k in zip(mesh.space.nodes, asked, node, strict=True)]
+    verb = "cannot" if values.min() < payoff / 2 else "can only just"
+    return Failure(
+        f"From s={show(s)} the process {verb} reach an exit. Where it cannot, the value is "
+        "infinite, so eps cannot hold there or close by. Ask with where= for states clear of those."
+    )
 
 
 def earns_without_limit(
@@ -63,18 +78,22 @@ def earns_without_limit(
 ) -> bool:
     """Whether V depends on what stands for an infinite action. A singular control's does not."""
     choices = mesh.choices
-    if not isinstance(choices, Box) or choices._is_bounded or found.action < LARGEST_ACTION / 2:
+    if not isinstance(choices, Box) or choices._is_bounded:
+        return False
+    if abs(found.actions[:, *mesh.grid.in_box]).max() < LARGEST_ACTION / 2:
         return False
     end = LARGEST_ACTION / 100
-    less = Box(*np.nan_to_num([choices.low, choices.high], posinf=end, neginf=-end))
+    less = choices._padded(*np.nan_to_num([choices.low, choices.high], posinf=end, neginf=-end))
     other = host_march(model, dataclasses.replace(mesh, choices=less), scheme, shape)
     values, capped = (x.values[0][mesh.grid.in_box] for x in (found, other))
     return bool((values - capped).max() > max(eps, 0.01 * abs(values).max()))
 
 
 def not_converged(mesh: Mesh, found: Marched) -> Failure:
+    advice = "an unbounded action earns without limit. Bound the actions, or give a delta."
+    if found.kinds.max() >= 0:
+        advice = "a cycle of interventions earns more than it costs. Check their rewards."
     return Failure(
         f"Policy iteration does not converge on {mesh.space}: its residual is "
-        f"{found.residual:.2g} times its tolerance. The value may be infinite, as when an "
-        "unbounded action earns without limit. Bound the actions, or give a delta."
+        f"{found.residual:.2g} times its tolerance. The value may be infinite, as when {advice}"
     )

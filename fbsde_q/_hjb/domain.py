@@ -12,7 +12,7 @@ from jaxtyping import Float
 from .._arrays import floats
 from .._error.boundaries import Boundary, domain_edge
 from .._error.escape import Outlook, Scales
-from .._problem.sampler import Sampler
+from .._problem.sampler import BATCH, Sampler
 from .._problem.sets import Box
 
 _STOPS = 64
@@ -92,4 +92,23 @@ def first_side(
     shut = shut.min(initial=len(places) - 1)
     keeps_sign = bool(shut > 0 and places[shut] == 0 and not (drift + variance)[..., shut].any())
     end = places[min(max(last + 1, least), shut - keeps_sign)]
-    return Side(axis, side, float(end), edge, places, typical, keeps_sign)
+    end = outward * max(outward * end, outward * _landings(sampler, scales, axis, side, eps))
+    if edge is not None:
+        end = outward * min(outward * end, outward * places[-1])
+    keeps_sign &= bool(end * face > 0)
+    return Side(axis, side, float(floats(end)), edge, places, typical, keeps_sign)
+
+
+def _landings(sampler: Sampler, scales: Scales, axis: int, side: int, eps: float) -> float:
+    """The farthest place that one impulse, or one jump that is not too rare, takes the box to."""
+    box, points, outward = sampler.problem.states, sampler.draw(BATCH, 0.5), 2 * side - 1
+    face, moved = (box.low, box.high)[side][axis], []
+    if sampler.model.terms:
+        found = sampler(points)
+        is_likely = found.jump_rate * scales.lifetime * scales.value > _NEGLIGIBLE * eps
+        moved = [found.jump_move[:, axis] * is_likely, found.intervention_move[:, axis]]
+    ends = (
+        outward * np.nan_to_num(points[1 + axis] + x, nan=face, posinf=face, neginf=face)
+        for x in moved
+    )
+    return outward * max([outward * face, *(x.max(initial=-np.inf) for x in ends)])

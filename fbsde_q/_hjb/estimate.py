@@ -19,7 +19,7 @@ from .._bellman.scheme import Mesh
 from .._error.interpolation import Differences
 from .._error.scope import LocalErrors, Scope
 from .._spaces.axis import Axis
-from .._spaces.grid import Tensor, decode
+from .._spaces.grid import Tensor, decode, resample
 
 _SAFETY = 1.5
 # The factor by which halving the cells is trusted to cut the error: order 1/3 to order 1.2. A
@@ -139,7 +139,13 @@ def smearing_step(mesh: Mesh, motion: np.ndarray) -> float:
 
 
 def interpolation_errors(
-    times: np.ndarray, mesh: Mesh, values: np.ndarray, rows: np.ndarray, half: Index, quarter: Index
+    times: np.ndarray,
+    mesh: Mesh,
+    values: np.ndarray,
+    inside: np.ndarray,
+    rows: np.ndarray,
+    half: Index,
+    quarter: Index,
 ) -> list[np.ndarray]:
     """For each axis, what interpolation may miss beside each node.
 
@@ -148,26 +154,30 @@ def interpolation_errors(
     """
     found, box = [np.zeros(len(values))], mesh.grid.in_box
     if mesh.timetable.is_whole and len(values) > 1:
-        found[0] = _missed(values[:, *box], 0, Axis(times, None, 1), half[0])
+        found[0] = _missed(values[:, *box], inside[box], 0, Axis(times, None, 1), half[0])
         found[0][:-2] /= 2  # Except at T, where V moves as the root of the time left.
     for i, axis in enumerate(mesh.axes):
-        lines = values[rows][:, *box[:i], :, *box[i + 1 :]]
+        across = *box[:i], slice(None), *box[i + 1 :]
+        lines, counts = values[rows][:, *across], inside[across]
         exact = dataclasses.replace(axis, nodes=axis.nodes.astype(float))
         found.append(np.zeros(axis.size))
-        if rows.any():
-            error, coarser = (_missed(lines, 1 + i, exact, k[1 + i]) for k in (half, quarter))
+        if rows.any() and not axis.is_discrete:
+            error, coarser = (
+                _missed(lines, counts, 1 + i, exact, k[1 + i]) for k in (half, quarter)
+            )
             near, far = (ndimage.maximum_filter1d(x, 9) for x in (error, coarser))
             error *= np.clip(2 * near / np.maximum(far - near, 1e-300), 0.5, 8)
-            largest = Differences.of(exact, 1).error(lines, 1 + i).largest
+            largest = Differences.of(exact, 1).error(lines, 1 + i).largest * counts
             at_kinks = moveaxis(largest, 1 + i, 0).reshape(axis.size, -1).max(axis=1)
             found[-1][box[i]] = np.maximum(error, _SAFETY * at_kinks)[box[i]]
     return found
 
 
-def rounding_error(mesh: Mesh, values: np.ndarray) -> float:
+def rounding_error(mesh: Mesh, asked: Sequence[np.ndarray], values: np.ndarray) -> float:
     """Of the payoffs and of a query's result, and of the states that they are read at."""
     size = 4 * abs(values).max()
-    for i, (x, part) in enumerate(zip(mesh.space.nodes, mesh.grid.in_box, strict=True)):
+    for i in mesh.states._moving:
+        x, part = mesh.space.nodes[i], asked[i]
         slopes = np.abs(np.diff(values[0], axis=i)) / along(np.diff(x[part]), i, values.ndim - 1)
         size += (slopes * along(np.abs(x[part][1:]), i, values.ndim - 1)).max()
     return float(rounding() * size)
@@ -183,9 +193,23 @@ def date_rounding_error(times: np.ndarray, jumps: np.ndarray, values: np.ndarray
     return float(total)
 
 
-def _missed(values: np.ndarray, position: int, axis: Axis, known: np.ndarray) -> np.ndarray:
+def edge_error(
+    grid: Tensor, fine: np.ndarray, half: np.ndarray, index: Index, inside: np.ndarray
+) -> float:
+    """Beside the domain's edge V is extrapolated. This is how far the half grid misses there."""
+    is_near = inside & ~ndimage.binary_erosion(inside, iterations=2, border_value=1)
+    coarse = [
+        dataclasses.replace(x, nodes=x.nodes[k]) for x, k in zip(grid.axes, index[1:], strict=True)
+    ]
+    missed = abs(resample(half, coarse, grid.axes) - fine) * is_near
+    return float(missed[:, *grid.in_box].max(initial=0))
+
+
+def _missed(
+    values: np.ndarray, counts: np.ndarray, position: int, axis: Axis, known: np.ndarray
+) -> np.ndarray:
     """At each node of an axis, the most by which the `known` nodes alone would miss `values`."""
-    lines = np.moveaxis(values, position, 0)
+    lines, counts = (np.moveaxis(x, position, 0) for x in np.broadcast_arrays(values, counts))
     coarse = dataclasses.replace(axis, nodes=axis.nodes[known])
     guess = decode(lines[None, known], [coarse], 0, {0: coarse.locate(axis.nodes)})
-    return np.abs(guess - lines).reshape(len(lines), -1).max(axis=1)
+    return (np.abs(guess - lines) * counts).reshape(len(lines), -1).max(axis=1)

@@ -5,15 +5,17 @@ a kink. So the functions are sampled along lines, far more densely than a grid w
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
 import numpy as np
+from jax.tree_util import Partial
 from jaxtyping import Float
 from scipy import ndimage
 
 from .._arrays import floats, rounding
+from .._batching import map_product
 from .._error.escape import Scales
 from .._problem.sampler import Columns, Sampler
 from .._problem.sets import Discrete
@@ -24,6 +26,7 @@ _MOST_BREAKS, _MOST_GAPS, _ZOOM = 64, 12, 64
 _MOST_DATES, _MOMENT = 2048, 2e-5  # The latter is a share of the horizon.
 # What changes the value by less than this share of eps is ignored.
 _NEGLIGIBLE = 0.01
+_DOMAIN_SAMPLES, _CELLS_IN_A_PIECE = 2**18, 8
 
 
 class Features(NamedTuple):
@@ -102,6 +105,48 @@ def features_along(
     return Features(places, widths, kinks, jumps)
 
 
+def jumps_in_time(sampler: Sampler, eps: float) -> tuple[float, ...]:
+    """The first moment after each jump in time of a function that a held action's step reads."""
+    if not sampler.model.step_reads_time:
+        return ()
+    box = sampler.problem.states
+    nodes, reach = np.array([0, sampler.problem.horizon]), np.stack([box.low, box.high])
+    found = features_along(sampler, Scales.of(sampler), 0, nodes, np.ones(2), reach, eps)
+    return tuple(np.unique(found.jumps.max(axis=1)).tolist())
+
+
+def pieces_of_domain(
+    sampler: Sampler, nodes: Sequence[np.ndarray]
+) -> list[tuple[np.ndarray, np.ndarray]]:
+    """For each state, places and cell widths that resolve each piece of the domain, and each hole.
+
+    The pieces are found on a fine sample, which is spread as the `nodes` are.
+    """
+    states, domain = sampler.problem.states, sampler.model.domain
+    assert domain is not None
+    count = round(_DOMAIN_SAMPLES ** (1 / (len(states._moving) or 1)))
+    lines = [
+        np.interp(np.linspace(0, len(x) - 1, count), np.arange(len(x)), x)
+        if i in states._moving
+        else x
+        for i, x in enumerate(nodes)
+    ]
+    inside = map_product(Partial(_of_stack, domain), [floats(x) for x in lines]) > 0
+    links = ndimage.generate_binary_structure(inside.ndim, inside.ndim)
+    pieces = [
+        k for x in (inside, ~inside) for k in ndimage.find_objects(ndimage.label(x, links)[0])
+    ]
+    found = []
+    for i, x in enumerate(lines):
+        ends = x.take([[k[i].start - 1, k[i].stop] for k in pieces], mode="clip")
+        found.append((ends.ravel(), np.diff(ends).repeat(2) / _CELLS_IN_A_PIECE))
+    return found
+
+
+def _of_stack(function: Traced, *s: jax.Array) -> jax.Array:
+    return function(jax.numpy.stack(s))
+
+
 def _brief_events(
     sampler: Sampler, sampled: Callable[[np.ndarray], np.ndarray], known: np.ndarray, eps: float
 ) -> np.ndarray:
@@ -163,6 +208,13 @@ def _entries(
         scales.lifetime * x
         for x in (found.reward[None], slope * found.drift, scales.value * found.discount)
     ]
+    often = scales.lifetime * sampler.in_box.jump_rate.mean(axis=1, keepdims=True)
+    rows.append(scales.lifetime * scales.value * found.jump_rate)
+    rows += [often * found.jump_reward, found.intervention_reward]
+    for count, move in ((often[..., None], found.jump_move), (1, found.intervention_move)):
+        rows.append(
+            (count * slope * (points[1 : 1 + sampler.n] + move)).reshape(-1, points.shape[1])
+        )
     rows.append(scales.value * sampler.is_feasible(points)[None])
     return np.nan_to_num(np.concatenate(rows, dtype=float), posinf=0, neginf=0)
 

@@ -6,16 +6,17 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
+from .._arrays import floats, rounding
 from .._error.boundaries import closing_roots
 from .._error.escape import Scales
 from .._problem.sampler import Sampler
 from .._sde.region import Region
 from .domain import Side, first_side
-from .features import NO_FEATURES, Features, features_along
-from .spacing import Nested, nested
+from .features import NO_FEATURES, Features, features_along, pieces_of_domain
+from .spacing import NEAREST, Nested, nested
 from .step import open_faces
 
-# By the number of states: the cells of the box on a first grid, and how fast cells may grow.
+# By the continuous states: the cells of the box on a first grid, and how fast cells may grow.
 _FIRST_CELLS = {1: 160, 2: 28, 3: 12}
 _GRADATION = {1: 0.12, 2: 0.25, 3: 0.35}
 _OUTER_GRADATION = 0.5
@@ -35,6 +36,8 @@ class Grids:
     sides: tuple[Side, ...]
     features: tuple[Features, ...]
     lines: tuple[Nested, ...]
+    # For each state, the places and the widths that a domain needs.
+    pieces: Sequence[tuple[np.ndarray, np.ndarray]] = ()
 
     @staticmethod
     def first(sampler: Sampler, covered: tuple[float, ...], eps: float) -> "Grids":
@@ -43,7 +46,11 @@ class Grids:
         sides = tuple(first_side(sampler, scales, *face, eps, roots) for face in open_faces(box))
         blank = Grids(sampler, scales, covered, sides, (NO_FEATURES,) * (1 + n), ())
         wanted = [blank._first_times(), *map(blank._first_widths, range(n))]
-        grids = blank.laid(wanted, eps, sampled=range(1 + n))
+        if sampler.model.domain is not None:
+            blank = blank.laid(wanted, eps)
+            pieces = pieces_of_domain(sampler, [line.x for line in blank.lines[1:]])
+            blank = dataclasses.replace(blank, pieces=pieces)
+        grids = blank.laid(wanted, eps, sampled=[0, *(1 + i for i in box._moving)])
         if scales.horizon == math.inf or not any(len(x.jumps) for x in grids.features[1:]):
             return grids
         # After a jump in g, the first step leaves an error of so low an order that it would hide.
@@ -79,12 +86,12 @@ class Grids:
         return dataclasses.replace(self, features=tuple(features), lines=tuple(lines))
 
     def filled(self, shape: tuple[int, ...]) -> "Grids":
-        """With nearly as many nodes as a march on `shape` pays for anyway."""
+        """With nearly as many nodes as a march on `shape` pays for anyway, and no more."""
         lines = list(self.lines)
         for row, size in enumerate(shape, 1):
             old = self.lines[row]
             # Each stretch between two corners rounds its cells up to a multiple of four.
-            for count in range(size, len(old.x), -max(size // 32, 4)):
+            for count in range(size, len(old.x) if len(old.x) <= size else 0, -max(size // 32, 4)):
                 widths = np.gradient(old.x) * len(old.x) / count
                 if len((line := self._line(row, old.x, widths, self.features[row])).x) <= size:
                     lines[row] = line
@@ -94,6 +101,21 @@ class Grids:
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(len(line.x) for line in self.lines[1:])
+
+    @property
+    def dimension(self) -> int:
+        """The continuous states, which set the cost of a finer grid. None count as one."""
+        return len(self.sampler.problem.states._moving) or 1
+
+    @property
+    def dates(self) -> np.ndarray:
+        """The two sides of each date on which a function jumps or an event happens."""
+        horizon, dates = self.scales.horizon, floats(self.sampler.problem._dates).astype(float)
+        after = np.minimum(
+            dates + 4 * rounding() * np.maximum(dates, NEAREST * horizon), floats(horizon)
+        )
+        sides = np.column_stack([np.minimum(dates, after * (1 - 2 * rounding())), after])
+        return np.vstack([self.features[0].jumps, floats(sides)])
 
     def extent(self, i: int) -> np.ndarray:
         box = self.sampler.problem.states
@@ -147,7 +169,7 @@ class Grids:
 
     def _first_widths(self, i: int) -> tuple[np.ndarray, np.ndarray]:
         box, ends = self.sampler.problem.states, self.extent(i)
-        faces, cells = np.array([box.low[i], box.high[i]]), _FIRST_CELLS[self.sampler.n]
+        faces, cells = np.array([box.low[i], box.high[i]]), _FIRST_CELLS[self.dimension]
         # A state that stays above zero through an open face, like a price, is spaced in its log.
         if 0 < ends[0] < faces[0]:
             x = np.geomspace(faces[0], faces[1], 33)
@@ -169,13 +191,23 @@ class Grids:
         if row == 0:
             if self.scales.horizon == math.inf:
                 return Nested(np.zeros(1), np.full(1, 2))
-            corners = [0, self.scales.horizon, *self.covered, *found.jumps.ravel()]
+            corners = [
+                0,
+                self.scales.horizon,
+                *self.covered,
+                *found.jumps.ravel(),
+                *self.dates.ravel(),
+            ]
             corners += _apart(found.kinks, corners, 1e-5 * self.scales.horizon)
             return nested(np.array(corners), x, widths, lambda t: _TIME_GRADATION, least=3)
+        if (levels := self.sampler.problem.states._levels[row - 1]) is not None:
+            return Nested(floats(levels).astype(float), np.full(len(levels), 2))
+        if self.pieces:
+            x, widths = map(np.append, (x, widths), self.pieces[row - 1])
         box, ends, gradation = (
             self.sampler.problem.states,
             self.extent(row - 1),
-            _GRADATION[self.sampler.n],
+            _GRADATION[self.dimension],
         )
         faces = [box.low[row - 1], box.high[row - 1]]
         breaks = np.append(found.jumps[:, 0], found.kinks)

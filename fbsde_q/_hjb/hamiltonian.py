@@ -1,19 +1,27 @@
-"""The Hamiltonian H(a) = r - lambda V + h . grad V + trace(sigma sigma' hess V) / 2.
+"""The Hamiltonian H(a) = r - lambda V + h . grad V + trace(sigma sigma' hess V) / 2 + J V.
+
+J V is the rate of each jump times its mean gain, E[reward + V(to) - V].
 
 On a grid, each axis gets just enough added variance for its central differences to be monotone.
 Unlike a switch to upwind differences, that is continuous in the action, which the search needs.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from .._arrays import add_up
+from .._bellman.climb import HALVINGS, feasible_end
 from .._problem.model import Model
+from .._problem.terms import JumpTerm
+from .landing import Landing
 from .lattice import Lattice, Quotients, correlated
+
+_BATCHES = 64  # If all the actions must be bisected.
 
 
 class Generator(NamedTuple):
@@ -25,14 +33,46 @@ class Generator(NamedTuple):
     variance: list[Array]
     added: list[Array]  # The numerical variance of each axis.
     covariance: dict[tuple[int, int], Array]
+    clock: Array  # The rate at which time passes: 1, or 0 during an intervention.
+    # Each with a factor on its rates. Their rewards and their exits are in the first two fields.
+    jumps: tuple[tuple[Any, Landing], ...] = ()
 
     def __call__(self, value: Array, quotients: Quotients) -> Array:
         total = self.reward - self.rate * value
-        for i, (first, second) in enumerate(zip(*quotients[:2], strict=True)):
-            total += self.drift[i] * first + (self.variance[i] + self.added[i]) / 2 * second
+        for i, first in quotients.first.items():
+            variance = self.variance[i] + self.added[i]
+            total += self.drift[i] * first + variance / 2 * quotients.second[i]
         for pair, (rising, falling) in quotients.mixed.items():
             total += self.covariance[pair] * jnp.where(self.covariance[pair] > 0, rising, falling)
+        for factor, landing in self.jumps:
+            total += factor * landing.change(value)
         return jnp.where(jnp.isnan(total), -jnp.inf, total)
+
+    def jumping(self, *landings: Landing) -> "Generator":
+        return self._replace(
+            reward=sum((add_up(x.paid) for x in landings), self.reward),
+            rate=sum((add_up(x.ends) for x in landings), self.rate),
+            jumps=(*self.jumps, *((1.0, x) for x in landings)),
+        )
+
+    def only(self, nodes: Array) -> "Generator":
+        """With all its coefficients 0 at the other nodes."""
+        local = jax.tree.map(lambda x: jnp.where(nodes, x, 0), self._replace(jumps=()))
+        return local._replace(jumps=tuple((factor * nodes, x) for factor, x in self.jumps))
+
+    def plus(self, other: "Generator") -> "Generator":
+        local = jax.tree.map(jnp.add, self._replace(jumps=()), other._replace(jumps=()))
+        return local._replace(jumps=self.jumps + other.jumps)
+
+    def axial_rates(self, lattice: Lattice, i: int) -> tuple[Array, Array]:
+        """Those of the central differences, toward the lower and the upper neighbour."""
+        axis, variance = lattice.axes[i], self.variance[i] + self.added[i]
+        drift = self.drift[i] * ~jnp.logical_or(*axis.faces)  # Its mirror image cancels it.
+        down, up = (
+            (variance - drift * axis.above) / axis.below,
+            (variance + drift * axis.below) / axis.above,
+        )
+        return down / (axis.below + axis.above), up / (axis.below + axis.above)
 
 
 class Site(NamedTuple):
@@ -46,6 +86,8 @@ class Site(NamedTuple):
     walls: Bool[Array, "n 2"] | None = None
     # For some faces (axis, side), the largest flux through them that an action may cause.
     most_flux: tuple[tuple[int, int, Array], ...] = ()
+    # By (axis, step), what V at the edge of the domain is above V at the node past it.
+    offsets: dict[tuple[int, int], Array] | None = None
 
     def at(self, function: Callable[..., Any], a: Float[Array, "m ..."] | None = None) -> Any:
         """A function of one point (t, s, a), or of (t, s), with the points as its last axes."""
@@ -53,30 +95,72 @@ class Site(NamedTuple):
         t, s = jnp.broadcast_to(self.t, shape).ravel(), self.s.reshape(len(self.s), -1)
         mapped = jax.vmap(lambda *point: function(*point), in_axes=-1, out_axes=-1)
         if a is None:
-            return mapped(t, s).reshape(shape)
+            return jax.tree.map(lambda x: x.reshape(*x.shape[:-1], *shape), mapped(t, s))
         tries = a.shape[1 : a.ndim - len(shape)]
         flat = jnp.broadcast_to(a, (len(a), *tries, *shape)).reshape(len(a), -1, t.size)
         found = jax.vmap(mapped, (None, None, 1), -2)(t, s, flat)
-        return jax.tree.map(lambda x: x.reshape(*tries, *shape), found)
+        return jax.tree.map(lambda x: x.reshape(*x.shape[:-2], *tries, *shape), found)
 
     def is_feasible(self, a: Array) -> Array:
         assert self.model.feasible is not None
         return self.at(self.model.feasible, a) > 0
 
+    def retracted(self, inside: Array, tries: Array) -> Array:
+        """A `Retract` that bisects only where it must, as at a state constraint few nodes must."""
+        is_out, count = ~self.is_feasible(tries).ravel(), self.s[0].size
+        size, s = max(is_out.size // _BATCHES, 1), self.s.reshape(len(self.s), -1)
+        order = jnp.nonzero(is_out, size=is_out.size + size, fill_value=is_out.size)[0]
+        good, bad = (x.reshape(len(x), -1) for x in (inside, tries))
+
+        def batch(k: Array, found: Array) -> Array:
+            index = jax.lax.dynamic_slice_in_dim(order, k * size, size)
+            there = self._replace(s=s[:, index % count])
+            start, end = (x.take(index, 1, mode="clip") for x in (good, bad))
+            edge = feasible_end(there.is_feasible, start, end, HALVINGS)
+            return found.at[:, index].set(edge, mode="drop")
+
+        return jax.lax.fori_loop(0, -(-is_out.sum() // size), batch, bad).reshape(tries.shape)
+
     def generator(self, a: Array) -> Generator:
+        """Without the jumps."""
         found = Generator(*self.at(functools.partial(_coefficients, self.model), a))
         allowed = True if self.model.feasible is None else self.is_feasible(a)
         if self.lattice is not None and self.walls is not None:
-            for i, axis in enumerate(self.lattice.axes):
-                drift, (first, last) = found.drift[i], axis.faces
-                needed = jnp.maximum(drift * axis.above * ~last, -drift * axis.below * ~first)
-                found.added[i] = _added_variance(needed, found.variance[i])
+            found = self.upwinded(found)
+            for i in self.lattice.moving:
+                drift, (first, last) = found.drift[i], self.lattice.axes[i].faces
                 allowed &= ~(first & self.walls[i, 0] & (drift < 0))
                 allowed &= ~(last & self.walls[i, 1] & (drift > 0))
             for i, side, most in self.most_flux:
                 allowed &= self.flux(found, i, side) <= most
             allowed &= ~self.exits(found)
         return found._replace(reward=jnp.where(allowed, found.reward, -jnp.inf))
+
+    def upwinded(self, found: Generator) -> Generator:
+        """With the added variance, and with what the links that the domain cuts short are paid."""
+        assert self.lattice is not None
+        added = list(found.added)
+        for i in self.lattice.moving:
+            drift, axis, (first, last) = (
+                found.drift[i],
+                self.lattice.axes[i],
+                self.lattice.axes[i].faces,
+            )
+            needed = jnp.maximum(drift * axis.above * ~last, -drift * axis.below * ~first)
+            added[i] = _added_variance(needed, found.variance[i])
+        found = found._replace(added=added)
+        for (i, step), offset in (self.offsets or {}).items():
+            rate = found.axial_rates(self.lattice, i)[step > 0]
+            found = found._replace(reward=found.reward + rate * offset)
+        return found
+
+    def jumps(self, terms: Iterable[JumpTerm], a: Array) -> list[Landing]:
+        return [self.landing(functools.partial(self.model.jumped, x), a) for x in terms]
+
+    def landing(self, landed: Callable[..., Any], a: Array | None = None) -> Landing:
+        """From the nodes. `landed` gives at one point what `Model.landed` does."""
+        assert self.lattice is not None
+        return Landing.of(self.lattice, *self.at(landed, a))
 
     def flux(self, found: Generator, i: int, side: int) -> Array:
         """The rate of the jumps that a face reflects, times their length. It is 0 off the face."""
@@ -112,4 +196,12 @@ def _coefficients(model: Model, t: Array, s: Array, a: Array) -> tuple[Any, ...]
     variance, none = [covariance(i, i) for i in range(len(s))], [jnp.zeros(())] * len(s)
     mixed = {pair: covariance(*pair) for pair in correlated(model)}
     rate = model.rate(t, s, a).astype(float)
-    return model.reward(t, s, a), rate, list(model.drift(t, s, a)), variance, none, mixed
+    return (
+        model.reward(t, s, a),
+        rate,
+        list(model.drift(t, s, a)),
+        variance,
+        none,
+        mixed,
+        jnp.ones(()),
+    )

@@ -1,17 +1,20 @@
-"""Howard's policy iteration on the equation of one step: the best actions, and where to stop."""
+"""Howard's policy iteration on the equation of one step: what to do, and where to stop."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
-from .._arrays import rounding
+from .._arrays import along, rounding
 from .._bellman.climb import Incumbent
 from .._bellman.stationary import policy_iteration
+from .._problem.sets import Box
 from .chain import Chain
 from .hamiltonian import Generator
+from .intervention import Moves
 from .lattice import Field
 from .obstacle import released
 from .step import FAILED, Step
@@ -22,11 +25,13 @@ _NEWTON_ROUNDS = 6
 _REDUCTION = 0.05
 # With an infinite horizon the host resumes the iteration after so many, and checks the time.
 ROUNDS = 100
+_BINDING = 1e-4  # A drift that is this share of what the action adds to it counts as 0.
 
 
 class Iterate(NamedTuple):
     value: Field
     policy: Incumbent
+    moves: Moves | None
     fixed: Array  # Where V is the payoff, or the node is not used.
     found: Generator  # Under the policy.
     change: Array  # By the last round, in units of rounding.
@@ -42,13 +47,31 @@ def solve_step(step: Step, is_differentiable: bool) -> tuple[Iterate, Array]:
     """The last iterate, and its residual in tolerances."""
     if not is_differentiable:
         is_resumed = step.system.is_stationary
-        return _iterated(step, ROUNDS if is_resumed else most_rounds(step.lattice.shape))
+        last, size = _iterated(step, ROUNDS if is_resumed else most_rounds(step.lattice.shape))
+        if step.model.terms:  # The iteration does not carry the jumps, which are large.
+            last = last._replace(found=step.generator(last.policy.actions, last.moves))
+        return last, size
     held = Step(*jax.lax.stop_gradient((step.system, step.state, step.now)))
     last, size = _iterated(held, most_rounds(step.lattice.shape))
     # By the envelope theorem, the derivative is that of the value of the fixed policy.
-    found = step.site.generator(last.policy.actions)
+    found = step.generator(_on_constraints(step, last.policy.actions), last.moves)
     value = step.evaluated(last.value, found, last.fixed, 0.0, 1e-4)
     return last._replace(found=found, value=value), size
+
+
+def _on_constraints(step: Step, a: Array) -> Array:
+    """`a`, with the derivative that holds the drift at 0 wherever a state constraint binds."""
+    faces, choices = np.array(step.system.states.boundary), step.system.choices
+    for i, side in np.argwhere(faces == "constrain") if isinstance(choices, Box) else ():
+        across = jax.value_and_grad(lambda t, s, a, i=i: step.model.drift(t, s, a)[i], 2)
+        drift, slope = step.site.at(across, a)
+        is_free = along(np.isin(np.arange(len(a)), choices._moving), 0, a.ndim)  # type: ignore[union-attr]
+        slope = jax.lax.stop_gradient(slope) * is_free
+        reach, size = abs(slope * a).sum(axis=0), (slope**2).sum(axis=0)
+        binds = step.lattice.axes[i].faces[side] & (abs(drift) < _BINDING * reach)
+        change = drift - jax.lax.stop_gradient(drift)
+        a -= jnp.where(binds, slope / jnp.where(binds, size, 1), 0) * change
+    return a
 
 
 def _iterated(step: Step, rounds: int) -> tuple[Iterate, Array]:
@@ -58,7 +81,7 @@ def _iterated(step: Step, rounds: int) -> tuple[Iterate, Array]:
 
     def improve(last: Iterate) -> tuple[Array, Callable[[Any], Iterate]]:
         v, quotients = last.value, lattice.differences(last.value)
-        allowed = jnp.where(lattice.is_used, step.slack(v, last.found.reward), jnp.inf)
+        allowed = jnp.where(step.is_live, step.slack(v, last.found.reward), jnp.inf)
         policy = step.search((v, quotients))(
             last.policy,
             step.settings.blocks,
@@ -66,34 +89,62 @@ def _iterated(step: Step, rounds: int) -> tuple[Iterate, Array]:
             lambda h: allowed + step.rounding(h),
             lead=step.rounding(last.found.reward),
         )
-        found = step.site.generator(policy.actions)
+        found, moves = step.waiting(policy.actions), last.moves
         slack = step.slack(v, found.reward)
         going_on = found(v, quotients) + step.slope(v)
+        is_moving = jnp.array(False)
+        # At first, an interpolated guess says less than the interventions that came with it.
+        is_kept = (last.number == 0) & (moves is not None and step.system.is_stationary)
+        if moves is not None:
+            gain, best = step.interventions.best(
+                (v, quotients), moves, step.settings.blocks, allowed
+            )
+            # One is taken up only for a gain, so that no cycle of them ever forms.
+            least = jnp.where(moves.kind >= 0, going_on - slack, jnp.maximum(going_on, 0) + slack)
+            least = jnp.where(is_kept, jnp.where(moves.kind < 0, jnp.inf, -jnp.inf), least)
+            acts = gain > jnp.where(going_on > -jnp.inf, least, -jnp.inf)
+            excess = jnp.where(
+                (moves.kind >= 0) & ~acts & (last.number < _NEWTON_ROUNDS), going_on, 0
+            )
+            acts &= ~released(lattice, acts & step.is_live, excess, going_on, -gain)
+            best = best._replace(kind=jnp.where(acts, best.kind, -1))
+            is_moving, moves = ((best.kind != moves.kind) & step.is_live).any(), best
+            found, going_on = (
+                step.interventions.taken(found, moves),
+                jnp.where(acts, gain, going_on),
+            )
+            slack = step.slack(v, found.reward)
         chain = Chain.of(lattice, found, step.decay(found), jnp.array(False))
         stopping = (step.payoff - v) * chain.total_rate
         # A tie changes nothing, or rounding would stop and free whole regions in turn.
         margin = jnp.where(last.fixed, slack, -slack)
-        fixed = ~(going_on > stopping + margin) | ~lattice.is_used
-        counts = lattice.is_used & ~(fixed & last.fixed)
+        fixed = ~(going_on > stopping + margin) | ~step.is_live
+        counts = step.is_live & ~(fixed & last.fixed)
         size = jnp.where(counts, abs(jnp.fmax(going_on, stopping)) / slack, 0).max()
         # A free boundary that is still moving has not stalled, however small its residual.
-        size = jnp.where((size > 2) & (fixed != last.fixed).any(), jnp.maximum(size, FAILED), size)
+        is_moving |= (fixed != last.fixed).any()
+        size = jnp.where((size > 2) & is_moving, jnp.maximum(size, FAILED), size)
 
         def evaluate(damping: Any) -> Iterate:
             held = fixed
             if step.model.stopping is not None:
                 is_new = last.fixed & ~fixed & (last.number < _NEWTON_ROUNDS)
-                stops = fixed & lattice.is_used & (step.stopping >= step.payoff)
+                stops = fixed & step.is_live & (step.stopping >= step.payoff)
                 excess = jnp.where(is_new, going_on, 0)
                 held &= ~released(lattice, stops, excess, going_on, v - step.payoff)
             new = step.evaluated(v, found, held, damping, _REDUCTION)
             scale = 4 * rounding() * (abs(new) + abs(new).min(where=counts, initial=jnp.inf))
             change = jnp.where(lattice.is_used & (new != v), abs(new - v) / scale, 0).max()
-            return Iterate(new, policy, held, found, change, last.number + 1)
+            # A round that kept its policy says nothing of how far the best one is.
+            change = jnp.where(is_kept, jnp.inf, change)
+            return Iterate(
+                new, policy, moves, held, found._replace(jumps=()), change, last.number + 1
+            )
 
         # The first round always solves. Later, a change within rounding ends the iteration too.
         return jnp.where(last.change < 0, jnp.inf, jnp.fmin(size, last.change)), evaluate
 
     blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(step.site.generator, state.policy.actions))
-    first = Iterate(guess, state.policy, state.stops, blank, -jnp.ones(()), jnp.zeros((), int))
+    known = state.policy, state.moves, state.stops
+    first = Iterate(guess, *known, blank, -jnp.ones(()), jnp.zeros((), int))
     return policy_iteration(improve, first, most_rounds=rounds)

@@ -14,35 +14,50 @@ from scipy.sparse import linalg
 
 from .._arrays import along
 from .._error.escape import Scales
+from .._problem.sampler import Sampler
+from .._spaces.axis import Axis
 from .._spaces.grid import Tensor
-from .march import Marched
+from .host_march import Marched
 
 # The rows of a march that are looked at: so many, or as many as hold that many numbers. A front
 # that moves further than its width between two of them would be refined in patches.
 _FEWEST_ROWS, _MOST_NUMBERS = 24, 1e5
-_MOST_NODES = {1: 512, 2: 48, 3: 18}  # On an axis of the adjoint, by the number of states.
+_AT_ONCE = 100  # The rate of an impulse, over the usual.
+_MOST_NODES = {1: 512, 2: 48, 3: 18}  # On an axis of the adjoint, by the continuous states.
 
 
-def occupation(found: Marched, grid: Tensor, scales: Scales) -> Float[np.ndarray, "*grid"]:
+def occupation(
+    found: Marched, grid: Tensor, scales: Scales, sampler: Sampler
+) -> Float[np.ndarray, "*grid"]:
     """The discounted time spent in the cell of each node. It adds up to 1."""
     n, nodes = len(grid.axes), [np.asarray(x, float) for x in grid.nodes]
+    if not (moving := sampler.problem.states._moving):
+        return np.full(grid.shape, 1 / math.prod(grid.shape))
+    counts = [
+        min(k, _MOST_NODES[len(moving)]) if i in moving else k for i, k in enumerate(grid.shape)
+    ]
     kept = [
-        np.union1d(np.linspace(0, len(x) - 1, min(len(x), _MOST_NODES[n])).round().astype(int), box)
-        for x, box in zip(nodes, grid.box, strict=True)
+        np.union1d(np.linspace(0, size - 1, count).round().astype(int), box)
+        for size, count, box in zip(grid.shape, counts, grid.box, strict=True)
     ]
     shape, motion = tuple(map(len, kept)), found.motion[np.ix_(np.arange(3), np.arange(n), *kept)]
     number, targets, rates = np.arange(math.prod(shape)).reshape(shape), [], []
-    for i, step in itertools.product(range(n), (-1, 1)):
+    for i, step in itertools.product(moving, (-1, 1)):
         x, k = nodes[i][kept[i]], np.arange(shape[i]) + step
         gaps = np.pad(np.diff(x), 1, "edge")
         gap, width = along(gaps[1:] if step > 0 else gaps[:-1], i, n), along(np.gradient(x), i, n)
         targets.append(number.take(k, i, mode="clip" if grid.axes[i].period is None else "wrap"))
         rates.append((motion[int(step > 0), i] + motion[2, i] / (2 * width)) / gap)
+    for rate, to in _jumps(found, kept, nodes, scales, sampler):
+        each = zip(grid.axes, nodes, kept, to, strict=True)
+        nearest = [Axis(x[k], None, 0).locate(axis.wrap(y))[0] for axis, x, k, y in each]
+        targets.append(number[*nearest])
+        rates.append(rate)
     # Three implicit steps stand for a finite horizon.
     count = 1 if scales.horizon == math.inf else 3
     decay = max(scales.rate + count / scales.horizon, 1e-3 / scales.lifetime)
     entries = np.ravel([sum(rates) + decay, *(-x for x in rates)])
-    places = np.ravel([number, *targets]), np.tile(number.ravel(), 1 + 2 * n)
+    places = np.ravel([number, *targets]), np.tile(number.ravel(), 1 + len(targets))
     solve = linalg.splu(sparse.csc_array((entries, places))).solve
 
     def start(i: int) -> np.ndarray:
@@ -61,6 +76,28 @@ def occupation(found: Marched, grid: Tensor, scales: Scales) -> Float[np.ndarray
         below, above = (density.take(low + k, i, mode="clip") for k in (0, 1))
         density = below ** (1 - share) * above**share * along(np.gradient(x), i, n)
     return density / density.sum()
+
+
+def _jumps(
+    found: Marched,
+    kept: list[np.ndarray],
+    nodes: list[np.ndarray],
+    scales: Scales,
+    sampler: Sampler,
+) -> list[tuple[np.ndarray, np.ndarray]]:
+    """From the `kept` nodes, the rate and the end of each jump and of the impulses, at time 0."""
+    if not sampler.model.terms:
+        return []
+    s = np.stack(np.meshgrid(*map(np.take, nodes, kept), indexing="ij"))
+    a, impulses = (x[np.ix_(np.arange(len(x)), *kept)] for x in (found.actions, found.impulses))
+    points = np.vstack([0 * s[:1], s, a])
+    there = sampler(points.reshape(len(points), -1))
+    rates, moves = (
+        np.nan_to_num(x).reshape(*x.shape[:-1], *s.shape[1:])
+        for x in (there.jump_rate, there.jump_move)
+    )
+    at_once = np.full(s.shape[1:], _AT_ONCE * max(scales.speed, 1 / scales.lifetime))
+    return [*zip(rates.clip(0), s + moves, strict=True), (at_once, impulses)]
 
 
 def marginals(weight: np.ndarray) -> list[np.ndarray]:
@@ -85,13 +122,19 @@ def truncation_shares(
     rows = np.unique(np.linspace(0, max(len(times) - 2, 0), count).round().astype(int))
     lengths = np.diff(np.append(times[rows], times[-1])) + (len(times) == 1)
     if len(times) > 1:
-        thinned = (slice(None), *[slice(None, None, 1 if n == 1 else 3)] * n)
+        thinned = (
+            slice(None),
+            *(slice(None, None, 1 if n == 1 or x.is_discrete else 3) for x in grid.axes),
+        )
         third = _derivatives(times, found.values[thinned], 0, 3)[-1] * ~found.stops[thinned]
         smooth = [np.gradient(times) ** 3]
         local = [(third * weight[thinned[1:]]).reshape(len(times), -1).sum(axis=1) * smooth[0]]
-    v, goes_on = found.values[rows], along(lengths, 0, 1 + n) * ~found.stops[rows]
+    v, goes_on = found.values[rows], along(lengths, 0, 1 + n) * (found.inside & ~found.stops[rows])
     for i, (nodes, (first, last)) in enumerate(zip(grid.nodes, grid.box, strict=True)):
         x = np.asarray(nodes, float)
+        if grid.axes[i].is_discrete:
+            local, smooth = [*local, 0 * x], [*smooth, 0 * x]
+            continue
         second, third, fourth = ((y * goes_on).sum(axis=0) for y in _derivatives(x, v, 1 + i, 4))
         h, skew = (along(y, i, n) for y in (np.gradient(x), abs(np.gradient(np.gradient(x)))))
         drift, variance = found.motion[:2, i].sum(axis=0), found.motion[2, i]

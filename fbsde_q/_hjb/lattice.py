@@ -30,6 +30,7 @@ class Spacing(NamedTuple):
     above: Array
     faces: tuple[Array, Array]  # Whether a node is the first, and the last. Neither, if periodic.
     is_used: Array
+    period: Any  # None unless it wraps.
 
     @staticmethod
     def of(axis: Axis, count: Any, i: int, n: int) -> "Spacing":
@@ -42,16 +43,15 @@ class Spacing(NamedTuple):
         gaps = (abs(y) if axis.period is None else y % axis.period for y in signed)
         below, above = (along(jnp.where(is_used, y, 1), i, n) for y in gaps)
         first, last = (along(y & (axis.period is None), i, n) for y in (is_first, is_last))
-        return Spacing(
-            along(x, i, n), lower, upper, below, above, (first, last), along(is_used, i, n)
-        )
+        rest = below, above, (first, last), along(is_used, i, n), axis.period
+        return Spacing(along(x, i, n), lower, upper, *rest)
 
 
 class Quotients(NamedTuple):
-    """The difference quotients of a function, by axis."""
+    """The difference quotients of a function, by continuous axis."""
 
-    first: list[Field]
-    second: list[Field]
+    first: dict[int, Field]
+    second: dict[int, Field]
     # For a pair of axes, the mixed quotient along the rising diagonal, and along the falling one.
     mixed: dict[tuple[int, int], tuple[Field, Field]]
 
@@ -60,11 +60,18 @@ class Lattice(Record):
     axes: tuple[Spacing, ...]
     # The pairs of axes whose noise may be correlated.
     pairs: tuple[tuple[int, int], ...] = eqx.field(static=True)
+    moving: tuple[int, ...] = eqx.field(
+        static=True
+    )  # The continuous axes. Only jumps cross others.
+    inside: Bool[Array, "*grid"] | None = None  # The problem's domain, if it has one.
 
     @staticmethod
     def of(model: Model, axes: Sequence[Axis], counts: Sequence[Any]) -> "Lattice":
         each = enumerate(zip(axes, counts, strict=True))
-        return Lattice(tuple(Spacing.of(*x, i, len(axes)) for i, x in each), correlated(model))
+        moving = tuple(i for i, axis in enumerate(axes) if not axis.is_discrete)
+        return Lattice(
+            tuple(Spacing.of(*x, i, len(axes)) for i, x in each), correlated(model), moving
+        )
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -88,12 +95,12 @@ class Lattice(Record):
 
     def differences(self, u: Field) -> Quotients:
         """Central, and of order 2 on a smoothly graded grid."""
-        first, second = [], []
-        for i, axis in enumerate(self.axes):
+        first, second = {}, {}
+        for i, axis in ((i, self.axes[i]) for i in self.moving):
             down = (u - self.shifted(u, i, -1)) / axis.below
             up = (self.shifted(u, i, 1) - u) / axis.above
-            first.append((axis.above * down + axis.below * up) / (axis.below + axis.above))
-            second.append(2 * (up - down) / (axis.below + axis.above))
+            first[i] = (axis.above * down + axis.below * up) / (axis.below + axis.above)
+            second[i] = 2 * (up - down) / (axis.below + axis.above)
 
         def quadrant(i: int, j: int, p: int, q: int) -> Field:
             rise = self.shifted(u, i, p) - u
@@ -109,8 +116,14 @@ class Lattice(Record):
         return Quotients(first, second, mixed)
 
     def corner_weight(self, i: int, j: int, p: int, q: int) -> Array:
-        """That of one quadrant in a mixed quotient. On a face, reflection leaves no mixed term."""
+        """That of one quadrant in a mixed quotient. On a face, reflection leaves no mixed term.
+
+        Nor is there one beside the edge of the domain. That layer is too thin to cost an order.
+        """
         on_face = functools.reduce(jnp.logical_or, (*self.axes[i].faces, *self.axes[j].faces))
+        if self.inside is not None:
+            for a, b in itertools.product((-1, 0, 1), repeat=2):
+                on_face |= ~self.shifted(self.shifted(self.inside, i, a), j, b)
         return ~on_face / (2 * self.gap(i, p) * self.gap(j, q))
 
 

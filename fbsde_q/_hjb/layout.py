@@ -16,6 +16,9 @@ from .estimate import Index
 from .grids import Grids
 from .maximise import scan_blocks
 
+# Simulated decisions for each jump, as far as so many halvings of their length allow.
+_PER_JUMP, _MOST_HALVINGS = 16, 4
+
 
 def nodes_of(grids: Grids) -> list[np.ndarray]:
     index = index_of(grids)
@@ -33,7 +36,8 @@ def grid_of(grids: Grids, index: Index) -> Tensor:
     problem, axes, box = grids.sampler.problem, [], []
     for i, (line, k) in enumerate(zip(grids.lines[1:], index[1:], strict=True)):
         wraps = "periodic" in problem.states.boundary[i]
-        axes.append(Axis(floats(line.x[k]), floats(np.ptp(line.x)) if wraps else None, 3))
+        degree = 3 if i in problem.states._moving else 0
+        axes.append(Axis(floats(line.x[k]), floats(np.ptp(line.x)) if wraps else None, degree))
         box.append(grids.box(i, line.x[k]))
     return Tensor(tuple(axes), tuple(box))
 
@@ -49,9 +53,15 @@ def mesh_of(grids: Grids, is_all: bool) -> Mesh:
     scales, steps = grids.scales, len(grids.lines[0].x)
     if steps == 1:
         delta = min(scales.lifetime / 64, 1 / (32 * scales.speed))
-        delta /= 4 if grids.sampler.model.stopping else 1
+        delta /= 4 if grids.sampler.model.stopping or grids.sampler.model.interventions else 1
     else:
         delta = scales.horizon / 2 ** max(7, steps.bit_length())
+    if grids.sampler.model.jumps:  # A held action cannot answer the first of two jumps.
+        often = np.median(grids.sampler.in_box.jump_rate.sum(axis=0))
+        delta /= (
+            2
+            ** np.clip(np.ceil(np.log2(_PER_JUMP * often * delta + 1e-9)), 0, _MOST_HALVINGS).item()
+        )
     timetable = Timetable(
         Schedule.of(scales.horizon, delta), grids.covered or None, None, True, is_all
     )
@@ -67,7 +77,7 @@ def mesh_of(grids: Grids, is_all: bool) -> Mesh:
 
 def times_of(grids: Grids) -> tuple[np.ndarray, np.ndarray]:
     times, found = grids.lines[0].x, grids.features[0]
-    return times, np.isin(times, [times[-1], *found.kinks, *found.jumps.ravel()])
+    return times, np.isin(times, [times[-1], *found.kinks, *grids.dates.ravel()])
 
 
 def walls_of(grids: Grids) -> np.ndarray:

@@ -21,7 +21,9 @@ def released(lattice: Lattice, stops: Nodes, excess: Field, residual: Field, gap
     the mismatch of slopes at the boundary, and each further cell takes up its own `residual` of it.
     It is passed on away from the side on which V has risen furthest, by `gap`, above the payoff.
     """
-    ways = list(itertools.product(range(gap.ndim), (-1, 1)))
+    ways = list(itertools.product(lattice.moving, (-1, 1)))
+    if not ways:
+        return jnp.zeros_like(stops)
     widths = [lattice.gap(i, -1) + lattice.gap(i, 1) for i, _ in ways]
     pulls = [
         lattice.shifted(gap, *x) / lattice.gap(*x) / w for x, w in zip(ways, widths, strict=True)
@@ -47,7 +49,7 @@ def contact_error(lattice: Lattice, gap: Field) -> Field:
     Beside a free boundary that is an eighth of the second difference of the gap.
     """
     dip = jnp.zeros_like(gap)
-    for i, step in itertools.product(range(gap.ndim), (-1, 1)):
+    for i, step in itertools.product(lattice.moving, (-1, 1)):
         near, width = lattice.shifted(gap, i, step), lattice.gap(i, step)
         further = lattice.shifted(jnp.broadcast_to(width, gap.shape), i, step)
         slopes = near / width, (lattice.shifted(near, i, step) - near) / further

@@ -12,6 +12,8 @@ from .._arrays import floats, rounding
 
 # The most by which one level divides the width of a cell, or multiplies it.
 _FINER, _COARSER = 16, 1.5
+# As a share of the axis. A corner this near to zero is rounded as if it were no nearer.
+NEAREST = 1e-9
 
 
 class Nested(NamedTuple):
@@ -45,7 +47,9 @@ def nested(
     """
     corners = np.unique(floats(corners)).astype(float)
     lengths, span = np.diff(corners), np.ptp(corners)
-    is_whole = lengths > 256 * rounding() * np.maximum(abs(corners[1:]), abs(corners[:-1]))
+    is_whole = lengths > 256 * rounding() * np.maximum(abs(corners[1:]), abs(corners[:-1])).clip(
+        NEAREST * span
+    )
     x = np.concatenate([x, corners[:-1][is_whole], corners[1:][is_whole], corners])
     quarters = lengths[is_whole] / 4
     widths = np.concatenate([widths, quarters, quarters, np.full(len(corners), span)])
@@ -54,7 +58,7 @@ def nested(
     order = order[np.append(True, np.diff(x[order]) > 0)]
     x = x[order]
     finest = (
-        least * rounding() * np.maximum(abs(x), 1e-9 * lengths.min(where=is_whole, initial=span))
+        least * rounding() * np.maximum(abs(x), NEAREST * lengths.min(where=is_whole, initial=span))
     )
     h = np.maximum(graded(x, np.maximum(widths[order], finest), periodic, gradation(x)), finest)
 

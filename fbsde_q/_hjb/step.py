@@ -1,7 +1,8 @@
-"""One step back in time of the HJB equation, max(V_t + max_a H(a), payoff - V) = 0.
+"""One step back in time of the HJB equation, max(V_t + max_a H(a), payoff - V, M V - V) = 0.
 
-The payoff is that of stopping or of an exit. The step is implicit, by the backward differentiation
-formula BDF2. With an infinite horizon there is one step, with no time derivative.
+The payoff is that of stopping or of an exit, and M V is the value of the best intervention. The
+step is implicit, by the backward differentiation formula BDF2. With an infinite horizon there is
+one step, in which V_t is 0, or minus the gain for the long-run average.
 """
 
 import functools
@@ -9,6 +10,7 @@ import math
 from typing import Any, NamedTuple
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
@@ -16,15 +18,21 @@ from .._arrays import AnyArray, Record, along
 from .._bellman.climb import Incumbent
 from .._problem.model import Model
 from .._problem.sets import Box, Discrete
-from .chain import MOST_IN_A_BLOCK, Chain, Equations
+from .._problem.terms import JumpTerm
+from . import edge
+from .chain import Chain
+from .equations import Equations
 from .hamiltonian import Generator, Site
+from .intervention import Interventions, Moves
+from .landing import Landing
 from .lattice import Field, Lattice, Quotients
+from .linear import Solve
 from .maximise import Search, scan_blocks
 
 # The functions that a step carries beside V: its correction, and then bounds on the errors from: a
-# free boundary between nodes, a payoff that peaks between steps, the search over actions, states
-# with no allowed action, and each open face.
-CORRECTION, CONTACT, PEAKS, SEARCH, DEAD_ENDS, FACES = range(6)
+# free boundary between nodes, a payoff that peaks between steps, the search over actions, the
+# quadrature of marks, states with no allowed action, and each open face.
+CORRECTION, CONTACT, PEAKS, SEARCH, MARKS, DEAD_ENDS, FACES = range(7)
 # Policy iteration has failed if it leaves a residual of so many tolerances.
 FAILED = 100
 _MOST_FLUX = 16  # Through an end of the grid, over the usual.
@@ -37,7 +45,7 @@ class Settings(NamedTuple):
     tolerance: Float[AnyArray, ""]  # For the residual in the box, a reward rate.
     importance: tuple[AnyArray, ...]  # By axis, about the chance that the process gets to a node.
     walls: Bool[AnyArray, "n 2"]  # The faces past which a function is undefined.
-    penalty: Float[AnyArray, ""]  # The cost of a state in which no action is allowed.
+    penalty: Float[AnyArray, ""]  # The cost of a state that allows no action, or reaches no exit.
     speed: Float[AnyArray, ""]  # About the rate at which the process crosses the box.
 
 
@@ -48,12 +56,15 @@ class TimeStep(NamedTuple):
     inverse_length: Any
     ratio: Any  # Its length over that of the step before. With 0 it is an implicit Euler step.
     number: Any
+    due: tuple[Any, ...]  # For each event, whether it happens within the step.
 
 
 class State(NamedTuple):
     values: tuple[Field, Field]  # V before its correction: now, and one step later in time.
     fields: Float[Array, "fields 2 *grid"]  # The carried functions, at those two times.
     policy: Incumbent
+    moves: Moves | None
+    fixed: Bool[Array, "*grid"]  # Where V is a payoff.
     stops: Bool[Array, "*grid"]
     # Time integrals under the policy: of the drift's downward and upward parts, and the variance.
     motion: Float[Array, "3 n *grid"]
@@ -76,16 +87,49 @@ class System(Record):
     is_stationary: bool = eqx.field(static=True)
     # The rounding of the user's functions, which keep their own precision.
     precision: float = eqx.field(static=True)
+    steady: tuple[Landing, ...]  # The jumps that read neither the action nor the time.
 
-    def start(self, guess: AnyArray | None, count: int) -> State:
-        """At T, or from a `guess` at the stationary V. It carries `count` functions."""
+    @staticmethod
+    def of(
+        model: Model,
+        lattice: Lattice,
+        settings: Settings,
+        states: Box,
+        choices: Box | Discrete,
+        is_stationary: bool,
+        precision: float,
+    ) -> "System":
+        site = Site(model, jnp.zeros(()), lattice.points, lattice)
+        if (domain := model.domain) is not None:
+            lattice = edge.cut(lattice, lambda s: site._replace(s=s).at(lambda t, s: domain(s)))
+            site = site._replace(lattice=lattice)
+        terms = (x for x in model.jumps if not (x.reads_action or x.reads_time))
+        steady = tuple(site.jumps(terms, _any_action(choices, lattice)))
+        return System(model, lattice, settings, states, choices, is_stationary, precision, steady)
+
+    def start(self, guess: AnyArray | None, kinds: AnyArray | None, count: int) -> State:
+        """At T, or from a `guess` at V and at the `kinds`. It carries `count` functions."""
         shape, site = self.lattice.shape, self.site(0.0)
         v = site.at(lambda t, s: self.model.terminal(s)) if guess is None else guess
         v, none = jnp.asarray(v, float), jnp.zeros((3, *site.s.shape))
         fields = jnp.zeros((count, 2, *shape))
         policy = Search(self.choices, jnp.negative, None, shape, self.precision).start()
         stops, zero = jnp.zeros(shape, bool), jnp.zeros(())
-        return State((v, v), fields, policy, stops, none, zero, zero)
+        moves = self.interventions(site, zero).start() if self.model.interventions else None
+        if moves is not None and kinds is not None:
+            moves = moves._replace(kind=jnp.asarray(kinds, moves.kind.dtype))
+        return State((v, v), fields, policy, moves, stops, stops, none, zero, zero)
+
+    def interventions(self, site: Site, weight: Array) -> Interventions:
+        """They cross the grid about as fast as the process does its box, or within a time step."""
+        cells = sum(self.lattice.axes[i].is_used.sum() for i in self.lattice.moving)
+        pace = jax.lax.stop_gradient((self.settings.speed + weight) * (1 + cells))
+        return Interventions(site, self.states, pace, 1 + cells, self.precision)
+
+    def origin(self) -> tuple[Array, ...] | None:
+        """For the long-run average, the node at the lowest corner of the box."""
+        pairs = zip(self.lattice.axes, self.states.low.tolist(), strict=True)
+        return tuple(abs(x.x - low).argmin() for x, low in pairs) if self.model.is_average else None
 
     def site(self, t: Any) -> Site:
         walls = jnp.asarray(self.settings.walls)
@@ -99,12 +143,26 @@ class Step:
         self.system, self.state, self.now = system, state, now
         self.model, self.lattice, self.settings = system.model, system.lattice, system.settings
         self.site = system.site(now.t)
+        outer = None
+        if self.lattice.inside is not None:
+            outer = jnp.nan_to_num(self._exit_value_at(self.site.s), posinf=0, neginf=0)
+            offsets = edge.offsets(self.lattice, self._exit_value_at, outer)
+            self.site = self.site._replace(offsets=offsets)
         if not system.choices._is_bounded:
             self.site = self.site._replace(most_flux=self._most_flux())
         self.stopping = jnp.full(self.lattice.shape, -jnp.inf)
         if self.model.stopping is not None:
             self.stopping = self.site.at(self.model.stopping)
         self.payoff = jnp.maximum(self.stopping, self._exit_value())
+        # The nodes that have an equation.
+        self.is_live = self.lattice.is_used
+        if self.lattice.inside is not None and outer is not None:
+            self.is_live &= self.lattice.inside
+            self.payoff = jnp.where(self.lattice.inside, self.payoff, outer)
+            self.stopping = jnp.where(self.lattice.inside, self.stopping, -jnp.inf)
+        self.payoff = jnp.maximum(
+            self.payoff, giving_up(self.model, self.settings, system.is_stationary)
+        )
         self.on_fixed = jnp.where(self.payoff > -jnp.inf, self.payoff, -self.settings.penalty)
         n = len(self.lattice.axes)
         # Where V was the payoff a step ago it may have jumped, which BDF2 would take for a slope.
@@ -114,9 +172,29 @@ class Step:
         chance = math.prod(along(x, i, n) for i, x in enumerate(self.settings.importance))
         # The tolerance is wider where few paths go, by so little that its mean along them stays.
         self.tolerance = jnp.clip(30 * chance, 1e-6, 1) ** -0.5 * self.settings.tolerance
-        has_blocks = system.is_stationary and n == 2 and min(self.lattice.shape) <= MOST_IN_A_BLOCK
-        is_tridiagonal = n == 1 and "periodic" not in system.states.boundary[0]
-        self.equations = Equations(self.lattice, self.tolerance, has_blocks, is_tridiagonal)
+        solved = self.tolerance, self.settings.speed, system.origin(), system.is_stationary
+        self.equations = Equations(self.lattice, *solved)
+        self.interventions = system.interventions(self.site, now.inverse_length)
+        timed = (x for x in self.model.jumps if x.reads_time and not x.reads_action)
+        self.passive = (
+            *system.steady,
+            *self.site.jumps(timed, _any_action(system.choices, self.lattice)),
+        )
+
+    def waiting(self, a: Array) -> Generator:
+        """Under the actions `a`."""
+        return self._controlled(a).jumping(*self.passive)
+
+    def generator(self, a: Array, moves: Moves | None) -> Generator:
+        """Under a whole policy."""
+        return (
+            self.waiting(a) if moves is None else self.interventions.taken(self.waiting(a), moves)
+        )
+
+    @property
+    def jump_terms(self) -> list[JumpTerm]:
+        """In the order of a generator's jumps."""
+        return sorted(self.model.jumps, key=lambda x: 0 if x.reads_action else 1 + x.reads_time)
 
     def evaluated(
         self, v: Field, found: Generator, fixed: Array, damping: Any, reduction: float
@@ -124,21 +202,24 @@ class Step:
         """The value of the policy, as a correction to `v`, which loses few digits in float32."""
         v = jnp.where(fixed, self.on_fixed, v)
         chain = Chain.of(self.lattice, found, self.decay(found), fixed)
-        known = jnp.where(fixed, 0, found.reward) + self.slope(v) + self.weight * v
+        known = jnp.where(fixed, 0, found.reward) + found.clock * (self.slope(v) + self.weight * v)
         residual = jnp.where(fixed, 0, known - chain.times(self.lattice, v))
-        # With no discount, the policy of an early round may never end the process.
-        damped = jnp.where(
-            chain.decay > 0, chain.decay, chain.decay + damping * self.settings.speed
+        return v + self.solver(chain, found.clock, damping, reduction)(residual)
+
+    def solver(self, chain: Chain, clock: Field, damping: Any, reduction: float) -> Solve:
+        """With no discount, a policy may never end the process. `damping` stands in for one."""
+        damping *= self.settings.speed * jnp.where(
+            chain.decay > 0, 0, 1 if self.system.is_stationary else clock
         )
-        return v + self.equations.solver(chain._replace(decay=damped), reduction)(residual)
+        return self.equations.solver(chain._replace(decay=chain.decay + damping), clock, reduction)
 
     def slope(self, v: Field) -> Field:
         """The time derivative of V, if it is `v` now."""
         later, before = self.state.values
-        return self.weight * (later - v) + self.memory * (later - before)
+        return self.weight * (later - v) + self.memory * (later - before) - self.equations.gain(v)
 
     def decay(self, found: Generator) -> Field:
-        return found.rate + self.weight
+        return found.rate + found.clock * self.weight
 
     def slack(self, v: Field, reward: Field) -> Field:
         """The residual that policy iteration may leave."""
@@ -150,22 +231,30 @@ class Step:
         def objective(a: Array) -> Array:
             """The least that H can be, or the rounding of a huge action could outbid a gain."""
             assert at is not None
-            found = self.site.generator(a)
+            found = self._controlled(a)
             return found(*at) - self.rounding(found.reward)
 
         parts = objective, is_feasible, self.lattice.shape
-        return Search(self.system.choices, *parts, self.system.precision)
+        return Search(self.system.choices, *parts, self.system.precision, self.site.retracted)
 
     def rounding(self, *terms: Array) -> Field:
         sizes = (jnp.nan_to_num(abs(x), posinf=0) for x in terms)
         return 4 * self.system.precision * functools.reduce(jnp.add, sizes)
 
+    def _controlled(self, a: Array) -> Generator:
+        terms = (x for x in self.model.jumps if x.reads_action)
+        return self.site.generator(a).jumping(*self.site.jumps(terms, a))
+
+    def _exit_value_at(self, s: Array) -> Field:
+        assert self.model.exit_value is not None
+        return self.site._replace(s=s).at(self.model.exit_value)
+
     def _exit_value(self) -> Field | float:
         """On the absorbing faces, where some action leaves."""
-        if self.model.exit_value is None:
+        if not self.model.exits:
             return -math.inf
         leaves = self.site.exits(self._scanned()).any(axis=0)
-        return jnp.where(leaves, self.site.at(self.model.exit_value), -jnp.inf)
+        return jnp.where(leaves, self._exit_value_at(self.site.s), -jnp.inf)
 
     def _most_flux(self) -> tuple[tuple[int, int, Array], ...]:
         """The grid's ends reflect for free, which an unbounded action would exploit."""
@@ -180,6 +269,21 @@ class Step:
         """Under each action of the first block of a scan."""
         tries = jnp.asarray(scan_blocks(self.system.choices)[0], float)
         return self.site.generator(tries.reshape(*tries.shape, *[1] * len(self.lattice.axes)))
+
+
+def giving_up(model: Model, settings: Settings, is_stationary: bool) -> Any:
+    """The payoff for never reaching an exit, or minus infinity where that needs no bound.
+
+    With no noise and no discount, some states may be unable to, and their value is infinite.
+    """
+    is_sure = not (model.noise_parts or model.jumps or model.varying_discount)
+    if not (is_stationary and is_sure and model.exit_value is not None):
+        return -math.inf
+    return jnp.where(model.discount == 0, -settings.penalty, -jnp.inf)
+
+
+def _any_action(choices: Box | Discrete, lattice: Lattice) -> Array:
+    return jnp.zeros((choices.dim, *lattice.shape))
 
 
 def open_faces(states: Box) -> list[tuple[int, int]]:

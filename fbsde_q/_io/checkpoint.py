@@ -3,7 +3,6 @@
 The file is a list of entries: the problem's fingerprint, and then each stage as it is finished.
 """
 
-import dataclasses
 import hashlib
 import warnings
 from collections.abc import Callable
@@ -13,14 +12,14 @@ import jax
 import numpy as np
 
 from .._problem.errors import StorageError
-from .._problem.model import FUNCTIONS, Model
+from .._problem.model import Model, functions_of, with_functions
 from .._problem.problem import Problem
 from . import files, fingerprint, schema
 from .program import Program, Untranslatable
 
 _KIND = "checkpoint"
 # Any release that changes what a stage computes from the same inputs must change this.
-_METHOD = 4
+_METHOD = 5
 
 
 class Checkpoint:
@@ -71,9 +70,9 @@ class Checkpoint:
 def _exactly(model: Model) -> bytes | None:
     """A hash of the code and the data. A fingerprint could miss a narrow change."""
     programs: dict[str, Any] = {}
-    for name in (x for x in FUNCTIONS if getattr(model, x) is not None):
+    for name, function in functions_of(model).items():
         try:
-            programs[name] = Program.of(getattr(model, name))
+            programs[name] = Program.of(function)
         except Untranslatable as primitive:
             warnings.warn(
                 f"checkpoint keeps nothing: {name} uses {primitive}, so a change in it could go "
@@ -81,4 +80,4 @@ def _exactly(model: Model) -> bytes | None:
                 stacklevel=7,
             )
             return None
-    return schema.digest(dataclasses.replace(model, **programs))
+    return schema.digest(with_functions(model, programs))

@@ -1,6 +1,8 @@
 """What tells one problem from another, whatever its code looks like and whichever JAX runs it."""
 
+import dataclasses
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import jax.numpy as jnp
@@ -11,7 +13,7 @@ from jaxtyping import Array
 from .._arrays import floats, function_rounding
 from .._batching import map_rows
 from .._problem.errors import StorageError
-from .._problem.model import FUNCTIONS, Model
+from .._problem.model import FUNCTIONS, Model, functions_of
 from .._problem.problem import Problem
 from .._problem.sets import Box, Discrete
 
@@ -30,12 +32,14 @@ def of(
 ) -> dict[str, Any]:
     """The settings, and the functions at points in the box and around it."""
     settings = {"states": states._shape, "actions": actions._shape, "minimize": sign < 0}
-    names = (x for x in FUNCTIONS if x != "varying_discount" and getattr(model, x) is not None)
-    functions = {"discount": Partial(Model.rate, model)} | {x: getattr(model, x) for x in names}
+    names = ["discount", *(x for x in functions_of(model) if x != "varying_discount")]
+    settings |= {f"{x.name}.times": x.dates for x in model.events}
+    settings |= {f"{x.name}.choices": (x.choices._shape, x.is_push) for x in model.interventions}
+    settings |= {"average": True} if model.is_average else {}
     return {
         "settings": settings | {"horizon": horizon, "delta": delta},
         "rounding": function_rounding(),
-        "samples": samples(functions, states, actions, horizon),
+        "samples": samples(model, names, states, actions, horizon),
     }
 
 
@@ -44,7 +48,7 @@ def of_problem(problem: Problem, model: Model) -> dict[str, Any]:
 
 
 def samples(
-    functions: dict[str, Any], states: Box, actions: Box | Discrete, horizon: float
+    model: Model, names: Iterable[str], states: Box, actions: Box | Discrete, horizon: float
 ) -> dict[str, np.ndarray]:
     # Multiples of irrational numbers, since a generator's stream may change with its version.
     steps = np.sqrt(2.5 + np.arange(1 + states.dim + actions.dim) * math.e)
@@ -52,18 +56,20 @@ def samples(
     around = np.isinf(states._bounds) & (np.arange(_POINTS) % 4 == 0)[:, None, None]
     low, high = np.moveaxis(around * [[-1], [1]] * (states.high - states.low), 1, 0)
     s = (states.low + low) * (1 - s) + (states.high + high) * s
+    s = states._snapped(s)
     if isinstance(actions, Box):
         a = actions._at(a)
     else:
         a = actions.values[np.arange(_POINTS) % len(actions.values)]
     points = map(floats, (t[:, 0] * (horizon if horizon < math.inf else 1), s, a))
-    return map_rows(Partial(_samples, functions), *points, batch=_POINTS)
+    return map_rows(Partial(_Samples(tuple(names)), model), *points, batch=_POINTS)
 
 
 def check(stored: dict[str, Any], given: dict[str, Any], subject: str) -> None:
     error = max(stored["rounding"], given["rounding"])
     old, new = stored["samples"], given["samples"]
-    differing = [name for name, x in stored["settings"].items() if x != given["settings"][name]]
+    settings = stored["settings"], given["settings"]
+    differing = [x for x in settings[0] | settings[1] if settings[0].get(x) != settings[1].get(x)]
     differing = differing or [
         name for name in sorted({*old, *new}) if not agree(old.get(name), new.get(name), error)
     ]
@@ -80,11 +86,21 @@ def agree(old: np.ndarray | None, new: np.ndarray | None, rounding: float) -> bo
     return np.array_equal(np.isnan(old), np.isnan(new)) and bool((abs(mix - other) <= slack).all())
 
 
-def _samples(functions: dict[str, Any], t: Array, s: Array, a: Array) -> dict[str, Array]:
-    """For each function, a mix of its entries and their size."""
-    point = {"t": t, "s": s, "a": a}
-    found = {x: f(*(point[k] for k in FUNCTIONS.get(x, "tsa"))) for x, f in functions.items()}
-    return {
-        name: jnp.stack([(x.ravel() * floats(np.cos(np.arange(x.size)))).sum(), abs(x).sum()])
-        for name, x in found.items()
-    }
+@dataclasses.dataclass(frozen=True)
+class _Samples:
+    """For each of the named functions, a mix of its entries and their size."""
+
+    names: tuple[str, ...]
+
+    def __call__(self, model: Model, t: Array, s: Array, a: Array) -> dict[str, Array]:
+        point, found = {"t": t, "s": s, "a": a}, {"discount": model.rate(t, s, a)}
+        for name in {*self.names} & {*FUNCTIONS}:
+            found[name] = getattr(model, name)(*(point[k] for k in FUNCTIONS[name]))
+        for term in model.terms:
+            names = (f"{term.name}.{x}" for x in term.FUNCTIONS)
+            found |= zip(names, term.sampled(t, s, a), strict=True)
+        each = ((name, found[name].ravel()) for name in self.names)
+        return {
+            name: jnp.stack([(x * floats(np.cos(np.arange(x.size)))).sum(), abs(x).sum()])
+            for name, x in each
+        }

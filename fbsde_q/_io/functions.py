@@ -1,13 +1,12 @@
 """The user's functions in a file: each as a program or, failing that, exported and tabulated."""
 
-import dataclasses
 from typing import Any
 
 import jax
 
 from .._arrays import rounding
 from .._bellman.scheme import Mesh
-from .._problem.model import FUNCTIONS, Model
+from .._problem.model import FUNCTIONS, Model, functions_of, with_functions
 from .._problem.tracing import Traced
 from . import fingerprint
 from .exported import Exported
@@ -21,25 +20,28 @@ _OF_THE_ERROR = 0.05
 
 def stored(model: Model, mesh: Mesh, error: float, is_direct: bool) -> Model:
     """`model` with what a file holds in place of each function."""
-    traced = {name: f for name in FUNCTIONS if isinstance(f := getattr(model, name), Traced)}
+    traced = {name: f for name, f in functions_of(model).items() if isinstance(f, Traced)}
     found: dict[str, Any] = {name: x for name, f in traced.items() if (x := _program_of(f))}
     # A later JAX might give a primitive a parameter that changes its meaning.
     domain = mesh.states, mesh.choices, mesh.timetable.decisions.horizon
-    old = fingerprint.samples({name: traced[name] for name in found}, *domain)
-    new = fingerprint.samples({name: x.traced() for name, x in found.items()}, *domain)
+    read_back = with_functions(model, {name: x.traced() for name, x in found.items()})
+    old, new = (fingerprint.samples(x, found, *domain) for x in (model, read_back))
     for name in (x for x in traced if not fingerprint.agree(old.get(x), new.get(x), rounding())):
         is_payoff, table = name in ("terminal", "stopping"), None
-        if is_payoff or name == "diffusion" or (is_direct and name != "feasible"):
+        if (
+            is_payoff
+            or name == "diffusion"
+            or (is_direct and name in FUNCTIONS and name != "feasible")
+        ):
             tolerance = _OF_THE_ERROR * error if is_payoff and error > 0 else None
             table = Tabulated.of(traced[name], FUNCTIONS[name], mesh, tolerance)
         found[name] = Exported.of(name, traced[name], table)
-    return dataclasses.replace(model, **found)
+    return with_functions(model, found)
 
 
 def restored(model: Model) -> Model:
-    programs = ((name, getattr(model, name)) for name in FUNCTIONS)
-    found: dict[str, Any] = {name: x.traced() for name, x in programs if isinstance(x, Program)}
-    return dataclasses.replace(model, **found)
+    each = functions_of(model).items()
+    return with_functions(model, {name: x.traced() for name, x in each if isinstance(x, Program)})
 
 
 def _program_of(function: Traced) -> Program | None:

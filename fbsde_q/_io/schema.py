@@ -32,9 +32,12 @@ from .._network.fourier_block import FourierLayers
 from .._network.kernel import Frame, Kernel
 from .._network.perceptron import Perceptron
 from .._plan import Plan
+from .._problem.marks import Marks
 from .._problem.model import Model, Sparsity
+from .._problem.product import Product
 from .._problem.schedule import Schedule
 from .._problem.sets import Box, Discrete, Face
+from .._problem.terms import EventTerm, InterventionTerm, JumpTerm
 from .._results.fitted import Regression
 from .._results.report import Attempt, Layer, Report
 from .._sde.region import Interval, Region
@@ -74,14 +77,20 @@ RECORDS = {
     # The problem.
     "problem": _record(
         Model,
-        "drift diffusion reward terminal stopping exit_value feasible discount noises exits",
+        "drift diffusion reward terminal stopping exit_value feasible discount noises exits "
+        "domain jumps events interventions",
         decision_reads_time="decision_reads_time",
         noise_has_slopes="noise_has_slopes",
         discount_rate="varying_discount",
         drift_sparsity="drift_part",
         noise_sparsity="noise_parts",
         exit_sparsity="exit_part",
+        average="is_average",
     ),
+    "jump": _record(JumpTerm, "name rate to reward marks reads_action reads_time"),
+    "marks": _record(Marks, "values weights", continuous="is_continuous"),
+    "event": _record(EventTerm, "name to reward dates"),
+    "intervention": _record(InterventionTerm, "name to reward choices", push="is_push"),
     "program": _record(Program, "inputs instructions outputs"),
     "instruction": _record(Instruction, "operation operands options"),
     "constant": _record(Constant, "value dtype"),
@@ -90,6 +99,7 @@ RECORDS = {
     "sparsity": _record(Sparsity, "column moves reads reads_action reads_time integrals"),
     "box": _record(Box, "boundary names", low="_low", high="_high"),
     "finite set": _record(Discrete, "names", values="_values"),
+    "product": _record(Product, "boundary names parts", low="_low", high="_high"),
     "face": _record(Face, "axis side place"),
     # The discretisation.
     "plan": _record(
@@ -100,9 +110,9 @@ RECORDS = {
         gain="_gain",
         finite_differences="_differences",
     ),
-    "finite differences": _record(FiniteDifferences, "times restarts settings guess"),
+    "finite differences": _record(FiniteDifferences, "times restarts settings guess marks kinds"),
     "implicit step": _record(Settings, "blocks tolerance importance walls penalty speed"),
-    "mesh": _record(Mesh, "states choices region space actions", times="timetable"),
+    "mesh": _record(Mesh, "states choices region space actions breaks penalty", times="timetable"),
     "region": _record(Region, "intervals"),
     "interval": _record(Interval, "low high faces"),
     "times": _record(

@@ -46,7 +46,7 @@ class Tabulated(Record):
         bits = {"t": [TIME], "s": map(state_bit, range(states.dim)), "a": [ACTION] * choices.dim}
         tests = floats(np.hstack([sets[x]._draw(rng, _TESTS, on_faces=0.02) for x in arguments]))
         low, high = tests.min(axis=0), tests.max(axis=0)
-        mask = union(dependence(function, states.dim, choices.dim))
+        mask = union(dependence(function, states.dim))
         is_read = [mask & bit > 0 for x in arguments for bit in bits[x]] & (low < high)
         entries = tuple(np.flatnonzero(is_read).tolist()) or (0,)
         flat = Partial(_of_one_vector, function)

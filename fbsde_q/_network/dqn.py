@@ -16,7 +16,7 @@ from .._bellman.splitting import Untied
 from .._bellman.stationary import Value
 from .._bellman.sweep import Whole, iterate, sweep, zeros
 from .._limits import Tick, no_tick
-from .._plan import Plan, plan_for, plan_of, scheme_of
+from .._plan import Plan, check_held, plan_for, plan_of, scheme_of
 from .._problem.model import Model, model_of
 from .._problem.problem import Problem
 from .dense_block import Dense
@@ -45,6 +45,7 @@ class DQN(eqx.Module):
 
         With an infinite horizon it has no end, and the solution is its limit.
         """
+        check_held(problem, "a network")
         model, scheme = model_of(problem), scheme_of(self._held(plan_for(problem, plan)))
         check_whole(model, scheme)
         return (problem._sign * jnp.moveaxis(q, 1, -1) for q in self._layers(model, scheme))

@@ -130,8 +130,9 @@ def _pool(targets: Targets, part: Sparsity, reads: int, rng: np.random.Generator
     a, other = rng.choice(scheme.mesh.actions.nodes, (2, _POOL))
     if scheme.mesh.actions.axes:
         a = a + (other - a) * np.maximum(rng.uniform(-1, 1, (_POOL, 1)), 0)
+        a = scheme.mesh.choices._snapped(a)  # type: ignore[union-attr]
 
-    start = Start(floats(t), floats(s), floats(a), floats(length))
+    start = Start(floats(t), floats(scheme.mesh.states._snapped(s)), floats(a), floats(length))
     flows = Flows(targets.model, scheme.mesh.region)
     inputs, moves = jax.device_get(_run(flows, part, start, reads))
     planes = _planes(scheme.mesh.states, heights, slopes, rng)[..., : moves.shape[1]]

@@ -13,6 +13,11 @@ from numpy.typing import ArrayLike
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
+THROUGH_AN_OPEN_FACE = (
+    "The process can get there from the box, through an open face. Define the function there, or "
+    "give that face another boundary: 'constrain' allows only actions that stay inside."
+)
+
 
 class Error(Exception):
     """The root of every exception that this package raises on purpose."""

@@ -1,6 +1,6 @@
 """Read jaxprs: their equations at any depth, and a key that tells one computation from another."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -69,6 +69,15 @@ def _is_fixed(x: Any) -> bool:
     return not jax.dtypes.issubdtype(x.dtype, np.inexact)
 
 
+def _hashes(x: Any) -> bool:
+    """An object may have a `__hash__` that fails on what it holds."""
+    try:
+        hash(x)
+    except TypeError:
+        return False
+    return True
+
+
 def _key(x: Any) -> Any:
     if isinstance(x, ClosedJaxpr) and x.jaxpr is not x:
         return _key(x.jaxpr), _key(x.consts)
@@ -88,7 +97,7 @@ def _key(x: Any) -> Any:
         return tuple((name, _key(y)) for name, y in x.items() if name != "jvp_jaxpr_fun")
     if isinstance(x, tuple | list):
         return type(x), *map(_key, x)
-    if isinstance(x, jax.core.Tracer) or not (hasattr(x, "__array__") or isinstance(x, Hashable)):
+    if isinstance(x, jax.core.Tracer) or not (hasattr(x, "__array__") or _hashes(x)):
         return object()
     if hasattr(x, "__array__") and not isinstance(x, type):
         return x.dtype, x.shape, np.asarray(jax.random.key_data(x) if is_key(x) else x).tobytes()

@@ -4,24 +4,31 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import equinox as eqx
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
 from .._arrays import Record, floats
+from .constraint import keeping_inside
 from .errors import ProblemError
-from .problem import Problem, as_function, clean_functions
-from .sets import Face
+from .forms import forms_of, named_terms, switched
+from .jumps import Event, Impulse, Push, Switching
+from .marks import NO_MARKS, Marks
+from .problem import Problem
+from .sets import SLACK, Discrete, Face
 from .structure import ACTION, STRAY, TIME, dependence, state_bit, union
-from .tracing import Traced, trace
+from .terms import EventTerm, InterventionTerm, JumpTerm, switching_functions
+from .tracing import Traced, as_function, trace
 
-_PAYOFFS = ("reward", "terminal", "stopping", "exit_value")
 # The fields of a `Model` that are functions, and their arguments.
 FUNCTIONS = {
     **dict.fromkeys(("drift", "diffusion", "reward", "feasible", "varying_discount"), "tsa"),
     **dict.fromkeys(("stopping", "exit_value"), "ts"),
-    "terminal": "s",
+    **dict.fromkeys(("terminal", "domain"), "s"),
 }
 
 
@@ -66,24 +73,112 @@ class Model(Record):
     exits: tuple[Face, ...] = eqx.field(static=True)
     # What the chance of an exit, and its value, read.
     exit_part: Sparsity = eqx.field(static=True)
-    # Whether the stopping payoff or the constraint may read the time.
+    # Whether the stopping payoff, the constraint or an intervention may read the time.
     decision_reads_time: bool = eqx.field(static=True, default=True)
     # Or the derivative in Ito's correction must come from differences.
     noise_has_slopes: bool = eqx.field(static=True, default=True)
+    domain: Traced | None = None
+    jumps: tuple[JumpTerm, ...] = ()
+    events: tuple[EventTerm, ...] = ()
+    interventions: tuple[InterventionTerm, ...] = ()
+    is_average: bool = eqx.field(static=True, default=False)
+
+    @property
+    def terms(self) -> tuple[JumpTerm | EventTerm | InterventionTerm, ...]:
+        """All that moves the state at once."""
+        return (*self.jumps, *self.events, *self.interventions)
+
+    @property
+    def has_quadrature(self) -> bool:
+        return bool(self.noise_parts) or any(x.marks.is_continuous for x in self.jumps)
+
+    def thinned(self, cells: int) -> "Model":
+        """With so many cells for each continuous law of marks."""
+        return dataclasses.replace(self, jumps=tuple(x.thinned(cells) for x in self.jumps))
 
     @property
     def parts(self) -> tuple[Sparsity, ...]:
         return (self.drift_part, *self.noise_parts)
 
     @property
+    def step_reads_time(self) -> bool:
+        """Whether anything that happens between two decisions may depend on the time."""
+        parts: tuple[Any, ...] = (*self.parts, self.exit_part, *self.jumps)
+        return any(part.reads_time for part in parts)
+
+    @property
     def reads_time(self) -> bool:
-        """Whether any function may depend on the time."""
-        parts = (*self.parts, self.exit_part)
-        return any(part.reads_time for part in parts) or self.decision_reads_time
+        """Whether any function may."""
+        return self.step_reads_time or self.decision_reads_time or bool(self.events)
+
+    def levels(self, s: Array) -> Float[Array, " ways"]:
+        """For each absorbing face and for the domain, a function that is above 0 inside."""
+        faces = [
+            (1 - 2 * side) * (s[axis] - place) - SLACK * abs(place)
+            for axis, side, place in self.exits
+        ]
+        return jnp.array([*faces, *([] if self.domain is None else [self.domain(s)])], float)
+
+    def exit_at(self, t: Array, s: Array) -> tuple[Array, Array]:
+        """Whether the process ends on landing at `s`, and what that pays."""
+        ends = ~(self.levels(s) > 0).all()
+        return ends, jnp.where(ends, 0.0 if self.exit_value is None else self.exit_value(t, s), 0)
+
+    def landed(
+        self,
+        t: Array,
+        rate: Array,
+        to: Float[Array, "marks n"],
+        reward: Array,
+        is_continuous: bool = False,
+    ) -> tuple[Array, ...]:
+        """By mark: the rates of going on and of ending, that of the payoffs, and the landing.
+
+        A node of a continuous law stands for a cell, of which a share may lie past an exit. V may
+        jump there, and to count the whole cell on one side would leave order 1.
+        """
+        rate = jnp.maximum(rate, 0)
+        ends, paid = jax.vmap(self.exit_at, (None, 0))(t, to)
+        if is_continuous and self.exit_value is not None:
+            level = jax.vmap(self.levels)(to).min(axis=1)
+            rise, stride = (jnp.asarray(jnp.gradient(x, axis=0)) for x in (level, to))
+            width = abs(rise)
+            share = jnp.clip(0.5 - level / jnp.where(width > 0, width, 1), 0, 1)
+            ends = jnp.where((width > 0) & jnp.isfinite(share), share, ends)
+            paid = jnp.where(ends > 0, ends * jax.vmap(self.exit_value, (None, 0))(t, to), 0)
+            # What goes on lands in the middle of its own part of the cell.
+            to += jnp.nan_to_num((ends * (ends < 1) * jnp.sign(rise) / 2)[:, None] * stride)
+        return rate * (1 - ends), rate * ends, jnp.where(rate > 0, rate * (reward + paid), 0), to
+
+    def jumped(self, term: JumpTerm, t: Array, s: Array, a: Array) -> tuple[Array, ...]:
+        return self.landed(t, *term(t, s, a), term.marks.is_continuous)
+
+    def moved(self, t: Array, to: Array, reward: Array) -> tuple[Array, ...]:
+        """`landed`, for one sure move."""
+        return self.landed(t, jnp.ones(1), to[None], reward[None])
 
     def rate(self, t: Array, s: Array, a: Array) -> Array:
         """The discount rate at a point."""
         return self.discount if self.varying_discount is None else self.varying_discount(t, s, a)
+
+
+def functions_of(model: Model) -> dict[str, Any]:
+    """All that it has, by name."""
+    found = {name: f for name in FUNCTIONS if (f := getattr(model, name)) is not None}
+    return found | {f"{x.name}.{f}": getattr(x, f) for x in model.terms for f in x.FUNCTIONS}
+
+
+def with_functions(model: Model, new: dict[str, Any]) -> Model:
+    """With those in place of the ones of the same names."""
+
+    def renewed(term: Any) -> Any:
+        own = {f: new[name] for f in term.FUNCTIONS if (name := f"{term.name}.{f}") in new}
+        return dataclasses.replace(term, **own)
+
+    groups: dict[str, Any] = {
+        x: tuple(map(renewed, getattr(model, x))) for x in ("jumps", "events", "interventions")
+    }
+    return dataclasses.replace(model, **{x: new[x] for x in FUNCTIONS if x in new}, **groups)
 
 
 def model_of(problem: Problem) -> Model:
@@ -93,17 +188,16 @@ def model_of(problem: Problem) -> Model:
         # The estimates count on a constant rate to shrink errors, and on no function to do so.
         rate = as_function("discount", problem.discount)
         problem = eqx.tree_at(lambda x: x.discount, problem, rate)
-    n, m, exits = problem.states.dim, problem.actions.dim, tuple(problem.states._exits)
-    costs = _PAYOFFS if problem.minimize else ()
+    n, exits = problem.states.dim, tuple(problem.states._exits)
     traced = {
-        name: trace(functools.partial(_negated, f) if name in costs else f, inputs)
-        for name, (f, inputs) in clean_functions(problem).items()
+        name: trace(functools.partial(_negated, f) if is_payoff and problem.minimize else f, inputs)
+        for name, (f, inputs, is_payoff) in forms_of(problem).items()
     }
-    masks = {name: dependence(f, n, m) for name, f in traced.items()}
+    masks = {name: dependence(f, n) for name, f in traced.items()}
     for name in (name for name, mask in masks.items() if union(mask) & STRAY):
         raise ProblemError(
-            f"{name} uses an index that is out of range: s has shape ({n},), and a ({m},). JAX "
-            "would take the nearest entry instead."
+            f"{name} uses an index that is out of range: s has shape ({n},), and a "
+            f"({problem.actions.dim},). JAX would take the nearest entry instead."
         )
     timed = [name for name in masks if union(masks[name]) & TIME]
     if timed and problem.horizon == math.inf:
@@ -113,7 +207,10 @@ def model_of(problem: Problem) -> Model:
         )
 
     def reads(*names: str) -> int:
-        return union(np.array([union(masks[name]) for name in names if name in masks], object))
+        """All the functions of a jump or an intervention go by its name."""
+        return union(
+            np.array([union(x) for k, x in masks.items() if k.split(".")[0] in names], object)
+        )
 
     def sparsity(
         column: int | None, entries: np.ndarray, also: int = 0, integrals: int = 1
@@ -128,11 +225,22 @@ def model_of(problem: Problem) -> Model:
             integrals=integrals,
         )
 
+    terms = [
+        _term(problem, name, x, traced, reads(name)) for name, x in named_terms(problem).items()
+    ]
+    jumps = tuple(x for x in terms if isinstance(x, JumpTerm))
+    interventions = tuple(x for x in terms if isinstance(x, InterventionTerm))
+    if problem.states._is_constrained:
+        feasible = keeping_inside(problem, traced, jumps)
+        traced["feasible"] = trace(feasible, ((), (n,), (problem.actions.dim,)))
+        masks["feasible"] = dependence(traced["feasible"], n)
+
     columns, varies = enumerate(masks["diffusion"].T), "discount" in traced
     normals = [face.axis for face in exits]
     crossing = union(masks["drift"][normals]) | union(masks["diffusion"][normals])
     # How the drift meets an exit depends on the noise across it.
     drifting = reads("reward", "discount") | crossing
+    deciding = reads("stopping", "feasible", *(x.name for x in interventions))
     return Model(
         drift=traced["drift"],
         diffusion=traced["diffusion"],
@@ -148,9 +256,39 @@ def model_of(problem: Problem) -> Model:
         noise_parts=tuple(sparsity(j, column) for j, column in columns if union(column)),
         exits=exits,
         exit_part=sparsity(None, np.zeros(0), crossing | reads("exit_value")),
-        decision_reads_time=bool(reads("stopping", "feasible") & TIME),
+        decision_reads_time=bool(deciding & TIME) and problem.horizon < math.inf,
         noise_has_slopes=traced["diffusion"].has_true_slopes,
+        domain=traced.get("domain"),
+        jumps=jumps,
+        events=tuple(x for x in terms if isinstance(x, EventTerm)),
+        interventions=interventions,
+        is_average=problem.average,
     )
+
+
+def _term(problem: Problem, name: str, given: Any, traced: dict[str, Traced], mask: int) -> Any:
+    own = {
+        key.removeprefix(f"{name}."): f for key, f in traced.items() if key.startswith(f"{name}.")
+    }
+    if isinstance(given, Event):
+        return EventTerm(name, own["to"], own["reward"], given.times)
+    if isinstance(given, Push):
+        return InterventionTerm(name, own["direction"], own["reward"], Discrete([0]), True)
+    if isinstance(given, Impulse):
+        return InterventionTerm(
+            name, own["to"], own["reward"], given.choices or Discrete([0]), False
+        )
+    if isinstance(given, Switching):
+        part, axes = switched(problem.states, given)
+        inputs = (), (problem.states.dim,), (problem.actions.dim,), ()
+        functions = switching_functions(own["generator"], part, axes)
+        own, count = {key: trace(f, inputs) for key, f in functions.items()}, len(part.values)
+        marks = Marks(np.arange(float(count)), np.ones(count), False)
+    else:
+        marks = given._marks or NO_MARKS
+    marks = jax.tree.map(floats, marks)
+    reads = bool(mask & ACTION), bool(mask & TIME)
+    return JumpTerm(name, own["rate"], own["to"], own["reward"], marks, *reads)
 
 
 def _negated(function: Callable[..., Array], *point: Array) -> Array:

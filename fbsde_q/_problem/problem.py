@@ -1,20 +1,22 @@
 """The control problem, as the user states it."""
 
-import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.tree_util import Partial
 from jaxtyping import Array
 
 from . import tracing
 from .errors import ProblemError, flag, names_its_keywords, number
+from .forms import forms_of
+from .jumps import Event, Impulse, Jump, Push, Switching, listed
+from .product import product_of
 from .sets import Box, Discrete, finite
+from .tracing import as_function
 
 Function = Callable[..., Any]
 # The search for the best feasible action takes 60 times as long for each further axis.
@@ -34,15 +36,21 @@ class Problem(eqx.Module):
         reward: `(t, s, a) -> ()`, a rate.
         terminal: `(s) -> ()`.
         stopping: `(t, s) -> ()`, a payoff that may be taken at any decision, ending the process.
-        exit_value: `(t, s) -> ()`, the payoff on reaching an absorbing face.
+        exit_value: `(t, s) -> ()`, the payoff on reaching an absorbing face, or leaving `domain`.
         feasible: `(t, s, a) -> bool`, the actions that are allowed at a decision.
-        states: the box in which answers are wanted, and what its faces do.
-        actions: a `Box` or a `Discrete` set. Leave it out if there is nothing to choose.
+        domain: `(s) -> ()`. The process ends where it is 0 or less.
+        jumps: a list of `Jump`, `Switching` and `Event`.
+        interventions: a list of `Impulse` and `Push`.
+        states: the box in which answers are wanted, and what its faces do; or a `Discrete` set, or
+            a list of both. `s` joins the parts in order. `drift` and `diffusion` have a row for
+            each axis of a `Box`.
+        actions: likewise. Leave it out if there is nothing to choose.
         horizon: the final time T, or `math.inf` if no function depends on the time.
         delta: the time between decisions. The last step is short if it does not divide T. With
             None, control is continuous.
         discount: the rate lambda in exp(-lambda t), or a rate `(t, s, a) -> ()`.
         minimize: read every reward and payoff as a cost. Results keep their sign.
+        average: with `horizon=inf` and no discount, aim for the best long-run mean reward.
     """
 
     drift: Function | None
@@ -52,18 +60,22 @@ class Problem(eqx.Module):
     stopping: Function | None
     exit_value: Function | None
     feasible: Function | None
+    domain: Function | None
+    jumps: tuple[Jump | Switching | Event, ...]
+    interventions: tuple[Impulse | Push, ...]
     states: Box
     actions: Box | Discrete
     horizon: float = eqx.field(static=True)
     delta: float | None = eqx.field(static=True)
     discount: float | Array | Function
     minimize: bool = eqx.field(static=True)
+    average: bool = eqx.field(static=True)
 
     @names_its_keywords
     def __init__(
         self,
         *,
-        states: Box,
+        states: Box | Discrete | Sequence[Box | Discrete],
         horizon: float,
         delta: float | None,
         drift: Function | None = None,
@@ -73,9 +85,13 @@ class Problem(eqx.Module):
         stopping: Function | None = None,
         exit_value: Function | None = None,
         feasible: Function | None = None,
-        actions: Box | Discrete | None = None,
+        domain: Function | None = None,
+        jumps: Sequence[Jump | Switching | Event] = (),
+        interventions: Sequence[Impulse | Push] = (),
+        actions: Box | Discrete | Sequence[Box | Discrete] | None = None,
         discount: float | Array | Function = 0.0,
         minimize: bool = False,
+        average: bool = False,
     ) -> None:
         faults: list[str] = []
 
@@ -92,6 +108,9 @@ class Problem(eqx.Module):
         self.stopping = checked(as_function, "stopping", stopping)
         self.exit_value = checked(as_function, "exit_value", exit_value)
         self.feasible = checked(as_function, "feasible", feasible, None)
+        self.domain = checked(as_function, "domain", domain)
+        self.jumps = checked(listed, "jumps", jumps, (Jump, Switching, Event)) or ()
+        self.interventions = checked(listed, "interventions", interventions, (Impulse, Push)) or ()
         self.states = checked(_states, states)
         self.actions = checked(_actions, actions)
         is_infinite = np.array_equal(horizon, math.inf)
@@ -99,9 +118,10 @@ class Problem(eqx.Module):
         self.delta = None if delta is None else checked(number, "delta", delta)
         self.discount = checked(_discount, discount)
         self.minimize = checked(flag, "minimize", minimize)
+        self.average = checked(flag, "average", average)
         if self.states is not None and self.actions is not None:
-            for function, inputs in clean_functions(self).values():
-                checked(tracing.check, function, inputs)
+            for form in (checked(forms_of, self) or {}).values():
+                checked(tracing.check, form.function, form.inputs)
             checked(_check_combination, self)
         if faults:
             raise ProblemError("\n".join(faults))
@@ -113,72 +133,57 @@ class Problem(eqx.Module):
 
     @property
     def _can_end(self) -> bool:
-        return self.horizon != math.inf or self.stopping is not None or bool(self.states._exits)
+        return self.horizon != math.inf or self.stopping is not None or self._can_exit
 
+    @property
+    def _can_exit(self) -> bool:
+        return bool(self.states._exits) or self.domain is not None
 
-def clean_functions(problem: Problem) -> dict[str, tuple[Function, tuple[tracing.Shape, ...]]]:
-    """Each function that the problem has, with a clean output, and the shapes of its inputs."""
-    n = problem.states.dim
-    point = ((), (n,), (problem.actions.dim,))
-    forms: dict[str, tuple[Function, tracing.Shape, tuple[tracing.Shape, ...]]] = {
-        "drift": (functools.partial(tracing.vector, n), (n,), point),
-        "diffusion": (functools.partial(tracing.matrix, n), (n, 1), point),
-        "reward": (tracing.scalar, (), point),
-        "terminal": (tracing.scalar, (), ((n,),)),
-    }
-    optional = {
-        "discount": (callable(problem.discount), tracing.scalar, point),
-        "stopping": (problem.stopping is not None, tracing.scalar, point[:2]),
-        "exit_value": (bool(problem.states._exits), tracing.scalar, point[:2]),
-        "feasible": (problem.feasible is not None, tracing.truth, point),
-    }
-    forms |= {name: (shaped, (), inputs) for name, (has, shaped, inputs) in optional.items() if has}
-    cleaned = {}
-    for name, (shaped, zero_shape, inputs) in forms.items():
-        is_unused = name == "terminal" and problem.horizon == math.inf
-        given = None if is_unused else getattr(problem, name)
-        function = functools.partial(_constant, np.zeros(zero_shape)) if given is None else given
-        cleaned[name] = (tracing.guarded(name, function, shaped), inputs)
-    return cleaned
+    @property
+    def _dates(self) -> list[float]:
+        return sorted({t for x in self.jumps if isinstance(x, Event) for t in x.times})
 
 
 def _check_combination(problem: Problem) -> None:
-    if problem.exit_value is not None and not problem.states._exits:
-        raise ProblemError("exit_value needs a face with boundary='absorb', and states has none.")
-    if isinstance(problem.discount, float) and problem.discount <= 0 and not problem._can_end:
+    if problem.exit_value is not None and not problem._can_exit:
+        raise ProblemError(
+            "exit_value needs a face with boundary='absorb', and states has none; or a domain."
+        )
+    for date in (t for t in problem._dates if not 0 <= t <= (problem.horizon or t) < math.inf):
+        raise ProblemError(
+            f"The times of an Event must lie in [0, horizon], for a finite horizon; got {date:g}."
+        )
+    if problem.average:
+        if problem._can_end or not (isinstance(problem.discount, float) and problem.discount == 0):
+            raise ProblemError(
+                "average=True needs horizon=inf, no discount, and nothing that ends the process: "
+                "no stopping, absorbing face or domain."
+            )
+    elif isinstance(problem.discount, float) and problem.discount <= 0 and not problem._can_end:
         raise ProblemError(
             f"horizon=inf with discount={problem.discount:g} has no finite value, as nothing ends "
-            "the process. Give a discount above 0, an absorbing face, or stopping."
+            "the process. Give a discount above 0, an absorbing face, stopping, or average=True."
         )
     if problem.delta is not None and not problem.actions._is_bounded:
         raise ProblemError(f"actions must be finite unless delta=None; got {problem.actions!r}.")
-    is_box = isinstance(problem.actions, Box)
-    if problem.feasible is not None and is_box and problem.actions.dim > _MOST_CONSTRAINED:
+    limit = (
+        "boundary='constrain'"
+        if problem.states._is_constrained
+        else problem.feasible and "feasible"
+    )
+    if (
+        limit
+        and isinstance(problem.actions, Box)
+        and len(problem.actions._moving) > _MOST_CONSTRAINED
+    ):
         raise ProblemError(
-            f"feasible is not supported on a Box of more than {_MOST_CONSTRAINED} actions. Use "
+            f"{limit} is not supported on a Box of more than {_MOST_CONSTRAINED} actions. Use "
             "Discrete actions, or actions that meet the constraint by construction."
         )
 
 
-def _constant(value: Any, *point: Array) -> Any:
-    return value
-
-
-def as_function(name: str, given: Any, dtype: type | None = float) -> Function | None:
-    if given is None:
-        return None
-    if not callable(given):
-        try:
-            return Partial(_constant, jnp.asarray(given, dtype=dtype))
-        except (TypeError, ValueError):
-            raise ProblemError(f"{name} must be a function or a constant; got {given!r}.") from None
-    # A module stays as it is, so that its arrays are leaves; a plain function becomes static.
-    return Partial(given) if jax.tree_util.all_leaves([given]) else given
-
-
 def _states(states: Any) -> Box:
-    if not isinstance(states, Box):
-        raise ProblemError(f"states must be a Box(low, high); got {states!r}.")
+    states = product_of("states", states)
     if not states._is_bounded:
         raise ProblemError(
             f"states must be finite: it is where answers are wanted, and the process may leave it "
@@ -190,9 +195,10 @@ def _states(states: Any) -> Box:
 def _actions(actions: Any) -> Box | Discrete:
     if actions is None:
         return Discrete([0.0])
-    if not isinstance(actions, Box | Discrete):
-        raise ProblemError(f"actions must be a Box(low, high) or Discrete(list); got {actions!r}.")
-    if isinstance(actions, Box) and set(actions.boundary) != {("open", "open")}:
+    actions = product_of("actions", actions)
+    if isinstance(actions, Box) and {actions.boundary[i] for i in actions._moving} != {
+        ("open",) * 2
+    }:
         raise ProblemError("actions take no boundary: it describes what the state does.")
     return actions
 

@@ -15,11 +15,19 @@ from .._batching import map_rows
 from .errors import ProblemError, show, show_point
 from .model import Model
 from .problem import Problem
+from .product import Product
 from .sets import Face
 
 # One size for every call, so that it compiles once.
 BATCH = 2**12
 _LINES = 15
+_OF_TERMS = {
+    "jump_rate": "The rate of a jump",
+    "jump_move": "`to` of a jump",
+    "jump_reward": "The reward of a jump",
+    "intervention_move": "`to` or the direction of an intervention",
+    "intervention_reward": "The reward of an intervention",
+}
 
 # A column a point: its time, then its state, then its action.
 Columns = Float[np.ndarray, "1+n+m count"]
@@ -33,7 +41,16 @@ class Coefficients(NamedTuple):
     # These have no rows if the problem has no such function.
     discount: Float[np.ndarray, "#one count"]
     stopping: Float[np.ndarray, "#one count"]
-    exit_value: Float[np.ndarray, "exits count"]  # At the nearest point of each absorbing face.
+    # At the nearest point of each absorbing face and, with a domain, at the point itself.
+    exit_value: Float[np.ndarray, "exits count"]
+    domain: Float[np.ndarray, "#one count"]
+    # For a few marks of each jump. An event counts as a jump, at the mean rate of its dates.
+    jump_rate: Float[np.ndarray, "jumps count"]
+    jump_move: Float[np.ndarray, "jumps n count"]
+    jump_reward: Float[np.ndarray, "jumps count"]
+    # For a few choices of each intervention. A push moves nowhere.
+    intervention_move: Float[np.ndarray, "choices n count"]
+    intervention_reward: Float[np.ndarray, "choices count"]
 
     @property
     def rows(self) -> Float[np.ndarray, "entries count"]:
@@ -58,10 +75,10 @@ class Sampler:
         self._drawn = functools.cache(functools.partial(_drawn, problem))
 
     def __call__(self, points: Columns) -> Coefficients:
-        count = points.shape[1]
+        count, points = points.shape[1], self._snapped(points)
         padded = floats(np.hstack([points, points[:, -1:].repeat(-count % BATCH, axis=1)]))
         results = [
-            _evaluate(self.model, batch[0], batch[1 : 1 + self.n], batch[1 + self.n :])
+            _evaluate(self.model, self.problem.horizon, batch[0], *np.split(batch[1:], [self.n]))
             for batch in np.split(padded, padded.shape[1] // BATCH, axis=1)
         ]
         joined = (np.concatenate(x, -1) for x in zip(*results, strict=True))
@@ -82,11 +99,15 @@ class Sampler:
                 k = bad.argmax()
                 t, s, a = np.split(points[:, k].copy(), [1, 1 + self.n])
                 if name == "exit_value":
-                    axis, _, s[axis] = self.model.exits[np.isfinite(values[:, k]).argmin()]
-                where = f"s={show(s)}" if name == "terminal" else show_point(t[0], s, a)
+                    for axis, _, place in self.model.exits[np.isfinite(values[:, k]).argmin() :][
+                        :1
+                    ]:
+                        s[axis] = place
+                where = f"s={show(s)}" if name in ("terminal", "domain") else show_point(t[0], s, a)
                 if self.model.feasible is not None:
                     why += " Functions must be finite for infeasible actions too."
                 kind = "NaN" if np.isnan(values[..., k]).any() else "infinite"
+                name = _OF_TERMS.get(name, name)
                 raise ProblemError(f"{name} is {kind} at {where}. {why}".strip())
         return result
 
@@ -94,7 +115,9 @@ class Sampler:
         """Of points (t, s, a), whose coordinates are the first axis."""
         if self.model.feasible is None:
             return np.ones(points[0].size, bool)
-        t, s, a = np.split(floats(points.reshape(len(points), -1).T), [1, 1 + self.n], axis=1)
+        t, s, a = np.split(
+            floats(self._snapped(points.reshape(len(points), -1)).T), [1, 1 + self.n], axis=1
+        )
         return map_rows(self.model.feasible, t[:, 0], s, a) > 0
 
     def volatility(self, axis: int, x: np.ndarray) -> np.ndarray:
@@ -114,6 +137,20 @@ class Sampler:
         resists = (drift > 0) & (variance > 0)
         return float(np.min(variance[resists] / (2 * drift[resists]), initial=np.inf))
 
+    def _snapped(self, points: Columns) -> Columns:
+        """Onto the discrete sets."""
+        t, s, a = np.split(points, [1, 1 + self.n])
+        states, actions = self.problem.states, self.problem.actions
+        if not (isinstance(states, Product) or isinstance(actions, Product)):
+            return points
+        return np.vstack(
+            [
+                t,
+                states._snapped(s.T).T,
+                actions._snapped(a.T).T if isinstance(actions, Product) else a,
+            ]
+        )
+
     @functools.cached_property
     def in_box(self) -> Coefficients:
         """At random points of the box, where they must be finite."""
@@ -126,13 +163,21 @@ class Sampler:
         return varying + float(self.model.discount)
 
     @functools.cached_property
+    def jump_rate(self) -> float:
+        """The largest rate in the box at which any jump comes, with the events left out."""
+        rates = (
+            self(self.draw(BATCH, on_faces=0.1)).jump_rate if self.model.jumps else np.zeros((0, 1))
+        )
+        return float(rates[: len(rates) - len(self.model.events)].sum(axis=0).max())
+
+    @functools.cached_property
     def crossing_time(self) -> float:
         """About the least time in which the drift or the noise carries the state across the box."""
         found, box = self.in_box, self.problem.states
         width = (box.high - box.low)[:, None]
         variance = (found.diffusion.astype(float) ** 2).sum(axis=1)
         speeds = np.abs(found.drift) / width + variance / width**2
-        return 1 / max(float(speeds.max()), 1e-30)
+        return 1 / max(float(speeds.max()), self.jump_rate / 4, 1e-30)
 
     @functools.cached_property
     def stiffness(self) -> float:
@@ -144,7 +189,7 @@ class Sampler:
             moved = points.copy()
             step = np.where(points[1 + i] < middle[i], 1, -1) * width[i] / 8
             moved[1 + i] += step
-            columns.append((self(moved).drift - drift) / step)
+            columns.append((self(moved).drift - drift) / step * (i in box._moving))
         jacobians = np.nan_to_num(np.stack(columns).T)
         discounting = np.abs(self.rates).max() if self.model.varying_discount else 0
         return float(max(np.abs(np.linalg.eigvals(jacobians)).max(), discounting))
@@ -162,15 +207,46 @@ def _rows(entries: np.ndarray) -> np.ndarray:
 
 
 @jit
-def _evaluate(model: Model, t: AnyArray, s: AnyArray, a: AnyArray) -> tuple[Array, ...]:
+def _evaluate(
+    model: Model, horizon: float, t: AnyArray, s: AnyArray, a: AnyArray
+) -> tuple[Array, ...]:
     def at(t: Array, s: Array, a: Array) -> tuple[Array, ...]:
-        rates = (function(t, s, a) for function in (model.reward, model.drift, model.diffusion))
+        rates = [function(t, s, a) for function in (model.reward, model.drift, model.diffusion)]
         discount = [model.rate(t, s, a)] if model.varying_discount else []
         stopping = [model.stopping(t, s)] if model.stopping else []
         exit_value = model.exit_value
         exits = [exit_value(t, s.at[i].set(place)) for i, _, place in model.exits if exit_value]
-        optional = (jnp.array(x, float) for x in (discount, stopping, exits))
-        return model.terminal(s), *rates, *optional
+        within = [model.terminal(s), *rates, *(jnp.array(x, float) for x in (discount, stopping))]
+        terms, level = _terms(model, horizon, t, s, a), []
+        if model.domain is not None and exit_value is not None:
+            level.append(model.domain(s))
+            within, terms = jax.tree.map(lambda x: _unless(level[0] <= 0, x), (within, terms))
+            paid = exit_value(t, s)
+            exits.append(_unless((level[0] > 0) | jnp.isnan(paid), paid))
+        return *within, jnp.array(exits, float), jnp.array(level, float), *terms
 
     batched: Callable[..., tuple[Array, ...]] = jax.vmap(at, in_axes=-1, out_axes=-1)
     return batched(t, s, a)
+
+
+def _unless(is_unused: Array, x: Array) -> Array:
+    """A function need not be finite on the side of the domain's edge where it is not used."""
+    return jnp.where(is_unused & ~jnp.isfinite(x), 0, x)
+
+
+def _terms(model: Model, horizon: float, t: Array, s: Array, a: Array) -> list[Array]:
+    """The last five fields of `Coefficients`, at one point."""
+    none, nowhere = jnp.zeros(0), jnp.zeros((0, len(s)))
+    jumps: list[tuple[Array, ...]] = [(none, nowhere, none)]
+    interventions = [(nowhere, none)]
+    jumps += [x.sampled(t, s, a) for x in model.jumps]
+    for x in model.events:
+        to, reward = x.sampled(t, s, a)
+        jumps.append((jnp.full(1, len(x.dates) / horizon), to[None], reward[None]))
+    for y in model.interventions:
+        to, reward = y.sampled(t, s, a)
+        interventions.append((s + 0 * to if y.is_push else to, reward))
+    rate, to, reward, moved, cost = (
+        jnp.concatenate(x) for rows in (jumps, interventions) for x in zip(*rows, strict=True)
+    )
+    return [rate, to - s, reward, moved - s, cost]

@@ -9,7 +9,10 @@ from numpy.typing import ArrayLike
 
 from .errors import ProblemError, names_its_keywords, not_one_of, show
 
-_FACES = ("open", "reflect", "absorb", "periodic")
+_FACES = ("open", "reflect", "absorb", "periodic", "constrain")
+_MOST_SHOWN = 16
+# Times and faces are matched to within float32 rounding, whatever the working precision.
+SLACK = 4 * float(np.finfo(np.float32).eps)
 
 
 class Face(NamedTuple):
@@ -28,6 +31,7 @@ class Box(eqx.Module):
     - `"reflect"`: the process reflects, in continuous time.
     - `"absorb"`: the process ends when it first gets there, with the problem's `exit_value`.
     - `"periodic"`: the process wraps around.
+    - `"constrain"`: only actions that keep the process inside are allowed.
 
     A box of actions may have infinite ends, for `delta=None`. `names`, a string an axis, labels
     plots and datasets.
@@ -89,6 +93,38 @@ class Box(eqx.Module):
         found = np.argwhere(np.array(self.boundary) == "absorb").tolist()
         return [Face(axis, side, (self._low, self._high)[side][axis]) for axis, side in found]
 
+    @property
+    def _moving(self) -> tuple[int, ...]:
+        """The continuous axes."""
+        return tuple(i for i, faces in enumerate(self.boundary) if "discrete" not in faces)
+
+    @property
+    def _levels(self) -> list[np.ndarray | None]:
+        """The rising values of each discrete axis, and None for each other."""
+        return [None] * self.dim
+
+    @property
+    def _is_constrained(self) -> bool:
+        return any("constrain" in faces for faces in self.boundary)
+
+    def _keeps(self, s: Any) -> Any:
+        """Whether points, with the state as their last axis, are past no face `"constrain"`."""
+        slack = SLACK * np.abs([self.low, self.high]).max(axis=0)
+        ends = [self.low - slack, self.high + slack]
+        low, high = np.where(
+            np.transpose(self.boundary) == "constrain", ends, [[-np.inf], [np.inf]]
+        )
+        return ((low <= s) & (s <= high)).all(axis=-1)
+
+    def _snapped(self, s: Any) -> Any:
+        """Points with their discrete coordinates moved to the nearest member."""
+        return s
+
+    def _padded(self, low: np.ndarray, high: np.ndarray) -> "Box":
+        """With its open faces moved to those places."""
+        low, high = np.where(np.isinf(self._bounds), [low, high], [self.low, self.high])
+        return Box(low, high, list(self.boundary), names=self.names)
+
     def _draw(self, rng: np.random.Generator, count: int, on_faces: float = 0.0) -> np.ndarray:
         """Uniform points. Each coordinate is on a face with probability `on_faces`."""
         unit = rng.random((count, self.dim))
@@ -119,9 +155,9 @@ class Box(eqx.Module):
 
 
 class Discrete(eqx.Module):
-    """A finite set of actions: a list of vectors, or a flat list of scalars.
+    """A finite set of states or actions: a list of vectors, or a flat list of scalars.
 
-    `names`, a string for each entry of an action, labels plots and datasets.
+    `names`, a string for each entry of a vector, labels plots and datasets.
     """
 
     _values: tuple[tuple[float, ...], ...] = eqx.field(static=True)
@@ -132,8 +168,8 @@ class Discrete(eqx.Module):
         rows = np.atleast_1d(finite("Discrete values", values))
         if rows.size == 0 or rows.ndim > 2:
             raise ProblemError(
-                "Discrete values must be a list of one or more actions, each a number or a "
-                f"vector; got shape {rows.shape}."
+                "Discrete values must be a list of one or more actions or states, each a number or "
+                f"a vector; got shape {rows.shape}."
             )
         self._values = tuple(map(tuple, rows.reshape(len(rows), -1).tolist()))
         self.names = _names(names, self.dim)
@@ -157,7 +193,11 @@ class Discrete(eqx.Module):
         return rng.choice(self.values, count)
 
     def __repr__(self) -> str:
-        return f"Discrete([{', '.join(map(show, self._values))}])"
+        shown = [
+            *map(show, self._values[:_MOST_SHOWN]),
+            *["..."] * (len(self._values) > _MOST_SHOWN),
+        ]
+        return f"Discrete([{', '.join(shown)}])"
 
 
 def finite(field: str, values: Any, or_end: float = 0.0) -> np.ndarray:

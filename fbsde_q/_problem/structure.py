@@ -43,11 +43,11 @@ def state_bit(axis: int) -> int:
     return 16 << axis
 
 
-def dependence(function: Traced, n: int, m: int) -> np.ndarray:
-    """The mask of each entry of a function of (t, s, a), (t, s) or s; 0 if it is always 0."""
-    masks = (TIME, [state_bit(axis) for axis in range(n)], [ACTION] * m)
-    masks = masks[len(function.inputs) == 1 :][: len(function.inputs)]  # type: ignore[assignment]
-    inputs = [_Entries(np.array(np.array(mask, object) | NONZERO, object)) for mask in masks]
+def dependence(function: Traced, n: int) -> np.ndarray:
+    """The mask of each entry of a function of s, or of (t, s, a, mark) in part; 0 if it is 0."""
+    masks = (TIME, [state_bit(axis) for axis in range(n)], ACTION, 0)[len(function.inputs) == 1 :]
+    each = zip(function.inputs, masks, strict=False)
+    inputs = [_Entries(np.full(x.shape, np.array(y, object) | NONZERO, object)) for x, y in each]
     with jax.ensure_compile_time_eval():
         operands = [*map(_constant, function.captured), *inputs]
         return _run(function.code.jaxpr, [], operands, _joint(inputs))[0].mask

@@ -6,7 +6,7 @@ captured arrays, therefore compile nothing, and never meet a stale answer.
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import equinox as eqx
@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
+from jax.tree_util import Partial
 from jaxtyping import Array
 
 from .errors import Error, ProblemError
@@ -87,8 +88,20 @@ def check(function: Callable[..., Array], inputs: tuple[Shape, ...]) -> None:
     jax.eval_shape(lambda *args: function(*args), *_specs(inputs))
 
 
+def as_function(name: str, given: Any, dtype: type | None = float) -> Callable[..., Any] | None:
+    if given is None:
+        return None
+    if not callable(given):
+        try:
+            return Partial(_constant, jnp.asarray(given, dtype=dtype))
+        except (TypeError, ValueError):
+            raise ProblemError(f"{name} must be a function or a constant; got {given!r}.") from None
+    # A module stays as it is, so that its arrays are leaves; a plain function becomes static.
+    return Partial(given) if jax.tree_util.all_leaves([given]) else given
+
+
 def guarded(
-    name: str, function: Callable[..., Any], shaped: Callable[[str, Array], Array]
+    name: str, function: Any, shaped: Callable[[str, Array], Array], arguments: Sequence[str]
 ) -> Callable[..., Array]:
     """`function`, returning floats in the clean shape and failing in the user's terms."""
 
@@ -101,7 +114,7 @@ def guarded(
         except Error:
             raise
         except Exception as error:
-            raise ProblemError(_explain(name, error, args)) from error
+            raise ProblemError(_explain(name, error, arguments, args)) from error
         if jnp.iscomplexobj(array):
             raise ProblemError(f"{name} must return real numbers; got {array.dtype}.")
         return shaped(name, array).astype(float)
@@ -127,6 +140,15 @@ def truth(name: str, value: Array) -> Array:
     return value.reshape(())
 
 
+def level(name: str, value: Array) -> Array:
+    if value.dtype == bool:
+        raise ProblemError(
+            f"{name} returned a bool, but must return a number that is above 0 inside and falls "
+            "through 0 at the edge, such as 1 - jnp.linalg.norm(s)."
+        )
+    return scalar(name, value)
+
+
 def vector(n: int, name: str, value: Array) -> Array:
     if value.shape not in ((n,), (n, 1)) and not (n == 1 and value.size == 1):
         raise ProblemError(f"{name} returned shape {value.shape}, but must return shape {(n,)}.")
@@ -148,11 +170,15 @@ def matrix(n: int, name: str, value: Array) -> Array:
     )
 
 
+def _constant(value: Any, *point: Array) -> Any:
+    return value
+
+
 def _specs(inputs: tuple[Shape, ...]) -> list[jax.ShapeDtypeStruct]:
     return [jax.ShapeDtypeStruct(shape, jnp.result_type(float)) for shape in inputs]
 
 
-def _explain(name: str, error: Exception, args: tuple[Array, ...]) -> str:
+def _explain(name: str, error: Exception, names: Sequence[str], args: tuple[Array, ...]) -> str:
     if isinstance(error, jax.errors.TracerBoolConversionError):
         return (
             f"{name} uses a Python `if`, `and`, `or`, `min` or `max` on its arguments, which JAX "
@@ -169,6 +195,5 @@ def _explain(name: str, error: Exception, args: tuple[Array, ...]) -> str:
             f"{name} turns an argument into a Python number, as math.exp, float and int do, which "
             "JAX cannot trace. Write jax.numpy instead: jnp.exp for math.exp."
         )
-    names = ("s", "a")[: len(args)] if args[0].ndim else ("t", "s", "a")[: len(args)]
     shapes = ", ".join(f"{arg} of shape {x.shape}" for arg, x in zip(names, args, strict=True))
     return f"{name}({', '.join(names)}) failed, given {shapes}. {type(error).__name__}: {error}"

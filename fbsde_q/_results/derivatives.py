@@ -39,6 +39,9 @@ def differenced(function: Callable[[Points], AnyArray], mesh: Mesh, at: Points) 
     """
     box, columns = mesh.states, []
     for i, (low, high) in enumerate(zip(box.low.tolist(), box.high.tolist(), strict=True)):
+        if i not in box._moving:
+            columns.append(0 * function(at))
+            continue
         x, step = at.s[:, i], rounding() ** (1 / 3) * (high - low)
         # Within a cell, a derivative shows only the interpolant.
         if isinstance(mesh.space, Tensor):

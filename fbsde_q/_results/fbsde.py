@@ -67,10 +67,10 @@ def sample(
     schedule = timetable.decisions
     if isinstance(plan._mesh.space, PathSample):
         raise ProblemError("fbsde is not supported with MeshFree. Use simulate.")
-    if model.stopping or model.exits or schedule.is_stationary or timetable.is_limit:
+    if model.stopping or model.exits or model.terms or schedule.is_stationary or timetable.is_limit:
         raise ProblemError(
-            "fbsde does not support stopping, absorbing faces, horizon=inf or delta=None: its "
-            "paths run to T, under held actions."
+            "fbsde does not support stopping, absorbing faces, jumps, horizon=inf or delta=None: "
+            "its paths run to T, under held actions. Use simulate."
         )
     steps, d = schedule.steps, model.noises
     _check_size(model, plan, paths * steps * substeps)
@@ -84,7 +84,9 @@ def sample(
     ]
     later.append(backups.terminal())
     # A table of one row answers at any time.
-    one_row = dataclasses.replace(mesh, timetable=Timetable(Schedule.of(math.inf, mesh.delta)))
+    one_row = dataclasses.replace(
+        mesh, timetable=Timetable(Schedule.of(math.inf, mesh.delta)), breaks=()
+    )
 
     # Forward: the states, under the policy.
     times = schedule.times[:, None] + np.outer(schedule.durations, np.linspace(0, 1, substeps + 1))

@@ -10,7 +10,8 @@ from .._bellman.scheme import Scheme
 from .._bellman.splitting import Splitting
 from .._bellman.sweep import sweep
 from .._bellman.timetable import Timetable
-from .._hjb.march import host_march, padded_shape, table_rows
+from .._hjb.host_march import host_march, padded_shape
+from .._hjb.march import table_rows
 from .._network.dqn import DQN
 from .._plan import Plan, scheme_of
 from .._problem.model import Model
@@ -42,8 +43,8 @@ def rule_of(table: AnyTable, plan: Plan, network: DQN | None) -> Policy:
     if plan._differences is None:
         return whole_table(table.model, plan, network)[1].rule()
     mesh, scheme = jax.device_get((plan._mesh, plan._differences))
-    found = host_march(table.model, mesh, scheme, padded_shape(mesh.shape))
-    values = table_rows(table.model, found.values, found.stops)
+    found = host_march(table.model, mesh, scheme, padded_shape(mesh.states, mesh.shape))
+    values = table_rows(table.model, found.values, found.stops, found.kinds)
     return ValueTable.of(table.model, mesh.uncropped(), scheme, values).rule()
 
 
@@ -55,7 +56,11 @@ def stepper_of(model: Model, plan: Plan, substeps: int | None) -> Stepper:
     )
     if substeps is None:
         steps = 64 if mesh.is_stationary else mesh.timetable.decisions.steps
-        at_faces = math.ceil(_SUBSTEPS_WITH_FACES / steps / 2) * bool(mesh.region.has_ends or roots)
+        at_faces = math.ceil(_SUBSTEPS_WITH_FACES / steps / 2) * bool(
+            mesh.region.has_ends or roots or model.domain
+        )
         substeps = 2 * max(plan.substeps, at_faces)
     flow_steps = math.ceil(plan.flow_steps * plan.substeps / substeps / 2)
-    return Stepper(Flows(model, mesh.region), substeps, flow_steps, roots)
+    return Stepper(
+        Flows(model, mesh.region), substeps, flow_steps, roots, plan._differences is not None
+    )

@@ -14,6 +14,7 @@ from .._arrays import AnyArray, floats, is_traced
 from .._batching import map_rows
 from .._bellman.timetable import SLACK, Timetable
 from .._problem.errors import DomainError, show
+from .._problem.product import Product
 from .._problem.sets import Box, Discrete
 
 _BATCH = 2**12
@@ -84,6 +85,8 @@ def points(name: str, given: Any, space: Box | Discrete) -> tuple[AnyArray, AnyA
     inside = within(x, space)
     if not is_traced(x) and not inside.all():
         advice = "Widen it, and solve again." if isinstance(space, Box) else "Use one of those."
+        if isinstance(space, Product) and within(space._snapped(x[~inside][0]), space):
+            advice = "A discrete axis takes only its listed values."
         raise DomainError(f"{name}={show(x[~inside][0])} is outside {space!r}. {advice}")
     return x, inside
 
@@ -95,6 +98,9 @@ def within(x: AnyArray, space: Box | Discrete) -> AnyArray:
     slack = SLACK * np.nan_to_num(np.abs([space.low, space.high]), posinf=0).max(axis=0)
     wraps = np.array(space.boundary)[:, 0] == "periodic"
     between = (space.low - slack <= x) & (x <= space.high + slack)
+    if isinstance(space, Product):
+        with np.errstate(invalid="ignore"):
+            between &= abs(space._snapped(x) - x) <= slack
     return (between | (wraps & (-np.inf < x) & (x < np.inf))).all(axis=-1)
 
 

@@ -14,7 +14,6 @@ from .._batching import map_rows
 from .._problem import tracing
 from .._problem.errors import ProblemError, names_its_keywords, number, show_point
 from .._problem.model import Model
-from .._problem.problem import as_function
 from .._problem.schedule import Schedule
 from .._problem.sets import Box, Discrete
 from .._sde.paths import BATCH, Actions, PathBatch, Policy, States
@@ -26,6 +25,8 @@ _MOST_RECORDED = 2**28
 # With an infinite horizon: the share of a return that may be left out, and the most decisions.
 _TAIL = 1e-4
 _MOST_DECISIONS = 10**5
+# A long-run average lasts for so many crossings of the box, or decisions if that is shorter.
+_CROSSINGS, _MOST_AVERAGED = 64, 2**14
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -40,6 +41,7 @@ class Simulation:
         states: of shape (kept, steps + 1, n), for the first `kept` paths.
         actions: of shape (kept, steps, m). Each is held from its time to the next.
         returns: of shape (paths,): what each path earned, discounted, in the problem's own sign.
+            With `average=True`, that is divided by the time.
         ends: of shape (paths,): when each path stopped, left the box, or reached the last time.
     """
 
@@ -113,7 +115,9 @@ def run(
         actions.append(batch.a[:kept].copy())
         if schedule.is_stationary and _is_over(batch, before, times, until):
             break
-    batch.finish(times[-1])
+    batch.finish(policy, times[-1])
+    if batch.model.is_average:
+        batch.returns /= times[-1]
 
     def by_start(x: np.ndarray) -> np.ndarray:
         by_path = x.reshape(len(x) // starts, *batch.shape, *x.shape[1:])
@@ -122,6 +126,10 @@ def run(
     paths = by_start(np.stack(states, axis=1)), by_start(np.stack(actions, axis=1))
     totals = by_start(sign * batch.returns), by_start(batch.ends)
     return Simulation(np.array(times), *paths, *totals, batch.box, choices)
+
+
+def long_run(schedule: Schedule, speed: float) -> float:
+    return min(_CROSSINGS / speed, _MOST_AVERAGED * schedule.delta)
 
 
 def starting_at(schedule: Schedule, t: Any) -> Schedule:
@@ -182,10 +190,10 @@ def _rule(
 ) -> Callable[[float, States], Any] | None:
     if isinstance(given, Policy):
         return lambda t, s: given.decide(t, s)[part]
-    function = as_function(name, given, None)
+    function = tracing.as_function(name, given, None)
     if function is None:
         return None
-    traced = tracing.trace(tracing.guarded(name, function, shaped), ((), (n,)))
+    traced = tracing.trace(tracing.guarded(name, function, shaped, "ts"), ((), (n,)))
     return lambda t, s: map_rows(traced, floats(np.full(len(s), t)), s, batch=BATCH)
 
 

@@ -5,48 +5,98 @@ import itertools
 import math
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import Array, Bool, Float, Int
 
-from .._arrays import AnyArray, Record, add_up, floats, is_traced, moveaxis, rounding, stack
+from .._arrays import (
+    AnyArray,
+    Record,
+    add_up,
+    concatenate,
+    floats,
+    is_traced,
+    moveaxis,
+    rounding,
+    stack,
+)
 from .._batching import map_columns, map_rows
 from .._bellman.decision import Choice, at_horizon, stopping_payoff
 from .._bellman.scheme import Mesh
 from .._hjb.hamiltonian import Site
 from .._hjb.lattice import Quotients, correlated
-from .._hjb.march import FiniteDifferences
+from .._hjb.march import FiniteDifferences, tabulated
 from .._hjb.maximise import Search
+from .._hjb.step import giving_up
 from .._problem.model import Model
 from .._problem.sets import Box, Discrete
 from .._sde.paths import Policy
 from .._spaces.axis import Axis
 from .derivatives import derivative, where_stopped
+from .moves import intervened
 from .queries import Points
 
 _SEARCH_BATCH = 2**9
+_NEAR = 0.9
 
 
 class ValueTable(Record):
     """It is cubic in each state and linear in time. Under continuous control Q is V."""
 
-    values: Float[AnyArray, "rows *box channels"]  # V and, if there is stopping, whether to stop.
+    values: Float[AnyArray, "rows *box channels"]  # Those of `table_rows`.
     times: Float[AnyArray, " rows"]
     blocks: Int[AnyArray, ""]  # Of the scan over actions.
+    floor: Float[AnyArray, ""] | float  # A value near this stands for minus infinity.
     mesh: Mesh
     model: Model
+    marks: int = eqx.field(static=True)  # The cells of each continuous law.
 
     @staticmethod
     def of(model: Model, mesh: Mesh, scheme: FiniteDifferences, values: AnyArray) -> "ValueTable":
         # Nodes as precise as the values, or the weights of a second derivative would be noise.
-        space = jax.tree.map(lambda x: x.astype(values.dtype), mesh.space.cropped())
+        space = jax.tree.map(
+            lambda x: x.astype(values.dtype), tabulated(model, mesh.grid).cropped()
+        )
         mesh = dataclasses.replace(mesh, space=space)
-        return ValueTable(values, scheme.times, scheme.settings.blocks, mesh, model)
+        floor = giving_up(model, scheme.settings, mesh.is_stationary)
+        return ValueTable(
+            values, scheme.times, scheme.settings.blocks, floor, mesh, model, scheme.marks
+        )
 
     def value(self, at: Points) -> Float[AnyArray, "b 1"]:
-        return self._choice(at).value[:, None]
+        found = self._choice(at).value - self.gain
+        if self.model.domain is not None or not isinstance(self.floor, float):
+            at_once = Partial(_finished, self.model, self.floor)
+            found = map_rows(
+                at_once, floats(at.t), floats(self.mesh.space.wrapped(at.s)), floats(found)
+            )
+        return found[:, None]
+
+    @property
+    def gain(self) -> Any:
+        """The long-run average is held as V at the lowest corner of the box."""
+        if not self.model.is_average:
+            return 0
+        return self._going_on(Points.at(0, *[floats(self.mesh.states.low[None])] * 2))[0]
+
+    def kinds(self, at: Points) -> Int[AnyArray, " b"]:
+        """Which intervention is best, or -1 if none is."""
+        flags = self._decoded(at, held=True)[:, -len(self.model.interventions) :]
+        return (flags.sum(axis=1) > 0.5) * (1 + flags.argmax(axis=1)) - 1
+
+    def intervene(self, at: Points) -> Float[AnyArray, "b n"]:
+        return self._intervened(at)[:, :-1]
+
+    def on_landing(self, t: Array, s: Float[Array, "n *b"]) -> Float[Array, "*b"]:
+        """V, or the exit value, at any state that a jump may lead to."""
+        t, rows = jnp.broadcast_to(t, s.shape[1:]).ravel(), s.reshape(len(s), -1).T
+        going_on = jnp.asarray(self._going_on(Points(t, rows, rows)))
+        return jax.vmap(_unless_ended, (None, 0, 0, 0))(self.model, t, rows, going_on).reshape(
+            s.shape[1:]
+        )
 
     def stop(self, at: Points) -> Bool[AnyArray, "b 1"]:
         if self.model.stopping is None:
@@ -57,7 +107,7 @@ class ValueTable(Record):
         """The action that maximises the Hamiltonian, with the derivatives of the interpolated V."""
         if isinstance(choices := self.mesh.choices, Discrete) and len(choices.values) == 1:
             return self.mesh.actions.nodes + 0 * at.s[:, :1]
-        n, s = at.s.shape[1], self.mesh.space.wrapped(at.s)
+        n, s = at.s.shape[1], self.mesh.states._snapped(self.mesh.space.wrapped(at.s))
         orders = [
             (),
             *((i,) for i in range(n)),
@@ -65,7 +115,9 @@ class ValueTable(Record):
             *correlated(self.model),
         ]
         local = stack([self._decoded(at, axes, held=True)[:, 0] for axes in orders])
-        best = Partial(_best_actions, self.model, choices, self.blocks)
+        # A table has its own shape, so it is left out where it would only cost a compilation.
+        table = self if any(x.reads_action for x in self.model.jumps) else None
+        best = Partial(_best_actions, self.model.thinned(self.marks), choices, self.blocks, table)
         return map_columns(best, floats(at.t), floats(s.T), floats(local), batch=_SEARCH_BATCH).T
 
     def gradient(self, at: Points) -> Float[AnyArray, "b n"]:
@@ -96,7 +148,26 @@ class ValueTable(Record):
             at = Points.at(t, s, s)
             return self.policy(at), self.stop(at)[:, 0]
 
-        return Policy(decide, lambda t, s, a: self.held_z(Points.at(t, s, a)))
+        def intervene(t: float, s: AnyArray) -> Any:
+            return self._intervened(Points.at(t, s, s))
+
+        def z(t: float, s: AnyArray, a: AnyArray) -> Any:
+            return self.held_z(Points.at(t, s, a))
+
+        return Policy(decide, z, intervene if self.model.interventions else None)
+
+    def _intervened(self, at: Points) -> Float[AnyArray, "b n+1"]:
+        t, s = floats(at.t), floats(at.s)
+        found = concatenate([s, 0 * s[:, :1]], axis=1)
+        if not self.model.interventions:
+            return found
+        if is_traced(self, at):
+            return intervened(self, t, s.T).T
+        acts = self.kinds(at) >= 0
+        found[acts] = map_columns(
+            Partial(intervened, self), t[acts], s[acts].T, batch=_SEARCH_BATCH
+        ).T
+        return found
 
     @property
     def _horizon(self) -> Any:
@@ -132,14 +203,32 @@ class ValueTable(Record):
         return found + final * map_rows(derivative(self.model.terminal, len(axes)), s)[:, *axes]
 
 
+def _finished(model: Model, floor: Array, t: Array, s: Array, v: Array) -> Array:
+    v = jnp.where(v < _NEAR * floor, -jnp.inf, v)
+    return v if model.domain is None else _unless_ended(model, t, s, v)
+
+
+def _unless_ended(model: Model, t: Array, s: Array, going_on: Array) -> Array:
+    ends, paid = model.exit_at(t, s)
+    return jnp.where(ends, paid, going_on)
+
+
 def _best_actions(
-    model: Model, choices: Box | Discrete, blocks: Array, t: Array, s: Array, local: Array
+    model: Model,
+    choices: Box | Discrete,
+    blocks: Array,
+    table: ValueTable | None,
+    t: Array,
+    s: Array,
+    local: Array,
 ) -> Array:
     """`local` has V, then its first, its second and its mixed derivatives."""
-    model, t, s, local = jax.lax.stop_gradient((model, t, s, local))
+    model, table, t, s, local = jax.lax.stop_gradient((model, table, t, s, local))
     n, site, value = len(s), Site(model, t, s), local[0]
     mixed = {pair: (x, x) for pair, x in zip(correlated(model), local[1 + 2 * n :], strict=True)}
-    quotients = Quotients(list(local[1 : 1 + n]), list(local[1 + n : 1 + 2 * n]), mixed)
+    quotients = Quotients(
+        dict(enumerate(local[1 : 1 + n])), dict(enumerate(local[1 + n : 1 + 2 * n])), mixed
+    )
     value = value if model.varying_discount else 0 * value  # Then it would only add rounding.
     is_feasible = None if model.feasible is None else site.is_feasible
 
@@ -147,7 +236,12 @@ def _best_actions(
         """The most that H can be. Where a singular control acts, all rates tie but for rounding."""
         found = site.generator(a)
         doubt = 4 * rounding() * jnp.nan_to_num(abs(found.reward), posinf=0)
-        return found(value, quotients) + doubt
+        total = found(value, quotients) + doubt
+        for rate, to, reward in (site.at(x, a) for x in model.jumps if x.reads_action):
+            assert table is not None
+            gains = reward + table.on_landing(t, to.swapaxes(0, 1)) - local[0]
+            total += add_up(jnp.where(rate > 0, rate * gains, 0))
+        return jnp.where(jnp.isnan(total), -jnp.inf, total)
 
     search = Search(choices, objective, is_feasible, t.shape, rounding())
     return search(

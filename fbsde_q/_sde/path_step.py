@@ -3,7 +3,8 @@
 A sub-step is half the drift, the noise, and the other half of the drift, by the flows that the
 Bellman operator uses. Every other one takes the noise columns in reverse, which gives weak order
 2. `degenerate` has the step beside a face at which the noise fades. Exits through absorbing
-faces within a sub-step are sampled from the Brownian bridge.
+faces or the edge of the domain within a sub-step are sampled from the Brownian bridge. The jumps of
+two sub-steps come between them, which is Strang's splitting again.
 """
 
 import dataclasses
@@ -16,11 +17,12 @@ import numpy as np
 from jax.scipy.special import ndtr
 from jaxtyping import Array, Bool, Float, Int
 
-from .._arrays import AnyArray, Record, floats
+from .._arrays import AnyArray, Record
 from .._problem.model import Model, Sparsity
 from .._problem.tracing import Traced
 from .degenerate import NEAR, Root, quadratic_exponential
 from .flows import Action, Flows, Scalar, Start
+from .jumps import SEEDS, jumped
 from .region import State
 
 # The random numbers that decide whether and when a path meets a face.
@@ -38,7 +40,8 @@ class Segment(NamedTuple):
 
 def normals_needed(model: Model) -> int:
     """For one sub-step. Those of the Brownian motion come first."""
-    return model.noises + _EXIT_NORMALS * len(model.exits)
+    ways_out = len(model.exits) + (model.domain is not None)
+    return model.noises + _EXIT_NORMALS * ways_out + SEEDS * bool(model.jumps)
 
 
 class PathStep(Record):
@@ -47,13 +50,16 @@ class PathStep(Record):
     duration: Scalar
     flow_steps: int = eqx.field(static=True)
     roots: tuple[Root, ...] = eqx.field(static=True)
+    # Under continuous control all jumps come last, so that the next action answers them at once.
+    jumps_last: bool = eqx.field(static=True, default=False)
 
     def __call__(self, s: State, a: Action, normals: Float[Array, "substeps normals"]) -> Segment:
         model, zero = self.flows.model, jnp.zeros((), s.dtype)
         length = self.duration / len(normals)
 
         def substep(segment: Segment, inputs: tuple[Any, Array]) -> tuple[Segment, None]:
-            k, (dw, draws) = inputs[0], jnp.split(inputs[1], [model.noises])
+            k, seeded = inputs[0], len(inputs[1]) - SEEDS * bool(model.jumps)
+            dw, draws, seeds = jnp.split(inputs[1], [model.noises, seeded])
             start, dw = Start(self.t + k * length, segment.s, a, length), dw * jnp.sqrt(length)
             s, gain, factor = self._split_step(start, dw, k % 2 == 1)
             share, has_left = 1 + zero, segment.has_left
@@ -61,6 +67,18 @@ class PathStep(Record):
                 share, has_left, s = self._first_exit(start, s, draws.reshape(-1, _EXIT_NORMALS))
                 factor, paid = factor**share, model.exit_value(start.t + share * length, s)
                 gain = share * gain + jnp.where(has_left, factor * paid, 0)
+            if model.jumps:
+                count = len(normals)
+                steps = (
+                    count * (k == count - 1)
+                    if self.jumps_last
+                    else (k % 2 == 0) * jnp.minimum(count - k, 2)
+                )
+                time = start.t + length - self.jumps_last * self.duration / 2
+                s, more, ends = jumped(
+                    model, self.flows.region, time, s, a, steps * length * ~has_left, seeds
+                )
+                gain, has_left = gain + factor * more, has_left | ends
             total, factor = segment.gain + segment.factor * gain, segment.factor * factor
             increment, elapsed = segment.increment + dw, segment.elapsed + share * length
             after = Segment(s, total, factor, increment, elapsed, has_left)
@@ -74,7 +92,7 @@ class PathStep(Record):
         """The end of the drift's flow, the discounted reward and the discount factor."""
         move, n = self.flows.drift(Start(t, s, a, length), self.flow_steps), s.size
         decay = move[n + 1] if move.size > n + 1 else self.flows.model.discount * length
-        return s + move[:n], move[n], jnp.exp(-decay)
+        return self.flows.region.confine(s + move[:n]), move[n], jnp.exp(-decay)
 
     def _split_step(self, start: Start, dw: Array, reverse: Array) -> tuple[State, Array, Array]:
         """Strang splitting: half the drift, the noise, half the drift. Absorption is ignored."""
@@ -105,7 +123,7 @@ class PathStep(Record):
             is_its = (ratio > NEAR) & (abs(start.s[axis] - place) <= jnp.min(jnp.stack([*others])))
             is_its &= (np.arange(s.size) == axis) & (inward * (start.s[axis] - place) >= 0)
             s, is_near = jnp.where(is_its, place + inward * distance * factor, s), is_near | is_its
-        return is_near, self.flows.region.carry(s)
+        return is_near, self.flows.region.confine(s)
 
     def _noise_flow(self, start: Start, dw: Array, reverse: Array, is_held: AnyArray) -> State:
         model, n = self.flows.model, start.s.size
@@ -130,19 +148,36 @@ class PathStep(Record):
     def _first_exit(self, start: Start, end: State, draws: Array) -> tuple[Scalar, Array, State]:
         """The share of the sub-step that the path lasts, whether it leaves, and where it ends."""
         model, region = self.flows.model, self.flows.region
-        axes, sides, places = map(np.array, zip(*model.exits, strict=True))
-        before, after = (floats(1 - 2 * sides) * (x[axes] - floats(places)) for x in (start.s, end))
-        variance = (model.diffusion(start.t, start.s, start.a)[axes] ** 2).sum(1) * start.length
+        levels = model.levels
+
+        def normals(s: State) -> Array:
+            return jnp.nan_to_num(jax.jacfwd(levels)(s))
+
+        before, after, sigma = (
+            levels(start.s),
+            levels(end),
+            model.diffusion(start.t, start.s, start.a),
+        )
+        variance = (jnp.matmul(normals(start.s), sigma, precision="highest") ** 2).sum(
+            1
+        ) * start.length
         # A degenerate face is reached by the step itself.
         faded = {(x.axis, x.inward < 0) for x in self.roots}
-        variance *= np.array([(x.axis, x.side) not in faded for x in model.exits])
+        variance *= np.array([(x.axis, x.side) not in faded for x in model.exits] + [True])[
+            : len(before)
+        ]
         shares = _bridge_passage(before, after, variance, *draws.T)
         first, has_left = shares.argmin(), shares.min() <= 1
         share = jnp.minimum(shares.min(), 1)
         wraps = np.array(["periodic" in interval.faces for interval in region.intervals])
         there = jnp.where(wraps, end, start.s + share * (end - start.s))
-        there = region.clip(there.at[jnp.asarray(axes)[first]].set(jnp.asarray(places)[first]))
-        return share, has_left, jnp.where(has_left, there, end)
+        # Newton's method takes it to the edge. One step is exact for a face, but for rounding.
+        for _ in range(2):
+            normal = normals(there)[first]
+            there -= jnp.nan_to_num(
+                levels(there)[first] * normal / (normal**2).sum(), posinf=0, neginf=0
+            )
+        return share, has_left, jnp.where(has_left, region.clip(there), end)
 
 
 class _Merged(eqx.Module):

@@ -1,17 +1,20 @@
 """Monte Carlo paths under a policy, a decision at a time. Only their current states are held."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, Float
+from jax.tree_util import Partial
+from jaxtyping import Array, Bool, Float
 
 from .._arrays import AnyArray, floats
 from .._batching import map_rows
 from .._problem.errors import ProblemError, show, show_point
-from .._problem.sets import Box
+from .._problem.sets import SLACK, Box
+from .._problem.terms import EventTerm
 from .degenerate import Root
 from .flows import Flows
 from .path_step import PathStep, Segment, normals_needed
@@ -22,13 +25,18 @@ Actions = Float[AnyArray, "paths m"]
 # The paths in one compiled call, and in one draw of random numbers.
 BATCH = 2**10
 _CHUNK = 2**13
+_MOST_AT_ONCE = 16  # The interventions at one decision.
 
 
 class Policy(NamedTuple):
-    """`decide` gives the actions and where to stop. `z` gives Z, for a control variate."""
+    """`decide` gives the actions and where to stop. `z` gives Z, for a control variate.
+
+    `intervene` gives each state after its intervention, with the reward in a last column.
+    """
 
     decide: Callable[[float, States], tuple[Actions, Bool[np.ndarray, " paths"]]]
     z: Callable[[float, States, Actions], Float[AnyArray, "paths d"]] | None = None
+    intervene: Callable[[float, States], Float[np.ndarray, "paths n+1"]] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,9 +47,12 @@ class Stepper:
     substeps: int
     flow_steps: int
     roots: tuple[Root, ...]
+    is_limit: bool = False  # Whether the decisions stand in for continuous control.
 
     def hold(self, t: float, duration: float) -> PathStep:
-        return PathStep(self.flows, floats(t), floats(duration), self.flow_steps, self.roots)
+        return PathStep(
+            self.flows, floats(t), floats(duration), self.flow_steps, self.roots, self.is_limit
+        )
 
     def normals(self, rng: np.random.Generator, count: int) -> np.ndarray:
         shape = count, self.substeps, normals_needed(self.flows.model)
@@ -83,23 +94,81 @@ class PathBatch:
     def step(self, policy: Policy, t: float, duration: float, rng: np.random.Generator) -> None:
         """With `policy.z`, the martingale of equation 4 is taken off the returns."""
         for rows in _chunks(self.going):
-            self.a[rows], stops = policy.decide(t, self.s[rows])
-            if self.model.stopping is not None and stops.any():
-                times = floats(np.full(stops.sum(), t))
-                paid = map_rows(self.model.stopping, times, self.s[rows[stops]], batch=BATCH)
-                self._end(rows[stops], t, paid, "stopping")
-                rows = rows[~stops]
-            s, a = self.s[rows], self.a[rows]
-            segment = self.stepper(t, duration, s, a, self.stepper.normals(rng, len(rows)))
-            hedge = 0 if policy.z is None else (policy.z(t, s, a) * segment.increment).sum(axis=1)
-            self.returns[rows] += self.factors[rows] * (segment.gain - hedge)
-            self.factors[rows] *= segment.factor
-            self.s[rows] = segment.s if self.model.feasible is None else self._snapped(segment.s)
-            self.ends[rows] = np.where(segment.has_left, t + segment.elapsed, np.inf)
+            rows, now = self._decided(policy, rows, t), t
+            for date, event in self._due(t, t + duration):
+                rows, now = self._held(policy, rows, now, date - now, rng), date
+                # Under continuous control, the last moment before an event may be the one to act.
+                if self.stepper.is_limit and date > t:
+                    rows = self._decided(policy, rows, date)
+                rows = self._happened(event, rows, date)
+            self._held(policy, rows, now, duration - (now - t), rng)
 
-    def finish(self, t: float) -> None:
+    def finish(self, policy: Policy, t: float) -> None:
         for rows in _chunks(self.going):
+            rows = self._intervened(policy, rows, t)
+            for date, event in self._due(t, math.inf):
+                rows = self._happened(event, rows, date)
             self._end(rows, t, map_rows(self.model.terminal, self.s[rows], batch=BATCH), "terminal")
+
+    def _decided(self, policy: Policy, rows: np.ndarray, t: float) -> np.ndarray:
+        """Intervene, stop or act. This and the next four return the rows that go on."""
+        rows = self._intervened(policy, rows, t)
+        self.a[rows], stops = policy.decide(t, self.s[rows])
+        if self.model.stopping is None or not stops.any():
+            return rows
+        paid = map_rows(
+            self.model.stopping, floats(np.full(stops.sum(), t)), self.s[rows[stops]], batch=BATCH
+        )
+        self._end(rows[stops], t, paid, "stopping")
+        return rows[~stops]
+
+    def _held(
+        self, policy: Policy, rows: np.ndarray, t: float, duration: float, rng: np.random.Generator
+    ) -> np.ndarray:
+        if duration <= 0:
+            return rows
+        s, a = self.s[rows], self.a[rows]
+        segment = self.stepper(t, duration, s, a, self.stepper.normals(rng, len(rows)))
+        hedge = 0 if policy.z is None else (policy.z(t, s, a) * segment.increment).sum(axis=1)
+        self.returns[rows] += self.factors[rows] * (segment.gain - hedge)
+        self.factors[rows] *= segment.factor
+        s = self.box._snapped(segment.s)
+        self.s[rows] = s if self.model.feasible is None else self._snapped(s)
+        self.ends[rows] = np.where(segment.has_left, t + segment.elapsed, np.inf)
+        return rows[~segment.has_left]
+
+    def _intervened(self, policy: Policy, rows: np.ndarray, t: float) -> np.ndarray:
+        if self.model.domain is not None:  # A start may lie outside it.
+            rows = self._landed(rows, t, self.s[rows], 0)
+        moving = rows
+        for _ in range(_MOST_AT_ONCE if policy.intervene else 0):
+            found = policy.intervene(t, self.s[moving])  # type: ignore[misc]
+            moves = (found[:, :-1] != self.s[moving]).any(axis=1)
+            if not len(
+                moving := self._landed(moving[moves], t, found[moves, :-1], found[moves, -1])
+            ):
+                break
+        return rows[self.ends[rows] == np.inf]
+
+    def _happened(self, event: EventTerm, rows: np.ndarray, t: float) -> np.ndarray:
+        at = floats(np.full(len(rows), t)), self.s[rows]
+        return self._landed(
+            rows, t, *(map_rows(f, *at, batch=BATCH) for f in (event.to, event.reward))
+        )
+
+    def _landed(self, rows: np.ndarray, t: float, to: States, reward: Any) -> np.ndarray:
+        at = floats(np.full(len(rows), t)), to
+        s, ends, paid = map_rows(Partial(_landing, self.stepper.flows), *at, batch=BATCH)
+        check_finite(t, self.s[rows], self.a[rows], s, reward + paid)
+        self.s[rows], self.ends[rows[ends]] = self.box._snapped(s), t
+        self.returns[rows] += self.factors[rows] * (reward + paid)
+        return rows[~ends]
+
+    def _due(self, start: float, end: float) -> list[tuple[float, EventTerm]]:
+        """The events from `start` until before `end`, to within rounding."""
+        dates = ((t, x) for x in self.model.events for t in x.dates)
+        due = ((max(t, start), x) for t, x in dates if start <= t * (1 + SLACK) < end)
+        return sorted(due, key=lambda x: x[0])
 
     def _end(self, rows: np.ndarray, t: float, paid: np.ndarray, name: str) -> None:
         for k in rows[~np.isfinite(paid)][:1]:
@@ -112,6 +181,11 @@ class PathBatch:
         low, high = floats(self.box.low), floats(self.box.high)
         slack = 4 * np.finfo(s.dtype).eps * np.maximum(abs(low), abs(high))
         return s + (s.clip(low, high) - s).clip(-slack, slack)
+
+
+def _landing(flows: Flows, t: Array, to: Array) -> tuple[Array, Array, Array]:
+    ends, paid = flows.model.exit_at(t, to)
+    return jnp.where(ends, to, flows.region.clip(to)), ends, paid
 
 
 def _chunks(rows: np.ndarray) -> Iterator[np.ndarray]:

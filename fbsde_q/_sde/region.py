@@ -42,8 +42,12 @@ class Interval(Record):
         return self.clip(x)
 
     def carry(self, x: Array) -> Array:
-        """As `clip`, but on through absorbing faces, which a later stage attends to."""
+        """As `clip`, but on through absorbing faces and constraints, which others attend to."""
         return self.clip(x) if "periodic" in self.faces else self._stop(x, ("open", "reflect"))
+
+    def confine(self, x: Array) -> Array:
+        """As `clip`, but on through absorbing faces."""
+        return self._stop(self.carry(x), ("constrain",))
 
     def passed(self, x: Array) -> Array:
         """As `fold`, but on through absorbing faces."""
@@ -70,7 +74,7 @@ class Interval(Record):
         weights = along(weights, 0, moves.ndim)
         moves = moves - add_up(weights * moves)
         ends = zip((self.low, self.high), self.faces, strict=True)
-        low, high = (end if face == "open" else None for end, face in ends)
+        low, high = (end if face in ("open", "constrain") else None for end, face in ends)
         if low is None and high is None:
             return moves
         # A boundary cuts the moves towards it short, so those away from it shrink to match.
@@ -102,7 +106,7 @@ class Region(Record):
     def of(box: Box, bounds: np.ndarray | None = None) -> "Region":
         """Within `bounds`, the lowest and highest states. By default only the faces bound it."""
         low, high = (
-            [floats(x) if np.isfinite(x) else None for x in ends]
+            [floats(x) if np.isfinite(x) and i in box._moving else None for i, x in enumerate(ends)]
             for ends in (box._bounds if bounds is None else bounds)
         )
         return Region(tuple(map(Interval, low, high, box.boundary)))
@@ -116,6 +120,9 @@ class Region(Record):
 
     def carry(self, s: State) -> State:
         return self._each(Interval.carry, s)
+
+    def confine(self, s: State) -> State:
+        return self._each(Interval.confine, s)
 
     def passed(self, s: State) -> State:
         return self._each(Interval.passed, s)

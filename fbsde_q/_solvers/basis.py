@@ -13,13 +13,12 @@ from .._bellman.cost import Cost
 from .._bellman.scheme import Mesh, Scheme
 from .._bellman.sweep import Iterates
 from .._bellman.timetable import Timetable
-from .._error.budget import NEGLIGIBLE
 from .._error.pilot_paths import Approximation, PilotPaths
 from .._error.preconditions import survey
 from .._error.probes import probe
 from .._error.residual import Residuals, reference_gap, watch
 from .._error.residual_points import TestPoints
-from .._error.truncation import Truncation
+from .._error.truncation import NEGLIGIBLE, Truncation
 from .._limits import Failure
 from .._network.targets import BasisTargets
 from .._plan import plan_of
@@ -90,7 +89,13 @@ class BasisSolver(AbstractSolver[BasisSetup, Grown]):
         if isinstance(actions, Failure):
             return actions
         mesh = Mesh(
-            problem.states, problem.actions, region, selection.basis(), actions, self.timetable
+            problem.states,
+            problem.actions,
+            region,
+            selection.basis(),
+            actions,
+            self.timetable,
+            self.options.breaks,
         )
         steps = steps_for(self._bending, fewest_substeps(self._bending), quadrature=3)
         return BasisSetup(Scheme(mesh, steps, self.limits.resources), pilots, truncation, selection)

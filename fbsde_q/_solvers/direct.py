@@ -3,11 +3,10 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import ndimage
 
 from .._arrays import floats
 from .._bellman.scheme import Mesh
@@ -19,11 +18,13 @@ from .._hjb.diagnosis import (
     check_dead_ends,
     earns_without_limit,
     not_converged,
+    unreachable,
 )
 from .._hjb.estimate import (
     Index,
     asked_nodes,
     date_rounding_error,
+    edge_error,
     interpolation_errors,
     local_errors,
     richardson,
@@ -31,18 +32,17 @@ from .._hjb.estimate import (
     smearing_step,
 )
 from .._hjb.grids import Grids
-from .._hjb.indicators import importance_of, occupation, truncation_shares
+from .._hjb.host_march import Marched, host_march, padded_shape
 from .._hjb.layout import grid_of, index_of, mesh_of, nodes_of, times_of, walls_of
-from .._hjb.march import FiniteDifferences, Marched, host_march, padded_shape, table_rows
-from .._hjb.maximise import MOST_BLOCKS, scan_blocks
-from .._hjb.spacing import equidistributed
-from .._hjb.step import CONTACT, DEAD_ENDS, FACES, FAILED, PEAKS, SEARCH, Settings
+from .._hjb.march import FiniteDifferences, table_rows, tabulated
+from .._hjb.maximise import scan_blocks
+from .._hjb.refinement import Solved, refined
+from .._hjb.step import CONTACT, DEAD_ENDS, FACES, FAILED, MARKS, PEAKS, SEARCH, Settings
 from .._limits import Failure
 from .._plan import Plan
 from .._problem.errors import show
 from .._problem.sets import Box
-from .._spaces.axis import Axis
-from .._spaces.grid import resample
+from .._spaces.grid import Tensor
 from .interface import NOT_CONVERGED, AbstractSolver, History, Level, stalled
 
 # The share of eps that policy iteration may leave. In one state it converges at no further cost.
@@ -52,6 +52,7 @@ _ITERATION = {1: 0.005, 2: 0.02, 3: 0.02}
 _AIM, _STRIDE = {1: 0.75, 2: 0.6, 3: 0.6}, {1: 100, 2: 30, 3: 8}
 # A padded shape serves a smaller grid while that wastes fewer node updates than compiling takes.
 _WORTH_A_COMPILATION = 2e6
+_LEAST_STRIDE = 2
 _LIKELY = 0.05  # As the importance of a node.
 _RESOLVED = 1.5  # The least order that shows a grid to resolve what the drift carries.
 _PER_NODE = 28  # The bytes in the tables of this level and of the best.
@@ -69,26 +70,24 @@ class Marches(NamedTuple):
     shapes: tuple[tuple[int, ...], ...]
 
 
-class _Errors(NamedTuple):
-    """What refinement needs of a level. Arrays have an entry for the time, and for each state."""
-
-    setup: DirectSetup
-    fine: Marched
-    discretisation: np.ndarray
-    interpolation: list[np.ndarray]  # At each node.
-    sides: np.ndarray
-    order: float
+class _State(NamedTuple):
+    solved: Solved
+    shapes: tuple[tuple[int, ...], ...]
     is_upwind: bool
+    stranded: Failure | None  # If some states that eps must cover cannot reach an exit.
 
 
 class DirectSolver(AbstractSolver[DirectSetup, Marches]):
     def start(self, eps: float) -> DirectSetup | Failure:
-        sampler, n = self.sampler, self.sampler.n
+        sampler = self.sampler
         if failure := unsolvable(sampler, steps=1):
             return failure
         grids = Grids.first(sampler, self._listed or (), eps)
         scales, chances = grids.scales, [grids.importance(*x) for x in enumerate(nodes_of(grids))]
-        tolerance, penalty = _ITERATION[n] * eps / scales.lifetime, PENALTY * scales.value
+        tolerance, penalty = (
+            _ITERATION[grids.dimension] * eps / scales.lifetime,
+            PENALTY * scales.value,
+        )
         numbers = map(np.asarray, (tolerance, penalty, scales.speed))
         settings = Settings(np.array(1), next(numbers), tuple(chances), walls_of(grids), *numbers)
         guess = np.zeros([len(x) for x in chances]) if scales.horizon == math.inf else None
@@ -97,13 +96,16 @@ class DirectSolver(AbstractSolver[DirectSetup, Marches]):
     def solve(self, setup: DirectSetup, eps: float) -> Marches | Failure:
         """From the coarsest grid to the finest. With no horizon, each starts from the last."""
         (grids, scheme, shapes), found = setup, []
-        rows = range(scheme.guess is not None, len(grids.lines))
+        states = self.sampler.problem.states
+        rows = [0] * (scheme.guess is None) + [1 + i for i in states._moving]
         halvings = [[1 + (j == row) for j in range(len(grids.lines))] for row in rows]
         whole = self._mesh(grids)
         tick = self.limits.phase(str(whole.space))
         halved, steps = index_of(grids, [1] * len(grids.lines)), len(scheme.times)
-        large = _padded(whole.shape, steps, shapes)
-        small = _padded(tuple(map(len, halved[1:])), len(halved) * steps // 2, (*shapes, large))
+        large = _padded(states, whole.shape, steps, shapes)
+        small = _padded(
+            states, tuple(map(len, halved[1:])), len(halved) * steps // 2, (*shapes, large)
+        )
         for each in (*halvings, [1] * len(grids.lines), [0] * len(grids.lines)):
             index = index_of(grids, each)
             mesh = dataclasses.replace(whole, space=grid_of(grids, index))
@@ -112,20 +114,25 @@ class DirectSolver(AbstractSolver[DirectSetup, Marches]):
             )
             part = part.moved(whole.axes, mesh.axes)
             shape = small if any(each) else large
-            march = functools.partial(
-                host_march, self.model, mesh, part, shape, {*each} == {1}, tick
-            )
-            marched = Marched(*self.limits.recall((mesh, part, each), lambda f=march: tuple(f())))  # type: ignore[misc]
-            if not (marched.residual < FAILED and np.isfinite(marched.values).all()):
+            bounded = self._asked_ends(mesh) if {*each} == {1} else None
+            march = functools.partial(host_march, self.model, mesh, part, shape, bounded, tick)
+            marched = self._recalled((mesh, part, bounded), march)
+            if not (
+                marched.residual < FAILED and np.isfinite(marched.values[:, marched.inside]).all()
+            ):
                 is_undiscounted = mesh.is_stationary and self.sampler.rates.min() <= 0
+                is_undiscounted &= not (self.model.is_average or self.model.interventions)
                 return NOT_CONVERGED if is_undiscounted else not_converged(mesh, marched)
-            if scheme.guess is not None:
-                guess = resample(marched.values[0], _linear(mesh.axes), whole.axes)
-                scheme = dataclasses.replace(scheme, guess=guess)
+            scheme = scheme.starting_from(
+                marched.values[0], self._kinds(marched), mesh.axes, whole.axes
+            )
             found.append((index, marched))
         *quarters, half, (_, fine) = found
         if not setup.shapes and earns_without_limit(self.model, mesh, part, shape, fine, eps):
             return WITHOUT_LIMIT
+        # A discrete axis has no coarser form.
+        by_row = dict(zip(rows, quarters, strict=True))
+        quarters = [by_row.get(k, half) for k in range(scheme.guess is not None, len(grids.lines))]
         return Marches(fine, [half, *quarters], tuple(sorted({*shapes, large, small})))
 
     def estimate(self, setup: DirectSetup, result: Marches, eps: float) -> Level:
@@ -137,62 +144,80 @@ class DirectSolver(AbstractSolver[DirectSetup, Marches]):
             counted = np.isin(times, floats(self._listed))
         asked = asked_nodes(self.options.scope, mesh.grid)
         smears = np.diff(times, append=times[-1]) >= smearing_step(mesh, fine.motion)
-        upwind, others = bool(smears.any()), [(k, x.values) for k, x in coarse]
+        upwind, others = (
+            bool(smears.any()),
+            [(k, self._compared(grid_of(grids, k), x)) for k, x in coarse],
+        )
+        values = self._compared(mesh.grid, fine)
+        if self.model.is_average:
+            for mask, (first, _) in zip(asked, mesh.box, strict=True):
+                mask[first] = True
         order = grids.upwind_order if upwind else None
-        change = richardson([counted, *asked], fine.values, others, order)
+        change = richardson([counted, *asked], values, others, order)
         if upwind and len(times) > 1:
             # What all the grids have smeared away by a covered time still shows on its way there.
             on_the_way = smears & (times[counted][0] < times) & (times < times[-1])
             likely = (np.asarray(x) > _LIKELY for x in scheme.settings.importance)
             wanted = [np.asarray(counted | on_the_way), *likely]
-            later = richardson(wanted, fine.values, others, order)
+            later = richardson(wanted, values, others, order)
             if min(later.order, grids.upwind_order) < _RESOLVED:
                 change = max(change, later, key=lambda x: x.error)
         # The bounds were carried on cells twice as wide.
         bounds = np.append(np.zeros(CONTACT), bounded.bounds[counted[half[0]]].max(axis=0))
         by_axis = change.error * change.shares
         by_axis[0] += bounds[PEAKS] / 3
-        by_axis[1:] += bounds[CONTACT] / 3 * (by_axis[1:] + 1e-300) / (by_axis[1:] + 1e-300).sum()
+        # A relative value has the error at the origin too.
+        bounds *= 1 + self.model.is_average
+        shared = bounds[CONTACT] / 3
+        if self.model.domain is not None:
+            rows = counted[half[0]]
+            shared += edge_error(
+                mesh.grid, fine.values[half[0][rows]], bounded.values[rows], half, fine.inside
+            )
+        shares = (by_axis[1:] + 1e-300) * [not x.is_discrete for x in mesh.axes]
+        by_axis[1:] += shared * shares / (shares.sum() or 1)
         between = interpolation_errors(
             times,
             mesh,
             fine.values,
+            fine.inside,
             counted & (times < grids.scales.horizon),
             half,
             index_of(grids, [2] * (1 + n)),
         )
         local = local_errors(
-            times, mesh.grid, counted, asked, change.error, fine.values, others[0], between
+            times, mesh.grid, counted, asked, change.error, values, others[0], between
         )
         between[1:] = map(np.multiply, between[1:], asked)
         sizes = by_axis + [x.max() for x in between]
-        inside = fine.values[counted][:, *mesh.grid.in_box]
+        inside = (fine.values[counted] * fine.inside)[:, *np.ix_(*asked)]
         residual = 1 + fine.excess / 2 / (grids.scales.lifetime if len(times) > 1 else 1)
-        terms = {f"state {i}": float(sizes[1 + i]) for i in range(n)}
+        terms = {f"state {i}": float(sizes[1 + i]) for i in mesh.states._moving}
         terms |= {"time": float(sizes[0])} if len(times) > 1 else {}
+        if any(x.marks.is_continuous for x in self.model.jumps):
+            terms["marks"] = float(bounds[MARKS])
         terms |= {
             "iteration": float(bounds[SEARCH] * residual),
-            "rounding": rounding_error(mesh, inside)
+            "rounding": rounding_error(mesh, asked, inside)
             + date_rounding_error(
                 times, grids.features[0].jumps, fine.values[:, *mesh.grid.in_box]
             ),
             "padding": float(bounds[DEAD_ENDS:].sum()),
         }
-        check_dead_ends(grids, mesh, fine, bounds, eps)
-        guess = None if scheme.guess is None else fine.values[0]
-        plan = Plan(mesh, 1, 2, 7, self.limits.resources.max_memory)
-        plan = dataclasses.replace(plan, _differences=dataclasses.replace(scheme, guess=guess))
-        s = [x[k] for x, k in zip(mesh.space.nodes, change.where[1:], strict=True)]
-        kept = (mesh.space.kept(x[..., None])[..., 0] for x in (fine.values, fine.stops))
-        state = _Errors(
-            setup._replace(shapes=shapes),
-            fine,
-            by_axis,
-            between,
-            bounds[FACES:],
-            change.order,
-            upwind,
+        stranded = (
+            unreachable(self.model, mesh, scheme, fine, asked) if bounds[DEAD_ENDS] > eps else None
         )
+        if stranded is None:
+            check_dead_ends(grids, mesh, fine, bounds, eps)
+        if scheme.guess is not None:
+            scheme = dataclasses.replace(scheme, guess=fine.values[0], kinds=self._kinds(fine))
+        plan = Plan(mesh, 1, 2, 7, self.limits.resources.max_memory)
+        plan = dataclasses.replace(plan, _differences=scheme)
+        s = [x[k] for x, k in zip(mesh.space.nodes, change.where[1:], strict=True)]
+        grid = tabulated(self.model, mesh.grid)
+        kept = (grid.kept(x[..., None])[..., 0] for x in (fine.values, fine.stops, fine.kinds))
+        errors = terms, by_axis, between, bounds[FACES:], change.order
+        state = _State(Solved(grids, mesh, scheme, fine, *errors), shapes, upwind, stranded)
         where = f"t={times[change.where[0]]:.6g}, s={show(s)}"
         return Level(
             plan,
@@ -205,86 +230,60 @@ class DirectSolver(AbstractSolver[DirectSetup, Marches]):
         )
 
     def refine(self, level: Level, history: History, eps: float) -> DirectSetup | Failure:
-        last: _Errors = level.state
-        grids, n, terms, old = (
-            last.setup.grids,
-            self.sampler.n,
-            level.terms,
-            level.plan._differences,
-        )
-        assert old is not None
-        if failure := stalled(level, history, terms["rounding"], eps):
-            return dataclasses.replace(failure, is_slow=last.is_upwind and terms["rounding"] < eps)
+        last: _State = level.state
+        rounding = level.terms["rounding"]
+        if last.stranded and len(history) > 1:
+            return last.stranded
+        if failure := stalled(level, history, rounding, eps):
+            return dataclasses.replace(failure, is_slow=last.is_upwind and rounding < eps)
         if last.is_upwind and (failure := self._too_slow(level, history, eps)):
             return failure
-        aim = _AIM[n] * max(eps, level.error / _STRIDE[n])
-        box = self.sampler.problem.states
-        is_short = last.sides > 0.02 * eps
-        sides = tuple(
-            x.further(box) if grows else x for x, grows in zip(grids.sides, is_short, strict=True)
-        )
-        grown = {1 + x.axis for x, y in zip(sides, grids.sides, strict=True) if x.end != y.end}
-        if grown and terms["padding"] > level.error / 4:
-            aim = level.error  # The other terms may only show what the cut-off has done to V.
-
-        grid = level.plan._mesh.grid
-        weight = occupation(last.fine, grid, grids.scales)
-        shares = truncation_shares(grids.lines[0].x, grid, last.fine, weight)
-        allowed = _allowances(last, aim - min(terms["rounding"] + terms["iteration"], aim / 2))
-        # A level that helped little was refined in the wrong places.
-        is_broad = len(history) > 1 and level.error > 0.6 * history[-2].error and not grown
-        wanted, order = [], float(np.clip(last.order, 1.5, 2))
-        for line, share, error, between, most in zip(
-            grids.lines, shares, last.discretisation, last.interpolation, allowed, strict=True
-        ):
-            if len(line.x) == 1:
-                wanted.append((line.x, line.x))
-                continue
-            x, widths = line.x[: len(share)], line.widths[: len(share)]
-            room = most - min(between.max(), most / 3)
-            new = equidistributed(widths, share, max(error, 1e-300) / room, order)
-            near = ndimage.maximum_filter1d(between, 3) / (most / 3)
-            new = np.minimum(new, widths / (near ** (1 / order)).clip(0.1, 16))
-            if len(history) > 1:  # Coarsening a grid that was fitted once would undo its gains.
-                new = np.minimum(new, widths / np.clip((error / room) ** 0.5, 1, 1 + is_broad))
-            wanted.append((x, new))
-        finer = dataclasses.replace(grids, sides=sides).laid(wanted, eps, grown)
-        finer = finer.filled(padded_shape(finer.shape)) if n > 1 else finer
-
-        settings = old.settings._replace(
-            importance=importance_of(weight, grid), walls=walls_of(finer)
-        )
-        if terms["iteration"] > 0.1 * aim:
-            blocks = (
-                np.minimum(4 * settings.blocks, MOST_BLOCKS // 2)
-                if isinstance(self.sampler.problem.actions, Box)
-                else settings.blocks
-            )
-            cut = np.clip(terms["iteration"] / (0.02 * aim), 1, 1e3)
-            settings = settings._replace(
-                blocks=np.array(blocks), tolerance=settings.tolerance / cut
-            )
-        scheme = FiniteDifferences(*times_of(finer), settings, old.guess)
-        axes = grid_of(finer, index_of(finer)).axes
-        return self._admitted(finer, scheme.moved(level.plan._mesh.axes, axes), last.setup.shapes)
+        n, errors = last.solved.grids.dimension, [x.error for x in history]
+        stride = float(_STRIDE[n])
+        while True:
+            aim = _AIM[n] * max(eps, level.error / stride)
+            setup = self._admitted(*refined(last.solved, errors, eps, aim), last.shapes)
+            if not isinstance(setup, Failure) or stride <= _LEAST_STRIDE:
+                return setup
+            stride **= 0.5  # A smaller step may fit in memory, and still improve the answer.
 
     @property
     def _listed(self) -> tuple[float, ...] | None:
         return covered_by_default(self.sampler.problem.horizon, self.options.listed)
+
+    def _asked_ends(self, mesh: Mesh) -> list[list[int]]:
+        masks = asked_nodes(self.options.scope, mesh.grid)
+        ends = [np.flatnonzero(x)[[0, -1]].tolist() for x in masks]
+        return [list(x) for x in mesh.box] if self.model.is_average else ends
+
+    def _recalled(self, key: Any, march: Callable[[], Marched]) -> Marched:
+        return Marched(*self.limits.recall(key, lambda: tuple(march())))
+
+    def _kinds(self, found: Marched) -> np.ndarray | None:
+        return found.kinds[0] if self.model.interventions else None
+
+    def _compared(self, grid: Tensor, found: Marched) -> np.ndarray:
+        """V inside the domain; or the relative value, with the gain at its origin."""
+        if not self.model.is_average:
+            return found.values if found.inside.all() else np.where(found.inside, found.values, 0)
+        origin = 0, *(first for first, _ in grid.box)
+        relative = found.values - found.values[origin]
+        relative[origin] = found.values[origin]
+        return relative
 
     def _mesh(self, grids: Grids) -> Mesh:
         return mesh_of(grids, self.options.is_all)
 
     def _too_slow(self, level: Level, history: History, eps: float) -> Failure | None:
         """If even order 2 would need more nodes than there is memory for."""
-        last: _Errors = level.state
-        values, finer = last.fine.values, (last.discretisation.sum() / eps) ** 0.5
+        last: _State = level.state
+        values, finer = last.solved.fine.values, (last.solved.discretisation.sum() / eps) ** 0.5
         lack = self.limits.lacks(_PER_NODE * values.size * finer**values.ndim)
         if not lack or len(history) < 2 or len(values) == 1:
             return None
         return Failure(
             f"The drift outweighs the noise, and finite differences converge at order "
-            f"{last.order:.1f}. They would need {lack}. Give a delta, or raise eps.",
+            f"{last.solved.order:.1f}. They would need {lack}. Give a delta, or raise eps.",
             is_slow=True,
         )
 
@@ -294,7 +293,9 @@ class DirectSolver(AbstractSolver[DirectSetup, Marches]):
         sizes = [len(line.x) for line in grids.lines]
         tries = scan_blocks(self.sampler.problem.actions).shape[-1]
         blocks = 2 * min(sizes[1:]) * (sizes[0] == 1 and len(sizes) == 3)
-        each = _PER_NODE * sizes[0] + 8 * (150 + 8 * tries + blocks)  # With the arrays of a step.
+        marks = sum(len(x.marks.thinned(scheme.marks).values) for x in self.model.jumps)
+        # With the arrays of a step.
+        each = _PER_NODE * sizes[0] + 8 * (150 + 8 * tries + blocks + 8 * marks * len(sizes))
         if lack := self.limits.lacks(math.prod(sizes[1:]) * each):
             return Failure(
                 f"The next grid ({'x'.join(map(str, sizes[1:]))} states, {sizes[0]} times) needs "
@@ -303,23 +304,11 @@ class DirectSolver(AbstractSolver[DirectSetup, Marches]):
         return DirectSetup(grids, scheme, shapes)
 
 
-def _linear(axes: Sequence[Axis]) -> list[Axis]:
-    return [dataclasses.replace(axis, degree=1) for axis in axes]
-
-
 def _padded(
-    shape: tuple[int, ...], steps: int, known: Sequence[tuple[int, ...]]
+    states: Box, shape: tuple[int, ...], steps: int, known: Sequence[tuple[int, ...]]
 ) -> tuple[int, ...]:
     """The shape to compile for a grid: a known one that is not far too large, or the next up."""
-    own = padded_shape(shape)
+    own = padded_shape(states, shape)
     best = min((x for x in known if min(np.subtract(x, shape)) >= 0), key=math.prod, default=own)
     waste = (math.prod(best) - math.prod(own)) * max(steps, 16)
     return best if waste < _WORTH_A_COMPILATION else own
-
-
-def _allowances(last: _Errors, total: float) -> np.ndarray:
-    """An equal share of `total` for each axis. What one does not need goes to the others."""
-    errors = last.discretisation + [x.max() for x in last.interpolation]
-    needs = np.minimum(4 * errors, total / np.count_nonzero(errors))
-    is_full = needs < 4 * errors
-    return np.maximum(needs + is_full * (total - needs.sum()) / max(is_full.sum(), 1), total / 50)

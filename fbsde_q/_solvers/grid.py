@@ -13,14 +13,14 @@ from .._bellman.cost import Cost, passes
 from .._bellman.scheme import Mesh, Scheme
 from .._bellman.sweep import Iterates
 from .._bellman.timetable import Timetable
-from .._error.budget import NEGLIGIBLE, Budget, budget_of
+from .._error.budget import Budget, budget_of
 from .._error.estimate import Estimate, estimate
 from .._error.local import Indicators
 from .._error.pilot_paths import PilotPaths
 from .._error.precision import has_wider_floats, precise_estimate
 from .._error.preconditions import survey
 from .._error.propagation import PADDING, ROUNDING
-from .._error.truncation import Truncation
+from .._error.truncation import NEGLIGIBLE, Truncation
 from .._limits import Failure
 from .._network.targets import Targets
 from .._plan import needs_grid, plan_of
@@ -54,7 +54,7 @@ class GridSolver(AbstractSolver[GridSetup, Estimate]):
 
     def start(self, eps: float, seed: GridSetup | None = None) -> GridSetup | Failure:
         """`seed` is the state of a level with a longer delta, to start from."""
-        if self.limits.lacks(4 * 4**self.sampler.n):
+        if self.limits.lacks(4 * 4 ** len(self.sampler.problem.states._moving)):
             return Failure(
                 f"Even 4 nodes on each axis make 4^{self.sampler.n}, which max_memory cannot "
                 f"hold. Use fewer states. {self._other_ways}"
@@ -76,7 +76,8 @@ class GridSolver(AbstractSolver[GridSetup, Estimate]):
 
     def solve(self, setup: GridSetup, eps: float) -> Estimate | Failure:
         """One sweep, which carries its own errors. If it overflows, with more sub-steps."""
-        scheme, bending = setup.scheme, self.sampler.stiffness * self.timetable.longest
+        scheme = setup.scheme.with_mesh(penalty=setup.truncation.penalty)
+        bending = self.sampler.stiffness * self.timetable.longest
         if failure := self.options.refusal(Cost.of(self.model, scheme), self.timetable.depth):
             return failure
         for _ in range(_MOST_OVERFLOWS):
@@ -153,7 +154,7 @@ class GridSolver(AbstractSolver[GridSetup, Estimate]):
         degree = DEGREES[self.options.representation.decoder]
         covers_q = self.options.scope.has_q and not self.timetable.is_limit
         resources, step = self.limits.resources, self.timetable.longest
-        return Planner(self.sampler, region, degree, resources, step, covers_q)
+        return Planner(self.sampler, region, degree, resources, step, covers_q, self.options.breaks)
 
     def _swept(self, scheme: Scheme, setup: GridSetup) -> Estimate:
         mesh, earlier = scheme.mesh, setup.budget.estimate if setup.budget else None

@@ -21,7 +21,7 @@ class Axis(Record):
 
     A point in a cell takes the degree + 1 nearest nodes x_j, with Lagrange's weights
     prod_(k != j) (x - x_k) / (x_j - x_k). On a periodic axis the nodes stop short of
-    `nodes[0] + period`.
+    `nodes[0] + period`. A discrete axis has degree 0, and takes the nearest node.
     """
 
     nodes: Float[AnyArray, " size"]
@@ -37,6 +37,14 @@ class Axis(Record):
     @property
     def size(self) -> int:
         return self.nodes.shape[-1]
+
+    @property
+    def is_discrete(self) -> bool:
+        return self.degree == 0
+
+    @property
+    def linear(self) -> "Axis":
+        return Axis(self.nodes, self.period, min(self.degree, 1))
 
     @property
     def edges(self) -> np.ndarray:
@@ -65,16 +73,31 @@ class Axis(Record):
 
     def locate(self, x: Float[AnyArray, "*b"], move: AnyArray | None = None) -> Stencil:
         """The stencil at `x`, or at a `move` from nodes `x`. Past the ends it extends flat."""
+        if self.is_discrete:
+            x = x if move is None else x + move
+            nearest = search((self.nodes[1:] + self.nodes[:-1]) / 2, x)
+            return nearest, [floats(0 * nearest + 1)]
         gaps, first, near = self._stencil(x, move)
         weights = [_lagrange(gaps, near, j, {j}) for j in range(1, len(near))]
         # Weights whose sum is off 1 by a rounding error would bias each of many stages alike.
         total: Any = sum(weights)
         return first, [1 - total, *weights]
 
+    def continued(self, stencil: Stencil, x: AnyArray, move: AnyArray, side: int) -> Stencil:
+        """The `stencil` of a `move` from `x`, going on past one end along the chord of its cell."""
+        (first, weights), (end, inner) = stencil, (-1, -2) if side else (0, 1)
+        cells = (((x - self.nodes[end]) + move) / (self.nodes[end] - self.nodes[inner])).clip(min=0)
+        weights = list(weights)
+        weights[end], weights[inner] = weights[end] + cells, weights[inner] - cells
+        return first, weights
+
     def derivative(self, x: Float[AnyArray, "*b"], order: int) -> Stencil:
         """As `locate`, with the weights of the derivative of that order, by the product rule."""
         if order == 0:
             return self.locate(x)
+        if self.is_discrete:
+            nearest, (one,) = self.locate(x)
+            return nearest, [0 * one]
         gaps, first, near = self._stencil(x, None)
 
         def weight(j: int) -> Any:

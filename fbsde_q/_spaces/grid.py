@@ -83,6 +83,10 @@ class Tensor(Record):
         axes = tuple(Axis(axis.nodes[part], axis.period, axis.degree) for axis, part in pairs)
         return Tensor(axes, tuple((0, axis.size - 1) for axis in axes))
 
+    def uncropped(self) -> "Tensor":
+        """With its padding counted as part of the box."""
+        return Tensor(self.axes, tuple((0, size - 1) for size in self.shape))
+
     def decode(
         self, kept: AnyArray, rows: Int[AnyArray, "b w"], s: AnyArray, slope: int | None = None
     ) -> Float[AnyArray, "b w actions"]:
@@ -103,11 +107,11 @@ class Tensor(Record):
         """With each cell cut into `factor` equal cells."""
         axes, box = [], []
         for axis, (first, last) in zip(self.axes, self.box, strict=True):
-            old, wraps = axis.edges, axis.period is not None
-            index = np.arange((old.size - 1) * factor + 1) / factor
+            old, wraps, k = axis.edges, axis.period is not None, 1 if axis.is_discrete else factor
+            index = np.arange((old.size - 1) * k + 1) / k
             edges = np.interp(index, np.arange(old.size), old)
             axes.append(Axis.between(edges, wraps, axis.degree))
-            box.append((first * factor, axes[-1].size - 1 if wraps else last * factor))
+            box.append((first * k, axes[-1].size - 1 if wraps else last * k))
         return Tensor(tuple(axes), tuple(box))
 
     def largest(self, kept: np.ndarray) -> float:
@@ -133,7 +137,13 @@ def even_grid(box: Box, cells: int | Sequence[int], padding: int, decoder: str) 
     counts = [whole_number("cells", x, degree + 1, _MOST_CELLS) for x in np.resize(cells, box.dim)]
     padding = whole_number("padding", padding, 0, _MOST_CELLS)
     axes, ends = [], []
-    for count, low, high, faces in zip(counts, box.low, box.high, box.boundary, strict=True):
+    for count, low, high, faces, levels in zip(
+        counts, box.low, box.high, box.boundary, box._levels, strict=True
+    ):
+        if levels is not None:
+            axes.append(Axis.between(levels, False, 0))
+            ends.append((0, len(levels) - 1))
+            continue
         (before, after), wraps = (padding * (face == "open") for face in faces), "periodic" in faces
         unit = np.arange(-before, count + after + 1) / count
         axes.append(Axis.between(low * (1 - unit) + high * unit, wraps, degree))

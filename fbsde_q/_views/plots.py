@@ -6,13 +6,25 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from .._arrays import floats
 from .._problem.errors import ProblemError, names_its_keywords, whole_number
 from .._problem.sets import Discrete
-from .slices import Along, At, Slice, Solved, covered_times, index_of, names_of, optional
+from .slices import (
+    Along,
+    At,
+    Slice,
+    Solved,
+    at_members,
+    covered_times,
+    index_of,
+    names_of,
+    optional,
+)
 
 _TEXT = {"parse_math": False, "usetex": False}
 _POINTS = {1: 401, 2: 161}  # On each axis, by the number of axes.
 _MOST_LINES, _MOST_TIMES, _MOST_ACTIONS, _MOST_FIXED, _MOST_TICKS = 4, 200, 3, 3, 7
+_MOST_REGIMES = 10  # The values of a discrete state that get a line each.
 _BACKDROP = {"color": "white", "pad": 0.5}
 _STOP_COLOURS = "#f0f0f0", "#d9774b"
 
@@ -37,7 +49,7 @@ class Plots:
     def __call__(
         self, t: ArrayLike | None = None, *, along: Along = None, at: At = None, ax: Any = None
     ) -> Any:
-        """A figure of the value, the policy, the stopping region and the error.
+        """A figure of the value, the policy, any stopping or intervention, and the error.
 
         Given `ax`, it draws the value alone.
         """
@@ -50,6 +62,7 @@ class Plots:
         panels: list[tuple[Callable[..., Any], dict[str, Any]]] = [(self.value, {})]
         panels += [(self.policy, {"action": j}) for j in actions]
         panels += [(self.stopping, {})] * (solution._table.model.stopping is not None)
+        panels += [(self.intervention, {})] * bool(solution._table.model.interventions)
         count = len(panels) + (solution.report is not None)
         rows, columns = (1, count) if count < 4 else (2, (count + 1) // 2)
         figure = _pyplot().figure(figsize=(4 * columns, 3.1 * rows), layout="constrained")
@@ -88,6 +101,25 @@ class Plots:
         return self._field(entry, names[j], True, t, along, at, ax)
 
     @names_its_keywords
+    def intervention(
+        self, t: ArrayLike | None = None, *, along: Along = None, at: At = None, ax: Any = None
+    ) -> Any:
+        """How far the best intervention moves the state: 0 where waiting is best.
+
+        That is the change in the one state that any of them moves, or else the distance.
+        """
+        solution = self._solution
+        if not solution._table.model.interventions:
+            raise ProblemError("The problem has no interventions.")
+
+        def move(t: np.ndarray, s: np.ndarray) -> Any:
+            moves = np.asarray(solution.intervene(t, s)) - floats(s)
+            is_moved = moves.reshape(-1, s.shape[-1]).any(axis=0)
+            return moves.sum(axis=-1) if is_moved.sum() == 1 else np.linalg.norm(moves, axis=-1)
+
+        return self._field(move, "intervention", True, t, along, at, ax)
+
+    @names_its_keywords
     def stopping(
         self, t: ArrayLike | None = None, *, along: Along = None, at: At = None, ax: Any = None
     ) -> Any:
@@ -98,10 +130,13 @@ class Plots:
         lines = cut.lines(_POINTS[len(cut.axes)])
         if len(lines) == 2:
             times = self._times(t, cut)
-            stops, labels = solution.stop(times[0], cut.states(lines)), cut.names
+            stops, labels = solution.stop(times[0], cut.box._snapped(cut.states(lines))), cut.names
         else:
             times = np.sort(self._times(t, cut, _MOST_TIMES))
-            stops, labels = solution.stop(times[:, None], cut.states(lines)), ["t", *cut.names]
+            stops, labels = (
+                solution.stop(times[:, None], cut.box._snapped(cut.states(lines))),
+                ["t", *cut.names],
+            )
             if len(times) == 1:  # One time needs a width to be seen.
                 times, stops = times + np.array([0, solution.plan.delta]), np.repeat(stops, 2, 0)
             lines = [times, *lines]
@@ -144,11 +179,16 @@ class Plots:
     ) -> Any:
         cut = Slice.of(self._solution, along, at, 2)
         lines, times = cut.lines(_POINTS[len(cut.axes)]), self._times(t, cut)
-        values = np.array([query(time, cut.states(lines)) for time in times])
-        ax = _axes(ax)
+        values = np.array([at_members(query, cut.box, cut.states(lines), t=time) for time in times])
+        ax, marker = _axes(ax), "o" if all(cut.is_discrete) else None
+        if sorted(cut.is_discrete) == [False, True] and min(map(len, lines)) <= _MOST_REGIMES:
+            k = cut.is_discrete.index(True)
+            rows = zip(lines[k], np.moveaxis(values[0], k, 0), strict=True)
+            _legend(ax, {f"{cut.names[k]} = {x:.4g}": ax.plot(lines[1 - k], y)[0] for x, y in rows})
+            return self._labelled(ax, cut.names[1 - k], label, cut, times)
         if len(lines) == 1:
             for time, row in zip(times, values, strict=True):
-                ax.plot(lines[0], row, label=f"t = {time:.4g}")
+                ax.plot(lines[0], row, marker=marker, label=f"t = {time:.4g}")
             if len(times) > 1:
                 ax.legend(fontsize="small")
             return self._labelled(ax, cut.names[0], label, cut, times)
@@ -202,6 +242,49 @@ def sample_paths(run: Any, entry: Any, count: int, ax: Any) -> Any:
     ax.set_xlabel("t")
     ax.set_ylabel(names[i], **_TEXT)
     return ax
+
+
+def marginal(law: Any, state: Any, ax: Any) -> Any:
+    """`law` is a `Distribution`."""
+    box, names = law._box, names_of(law._box, "s")
+    i, ax = index_of("state", state, names), _axes(ax)
+    x, discrete = (
+        np.asarray(law._nodes[i], float),
+        [k for k in range(box.dim) if k not in box._moving],
+    )
+    node = np.searchsorted((x[1:] + x[:-1]) / 2, law.points[:, i])
+    total = np.bincount(node, law.weights, len(x))
+    if i in discrete:
+        ax.stem(x, total, basefmt=" ")
+    else:
+        regimes, regime = np.unique(law.points[:, discrete], axis=0, return_inverse=True)
+        groups = {"": np.ones(len(node), bool)}
+        if 1 < len(regimes) <= _MOST_REGIMES:
+            labels = (
+                ", ".join(f"{names[k]} = {y:.4g}" for k, y in zip(discrete, row, strict=True))
+                for row in regimes
+            )
+            groups = {label: regime.ravel() == k for k, label in enumerate(labels)}
+        densities = {
+            k: np.bincount(node, law.weights * y, len(x)) / np.gradient(x)
+            for k, y in groups.items()
+        }
+        lines = {k: ax.plot(x, y)[0] for k, y in densities.items()}
+        if len(lines) > 1:
+            _legend(ax, lines)
+        # The padding goes far out, and an atom on a face would flatten all the rest.
+        low, high = np.searchsorted(total.cumsum(), [1e-4, 1 - 1e-4]) + np.array([-1, 1])
+        ax.set_xlim(x[max(low, 0)], x[min(high, len(x) - 1)])
+        if (top := max(y[2:-2].max() for y in densities.values())) > 0:
+            ax.set_ylim(0, 1.1 * top)
+    ax.set_xlabel(names[i], **_TEXT)
+    ax.set_ylabel("probability" if i in discrete else "density")
+    return ax
+
+
+def _legend(ax: Any, lines: dict[str, Any]) -> None:
+    for text in ax.legend(lines.values(), lines, fontsize="small").get_texts():
+        text.set(**_TEXT)
 
 
 def _pyplot() -> Any:

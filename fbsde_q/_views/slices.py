@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Float
 
 from .._problem.errors import ProblemError, not_one_of, whole_number
+from .._problem.product import Product
 from .._problem.sets import Box, Discrete
 from .._spaces.path_sample import PathSample
 
@@ -55,7 +56,7 @@ class Slice:
         """By default along the first axes that `at` does not name, through the centre."""
         box, space = solution.plan._mesh.states, solution.plan._mesh.space
         centre = (box.low + box.high) / 2
-        through = np.array(space.start if isinstance(space, PathSample) else centre)
+        through = np.array(space.start if isinstance(space, PathSample) else box._snapped(centre))
         names, fixed = names_of(box, "s"), {}
         try:
             if isinstance(at, Mapping):
@@ -71,7 +72,10 @@ class Slice:
                 f"{at!r}."
             ) from None
         if along is None:
-            axes = [i for i in range(box.dim) if i not in fixed][:most]
+            free = sorted(
+                (i for i in range(box.dim) if i not in fixed), key=lambda i: i not in box._moving
+            )
+            axes = sorted(free[:most])
         else:
             axes = [index_of("along", x, names) for x in np.ravel(np.array(along, object))]
         if not 1 <= len({*axes}) == len(axes) <= most or fixed.keys() & axes:
@@ -89,9 +93,34 @@ class Slice:
 
     def lines(self, counts: int | Sequence[int]) -> list[np.ndarray]:
         pairs = zip(self.axes, np.resize(counts, len(self.axes)), strict=True)
-        return [np.linspace(self.box.low[i], self.box.high[i], count) for i, count in pairs]
+        found = [np.linspace(self.box.low[i], self.box.high[i], count) for i, count in pairs]
+        return [
+            x if i in self.box._moving else _values(self.box, i)
+            for i, x in zip(self.axes, found, strict=True)
+        ]
+
+    @property
+    def is_discrete(self) -> list[bool]:
+        return [i not in self.box._moving for i in self.axes]
 
     def states(self, lines: Sequence[np.ndarray]) -> Float[np.ndarray, "*lines n"]:
         s = np.tile(self.through, (*map(len, lines), 1))
         s[..., self.axes] = np.stack(np.meshgrid(*lines, indexing="ij"), axis=-1)
         return s
+
+
+def _values(box: Box, i: int) -> np.ndarray:
+    """Those of a discrete axis."""
+    assert isinstance(box, Product)
+    return np.unique(box._members[:, i - sum(k < i for k in box._moving)])
+
+
+def at_members(query: Any, box: Box, s: np.ndarray, *more: Any, t: Any) -> np.ndarray:
+    """A query on a slice. It is NaN at a mix of discrete values that is not in the set."""
+    nearest = box._snapped(s)
+    found, is_member = np.asarray(query(t, nearest, *more)), np.isclose(nearest, s).all(axis=-1)
+    if is_member.all():
+        return found
+    return np.where(
+        is_member.reshape(is_member.shape + (1,) * (found.ndim - is_member.ndim)), found, np.nan
+    )

@@ -1,5 +1,16 @@
 """Named problems. Each function returns a `Problem`, and takes the model's parameters."""
 
+from ._jumps import (
+    cash,
+    circle,
+    de_finetti,
+    disc,
+    eikonal,
+    entry_exit,
+    huggett,
+    jump_put,
+    market_maker,
+)
 from ._problems import (
     bermudan_put,
     dividends,
@@ -18,12 +29,21 @@ from ._problems import (
 
 __all__ = [
     "bermudan_put",
+    "cash",
+    "circle",
+    "de_finetti",
+    "disc",
     "dividends",
+    "eikonal",
+    "entry_exit",
     "execution",
     "follower",
     "heston_put",
+    "huggett",
+    "jump_put",
     "lq",
     "lqg",
+    "market_maker",
     "max_call",
     "merton",
     "pendulum",

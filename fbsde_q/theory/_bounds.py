@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from .._problem.errors import ProblemError, number, whole_number
 from .._problem.problem import Problem
 from .._problem.schedule import Schedule
-from ._constants import Constants
+from ._constants import Constants, check_diffusion
 
 
 def contraction(problem: Problem) -> float:
@@ -92,6 +92,7 @@ def grid_size(problem: Problem, eps: float, smoothness: float = 1, constant: flo
 
 
 def _rate(problem: Problem) -> float:
+    check_diffusion(problem)
     if callable(problem.discount) or (problem.horizon == math.inf and problem.discount == 0):
         raise ProblemError("The paper's bounds need a constant discount, above 0 if horizon=inf.")
     return float(problem.discount)

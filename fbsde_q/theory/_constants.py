@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from .._problem.errors import whole_number
+from .._problem.errors import ProblemError, whole_number
 from .._problem.model import model_of
 from .._problem.problem import Problem
 from .._problem.sampler import Coefficients, Sampler
@@ -29,12 +29,18 @@ class Constants:
     bound_g: float
 
 
+def check_diffusion(problem: Problem) -> None:
+    if problem.jumps or problem.interventions:
+        raise ProblemError("The paper's bounds are for diffusions, with no jumps or interventions.")
+
+
 def constants(problem: Problem, samples: int = 2**15) -> Constants:
     """The largest values and difference quotients at `samples` points of K_Q, faces included.
 
     A sample can only fall short of a supremum, and says nothing of states outside the box.
     """
     sampler = Sampler(problem, model_of(problem))
+    check_diffusion(problem)
     points = sampler.draw(whole_number("samples", samples, 2, 2**22), on_faces=0.3)
     points[0, ::4] = np.where(points[0, ::4] > problem.horizon / 2, problem.horizon, 0)
     here, other, n = sampler.checked(points), np.roll(points, 1, axis=1), sampler.n

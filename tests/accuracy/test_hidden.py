@@ -1,9 +1,12 @@
 """The promise with held actions, on problems that hide something along one axis of the estimate."""
 
+import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import fbsde_q as fq
 from benchmarks import generated, held
+from tests.helpers import problem
 
 ON_A_GRID = [name for name in held.PROBLEMS if name not in ("narrow_action", "saver")]
 ON_A_BASIS = [
@@ -22,8 +25,8 @@ ON_A_BASIS = [
     ],
 )
 def test_the_reported_error_is_true(name, representation):
-    problem, eps, true_error = held.named(name)
-    sol = fq.solve(problem, eps, method="grid", representation=representation)
+    given, eps, true_error = held.named(name)
+    sol = fq.solve(given, eps, method="grid", representation=representation)
     assert true_error(sol) <= sol.error <= eps
 
 
@@ -35,3 +38,32 @@ def test_generated_problems_keep_the_promise_point_by_point(seed):
     found = generated.outcome(seed)
     assert found.converged, found.label
     assert min(found.ratio, found.local_ratio) >= 1
+
+
+@pytest.mark.parametrize(
+    ("given", "shift", "variance", "representation"),
+    [
+        ({"diffusion": lambda t, s, a: jnp.where(t > 0.44, 0.6, 0.2)}, 0, 0.2092, None),
+        ({"diffusion": lambda t, s, a: jnp.where(t > 0.44, 0.6, 0.2)}, 0, 0.2092, fq.Chebyshev()),
+        ({"drift": lambda t, s, a: 10.0 * (t > 0.412) * (t < 0.416)}, 0.04, 0.03, None),
+        ({"diffusion": lambda t, s, a: jnp.sqrt(0.04 + abs(t - 0.44))}, 0, 0.20485, None),
+    ],
+)
+def test_a_jump_or_a_kink_in_time_between_two_decisions(given, shift, variance, representation):
+    wave = {"diffusion": 0.2, "terminal": lambda s: jnp.cos(3 * s), "delta": 0.25}
+    given, s = problem(**wave | given), np.linspace(-1, 1, 41)
+    sol = fq.solve(given, 1e-3, method="grid", representation=representation)
+    exact = np.cos(3 * (s + shift)) * np.exp(-4.5 * variance)
+    for found in (sol, fq.solve_fixed(given, sol.plan)):
+        assert abs(found.value(0.25, s) - exact).max() <= sol.error
+
+
+def test_one_point_on_a_slanting_kink_that_the_noise_hardly_crosses():
+    spread = problem(
+        diffusion=[[0.3], [0.29]],
+        terminal=lambda s: abs(s[0] - s[1] - 0.1),
+        states=fq.Box([-1, -1], [1, 1]),
+        delta=0.5,
+    )
+    sol = fq.solve(spread, 3e-2, method="grid", where=[0.3, 0.2], times=[0])
+    assert abs(sol.value(0, [0.3, 0.2]) - 0.01 * np.sqrt(2 / np.pi)) <= sol.error

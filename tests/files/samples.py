@@ -5,6 +5,7 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
+from scipy import stats
 
 import fbsde_q as fq
 from tests.helpers import problem, states
@@ -50,6 +51,20 @@ PROBLEMS = {
         "terminal": lambda s: jnp.interp(s, np.array([-3, 0.2, 3]), np.array([1, 0.5, 2])),
         "stopping": lambda t, s: jax.lax.cond(t > 0.2, jax.nn.softplus, jnp.cosh, s.at[0].add(1)),
     },
+    "jumps": {
+        "states": [fq.Box([0], [1], [("constrain", "reflect")]), fq.Discrete([1, 2], names="mode")],
+        "actions": [fq.Box([-1], [1]), fq.Discrete([0, 1])],
+        "drift": lambda t, s, a: a[0],
+        "reward": lambda t, s, a: s[0] * s[1] + a[1] * (s[0] - 0.4) - a[0] ** 2,
+        "domain": lambda s: 3 - s[0] - s[1] / 2,
+        "jumps": [
+            fq.Switching("mode", [[-1, 1], [2, -2]]),
+            fq.Jump(1, lambda t, s, a, z: s.at[0].multiply(z), marks=stats.uniform()),
+            fq.Event(0.6, lambda t, s: s, lambda t, s: s[0]),
+        ],
+        "interventions": [fq.Impulse(lambda t, s: s.at[1].set(2), -0.2), fq.Push(1, -2)],
+        "delta": None,
+    },
     "stationary": BOXED | {"horizon": math.inf, "discount": 0.5},
     "constrained": BOXED
     | {
@@ -79,7 +94,7 @@ def given(name):
 def answers(sol, name):
     """All that a user can read from a solution."""
     asked = given(name)
-    s, actions = states(asked, 5), asked.actions
+    s, actions = asked.states._snapped(states(asked, 5)), asked.actions
     a = actions.low if isinstance(actions, fq.Box) else actions.values[0]
     t = np.array([0, 0.3 if name.endswith("times") else sol.times[-1]])[:, None]
     numbers = {

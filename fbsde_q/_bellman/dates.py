@@ -1,0 +1,77 @@
+"""The dates within one decision at which its step is split: of events, and of jumps in time."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from .._arrays import cond, floats, fold, take
+from .._problem.sets import SLACK
+from .._problem.terms import EventTerm
+from .scheme import Mesh
+
+_Carry = TypeVar("_Carry")
+
+
+class Dates(NamedTuple):
+    """Those from the start of a step until before its end, or up to T."""
+
+    events: Sequence[EventTerm]
+    dates: np.ndarray  # All of them, rising.
+    owners: np.ndarray  # The event of each, or -1.
+    most: int  # In any one step. A trace needs a fixed count.
+    start: Any
+    end: Any
+    last: Any  # The index of the last in this step.
+    count: Any  # type: ignore[assignment]
+
+    @staticmethod
+    def of(events: Sequence[EventTerm], mesh: Mesh, t: Any, duration: Any) -> "Dates | None":
+        """None if no step has any."""
+        decisions, rows = mesh.timetable.decisions, mesh.timetable.rows
+        slack = SLACK * decisions.horizon
+        breaks = (
+            x
+            for x in mesh.breaks
+            if ((rows.t + slack < x) & (x < rows.t + rows.duration - slack)).any()
+        )
+        listed = [
+            *((x, -1) for x in breaks),
+            *((x, k) for k, y in enumerate(events) for x in y.dates),
+        ]
+        if not listed:
+            return None
+        dates, owners = np.transpose(sorted(listed))
+        dates, end = floats(dates), t + duration
+        within = np.searchsorted(dates, dates + decisions.delta + 2 * slack) - np.arange(len(dates))
+        is_last = end > decisions.horizon - slack
+        before, until = ((x > dates).sum() for x in (t - slack, end + slack * (2 * is_last - 1)))
+        return Dates(
+            events, dates, owners, int(within.max()), t, floats(end), until - 1, until - before
+        )
+
+    def split(
+        self,
+        carry: _Carry,
+        flow: Callable[[_Carry, Any, Any], _Carry],
+        happen: Callable[[_Carry, EventTerm, Any], _Carry],
+    ) -> _Carry:
+        """Pass `carry` back through each span of time, and each event between two."""
+
+        def flowed(carry: _Carry, start: Any, end: Any) -> _Carry:
+            return cond(end - start > SLACK * end, lambda: flow(carry, start, end), lambda: carry)
+
+        def before(k: Any, carry: _Carry, later: Any) -> tuple[_Carry, Any]:
+            date, owner = (take(x, self.last - k) for x in (self.dates, self.owners))
+            carry = flowed(carry, date, later)
+            for number, event in enumerate(self.events):
+                happened = functools.partial(happen, carry, event, date)
+                carry = cond(owner == number, happened, functools.partial(lambda x: x, carry))
+            return carry, date
+
+        def step(k: Any, later: tuple[_Carry, Any]) -> tuple[_Carry, Any]:
+            return cond(k < self.count, lambda: before(k, *later), lambda: later)
+
+        carry, first = fold(step, self.most, (carry, self.end))
+        return flowed(carry, self.start, first)

@@ -1,0 +1,113 @@
+"""The law of the state under held actions, by the transpose of the Bellman step.
+
+With no reward and no discount, the step under the policy is linear in V and in the exit value. Its
+transpose moves the mass that goes on, and gives that which exits. Cubic weights can be negative, so
+it decodes linearly, on nodes and actions that are refined to make up for that.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import Partial
+from jaxtyping import Array
+from scipy.sparse import linalg
+
+from .._arrays import floats, jit
+from .._problem.model import Model
+from .._spaces.grid import Tensor
+from .actions import ActionGrid
+from .cost import Cost
+from .scheme import Scheme
+from .splitting import Splitting
+
+# Each axis is refined by up to this factor, while there are at most so many (state, action) nodes.
+_MOST_FINER, _MOST_NODES = 16, 2**19
+
+
+def finer_for_mass(model: Model, scheme: Scheme) -> Scheme:
+    def refined(factor: int) -> Scheme:
+        grid, actions = scheme.mesh.grid.refined(factor), scheme.mesh.actions
+        lines = Tensor(actions.axes, ((0, 0),) * len(actions.axes)).refined(factor).nodes
+        actions = ActionGrid.product(scheme.mesh.choices, map(np.asarray, lines))
+        actions = ActionGrid(actions.nodes, tuple(x.linear for x in actions.axes))
+        return scheme.with_mesh(
+            space=Tensor(tuple(x.linear for x in grid.axes), grid.box), actions=actions
+        )
+
+    factor = 1
+    while factor < _MOST_FINER:
+        cost = dataclasses.replace(Cost.of(model, refined(2 * factor)), steps=1)
+        if cost.size > _MOST_NODES or cost.pass_memory > scheme.resources.max_memory / 4:
+            break
+        factor *= 2
+    return refined(factor)
+
+
+def evolved(
+    model: Model, scheme: Scheme, decide: Callable[..., Any], start: np.ndarray, t: float
+) -> np.ndarray:
+    """The mass at `t`, which may be infinite. `decide` gives the actions, and where to stop."""
+    mesh, points = scheme.mesh, floats(scheme.mesh.grid.points)
+    decisions, mass = mesh.timetable.decisions, np.stack([start, 0 * start])
+
+    @functools.lru_cache(maxsize=1)
+    def stepper(now: float, duration: float) -> Callable[[np.ndarray], np.ndarray]:
+        a, stops = decide(now, points)
+        policy, stops = a.T.reshape(-1, *mesh.shape), stops.reshape(mesh.shape)
+        back = _transposed(model, scheme, floats(policy), floats(now), floats(duration))
+
+        def step(mass: np.ndarray) -> np.ndarray:
+            going, ended = np.asarray(_applied(back, floats(mass[0] * ~stops)), float)
+            return np.stack([going, ended + mass[1] + mass[0] * stops])
+
+        return step
+
+    if t == math.inf:
+        # The Krylov space of the change lies in the range of I - P, so the sum is the limit.
+        step, size = stepper(0.0, mesh.delta), mass.size
+        change = linalg.LinearOperator(
+            (size, size), lambda x: x - step(x.reshape(mass.shape)).ravel(), dtype=float
+        )
+        rest = linalg.gmres(change, -change(mass.ravel()), rtol=1e-5, restart=200, maxiter=10)[0]
+        return (mass + rest.reshape(mass.shape)).sum(axis=0)
+    for now, duration in decisions.intervals():
+        if t - now < 1e-6 * duration:
+            break
+        left = duration if t - now > (1 - 1e-6) * duration else t - now
+        mass = stepper(now * (not mesh.is_stationary), left)(mass)
+    return mass.sum(axis=0)
+
+
+@jit
+def _transposed(model: Model, scheme: Scheme, policy: Array, t: Array, duration: Array) -> Any:
+    mesh, n = scheme.mesh, len(scheme.mesh.shape)
+    everywhere = dataclasses.replace(model.exit_part, reads=tuple(range(n)))
+    none = {"discount": 0 * model.discount, "exit_part": everywhere}
+    none |= {"varying_discount": model.varying_discount and Partial(_zero)}
+
+    def step(both: Array) -> Array:
+        paid = model.exit_value and Partial(_decoded, mesh.grid, both[1])
+        plain = dataclasses.replace(model, exit_value=paid, **none)  # type: ignore[arg-type]
+        q = Splitting().backup(plain, scheme, duration, mesh.actions.size)(both[:1], t)  # type: ignore[arg-type]
+        return jnp.asarray(mesh.actions.decode(q, policy))
+
+    return jax.vjp(step, jnp.zeros((2, *mesh.shape)))[1]
+
+
+@jit
+def _applied(back: Any, mass: Array) -> Array:
+    return back(mass)[0]
+
+
+def _zero(t: Array, s: Array, a: Array) -> Array:
+    return jnp.zeros(())
+
+
+def _decoded(grid: Tensor, values: Array, t: Array, s: Array) -> Any:
+    return grid.decode(values[None, ..., None], np.zeros((1, 1), int), s[None])[0, 0, 0]

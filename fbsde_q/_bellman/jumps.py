@@ -1,0 +1,102 @@
+"""The stage of the jumps: u -> exp(length G) u, for G u = sum rate (reward + u(to) - u).
+
+It is the Taylor polynomial of degree 3 in Horner's form, which is monotone while the total rate
+times the length is at most 1. Faster jumps are slowed to that, which more sub-steps then reveal.
+An event is one pass, u + G u, of a sure jump.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import Partial
+from jaxtyping import Array, Float
+
+from .._arrays import AnyArray, Record, add_up, along, floats, formula, moveaxis, on_host
+from .._batching import map_product
+from .._problem.model import Model, Sparsity
+from .._problem.terms import EventTerm
+from .._spaces.axis import Axis
+from .expectation import Gather
+from .feet import Feet, Held
+from .host import SparseGather
+from .scheme import Scheme
+
+
+class Leaps(NamedTuple):
+    """Where the jumps from each node land."""
+
+    feet: Feet  # Its weights are the rates of those after which the process goes on.
+    rate: Held  # Of them all.
+    paid: Held  # The rate of their rewards.
+    times: tuple[Held, ...]  # The length of each pass.
+
+
+class JumpStage(Record):
+    expect: Callable[[Held], Held]
+    rate: Held
+    paid: Held
+    times: tuple[Held, ...]
+
+    @staticmethod
+    def of(leaps: Leaps, axes: tuple[Axis, ...]) -> "JumpStage":
+        gather = _gather(leaps.feet, axes)
+        return JumpStage(SparseGather(gather) if on_host(gather) else gather, *leaps[1:])
+
+    def __call__(self, u: Held) -> Held:
+        found = u
+        for time in self.times:
+            found = u + time * (self.expect(found) + self.paid - self.rate * found)
+        return found
+
+
+_gather = formula(Gather.of)
+
+
+def cells_for(quadrature: int) -> int:
+    """Of a continuous law of marks. They double with the nodes of the noise."""
+    return 8 * 2 ** math.ceil(math.log2(max(quadrature - 1, 2)))
+
+
+def jump_part(model: Model, n: int) -> Sparsity:
+    flags = (any(getattr(x, name) for x in model.jumps) for name in ("reads_action", "reads_time"))
+    return Sparsity(None, tuple(range(n)), tuple(range(n)), *flags)
+
+
+def leaps_of(model: Model, scheme: Scheme, actions: AnyArray, t: Any, length: Any) -> Leaps:
+    model, n = model.thinned(cells_for(scheme.steps.quadrature)), len(scheme.mesh.shape)
+    held = actions if jump_part(model, n).reads_action else actions[:1]
+    feet, rate, paid = _landed(model, scheme, Partial(_jumps, model, floats(t)), held)
+    time = length / (rate * length).clip(min=1)
+    return Leaps(feet, rate, paid, (time / 3, time / 2, time))
+
+
+def event_leaps(model: Model, scheme: Scheme, event: EventTerm, date: Any) -> Leaps:
+    outcome = Partial(_event, model, event, floats(date))
+    feet, rate, paid = _landed(model, scheme, outcome, scheme.mesh.actions.nodes[:1])
+    return Leaps(feet, rate, paid, (rate,))
+
+
+def _landed(model: Model, scheme: Scheme, outcome: Any, held: AnyArray) -> tuple[Feet, Held, Held]:
+    mesh, n = scheme.mesh, len(scheme.mesh.shape)
+    found = moveaxis(moveaxis(map_product(outcome, [held, *mesh.space.nodes]), -2, 0), -1, 0)
+    (going, rate, paid), to = (x.copy() for x in found[:3]), found[3:]
+    moves = {i: to[i] - along(x, i, n) for i, x in enumerate(mesh.space.nodes)}
+    feet = Feet(jump_part(model, n), going, moves, len(going), None, None, scheme.resources.layout)
+    return feet, add_up(rate), add_up(paid)
+
+
+def _jumps(model: Model, t: Array, a: Array, *s: Array) -> Float[Array, "marks 3+n"]:
+    each = zip(*(model.jumped(x, t, jnp.stack(s), a) for x in model.jumps), strict=True)
+    return _columns(*map(jnp.concatenate, each))
+
+
+def _event(model: Model, event: EventTerm, t: Array, a: Array, *s: Array) -> Float[Array, "1 3+n"]:
+    return _columns(*model.moved(t, event.to(t, jnp.stack(s)), event.reward(t, jnp.stack(s))))
+
+
+def _columns(going: Array, ending: Array, paid: Array, to: Array) -> Array:
+    largest = np.finfo(to.dtype).max ** 0.5
+    return jnp.column_stack([going, going + ending, paid, to.clip(-largest, largest)])

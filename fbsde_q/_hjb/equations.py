@@ -1,0 +1,72 @@
+"""The linear equations of a chain, which evaluate a policy."""
+
+import functools
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from .._arrays import AnyArray, Record
+from .chain import Chain
+from .lattice import Field, Lattice
+from .linear import Solve, bicgstab
+from .preconditioners import preconditioner
+
+# With no discount A is singular. The preconditioner has this one, as a share of the usual speed.
+_SHIFT = 1e-4
+
+
+class Equations(Record):
+    """A u = b. In one state it is tridiagonal. Otherwise BiCGStab solves it, preconditioned.
+
+    For the long-run average, the gain is the value at the `origin`. Where time passes it is taken
+    off the reward, which adds a matrix of rank one to A.
+    """
+
+    lattice: Lattice
+    tolerance: Field  # For the residual.
+    speed: AnyArray
+    origin: tuple[Array, ...] | None
+    is_stationary: bool = eqx.field(static=True)
+
+    def gain(self, u: Field) -> Array | float:
+        return 0.0 if self.origin is None else u[self.origin]
+
+    def times(self, chain: Chain, clock: Field, u: Field) -> Field:
+        product = chain.times(self.lattice, u)
+        return product if self.origin is None else product + clock * ~chain.fixed * self.gain(u)
+
+    def solver(self, chain: Chain, clock: Field, reduction: float) -> Solve:
+        """It cuts the residual by `reduction`, or to the tolerance. It is differentiable."""
+        held, tolerance = jax.lax.stop_gradient((chain, self.tolerance))
+        inverse, axes = self._inverse(held, clock * ~chain.fixed), self.lattice.axes
+        is_banded = len(self.lattice.moving) == 1 and all(x.period is None for x in axes)
+        is_exact = is_banded and not chain.jumps and self.origin is None
+
+        def solve(times: Solve, b: Field) -> Field:
+            return inverse(b) if is_exact else bicgstab(times, inverse, b, tolerance, reduction)
+
+        def transposed(times: Solve, b: Field) -> Field:
+            adjoint = jax.vjp(inverse, b)[1]
+            if is_exact:
+                return adjoint(b)[0]
+            least = 1e-6 * abs(b).max() + jnp.finfo(b.dtype).tiny
+            return bicgstab(times, lambda r: adjoint(r)[0], b, least, 0)
+
+        times = functools.partial(self.times, chain, clock)
+        return lambda b: jax.lax.custom_linear_solve(times, b, solve, transposed)
+
+    def _inverse(self, chain: Chain, clock: Field) -> Solve:
+        lattice, speed = jax.lax.stop_gradient((self.lattice, self.speed))
+        if self.origin is None:
+            return preconditioner(lattice, chain, self.is_stationary)
+        shifted = chain._replace(decay=chain.decay + _SHIFT * speed * clock)
+        inverse = preconditioner(lattice, shifted, self.is_stationary)
+        z = inverse(clock)
+
+        def by_sherman_and_morrison(b: Field) -> Field:
+            x = inverse(b)
+            return x - z * self.gain(x) / (1 + self.gain(z))
+
+        return by_sherman_and_morrison

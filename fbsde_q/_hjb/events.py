@@ -1,0 +1,41 @@
+"""Events on dates: V(t, s) = reward + V(t + 0, to(t, s)). A date has a node on either side."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from .._arrays import add_up
+from .._problem.terms import EventTerm
+from .carried import interpolation_error, outer_slope, overshoot
+from .landing import Landing
+from .step import CONTACT, CORRECTION, FACES, State, System, open_faces
+
+
+def before_events(system: System, state: State, due: tuple[Array, ...], t: Array) -> State:
+    """The state just before those events that are `due`, given that just after them."""
+    for k, event in reversed(list(enumerate(system.model.events))):
+        state = jax.lax.cond(
+            due[k], functools.partial(_before, system, event, t), lambda x: x, state
+        )
+    return state
+
+
+def landing_of(system: System, event: EventTerm, t: Array) -> Landing:
+    """As a jump at the rate 1, on the date nearest to `t`."""
+    site = system.site(event.nearest(t))
+    return site.landing(lambda t, s: site.model.moved(t, event.to(t, s), event.reward(t, s)))
+
+
+def _before(system: System, event: EventTerm, t: Array, state: State) -> State:
+    landing, v = landing_of(system, event, t), state.values[0]
+    error, doubt = interpolation_error(system.lattice, landing, v)
+    fields = jax.vmap(lambda u: add_up(landing.rate * landing.values(u)))(state.fields[:, 0])
+    fields = fields.at[CORRECTION].add(-error)
+    if len(fields) > CONTACT:
+        fields = fields.at[CONTACT].add(doubt)
+        for k, face in enumerate(open_faces(system.states), FACES):
+            fields = fields.at[k].add(overshoot(landing, *face) * outer_slope(system, v, *face))
+    v += landing.gain(v)
+    return state._replace(values=(v, v), fields=jnp.stack([fields, fields], axis=1))

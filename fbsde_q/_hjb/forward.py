@@ -1,0 +1,137 @@
+"""Kolmogorov's forward equation under the policy, by the transpose of the solver's own chain.
+
+Mass is held in a vector twice as long as the grid. Its second half is that of the process where
+it has ended, so that none is lost.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+from scipy import sparse
+from scipy.sparse import linalg
+
+from .._arrays import floats, jit
+from .._bellman.scheme import Mesh
+from .._problem.model import Model
+from .chain import Chain
+from .events import landing_of
+from .host_march import HostMarch, Padded, Sets, in_float64, padded_shape
+from .landing import Landing
+from .march import FiniteDifferences
+from .step import State, Step, TimeStep
+
+Mass = Float[np.ndarray, " 2*nodes"]
+
+_STEPS = 128  # To a given time, under a stationary policy.
+# The stationary law is the limit of implicit steps that are so many crossings of the box long.
+_LONG, _MOST_LONG_STEPS = 1e4, 500
+
+
+class Transitions(NamedTuple):
+    """Under the policy of one time."""
+
+    rates: Any  # A sparse matrix, from the column's node to the row's. Its columns sum to 0.
+    clock: Mass  # 0 at the nodes that mass leaves at once.
+    events: list[Any]  # Those on that date, each as a sparse matrix of chances.
+
+    def stepper(self, length: float) -> Callable[[Mass], Mass]:
+        """An implicit Euler step. It conserves mass, and keeps it from going negative."""
+        solve = linalg.splu(
+            sparse.csc_array(sparse.diags_array(self.clock) - length * self.rates)
+        ).solve
+        return lambda mass: self.clock * solve(mass)
+
+    def advanced(self, mass: Mass, duration: float, steps: int = 1) -> Mass:
+        """At order 2, by Richardson's extrapolation of each step."""
+        whole, half = (self.stepper(duration / steps / k) for k in (1, 2))
+        for _ in range(steps):
+            mass = 2 * half(half(mass)) - whole(mass)
+        return mass
+
+
+def evolved(
+    model: Model, mesh: Mesh, scheme: FiniteDifferences, start: np.ndarray, t: float
+) -> Float[np.ndarray, "*grid"]:
+    """The mass at `t`, which may be infinite, from the mass `start` at time 0."""
+    march = HostMarch(model, mesh, scheme, padded_shape(mesh.states, mesh.shape))
+    # Only the policy of each step is kept.
+    unused: dict[str, Any] = {"fields": None, "motion": None}
+    states = [jax.device_get(x.state._replace(**unused)) for x in march.chunks(1)]
+    mass, last = np.append(start, 0 * start), len(states) - 1
+
+    @functools.lru_cache(maxsize=2)
+    def at(k: int) -> Transitions:
+        now = jax.tree.map(lambda x: x[last - k], march.steps)
+        return _transitions(march, states[last - k], now)
+
+    if not mesh.is_stationary:
+        times = np.asarray(scheme.times, float)
+        # The policy of each time holds until half way to the next, on both sides.
+        for k in np.flatnonzero(times[:-1] < floats(t)).tolist():
+            half = (min(times[k + 1], t) - times[k]) / 2
+            mass = at(k).advanced(mass, half)
+            for event in at(k).events:
+                mass = event @ mass
+            mass = at(min(k + 1, last)).advanced(mass, half)
+    elif t == np.inf:
+        step = at(0).stepper(_LONG / float(scheme.settings.speed))
+        for _ in range(_MOST_LONG_STEPS):
+            before, mass = mass, step(mass)
+            if abs((mass := mass / mass.sum()) - before).sum() < 1e-10:
+                break
+    elif t > 0:
+        mass = at(0).advanced(mass, t, _STEPS)
+    return mass.reshape(2, *mesh.shape).sum(axis=0)
+
+
+def _transitions(march: HostMarch, state: State, now: TimeStep) -> Transitions:
+    with in_float64():
+        links, fixed, clock, events = jax.device_get(_links(march.sets, march.arrays, state, now))
+    used, count = tuple(map(slice, march.mesh.shape)), int(np.prod(march.mesh.shape))
+    # The number of each node of the padded grid, among the nodes in use.
+    numbers = np.zeros((2, *fixed.shape), int)
+    numbers[:, *used] = np.arange(2 * count).reshape(2, *march.mesh.shape)
+    own, is_fixed = np.arange(count), fixed[used].ravel()
+
+    def matrix(links: list[tuple[np.ndarray, np.ndarray]]) -> Any:
+        index, rate = (
+            np.concatenate(x)[:, *used].reshape(-1, count) for x in zip(*links, strict=True)
+        )
+        places = numbers.ravel()[index].ravel(), np.broadcast_to(own, index.shape).ravel()
+        found = sparse.csc_array((rate.ravel().astype(float), places), shape=(2 * count,) * 2)
+        found.eliminate_zeros()
+        return found
+
+    rates = matrix(links)
+    clock = np.append(clock[used].ravel() * ~is_fixed, np.ones(count))
+    ended = sparse.diags_array(np.append(0 * own, 1 + 0 * own).astype(float))
+    due = [matrix(x) + ended for x, is_due in zip(events, now.due, strict=True) if is_due]
+    return Transitions(rates - sparse.diags_array(rates.sum(axis=0)), clock, due)
+
+
+@functools.partial(jit, static_argnums=0)
+def _links(sets: Sets, arrays: Padded, state: State, now: TimeStep) -> tuple[Any, ...]:
+    system = arrays.system(sets)
+    step = Step(system, state, now)
+    found, size = step.generator(state.policy.actions, state.moves), state.fixed.size
+    chain = Chain.of(system.lattice, found, found.rate, state.fixed)
+
+    def ending(factor: Any, landing: Landing) -> list[tuple[Array, Array]]:
+        return [(size + k, factor * x) for k, x in landing._replace(rate=landing.ends).links()]
+
+    stops = (
+        size + jnp.arange(size).reshape(1, *state.fixed.shape),
+        state.fixed[None] * step.interventions.pace,
+    )
+    links = [
+        *chain.links(system.lattice),
+        stops,
+        *(x for pair in chain.jumps for x in ending(*pair)),
+    ]
+    landings = (landing_of(system, x, now.t) for x in system.model.events)
+    return links, state.fixed, found.clock, [[*x.links(), *ending(1, x)] for x in landings]

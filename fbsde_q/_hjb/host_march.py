@@ -1,0 +1,210 @@
+"""The steps from T back to 0, driven by the host, with the bounds that they carry."""
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from .._arrays import along, floats, jit, rounding
+from .._bellman.scheme import Mesh
+from .._limits import Tick, no_tick
+from .._problem.model import Model
+from .._problem.sets import Box, Discrete
+from .._spaces.axis import Axis
+from .howard import ROUNDS, most_rounds
+from .lattice import Lattice
+from .march import FiniteDifferences, row_of, stepped
+from .step import CONTACT, FACES, FAILED, Settings, State, System, TimeStep, open_faces
+
+# The steps of one compiled call. Their number then changes no shape.
+_CHUNK = 16
+# The sizes to which a continuous axis is padded, by the number of them. Each new shape is compiled.
+_LADDERS = {
+    1: 1 + 1024 * 4 ** np.arange(10),
+    **dict.fromkeys((2, 3), 1 + np.outer(2 ** np.arange(20), [16, 20, 24]).ravel()),
+}
+
+
+class Marched(NamedTuple):
+    """On the whole grid, by rising time."""
+
+    values: Float[np.ndarray, "rows *grid"]
+    stops: Bool[np.ndarray, "rows *grid"]
+    kinds: Int[np.ndarray, "rows *grid"]  # The intervention that is taken, or -1.
+    bounds: Float[np.ndarray, "rows bounds"]  # The largest of each.
+    # Under the policy, the means of the drift's downward and upward parts, and of the variance.
+    motion: Float[np.ndarray, "3 n *grid"]
+    actions: Float[np.ndarray, "m *grid"]  # This and the next are at time 0.
+    impulses: Float[np.ndarray, "n *grid"]  # Where each node is moved to.
+    inside: Bool[np.ndarray, "*grid"]  # The problem's domain.
+    residual: float  # This and the next are those of the last `State`.
+    excess: float
+
+
+class Chunk(NamedTuple):
+    """Some steps."""
+
+    state: State  # After the last, as are the `impulses` of `Marched`.
+    impulses: Array
+    rows: list[np.ndarray]  # The first four fields of `Marched`, by falling time.
+
+
+class Sets(NamedTuple):
+    """What a compiled call is specialised to."""
+
+    states: Box
+    choices: Box | Discrete
+    is_stationary: bool
+    precision: float
+
+
+class Padded(NamedTuple):
+    """The arrays of a march, on a grid padded so that many sizes share one compilation."""
+
+    model: Model
+    axes: list[Axis]
+    counts: np.ndarray
+    settings: Settings
+
+    def system(self, sets: Sets) -> System:
+        lattice = Lattice.of(self.model, self.axes, self.counts)  # type: ignore[arg-type]
+        return System.of(self.model, lattice, self.settings, *sets)
+
+
+def padded_shape(states: Box, shape: tuple[int, ...]) -> tuple[int, ...]:
+    ladder = _LADDERS[len(states._moving) or 1]
+    sizes = ladder[np.searchsorted(ladder, shape)].tolist()
+    return tuple(sizes[i] if i in states._moving else k for i, k in enumerate(shape))
+
+
+def in_float64() -> Any:
+    """Except on a TPU. The user's functions keep their own precision."""
+    return jax.enable_x64(jax.default_backend() != "tpu")
+
+
+class HostMarch:
+    def __init__(
+        self, model: Model, mesh: Mesh, scheme: FiniteDifferences, shape: tuple[int, ...]
+    ) -> None:
+        self.mesh, self.steps = mesh, scheme.steps(model)
+        self.sets = Sets(mesh.states, mesh.choices, scheme.guess is not None, rounding())
+        with in_float64():
+            axes = [
+                Axis(
+                    _padded(x.nodes, [k]),
+                    None if x.period is None else floats(x.period),
+                    x.linear.degree,
+                )
+                for x, k in zip(mesh.axes, shape, strict=True)
+            ]
+            chances = (
+                _padded(x, [k]) for x, k in zip(scheme.settings.importance, shape, strict=True)
+            )
+            settings = scheme.settings._replace(importance=tuple(chances))
+            self.arrays = Padded(model.thinned(scheme.marks), axes, np.array(mesh.shape), settings)
+            kinds = np.full(mesh.shape, -1, np.int8) if scheme.kinds is None else scheme.kinds
+            guess = None if scheme.guess is None else _padded(scheme.guess, shape)
+            self.first, self.inside = _started(self.sets, self.arrays, guess, _padded(kinds, shape))
+
+    def chunks(
+        self, size: int = _CHUNK, bounded: Any = None, tick: Tick = no_tick
+    ) -> Iterator[Chunk]:
+        """Of `size` steps each. With no horizon there is one, which is resumed until it settles."""
+        state, count, is_stationary = self.first, len(self.steps.t), self.sets.is_stationary
+        for k in range(0, count, size):
+            before, left = state, min(size, count - k)
+            for _ in range(
+                math.ceil(most_rounds(self.mesh.shape) / ROUNDS) if is_stationary else 1
+            ):
+                with in_float64():
+                    steps = self._steps_from(k)
+                    box = np.array(self.mesh.box if bounded is None else bounded)
+                    given = self.arrays, box, before, steps, left, bounded is not None
+                    state, impulses, rows = _advanced(self.sets, *given)
+                tick()
+                if not (is_stationary and FAILED <= float(state.residual) < np.inf):
+                    break
+                progress = state.values[0], before.values[1]
+                known = {x: getattr(state, x) for x in ("policy", "moves", "stops")}
+                before = before._replace(values=progress, **known)
+            yield Chunk(state, impulses, [np.asarray(x)[:left] for x in rows])
+
+    def _steps_from(self, first: int) -> TimeStep:
+        size = 1 if self.sets.is_stationary else _CHUNK
+        return jax.tree.map(lambda x: _padded(x[first:], [size]), self.steps)
+
+
+def host_march(
+    model: Model,
+    mesh: Mesh,
+    scheme: FiniteDifferences,
+    shape: tuple[int, ...],
+    bounded: Sequence[Sequence[int]] | None = None,
+    tick: Tick = no_tick,
+) -> Marched:
+    """On a grid padded to `shape`. It carries bounds if given the nodes to take their largest on.
+
+    Those are `bounded` by the first and the last index along each axis.
+    """
+    march, found = HostMarch(model, mesh, scheme, shape), []
+    used: tuple[Any, ...] = ..., *map(slice, mesh.shape)
+    if scheme.guess is None:
+        g, count = np.asarray(march.first.values[0])[None], len(march.first.fields) - CONTACT
+        found.append(
+            [g, np.zeros(g.shape, bool), np.full(g.shape, -1, np.int8), np.zeros((1, count))]
+        )
+    for chunk in march.chunks(bounded=bounded, tick=tick):
+        found.append(chunk.rows)
+    values, stops, kinds, bounds = (np.concatenate(x)[::-1] for x in zip(*found, strict=True))
+    state = chunk.state
+    fields = values, stops, kinds, state.motion, state.policy.actions, chunk.impulses, march.inside
+    values, stops, kinds, motion, actions, impulses, inside = (np.asarray(x)[used] for x in fields)
+    rest = motion / (scheme.times[-1] or 1), actions, impulses, inside
+    return Marched(values, stops, kinds, bounds, *rest, float(state.residual), float(state.excess))
+
+
+def _padded(x: Any, sizes: Sequence[int]) -> np.ndarray:
+    for i, size in enumerate(sizes):
+        x = x.take(np.arange(size), axis=i, mode="clip")
+    return x.astype(jnp.result_type(float)) if x.dtype.kind == "f" else x
+
+
+@functools.partial(jit, static_argnums=0)
+def _started(sets: Sets, arrays: Padded, guess: Any, kinds: Any) -> tuple[State, Array]:
+    system = arrays.system(sets)
+    inside = (
+        jnp.ones(system.lattice.shape, bool)
+        if system.lattice.inside is None
+        else system.lattice.inside
+    )
+    return system.start(guess, kinds, FACES + len(open_faces(sets.states))), inside
+
+
+@functools.partial(jit, static_argnums=0)
+def _advanced(
+    sets: Sets, arrays: Padded, box: Any, state: State, steps: TimeStep, count: Any, is_bounded: Any
+) -> tuple[State, Array, tuple[Array, ...]]:
+    system, n = arrays.system(sets), len(arrays.axes)
+    indices = (along(jnp.arange(axis.size), i, n) for i, axis in enumerate(arrays.axes))
+    in_box = math.prod((box[i, 0] <= k) & (k <= box[i, 1]) for i, k in enumerate(indices))
+
+    def row(state: State) -> tuple[Array, ...]:
+        def largest() -> Array:
+            return jnp.where(in_box, abs(state.fields[CONTACT:, 0]), 0).max(range(1, 1 + n))
+
+        none = jnp.zeros(len(state.fields) - CONTACT)
+        return *row_of(system, state), jax.lax.cond(is_bounded, largest, lambda: none)
+
+    def step(k: Array, carry: tuple[State, Any]) -> tuple[State, Any]:
+        state = stepped(system, carry[0], jax.tree.map(lambda x: x[k], steps), is_bounded)
+        return state, tuple(rows.at[k].set(x) for rows, x in zip(carry[1], row(state), strict=True))
+
+    rows = tuple(jnp.zeros((len(steps.t), *x.shape), x.dtype) for x in jax.eval_shape(row, state))
+    state, rows = jax.lax.fori_loop(0, count, step, (state, rows))
+    interventions = system.interventions(system.site(steps.t[count - 1]), jnp.zeros(()))
+    return state, interventions.destinations(state.moves), rows

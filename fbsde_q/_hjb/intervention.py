@@ -1,0 +1,127 @@
+"""Impulses and pushes, which make the HJB equation a quasi-variational inequality.
+
+Each is a further kind of action, under which no time passes. An impulse is a jump to `to`, and a
+push an upwind drift along its direction. Both leave a node at one high rate, the `pace`.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Int
+
+from .._bellman.climb import Incumbent
+from .._problem.sets import Box
+from .._problem.terms import InterventionTerm
+from .hamiltonian import Generator, Site
+from .lattice import Field, Quotients
+from .maximise import Search
+
+
+class Moves(NamedTuple):
+    """The policy for the interventions."""
+
+    kind: Int[Array, "*grid"]  # Which of them is taken, or -1 to wait.
+    choices: tuple[Incumbent, ...]  # The best for each, whether or not it is taken.
+
+
+class Interventions(NamedTuple):
+    site: Site
+    states: Box
+    pace: Array
+    cells: Any  # The pace, over about the rate at which impulses come.
+    precision: float
+
+    def start(self) -> Moves:
+        terms, shape = self.site.model.interventions, self.site.s.shape[1:]
+        searches = (Search(x.choices, jnp.negative, None, shape, self.precision) for x in terms)
+        return Moves(jnp.full(shape, -1, jnp.int32), tuple(x.start() for x in searches))
+
+    def best(
+        self, at: tuple[Field, Quotients], last: Moves, blocks: Any, tolerance: Field
+    ) -> tuple[Field, Moves]:
+        """The largest residual of an intervention, and which has it. A tie keeps the `last`."""
+        gains, choices = [], []
+        for k, term in enumerate(self.site.model.interventions):
+            search = self.search(term, at)
+            choices.append(
+                search(
+                    last.choices[k],
+                    blocks,
+                    search.anchor(),
+                    lambda h: self.cells * tolerance,
+                    tolerance,
+                )
+            )
+            gains.append(search.objective(choices[-1].actions))
+        is_last = jnp.stack([last.kind == k for k in range(len(gains))])
+        kind = (jnp.stack(gains) + jnp.where(is_last, tolerance, 0)).argmax(axis=0)
+        gain = jnp.take_along_axis(jnp.stack(gains), kind[None], axis=0)[0]
+        return gain, Moves(kind.astype(jnp.int32), tuple(choices))
+
+    def search(self, term: InterventionTerm, at: tuple[Field, Quotients]) -> Search:
+        def objective(choice: Array) -> Field:
+            return self.generator(term, choice)(*at)
+
+        def is_feasible(choice: Array) -> Array:
+            return self.site.at(functools.partial(outcome, self.states, term), choice)[1] > -jnp.inf
+
+        has_edge = self.states._is_constrained and isinstance(term.choices, Box)
+        limits = is_feasible if has_edge else None
+        return Search(term.choices, objective, limits, at[0].shape, self.precision)
+
+    def taken(self, waiting: Generator, moves: Moves) -> Generator:
+        """`waiting`, but for the nodes at which the `moves` intervene."""
+        found = waiting.only(moves.kind < 0)
+        for k, term in enumerate(self.site.model.interventions):
+            found = found.plus(self.generator(term, moves.choices[k].actions).only(moves.kind == k))
+        return found
+
+    def generator(self, term: InterventionTerm, choice: Array) -> Generator:
+        site, lattice = self.site, self.site.lattice
+        assert lattice is not None
+        to, reward = site.at(functools.partial(outcome, self.states, term), choice)
+        zero = jnp.zeros_like(reward)
+        none = [zero] * len(to)
+        found = Generator(zero, zero, none, none, none, dict.fromkeys(lattice.pairs, zero), zero)
+        is_allowed = reward > -jnp.inf
+        reward = jnp.where(is_allowed, reward, 0)
+        if term.is_push:
+            cells = zero
+            for i in lattice.moving:
+                axis, (first, last) = lattice.axes[i], lattice.axes[i].faces
+                cells += abs(to[i]) / jnp.where(to[i] > 0, axis.above, axis.below)
+                is_allowed &= ~(first & (to[i] < 0)) & ~(last & (to[i] > 0))
+            is_allowed &= cells > 0
+            speed = jnp.where(is_allowed, self.pace / jnp.where(is_allowed, cells, 1), 0)
+            found = site.upwinded(found._replace(reward=speed * reward, drift=list(speed * to)))
+        else:
+            # A move that changes nothing would tie with waiting, and leave V undetermined.
+            is_allowed &= (to != site.s).any(axis=0)
+
+            def landed(t: Array, s: Array, given: Array) -> tuple[Array, ...]:
+                return site.model.landed(t, given[:1], given[None, 2:], given[1:2])
+
+            rows = jnp.concatenate([jnp.stack([self.pace * is_allowed, reward]), to])
+            found = found.jumping(site.landing(landed, rows))
+        return found._replace(reward=jnp.where(is_allowed, found.reward, -jnp.inf))
+
+    def destinations(self, moves: Moves | None) -> Array:
+        """Where the impulses that are taken lead, and elsewhere the node itself."""
+        found = self.site.s
+        for k, term in enumerate(self.site.model.interventions):
+            if moves is not None and not term.is_push:
+                found = jnp.where(
+                    moves.kind == k, self.site.at(term, moves.choices[k].actions)[0], found
+                )
+        return found
+
+
+def outcome(
+    states: Box, term: InterventionTerm, t: Array, s: Array, choice: Array
+) -> tuple[Array, Array]:
+    """`to` and the reward, which is minus infinity for an impulse past a face `"constrain"`."""
+    to, reward = term(t, s, choice)
+    if term.is_push or not states._is_constrained:
+        return to, reward
+    return to, jnp.where(states._keeps(to), reward, -jnp.inf)

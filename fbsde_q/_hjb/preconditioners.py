@@ -1,0 +1,193 @@
+"""Approximate inverses of a chain's matrix. A jump that none of them holds adds to the diagonal."""
+
+import collections
+import functools
+import itertools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from .._arrays import along
+from .chain import Chain
+from .lattice import Field, Lattice
+from .linear import Solve, tridiagonal
+
+# The largest dense blocks: the nodes on a line of two continuous states; the values of the discrete
+# states beside one continuous state; and those values if they are all there is.
+_MOST_ON_A_LINE, _MOST_REGIMES, _MOST_VALUES = 260, 32, 1024
+_MOST_UNROLLED = 8
+
+
+def preconditioner(lattice: Lattice, chain: Chain, is_stationary: bool) -> Solve:
+    """A time step has a large diagonal, so blocks repay their cost only with no horizon."""
+    n, moving = len(lattice.shape), len(lattice.moving)
+    regimes = math.prod(k for i, k in enumerate(lattice.shape) if i not in lattice.moving)
+    if is_stationary and n == moving == 2 and min(lattice.shape) <= _MOST_ON_A_LINE:
+        return _by_blocks(lattice, chain)
+    most = {(0, True): _MOST_VALUES, (0, False): _MOST_REGIMES, (1, True): _MOST_REGIMES}
+    if chain.jumps and 1 < regimes <= most.get((moving, is_stationary), 0):
+        return _by_regimes(lattice, chain)
+    return _by_lines(lattice, chain)
+
+
+def _bands(lattice: Lattice, chain: Chain, i: int) -> tuple[Field, Field]:
+    """The entries beside the diagonal, along axis `i`."""
+    (down, up), axis, n = chain.axial[i], lattice.axes[i], len(lattice.axes)
+    k, (first, last) = along(jnp.arange(down.shape[i]), i, n), axis.faces
+    # A face's mirror image is its one neighbour. What wraps around is left to BiCGStab.
+    return (
+        -(down + last * up) * (along(axis.lower, i, n) < k),
+        -(up + first * down) * (along(axis.upper, i, n) > k),
+    )
+
+
+def _by_lines(lattice: Lattice, chain: Chain) -> Solve:
+    """The approximate factorisation of ADI methods: A is near prod_i (shift + A_i) / shift^(n-1).
+
+    That is exact if only one axis is stiff. Otherwise the shift is Peaceman and Rachford's, the
+    geometric mean of the least and the largest rate.
+    """
+    totals, shift = {i: sum(x) for i, x in chain.axial.items()}, chain.decay + chain.jump_rate
+    if not totals:
+        return lambda b: b / shift
+    if len(totals) > 1:
+        pairs = itertools.combinations(totals.values(), 2)
+        second = functools.reduce(jnp.maximum, itertools.starmap(jnp.minimum, pairs))
+        least = jnp.maximum(shift, 1e-6 * sum(totals.values()))
+        shift = jnp.sqrt(least * (least + second / 2))
+
+    def along_axis(i: int) -> Solve:
+        lower, upper = _bands(lattice, chain, i)
+        solve = tridiagonal(*(jnp.moveaxis(x, i, 0) for x in (lower, shift + totals[i], upper)))
+        return lambda b: jnp.moveaxis(solve(jnp.moveaxis(b, i, 0)), 0, i)
+
+    solvers = [along_axis(i) for i in totals]
+
+    def solve(b: Field) -> Field:
+        for k, solver in enumerate(solvers):
+            b = solver(shift * b if k else b)
+        return b
+
+    return solve
+
+
+def _by_regimes(lattice: Lattice, chain: Chain) -> Solve:
+    """The block Thomas algorithm along at most one continuous axis.
+
+    A block has a row for each value of the discrete states, and holds the jumps between them.
+    """
+    shape, i = lattice.shape, next(iter(lattice.moving), None)
+    length, stride = (1, 1) if i is None else (shape[i], math.prod(shape[i + 1 :]))
+    size = math.prod(shape) // length
+
+    def by_line(x: Array) -> Array:
+        return (x if i is None else jnp.moveaxis(x, i, 0)).reshape(length, size)
+
+    def split(index: Array) -> tuple[Array, Array]:
+        return index // stride % length, index // (stride * length) * stride + index % stride
+
+    line, row = split(jnp.arange(math.prod(shape)).reshape(shape))
+    own = by_line(chain.total_rate)[..., None] * jnp.eye(size)
+    for factor, landing in chain.jumps:
+        for index, rate in landing.links():
+            target, column = split(index)
+            own = own.at[line, row, column].add(-factor * rate * (target == line))
+    bands = (0 * chain.decay,) * 2 if i is None else _bands(lattice, chain, i)
+    lower, upper = map(by_line, bands)
+
+    def factorise(coupling: Array, entries: tuple[Array, ...]) -> tuple[Array, Array]:
+        inverse = _inverse(entries[1] - entries[0][:, None] * coupling)
+        return inverse * entries[2], inverse
+
+    inverses = jax.lax.scan(factorise, jnp.zeros((size, size)), (lower, own, upper))[1]
+    down, up = inverses * lower[:, None], inverses * upper[:, None]
+
+    def substitute(x: Array, entries: tuple[Array, Array]) -> tuple[Array, Array]:
+        x = entries[1] - (entries[0] * x).sum(axis=1)
+        return x, x
+
+    def solve(b: Field) -> Field:
+        y = jax.lax.scan(substitute, 0 * lower[0], (down, (inverses * by_line(b)[:, None]).sum(2)))[
+            1
+        ]
+        x = jax.lax.scan(substitute, 0 * lower[0], (up, y), reverse=True)[1]
+        if i is None:
+            return x.reshape(shape)
+        return jnp.moveaxis(x.reshape(length, *shape[:i], *shape[i + 1 :]), 0, i)
+
+    return solve
+
+
+def _inverse(block: Array) -> Array:
+    """A small one by Gauss and Jordan's elimination, as a call of LAPACK would take far longer."""
+    if len(block) > _MOST_UNROLLED:
+        return jnp.linalg.inv(block)
+    both = jnp.hstack([block, jnp.eye(len(block))])
+    for k in range(len(block)):  # It is diagonally dominant, so it needs no pivoting.
+        pivot = both[k] / both[k, k]
+        both = jnp.where(
+            np.arange(len(block))[:, None] == k, pivot, both - both[:, k, None] * pivot
+        )
+    return both[:, len(block) :]
+
+
+def _by_blocks(lattice: Lattice, chain: Chain) -> Solve:
+    """The block Thomas algorithm in two states, with a dense block for each line of the shorter."""
+    outer, inner = (0, 1) if lattice.shape[0] >= lattice.shape[1] else (1, 0)
+    size, spacing = lattice.shape[inner], lattice.axes[outer]
+    eye, k = jnp.eye(size), jnp.arange(len(spacing.lower))[:, None]
+    columns = {-1: eye[lattice.axes[inner].lower], 0: eye, 1: eye[lattice.axes[inner].upper]}
+    # The entries of A, by the step to another line and the step along it.
+    entries = collections.defaultdict[int, Any](lambda: collections.defaultdict(float))
+    entries[0][0] = jnp.moveaxis(sum(chain.rates.values(), chain.decay + chain.jump_rate), outer, 0)
+    for offset, rate in chain.rates.items():
+        line = {-1: spacing.lower[:, None], 0: k, 1: spacing.upper[:, None]}[offset[outer]]
+        for step in (-1, 1) if offset[outer] else (0,):
+            entries[step][offset[inner]] -= jnp.moveaxis(rate, outer, 0) * (line == k + step)
+    before, own, after = (dict(entries[step]) for step in (-1, 0, 1))
+
+    def applied(block: dict[int, Array], x: Array) -> Array:
+        rows = {-1: lattice.axes[inner].lower, 0: slice(None), 1: lattice.axes[inner].upper}
+        return sum(along(rate, 0, x.ndim) * x[rows[step]] for step, rate in block.items())  # type: ignore[return-value]
+
+    def dense(block: dict[int, Array]) -> Array:
+        return sum(rate[:, None] * columns[step] for step, rate in block.items())  # type: ignore[return-value]
+
+    # Padding only adds the identity to a block, so a coarse grid inverts a corner of it, or none.
+    corners = np.array([0, size // 4 + 1, size // 2 + 1, size])
+    counts = spacing.is_used.ravel() * lattice.axes[inner].is_used.sum()
+
+    def inverted(count: int, block: Array) -> Array:
+        return eye.at[:count, :count].set(jnp.linalg.inv(block[:count, :count]))
+
+    def factorise(coupling: Array, blocks: tuple[Any, ...]) -> tuple[Array, Array]:
+        block = dense(blocks[1]) - applied(blocks[0], coupling)
+        inverse = jax.lax.switch(
+            blocks[3], [functools.partial(inverted, k) for k in corners], block
+        )
+        if len(blocks[2]) == 1:
+            return inverse * blocks[2][0], inverse
+        return jnp.matmul(inverse, dense(blocks[2]), precision="highest"), inverse
+
+    inverses = jax.lax.scan(
+        factorise, 0 * eye, (before, own, after, jnp.searchsorted(corners, counts))
+    )[1]
+
+    def solve(b: Field) -> Field:
+        def forward(y: Array, line: tuple[Any, ...]) -> tuple[Array, Array]:
+            y = jnp.matmul(line[0], line[2] - applied(line[1], y), precision="highest")
+            return y, y
+
+        def back(x: Array, line: tuple[Any, ...]) -> tuple[Array, Array]:
+            x = line[2] - jnp.matmul(line[0], applied(line[1], x), precision="highest")
+            return x, x
+
+        y = jax.lax.scan(forward, jnp.zeros(size), (inverses, before, jnp.moveaxis(b, outer, 0)))[1]
+        x = jax.lax.scan(back, jnp.zeros(size), (inverses, after, y), reverse=True)[1]
+        return jnp.moveaxis(x, 0, outer)
+
+    return solve

@@ -1,0 +1,65 @@
+"""State constraints, as a constraint on the action: only those that keep the process inside."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool
+
+from .._arrays import floats
+from .marks import FEW_CELLS
+from .terms import JumpTerm
+
+Function = Callable[..., Array]
+
+_FLOW_STEPS = 4  # Of Runge-Kutta's method, over one held action.
+
+
+def keeping_inside(
+    problem: Any, given: Mapping[str, Function], jumps: Sequence[JumpTerm]
+) -> Function:
+    """The user's `feasible`, if `given` has one, and the faces `"constrain"`.
+
+    On such a face there may be no noise across it, and no drift outward. No jump may land past it,
+    and a held action may neither flow past it, nor have a noise that lasts up to it.
+    """
+    box, drift = problem.states, given["drift"]
+    is_closed = np.transpose(box.boundary) == "constrain"
+    low, high = floats(np.where(is_closed, [box.low, box.high], [[-np.inf], [np.inf]]))
+
+    def flows_inside(t: Array, s: Array, a: Array) -> Bool[Array, ""]:
+        length = (
+            jnp.minimum(problem.delta, problem.horizon - t)
+            if problem.horizon < np.inf
+            else problem.delta
+        )
+        h = length / _FLOW_STEPS
+
+        def step(k: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+            move, total, slope = carry[0], 0 * s, 0 * s
+            for node, weight in zip((0, 0.5, 0.5, 1), (1, 2, 2, 1), strict=True):
+                there = jnp.clip(s + move + node * h * slope, low, high)
+                slope = drift(t + (k + node) * h, there, a)
+                total += weight * h / 6 * slope
+            move += total
+            return move, carry[1] & ((low - s <= move) & (move <= high - s)).all()
+
+        return jax.lax.fori_loop(0, _FLOW_STEPS, step, (jnp.zeros_like(s), jnp.array(True)))[1]
+
+    def feasible(t: Array, s: Array, a: Array) -> Array:
+        allowed = given["feasible"](t, s, a) > 0 if "feasible" in given else jnp.array(True)
+        speed, is_noisy = drift(t, s, a), (given["diffusion"](t, s, a) != 0).any(axis=1)
+        leaves = ((s <= low) & (is_noisy | (speed < 0))) | ((s >= high) & (is_noisy | (speed > 0)))
+        allowed &= ~leaves.any()
+        for jump in jumps:
+            allowed &= box._keeps(jump.thinned(FEW_CELLS)(t, s, a)[1]).all()
+        if problem.delta is not None:
+            allowed &= flows_inside(t, s, a)
+            for side, i in np.argwhere(is_closed).tolist():  # Held noise reaches any face.
+                on_face = s.at[i].set((low, high)[side][i])
+                allowed &= (given["diffusion"](t, on_face, a)[i] == 0).all()
+        return allowed.astype(float)
+
+    return feasible

@@ -1,0 +1,118 @@
+"""The law of a jump's mark, as a quadrature rule.
+
+A continuous law is read at its quantiles Phi(u), for evenly spaced u, with the normal density as
+the weight. That is the trapezoidal rule, so it converges geometrically on a smooth integrand and
+at order 2 across a kink, and every other node makes the next coarser rule.
+"""
+
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.special import ndtri
+from jaxtyping import Array, Float
+from scipy import stats
+from scipy.special import ndtr
+
+from .._arrays import AnyArray, Record, is_traced
+from .errors import ProblemError
+from .sets import finite
+
+# The scores u run so far each way, which leaves out a chance of 1e-15.
+_FARTHEST = 8
+FEW_CELLS, MOST_CELLS = 16, 2**11
+_MOST_VALUES, _TAIL = 4096, 1e-12
+_SUM_SLACK = 1e-5
+
+
+class Marks(Record):
+    values: Float[AnyArray, "count ..."]
+    weights: Float[AnyArray, " count"]
+    is_continuous: bool = eqx.field(static=True)
+
+    @staticmethod
+    def of(given: Any) -> "Marks":
+        if isinstance(law := getattr(given, "dist", None), stats.rv_continuous):
+            u = np.linspace(-_FARTHEST, _FARTHEST, MOST_CELLS + 1)
+            with np.errstate(all="ignore"):
+                values = np.where(u < 0, given.ppf(ndtr(u)), given.isf(ndtr(-u)))
+            if not np.isfinite(values[abs(u) < 5]).all():
+                raise ProblemError(f"marks has no finite quantiles. Check {law.name}'s parameters.")
+            # Some laws cannot find their farthest quantiles. The last one found stands in.
+            known = np.isfinite(values)
+            weights = np.exp(-(u**2) / 2)
+            return Marks(np.interp(u, u[known], values[known]), weights / weights.sum(), True)
+        if isinstance(law, stats.rv_discrete):
+            return _listed(*_support(given))
+        if not (isinstance(given, tuple | list) and len(given) == 2):
+            raise ProblemError(
+                "marks must be a frozen scipy.stats law of one variable, such as "
+                f"scipy.stats.norm(0, 1), or (values, probabilities); got {given!r}."
+            )
+        return _listed(*given)
+
+    def thinned(self, cells: int) -> "Marks":
+        """A continuous law with so many cells, which must divide its own. Others stay whole."""
+        if not self.is_continuous:
+            return self
+        kept = slice(None, None, max((len(self.values) - 1) // cells, 1))
+        return Marks(self.values[kept], self.weights[kept] / self.weights[kept].sum(), True)
+
+    @property
+    def few(self) -> "Marks":
+        """Some marks from end to end, for where only the range and the rough shape matter."""
+        if self.is_continuous or len(self.values) <= FEW_CELLS + 1:
+            return self.thinned(FEW_CELLS)
+        picked = np.linspace(0, len(self.values) - 1, FEW_CELLS + 1).round().astype(int)
+        nearest = abs(np.arange(len(self.values)) - picked[:, None]).argmin(axis=0)
+        weights = ((nearest == np.arange(len(picked))[:, None]) * self.weights).sum(axis=1)
+        return Marks(self.values[picked], weights, False)
+
+    def drawn(self, chance: Array, weights: Array) -> Array:
+        """The mark at the quantile `chance`. A listed one is drawn by `weights`."""
+        if self.is_continuous:
+            u = jnp.linspace(-_FARTHEST, _FARTHEST, len(self.values))
+            return jnp.interp(ndtri(chance), u, self.values)
+        total = jnp.cumsum(weights)
+        k = jnp.searchsorted(total, chance * total[-1], method="compare_all")
+        return jnp.asarray(self.values)[k.clip(max=len(total) - 1)]
+
+
+NO_MARKS = Marks(np.zeros(1), np.ones(1), False)
+
+
+def _support(law: Any) -> tuple[np.ndarray, np.ndarray]:
+    if hasattr(law.dist, "xk"):  # It was made from a list.
+        values = law.dist.xk + (law.support()[0] - law.dist.xk[0])
+        return values, law.dist.pk
+    low, high = law.ppf(_TAIL), law.isf(_TAIL)
+    if not high - low < _MOST_VALUES:
+        raise ProblemError(
+            f"marks must have valid parameters, and at most {_MOST_VALUES} likely values. For "
+            "more, use a continuous law."
+        )
+    values = np.arange(low, high + 1)
+    return values, law.pmf(values)
+
+
+def _listed(values: Any, chances: Any) -> Marks:
+    values, chances = (
+        jnp.asarray(x, float) if is_traced(x) else finite("marks", x) for x in (values, chances)
+    )
+    if chances.ndim != 1 or values.ndim > 2 or values.shape[:1] != chances.shape:
+        raise ProblemError(
+            "marks must be (values, probabilities), with a number or a vector for each "
+            f"probability; got shapes {values.shape} and {chances.shape}."
+        )
+    if not is_traced(chances) and (
+        chances.min(initial=0) < 0 or abs(chances.sum() - 1) > _SUM_SLACK
+    ):
+        raise ProblemError(
+            f"The probabilities of marks must be 0 or more, and sum to 1; got a sum of "
+            f"{chances.sum():.6g}, and a least of {chances.min(initial=np.inf):.6g}."
+        )
+    if len(chances) > _MOST_VALUES:
+        raise ProblemError(f"marks has {len(chances)} values, and the limit is {_MOST_VALUES}.")
+    order = values.reshape(len(values), -1)[:, 0].argsort()
+    return Marks(values[order], chances[order] / chances.sum(), False)

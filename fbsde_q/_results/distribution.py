@@ -1,0 +1,135 @@
+"""The law of the state under the policy."""
+
+import dataclasses
+import functools
+import itertools
+import math
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Float
+
+from .._arrays import floats
+from .._batching import map_rows
+from .._bellman import forward as held
+from .._bellman.scheme import Mesh
+from .._hjb.forward import evolved
+from .._hjb.step import open_faces
+from .._plan import Plan, scheme_of
+from .._problem import tracing
+from .._problem.errors import ProblemError, names_its_keywords, number
+from .._problem.model import Model
+from .._problem.sets import Box
+from .._sde.paths import Policy
+from .._spaces.grid import Tensor
+from .._views import plots
+from . import queries
+
+# The mass at an end of the padded grid from which a user should know that it was held back there.
+_CUT_OFF = 1e-3
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Distribution:
+    """A law on the nodes of the solver's grid, which go past an open face of the box.
+
+    Mass that has stopped or left stays where it did so.
+
+    Attributes:
+        points: of shape (count, n): the nodes that have mass.
+        weights: of shape (count,). They sum to 1.
+    """
+
+    points: Float[np.ndarray, "count n"]
+    weights: Float[np.ndarray, " count"]
+    _box: Box
+    _nodes: tuple[np.ndarray, ...]
+
+    def expect(self, f: Callable[..., Any]) -> Any:
+        """The mean of `f(s)`, a function of one point in `jax.numpy`, which may return an array."""
+        clean = tracing.guarded("f", tracing.as_function("f", f), lambda name, x: x, "s")
+        values = map_rows(tracing.trace(clean, ((self._box.dim,),)), floats(self.points))
+        mean = np.tensordot(self.weights, values, 1)
+        return mean if mean.ndim else float(mean)
+
+    @names_its_keywords
+    def plot(self, state: int | str = 0, *, ax: Any = None) -> Any:
+        """Draw the law of one state, by index or by name. It returns the axes.
+
+        A continuous state has a density for each value of the discrete ones, if those are few.
+        """
+        return plots.marginal(self, state, ax)
+
+    def __repr__(self) -> str:
+        mean = ", ".join(f"{x:.6g}" for x in self.weights @ self.points)
+        return f"Distribution(mean=[{mean}], {len(self.weights):,} points)"
+
+
+def distribution_of(
+    model: Model, plan: Plan, t: Any, start: Any, rule: Callable[[], Policy]
+) -> Distribution:
+    mesh, scheme = jax.device_get((plan._mesh, plan._differences))
+    if not isinstance(mesh.space, Tensor):
+        raise ProblemError("distribution is supported only on Grid(). Use simulate.")
+    if t is None and not mesh.is_stationary:
+        raise ProblemError("With a finite horizon there is no stationary law. Give t and start.")
+    t = math.inf if t is None or np.array_equal(t, math.inf) else number("t", t, zero_ok=True)
+    queries.times(t, mesh.timetable, warns=False)
+    if start is None and t < math.inf:
+        raise ProblemError("The law at a time t needs a start: a state, or a distribution.")
+    if scheme is None:
+        finer = held.finer_for_mass(model, jax.device_get(scheme_of(plan)))
+        mesh = finer.mesh
+        mass = held.evolved(model, finer, rule().decide, _deposited(mesh, *_start(mesh, start)), t)
+    else:
+        mass = evolved(model, mesh, scheme, _deposited(mesh, *_start(mesh, start)), t)
+    mass = mass.clip(0) / mass.clip(0).sum()  # Extrapolation in time leaves traces below 0.
+    _warn_if_cut_off(mesh, mass)
+    points = mesh.states._snapped(np.asarray(mesh.grid.points, float))
+    kept = np.flatnonzero(mass)
+    return Distribution(points[kept], mass.ravel()[kept], mesh.states, mesh.space.nodes)
+
+
+def _start(mesh: Mesh, start: Any) -> tuple[np.ndarray, np.ndarray]:
+    """By default, even on the nodes of the box."""
+    if isinstance(start, Distribution):
+        points = start.points
+        if (
+            start._box.dim != mesh.states.dim
+            or not queries.within(points.clip(mesh.states.low, mesh.states.high), mesh.states).all()
+        ):
+            raise ProblemError(f"start is a law on {start._box!r}, which is not {mesh.states!r}.")
+        return points, start.weights
+    points = (
+        mesh.states._snapped(mesh.grid.inside)
+        if start is None
+        else queries.point("start", start, mesh.states)[None]
+    )
+    return points, np.full(len(points), 1 / len(points))
+
+
+def _deposited(mesh: Mesh, points: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """The transpose of multilinear interpolation, which keeps the mass and the mean."""
+    mass, shares = np.zeros(mesh.shape), []
+    for axis, x in zip(mesh.axes, points.T, strict=True):
+        first, parts = axis.linear.locate(x)
+        shares.append([((first + j) % axis.size, part) for j, part in enumerate(parts)])
+    for corner in itertools.product(*shares):
+        index, parts = zip(*corner, strict=True)
+        np.add.at(mass, index, functools.reduce(np.multiply, parts, weights))
+    return mass
+
+
+def _warn_if_cut_off(mesh: Mesh, mass: np.ndarray) -> None:
+    for i, side in open_faces(mesh.states):
+        interval = mesh.region.intervals[i]
+        share, end = mass.take(-side, axis=i).sum(), mesh.space.nodes[i][-side]
+        if share > _CUT_OFF and (interval.low, interval.high)[side] is None:
+            warnings.warn(
+                f"A share {share:.2g} of the mass is held back at {end:.6g}, where the grid of "
+                f"state {i} ends. Widen the box. With no t, there may be no stationary law.",
+                stacklevel=4,
+            )
