@@ -84,6 +84,7 @@ def accuracy(session):
     session.run("python", "-m", "benchmarks.accuracy", *session.posargs)
     if not session.posargs:
         session.run("python", "-m", "benchmarks.generated")
+        session.run("python", "-m", "benchmarks.jumping", "0", "270")
 
 
 @nox.session

@@ -9,6 +9,7 @@ true error.
 """
 
 import collections
+import functools
 import itertools
 import math
 import statistics
@@ -220,20 +221,21 @@ def outcome(seed):
     return Outcome(label, True, float(sol.error / true), float(local.min()))
 
 
-def outcomes_of(seeds):
+def outcomes_of(outcome, seeds):
     return list(map(outcome, seeds))
 
 
-def main(first=0, count=1000, jobs=2):
-    by_kind, step = collections.defaultdict(list), len(KINDS)
+def main(first=0, count=1000, jobs=2, *, kinds=KINDS, outcome=outcome):
+    by_kind, step = collections.defaultdict(list), len(kinds)
     # A process takes seeds of one kind, which share their compilations, until it has many.
     seeds = range(first, first + count)
     blocks = [seeds[k : k + _SHARE * step] for k in range(0, count, _SHARE * step)]
     shares = [block[k::step] for block in blocks for k in range(step)]
     with ProcessPoolExecutor(jobs, max_tasks_per_child=1) as pool:
-        for share, outcomes in zip(shares, pool.map(outcomes_of, shares), strict=True):
+        done = pool.map(functools.partial(outcomes_of, outcome), shares)
+        for share, outcomes in zip(shares, done, strict=True):
             for seed, found in zip(share, outcomes, strict=True):
-                by_kind[KINDS[seed % step].__name__].append(found)
+                by_kind[kinds[seed % step].__name__].append(found)
                 print(f"{found.label}: {found.ratio:.2f}, {found.local_ratio:.2f}", flush=True)
     by_kind["all"] = list(itertools.chain(*by_kind.values()))
     print(
