@@ -5,14 +5,16 @@ import dataclasses
 import numpy as np
 
 from .._arrays import rounding
+from .._bellman.jumps import cells_for
 from .._bellman.scheme import Scheme
 from .._problem.errors import show_point
 from .._problem.sampler import BATCH, Sampler
 from .estimate import Estimate
 from .interpolation import Differences
+from .marks import unseen_by_marks
 from .pilot_paths import PilotPaths
 from .probes import Unresolved, probe
-from .propagation import ACTIONS, PADDING, ROUNDING, SOURCES, SUBSTEPS
+from .propagation import ACTIONS, PADDING, QUADRATURE, ROUNDING, SOURCES, SUBSTEPS
 from .truncation import NEGLIGIBLE, Truncation
 
 
@@ -63,6 +65,7 @@ def budget_of(swept: Estimate, pilots: PilotPaths, last: Truncation, eps: float)
     if unseen.sum() > swept.error:
         t, s, a = np.split(hidden.worst, [1, 1 + sampler.n])
         where = show_point(t[0], s, a)
+    unseen[QUADRATURE] = unseen_by_marks(sampler, cells_for(scheme.steps.quadrature))
     unseen[PADDING] = truncation.shortfall
     unseen[ROUNDING] = _corner_rounding(sampler, swept, truncation.lifetime)
     terms = np.add(swept.indicators.terms[swept.indicators.error.argmax()], unseen)

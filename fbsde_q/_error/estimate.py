@@ -123,7 +123,7 @@ class _Step(NamedTuple):
     q: Held
     errors: Errors
     profiles: list[AnyArray]
-    wanted: Held | None  # The nodes whose error counts, if not all do.
+    wanted: Held | None  # The share of each node's error that counts, if not all of it does.
     decision: Decision
     allowed: Held | None  # The feasible nodes, if not all are.
 

@@ -5,7 +5,6 @@ import numpy as np
 
 from .._arrays import TPU_ULPS, rounding
 from .._problem.jaxprs import primitives
-from .._problem.model import functions_of
 from .._problem.sampler import Sampler
 from .._problem.tracing import Traced
 from .escape import Scales
@@ -28,7 +27,7 @@ def function_error(sampler: Sampler) -> float:
     value = sum(sizes.values())
     # The others change the pace of the process, and the discount factor is an exponential itself.
     total = TPU_ULPS["exp"] * value * bool(np.any(sampler.rates))
-    for name, function in functions_of(model).items():
+    for name, function in model.functions.items():
         if isinstance(function, Traced):
             used = set(primitives(function.code.jaxpr))
             ulps = max(TPU_ULPS[k] * bool(used & {*x.split()}) for k, x in _THROUGH.items())

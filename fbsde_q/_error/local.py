@@ -118,7 +118,7 @@ class LocalError(Record):
         """The errors of Q with the step's own defects added, and the profile of each action axis.
 
         Defects come from step doubling: `finer` is Q with twice the sub-steps, and `fuller` with
-        twice the quadrature nodes. The last result masks the nodes that count, if not all do.
+        twice the quadrature nodes. The last result weighs the nodes, if not all count in full.
         """
         xp, axes, fuller = namespace(q), self.mesh.axes, q.u if fuller is None else fuller
         size = xp.abs(q.u) + sum(map(xp.multiply, self.places, self._slopes(v.u)))
@@ -149,8 +149,10 @@ class LocalError(Record):
         defects[ROUNDING] = rounding
         errors, wanted = add(q.errors, defects), allowed
         if not self.has_q:
-            contends = q.u + errors[:PADDING].sum(axis=0) >= choice.best
-            wanted = contends if allowed is None else contends & allowed
+            # An action's error reaches V only as far as it passes the lead of the best action.
+            lead = xp.maximum(choice.best - q.u, 0)
+            contends = 1 - xp.minimum(lead, total := errors[:PADDING].sum(axis=0)) / total
+            wanted = contends if allowed is None else contends * allowed
         wanted = None if wanted is None else self._dilated(wanted, choice.policy)
         # A query meets the defect at any action once, but that at the best one at every step.
         open_to = q.u if allowed is None else xp.where(allowed, q.u, -xp.inf)
@@ -217,16 +219,16 @@ class LocalError(Record):
         return errors
 
     def _dilated(self, mask: Held, policy: AnyArray) -> Held:
-        """The corners of the cells that hold a node of `mask`, or the policy."""
+        """Spread the weights `mask`, with 1 at the policy, to the corners of their cells."""
         xp, actions = namespace(mask), self.mesh.actions
         nodes = actions.nodes.reshape(*actions.nodes.shape, *[1] * (policy.ndim - 1))
         distance = xp.abs(nodes - policy).sum(axis=1)
-        mask = mask | (distance == distance.min(axis=0))
+        mask = xp.maximum(mask, distance == distance.min(axis=0))
         mask = mask.reshape(*actions.shape, *self.mesh.shape)
         for i in range(0 if actions.axes else 1, mask.ndim):
             index = np.arange(mask.shape[i])
             before, after = (xp.take(mask, (index + k).clip(0, index[-1]), i) for k in (-1, 1))
-            mask = mask | before | after
+            mask = xp.maximum(mask, xp.maximum(before, after))
         return mask.reshape(distance.shape)
 
     def _in_box(self, x: AnyArray, wanted: Held | None) -> AnyArray:
