@@ -1,12 +1,15 @@
 """Stochastic optimal control: state an SDE and a tolerance, and get Q within it."""
 
 from . import gallery, theory
+from ._family.family import Family
+from ._family.solve import solve_family
 from ._iteration import Bellman, TransitionBellman
 from ._load import load
 from ._network.block import Block
 from ._network.deeponet_block import DeepONetBlock
 from ._network.dense_block import DenseBlock
 from ._network.dqn import DQN
+from ._network.family import FamilyNetwork
 from ._network.fourier_block import FourierBlock
 from ._network.kernel_block import KernelBlock
 from ._plan import Plan
@@ -15,6 +18,7 @@ from ._problem.jumps import Event, Impulse, Jump, Push, Switching
 from ._problem.problem import Problem
 from ._problem.sets import Box, Discrete
 from ._results.distribution import Distribution
+from ._results.family_report import FamilyReport
 from ._results.fbsde import FBSDE
 from ._results.report import Attempt, Layer, Report
 from ._results.simulation import Simulation
@@ -38,6 +42,9 @@ __all__ = [
     "DomainError",
     "Error",
     "Event",
+    "Family",
+    "FamilyNetwork",
+    "FamilyReport",
     "FourierBlock",
     "Grid",
     "Impulse",
@@ -62,6 +69,7 @@ __all__ = [
     "gallery",
     "load",
     "solve",
+    "solve_family",
     "solve_fixed",
     "theory",
 ]

@@ -101,6 +101,11 @@ def floats(x: Any) -> Any:
     return (np.asarray if on_host(x) else jnp.asarray)(x, canonicalize_dtype(float))
 
 
+def in_float64() -> Any:
+    """A context, which does nothing on a TPU. The user's functions keep their own precision."""
+    return jax.enable_x64(jax.default_backend() != "tpu")
+
+
 def rounding() -> float:
     """The machine epsilon of that precision. `jnp.finfo(float)` is always that of float64."""
     return float(np.finfo(canonicalize_dtype(float)).eps)

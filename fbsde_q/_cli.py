@@ -71,7 +71,13 @@ def _list(given: argparse.Namespace) -> None:
 def _show(given: argparse.Namespace) -> None:
     _check_image(given.plot)
     with jax.enable_x64():  # That opens a file of either precision.
-        _present(load(given.file), given)
+        found = load(given.file)
+        if isinstance(found, Solution):
+            _present(found, given)
+        elif given.json or given.plot:
+            raise ProblemError(f"{given.file} holds a family, which has no --json or --plot.")
+        else:
+            print(found.report)
 
 
 def _present(solution: Solution, given: argparse.Namespace) -> None:

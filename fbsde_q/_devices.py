@@ -2,10 +2,11 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -113,15 +114,26 @@ def fetch(tree: _Tree) -> _Tree:
 @contextlib.contextmanager
 def side_thread(wanted: bool) -> Iterator[Aside]:
     """Calls run beside this thread if `wanted`, or else at once."""
-    is_double = jnp.result_type(float) == jnp.float64
-
-    def run(function: Callable[..., Any], *args: Any) -> Any:
-        with jax.enable_x64(is_double):  # JAX keeps this setting by thread.
-            return function(*args)
 
     def at_once(function: Callable[..., Any], *args: Any) -> Callable[[], Any]:
         result = function(*args)
         return lambda: result
 
     with ThreadPoolExecutor(1) as pool:
-        yield (lambda *call: pool.submit(run, *call).result) if wanted else at_once
+        yield (lambda *call: pool.submit(_in_this_precision(), *call).result) if wanted else at_once
+
+
+def in_threads(function: Callable[[Any], _Tree], inputs: Sequence[Any]) -> list[_Tree]:
+    with ThreadPoolExecutor(len(inputs)) as pool:
+        return list(pool.map(functools.partial(_in_this_precision(), function), inputs))
+
+
+def _in_this_precision() -> Callable[..., Any]:
+    """A way to call a function in another thread. JAX keeps that setting by thread."""
+    is_double = jnp.result_type(float) == jnp.float64
+
+    def run(function: Callable[..., Any], *args: Any) -> Any:
+        with jax.enable_x64(is_double):
+            return function(*args)
+
+    return run

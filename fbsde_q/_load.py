@@ -1,26 +1,29 @@
-"""`load`, which opens what `Solution.save` wrote, and pickling."""
+"""`load`, which opens what `save` wrote, and pickling."""
 
 import copyreg
 import os
 from typing import Any
 
-from ._io import files, functions, solutions
+from ._family.family import Family
+from ._io import families, files, functions, schema, solutions
 from ._io.schema import Saved
 from ._limits import no_tick
 from ._network.dqn import DQN
 from ._options import Options, checked_limits
 from ._problem.errors import names_its_keywords
+from ._problem.parametric import Make
 from ._problem.problem import Problem
 from ._solution import Opaque, Solution
 from ._solve import network_for
 
 
 @names_its_keywords
-def load(path: str | os.PathLike[str], problem: Problem | None = None) -> Solution:
-    """Open what `Solution.save` wrote. It answers as the original did.
+def load(path: str | os.PathLike[str], problem: Problem | Make | None = None) -> Solution | Any:
+    """Open what `Solution.save` or `Family.save` wrote. It answers as the original did.
 
     Args:
         problem: if given, it is checked against the file, and stands in for the stored functions.
+            For a family it is `make`.
 
     Raises:
         StorageError: the file is missing, damaged or of a newer format, or of another problem.
@@ -28,9 +31,11 @@ def load(path: str | os.PathLike[str], problem: Problem | None = None) -> Soluti
     return _opened(solutions.read(path), str(path), problem)
 
 
-def _opened(entry: tuple[int, bytes], name: str, problem: Problem | None = None) -> Solution:
+def _opened(entry: tuple[int, bytes], name: str, problem: Any = None) -> Solution | Family:
     with files.parsing(name):
-        saved, fingerprint = solutions.loaded(entry, name, problem)
+        if "family" in (stored := schema.loaded(*entry)):
+            return Family._of(*families.loaded(stored, name, problem))
+        saved, fingerprint = solutions.loaded(stored, name, problem)
         network, train = saved.network, None
         if saved.trains_on_use:
             network, train = None, lambda: saved.network or _trained(saved)
@@ -57,10 +62,10 @@ def _trained(saved: Saved) -> DQN:
     return network_for(frame, saved.model, options)
 
 
-def _reduced(solution: Solution) -> tuple[Any, ...]:
+def _reduced(result: Solution | Family) -> tuple[Any, ...]:
     """A pickle holds the body of a file. Only this layer can open that, so it registers it."""
-    body = solutions.dumped(solution._saved, solution._opaque.fingerprint)
-    return _opened, ((files.FORMAT, body), "The pickle")
+    return _opened, ((files.FORMAT, result._body), "The pickle")
 
 
 copyreg.pickle(Solution, _reduced)
+copyreg.pickle(Family, _reduced)

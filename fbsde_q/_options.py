@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,6 @@ from ._network.block import Block
 from ._network.kernel_block import KernelBlock
 from ._plan import beyond_held_actions, check_held, needs_grid
 from ._problem.errors import DomainError, ProblemError, device_list, generator, not_one_of, number
-from ._problem.model import Model
 from ._problem.problem import Problem
 from ._problem.product import Product
 from ._problem.schedule import Schedule
@@ -42,6 +42,7 @@ class Options:
     is_direct: bool  # Whether finite differences solve the HJB equation.
     scope: Scope = dataclasses.field(default_factory=Scope)
     breaks: tuple[float, ...] = ()  # Those of the `Mesh`, with held actions.
+    shapes: tuple[tuple[int, ...], ...] = ()  # The padded grids that solves alike have compiled.
 
     @staticmethod
     def checked(
@@ -109,12 +110,13 @@ class Options:
         corners = None if where is None else _corners(problem.states, where)
         return dataclasses.replace(self, scope=Scope(covers == "q", corners))
 
-    def resuming(self, checkpoint: Any, problem: Problem, model: Model) -> "Options":
+    def resuming(self, checkpoint: Any, identity: Callable[[], Any], model: Any) -> "Options":
+        """`identity` gives the fingerprint of the problem."""
         if checkpoint is None:
             return self
         if self.limits.resources.layout.spans_processes:
             raise ProblemError("checkpoint does not work across processes.")
-        limits = dataclasses.replace(self.limits, recall=Checkpoint(checkpoint, problem, model))
+        limits = dataclasses.replace(self.limits, recall=Checkpoint(checkpoint, identity(), model))
         return dataclasses.replace(self, limits=limits)
 
     @property

@@ -278,7 +278,7 @@ class Solution:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file, which `load` opens. If that fails, an earlier file stays whole."""
-        solutions.save(path, self._saved, self._opaque.fingerprint)
+        solutions.save(path, self._body)
 
     @property
     def times(self) -> np.ndarray:
@@ -345,10 +345,12 @@ class Solution:
         return dataclasses.replace(self)  # All that it holds is immutable.
 
     @property
-    def _saved(self) -> Saved:
+    def _body(self) -> bytes:
+        """That of its file."""
         values, lazy = values_of(self._table_on_the_host), self._opaque
         about = self._sign, self.plan, self._network or lazy.network, self.report, self._table.model
-        return Saved(*about, values, lazy.train is not None, lazy.errors)
+        saved = Saved(*about, values, lazy.train is not None, lazy.errors)
+        return solutions.dumped(saved, lazy.fingerprint)
 
     @functools.cached_property
     def _rule(self) -> Policy:

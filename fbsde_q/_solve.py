@@ -22,6 +22,7 @@ from ._error.functions import function_error
 from ._error.scope import Scope
 from ._hjb.features import jumps_in_time
 from ._hjb.march import pure_march
+from ._io import fingerprint
 from ._limits import Failure, Limits, OutOfTime, more_precision
 from ._network.block import Block
 from ._network.dqn import DQN
@@ -114,7 +115,8 @@ def solve(
         given = functools.partial(Options.checked, problem, eps)
         options = given(method, block, representation, times, key, limits)
         options = options.covering(problem, covers, where)
-        solver, run = _solved(problem, model, options.resuming(checkpoint, problem, model))
+        identity = functools.partial(fingerprint.of_problem, problem, model)
+        solver, run = _solved(problem, model, options.resuming(checkpoint, identity, model))
 
     def network() -> DQN:
         afresh = Limits(limits.resources, math.inf)
@@ -131,6 +133,14 @@ def network_for(problem: Problem, model: Model, options: Options) -> DQN:
     solution = _solution(*_solved(problem, model, options), throw=True)
     assert solution.network is not None
     return dataclasses.replace(solution.network, _plan=solution.plan)
+
+
+def best_level(problem: Problem, options: Options) -> tuple[Solution, Level]:
+    """With its solution, even if that misses eps."""
+    solver, run = _solved(problem, model_of(problem), options)
+    solution = _solution(solver, run, throw=False)
+    assert run.best is not None
+    return solution, run.best
 
 
 def _solved(

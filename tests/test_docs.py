@@ -13,7 +13,12 @@ BLOCKS = {name: re.findall(r"```(\S+).*?\n(.*?)```", x, re.DOTALL) for name, x i
 PROGRAMS = {name: [x for x in blocks if x[0][0] != "{"] for name, blocks in BLOCKS.items()}
 
 
-@pytest.mark.parametrize("name", sorted(name for name in PROGRAMS if PROGRAMS[name]))
+SLOW = {"calibration.md": pytest.mark.slow}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=SLOW.get(x, ())) for x in sorted(PROGRAMS) if PROGRAMS[x]]
+)
 def test_the_examples_run(name, capfd, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", os.path.dirname(sys.executable), prepend=os.pathsep)

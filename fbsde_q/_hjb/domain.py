@@ -4,6 +4,7 @@ The rate function of `escape` only guides the first grid: the march bounds what 
 """
 
 import dataclasses
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -62,9 +63,7 @@ def first_side(
     """Far enough for typical actions, and for any actions that can reach a larger reward."""
     box, outward = sampler.problem.states, 2 * side - 1
     face, width = (box.low, box.high)[side][axis], (box.high - box.low)[axis]
-    own = [x for x in roots if (x.axis, x.side) == (axis, side)]
-    ends = filter(None, [domain_edge(sampler, axis, side), *own])
-    edge = min(ends, key=lambda x: outward * x.place, default=None)
+    edge = _nearest_edge(sampler, axis, side, roots)
     distances: np.ndarray = width * np.geomspace(1e-2, 1e6, _STOPS // 2 + 3)
     # Zero is the usual end of a state, and an edge another. Either is approached geometrically.
     gap = outward * (edge.place - face) if edge else max(-outward * face, 0)
@@ -78,6 +77,9 @@ def first_side(
             axis, side, face, edge and dataclasses.replace(edge, place=face), places, np.zeros(1)
         )
 
+    if scales.rate == 0 and scales.horizon == math.inf and sampler.problem._can_exit:
+        # A held action may wander for ever, where a policy makes for the exit.
+        scales = scales._replace(rate=1 / scales.lifetime)
     found = Outlook.of(sampler, scales, axis, side, places)
     points, drift, variance, rate_function, best = found
     typical, any_action = found.typical.min(axis=0), rate_function.min(axis=(0, 1))
@@ -97,6 +99,19 @@ def first_side(
         end = outward * min(outward * end, outward * places[-1])
     keeps_sign &= bool(end * face > 0)
     return Side(axis, side, float(floats(end)), edge, places, typical, keeps_sign)
+
+
+def _nearest_edge(sampler: Sampler, axis: int, side: int, roots: list[Boundary]) -> Boundary | None:
+    """A root that the process can reach needs a node on it. Beside it, the end would reflect."""
+    own, outward = [x for x in roots if (x.axis, x.side) == (axis, side)], 2 * side - 1
+    root = min(own, key=lambda x: outward * x.place, default=None)
+    if root is not None:
+        points = sampler.draw(BATCH, on_faces=0.2)
+        points[1 + axis] += np.linspace(1, 0, BATCH) ** 4 * (root.place - points[1 + axis])
+        points[1 + axis, : BATCH // 16] = root.place
+        if sampler(points).finite.all():
+            return root
+    return domain_edge(sampler, axis, side) or root
 
 
 def _landings(sampler: Sampler, scales: Scales, axis: int, side: int, eps: float) -> float:

@@ -15,12 +15,12 @@ from jaxtyping import Array, Float
 from scipy import sparse
 from scipy.sparse import linalg
 
-from .._arrays import floats, jit
+from .._arrays import floats, in_float64, jit
 from .._bellman.scheme import Mesh
 from .._problem.model import Model
 from .chain import Chain
 from .events import landing_of
-from .host_march import HostMarch, Padded, Sets, in_float64, padded_shape
+from .host_march import HostMarch, Padded, Sets, padded_shape
 from .landing import Landing
 from .march import FiniteDifferences
 from .step import State, Step, TimeStep

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from .._arrays import along, floats, jit, rounding
+from .._arrays import along, floats, in_float64, jit, rounding
 from .._bellman.scheme import Mesh
 from .._limits import Tick, no_tick
 from .._problem.model import Model
@@ -80,11 +80,6 @@ def padded_shape(states: Box, shape: tuple[int, ...]) -> tuple[int, ...]:
     ladder = _LADDERS[len(states._moving) or 1]
     sizes = ladder[np.searchsorted(ladder, shape)].tolist()
     return tuple(sizes[i] if i in states._moving else k for i, k in enumerate(shape))
-
-
-def in_float64() -> Any:
-    """Except on a TPU. The user's functions keep their own precision."""
-    return jax.enable_x64(jax.default_backend() != "tpu")
 
 
 class HostMarch:

@@ -120,7 +120,10 @@ def _iterated(step: Step, rounds: int) -> tuple[Iterate, Array]:
         margin = jnp.where(last.fixed, slack, -slack)
         fixed = ~(going_on > stopping + margin) | ~step.is_live
         counts = step.is_live & ~(fixed & last.fixed)
-        size = jnp.where(counts, abs(jnp.fmax(going_on, stopping)) / slack, 0).max()
+        residual = jnp.where(counts, abs(jnp.fmax(going_on, stopping)), 0)
+        # What the rounding of V alone would leave may be a stall, but is no failure.
+        is_rounding = residual < 4 * rounding() * chain.total_rate * abs(v)
+        size = jnp.minimum(residual / slack, jnp.where(is_rounding, FAILED / 2, jnp.inf)).max()
         # A free boundary that is still moving has not stalled, however small its residual.
         is_moving |= (fixed != last.fixed).any()
         size = jnp.where((size > 2) & is_moving, jnp.maximum(size, FAILED), size)

@@ -31,7 +31,7 @@ def preconditioner(lattice: Lattice, chain: Chain, is_stationary: bool) -> Solve
     most = {(0, True): _MOST_VALUES, (0, False): _MOST_REGIMES, (1, True): _MOST_REGIMES}
     if chain.jumps and 1 < regimes <= most.get((moving, is_stationary), 0):
         return _by_regimes(lattice, chain)
-    return _by_lines(lattice, chain)
+    return _by_lines(lattice, chain, is_stationary)
 
 
 def _bands(lattice: Lattice, chain: Chain, i: int) -> tuple[Field, Field]:
@@ -45,20 +45,23 @@ def _bands(lattice: Lattice, chain: Chain, i: int) -> tuple[Field, Field]:
     )
 
 
-def _by_lines(lattice: Lattice, chain: Chain) -> Solve:
+def _by_lines(lattice: Lattice, chain: Chain, is_stationary: bool) -> Solve:
     """The approximate factorisation of ADI methods: A is near prod_i (shift + A_i) / shift^(n-1).
 
     That is exact if only one axis is stiff. Otherwise the shift is Peaceman and Rachford's, the
-    geometric mean of the least and the largest rate.
+    geometric mean of the least and the largest rate. It suits diffusion only. With no horizon,
+    transport keeps its whole diagonal in every factor, so that the iteration follows the flow.
     """
     totals, shift = {i: sum(x) for i, x in chain.axial.items()}, chain.decay + chain.jump_rate
     if not totals:
         return lambda b: b / shift
     if len(totals) > 1:
+        least = jnp.maximum(shift, 1e-6 * sum(totals.values()))
+        one_way = {i: abs(down - up) * is_stationary for i, (down, up) in chain.axial.items()}
+        totals = {i: x - one_way[i] for i, x in totals.items()}
         pairs = itertools.combinations(totals.values(), 2)
         second = functools.reduce(jnp.maximum, itertools.starmap(jnp.minimum, pairs))
-        least = jnp.maximum(shift, 1e-6 * sum(totals.values()))
-        shift = jnp.sqrt(least * (least + second / 2))
+        shift = jnp.sqrt(least * (least + second / 2)) + sum(one_way.values())
 
     def along_axis(i: int) -> Solve:
         lower, upper = _bands(lattice, chain, i)

@@ -12,22 +12,22 @@ import jax
 import numpy as np
 
 from .._problem.errors import StorageError
-from .._problem.model import Model, functions_of, with_functions
-from .._problem.problem import Problem
+from .._problem.model import Model
+from .._problem.parametric import ParametricModel
 from . import files, fingerprint, schema
 from .program import Program, Untranslatable
 
 _KIND = "checkpoint"
 # Any release that changes what a stage computes from the same inputs must change this.
-_METHOD = 5
+_METHOD = 6
 
 
 class Checkpoint:
-    def __init__(self, path: Any, problem: Problem, model: Model) -> None:
+    def __init__(self, path: Any, expected: dict[str, Any], model: Model | ParametricModel) -> None:
+        """`expected` is the fingerprint of the problem."""
         path = files.path_of(path)
         self.path = path / "checkpoint.fbq" if path.is_dir() else path
         self.stages: dict[str, Any] = {}
-        expected = fingerprint.of_problem(problem, model)
         with files.failing_as("use", self.path):
             if files.is_file(self.path) and self.path.stat().st_size:
                 self._read(expected)
@@ -67,10 +67,10 @@ class Checkpoint:
                     return
 
 
-def _exactly(model: Model) -> bytes | None:
+def _exactly(model: Model | ParametricModel) -> bytes | None:
     """A hash of the code and the data. A fingerprint could miss a narrow change."""
     programs: dict[str, Any] = {}
-    for name, function in functions_of(model).items():
+    for name, function in model.functions.items():
         try:
             programs[name] = Program.of(function)
         except Untranslatable as primitive:
@@ -80,4 +80,4 @@ def _exactly(model: Model) -> bytes | None:
                 stacklevel=7,
             )
             return None
-    return schema.digest(with_functions(model, programs))
+    return schema.digest(model.with_functions(programs))

@@ -13,7 +13,7 @@ from jaxtyping import Array
 from .._arrays import floats, function_rounding
 from .._batching import map_rows
 from .._problem.errors import StorageError
-from .._problem.model import FUNCTIONS, Model, functions_of
+from .._problem.model import FUNCTIONS, Model
 from .._problem.problem import Problem
 from .._problem.sets import Box, Discrete
 
@@ -32,7 +32,7 @@ def of(
 ) -> dict[str, Any]:
     """The settings, and the functions at points in the box and around it."""
     settings = {"states": states._shape, "actions": actions._shape, "minimize": sign < 0}
-    names = ["discount", *(x for x in functions_of(model) if x != "varying_discount")]
+    names = ["discount", *(x for x in model.functions if x != "varying_discount")]
     settings |= {f"{x.name}.times": x.dates for x in model.events}
     settings |= {f"{x.name}.choices": (x.choices._shape, x.is_push) for x in model.interventions}
     settings |= {"average": True} if model.is_average else {}

@@ -1,12 +1,13 @@
 """The user's functions in a file: each as a program or, failing that, exported and tabulated."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 
 from .._arrays import rounding
 from .._bellman.scheme import Mesh
-from .._problem.model import FUNCTIONS, Model, functions_of, with_functions
+from .._problem.model import FUNCTIONS, Model
+from .._problem.parametric import ParametricModel
 from .._problem.tracing import Traced
 from . import fingerprint
 from .exported import Exported
@@ -17,14 +18,16 @@ from .tabulated import Tabulated
 # the policy and Z.
 _OF_THE_ERROR = 0.05
 
+_Model = TypeVar("_Model", Model, ParametricModel)
+
 
 def stored(model: Model, mesh: Mesh, error: float, is_direct: bool) -> Model:
     """`model` with what a file holds in place of each function."""
-    traced = {name: f for name, f in functions_of(model).items() if isinstance(f, Traced)}
-    found: dict[str, Any] = {name: x for name, f in traced.items() if (x := _program_of(f))}
+    traced = {name: f for name, f in model.functions.items() if isinstance(f, Traced)}
+    found: dict[str, Any] = {name: x for name, f in traced.items() if (x := program_of(f))}
     # A later JAX might give a primitive a parameter that changes its meaning.
     domain = mesh.states, mesh.choices, mesh.timetable.decisions.horizon
-    read_back = with_functions(model, {name: x.traced() for name, x in found.items()})
+    read_back = model.with_functions({name: x.traced() for name, x in found.items()})
     old, new = (fingerprint.samples(x, found, *domain) for x in (model, read_back))
     for name in (x for x in traced if not fingerprint.agree(old.get(x), new.get(x), rounding())):
         is_payoff, table = name in ("terminal", "stopping"), None
@@ -36,15 +39,15 @@ def stored(model: Model, mesh: Mesh, error: float, is_direct: bool) -> Model:
             tolerance = _OF_THE_ERROR * error if is_payoff and error > 0 else None
             table = Tabulated.of(traced[name], FUNCTIONS[name], mesh, tolerance)
         found[name] = Exported.of(name, traced[name], table)
-    return with_functions(model, found)
+    return model.with_functions(found)
 
 
-def restored(model: Model) -> Model:
-    each = functions_of(model).items()
-    return with_functions(model, {name: x.traced() for name, x in each if isinstance(x, Program)})
+def restored(model: _Model) -> _Model:
+    each = model.functions.items()
+    return model.with_functions({name: x.traced() for name, x in each if isinstance(x, Program)})
 
 
-def _program_of(function: Traced) -> Program | None:
+def program_of(function: Traced) -> Program | None:
     try:
         return Program.of(function)
     except Untranslatable:

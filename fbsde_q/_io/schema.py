@@ -27,6 +27,7 @@ from .._meshfree.continuation import Continuation
 from .._network.deeponet_block import Branch
 from .._network.dense_block import Dense
 from .._network.dqn import DQN
+from .._network.family import FamilyNetwork, ResidualBranch
 from .._network.field_block import FieldOperator, Heads, Scaling
 from .._network.fourier_block import FourierLayers
 from .._network.kernel import Frame, Kernel
@@ -34,10 +35,12 @@ from .._network.perceptron import Perceptron
 from .._plan import Plan
 from .._problem.marks import Marks
 from .._problem.model import Model, Sparsity
+from .._problem.parametric import ParametricModel
 from .._problem.product import Product
 from .._problem.schedule import Schedule
 from .._problem.sets import Box, Discrete, Face
 from .._problem.terms import EventTerm, InterventionTerm, JumpTerm
+from .._results.family_report import FamilyReport, Round
 from .._results.fitted import Regression
 from .._results.report import Attempt, Layer, Report
 from .._sde.region import Interval, Region
@@ -65,6 +68,15 @@ class Saved:
     errors: ErrorTable | None = None
 
 
+@dataclasses.dataclass(frozen=True)
+class SavedFamily:
+    sign: int
+    plan: Plan
+    network: FamilyNetwork
+    report: FamilyReport
+    model: ParametricModel
+
+
 def _record(kind: type, same: str = "", **mapped: str) -> tuple[type, dict[str, str]]:
     """The attribute of `kind` that each field holds: of the `same` name, or as `mapped`."""
     return kind, {name: name for name in same.split()} | mapped
@@ -74,6 +86,15 @@ RECORDS = {
     "solution": _record(
         Saved, "sign plan network report values trains_on_use errors", problem="model"
     ),
+    # A family.
+    "family": _record(SavedFamily, "sign plan network report", problems="model"),
+    "problems": _record(ParametricModel, "parameters template constants"),
+    "family network": _record(FamilyNetwork, branch="_branch", trunk="_trunk"),
+    "family branch": _record(ResidualBranch, "layers"),
+    "family report": _record(
+        FamilyReport, "eps terms where references history seconds cause weights scope"
+    ),
+    "round": _record(Round, "members width held_out uniform error"),
     # The problem.
     "problem": _record(
         Model,

@@ -10,7 +10,7 @@ from .._devices import host_memory
 from .._limits import more_precision
 from .._problem.errors import StorageError
 from .._problem.model import model_of
-from .._problem.problem import Problem
+from .._problem.sets import Box
 from . import files, fingerprint, functions, schema
 from .schema import Saved
 
@@ -33,8 +33,8 @@ def dumped(saved: Saved, identity: Fingerprint | None) -> bytes:
     return schema.dumped({"problem": identity, "solution": dataclasses.replace(saved, model=model)})
 
 
-def save(path: Any, saved: Saved, identity: Fingerprint | None) -> None:
-    files.replace(files.path_of(path), _KIND, dumped(saved, identity))
+def save(path: Any, body: bytes) -> None:
+    files.replace(files.path_of(path), _KIND, body)
 
 
 def read(path: Any) -> tuple[int, bytes]:
@@ -48,10 +48,7 @@ def read(path: Any) -> tuple[int, bytes]:
     return entry
 
 
-def loaded(
-    entry: tuple[int, bytes], name: str, problem: Problem | None
-) -> tuple[Saved, Fingerprint]:
-    stored = schema.loaded(*entry)
+def loaded(stored: dict[str, Any], name: str, problem: Any) -> tuple[Saved, Fingerprint]:
     saved, identity = stored["solution"], stored["problem"]
     if identity["rounding"] < rounding():
         saved = _narrowed(saved, name)
@@ -71,8 +68,14 @@ def _narrowed(saved: Saved, name: str) -> Saved:
     """A float64 solution under float32, with the rounding that this adds to its error."""
     if (report := saved.report) is None:
         return saved
-    table, box = saved.values[0], saved.plan._mesh.states
-    size = np.abs(report.bounds or table).max()  # A mesh-free solution has no table.
+    size = np.abs(report.bounds or saved.values[0]).max()  # A mesh-free solution has no table.
+    extra, report = with_rounding(report, size, saved.plan._mesh.states, name)
+    errors = saved.errors and dataclasses.replace(saved.errors, values=saved.errors.values + extra)
+    return dataclasses.replace(saved, report=report, errors=errors)
+
+
+def with_rounding(report: Any, size: float, box: Box, name: str) -> tuple[float, Any]:
+    """What float32 adds to the error of values of that `size`, and the report with it."""
     # Far from zero, a position is rounded by a larger share of the box.
     remoteness = np.max(np.maximum(-box.low, box.high) / (box.high - box.low), initial=1)
     extra = float(_ROUNDINGS * rounding() * size * remoteness)
@@ -82,7 +85,4 @@ def _narrowed(saved: Saved, name: str) -> Saved:
             f"{report.error:.2g}. {more_precision()}"
         )
     terms = report.terms | {"rounding": report.terms.get("rounding", 0) + extra}
-    errors = saved.errors and dataclasses.replace(saved.errors, values=saved.errors.values + extra)
-    return dataclasses.replace(
-        saved, report=dataclasses.replace(report, terms=terms), errors=errors
-    )
+    return extra, dataclasses.replace(report, terms=terms)

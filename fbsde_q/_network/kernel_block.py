@@ -1,4 +1,9 @@
-"""`KernelBlock`, and how it is trained."""
+"""`KernelBlock`, and how it is trained.
+
+Each stage's network is initialised by a fit to diffrax's displacements: its skip connection by
+least squares, which finds a Runge-Kutta rule, and in later rounds its hidden layers too. Then optax
+trains the hidden layers of all stages together, on the Bellman targets of `backups`.
+"""
 
 import math
 from collections.abc import Iterator
@@ -9,7 +14,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._arrays import AnyArray, filter_jit, floats, jit
+from .._arrays import AnyArray, floats, jit
 from .._bellman.cost import Cost
 from .._bellman.splitting import Operator, Splitting, stage_length
 from .._problem.errors import names_its_keywords, whole_number
@@ -17,6 +22,7 @@ from .._problem.model import Sparsity
 from .._problem.sets import Box
 from .._sde.flows import Flows, Start
 from .._sde.quadrature import normal_rule
+from .backups import Backups, bellman_residuals, stage
 from .block import Block
 from .kernel import MOST_READS, Frame, Inputs, Kernel, move
 from .perceptron import Perceptron
@@ -24,7 +30,8 @@ from .targets import Targets
 
 _POOL = 2**14
 _BATCH = 2**11
-# The L-BFGS steps of each round. After a round, the worst points of the pool join the batch.
+_BELLMAN_STEPS = 150
+# The L-BFGS steps of each round's fit. After a round, the worst points of the pool join the batch.
 _ROUNDS = (150, 300, 600, 1200)
 
 
@@ -56,13 +63,16 @@ class KernelBlock(Block):
 
     def _rounds(self, targets: Targets, rng: np.random.Generator) -> Iterator[Operator]:
         parts = targets.model.parts
-        default = [(3, _ROUNDS[:1]), (4, _ROUNDS)]
+        default = [(3, (0,)), (4, _ROUNDS)]
         attempts = default if self.reads is None else [(self.reads, _ROUNDS)]
         for reads, rounds in attempts:
             pools = [_pool(targets, part, reads, rng) for part in parts]
-            runs = (_train(x, self.width, rounds, rng, targets) for x in pools)
-            for trained in zip(*runs, strict=True):
-                mlps, frames = zip(*trained, strict=True)
+            backups = Backups.of(targets, reads, rng)
+            runs = (_initialised(x, self.width, rounds, rng, targets) for x in pools)
+            for fitted in zip(*runs, strict=True):
+                mlps, frames = zip(*fitted, strict=True)
+                data = backups, frames
+                mlps = targets.fitted(bellman_residuals, mlps, data, _BELLMAN_STEPS)
                 yield Splitting(Kernel(mlps, frames, parts))
 
 
@@ -74,13 +84,13 @@ class _Examples(NamedTuple):
     moves: Float[Array, "count n+1"]
 
 
-def _train(
+def _initialised(
     pool: _Examples, width: int, rounds: tuple[int, ...], rng: np.random.Generator, targets: Targets
 ) -> Iterator[tuple[Perceptron, Frame]]:
     frame, chosen = _frame(pool), np.arange(_BATCH)
     mlp = Perceptron(frame.centre.size, width, width, frame.scales.size, rng=rng)
     for steps in rounds:
-        if frame.scales.any():  # Otherwise the skip connection is exact, as for constant noise.
+        if steps and frame.scales.any():  # For constant noise the skip connection is exact.
             batch = jax.tree.map(lambda x, rows=chosen: x[rows], pool)
             mlp = targets.fitted(_residuals, mlp, (batch, frame), steps)
         yield mlp, frame
@@ -126,15 +136,11 @@ def _pool(targets: Targets, part: Sparsity, reads: int, rng: np.random.Generator
         length, weight = nodes[k] * np.sqrt(length), np.sqrt(odds[k] / odds.max())
 
     s, heights, slopes = targets.sites(step, rng)
-    weight = weight * np.sqrt(math.prod(targets.importance(i, x) for i, x in enumerate(s.T)))
-    a, other = rng.choice(scheme.mesh.actions.nodes, (2, _POOL))
-    if scheme.mesh.actions.axes:
-        a = a + (other - a) * np.maximum(rng.uniform(-1, 1, (_POOL, 1)), 0)
-        a = scheme.mesh.choices._snapped(a)  # type: ignore[union-attr]
+    weight, a = weight * targets.weight(s), targets.actions(_POOL, rng)
 
     start = Start(floats(t), floats(scheme.mesh.states._snapped(s)), floats(a), floats(length))
     flows = Flows(targets.model, scheme.mesh.region)
-    inputs, moves = jax.device_get(_run(flows, part, start, reads))
+    inputs, moves, _ = stage(flows, part, reads, start, 0 * start.t)
     planes = _planes(scheme.mesh.states, heights, slopes, rng)[..., : moves.shape[1]]
     planes = weight[:, None, None] * planes
     # Residuals are relative, so that the loss reaches its floor where rounding begins.
@@ -153,12 +159,3 @@ def _planes(
     # The reward counts as it is, and the integral of a varying discount rate times -V.
     integrals = np.stack([np.ones(_POOL), -heights], axis=1)[:, None].repeat(n + 1, axis=1)
     return np.concatenate([tilted, integrals], axis=-1)
-
-
-@filter_jit
-def _run(flows: Flows, part: Sparsity, starts: Start, reads: int) -> tuple[Inputs, Array]:
-    def run(start: Start) -> tuple[Inputs, Array]:
-        field = flows.field(part, start)
-        return Inputs.at(field, part, start, reads), flows.integrator(field, part, start)
-
-    return jax.vmap(run)(starts)

@@ -1,19 +1,51 @@
 """The optimiser that every block is trained with."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array
 
-from .._arrays import AnyArray, filter_jit
-from .._devices import Layout
+from .._arrays import AnyArray, filter_jit, floats, in_float64
+from .._devices import Layout, fetch
+from .._limits import Recall
 
 _Weights = TypeVar("_Weights")
+
+
+def fitted(
+    residuals: Callable[[_Weights, Any], Array],
+    weights: _Weights,
+    data: Any,
+    steps: int,
+    layout: Layout,
+    recall: Recall,
+    is_wide: bool = False,
+) -> _Weights:
+    """The weights after so many steps, on the host.
+
+    It `is_wide`, in float64, for residuals so small beside their terms that rounding would end the
+    line search.
+    """
+    leaves, tree = jax.tree.flatten(weights)
+
+    def train() -> list[Array]:
+        with in_float64() if is_wide else contextlib.nullcontext():
+            start, given = jax.tree.map(_floated, (weights, data))
+            return fetch(jax.tree.leaves(descend(residuals, start, given, np.array(steps), layout)))
+
+    found = recall((leaves, jax.tree.leaves(data), steps), train)
+    return jax.tree.unflatten(tree, map(floats, found))
+
+
+def _floated(x: AnyArray) -> AnyArray:
+    return floats(x) if x.dtype.kind == "f" else x
 
 
 @filter_jit

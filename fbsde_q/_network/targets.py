@@ -7,17 +7,16 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-import jax
 import numpy as np
 from jaxtyping import Array, Float, Int
 
 from .._arrays import AnyArray, along, floats
 from .._bellman.scheme import Scheme
 from .._bellman.sweep import Iterates
-from .._devices import fetch
 from .._limits import Recall
 from .._problem.model import Model
-from .optimise import descend
+from .._spaces.space import Space
+from .optimise import fitted
 
 _Weights = TypeVar("_Weights")
 Sites = tuple[Float[AnyArray, "count n"], Float[AnyArray, " count"], Float[AnyArray, "count n"]]
@@ -42,14 +41,7 @@ class Targets:
         self, residuals: Callable[[_Weights, Any], Array], weights: _Weights, data: Any, steps: int
     ) -> _Weights:
         """The weights after one round of training."""
-        leaves, tree = jax.tree.flatten(weights)
-
-        def train() -> list[Array]:
-            layout = self.scheme.resources.layout
-            trained = descend(residuals, weights, data, np.array(steps), layout)
-            return fetch(jax.tree.leaves(trained))
-
-        return jax.tree.unflatten(tree, self.recall((leaves, jax.tree.leaves(data), steps), train))
+        return fitted(residuals, weights, data, steps, self.scheme.resources.layout, self.recall)
 
     @property
     def rows(self) -> Int[np.ndarray, " rows"]:
@@ -77,6 +69,28 @@ class Targets:
             for i, nodes in enumerate(scheme.mesh.space.nodes):
                 slopes[here, i] = np.gradient(v, nodes, axis=i)[nearest]
         return np.stack(s, axis=1), heights, slopes
+
+    def points(self, rows: np.ndarray, rng: np.random.Generator) -> tuple[AnyArray, ...]:
+        """For each of `rows`, a state and an action, and the weight of that pair."""
+        s = self.sites(rows, rng)[0]
+        return self.scheme.mesh.states._snapped(s), self.actions(len(rows), rng), self.weight(s)
+
+    def actions(self, count: int, rng: np.random.Generator) -> Float[np.ndarray, "count m"]:
+        """In a box, half lie between the nodes."""
+        mesh = self.scheme.mesh
+        a, other = rng.choice(mesh.actions.nodes, (2, count))
+        if not mesh.actions.axes:
+            return a
+        a = a + (other - a) * np.maximum(rng.uniform(-1, 1, (count, 1)), 0)
+        return mesh.choices._snapped(a)  # type: ignore[union-attr]
+
+    def weight(self, s: Float[AnyArray, "count n"]) -> Float[np.ndarray, " count"]:
+        """Of a residual: the root of the chance that the process gets there."""
+        return np.sqrt(math.prod(self.importance(i, x) for i, x in enumerate(s.T)))
+
+    def decodable(self, v: Float[np.ndarray, "count *grid"]) -> tuple[Space, AnyArray]:
+        """A space that decodes all of each `v`, padding included, and the table for it."""
+        return self.scheme.mesh.grid.uncropped(), v[..., None]
 
     @functools.cached_property
     def chance(self) -> Float[np.ndarray, "*grid"]:
@@ -130,6 +144,9 @@ class BasisTargets(Targets):
             for axis in (None, *range(box.dim))
         )
         return s, heights, np.transpose(slopes)
+
+    def decodable(self, v: np.ndarray) -> tuple[Space, AnyArray]:
+        return self.scheme.mesh.space, self.scheme.mesh.space.kept(v.T).T[..., None]
 
     def perturbations(self, rng: np.random.Generator, count: int) -> np.ndarray:
         box = self.scheme.mesh.states

@@ -31,6 +31,16 @@ def primitives(jaxpr: Any) -> Iterator[str]:
             yield from primitives(inner)
 
 
+def pruned(jaxpr: Any) -> Any:
+    """Without the equations that its outputs do not need."""
+    needed, kept = {x for x in jaxpr.outvars if not isinstance(x, Literal)}, []
+    for equation in reversed(jaxpr.eqns):
+        if equation.effects or not needed.isdisjoint(equation.outvars):
+            needed |= {x for x in equation.invars if not isinstance(x, Literal)}
+            kept.append(equation)
+    return jaxpr.replace(eqns=kept[::-1])
+
+
 def bound(equation: Any, operands: list[Any]) -> list[Any]:
     """The results of an equation."""
     result = equation.primitive.bind(*operands, **equation.params)

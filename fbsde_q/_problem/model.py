@@ -92,6 +92,24 @@ class Model(Record):
     def has_quadrature(self) -> bool:
         return bool(self.noise_parts) or any(x.marks.is_continuous for x in self.jumps)
 
+    @property
+    def functions(self) -> dict[str, Any]:
+        """All that it has, by name."""
+        found = {name: f for name in FUNCTIONS if (f := getattr(self, name)) is not None}
+        return found | {f"{x.name}.{f}": getattr(x, f) for x in self.terms for f in x.FUNCTIONS}
+
+    def with_functions(self, new: dict[str, Any]) -> "Model":
+        """With those in place of the ones of the same names."""
+
+        def renewed(term: Any) -> Any:
+            own = {f: new[name] for f in term.FUNCTIONS if (name := f"{term.name}.{f}") in new}
+            return dataclasses.replace(term, **own)
+
+        groups: dict[str, Any] = {
+            x: tuple(map(renewed, getattr(self, x))) for x in ("jumps", "events", "interventions")
+        }
+        return dataclasses.replace(self, **{x: new[x] for x in FUNCTIONS if x in new}, **groups)
+
     def thinned(self, cells: int) -> "Model":
         """With so many cells for each continuous law of marks."""
         return dataclasses.replace(self, jumps=tuple(x.thinned(cells) for x in self.jumps))
@@ -160,25 +178,6 @@ class Model(Record):
     def rate(self, t: Array, s: Array, a: Array) -> Array:
         """The discount rate at a point."""
         return self.discount if self.varying_discount is None else self.varying_discount(t, s, a)
-
-
-def functions_of(model: Model) -> dict[str, Any]:
-    """All that it has, by name."""
-    found = {name: f for name in FUNCTIONS if (f := getattr(model, name)) is not None}
-    return found | {f"{x.name}.{f}": getattr(x, f) for x in model.terms for f in x.FUNCTIONS}
-
-
-def with_functions(model: Model, new: dict[str, Any]) -> Model:
-    """With those in place of the ones of the same names."""
-
-    def renewed(term: Any) -> Any:
-        own = {f: new[name] for f in term.FUNCTIONS if (name := f"{term.name}.{f}") in new}
-        return dataclasses.replace(term, **own)
-
-    groups: dict[str, Any] = {
-        x: tuple(map(renewed, getattr(model, x))) for x in ("jumps", "events", "interventions")
-    }
-    return dataclasses.replace(model, **{x: new[x] for x in FUNCTIONS if x in new}, **groups)
 
 
 def model_of(problem: Problem) -> Model:

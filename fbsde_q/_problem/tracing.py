@@ -72,7 +72,9 @@ class Traced(eqx.Module):
         return np.concatenate([[], *(np.ravel(x) for x in arrays if not is_key(x))]).real
 
 
-def trace(function: Callable[..., Array], inputs: tuple[Shape, ...]) -> Traced:
+def trace(
+    function: Callable[..., Array], inputs: tuple[Shape, ...], edit: Any = lambda jaxpr: jaxpr
+) -> Traced:
     specs = _specs(inputs)
     with jax.default_matmul_precision("highest"):  # For the products in the user's own code.
         closed = jax.make_jaxpr(lambda *args: function(*args))(*specs)
@@ -80,7 +82,7 @@ def trace(function: Callable[..., Array], inputs: tuple[Shape, ...]) -> Traced:
         captured = [jnp.array(constant) for constant in closed.consts]
     # JAX reuses its copy of a NumPy array, even a stale one, for as long as a jaxpr holds on to it.
     invars = [*closed.jaxpr.constvars, *closed.jaxpr.invars]
-    jaxpr = closed.jaxpr.replace(constvars=[], invars=invars)
+    jaxpr = edit(closed.jaxpr.replace(constvars=[], invars=invars))
     return Traced(_interned(_Keyed(identity(jaxpr), jaxpr)), captured)
 
 

@@ -80,7 +80,8 @@ class ValueTable(Record):
         """The long-run average is held as V at the lowest corner of the box."""
         if not self.model.is_average:
             return 0
-        return self._going_on(Points.at(0, *[floats(self.mesh.states.low[None])] * 2))[0]
+        corner = floats(self.mesh.states.low[None]) + 0 * self.mesh.axes[0].nodes[0]  # As traced.
+        return self._going_on(Points.at(0, corner, corner))[0]
 
     def kinds(self, at: Points) -> Int[AnyArray, " b"]:
         """Which intervention is best, or -1 if none is."""

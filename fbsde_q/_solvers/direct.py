@@ -11,6 +11,7 @@ import numpy as np
 from .._arrays import floats
 from .._bellman.scheme import Mesh
 from .._bellman.timetable import covered_by_default
+from .._error.marks import unseen_by_marks
 from .._error.preconditions import unsolvable
 from .._hjb.diagnosis import (
     PENALTY,
@@ -61,7 +62,8 @@ _PER_NODE = 28  # The bytes in the tables of this level and of the best.
 class DirectSetup(NamedTuple):
     grids: Grids
     scheme: FiniteDifferences
-    shapes: tuple[tuple[int, ...], ...]  # Those that this solve has compiled.
+    shapes: tuple[tuple[int, ...], ...]  # Those that are compiled.
+    is_first: bool = False
 
 
 class Marches(NamedTuple):
@@ -72,7 +74,6 @@ class Marches(NamedTuple):
 
 class _State(NamedTuple):
     solved: Solved
-    shapes: tuple[tuple[int, ...], ...]
     is_upwind: bool
     stranded: Failure | None  # If some states that eps must cover cannot reach an exit.
 
@@ -91,11 +92,12 @@ class DirectSolver(AbstractSolver[DirectSetup, Marches]):
         numbers = map(np.asarray, (tolerance, penalty, scales.speed))
         settings = Settings(np.array(1), next(numbers), tuple(chances), walls_of(grids), *numbers)
         guess = np.zeros([len(x) for x in chances]) if scales.horizon == math.inf else None
-        return self._admitted(grids, FiniteDifferences(*times_of(grids), settings, guess), ())
+        scheme = FiniteDifferences(*times_of(grids), settings, guess)
+        return self._admitted(DirectSetup(grids, scheme, self.options.shapes, is_first=True))
 
     def solve(self, setup: DirectSetup, eps: float) -> Marches | Failure:
         """From the coarsest grid to the finest. With no horizon, each starts from the last."""
-        (grids, scheme, shapes), found = setup, []
+        (grids, scheme, shapes, is_first), found = setup, []
         states = self.sampler.problem.states
         rows = [0] * (scheme.guess is None) + [1 + i for i in states._moving]
         halvings = [[1 + (j == row) for j in range(len(grids.lines))] for row in rows]
@@ -128,7 +130,7 @@ class DirectSolver(AbstractSolver[DirectSetup, Marches]):
             )
             found.append((index, marched))
         *quarters, half, (_, fine) = found
-        if not setup.shapes and earns_without_limit(self.model, mesh, part, shape, fine, eps):
+        if is_first and earns_without_limit(self.model, mesh, part, shape, fine, eps):
             return WITHOUT_LIMIT
         # A discrete axis has no coarser form.
         by_row = dict(zip(rows, quarters, strict=True))
@@ -136,7 +138,7 @@ class DirectSolver(AbstractSolver[DirectSetup, Marches]):
         return Marches(fine, [half, *quarters], tuple(sorted({*shapes, large, small})))
 
     def estimate(self, setup: DirectSetup, result: Marches, eps: float) -> Level:
-        (grids, scheme, _), (fine, coarse, shapes) = setup, result
+        (grids, scheme, *_), (fine, coarse, shapes) = setup, result
         mesh = self._mesh(grids)
         times, n, (half, bounded) = grids.lines[0].x, self.sampler.n, coarse[0]
         counted = (times < times[-1]) | (len(times) == 1)
@@ -195,7 +197,7 @@ class DirectSolver(AbstractSolver[DirectSetup, Marches]):
         terms = {f"state {i}": float(sizes[1 + i]) for i in mesh.states._moving}
         terms |= {"time": float(sizes[0])} if len(times) > 1 else {}
         if any(x.marks.is_continuous for x in self.model.jumps):
-            terms["marks"] = float(bounds[MARKS])
+            terms["marks"] = float(bounds[MARKS]) + unseen_by_marks(self.sampler, scheme.marks)
         terms |= {
             "iteration": float(bounds[SEARCH] * residual),
             "rounding": rounding_error(mesh, asked, inside)
@@ -217,7 +219,7 @@ class DirectSolver(AbstractSolver[DirectSetup, Marches]):
         grid = tabulated(self.model, mesh.grid)
         kept = (grid.kept(x[..., None])[..., 0] for x in (fine.values, fine.stops, fine.kinds))
         errors = terms, by_axis, between, bounds[FACES:], change.order
-        state = _State(Solved(grids, mesh, scheme, fine, *errors), shapes, upwind, stranded)
+        state = _State(Solved(grids, mesh, scheme, fine, *errors), upwind, stranded)
         where = f"t={times[change.where[0]]:.6g}, s={show(s)}"
         return Level(
             plan,
@@ -227,6 +229,8 @@ class DirectSolver(AbstractSolver[DirectSetup, Marches]):
             state,
             facts={"order": change.order},
             local=local,
+            shapes=shapes,
+            kinks=tuple(np.append(x.kinks, x.jumps[:, 0]) for x in grids.features[1:]),
         )
 
     def refine(self, level: Level, history: History, eps: float) -> DirectSetup | Failure:
@@ -242,7 +246,9 @@ class DirectSolver(AbstractSolver[DirectSetup, Marches]):
         stride = float(_STRIDE[n])
         while True:
             aim = _AIM[n] * max(eps, level.error / stride)
-            setup = self._admitted(*refined(last.solved, errors, eps, aim), last.shapes)
+            setup = self._admitted(
+                DirectSetup(*refined(last.solved, errors, eps, aim), level.shapes)
+            )
             if not isinstance(setup, Failure) or stride <= _LEAST_STRIDE:
                 return setup
             stride **= 0.5  # A smaller step may fit in memory, and still improve the answer.
@@ -287,9 +293,8 @@ class DirectSolver(AbstractSolver[DirectSetup, Marches]):
             is_slow=True,
         )
 
-    def _admitted(
-        self, grids: Grids, scheme: FiniteDifferences, shapes: Any
-    ) -> DirectSetup | Failure:
+    def _admitted(self, setup: DirectSetup) -> DirectSetup | Failure:
+        grids, scheme = setup[:2]
         sizes = [len(line.x) for line in grids.lines]
         tries = scan_blocks(self.sampler.problem.actions).shape[-1]
         blocks = 2 * min(sizes[1:]) * (sizes[0] == 1 and len(sizes) == 3)
@@ -301,7 +306,7 @@ class DirectSolver(AbstractSolver[DirectSetup, Marches]):
                 f"The next grid ({'x'.join(map(str, sizes[1:]))} states, {sizes[0]} times) needs "
                 f"{lack}. Raise max_memory or eps, or use a smaller box."
             )
-        return DirectSetup(grids, scheme, shapes)
+        return setup
 
 
 def _padded(

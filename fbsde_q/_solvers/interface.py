@@ -40,6 +40,8 @@ class Level:
         facts: further fields of the `Report`.
         own_terms: those that the history shows, if `terms` count earlier levels too.
         local: the part of the error that is known node by node, if any is.
+        kinks: for each state, the nodes that sit on a kink or a jump of a function, if any must.
+        shapes: the padded grids of finite differences that are compiled so far.
     """
 
     plan: Plan
@@ -51,6 +53,8 @@ class Level:
     facts: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     own_terms: dict[str, float] | None = None
     local: LocalErrors | None = None
+    kinks: tuple[Any, ...] = ()
+    shapes: tuple[tuple[int, ...], ...] = ()
 
     @property
     def error(self) -> float:

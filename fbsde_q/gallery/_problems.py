@@ -59,12 +59,18 @@ def merton(volatility: float = 0.3, delta: float | None = 0.25) -> Problem:
     )
 
 
-def pendulum(noise: float = 0.6, delta: float | None = 0.1) -> Problem:
+def pendulum(
+    noise: float = 0.6,
+    delta: float | None = 0.1,
+    gravity: float = 4.0,
+    damping: float = 0.2,
+    torque_cost: float = 0.05,
+) -> Problem:
     """Swing a noisy pendulum up to the angle 0, with a torque too weak to lift it directly."""
     return Problem(
-        drift=lambda t, s, a: jnp.array([s[1], 4 * jnp.sin(s[0]) - 0.2 * s[1] + a[0]]),
+        drift=lambda t, s, a: jnp.array([s[1], gravity * jnp.sin(s[0]) - damping * s[1] + a[0]]),
         diffusion=lambda t, s, a: jnp.array([[0.0], [noise]]),
-        reward=lambda t, s, a: jnp.cos(s[0]) - 1 - 0.05 * s[1] ** 2 - 0.05 * a[0] ** 2,
+        reward=lambda t, s, a: jnp.cos(s[0]) - 1 - 0.05 * s[1] ** 2 - torque_cost * a[0] ** 2,
         terminal=lambda s: jnp.cos(s[0]) - 1,
         states=Box(
             [-np.pi, -4], [np.pi, 4], boundary=["periodic", "open"], names=["angle", "speed"]
@@ -120,17 +126,19 @@ def follower(delta: float | None = 1 / 16) -> Problem:
     )
 
 
-def bermudan_put(volatility: float = 0.2, delta: float | None = 1 / 50) -> Problem:
+def bermudan_put(
+    volatility: float = 0.2, delta: float | None = 1 / 50, rate: float = 0.06, dividend: float = 0.0
+) -> Problem:
     """A put with strike 40 that may be exercised at each decision. `delta=None` is American."""
     return Problem(
-        drift=lambda t, s, a: 0.06 * s,
+        drift=lambda t, s, a: (rate - dividend) * s,
         diffusion=lambda t, s, a: volatility * s,
         stopping=lambda t, s: jnp.maximum(40 - s, 0),
         terminal=lambda s: jnp.maximum(40 - s, 0),
         states=Box([30], [50], names="price"),
         horizon=1.0,
         delta=delta,
-        discount=0.06,
+        discount=rate,
     )
 
 

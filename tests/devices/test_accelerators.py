@@ -12,7 +12,7 @@ import fbsde_q as fq
 from fbsde_q._bellman.splitting import Splitting
 from fbsde_q._bellman.sweep import sweep
 from fbsde_q._devices import Layout
-from fbsde_q._network import optimise, targets
+from fbsde_q._network import optimise
 from fbsde_q._plan import scheme_of
 from fbsde_q._problem.model import model_of
 from fbsde_q._sde.euler import follow
@@ -59,7 +59,7 @@ def test_the_training_step_and_the_forward_pass(block, monkeypatch):
         return weights
 
     lowered = []
-    monkeypatch.setattr(targets, "descend", lowered_not_run)
+    monkeypatch.setattr(optimise, "descend", lowered_not_run)
     sol = fq.solve(given, 10, block=block())
     assert lowered
     assert_portable(lambda network: fq.solve_fixed(given, sol.plan, network), sol.network)

@@ -1,12 +1,14 @@
+import functools
+
 import numpy as np
 import pytest
 
 import fbsde_q as fq
-from fbsde_q._network import targets
+from fbsde_q._network import optimise
 from fbsde_q._solvers import grid
 
 PROBLEM, EPS, S = fq.gallery.uncertain_volatility(steps=4), 5e-3, np.linspace(70, 130, 41)
-STAGES = {"refinement": (grid, "estimate"), "training": (targets, "descend")}
+STAGES = {"refinement": (grid, "estimate"), "training": (optimise, "descend")}
 
 
 def counted(monkeypatch, stage, interrupt_at=None):
@@ -32,19 +34,20 @@ CUT_SHORT = b"fbsde_q checkpoint 1 5000 " + b"0" * 64 + b"\nPK"
     ids=["zeros", "a header and zeros", "cut short"],
 )
 def test_a_resumed_run_is_an_unbroken_one(stage, tail, tmp_path, monkeypatch):
-    file = tmp_path / "run"
+    # With `reads` given, the training has a fit before its last stage.
+    file, solve = tmp_path / "run", functools.partial(fq.solve, block=fq.KernelBlock(reads=3))
     with monkeypatch.context() as patch:
         in_all = counted(patch, stage)
-        unbroken = fq.solve(PROBLEM, EPS)
+        unbroken = solve(PROBLEM, EPS)
     with monkeypatch.context() as patch:
         counted(patch, stage, interrupt_at=2)
         with pytest.raises(KeyboardInterrupt):
-            fq.solve(PROBLEM, EPS, checkpoint=file)
+            solve(PROBLEM, EPS, checkpoint=file)
     with file.open("ab") as killed_while_writing:
         killed_while_writing.write(tail)
     left = counted(monkeypatch, stage)
     for _ in range(2):
-        resumed = fq.solve(PROBLEM, EPS, checkpoint=file)
+        resumed = solve(PROBLEM, EPS, checkpoint=file)
         assert len(left) == len(in_all) - 1
         assert resumed.error == unbroken.error
         np.testing.assert_array_equal(resumed.q(0, S, 0.15), unbroken.q(0, S, 0.15))

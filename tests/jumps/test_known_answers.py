@@ -316,3 +316,22 @@ def test_generated_problems_keep_the_promise(seed):
     found = jumping.outcome(seed)
     assert found.converged, found.label
     assert found.ratio >= 1
+
+
+@pytest.mark.parametrize("delta", [0.25, None])
+@pytest.mark.parametrize(
+    ("law", "band", "power"),
+    [(stats.norm(), (0.5, 9), 0), (stats.norm(), (0.5, 0.7), 0), (stats.pareto(1.1), (0, 1e30), 1)],
+    ids=["step", "band", "tail"],
+)
+def test_steps_and_heavy_tails_in_a_mark_are_counted(law, band, power, delta):
+    low, high, slope = jnp.array([*band, power])
+
+    def reward(t, s, a, z):
+        return (low < z) * (z < high) * (1 + slope * (z - 1))
+
+    jump = fq.Jump(1.0, lambda t, s, a, z: s, reward, marks=law)
+    paid = fq.Problem(states=fq.Discrete([0, 1]), jumps=[jump], horizon=1, delta=delta)
+    mean = law.mean() if power else np.ptp(law.cdf(band))
+    sol = fq.solve(paid, 5e-4 * mean, method="grid", throw=False)
+    assert abs(sol.value(0, 0) - mean) <= sol.error < 0.15 * mean

@@ -8,6 +8,7 @@ import pytest
 
 import fbsde_q as fq
 from benchmarks import cases
+from fbsde_q._network import backups, targets
 from tests.helpers import states
 
 PENDULUM = fq.gallery.pendulum()
@@ -54,6 +55,21 @@ def test_training_helps(trained):
     untrained = dataclasses.replace(kernel, mlps=jax.tree.map(np.zeros_like, kernel.mlps))
     untrained = eqx.tree_at(lambda n: n._block.integrator, trained.network, untrained)
     assert gap(PENDULUM, trained.plan, untrained) > 2 * gap(PENDULUM, trained.plan, trained.network)
+
+
+def test_the_last_stage_trains_on_bellman_targets(monkeypatch):
+    losses, fitted = [], targets.Targets.fitted
+
+    def watched(self, residuals, weights, data, *rest, **options):
+        found = fitted(self, residuals, weights, data, *rest, **options)
+        losses.append((residuals, *(np.std(residuals(x, data)) for x in (weights, found))))
+        return found
+
+    monkeypatch.setattr(targets.Targets, "fitted", watched)
+    fq.solve(fq.gallery.merton(), 0.1, block=fq.KernelBlock(reads=0, width=3))
+    residuals, before, after = losses[-1]
+    assert residuals is backups.bellman_residuals
+    assert after < 0.9 * before
 
 
 def test_the_same_key_gives_the_same_result():

@@ -24,6 +24,14 @@ def laplace_transform(v):
     return spread**-0.04 * np.exp(-5 * v * np.exp(-0.5) / spread)
 
 
+def test_finite_differences_end_on_a_root_that_lies_past_the_box():
+    """An end just beside it would reflect, and the error of that would never fall."""
+    v = np.linspace(0.04, 0.2, 33)
+    sol = fq.solve(problem(**VARIANCE | {"states": fq.Box([0.04], [0.2]), "delta": None}), 1e-4)
+    assert sol.plan.nodes[0][0] == 0
+    assert abs(sol.value(0, v) - laplace_transform(v)).max() <= sol.error
+
+
 @pytest.mark.parametrize("ratio", [0.2, 1.4, 1.6, 30])
 def test_the_step_has_both_moments(ratio, float64):
     normal = np.linspace(-9, 9, 200_001)

@@ -1,0 +1,1 @@
+"""One network for a family of problems."""

@@ -1,0 +1,143 @@
+"""Train a family's network on the targets of some members, by variable projection.
+
+For a given branch the best trunk is a ridge regression. L-BFGS therefore moves the branch alone, on
+the residual of that regression. Between its rounds the entries and the members that are worst gain
+weight, as in Lawson's algorithm, which takes a least-squares fit toward the minimax one.
+"""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.linalg import cho_factor, cho_solve
+from jaxtyping import Array, Bool, Float
+from scipy import linalg
+
+from .._arrays import floats
+from .._devices import Layout
+from .._limits import Limits
+from .._network.family import ResidualBranch
+from .._network.optimise import fitted
+
+_ROUNDS, _STEPS = 4, 250
+_ENTRIES = 512  # Those of the table that a round looks at.
+_CHUNK = 2**10  # The entries of one matrix product.
+# The regression is as if the branch had this much noise. It keeps the trunk from cancelling.
+_RIDGE = 1e-4
+_WEIGHTS = 0.3, 6.0  # The least and the most of a member.
+
+
+class Members(NamedTuple):
+    x: Float[np.ndarray, "count d"]  # The parameters, scaled to [-1, 1].
+    targets: Float[np.ndarray, "count entries"]  # NaN where no query of the member reads one.
+
+    def joined(self, *others: "Members") -> "Members":
+        return Members(*map(np.concatenate, zip(self, *others, strict=True)))
+
+
+class Fit(NamedTuple):
+    branch: ResidualBranch
+    trunk: Float[np.ndarray, "width+1 entries"]
+    weights: Float[np.ndarray, " count"]  # Of the members that it was trained on.
+
+    @staticmethod
+    def of(branch: ResidualBranch, members: Members, weights: np.ndarray) -> "Fit":
+        features = weights[:, None] * np.asarray(branch.on_host(members.x), float)
+        ridge = _RIDGE * math.sqrt(len(weights)) * np.eye(features.shape[1])
+        q, r = np.linalg.qr(np.vstack([features, ridge]))
+        q, known = q[: len(weights)], ~np.isnan(members.targets)
+        mean = members.targets.sum(axis=0, where=known) / floats(known.sum(axis=0).clip(1))
+        pieces = (weights[:, None] * (members.targets[:, k] - mean[k]) for k in _chunks(len(mean)))
+        trunk = np.hstack([floats(linalg.solve_triangular(r, _projected(q, x))) for x in pieces])
+        trunk[0] += mean
+        return Fit(branch, trunk, weights)
+
+    def errors(
+        self, members: Members, counted: Bool[np.ndarray, " entries"]
+    ) -> tuple[Float[np.ndarray, " count"], Float[np.ndarray, " entries"]]:
+        """The largest of each member, and of each entry."""
+        features, by_member, by_entry = self.branch.on_host(members.x), 0, []
+        for k in _chunks(len(counted)):
+            gaps = np.fmax(abs(features @ self.trunk[:, k] - members.targets[:, k]), 0) * counted[k]
+            by_member = np.maximum(by_member, gaps.max(axis=1))
+            by_entry.append(gaps.max(axis=0))
+        return np.asarray(by_member), np.concatenate(by_entry)
+
+
+def trained(
+    branch: ResidualBranch,
+    members: Members,
+    weights: np.ndarray,
+    counted: np.ndarray,
+    enough: float,
+    rng: np.random.Generator,
+    limits: Limits,
+) -> tuple[Fit, float]:
+    """The fit of the best round, and its largest error. `weights` are of the first members.
+
+    It ends early if that error is `enough`.
+    """
+    tick = limits.phase(f"training on {len(members.x)} members", _ROUNDS)
+    fit = Fit.of(branch, members, np.append(weights, np.ones(len(members.x) - len(weights))))
+    (by_member, by_entry), found = fit.errors(members, counted), []
+    for _ in range(_ROUNDS):
+        weights = fit.weights * np.sqrt(0.5 + by_member / (by_member.mean() or 1))
+        weights = (weights / np.sqrt(np.mean(weights**2))).clip(*_WEIGHTS)
+        wanted = _components(fit, members, counted, by_entry, rng)
+        data = members.x, wanted, weights
+        branch = fitted(
+            _residuals, fit.branch, data, _STEPS, Layout.of(), limits.recall, is_wide=True
+        )
+        fit = Fit.of(branch, members, weights)
+        by_member, by_entry = fit.errors(members, counted)
+        found.append((fit, float(by_member.max())))
+        tick()
+        if by_member.max() <= enough:
+            break
+    return min(found, key=lambda x: x[1])
+
+
+def _projected(
+    q: Float[np.ndarray, "members width+1"], y: Float[np.ndarray, "members entries"]
+) -> Float[np.ndarray, "width+1 entries"]:
+    """Least squares in an orthonormal basis, each entry over the members that have it."""
+    missing = np.isnan(y)
+    found, (some,) = q.T @ np.where(missing, 0, y), np.nonzero(missing.any(0) & ~missing.all(0))
+    if len(some):
+        lost = np.tensordot(1.0 * missing[:, some].T, q[:, :, None] * q[:, None], 1)
+        found[:, some] = np.linalg.solve(np.eye(len(found)) - lost, found.T[some, :, None])[
+            ..., 0
+        ].T
+    return found
+
+
+def _components(
+    fit: Fit, members: Members, counted: np.ndarray, errors: np.ndarray, rng: np.random.Generator
+) -> Float[np.ndarray, "members components"]:
+    """The principal components of some entries. Half are drawn evenly, and half by their errors."""
+    squares = counted * (errors.astype(float) ** 2 + 1e-300)
+    chances = (counted / counted.sum() + squares / squares.sum()) / 2
+    k = rng.choice(len(chances), _ENTRIES, p=chances)
+    picked, guessed = members.targets[:, k], fit.branch.on_host(members.x) @ fit.trunk[:, k]
+    picked = np.where(np.isnan(picked), guessed, picked).astype(float)
+    picked -= picked.mean(axis=0)
+    found = picked @ np.linalg.eigh(picked.T @ picked)[1][:, -2 * fit.branch.width :]
+    return found / (found.std() or 1)
+
+
+def _residuals(branch: ResidualBranch, data: tuple[Array, Array, Array]) -> Array:
+    """By the envelope theorem, the gradient need not pass through the regression."""
+    x, wanted, weights = data
+    features, wanted = weights[:, None] * branch(x), weights[:, None] * wanted
+    held, ridge = jax.lax.stop_gradient(features), _RIDGE * math.sqrt(len(x))
+    gram = held.T @ held
+    # In float32 a smaller ridge would be lost in rounding.
+    least = jnp.maximum(ridge**2, 4 * jnp.finfo(x.dtype).eps * jnp.trace(gram))
+    trunk = cho_solve(cho_factor(gram + least * jnp.eye(len(gram))), held.T @ wanted)
+    return jnp.vstack([features @ trunk - wanted, jnp.sqrt(least) * trunk])
+
+
+def _chunks(count: int) -> list[slice]:
+    return [slice(k, k + _CHUNK) for k in range(0, count, _CHUNK)]

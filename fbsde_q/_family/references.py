@@ -1,0 +1,110 @@
+"""Members that `solve` answers on their own grids. They choose the shared plan, and check it."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+from scipy import linalg
+
+from .._arrays import floats
+from .._batching import map_rows
+from .._error.scope import Scope
+from .._plan import Plan
+from .._problem.sets import Box
+from .._results.queries import Points, answered
+from .._results.table import AnyTable
+from .._solution import Solution
+from .._solvers.interface import Level
+from .tables import covered_rows, weighted_table
+from .targets import MemberTargets
+
+_PROBES = 2**13
+
+
+class Reference(NamedTuple):
+    """A member, the plan that `solve` chose for it, and its answers at some points."""
+
+    p: Float[np.ndarray, " d"]
+    plan: Plan
+    kinks: tuple[np.ndarray, ...]  # This and the next are those of its `Level`.
+    shapes: tuple[tuple[int, ...], ...]
+    error: float
+    cause: str | None  # Why `solve` missed its tolerance.
+    probes: Points
+    answers: Float[np.ndarray, "kinds probes"]
+
+    @staticmethod
+    def of(p: np.ndarray, solution: Solution, level: Level, scope: Scope, seed: int) -> "Reference":
+        assert solution.report is not None
+        probes = _probes(solution.plan, scope, np.random.default_rng(seed))
+        answers = _answers(solution._table_on_the_host, probes, scope)
+        facts = level.kinks, level.shapes, solution.error, solution.report.cause
+        return Reference(p, solution.plan, *facts, probes, answers)
+
+    def gap(self, targets: MemberTargets, vector: np.ndarray, scope: Scope) -> float:
+        """The largest distance to the answers from this member's targets."""
+        if not np.isfinite(vector[targets.counted(scope)]).all():
+            return math.inf
+        model, plan = targets.model.at(floats(self.p)), targets.plan
+        rows, tables = (
+            np.flatnonzero(covered_rows(plan)),
+            targets.tables(np.nan_to_num(vector[None])),
+        )
+        table = weighted_table(model, plan, rows, tables, floats(np.ones(1)))
+        found = _answers(table, Points(*self.probes), scope)
+        with np.errstate(invalid="ignore"):
+            gaps = np.where(found == self.answers, 0, abs(found - self.answers))
+        return float(np.nan_to_num(gaps, nan=np.inf, posinf=np.inf).max())
+
+
+def corners(d: int) -> Float[np.ndarray, "count d"]:
+    """Of the unit cube."""
+    return np.array(list(itertools.product([0.0, 1.0], repeat=d)))
+
+
+def screening_design(d: int) -> Float[np.ndarray, "count d"]:
+    """Corners among which each pair of parameters takes all four pairs of ends equally often."""
+    return corners(d) if d <= 3 else (1 + linalg.hadamard(8 * (1 + d // 8))[:, -d:]) / 2
+
+
+def worst_corner(units: Float[np.ndarray, "count d"], gaps: Sequence[float]) -> np.ndarray:
+    """By a linear regression of the logarithm of the gaps."""
+    logs = np.log(np.clip(gaps, 1e-30, 1e30))
+    return 1.0 * (np.linalg.lstsq(units - units.mean(axis=0), logs - logs.mean())[0] > 0)
+
+
+def _probes(plan: Plan, scope: Scope, rng: np.random.Generator) -> Points:
+    """Half are spread as the member's own nodes are, so that they gather at what is narrow."""
+    mesh, count = plan._mesh, _PROBES
+    low, high = (
+        (mesh.states.low, mesh.states.high)
+        if scope.corners is None
+        else scope.corners[:, np.arange(count) % scope.corners.shape[1]]
+    )
+    unit, places = Box([0] * mesh.states.dim, [1] * mesh.states.dim)._draw(rng, count, 0.1), []
+    for axis, u in zip(mesh.grid.box_axes, unit.T, strict=True):
+        places.append(np.interp(u, np.linspace(0, 1, len(axis.edges)), axis.edges))
+    even = low * (1 - unit) + high * unit
+    s = np.where(rng.random((count, 1)) < 0.5, np.clip(np.transpose(places), low, high), even)
+    times, timetable = plan.times, mesh.timetable
+    t = rng.choice(timetable.listed or times[covered_rows(plan)], count)
+    if timetable.is_whole or timetable.phases:
+        times = np.union1d(times, timetable.decisions.horizon if not mesh.is_stationary else 0)
+        t = np.interp(rng.random(count), np.linspace(0, 1, len(times)), times)
+    return Points(t, floats(mesh.states._snapped(s)), floats(mesh.choices._draw(rng, count, 0.2)))
+
+
+def _answers(table: AnyTable, at: Points, scope: Scope) -> Float[np.ndarray, "kinds probes"]:
+    """The value; the gain, if there is one; and Q at the feasible actions, if eps covers it."""
+    found = [answered(table, "value", at)[:, 0]]
+    if table.model.is_average:
+        found.append(np.full(len(at.t), table.gain))  # type: ignore[union-attr]
+    if scope.has_q and not table.mesh.timetable.is_limit:
+        q, feasible = answered(table, "q", at)[:, 0], table.model.feasible
+        found.append(
+            q if feasible is None else np.where(map_rows(feasible, floats(at.t), at.s, at.a), q, 0)
+        )
+    return np.array(found)

@@ -1,0 +1,146 @@
+"""`solve_family`: a shared plan, targets on it, and a network that is trained on them."""
+
+import os
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import numpy as np
+from jaxtyping import PRNGKeyArray
+from numpy.typing import ArrayLike
+
+from .._io import families
+from .._io.schema import SavedFamily
+from .._limits import Limits, OutOfTime
+from .._network.block import Block
+from .._network.family import FamilyNetwork
+from .._options import Options, checked_limits
+from .._problem.errors import (
+    ProblemError,
+    ToleranceError,
+    flag,
+    names_its_keywords,
+    raises_only_its_own,
+)
+from .._problem.parametric import Make, ParametricModel, checked_box, example, member, named
+from .._problem.problem import Problem
+from .._problem.sets import Box
+from .._results.family_report import FamilyReport
+from .._spaces.kinds import Grid, Representation
+from .._views.progress import progress_bar
+from .family import Family
+from .fitting import Members
+from .learning import MARGIN, Learner
+from .planner import Planner, Shared
+
+# Past this share of eps the targets have missed, and the network need only match their error.
+_MOST_SPENT = 0.85
+
+
+@names_its_keywords
+@raises_only_its_own
+def solve_family(
+    make: Make,
+    parameters: Box,
+    eps: float,
+    *,
+    method: str | None = None,
+    block: Block | None = None,
+    representation: Representation | None = None,
+    times: Literal["all"] | ArrayLike | None = None,
+    covers: str = "q",
+    where: Box | ArrayLike | None = None,
+    key: PRNGKeyArray | int = 0,
+    devices: Sequence[Any] | int | None = None,
+    max_memory: float | None = None,
+    max_seconds: float | None = None,
+    progress: bool | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    throw: bool = True,
+) -> Family:
+    """One network that gives Q, the value and the policy within `eps`, for any parameters.
+
+    The keywords are those of `solve`. The network has its own architecture, and its targets are on
+    a `Grid`, so `method` and `block` cannot choose another. `devices` share out the members.
+
+    Args:
+        make: `(p) -> Problem`, for `p` of shape (d,), written with `jax.numpy`. All its problems
+            have the same sets, horizon and delta.
+        parameters: a `Box` of one to eight axes.
+
+    Raises:
+        ProblemError: an argument or a member is not valid. It names the member.
+        ToleranceError: eps is out of reach. Its `.solution` is the best family, or None.
+        StorageError: the checkpoint cannot be written or read, or is that of another family.
+    """
+    flag("throw", throw)
+    if (
+        method not in (None, "dqn")
+        or block is not None
+        or not isinstance(representation, Grid | None)
+    ):
+        raise ProblemError(
+            "A family has a network of its own, on a Grid, so it takes no other method, block or "
+            "representation. For one sweep a member, use solve_fixed."
+        )
+    model = ParametricModel.of(make, checked_box(parameters))
+    problem = member(make, parameters, example(parameters))
+
+    def options_for(problem: Problem, eps: float, limits: Limits) -> Options:
+        found = Options.checked(problem, eps, "grid", None, representation, times, key, limits)
+        return found.covering(problem, covers, where)
+
+    with progress_bar(progress) as bar:
+        options = options_for(problem, eps, checked_limits(devices, max_memory, max_seconds, bar))
+        identity = families.identity_of(problem, model)
+        options = options.resuming(checkpoint, lambda: identity, model)
+        planner = Planner(make, model, options, options_for)
+        try:
+            shared = planner.shared()
+        except OutOfTime as late:
+            raise ToleranceError(f"eps={options.eps:g} was not reached. {late}") from None
+        network, report = _trained(planner, shared)
+    saved = SavedFamily(problem._sign, shared.targets.plan, network, report, model)
+    family = Family._of(saved, identity)
+    if report.cause and throw:
+        missed = f"eps={report.eps:g} was not reached; the best error is {report.error:.2g}."
+        raise ToleranceError(f"{missed} {report.cause}", family)
+    return family
+
+
+def _trained(planner: Planner, shared: Shared) -> tuple[FamilyNetwork, FamilyReport]:
+    """A network on the `shared` plan, to within what that leaves of eps."""
+    options, box, targets = planner.options, planner.model.parameters, shared.targets
+    limits, eps, counted = options.limits, options.eps, targets.counted(options.scope)
+    seconds = {"references": limits.elapsed, "targets": 0.0}
+
+    def solved(x: np.ndarray) -> Members:
+        began, found = limits.elapsed, planner.members(targets, x)
+        seconds["targets"] += limits.elapsed - began
+        return found
+
+    terms = {"references": max(x.error for x in shared.references), "targets": MARGIN * shared.gap}
+    spent = sum(terms.values())
+    has_room = spent < _MOST_SPENT * eps
+    # The parts of an extrapolation add their errors, and a relative value has that at its origin.
+    growth = sum(targets.plan._weights) * (1 + planner.model.template.is_average)
+    budget = (eps - spent if has_room else spent / 2) / growth
+    found = Learner(solved, counted, targets.work, box.dim, budget, options.rng, limits).learned()
+    causes = [x.cause for x in (None if has_room else planner.failure(shared), found.failure) if x]
+    if found.fit is None or found.worst is None:
+        raise ToleranceError(" ".join([f"eps={eps:g} was not reached.", *causes]))
+
+    terms["network"] = growth * min(x.error for x in found.history)
+    seconds["training"] = limits.elapsed - sum(seconds.values())
+    is_within = found.failure is None and sum(terms.values()) <= eps
+    network = FamilyNetwork(found.fit.branch, targets.tables(found.fit.trunk))
+    return network, FamilyReport(
+        eps=eps,
+        terms=terms,
+        where=named(box, box._at((1 + found.worst) / 2)),
+        references=len(shared.references),
+        history=found.history,
+        seconds=seconds,
+        cause=None if is_within else " ".join(causes) or None,
+        weights=network.weights,
+        scope=str(options.scope),
+    )

@@ -1,0 +1,78 @@
+"""A member's table, as a weighted sum of tables that hold the covered times only."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from jaxtyping import Bool, Float
+
+from .._arrays import AnyArray, floats
+from .._bellman.timetable import Row, Timetable
+from .._plan import Plan
+from .._problem.model import Model
+from .._results.table import Table, table_of
+from .._results.value_table import ValueTable
+from .._spaces.grid import Tensor
+
+
+def covered_rows(plan: Plan) -> Bool[np.ndarray, " rows"]:
+    """Not the one at T, where g itself answers."""
+    timetable = plan._mesh.timetable
+    if plan._differences is None:
+        return timetable.covered
+    times = np.asarray(plan._differences.times)
+    found = timetable.covers(times) & (times < times[-1])
+    if timetable.listed and not timetable.is_whole:  # Not the steps within rounding of one.
+        found &= np.isin(times, floats(timetable.listed))
+    return found if found.any() else times == 0
+
+
+def weighted_table(
+    model: Model,
+    plan: Plan,
+    rows: np.ndarray,
+    trunk: Sequence[AnyArray],
+    weights: Float[AnyArray, " k"],
+) -> Table | ValueTable:
+    """`rows` are the covered ones. A query decodes the trunk first, and then takes the sum.
+
+    So members that are asked at the same states share all the work but one matrix product.
+    """
+
+    def weighted(table: Any) -> Any:
+        grid, whole = table.mesh.grid, table.mesh.timetable
+        mesh = dataclasses.replace(table.mesh, space=_Weighted(grid.axes, grid.box, weights))
+        if isinstance(table, ValueTable):
+            kept = np.union1d(rows, len(table.times) - 1)
+            return dataclasses.replace(table, mesh=mesh, times=floats(table.times)[kept])
+        timetable = _Covered(*(getattr(whole, x.name) for x in dataclasses.fields(whole)))
+        coarser = {"coarser": weighted(table.coarser)} if hasattr(table, "coarser") else {}
+        mesh = dataclasses.replace(mesh, timetable=timetable)
+        return dataclasses.replace(table, mesh=mesh, **coarser)
+
+    return weighted(table_of(model, plan, trunk))
+
+
+class _Weighted(Tensor):
+    weights: Float[AnyArray, " k"]
+
+    def derivative(
+        self, kept: AnyArray, rows: AnyArray, s: AnyArray, axes: tuple[int, ...]
+    ) -> Float[AnyArray, "b w channels"]:
+        found = super().derivative(kept, rows.clip(max=len(kept) - 1), s, axes)
+        return found.reshape(*found.shape[:-1], -1, len(self.weights)) @ self.weights
+
+
+class _Covered(Timetable):
+    """With the covered rows only."""
+
+    @functools.cached_property
+    def rows(self) -> Row:
+        whole = Timetable(self.decisions, self.listed, self.phases, self.is_limit, self.is_whole)
+        return Row(*(x[whole.covered] for x in whole.rows))
+
+    @property
+    def size(self) -> int:
+        return len(self.rows.t)

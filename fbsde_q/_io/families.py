@@ -1,0 +1,56 @@
+"""A family in a file. Its functions are stored with the parameters as their first input."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from .._arrays import rounding
+from .._plan import Plan
+from .._problem.parametric import ParametricModel, example, member
+from .._problem.problem import Problem
+from .._problem.tracing import Traced
+from . import fingerprint, functions, schema, solutions
+from .exported import Exported
+from .schema import SavedFamily
+from .solutions import Fingerprint
+
+
+def identity_of(problem: Problem, model: ParametricModel) -> Fingerprint:
+    """That of one member, with the box of parameters. `problem` is any member."""
+    found = fingerprint.of_problem(problem, model.at(example(model.parameters)))
+    return found | {"settings": found["settings"] | {"parameters": model.parameters._shape}}
+
+
+def dumped(saved: SavedFamily, identity: Fingerprint) -> bytes:
+    model = saved.model
+    traced = {name: f for name, f in model.functions.items() if isinstance(f, Traced)}
+    programs = {name: x for name, f in traced.items() if (x := functions.program_of(f))}
+    if not _agree(model, functions.restored(model.with_functions(programs)), saved.plan):
+        programs = {}
+    found = {name: programs.get(name) or Exported.of(name, f, None) for name, f in traced.items()}
+    saved = dataclasses.replace(saved, model=model.with_functions(found))
+    return schema.dumped({"problem": identity, "family": saved})
+
+
+def loaded(stored: dict[str, Any], name: str, make: Any) -> tuple[SavedFamily, Fingerprint]:
+    saved, identity = stored["family"], stored["problem"]
+    if identity["rounding"] < rounding():
+        # A value is a sum of terms, which may be far larger than itself.
+        size = max(np.linalg.norm(x, axis=-1).max() for x in saved.network._trunk)
+        report = solutions.with_rounding(saved.report, size, saved.plan._mesh.states, name)[1]
+        saved = dataclasses.replace(saved, report=report)
+    if make is None:
+        return dataclasses.replace(saved, model=functions.restored(saved.model)), identity
+    model = ParametricModel.of(make, box := saved.model.parameters)
+    given = identity_of(member(make, box, example(box)), model)
+    fingerprint.check(identity, given, f"{name} is the family of")
+    return dataclasses.replace(saved, model=model), identity
+
+
+def _agree(model: ParametricModel, read_back: ParametricModel, plan: Plan) -> bool:
+    """A later JAX might give a primitive a parameter that changes its meaning."""
+    mesh, p, names = plan._mesh, example(model.parameters), ["discount", *model.template.functions]
+    domain = mesh.states, mesh.choices, mesh.timetable.decisions.horizon
+    old, new = (fingerprint.samples(x.at(p), names, *domain) for x in (model, read_back))
+    return all(fingerprint.agree(old[name], new[name], rounding()) for name in names)
