@@ -72,8 +72,8 @@ def fuzz(session):
 
 @nox.session
 def suite(session):
-    """Speed, against peers too. Pass `-- --quick` or `-- --gpu` for the other modes."""
-    session.install("-e", "." if session.posargs else ".[peers]", "matplotlib")
+    """Speed, against peers too. Pass `-- --help` for the other modes."""
+    session.install("-e", ".[peers]" if {*session.posargs} <= {"--models"} else ".", "matplotlib")
     session.run("python", "-m", "benchmarks.suite", *session.posargs)
 
 

@@ -1,16 +1,11 @@
 """Time `solve` on the gallery's models with jumps or interventions, against a script for each.
 
-    python -m benchmarks.models [names]
-
 Both must find the known values to 1e-4 of the largest. A script doubles its grid until they change
 by less, and uses what `solve` is not told: the first-order conditions, the symmetries, and how far
-its grid must reach. A warm solve is a second call. Each row is a new process.
+its grid must reach. A warm solve is a second call.
 """
 
 import itertools
-import json
-import subprocess
-import sys
 import time
 
 import numpy as np
@@ -188,22 +183,6 @@ def measure(name):
         began = time.perf_counter()
         results.append(run())
         seconds.append(time.perf_counter() - began)
-    errors = (float(abs(x - np.array(known)).max()) for x in (results[1][1], results[3]))
-    return [eps, results[1][0], *errors], [seconds[k] for k in (0, 1, 3)]
-
-
-def main(*names):
-    print(
-        "problem | eps | reported | miss | script's miss | cold | warm | script",
-        "--- | " * 7 + "---",
-        sep="\n",
-    )
-    for name in names or MODELS:
-        code = f"import json, {__spec__.name} as m; print(json.dumps(m.measure({name!r})))"
-        errors, (cold, *warm) = json.loads(subprocess.check_output([sys.executable, "-c", code]))
-        times = f"{cold:.1f} s", *(f"{1e3 * x:.0f} ms" for x in warm)
-        print(f"`{name}`", *(f"{x:.1e}" for x in errors), *times, sep=" | ", flush=True)
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+    miss, theirs = (float(abs(x - np.array(known)).max()) for x in (results[1][1], results[3]))
+    errors = {"eps": eps, "reported": results[1][0], "miss": miss, "script's miss": theirs}
+    return errors | {"cold": seconds[0], "warm": seconds[1], "script": seconds[3]}

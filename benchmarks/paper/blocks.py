@@ -1,6 +1,7 @@
 """The blocks side by side, with tied weights, on the gallery's `warped_lq` at eps = 5e-2."""
 
 import functools
+from unittest import mock
 
 import equinox as eqx
 import jax
@@ -8,6 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 import fbsde_q as fq
+from fbsde_q import _solve
+from fbsde_q._network import kernel_block
+from fbsde_q._network.training import _forward
 
 PROBLEM = fq.gallery.warped_lq()
 UNSEEN = eqx.tree_at(
@@ -22,20 +26,11 @@ BLOCKS = {
     "Fourier": fq.FourierBlock(tied=True),
     "DeepONet": fq.DeepONetBlock(tied=True),
 }
-# The arrays through which anything learned reaches a block's output.
-_OUTPUTS = {"skip", "scales", "expand", "gain", "bias"}
 
 
 @functools.cache
 def solved(name):
     return fq.solve(PROBLEM, 5e-2, block=BLOCKS[name], throw=False)
-
-
-def untrained(network):
-    """Every block starts with its outputs at zero."""
-    return jax.tree.map_with_path(
-        lambda path, x: 0 * x if getattr(path[-1], "name", None) in _OUTPUTS else x, network
-    )
 
 
 def gap(problem, plan, network):
@@ -63,14 +58,35 @@ def layer_errors(figure):
     return "The largest error over its bound: " + ", ".join(shares)
 
 
+def contributions(figure):
+    """`KernelBlock` with each part of its training: the steps of its fit, and of the last."""
+    parts = {"skip alone": (0, 0), "+ Bellman": (0, 150), "+ fit": (600, 0), "+ both": (600, 150)}
+    lines = [" | ".join(["problem", "reads", *parts]), " | ".join(["---"] * 6)]
+    ax = figure.subplots()
+    for name, eps in ("warped_lq", 5e-2), ("pendulum", 0.2):
+        with mock.patch.object(_solve, "train", wraps=_solve.train) as train:
+            fq.solve(getattr(fq.gallery, name)(), eps)
+        targets = train.call_args.args[1]
+        for reads in 0, 3, 4:
+            errors = []
+            for fit, last in parts.values():
+                with mock.patch.multiple(kernel_block, _ROUNDS=(fit,), _BELLMAN_STEPS=last):
+                    rounds = fq.KernelBlock(reads=reads)._rounds(targets, np.random.default_rng(0))
+                    errors.append(_forward(fq.DQN(next(rounds)), targets, lambda *_: None).error)
+            ax.semilogy(list(parts), errors, "o-", label=f"{name}, {reads} reads")
+            lines.append(" | ".join([f"`{name}`", str(reads), *(f"{x:.1e}" for x in errors)]))
+    ax.set_ylabel("sup error against value iteration")
+    figure.legend(loc="outside right center")
+    return "\n".join(lines)
+
+
 def side_by_side(figure):
-    columns = "untrained", "trained", "finer grid", "unseen g", "held-out", "memorising"
-    lines = [" | ".join(["block", "weights", "training s", *columns]), " | ".join(["---"] * 9)]
+    columns = "trained", "finer grid", "unseen g", "held-out", "memorising"
+    lines = [" | ".join(["block", "weights", "training s", *columns]), " | ".join(["---"] * 8)]
     ax, x = figure.subplots(), np.arange(len(columns))
     for k, name in enumerate(BLOCKS):
         plan, network, report = (getattr(solved(name), x) for x in ("plan", "network", "report"))
         errors = [
-            gap(PROBLEM, plan, untrained(network)),
             gap(PROBLEM, plan, network),
             gap(PROBLEM, plan.refined(2), network),
             gap(UNSEEN, plan, network),

@@ -1,6 +1,7 @@
 """Measure speed on whichever backend JAX finds, and write JSON, tables and plots as it goes.
 
-    python -m benchmarks.suite [--quick | --gpu | --representations] [--out FOLDER]
+    python -m benchmarks.suite [--quick | --gpu | --representations | --models | --families]
+                               [--only NAME] [--out FOLDER]
 
 Each row is a new process, and this one leaves the device alone. The quick mode runs in one
 process instead, because a notebook that holds a TPU cannot share it.
@@ -16,6 +17,7 @@ import sys
 import tempfile
 import time
 
+from .. import families, models, reachability
 from . import report, representations
 
 _GPU_SECONDS = 460
@@ -27,6 +29,8 @@ _TOLERANCES = {
 }
 _PARAMETERS = {"butterfly": 200, "pendulum": 48, "timed-lq-2": 16}
 _OPTIONAL = [name for name in ("quantecon", "bellgrid") if importlib.util.find_spec(name)]
+_HAS_REACHABILITY = importlib.util.find_spec("hj_reachability")
+_RACES = {"models": models, "reachability": reachability, "families": families}
 
 
 def _peers(tolerances, others):
@@ -67,6 +71,15 @@ MODES = {
         _sweep("pendulum", 1e4, 20),
     ],
     "representations": representations.ROWS,
+    "models": [
+        *({"kind": "models", "name": name} for name in models.MODELS),
+        *(
+            {"kind": "reachability", "name": name}
+            for name in reachability.TASKS
+            if _HAS_REACHABILITY
+        ),
+    ],
+    "families": [{"kind": "families", "name": name} for name in families.FAMILIES],
     # The most wanted come first, in case time runs out.
     "gpu": [
         _sweep("pendulum", None, 20),
@@ -84,6 +97,8 @@ MODES = {
 def measure(scratch, kind, **arguments):
     if kind == "representation":
         return representations.measure(scratch, **arguments)
+    if kind in _RACES:
+        return _RACES[kind].measure(**arguments)
     from . import measures
 
     return getattr(measures, kind)(scratch, **arguments)
@@ -105,13 +120,14 @@ def in_a_new_process(scratch, row, seconds):
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def run(mode, out):
+def run(mode, out, only=None):
     """The rows of results, which are also in the folder `out`."""
     out, rows = pathlib.Path(out), []
     out.mkdir(parents=True, exist_ok=True)
     deadline = time.monotonic() + (_GPU_SECONDS if mode == "gpu" else math.inf)
     with tempfile.TemporaryDirectory() as scratch:
-        for row in [{"kind": "hardware"}, *MODES[mode]]:
+        wanted = (x for x in MODES[mode] if only in (None, x.get("name"), x.get("task")))
+        for row in [{"kind": "hardware"}, *wanted]:
             print(row, file=sys.stderr, flush=True)
             # No one row may take more than a third of what is left.
             seconds = (deadline - time.monotonic()) / 3
@@ -131,11 +147,12 @@ def run(mode, out):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     modes = parser.add_mutually_exclusive_group()
-    for mode in ("quick", "gpu", "representations"):
+    for mode in ("quick", "gpu", "representations", "models", "families"):
         modes.add_argument(f"--{mode}", dest="mode", action="store_const", const=mode)
     parser.add_argument("--out", default="build/suite", help="default: %(default)s")
+    parser.add_argument("--only", help="the rows of this one problem")
     given = parser.parse_args()
-    rows = run(given.mode or "full", given.out)
+    rows = run(given.mode or "full", given.out, given.only)
     print(report.tables(rows))
     return int(any("failure" in row for row in rows))
 

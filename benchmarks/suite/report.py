@@ -25,6 +25,7 @@ def tables(rows):
         _table(_sweep(row, machine["bandwidth"]) for row in _of(rows, "sweep")),
         _table(map(_parameters, _of(rows, "parameters"))),
         _table(representations.table(_of(rows, "representation"))),
+        *(_table(map(_race, _of(rows, kind))) for kind in ("models", "reachability", "families")),
         *lost,
     ]
     return "\n\n".join(filter(None, parts)) + "\n"
@@ -153,6 +154,15 @@ def _parameters(row):
             for name in ("gradient", "64 sets")
         },
     }
+
+
+def _race(row):
+    def cell(name, x):
+        if name in ("cold", "warm", "script", "peer", "pass", "seconds", "query", "sweep"):
+            return f"{x:.3g} s" if x >= 1 else f"{1e3 * x:.3g} ms"
+        return f"{x:.1e}" if isinstance(x, float) else x
+
+    return {name: cell(name, x) for name, x in row.items() if name != "kind"}
 
 
 def _table(lines):
