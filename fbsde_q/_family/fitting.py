@@ -23,6 +23,7 @@ from .._network.optimise import fitted
 
 _ROUNDS, _STEPS = 4, 250
 _ENTRIES = 512  # Those of the table that a round looks at.
+_SCANNED = 2**12  # The points among which the steepest are sought.
 _CHUNK = 2**10  # The entries of one matrix product.
 # The regression is as if the branch had this much noise. It keeps the trunk from cancelling.
 _RIDGE = 1e-4
@@ -64,6 +65,16 @@ class Fit(NamedTuple):
             by_member = np.maximum(by_member, gaps.max(axis=1))
             by_entry.append(gaps.max(axis=0))
         return np.asarray(by_member), np.concatenate(by_entry)
+
+    def steepest(
+        self, counted: Bool[np.ndarray, " entries"], count: int, rng: np.random.Generator
+    ) -> Float[np.ndarray, "count d"]:
+        """Where it changes fastest. If the value jumps between two members, it guesses there."""
+        x = rng.uniform(-1, 1, (_SCANNED, len(self.branch.layers[0][0])))
+        step = rng.choice([-1, 1], x.shape) * 4 / _SCANNED
+        change = self.branch.on_host(x + step) - self.branch.on_host(x - step)
+        trunk = self.trunk[:, rng.choice(np.flatnonzero(counted), _ENTRIES)]
+        return x[np.argsort(abs(change @ trunk).max(axis=1))[-count:]]
 
 
 def trained(

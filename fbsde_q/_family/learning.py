@@ -104,6 +104,7 @@ class Learner:
         # The members grow by half, unless they cost far more than a round of training.
         count = min(known // 6, max(_WORK // self.work, _FEWEST))
         measure(self._spread(count))
+        measure(self.solved(fit.steepest(self.counted, _SEEDS, self.rng).clip(-_INSIDE, _INSIDE)))
         for _ in range(2):
             measure(near_the_worst(count))
         if MARGIN * np.concatenate(errors).max() <= self.budget:

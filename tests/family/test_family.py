@@ -180,6 +180,7 @@ def test_a_miss_carries_the_best_family():
     best = caught.value.solution
     assert not best.converged
     assert abs(best.value(0.9, 0, 0) - 1) <= best.error
+    assert best.error > 0.1  # No network has a jump, wherever its members fall.
 
 
 def test_a_member_that_cannot_be_solved_is_named():
