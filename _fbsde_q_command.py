@@ -35,7 +35,7 @@ def parser() -> argparse.ArgumentParser:
     )
     held = solve.add_mutually_exclusive_group()
     held.add_argument(
-        "--representation", choices=("grid", "chebyshev", "sparse"), help="default: grid"
+        "--representation", choices=("grid", "chebyshev", "sparse", "train"), help="default: grid"
     )
     held.add_argument(
         "--start", type=float, nargs="+", metavar="S", help="solve mesh-free, from this state"

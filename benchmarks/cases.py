@@ -35,7 +35,8 @@ class Case:
     def of(problem, answer):
         box = problem.states
         axes = np.linspace(box.low, box.high, 21 if box.dim < 4 else 2).T
-        s = np.stack(np.meshgrid(*axes), axis=-1).reshape(-1, box.dim)
+        s = np.stack(np.meshgrid(*axes[:10]), axis=-1).reshape(-1, min(box.dim, 10))
+        s = np.column_stack([s, np.tile(box.high[10:], (len(s), 1))])
         times = range(len(answers.knots(problem)) - 1)
         size = max(float(np.abs(answer.value(k, s)).max()) for k in times)
         return Case(problem, size, lambda sol: answers.true_error(sol, problem, answer), answer)

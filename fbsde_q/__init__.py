@@ -24,7 +24,7 @@ from ._results.report import Attempt, Layer, Report
 from ._results.simulation import Simulation
 from ._solution import Solution
 from ._solve import solve, solve_fixed
-from ._spaces.kinds import Chebyshev, Grid, MeshFree, Representation, SparseGrid
+from ._spaces.kinds import Chebyshev, Grid, MeshFree, Representation, SparseGrid, TensorTrain
 from ._views.plots import Plots
 
 __all__ = [
@@ -64,6 +64,7 @@ __all__ = [
     "SparseGrid",
     "StorageError",
     "Switching",
+    "TensorTrain",
     "ToleranceError",
     "TransitionBellman",
     "gallery",

@@ -13,17 +13,28 @@ import numpy as np
 from jaxtyping import Array
 
 from ._arrays import AnyArray, filter_jit, is_tracing, jit, on_host, take
+from ._devices import Layout
 
 # Points evaluated at a time. On CPU a batch that stays in cache is 3 to 4 times faster.
 _HOST_BATCH = 2**12
 _ACCELERATOR_BATCH = 2**20
+_ONE_DEVICE = Layout()
 
 
-def map_rows(function: Callable[..., Any], *columns: AnyArray, batch: int = _HOST_BATCH) -> Any:
-    """`function`, a pytree, of each row of the `columns`."""
+def map_rows(
+    function: Callable[..., Any],
+    *columns: AnyArray,
+    batch: int = _HOST_BATCH,
+    layout: Layout = _ONE_DEVICE,
+) -> Any:
+    """`function`, a pytree, of each row of the `columns`. The devices take a batch each."""
     if not on_host(columns) or is_tracing():
         return _map_rows_on_device(function, columns)
-    return _in_padded_batches(_map_batch, function, columns, batch, 0)
+
+    def run(tree: Any, leaves: list[Array], rows: Sequence[AnyArray]) -> Any:
+        return _map_batch(tree, leaves, [layout.dealt(x) for x in rows])
+
+    return _in_padded_batches(run, function, columns, batch * layout.count, 0)
 
 
 def map_columns(function: Callable[..., Any], *rows: AnyArray, batch: int = _HOST_BATCH) -> Any:
@@ -73,7 +84,7 @@ def _in_padded_batches(
 
 
 @functools.partial(jit, static_argnums=0)
-def _map_batch(tree: Any, leaves: list[Array], rows: Sequence[Array]) -> Any:
+def _map_batch(tree: Any, leaves: list[Array], rows: Sequence[AnyArray]) -> Any:
     function = tree.unflatten(leaves)
     return jax.vmap(lambda *point: function(*point))(*rows)
 

@@ -22,10 +22,10 @@ from ._problem.errors import Error, ProblemError, StorageError, not_one_of
 from ._problem.problem import Problem
 from ._solution import Solution
 from ._solve import solve
-from ._spaces.kinds import Chebyshev, Grid, MeshFree, SparseGrid
+from ._spaces.kinds import Chebyshev, Grid, MeshFree, SparseGrid, TensorTrain
 from ._views.slices import names_of, optional
 
-_HELD = {"grid": Grid, "chebyshev": Chebyshev, "sparse": SparseGrid}
+_HELD = {"grid": Grid, "chebyshev": Chebyshev, "sparse": SparseGrid, "train": TensorTrain}
 
 
 def run(given: argparse.Namespace) -> int:

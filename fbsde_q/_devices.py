@@ -1,4 +1,4 @@
-"""Where the work runs. Many devices split the first state axis between them."""
+"""Where the work runs. Many devices split the first state axis between them, or the paths."""
 
 import contextlib
 import dataclasses
@@ -58,6 +58,12 @@ class Layout:
             return x
         spec = PartitionSpec() if axis is None else _spec(axis % x.ndim)
         return jax.lax.with_sharding_constraint(x, NamedSharding(self.mesh, spec))
+
+    def dealt(self, rows: AnyArray) -> AnyArray:
+        """`rows` from the host, in equal shares."""
+        return (
+            rows if self.mesh is None else jax.device_put(rows, NamedSharding(self.mesh, _spec(0)))
+        )
 
     def evened(self, x: AnyArray, axis: int) -> AnyArray:
         """`x` split along `axis`, with its last entry repeated until the shares are equal."""

@@ -80,7 +80,8 @@ class Options:
             raise ProblemError(
                 "With jumps or a list of sets, no block but KernelBlock() is supported."
             )
-        if is_mixed and not is_direct and limits.resources.layout.count > 1:
+        is_held = not is_direct and not isinstance(representation, MeshFree)
+        if is_mixed and is_held and limits.resources.layout.count > 1:
             raise ProblemError("With jumps or a list of sets, devices is not supported. Use one.")
         is_halved = problem.delta is None and not is_direct
         if is_halved and (feature := needs_differences(problem, is_all)):
@@ -173,7 +174,7 @@ def _check_support(
 ) -> None:
     is_free = isinstance(representation, MeshFree)
     used = {
-        needs_grid(problem, layout): True,
+        needs_grid(problem, layout, is_free): True,
         "times='all'": is_all,
         f"block={type(block).__name__}()": isinstance(block, Block)
         and (is_free or not isinstance(block, KernelBlock)),

@@ -20,6 +20,7 @@ from ._sde.quadrature import LARGEST_RULE
 from ._sde.region import Region
 from ._spaces.grid import Tensor, even_grid
 from ._spaces.path_sample import PathSample
+from ._spaces.train import Trains
 
 
 class Plan(Record):
@@ -93,12 +94,12 @@ class Plan(Record):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """The number of nodes on each state axis, padding included. Without a `Grid`, in all."""
+        """The number of nodes on each state axis, padding included. On a basis, in all."""
         return self._mesh.shape
 
     @property
     def nodes(self) -> tuple[AnyArray, ...]:
-        """The nodes of each state axis, padding included. Without a `Grid`, of each node."""
+        """The nodes of each state axis, padding included. On a basis, of each node."""
         return self._mesh.space.nodes
 
     @property
@@ -164,6 +165,10 @@ def plan_for(problem: Problem, plan: Plan, layout: Layout | None = None) -> Plan
     mesh, timetable = plan._mesh, plan._mesh.timetable
     if isinstance(mesh.space, PathSample):
         raise ProblemError("A plan from MeshFree is not supported here: it has no nodes to sweep.")
+    if isinstance(mesh.space, Trains):
+        raise ProblemError(
+            "A plan from TensorTrain is not supported here: each sweep chooses its own ranks."
+        )
     if (mesh.states._shape, mesh.choices._shape) != (problem.states._shape, problem.actions._shape):
         raise ProblemError(
             f"plan was made for states={mesh.states!r} and actions={mesh.choices!r}, but the "
@@ -207,15 +212,17 @@ def check_held(problem: Problem, user: str | None = None) -> None:
         )
 
 
-def needs_grid(problem: Problem, layout: Layout | None) -> str | None:
-    """The first feature in use that no representation but `Grid` has."""
+def needs_grid(problem: Problem, layout: Layout | None, is_free: bool = False) -> str | None:
+    """The first feature in use that only `Grid` has or, unless it `is_free`, also `MeshFree`."""
     used = {
         "boundary='absorb'": problem.states._exits,
         "boundary='constrain'": problem.states._is_constrained,
-        "jumps": problem.jumps,
-        "A Discrete state": isinstance(problem.states, Product),
+        "jumps": problem.jumps and not is_free,
+        "An Event": problem._dates,
+        "A Discrete state": isinstance(problem.states, Product) and not is_free,
         "A mix of Box and Discrete actions": isinstance(problem.actions, Product),
         "feasible": problem.feasible is not None,
-        "devices": layout is not None and layout.mesh is not None,
+        "devices": layout is not None and layout.mesh is not None and not is_free,
+        "devices in several processes": layout is not None and layout.spans_processes,
     }
     return next((name for name, is_used in used.items() if is_used), None)

@@ -84,8 +84,9 @@ def solve(
             default grid: there, as with `"grid"`, finite differences solve the HJB equation.
         block: the network's layer: `KernelBlock()`, which is the default, `DenseBlock()`,
             `FourierBlock()` or `DeepONetBlock()`.
-        representation: `Grid()`, which is the default, `Chebyshev()`, `SparseGrid()` or
-            `MeshFree(start)`. With the last, eps holds only for the value at the start.
+        representation: `Grid()`, which is the default, `Chebyshev()`, `SparseGrid()`,
+            `TensorTrain()` or `MeshFree(start)`. With the last, eps holds only for the value at the
+            start.
         times: where eps must hold: at the decision times by default, at a list of times, or at
             `"all"` of [0, T], which takes 7 sweeps or more for each one. With `delta=None` the
             default is 0, T/4, T/2 and 3T/4.

@@ -84,7 +84,7 @@ def feet_of(flow: Characteristic, scheme: Scheme, actions: Float[AnyArray, "acti
         interval, x = intervals[i], places[i]
         free = interval.centred(x, ends[i], weights) if is_noise else ends[i]
         if is_noise and interval.has_ends:
-            pair = map_elements(Partial(_confined, interval), x, free)
+            pair = map_elements(Partial(confined, interval), x, free)
         elif "absorb" in interval.faces:
             pair = map_elements(Partial(_damped, interval), x, free, ends[i - n])
         else:
@@ -117,14 +117,14 @@ def _loss(decay: Array) -> Array:
     return -jnp.expm1(-decay)
 
 
-def _confined(interval: Interval, x: Array, moves: Array) -> Float[Array, "2 ..."]:
+def confined(interval: Interval, x: Array, moves: Array) -> Float[Array, "2 ..."]:
     """The moves that stop on an absorbing face, and those that every face mirrors."""
     return jnp.stack([amended(rule, x, moves) for rule in (interval.halt, interval.fold)])
 
 
 def _damped(interval: Interval, x: Array, drift: Array, variance: Array) -> Float[Array, "2 ..."]:
     """Without noise to smooth it, what the drift mirrored would ring at the face. So it halts."""
-    halted, mirrored = _confined(interval, x, drift)
+    halted, mirrored = confined(interval, x, drift)
     floor = 1e-4 * drift**2 + jnp.finfo(drift.dtype).tiny ** 0.4
     peclet = drift**2 / jnp.maximum(variance, floor)
     return jnp.stack([halted, halted + (mirrored - halted) / (1 + peclet**2)])

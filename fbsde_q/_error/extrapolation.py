@@ -31,7 +31,7 @@ _SAFETY = 1.25
 # Splitting one decision gets about this share of a gain that is to be had once.
 _SPLIT_SHARE = 0.5
 # When the decisions fall, as shares of the one that they replace.
-_SPLITS = (*(0.25**k for k in range(7)), 0)
+SPLITS = (*(0.25**k for k in range(7)), 0)
 
 
 class Limit(NamedTuple):
@@ -105,7 +105,7 @@ def short_step_gain(model: Model, scheme: Scheme, found: Iterates) -> float:
     for duration in np.unique(rows.duration[timetable.covered]):
         covered = np.flatnonzero(timetable.covered & (rows.duration == duration)).tolist()
         later: list[Any] = backups.placed([found.later(timetable.row(k)) for k in covered])
-        for end, start in pairwise(_SPLITS):
+        for end, start in pairwise(SPLITS):
             short = there.with_steps(substeps=math.ceil(scheme.steps.substeps * (end - start)))
             length = float(duration * (end - start))
             backup = Splitting().backup(model, short, length, backups.chunk)

@@ -17,7 +17,6 @@ from .._arrays import AnyArray, floats
 from .._bellman.scheme import Scheme
 from .._problem.sampler import BATCH, Coefficients, Columns, Sampler
 from .._problem.sets import SLACK
-from .._spaces.grid import Tensor
 from .interpolation import FEWEST_NODES, Differences
 from .truncation import Truncation
 
@@ -61,7 +60,7 @@ def probe(
 ) -> Unresolved:
     """`size` is about the largest |V|, and `slopes` are its largest along each state."""
     mesh, n, steps = scheme.mesh, sampler.n, scheme.steps
-    schedule, axes = mesh.timetable.decisions, mesh.axes if isinstance(mesh.space, Tensor) else ()
+    schedule, axes = mesh.timetable.decisions, getattr(mesh.space, "axes", ())
     # A basis has test points of its own for the states.
     edges = [axis.edges for axis in axes] or list(truncation.extent().T)
     points, everywhere = _scatter(sampler, edges), np.arange(_COUNT)
@@ -77,23 +76,26 @@ def probe(
         cell = np.clip(np.searchsorted(nodes, at) - 1, 0, len(nodes) - 2)
         profile, cells = np.zeros(len(nodes)), np.broadcast_to(lines.cells, at.shape)
 
-        def stencils(k: np.ndarray, width: int) -> tuple[np.ndarray, np.ndarray]:
+        def stencils(k: np.ndarray, width: int, used: Any) -> tuple[np.ndarray, np.ndarray]:
             first = np.clip(cell[k] - (width - 1) // 2, 0, len(nodes) - width)
             x = nodes[first + np.arange(width)[:, None]]
-            return x, np.stack([_sampled(sampler, lines.moved(tested[k], y)).rows for y in x])
+            return x, np.stack([_sampled(sampler, lines.moved(tested[k], y)).rows[used] for y in x])
 
         if not (len(tested) and degree):  # A discrete axis has nothing between its nodes.
             return profile
-        x, u = stencils(np.arange(len(tested)), degree + 1)
+        x, u = stencils(np.arange(len(tested)), degree + 1, slice(None))
+        # With many states, most entries of the functions do not vary along any one line.
+        used = (u != (known := rows[:, tested])).any(axis=(0, 2))
+        u, sensitivities = u[:, used], sensitivities[used]
         noise = 8 * np.finfo(u.dtype).eps * np.abs(u[0])
-        error = np.abs(_lagrange(x, u, at) - rows[:, tested]) - noise
+        error = np.abs(_lagrange(x, u, at) - known[used]) - noise
         weight = importance[tested] / np.maximum(2 * cells, 1)
         effect = weight * (sensitivities @ np.maximum(error, 0))
         top = np.flatnonzero(effect > negligible)
         top = top[np.argsort(effect[top])[-BATCH:]]
         error, rough = error[:, top], np.zeros(len(nodes))
         if top.size and len(nodes) >= FEWEST_NODES:
-            x, u = stencils(top, min(len(nodes), _WIDE))
+            x, u = stencils(top, min(len(nodes), _WIDE), used)
             largest, smooth = (m.max(0) for m in Differences.at(x[:, None], degree).error(u, 0))
             if lines.is_time:
                 shown = weight[top] * (

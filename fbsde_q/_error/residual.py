@@ -77,7 +77,7 @@ def watch(
             residual += np.abs(value - v)[size:]
         is_time = tests.earliest <= row.t + row.duration
         chance = tests.chance * is_time
-        by_axis = _action_errors(mesh.actions, q[:, size:])
+        by_axis = action_errors(mesh.actions, q[:, size:])
         top = _UNSAMPLED * (chance * residual).max()
         passed = [top, *((chance * mesh.actions.decode_error(x, policy)).max() for x in by_axis)]
         carried = np.divide(passed, 1 - gamma) if mesh.is_stationary else gamma * carried + passed
@@ -117,7 +117,7 @@ def _summing(feet: Feet, basis: Basis) -> Callable[[tuple[Held, Held]], tuple[He
     return step
 
 
-def _action_errors(actions: ActionGrid, q: Held) -> list[np.ndarray]:
+def action_errors(actions: ActionGrid, q: Held) -> list[np.ndarray]:
     """The interpolation error along each evenly spaced action axis, at each node."""
     cube, by_axis = q.reshape(*actions.shape, -1), []
     for j in range(len(actions.axes)):

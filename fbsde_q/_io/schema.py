@@ -49,6 +49,8 @@ from .._spaces.basis import Basis, Ellpack
 from .._spaces.grid import Tensor
 from .._spaces.line import Line
 from .._spaces.path_sample import PathSample
+from .._spaces.spline import Spline
+from .._spaces.train import Trains
 from . import format_1
 from .exported import Exported
 from .files import Unknown
@@ -148,13 +150,15 @@ RECORDS = {
         Line, "breaks origins widths powers branches modes spectral wraps is_log"
     ),
     "sparse matrix": _record(Ellpack, "index weights"),
+    "tensor trains": _record(Trains, "splines box weights pivots visits tolerance max_rank rank"),
+    "spline": _record(Spline, "axis knots"),
     "paths": _record(PathSample, "start samples"),
     # A mesh-free solution.
     "regression": _record(Regression, "rules search shifts flow_steps"),
     "decision rules": _record(Rule, "t duration fit"),
     "action search": _record(ActionSearch, "tries box tolerance"),
     "continuation value": _record(
-        Continuation, "t pooled turns centre scale mlp weights ceiling wrapping shared"
+        Continuation, "t pooled turns centre scale mlp weights ceiling wrapping shared levels trust"
     ),
     # The report.
     "report": _record(

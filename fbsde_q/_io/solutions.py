@@ -68,7 +68,8 @@ def _narrowed(saved: Saved, name: str) -> Saved:
     """A float64 solution under float32, with the rounding that this adds to its error."""
     if (report := saved.report) is None:
         return saved
-    size = np.abs(report.bounds or saved.values[0]).max()  # A mesh-free solution has no table.
+    # A mesh-free solution has no table.
+    size = np.abs(report.bounds or saved.plan._mesh.space.heights(saved.values[0])).max()
     extra, report = with_rounding(report, size, saved.plan._mesh.states, name)
     errors = saved.errors and dataclasses.replace(saved.errors, values=saved.errors.values + extra)
     return dataclasses.replace(saved, report=report, errors=errors)

@@ -14,6 +14,7 @@ from jaxtyping import Array, Float
 from .._arrays import AnyArray, Record, floats, take
 from .._batching import map_rows
 from .._bellman.decision import Choice
+from .._devices import Layout
 from .._problem.errors import ProblemError, show
 from .._problem.model import Model
 from .._problem.sets import Box, Discrete
@@ -67,13 +68,15 @@ class Move(NamedTuple):
     """One step of a path, and (`drifted`) the same step under the drift alone."""
 
     s: State
-    gain: Scalar  # The reward, less Z dW.
+    gain: Scalar  # The reward, less the control variates.
     factor: Scalar
     drifted: State
     drifted_gain: Scalar
     drifted_factor: Scalar
     shock: State  # sigma dW.
     hedge: Scalar  # Z dW, as of the end of the step.
+    bend: Scalar  # The term of second order, or 0 if it is not used.
+    level: Scalar  # The fit about which that is taken.
 
 
 class Agent(Record):
@@ -82,6 +85,7 @@ class Agent(Record):
     rule: Rule
     flow_steps: int = eqx.field(static=True)  # In a decision.
     roots: tuple[Root, ...] = eqx.field(static=True, default=())  # Only noisy steps need them.
+    layout: Layout = eqx.field(static=True, default=Layout())  # Its devices share the paths.
 
     @property
     def model(self) -> Model:
@@ -110,10 +114,12 @@ class Agent(Record):
         stopping = self.model.stopping
         return Choice(self.q(s, a), a, None if stopping is None else stopping(self.rule.t, s))
 
-    def move(self, s: State, a: Action, normals: Array, second_order: bool = False) -> Move:
+    def move(self, s: State, a: Action, normals: Array) -> Move:
         """One step, with the control variate Z dW taken off its reward.
 
-        With `second_order`, the next term of the Ito-Taylor expansion is too. Both have mean 0.
+        If an action scales the noise, the next term of the Ito-Taylor expansion is too. A
+        choice with hindsight would exploit it, and it would hide the action's effect from a fit.
+        Both have mean 0.
         """
         t, duration, fit = self.rule
         segment = self._path_step(len(normals))(s, a, normals)
@@ -122,20 +128,28 @@ class Agent(Record):
         def slope(y: State) -> State:
             return jnp.nan_to_num(jax.grad(fit, 1)(self.model, y, a), posinf=0, neginf=0)
 
-        sigma, dw = self.model.diffusion(t + duration / 2, y, a), segment.increment
-        shock = jnp.matmul(sigma, dw, precision="highest")
-        if second_order:
-            gradient, hess = jax.vmap(lambda x: jax.jvp(slope, (y,), (x,)), 1, (None, 1))(sigma)
-            squares = jnp.outer(shock, dw) - duration * sigma
-            hedge = (gradient * shock).sum() + (jnp.nan_to_num(hess) * squares).sum() / 2
-        else:
-            hedge = (slope(y) * shock).sum()
-        controlled = segment.gain - factor * hedge
-        return Move(segment.s, controlled, segment.factor, y, gain, factor, shock, hedge)
+        middle, dw = t + duration / 2, segment.increment
+        shock = self._path_step(1).shock(middle, y, a, dw)
+        hedge, bend, level = (slope(y) * shock).sum(), jnp.zeros(()), jnp.zeros(())
+        if any(x.reads_action for x in self.model.noise_parts):
+
+            def z(y: State) -> Array:
+                return (slope(y)[:, None] * self.model.diffusion(middle, y, a)).sum(axis=0)
+
+            changes = jax.vmap(lambda x: jax.jvp(z, (y,), (x,))[1], 1)(
+                self.model.diffusion(middle, y, a)
+            )
+            squares = jnp.outer(dw, dw) - duration * jnp.eye(len(dw))
+            bend = (jnp.nan_to_num(changes) * squares).sum() / 2
+            level = fit(self.model, y, a)
+        controlled = segment.gain - factor * (hedge + fit.trust * bend)
+        return Move(
+            segment.s, controlled, segment.factor, y, gain, factor, shock, hedge, bend, level
+        )
 
     def choices(self, s: States) -> Choice:
         """For rows of states on the host. The policy has a row for each."""
-        found = map_rows(Partial(Agent.choice, self), s, batch=BATCH)
+        found = map_rows(Partial(Agent.choice, self), s, batch=BATCH, layout=self.layout)
         if found.payoff is not None:
             _check("stopping", s, found.payoff)
         return found
@@ -144,7 +158,7 @@ class Agent(Record):
         return self.choices(s).value
 
     def moves(self, s: States, a: Actions, normals: np.ndarray) -> Move:
-        found = map_rows(Partial(Agent.move, self), s, a, normals, batch=BATCH)
+        found = map_rows(Partial(Agent.move, self), s, a, normals, batch=BATCH, layout=self.layout)
         check_finite(float(self.rule.t), s, a, found.s, found.gain)
         return found
 

@@ -20,7 +20,7 @@ from .._arrays import AnyArray, floats
 from .._batching import map_rows
 from .._limits import Tick
 from .._sde.paths import Actions, States
-from .agent import Agent
+from .agent import ActionSearch, Agent
 from .ascent import ascend
 from .learning import normals
 
@@ -29,6 +29,7 @@ _CHUNK = 2**20
 _PATHWISE_BATCH, _PATHWISE_STEPS = 64, 100
 # With no noise the bound is attained, so an ascent that ends a little short needs a margin.
 _ASCENT_MARGIN = 1.1
+_REGRET_STEP = 1 / 4  # Of the box. Over a shorter one, the noise of the jumps would swamp the bend.
 # The times within the first decision at which to try stopping, as shares of it.
 _EARLY_TIMES = np.append(0, np.geomspace(2**-15, 1, 16))
 
@@ -41,6 +42,12 @@ class Simulator(NamedTuple):
     start: Float[np.ndarray, " n"]
     substeps: int
     tick: Tick
+
+    @property
+    def has_regret(self) -> bool:
+        """Whether the actions are judged a step at a time, as no ascent can take a whole path."""
+        search = self.agent.search
+        return search.has_choice and (search.box is None or bool(self.agent.model.jumps))
 
     def returns(self, count: int, seed: int, drawn: int, taken: int, every: int = 1) -> Samples:
         """Returns less Z dW, in `taken` sub-steps, with a decision once in `every` steps.
@@ -55,23 +62,32 @@ class Simulator(NamedTuple):
         self, count: int, rng: np.random.Generator, drawn: int, taken: int, every: int
     ) -> Samples:
         s, totals, factors = self._starts(count), np.zeros(count), np.ones(count)
+        going = np.arange(count)
         for k, agent in enumerate(self._agents):
             if k % every == 0:
                 choice = agent.choices(s)
-            if k % every == 0 and choice.payoff is not None:
-                totals += factors * np.where(choice.stops(), choice.payoff, 0)
-                factors *= ~choice.stops()
-            noise = normals(agent, rng, count, drawn)
+                a, stops = choice.policy, choice.stops()
+                if choice.payoff is not None:
+                    totals[going[stops]] += (factors * choice.payoff)[stops]
+                    going, s, a, factors = going[~stops], s[~stops], a[~stops], factors[~stops]
+            if not len(going):
+                return totals
+            noise = normals(agent, rng, count, drawn)[going]
             if taken < drawn:
-                grouped = noise.reshape(count, taken, -1, noise.shape[-1])
-                noise = grouped.sum(2) * (taken / drawn) ** 0.5
-            move = agent.moves(s, choice.policy, noise)
-            s, totals, factors = move.s, totals + factors * move.gain, factors * move.factor
+                grouped = noise.reshape(len(going), taken, -1, noise.shape[-1])
+                sums = grouped.sum(2) * (taken / drawn) ** 0.5
+                # What follows the Brownian motion seeds the jumps, which must stay the same.
+                is_brownian = np.arange(sums.shape[2]) < agent.model.noises
+                noise = np.where(is_brownian, sums, grouped[:, :, 0])
+            move = agent.moves(s, a, noise)
+            totals[going] += factors * move.gain
+            s, factors = move.s, factors * move.factor
             self.tick()
-        return totals + factors * agent.terminal(s)
+        totals[going] += factors * agent.terminal(s)
+        return totals
 
     def stopping_dual(self, count: int, inner: int, seed: int) -> Samples:
-        """Samples of the duality gap of the stopping rule, and of any discrete actions.
+        """Samples of the duality gap of the stopping rule, and of the actions if it `has_regret`.
 
         The martingale is that of the fitted value, by nested simulation with `inner` samples.
         """
@@ -87,13 +103,12 @@ class Simulator(NamedTuple):
             value = agent.terminal if later is None else later.values
             inner_seed = int(rng.integers(2**31))
             nested_q = functools.partial(self._nested_q, agent, value, s, inner, inner_seed)
-            if search.box is not None or not search.has_choice:
-                mean = nested_q(choice.policy)
-            else:
-                means = np.array([nested_q(np.tile(a, (count, 1))) for a in search.tries])
-                own = np.abs(choice.policy - search.tries[:, None]).sum(axis=-1).argmin(axis=0)
-                mean = means[own, np.arange(count)]
-                regret += factors * (means.max(axis=0) - mean) * np.isnan(taken)
+            mean, lost = (
+                _regret(nested_q, search, choice.policy)
+                if self.has_regret
+                else (nested_q(choice.policy), 0)
+            )
+            regret += factors * lost * np.isnan(taken)
             move = agent.moves(s, choice.policy, normals(agent, rng, count, self.substeps))
             # The reward, less the martingale's increment.
             kept += factors * (mean - move.factor * value(move.s))
@@ -128,9 +143,10 @@ class Simulator(NamedTuple):
             s = agent.moves(s, choice.policy, noise).s
         columns = [np.stack(x, axis=1) for x in zip(*steps, strict=True)]
         gain, found = Partial(_pathwise_gain, self.agent, floats(self.start)), []
-        for k in range(0, count, _PATHWISE_BATCH):
-            rows = (x[k : k + _PATHWISE_BATCH] for x in columns)
-            found.append(map_rows(gain, *rows, batch=_PATHWISE_BATCH))
+        size = _PATHWISE_BATCH * self.agent.layout.count
+        for k in range(0, count, size):
+            rows = (x[k : k + size] for x in columns)
+            found.append(map_rows(gain, *rows, batch=_PATHWISE_BATCH, layout=self.agent.layout))
             self.tick()
         return np.nan_to_num(np.concatenate(found), nan=np.inf)
 
@@ -157,10 +173,35 @@ class Simulator(NamedTuple):
         return np.concatenate(found)
 
 
+def _regret(
+    q: Callable[[Actions], Samples], search: ActionSearch, policy: Actions
+) -> tuple[Samples, Samples]:
+    """Q at the policy, and how much more other actions give.
+
+    In a box, that is the sum over its axes of the rise of a parabola through three actions.
+    """
+    if search.box is None:
+        means = np.array([q(np.tile(a, (len(policy), 1))) for a in search.tries])
+        own = np.abs(policy - search.tries[:, None]).sum(axis=-1).argmin(axis=0)
+        return (mean := means[own, np.arange(len(own))]), means.max(axis=0) - mean
+    (low, high), mean, lost = np.asarray(search.box), q(policy), np.zeros(len(policy))
+    for j, step in enumerate(_REGRET_STEP * (high - low)):
+        x = policy[:, j]
+        # One step each way or, beside a face, two steps inward.
+        moves = [np.where(x - step < low[j], 2, -1), np.where(x + step > high[j], -2, 1)]
+        u, v = (
+            q(floats(policy + np.outer(k * step, np.arange(len(low)) == j))) - mean for k in moves
+        )
+        bend = (v / moves[1] - u / moves[0]) / (moves[1] - moves[0])
+        tried = (np.linspace(low[j], high[j], 65)[:, None] - x) / step
+        # Only a parabola that opens downward is trusted past its three points.
+        rise = (bend < 0) * tried * (u / moves[0] + bend * (tried - moves[0]))
+        lost += np.max([rise.max(axis=0), u, v, 0 * u], axis=0)
+    return mean, lost
+
+
 def _pathwise_gain(agent: Agent, start: Array, actions: Array, stops: Array, noise: Array) -> Array:
     model, search = agent.model, agent.search
-    # An action that scales the noise could otherwise exploit the squared increments.
-    second_order = any(part.reads_action for part in model.noise_parts)
 
     def total(actions: Array) -> Array:
         def step(carry: tuple[Array, ...], inputs: Any) -> tuple[tuple[Array, ...], None]:
@@ -168,7 +209,7 @@ def _pathwise_gain(agent: Agent, start: Array, actions: Array, stops: Array, noi
             if model.stopping is not None:
                 total += factor * jnp.where(stop, model.stopping(rule.t, s), 0)
                 factor *= ~stop
-            move = agent.following(rule).move(s, a, normals, second_order)
+            move = agent.following(rule).move(s, a, normals)
             return (move.s, total + factor * move.gain, factor * move.factor), None
 
         zero, inputs = jnp.zeros((), start.dtype), (agent.rule, actions, stops, noise)

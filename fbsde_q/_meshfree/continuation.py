@@ -6,6 +6,8 @@ its weights, so a change to the terms takes a new record.
 """
 
 import dataclasses
+import itertools
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -24,6 +26,7 @@ WIDTH = 32
 _MOST_CROSSED = 24
 # The soft maximum is taken at so many temperatures, each half the one before.
 _TEMPERATURES = 5
+_MOST_REGIMES = 16  # A discrete state with more values is taken for a quantity.
 
 
 class Continuation(Record):
@@ -39,6 +42,10 @@ class Continuation(Record):
     ceiling: Float[Array, ""]
     wrapping: tuple[int, ...] = eqx.field(static=True)
     shared: int = eqx.field(static=True)  # How many features treat all states alike.
+    # The values of each discrete state, or None for a continuous one. Empty if none is discrete.
+    levels: tuple[tuple[float, ...] | None, ...] = eqx.field(static=True, default=())
+    # The weight of its second derivatives in a control variate. At a kink they are mostly noise.
+    trust: Any = None
 
     @staticmethod
     def blank(model: Model, box: Box, a: AnyArray, rng: np.random.Generator) -> "Continuation":
@@ -47,6 +54,10 @@ class Continuation(Record):
         turns, zero = floats(2 * np.pi / (box.high - box.low)[wrapping]), floats(0)
         empty, axes = Perceptron(rng=rng, zero_last=False), tuple(wrapping.tolist())
         bare = Continuation(zero, floats([0, 1]), turns, zero, zero, empty, zero, zero, axes, 0)
+        bare = dataclasses.replace(bare, trust=zero)
+        if any(x is not None for x in box._levels):
+            levels = tuple(None if x is None else tuple(x.tolist()) for x in box._levels)
+            bare = dataclasses.replace(bare, levels=levels)
         shared, single = (x.size for x in jax.eval_shape(bare._parts, model, floats(box.low), a))
         mlp = Perceptron(shared + single, WIDTH, WIDTH, 1, rng=rng)
         # A hundred single entries must not outweigh the shared features.
@@ -76,8 +87,13 @@ class Continuation(Record):
             products = jnp.concatenate(list(shifts), -1)[..., : size * (size + 1) // 2]
         return jnp.concatenate([jnp.ones_like(x[..., :1]), shared, hidden, single, products], -1)
 
+    def continuous(self, y: Float[AnyArray, "*b n"]) -> Any:
+        """The states that are pooled: the continuous ones, if there are any."""
+        axes = [i for i, x in enumerate(self.levels) if x is None]
+        return y[..., np.array(axes)] if axes else y
+
     def _parts(self, model: Model, y: Array, a: Array) -> tuple[Array, Array]:
-        p = (y - self.pooled[0]) / self.pooled[1]
+        p = (self.continuous(y) - self.pooled[0]) / self.pooled[1]
         payoffs = [model.terminal(y), *([model.stopping(self.t, y)] if model.stopping else [])]
         shared = [*payoffs, p.mean(), (p * p).mean(), _soft_maxima(jnp.stack([p, -p])).ravel()]
         single = [y]
@@ -86,7 +102,14 @@ class Continuation(Record):
             single = [y.at[np.array(self.wrapping)].set(jnp.cos(angles)), jnp.sin(angles)]
         if any(part.reads_action for part in model.noise_parts):
             shared.append((model.diffusion(self.t, y, a) ** 2).sum())
+        noises: tuple[Any, ...] = (*model.noise_parts, *model.jumps)
+        if any(x.reads_action for x in noises):
             single.append(a)
+        # A regime is a category, so each has an indicator, alone and times the payoff.
+        for x, values in zip(y, self.levels, strict=False) if self.levels else ():
+            if values is not None and 1 < len(values) <= _MOST_REGIMES:
+                is_in = abs(x - floats(values)).argmin() == np.arange(1, len(values))
+                shared += [is_in * 1.0, is_in * payoffs[-1]]
         return jnp.hstack(shared), jnp.concatenate(single)
 
 
@@ -94,8 +117,10 @@ def _soft_maxima(p: Float[Array, "rows n"]) -> Float[Array, "rows temperatures"]
     """log sum exp(beta p) / beta at several beta: symmetric features, from mean to maximum."""
     top = jax.lax.stop_gradient(p.max(axis=1, keepdims=True))
     beta = floats(2.0 ** np.arange(-1, _TEMPERATURES - 1))
-    powers = jnp.exp(jnp.maximum((p - top)[:, None] * beta[:, None], -30))
-    return top + jnp.log(powers.sum(axis=-1)) / beta
+    powers = itertools.accumulate(
+        beta[1:], lambda x, _: x * x, initial=jnp.exp(beta[0] * (p - top))
+    )
+    return top + jnp.log(jnp.stack([x.sum(axis=1) for x in powers], axis=1)) / beta
 
 
 def squashed(x: AnyArray) -> AnyArray:

@@ -12,6 +12,7 @@ from .._batching import map_rows
 from .._limits import Tick
 from .._problem.schedule import Schedule
 from .._problem.sets import Box
+from .._sde.path_step import normals_needed
 from .._sde.paths import Actions, States
 from .agent import Agent, Rule
 from .continuation import BATCH
@@ -33,7 +34,9 @@ class Effort(NamedTuple):
 
 
 def normals(agent: Agent, rng: np.random.Generator, count: int, substeps: int) -> np.ndarray:
-    return rng.standard_normal((count, substeps, agent.model.noises), jnp.result_type(float))
+    return rng.standard_normal(
+        (count, substeps, normals_needed(agent.model)), jnp.result_type(float)
+    )
 
 
 def learn(
@@ -47,9 +50,14 @@ def learn(
         (s, a), noise = visited.pop(), normals(old, rng, effort.samples, effort.substeps)
         # Z comes from the fit of the step after. The last step has none, so it goes twice.
         for _ in range(1 + (later is None)):
+            fit = dataclasses.replace(fit, trust=floats(0))
             move = old.following(Rule(t, duration, fit)).moves(s, a, noise)
             value = old.terminal(move.s) if later is None else later.choices(move.s).value
             targets = (move.gain + move.factor * value - move.drifted_gain) / move.drifted_factor
+            # By least squares, so that a rough fit cannot feed its noise to the next.
+            bend = move.bend.astype(float)
+            trust = floats(np.clip((targets - move.level) @ bend / (bend @ bend or 1), 0, 1))
+            fit, targets = dataclasses.replace(fit, trust=trust), targets - trust * move.bend
             training = effort.steps, int(rng.integers(2**31))
             samples = Samples(move.drifted, a, move.shock, targets, move.hedge)
             fit = regress(fit, old.model, t + duration, samples, *training)
@@ -79,7 +87,8 @@ def _sample(
     widest = _exploration(first, start, noise_move.std(axis=0), len(times))
     scales = widest / _SCALES ** rng.random((count, 1))
     jitter = _NOISELESS_SPREAD * (box.high - box.low) * ~noise_move.any(axis=0)
-    spread = floats(s + (noise_move + jitter * rng.normal(size=s.shape)) * rng.random((count, 1)))
+    spread = s + (noise_move + jitter * rng.normal(size=s.shape)) * rng.random((count, 1))
+    spread = floats(box._snapped(spread))
     s = map_rows(Partial(type(old.flows.region).fold, old.flows.region), spread, batch=BATCH)
     offset = _perturbed(old, a, scales, rng)
     for t, duration in times:
@@ -106,7 +115,9 @@ def _exploration(agent: Agent, start: np.ndarray, noise: AnyArray, steps: int) -
         return 0.5
     signs = np.random.default_rng(0).choice([-0.1, 0.1], (64, box.shape[1]))
     a, s = floats(tries[0] + signs * np.ptp(box, axis=0)), floats(np.tile(start, (64, 1)))
-    steered = agent.moves(s, a, floats(np.zeros((64, 1, agent.model.noises)))).drifted.std(axis=0)
+    steered = agent.moves(s, a, floats(np.zeros((64, 1, normals_needed(agent.model))))).drifted.std(
+        axis=0
+    )
     ratio = np.linalg.norm(noise) / max(float(np.linalg.norm(steered)) * steps**0.5, 1e-30)
     return min(0.1 * float(ratio), 0.5)
 

@@ -43,7 +43,8 @@ def regress(
 ) -> Continuation:
     """Fit C at time `t`. The network is warm-started from `last`, the fit of a nearby step."""
     y, a, shock, targets, hedge = samples
-    fit = dataclasses.replace(last, t=floats(t), pooled=floats([y.mean(), y.std() or 1]))
+    pooled = last.continuous(y)
+    fit = dataclasses.replace(last, t=floats(t), pooled=floats([pooled.mean(), pooled.std() or 1]))
     features, changes = map_rows(Partial(_linearised, fit, model), y, a, shock, batch=BATCH)
     centre, spread = features.mean(axis=0, dtype=float), features.std(axis=0, dtype=float)
     scale = floats(1 / np.where(spread > 1e-5 * abs(centre), spread, np.inf))

@@ -57,10 +57,7 @@ class Backups(NamedTuple):
     @staticmethod
     def of(targets: Targets, reads: int, rng: np.random.Generator) -> "Backups":
         stages, ends, rewards, discount, weight = _sampled(targets, reads, rng)
-        # Half the iterates are perturbed, so that other inputs are served too.
-        later = np.stack([targets.later(k) for k in rng.choice(targets.rows, _ITERATES)])
-        later[::2] += targets.perturbations(rng, _ITERATES // 2)
-        space, iterates = targets.decodable(floats(later))
+        space, iterates = targets.inputs(rng.choice(targets.rows, _ITERATES), rng)
         iterate = rng.integers(_ITERATES, size=(len(ends), 1))
         v, *gradient = (
             discount * space.decode(iterates, iterate, ends, axis)[:, 0, 0]

@@ -14,12 +14,13 @@ from .._bellman.scheme import Mesh
 from .._bellman.splitting import Splitting
 from .._bellman.stationary import Value
 from .._bellman.sweep import Backups, backward, iterate, zeros
-from .._bellman.timetable import Row
+from .._bellman.timetable import Row, Timetable
 from .._devices import fetch
 from .._limits import Tick
 from .._spaces.grid import Tensor
 from .dqn import DQN
 from .targets import Targets
+from .train_targets import TrainTargets
 
 _HELD_OUT = 8
 
@@ -48,8 +49,12 @@ class _Trial(NamedTuple):
 
 
 def layer_errors(
-    network: DQN, targets: Targets, rng: np.random.Generator, tick: Tick
+    network: DQN, table: np.ndarray, targets: Targets, rng: np.random.Generator, tick: Tick
 ) -> LayerErrors:
+    """`table` is the output of `network`."""
+    if isinstance(targets, TrainTargets):
+        found = targets.by_row(network._block, table, rng, tick)
+        return LayerErrors(*_by_layer(found[:2], targets.scheme.mesh.timetable), *found[2:])
     measure = _whole if network._is_dense else _by_row
     defects, errors, trials = measure(network, targets, rng, tick)
     mesh = targets.scheme.mesh
@@ -65,7 +70,7 @@ def _by_row(
     model, scheme, timetable = targets.model, targets.scheme, targets.scheme.mesh.timetable
     there = placed(model, scheme)
     learned, exact = (Backups(x, model, there) for x in (network._block, Splitting()))
-    (defects, errors), trials = np.zeros((2, timetable.depth)), []
+    trials = []
     tried = rng.choice(timetable.size, min(_HELD_OUT, timetable.size), replace=False)
 
     def step(v: Value, row: Row) -> tuple[Value, tuple[float, float]]:
@@ -77,9 +82,15 @@ def _by_row(
         return learned.decided(q, row.t), (_sup(q - wanted), error)
 
     found = backward(step, learned.terminal(targets.iterates.terminal), timetable, tick)
+    return *_by_layer(found, timetable), trials
+
+
+def _by_layer(found: Any, timetable: Timetable) -> tuple[np.ndarray, np.ndarray]:
+    """The defects and the errors, from those of each row."""
+    defects, errors = np.zeros((2, timetable.depth))
     for by_layer, by_row in zip((defects, errors), found, strict=True):
         np.maximum.at(by_layer, timetable.rows.depth, by_row)
-    return defects, errors, trials
+    return defects, errors
 
 
 def _whole(

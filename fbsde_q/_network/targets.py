@@ -22,7 +22,7 @@ _Weights = TypeVar("_Weights")
 Sites = tuple[Float[AnyArray, "count n"], Float[AnyArray, " count"], Float[AnyArray, "count n"]]
 
 # The typical size of a perturbation, as a share of the range of V in the box.
-_AMPLITUDE = 0.2
+AMPLITUDE = 0.2
 # The modes that perturb a whole table: those that vary with the action, and the rest.
 WHOLE_MODES = (6, 15)
 
@@ -88,6 +88,12 @@ class Targets:
         """Of a residual: the root of the chance that the process gets there."""
         return np.sqrt(math.prod(self.importance(i, x) for i, x in enumerate(s.T)))
 
+    def inputs(self, rows: np.ndarray, rng: np.random.Generator) -> tuple[Any, AnyArray]:
+        """The V after each of `rows`, and its space. Half are perturbed, to serve other inputs."""
+        later = np.stack([self.later(k) for k in rows])
+        later[::2] += self.perturbations(rng, len(later[::2]))
+        return self.decodable(floats(later))
+
     def decodable(self, v: Float[np.ndarray, "count *grid"]) -> tuple[Space, AnyArray]:
         """A space that decodes all of each `v`, padding included, and the table for it."""
         return self.scheme.mesh.grid.uncropped(), v[..., None]
@@ -126,7 +132,7 @@ class Targets:
     def _mix(self, rng: np.random.Generator, count: int, modes: np.ndarray) -> np.ndarray:
         box, (_, terminal, values) = self.scheme.mesh.grid.in_box, self.iterates
         extremes = [f(v[box]) for v in (terminal, *values) for f in (np.min, np.max)]
-        size = _AMPLITUDE * (float(np.ptp(extremes)) or 1)
+        size = AMPLITUDE * (float(np.ptp(extremes)) or 1)
         return np.tensordot(floats(rng.uniform(-size, size, (count, len(modes)))), modes, 1)
 
 
@@ -153,7 +159,7 @@ class BasisTargets(Targets):
         turns = np.where(np.array(box.boundary)[:, 0] == "periodic", 2, 1)
         points = self.scheme.mesh.space.points
         waves = np.cos(np.pi * turns * (points - box.low) / (box.high - box.low))
-        size = _AMPLITUDE * self.scheme.mesh.space.largest(self.iterates.table[:1]) / box.dim
+        size = AMPLITUDE * self.scheme.mesh.space.largest(self.iterates.table[:1]) / box.dim
         return rng.uniform(-size, size, (count, box.dim)) @ waves.T
 
 

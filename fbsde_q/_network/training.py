@@ -10,6 +10,7 @@ from .block import Block
 from .dqn import DQN
 from .layer_errors import LayerErrors, layer_errors
 from .targets import Targets
+from .train_targets import TrainTargets
 
 
 class Fit(NamedTuple):
@@ -47,11 +48,13 @@ def train(
         f"The network stays {best.error:.2g} from its targets, and may use {budget:.2g}. Try a "
         "wider block, tied=False, another key, or method='grid'."
     )
-    layers = layer_errors(best.network, targets, rng, tick)
+    layers = layer_errors(best.network, best.table, targets, rng, tick)
     return Training(best, layers, failure if best.error > budget else None)
 
 
 def _forward(network: DQN, targets: Targets, tick: Tick) -> Fit:
+    if isinstance(targets, TrainTargets):
+        return Fit(network, *targets.forward(network._block, tick))
     mesh, (wanted, terminal, _) = targets.scheme.mesh, targets.iterates
     table = np.ascontiguousarray(network._table(targets.model, targets.scheme, terminal, tick))
     # In pieces, so that no third table is held.

@@ -24,6 +24,7 @@ from .._problem.model import Model
 from .._problem.schedule import Schedule
 from .._sde.euler import follow
 from .._spaces.path_sample import PathSample
+from .._spaces.train import Trains
 from .policy import whole_table
 from .queries import Points
 from .table import Table
@@ -65,8 +66,8 @@ def sample(
 ) -> FBSDE:
     timetable = plan._mesh.timetable
     schedule = timetable.decisions
-    if isinstance(plan._mesh.space, PathSample):
-        raise ProblemError("fbsde is not supported with MeshFree. Use simulate.")
+    if isinstance(plan._mesh.space, PathSample | Trains):
+        raise ProblemError("fbsde is not supported with MeshFree or TensorTrain. Use simulate.")
     if model.stopping or model.exits or model.terms or schedule.is_stationary or timetable.is_limit:
         raise ProblemError(
             "fbsde does not support stopping, absorbing faces, jumps, horizon=inf or delta=None: "

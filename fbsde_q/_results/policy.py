@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import Any
 
 import jax
 
@@ -12,12 +13,14 @@ from .._bellman.sweep import sweep
 from .._bellman.timetable import Timetable
 from .._hjb.host_march import host_march, padded_shape
 from .._hjb.march import table_rows
+from .._lowrank import sweep as trains
 from .._network.dqn import DQN
 from .._plan import Plan, scheme_of
 from .._problem.model import Model
 from .._sde.degenerate import roots_of
 from .._sde.flows import Flows
 from .._sde.paths import Policy, Stepper
+from .._spaces.train import Trains
 from .fitted import Fitted
 from .table import AnyTable, Table
 from .value_table import ValueTable
@@ -40,12 +43,26 @@ def whole_table(model: Model, plan: Plan, network: DQN | None) -> tuple[Scheme, 
 def rule_of(table: AnyTable, plan: Plan, network: DQN | None) -> Policy:
     if isinstance(table, Fitted):
         return table.rule()
+    if isinstance(plan._mesh.space, Trains):
+        return _train_table(jax.device_get(table), plan, network).rule()
     if plan._differences is None:
         return whole_table(table.model, plan, network)[1].rule()
     mesh, scheme = jax.device_get((plan._mesh, plan._differences))
     found = host_march(table.model, mesh, scheme, padded_shape(mesh.states, mesh.shape))
     values = table_rows(table.model, found.values, found.stops, found.kinds)
     return ValueTable.of(table.model, mesh.uncropped(), scheme, values).rule()
+
+
+def _train_table(table: Any, plan: Plan, network: DQN | None) -> Table:
+    """A train covers the padding already. Only other times than the decisions need a sweep."""
+    timetable = table.mesh.timetable
+    if timetable.decisions in timetable.schedules:
+        return table
+    scheme = jax.device_get(scheme_of(plan)).with_mesh(timetable=Timetable(timetable.decisions))
+    backups = trains.Backups(
+        Splitting() if network is None else network._block, table.model, scheme
+    )
+    return Table.of(table.model, scheme.mesh, trains.sweep(backups).table)
 
 
 def stepper_of(model: Model, plan: Plan, substeps: int | None) -> Stepper:

@@ -101,7 +101,8 @@ class Table(Record):
         """Where both are worth nothing, rounding must not decide. With no horizon, a tie stops."""
         if choice.payoff is None or len(self.values) == 1:
             return choice.stops()
-        return choice.stops(margin=16 * rounding() * abs(self.values[0]).max())
+        size = abs(self.mesh.space.heights(self.values[0])).max()
+        return choice.stops(margin=16 * rounding() * size)
 
     def _choice(self, at: Points, stencil: Any = None) -> Choice:
         rows, weights = stencil = stencil or self.mesh.timetable.stencil(at.t)

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import log_ndtr
+from jax.tree_util import Partial
 from jaxtyping import Array
 
 from .._arrays import floats
@@ -43,7 +44,9 @@ def roots_of(
     def variance(i: int, places: np.ndarray) -> np.ndarray:
         times, points, held = (np.concatenate([x] * len(places)) for x in (t, s, a))
         points[:, i] = np.repeat(places, _LINES)
-        sigma = map_rows(model.diffusion, times, points, held)[:, i].astype(float)
+        sigma = map_rows(Partial(_row, model.diffusion, np.array(i)), times, points, held).astype(
+            float
+        )
         return (np.nan_to_num(sigma, posinf=1e38, neginf=1e38) ** 2).reshape(len(places), -1).sum(1)
 
     for i in sorted({i for part in model.noise_parts for i in {*part.moves} & {*part.reads}}):
@@ -61,6 +64,10 @@ def roots_of(
             if is_reached and 100**0.2 * near < far < 100**1.8 * near:  # Powers of the distance.
                 found.append(Root(i, inward, float(floats(place))))
     return tuple(found)
+
+
+def _row(diffusion: Callable[..., Array], i: Array, *point: Array) -> Array:
+    return diffusion(*point)[i]
 
 
 def _first_dip(f: Callable[[np.ndarray], np.ndarray], places: np.ndarray) -> float | None:

@@ -1,6 +1,10 @@
-"""The jumps of one path over a time in which nothing else moves it, by Gillespie's algorithm."""
+"""The jumps of one path over a time in which nothing else moves it, by Gillespie's algorithm.
 
-from typing import Any, NamedTuple
+They fall when the integral of their rate passes the arrivals of a Poisson clock of rate 1. One
+clock runs through a whole decision, so that paths with other sub-steps meet nearly the same jumps.
+"""
+
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,25 +18,30 @@ SEEDS = 2
 _MOST_JUMPS = 10**4
 
 
+class Clock(NamedTuple):
+    key: Array
+    arrivals: Array
+    spent: Array  # The integral of the rate since the last.
+
+    @staticmethod
+    def of(seeds: Float[Array, " 2"]) -> "Clock":
+        bits = jax.lax.bitcast_convert_type(seeds.astype(jnp.float32), jnp.uint32)
+        return Clock(bits, jnp.array(0), jnp.zeros((), seeds.dtype))
+
+
 class Jumped(NamedTuple):
     s: State
     gain: Array  # The rewards, and any exit value.
     has_left: Array
+    clock: Clock
 
 
 def jumped(
-    model: Model,
-    region: Region,
-    t: Array,
-    s: State,
-    a: Array,
-    duration: Array,
-    seeds: Float[Array, " 2"],
+    model: Model, region: Region, t: Array, s: State, a: Array, duration: Array, clock: Clock
 ) -> Jumped:
-    bits = jax.lax.bitcast_convert_type(seeds.astype(jnp.float32), jnp.uint32)
-
-    def jump(carry: tuple[Any, ...]) -> tuple[Any, ...]:
-        last, left, count = carry
+    def jump(carry: tuple[Jumped, Array]) -> tuple[Jumped, Array]:
+        last, left = carry
+        bits, count, spent = last.clock
         key = jax.random.fold_in(jax.random.wrap_key_data(bits, impl="threefry2x32"), count)
         wait, which, chance = jax.random.uniform(key, (3,), s.dtype, jnp.finfo(s.dtype).tiny)
         rates = [x.rates(t, last.s, a) for x in model.jumps]
@@ -45,12 +54,15 @@ def jumped(
         k = (totals[:-1] < which * totals[-1]).sum()
         to, reward = (jnp.stack(x)[k] for x in zip(*each, strict=True))
         ends, paid = model.exit_at(t, to)
-        after = Jumped(jnp.where(ends, to, region.clip(to)), last.gain + reward + paid, ends)
-        left += jnp.log(wait) / totals[-1]
-        return jax.tree.map(lambda x, y: jnp.where(left > 0, x, y), after, last), left, count + 1
+        landing, gain = jnp.where(ends, to, region.clip(to)), last.gain + reward + paid
+        after = Jumped(landing, gain, ends, Clock(bits, count + 1, 0 * spent))
+        waited = last._replace(clock=Clock(bits, count, spent + left * totals[-1]))
+        left += (jnp.log(wait) + spent) / totals[-1]
+        return jax.tree.map(lambda x, y: jnp.where(left > 0, x, y), after, waited), left
 
-    def goes_on(carry: tuple[Any, ...]) -> Array:
-        return (carry[1] > 0) & ~carry[0].has_left & (carry[2] < _MOST_JUMPS)
+    def goes_on(carry: tuple[Jumped, Array]) -> Array:
+        last, left = carry
+        return (left > 0) & ~last.has_left & (last.clock.arrivals < clock.arrivals + _MOST_JUMPS)
 
-    first = Jumped(s, jnp.zeros((), s.dtype), jnp.array(False))
-    return jax.lax.while_loop(goes_on, jump, (first, duration, 0))[0]
+    first = Jumped(s, jnp.zeros((), s.dtype), jnp.array(False), clock)
+    return jax.lax.while_loop(goes_on, jump, (first, duration))[0]

@@ -22,7 +22,7 @@ from .._problem.model import Model, Sparsity
 from .._problem.tracing import Traced
 from .degenerate import NEAR, Root, quadratic_exponential
 from .flows import Action, Flows, Scalar, Start
-from .jumps import SEEDS, jumped
+from .jumps import SEEDS, Clock, jumped
 from .region import State
 
 # The random numbers that decide whether and when a path meets a face.
@@ -56,10 +56,14 @@ class PathStep(Record):
     def __call__(self, s: State, a: Action, normals: Float[Array, "substeps normals"]) -> Segment:
         model, zero = self.flows.model, jnp.zeros((), s.dtype)
         length = self.duration / len(normals)
+        normals, seeds = jnp.split(normals, [normals.shape[1] - SEEDS * bool(model.jumps)], axis=1)
 
-        def substep(segment: Segment, inputs: tuple[Any, Array]) -> tuple[Segment, None]:
-            k, seeded = inputs[0], len(inputs[1]) - SEEDS * bool(model.jumps)
-            dw, draws, seeds = jnp.split(inputs[1], [model.noises, seeded])
+        def substep(carry: tuple[Segment, Any], inputs: tuple[Any, Array]) -> tuple[Any, None]:
+            (segment, clock), k, (dw, draws) = (
+                carry,
+                inputs[0],
+                jnp.split(inputs[1], [model.noises]),
+            )
             start, dw = Start(self.t + k * length, segment.s, a, length), dw * jnp.sqrt(length)
             s, gain, factor = self._split_step(start, dw, k % 2 == 1)
             share, has_left = 1 + zero, segment.has_left
@@ -75,24 +79,32 @@ class PathStep(Record):
                     else (k % 2 == 0) * jnp.minimum(count - k, 2)
                 )
                 time = start.t + length - self.jumps_last * self.duration / 2
-                s, more, ends = jumped(
-                    model, self.flows.region, time, s, a, steps * length * ~has_left, seeds
+                s, more, ends, clock = jumped(
+                    model, self.flows.region, time, s, a, steps * length * ~has_left, clock
                 )
                 gain, has_left = gain + factor * more, has_left | ends
             total, factor = segment.gain + segment.factor * gain, segment.factor * factor
             increment, elapsed = segment.increment + dw, segment.elapsed + share * length
             after = Segment(s, total, factor, increment, elapsed, has_left)
             kept = jax.tree.map(lambda x, y: jnp.where(segment.has_left, x, y), segment, after)
-            return kept, None
+            return (kept, clock), None
 
         first = Segment(s, zero, 1 + zero, jnp.zeros(model.noises), zero, jnp.array(False))
-        return jax.lax.scan(substep, first, (np.arange(len(normals)), normals))[0]
+        clock = Clock.of(seeds[0]) if model.jumps else None
+        return jax.lax.scan(substep, (first, clock), (np.arange(len(normals)), normals))[0][0]
 
     def drifted(self, t: Scalar, s: State, a: Action, length: Scalar) -> tuple[State, Array, Array]:
         """The end of the drift's flow, the discounted reward and the discount factor."""
         move, n = self.flows.drift(Start(t, s, a, length), self.flow_steps), s.size
         decay = move[n + 1] if move.size > n + 1 else self.flows.model.discount * length
         return self.flows.region.confine(s + move[:n]), move[n], jnp.exp(-decay)
+
+    def shock(self, t: Scalar, s: State, a: Action, dw: Array) -> State:
+        """sigma dW. If no two columns move one state, that takes n products and not n d."""
+        model = self.flows.model
+        if len(groups := _commuting(model.noise_parts, s.size)) != 1:
+            return jnp.matmul(model.diffusion(t, s, a), dw, precision="highest")
+        return _Merged(model.diffusion, jnp.asarray(groups[0]))(t, s, a)[:, 0] * dw[groups[0]]
 
     def _split_step(self, start: Start, dw: Array, reverse: Array) -> tuple[State, Array, Array]:
         """Strang splitting: half the drift, the noise, half the drift. Absorption is ignored."""

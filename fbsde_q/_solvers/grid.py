@@ -15,6 +15,7 @@ from .._bellman.sweep import Iterates
 from .._bellman.timetable import Timetable
 from .._error.budget import Budget, budget_of
 from .._error.estimate import Estimate, estimate
+from .._error.extrapolation import short_step_gain
 from .._error.local import Indicators
 from .._error.pilot_paths import PilotPaths
 from .._error.precision import has_wider_floats, precise_estimate
@@ -32,8 +33,6 @@ from .interface import NOT_CONVERGED, AbstractSolver, History, Level, largest, s
 # The factors by which one level tries to cut a term, until a scheme fits the limits.
 _STRIDES, _LAST_STRIDE = (30, 8, 3), 1.5
 _ALL_THE_WAY = 1e4
-# The most states for which a sparse grid is worth suggesting.
-_MOST_SPARSE = 7
 _MOST_OVERFLOWS = 3
 # Past this share of eps, rounding costs more nodes than float64 costs time.
 _MOST_ROUNDING = 0.2
@@ -149,6 +148,9 @@ class GridSolver(AbstractSolver[GridSetup, Estimate]):
         )
         return unaffordable(1) or self._too_large(cost, "The next grid") or late
 
+    def short_step_gain(self, level: Level) -> float:
+        return short_step_gain(self.model, level.state.scheme, level.targets[0].iterates)
+
     def _planner(self, region: Region) -> Planner:
         assert isinstance(self.options.representation, Grid)
         degree = DEGREES[self.options.representation.decoder]
@@ -185,12 +187,12 @@ class GridSolver(AbstractSolver[GridSetup, Estimate]):
         problem, n, scope = self.sampler.problem, self.sampler.n, self.options.scope
         ways = ["where= for fewer states"] * (scope.corners is None)
         ways += ['covers="value"'] * (scope.has_q and problem.delta is not None)
-        if not needs_grid(problem, self.limits.resources.layout):
-            smooth = "Chebyshev()" if n <= 3 else "SparseGrid()"
-            may_be_smooth = n <= _MOST_SPARSE and problem.stopping is None
+        if not needs_grid(problem, layout := self.limits.resources.layout):
+            smooth = "Chebyshev()" if n <= 2 else "TensorTrain()"
+            may_be_smooth = problem.stopping is None
             ways += [f"representation={smooth} if the problem is smooth"] * may_be_smooth
-            is_free = n > 2 and problem.horizon < math.inf
-            ways += ["representation=MeshFree(start=s0) for the value at one state"] * is_free
+        if n > 2 and problem.horizon < math.inf and not needs_grid(problem, layout, is_free=True):
+            ways.append("representation=MeshFree(start=s0) for the value at one state")
         return f"Or try {', or '.join(ways)}." if ways else ""
 
     def _check_nodes(self, mesh: Mesh) -> None:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._bellman.timetable import Timetable
-from .._error.extrapolation import Limit, halved, limit_of, short_step_gain
+from .._error.extrapolation import Limit, halved, limit_of
 from .._error.scope import Scope
 from .._limits import Failure
 from .._options import Options
@@ -21,10 +21,13 @@ from .._problem.sampler import Sampler
 from .._results.queries import Points, answered
 from .._results.table import AnyTable, table_of
 from .._spaces.grid import Tensor
-from .._spaces.kinds import Grid
+from .._spaces.kinds import Grid, TensorTrain
 from .basis import BasisSolver
 from .grid import GridSolver
 from .interface import AbstractSolver, History, Level
+from .train import TrainSolver
+
+HeldSolver = GridSolver | BasisSolver | TrainSolver
 
 _MOST_HALVINGS = 12
 # The most states at which the values of two deltas are compared.
@@ -59,7 +62,7 @@ class HalvingSolver(AbstractSolver[HalvingSetup, Any]):
         level = self._held(setup.halvings).estimate(setup.inner, result, setup.share * eps)
         best = level if setup.best is None or level.error < setup.best.error else setup.best
         levels, scheme = (*setup.done, best), best.state.scheme
-        gain = short_step_gain(self.model, scheme, best.targets[0].iterates)
+        gain = self._held(setup.halvings).short_step_gain(best)
         is_enough = best.error <= setup.share * eps or gain > _FAR * best.error
         limit = self._limit(levels) if is_enough or best.error <= eps / 2 else limit_of([], [])
         is_enough |= limit.error([x.error for x in levels]) <= eps
@@ -106,7 +109,7 @@ class HalvingSolver(AbstractSolver[HalvingSetup, Any]):
         done = (*last.done, last.best)
         return self._begun(last.halvings + 1, done, limit.share, last.best.state, eps)
 
-    def _held(self, halvings: int) -> GridSolver | BasisSolver:
+    def _held(self, halvings: int) -> HeldSolver:
         timetable = halved(self.sampler, self.options.listed, halvings)
         # The changes under halving are taken all over the box.
         return held_solver(
@@ -153,9 +156,7 @@ class HalvingSolver(AbstractSolver[HalvingSetup, Any]):
         return limit_of([answered(x, "value", at) for x in tables], [x.error for x in levels])
 
 
-def held_solver(
-    sampler: Sampler, options: Options, timetable: Timetable
-) -> GridSolver | BasisSolver:
+def held_solver(sampler: Sampler, options: Options, timetable: Timetable) -> HeldSolver:
     """The solver for actions that are held over the decisions of `timetable`."""
-    kind = GridSolver if isinstance(options.representation, Grid) else BasisSolver
-    return kind(sampler, options, timetable)
+    kinds: dict[type, type[HeldSolver]] = {Grid: GridSolver, TensorTrain: TrainSolver}
+    return kinds.get(type(options.representation), BasisSolver)(sampler, options, timetable)

@@ -106,7 +106,10 @@ def stalled(level: Level, history: History, rounding: float, eps: float) -> Fail
         len(errors) > _PATIENCE + 1 and min(errors[-_PATIENCE:]) > 0.8 * min(errors[1:-_PATIENCE])
     )
     # With no horizon, errors as large as the values feed on themselves, and inflate all terms.
-    is_sound = not level.plan._mesh.is_stationary or level.error < abs(level.values[0]).max() / 10
+    mesh = level.plan._mesh
+    is_sound = (
+        not mesh.is_stationary or level.error < abs(mesh.space.heights(level.values[0])).max() / 10
+    )
     name = max(level.terms, key=level.terms.__getitem__)
     if rounding > eps and is_sound and level.terms[name] > 4 * rounding:
         return Failure(

@@ -21,6 +21,7 @@ from .._meshfree.bounds import Samples, Simulator
 from .._meshfree.continuation import Continuation
 from .._meshfree.learning import Effort, learn
 from .._plan import Plan
+from .._problem.check_terms import check_terms
 from .._problem.errors import DomainError, ProblemError, show
 from .._problem.model import Model
 from .._problem.problem import Problem
@@ -60,16 +61,23 @@ class RegressionSolver(AbstractSolver[RegressionSetup, Agent]):
 
     def start(self, eps: float) -> RegressionSetup | Failure:
         problem, search = self.sampler.problem, ActionSearch.of(self.sampler.problem.actions, 0)
+        if self.model.jumps:
+            check_terms(self.sampler)
         s, a = floats(self._start), search.tries[0]
         region, stiffness = _probe(problem, self.model, s, a)
         count = max(_FIRST_DECISIONS, 2 * math.ceil(stiffness * problem.horizon))
         schedule = Schedule.of(problem.horizon, problem.delta or problem.horizon / count)
         substeps = fewest_substeps(stiffness * min(schedule.delta, problem.horizon))
-        effort = Effort(schedule, substeps, _FIRST_SAMPLES, _FIRST_TRAINING)
+        # With no action to search for, a path costs far less, and a better fit saves many later.
+        effort = Effort(
+            schedule, substeps, _FIRST_SAMPLES * (1 if search.has_choice else 4), _FIRST_TRAINING
+        )
         blank = Continuation.blank(self.model, problem.states, a, self._rng(0, "blank"))
         rule = Rule.stacked([Rule(floats(0), floats(schedule.delta), blank)])
         roots = roots_of(self.model, region, problem.states, problem.actions, problem.horizon)
-        agent = Agent(Flows(self.model, region), search, rule, 1, roots)
+        agent = Agent(
+            Flows(self.model, region), search, rule, 1, roots, self.limits.resources.layout
+        )
         return self._too_large(effort) or RegressionSetup(agent, effort, stiffness)
 
     def solve(self, setup: RegressionSetup, eps: float) -> Agent:
@@ -162,10 +170,13 @@ class RegressionSolver(AbstractSolver[RegressionSetup, Agent]):
         k, search = effort.substeps, simulator.agent.search
         scale = (effort.samples / _FIRST_SAMPLES) ** 0.5
         gap, inner = 0.0, 2 * round(64 * scale)
-        if self.model.stopping is not None or (search.has_choice and search.box is None):
+        if self.model.stopping is not None or simulator.has_regret:
             outer = round(_DUAL_PATHS * scale**0.33)
-            gap += _upper_limit(simulator.stopping_dual(outer, inner, next(seeds)))
-        if search.box is not None:
+            # Fewer samples only loosen the bound, and an eighth of them often do.
+            gap = _upper_limit(simulator.stopping_dual(outer // 2, inner // 8 * 2, next(seeds)))
+            if gap > eps:
+                gap = _upper_limit(simulator.stopping_dual(outer, inner, next(seeds)))
+        if search.box is not None and not simulator.has_regret:
             gap += _upper_limit(simulator.control_dual(_DUAL_PATHS, next(seeds)))
         terms, count = {"gap": gap / 2}, _PATHS
         while True:  # Differences on the same Brownian paths, until their noise matters little.
@@ -188,10 +199,14 @@ class RegressionSolver(AbstractSolver[RegressionSetup, Agent]):
             terms["delta"] = max(terms["delta"], early - usual.mean())
         terms["rounding"] = rounding() * float(abs(usual).mean()) * (4 + effort.schedule.steps**0.5)
         rest = sum(terms.values())
-        wanted = np.clip(0.9 * (eps - rest), eps / 20, eps / 3) if rest < eps else rest / 4
+        wanted = max(0.9 * (eps - rest), eps / 20) if rest < eps else rest / 4
         count = int(np.clip(count * (_half_width(usual) / max(wanted, 1e-300)) ** 2, _PATHS, most))
-        returns = simulator.returns(count, next(seeds), k, k)  # Fresh paths, of a fixed number.
-        if search.has_choice and search.box is None:  # Regret is measured against the fit.
+        returns = simulator.returns(count, next(seeds), k, k)  # Fresh paths.
+        # Heavy tails make that number a guess. If it just misses, a new round would cost far more.
+        if rest < eps and 1 < (excess := (_half_width(returns) / (eps - rest)) ** 2) < 3:
+            more = math.ceil((1.2 * excess - 1) * count)
+            returns = np.append(returns, simulator.returns(more, next(seeds), k, k))
+        if simulator.has_regret:  # Regret is measured against the fit.
             fitted = simulator.agent.at(0).choices(floats(simulator.start[None])).value[0]
             terms["fit"] = abs(fitted - returns.mean())
         # More sub-steps would not lower the noise of their comparison.

@@ -113,6 +113,9 @@ class Basis(Record):
         found = [self.reader(s[None], None, slope, row * self.size, columns) for row in rows.T]
         return floats(stack([matrix @ flat for matrix in found], axis=1))
 
+    def heights(self, kept: AnyArray) -> Any:
+        return kept
+
     def largest(self, kept: Float[np.ndarray, "... size actions"]) -> float:
         rng = np.random.default_rng(0)
         nodes = rng.permutation(self.inside)[:_SAMPLES]

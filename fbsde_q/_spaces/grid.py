@@ -114,6 +114,9 @@ class Tensor(Record):
             box.append((first * k, axes[-1].size - 1 if wraps else last * k))
         return Tensor(tuple(axes), tuple(box))
 
+    def heights(self, kept: AnyArray) -> Any:
+        return kept
+
     def largest(self, kept: np.ndarray) -> float:
         return _LEBESGUE * float(np.abs(kept).max())
 

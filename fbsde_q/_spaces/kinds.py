@@ -53,6 +53,23 @@ class SparseGrid(Representation):
         self.degree = whole_number("degree", degree, 2, 7)
 
 
+class TensorTrain(Representation):
+    """A low-rank tensor train of splines. For smooth problems of up to about twenty states.
+
+    Its cost grows with a power of the number of states. The ranks stay lowest if states that are
+    coupled stand next to each other.
+
+    Args:
+        max_rank: the solve ends as soon as a rank passes this. The time grows as its fourth power.
+    """
+
+    max_rank: int = eqx.field(static=True)
+
+    @names_its_keywords
+    def __init__(self, max_rank: int = 50) -> None:
+        self.max_rank = whole_number("max_rank", max_rank, 1, 1024)
+
+
 class MeshFree(Representation):
     """Small networks, fitted backward on paths from one state. For any number of states.
 

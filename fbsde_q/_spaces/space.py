@@ -1,7 +1,7 @@
 """What the sweep and the solution ask of a representation."""
 
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from jaxtyping import Array, Float, Int
@@ -58,6 +58,9 @@ class Space(Protocol):
 
     def wrapped(self, s: Float[AnyArray, "b n"]) -> Float[AnyArray, "b n"]:
         """Where the user's functions are read for `s`."""
+
+    def heights(self, kept: AnyArray) -> Any:
+        """The entries of a table that have about the size of its function."""
 
     def largest(self, kept: Float[np.ndarray, "... actions"]) -> float:
         """About the sup norm, over the box, of what that decodes to."""

@@ -46,6 +46,30 @@ def warped_lq(n: int = 1) -> Problem:
     )
 
 
+def oscillators(n: int = 3, coupling: float = 0.5) -> Problem:
+    """Calm a ring of n noisy oscillators, coupled by the sines of their gaps, by pushing the last.
+
+    The states are the position and the speed of each in turn.
+    """
+    push, noises = np.eye(n)[-1], np.kron(np.eye(n), [[0], [0.2]])
+
+    def drift(t: Array, s: Array, a: Array) -> Array:
+        x, v = s[::2], s[1::2]
+        pull = jnp.sin(jnp.roll(x, 1) - x) + jnp.sin(jnp.roll(x, -1) - x)
+        return jnp.stack([v, coupling * pull - jnp.sin(x) - v / 2 + push * a[0]], axis=1).ravel()
+
+    return Problem(
+        drift=drift,
+        diffusion=lambda t, s, a: noises,
+        reward=lambda t, s, a: s @ s + a @ a,
+        states=Box([-0.5] * 2 * n, [0.5] * 2 * n),
+        actions=Box([-2], [2], names="push"),
+        horizon=1.0,
+        delta=0.1,
+        minimize=True,
+    )
+
+
 def merton(volatility: float = 0.3, delta: float | None = 0.25) -> Problem:
     """Choose the share of wealth to hold in a risky asset, for power utility at the end."""
     return Problem(

@@ -1,9 +1,12 @@
 """What the tests of sharding compare."""
 
+from unittest import mock
+
 import jax.numpy as jnp
 import numpy as np
 
 import fbsde_q as fq
+from fbsde_q import _batching
 from tests.helpers import problem, states
 
 
@@ -36,3 +39,17 @@ def answers(devices):
         "solved": np.asarray(solved.value(0, states(push, 200))).tolist(),
         "error": solved.error,
     }
+
+
+def on_paths(devices):
+    shares, mapped = set(), _batching._map_batch
+
+    def watched(tree, leaves, rows):
+        if len(rows) == 3 and rows[2].ndim == 3:  # States, actions and noise.
+            shares.add(rows[0].addressable_shards[0].data.size / rows[0].size)
+        return mapped(tree, leaves, rows)
+
+    with mock.patch.object(_batching, "_map_batch", watched):
+        given = problem(diffusion=1, terminal=jnp.cos, delta=0.5)
+        sol = fq.solve(given, 0.02, representation=fq.MeshFree(0), devices=devices)
+    return {"shares": list(shares), "value": float(sol.value(0, 0)), "error": sol.error}

@@ -8,7 +8,7 @@ import jax
 from jaxlib import _jax
 
 jax.config.update("jax_num_cpu_devices", int(sys.argv[1]))
-if sys.argv[2:]:
+if sys.argv[3:]:
     address, process = sys.argv[2:]
     # Gloo would listen on the machine's own address, and JAX has no setting for that.
     _jax.make_gloo_tcp_collectives = functools.partial(
@@ -22,6 +22,6 @@ if sys.argv[2:]:
         cluster_detection_method="deactivate",
     )
 
-from tests.devices.answers import answers
+from tests.devices.answers import answers, on_paths
 
-print(json.dumps(answers(jax.devices())))
+print(json.dumps((on_paths if "paths" in sys.argv else answers)(jax.devices())))

@@ -1,5 +1,6 @@
 import functools
 import json
+import math
 import os
 import pathlib
 import socket
@@ -49,6 +50,12 @@ def assert_the_one_device_answer(found, devices):
 def test_four_devices():
     (found,) = run(["4"])
     assert_the_one_device_answer(found, 4)
+
+
+def test_devices_share_the_paths():
+    (found,) = run(["4", "paths"])
+    assert found["shares"] == [1 / 4]
+    assert abs(found["value"] - math.exp(-1 / 2)) <= found["error"] <= 0.02
 
 
 @pytest.mark.slow

@@ -172,7 +172,7 @@ def test_what_is_not_supported_says_so(other, given, options, named):
         fq.solve(problem(**given), 0.1, representation=other, **options)
 
 
-@pytest.mark.parametrize(("n", "named"), [(6, "SparseGrid"), (40, "MeshFree")])
+@pytest.mark.parametrize(("n", "named"), [(6, "TensorTrain"), (40, "MeshFree")])
 def test_a_grid_that_cannot_fit_names_what_to_try(n, named):
     with pytest.raises(fq.ToleranceError, match=named):
         fq.solve(fq.gallery.warped_lq(n), 1e-2, max_memory=1e8)

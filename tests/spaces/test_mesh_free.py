@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from scipy import stats
 
 import fbsde_q as fq
 from benchmarks import many_states
@@ -79,6 +80,54 @@ def test_discrete_actions():
     sol = solved(fq.gallery.follower(), 0, 0.05)
     assert abs(sol.value(0, 0) - 0.36657) <= sol.error <= 0.05
     assert sol.policy(0.5, [-0.6, 0.6]).ravel().tolist() == [1, -1]
+
+
+def agrees_with_the_grid(given, start, eps):
+    sol, known = solved(given, start, eps), fq.solve(given, eps / 10, method="grid")
+    assert abs(sol.value(0, start) - known.value(0, start)) <= sol.error + known.error
+    return sol
+
+
+def test_jumps_and_regimes(tmp_path):
+    given = problem(
+        states=[fq.Box([0.9], [1.1]), fq.Discrete([0.1, 0.4])],
+        diffusion=lambda t, s, a: s[1] * s[0],
+        jumps=[
+            fq.Switching(1, [[-1, 1], [2, -2]]),
+            fq.Jump(
+                0.5, lambda t, s, a, z: s.at[0].multiply(jnp.exp(z)), marks=stats.norm(-0.2, 0.1)
+            ),
+        ],
+        stopping=lambda t, s: jnp.maximum(1 - s[0], 0),
+        terminal=lambda s: jnp.maximum(1 - s[0], 0),
+        discount=0.3,
+        delta=0.25,
+    )
+    sol = agrees_with_the_grid(given, [1, 0.1], 5e-3)
+    sol.save(tmp_path / "a.fbq")
+    assert fq.load(tmp_path / "a.fbq").value(0.5, [1, 0.4]) == pytest.approx(
+        sol.value(0.5, [1, 0.4])
+    )
+
+
+@pytest.mark.slow
+def test_an_action_that_sets_the_rate_of_a_jump():
+    jump = fq.Jump(lambda t, s, a: a[0], lambda t, s, a: s - 0.5)
+    given = problem(
+        actions=fq.Box([0], [3]),
+        diffusion=0.3,
+        jumps=[jump],
+        reward=lambda t, s, a: -0.2 * a**2,
+        terminal=lambda s: -(s**2),
+        delta=0.25,
+    )
+    agrees_with_the_grid(given, 1, 0.05)
+
+
+@pytest.mark.slow
+def test_noise_under_control_is_bounded_to_a_fifth_of_a_percent():
+    sol = solved(fq.gallery.merton(), 1, 2.8e-3)
+    assert abs(sol.value(0, 1) - np.exp(1.4 * (0.23 + 0.02**2 / 0.054))) <= sol.error
 
 
 def test_a_wait_far_shorter_than_the_first_decisions_is_allowed_for():

@@ -1,0 +1,120 @@
+"""The largest weighted value of a function of many states: random points, and then a line search.
+
+Errors along many axes add up only at a few points, which no random point is near. So lines of
+nodes and midpoints are drawn through the worst points, and their best moves are tried together.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from .._spaces.train import Function, Trains, combination
+
+# The lines go through so many of the worst points, and so many others.
+_WORST, _OTHERS = 3, 2
+_SAMPLES = 2**10
+# A safety factor, as a local search may not find the highest peak.
+UNSAMPLED = 1.25
+
+# For an axis, the chance that the process gets to each of some places.
+Importance = Callable[[int, np.ndarray], np.ndarray]
+
+
+class Sample(NamedTuple):
+    points: Float[np.ndarray, "count n+1"]  # The last entry is the number of an action.
+    chance: Float[np.ndarray, " count"]
+
+    @staticmethod
+    def of_box(space: Trains, actions: int, count: int, rng: np.random.Generator) -> "Sample":
+        s = np.vstack([space.box._draw(rng, count // 3, share) for share in (0, 0.3, 0.8)])
+        return Sample(np.column_stack([s, rng.integers(actions, size=len(s))]), np.ones(len(s)))
+
+    def __add__(self, other: "Sample") -> "Sample":  # type: ignore[override]
+        return Sample(*map(np.concatenate, zip(self, other, strict=True)))
+
+    def at(self, index: np.ndarray | slice) -> "Sample":
+        return Sample(self.points[index], self.chance[index])
+
+    def weighted(self, function: Function) -> np.ndarray:
+        return self.chance * function(self.points[:, :-1], self.points[:, -1].astype(int))
+
+
+class Peak(NamedTuple):
+    height: float
+    worst: Sample  # The highest first.
+    sampled: np.ndarray  # The weighted values at the points that were given.
+    # By axis and cell: how far the function at the midpoint is from the mean at the two ends.
+    bumps: list[np.ndarray]
+
+
+def peak(
+    function: Function, space: Trains, actions: int, sample: Sample, importance: Importance
+) -> Peak:
+    sampled = sample.weighted(function)
+    anchors = np.append(np.argsort(-abs(sampled))[:_WORST], np.arange(_OTHERS))
+    start, n = sample.at(anchors), len(space.splines)
+    lines = [
+        np.interp(np.arange(2 * len(x.edges) - 1) / 2, range(len(x.edges)), x.edges)
+        for x in space.axes
+    ]
+    lines.append(np.arange(actions))
+    # Each move's chance, over that of its anchor.
+    odds = [
+        importance(i, x) / np.maximum(importance(i, start.points[:, i, None]), 1e-30)
+        for i, x in enumerate(lines[:n])
+    ]
+    odds = [np.minimum(x, 1) for x in (*odds, np.ones((len(anchors), actions)))]
+    axis = np.repeat(np.arange(n + 1), [len(x) for x in lines])
+    moved = np.where(
+        axis[:, None] == np.arange(n + 1), np.hstack(lines)[:, None], start.points[:, None]
+    )
+    values = Sample(moved.reshape(-1, n + 1), start.chance.repeat(len(axis))).weighted(function)
+    by_axis = np.split(values.reshape(len(anchors), -1), np.flatnonzero(np.diff(axis)) + 1, axis=1)
+    bumps = [
+        (odd[:, 1::2] * abs(x[:, 1::2] - (x[:, :-1:2] + x[:, 2::2]) / 2)).max(axis=0)
+        for x, odd in zip(by_axis[:n], odds, strict=False)
+    ]
+    # Outside the box, a product of chances by axis would count corners that no path gets to.
+    ends = zip(lines, space.box.low, space.box.high, strict=False)
+    in_box = [*(np.isclose(x, x.clip(low, high)) for x, low, high in ends), True]
+    alone = Sample(moved.reshape(-1, n + 1), (start.chance[:, None] * np.hstack(odds)).ravel())
+    tried = start + alone.at(np.argsort(-abs(values * np.hstack(odds).ravel()))[:1])
+    for sign in (1, -1):
+        heights = [
+            np.where(keeps, sign * x, -np.inf) for x, keeps in zip(by_axis, in_box, strict=True)
+        ]
+        tops = np.transpose([x[y.argmax(axis=1)] for x, y in zip(lines, heights, strict=True)])
+        # The best move of each anchor, its best two, and so on.
+        order = np.argsort(-np.transpose([x.max(axis=1) for x in heights])).argsort()
+        points = np.where(
+            order[:, None] <= np.arange(n + 1)[:, None], tops[:, None], start.points[:, None]
+        )
+        tried += Sample(points.reshape(-1, n + 1), start.chance.repeat(n + 1))
+    found = abs(tried.weighted(function))
+    order = np.argsort(-found)
+    # A point that moved into the padding is not kept, or it would drift into such a corner.
+    worst = tried.at(order[order != len(anchors)][: n + 1])
+    return Peak(UNSAMPLED * float(found.max()), worst, sampled, bumps)
+
+
+def largest(function: Function, space: Trains, actions: int) -> float:
+    """About the sup norm over the box."""
+
+    def in_box(i: int, x: np.ndarray) -> np.ndarray:
+        slack = 1e-6 * (space.box.high[i] - space.box.low[i])
+        return (space.box.low[i] - slack <= x) * (x <= space.box.high[i] + slack) * 1.0
+
+    sample = Sample.of_box(space, actions, _SAMPLES, np.random.default_rng(0))
+    return peak(function, space, actions, sample, in_box).height
+
+
+def distance(space: Trains, first: np.ndarray, second: np.ndarray) -> float:
+    """That between two tables, in the sup norm over the box and the rows."""
+
+    def apart(*rows: np.ndarray) -> float:
+        x, y = map(space.unpacked, rows)
+        return largest(combination([(x, 1), (y, -1)]), space, len(x.last))
+
+    return max(map(apart, first, second))

@@ -1,0 +1,186 @@
+"""What the solvers on a basis and on a tensor train share: all but the space of the states."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from .._adapt.planner import fewest_substeps, grown_rule, steps_for
+from .._bellman.actions import ActionGrid
+from .._bellman.scheme import Mesh, Scheme
+from .._bellman.timetable import Timetable
+from .._error.pilot_paths import Approximation, PilotPaths
+from .._error.preconditions import survey
+from .._error.probes import Unresolved, probe
+from .._error.truncation import NEGLIGIBLE, Extent, Truncation
+from .._limits import Failure
+from .._problem.errors import ProblemError
+from .._problem.sets import Discrete
+from .._sde.quadrature import LARGEST_RULE
+from .._sde.region import Region
+from .interface import AbstractSolver, History, Level, stalled
+
+_Setup = TypeVar("_Setup")
+_Result = TypeVar("_Result")
+
+# The factor by which a level tries to cut the error.
+_STRIDE = 30
+# On a space so many times too coarse, the other terms say little of what they will be.
+_STALE = 20
+# The shares of eps that these terms may take. The space has the rest.
+_SHARES = {"substeps": 0.35, "quadrature": 0.08, "actions": 0.12}
+_FEWEST_ACTIONS, _MOST_ACTIONS = 5, 2**12
+
+
+class Swept(NamedTuple):
+    """What the checks need to know of a sweep."""
+
+    scheme: Scheme
+    table: np.ndarray
+    extent: Extent
+    size: float  # The largest |Q| in the box.
+    spread: float  # The range of V.
+    by_action: np.ndarray  # The error of each action axis.
+    gap: Callable[[Scheme], float]  # The distance, in the box, to the sweep of a reference.
+
+
+class Checked(NamedTuple):
+    terms: dict[str, float]
+    truncation: Truncation
+    hidden: Unresolved
+    by_action: np.ndarray
+
+
+@dataclasses.dataclass(frozen=True)
+class ResidualSolver(AbstractSolver[_Setup, _Result]):
+    timetable: Timetable
+
+    def _surveyed(
+        self, eps: float, known: Truncation | None
+    ) -> tuple[PilotPaths, Region, Truncation] | Failure:
+        found = survey(self.sampler, self.timetable, eps, known)
+        is_endless = self.sampler.problem.horizon == math.inf
+        if not isinstance(found, Failure) and is_endless and self.sampler.rates.min() <= 0:
+            raise ProblemError(
+                f"With horizon=inf, {self._name} needs a discount above 0 everywhere. Use Grid()."
+            )
+        return found
+
+    def _first(self, region: Region, space: Any) -> Scheme | Failure:
+        problem = self.sampler.problem
+        actions = self._actions([_FEWEST_ACTIONS] * problem.actions.dim)
+        if isinstance(actions, Failure):
+            return actions
+        sets = problem.states, problem.actions, region
+        mesh = Mesh(*sets, space, actions, self.timetable, self.options.breaks)
+        steps = steps_for(self._bending, fewest_substeps(self._bending), quadrature=3)
+        return Scheme(mesh, steps, self.limits.resources)
+
+    def _resumed(self, scheme: Scheme) -> Scheme:
+        """From the scheme of a longer delta."""
+        substeps = scheme.steps.substeps * self.timetable.decisions.delta / scheme.mesh.delta
+        return self._stepped(scheme.with_mesh(timetable=self.timetable), math.ceil(substeps))
+
+    def _checked(self, swept: Swept, pilots: PilotPaths, last: Truncation, eps: float) -> Checked:
+        """Against more sub-steps and quadrature nodes, and for unseen features and the padding."""
+        scheme, table, extent, size, spread, by_action, _ = swept
+        mesh, (substeps, _, quadrature) = scheme.mesh, scheme.steps
+
+        def gap(**changes: int) -> float:
+            reference = scheme.with_steps(**changes)
+            return self.limits.recall((mesh, reference.steps, table), lambda: swept.gap(reference))
+
+        def choice(row: int, s: np.ndarray) -> tuple[Any, Any]:
+            s = np.nan_to_num(s.T).clip(*extent)
+            return mesh.actions.sup(mesh.space.decode(table, np.full((len(s), 1), row), s)[:, 0].T)
+
+        rules = (lambda row, s: choice(row, s)[1]), (lambda row, s: choice(row, s)[0])
+        truncation = pilots.truncation(
+            NEGLIGIBLE * eps, Approximation(extent, spread, *rules), last
+        )
+        slopes = spread / np.ptp(extent, axis=0)
+        hidden = probe(self.sampler, scheme, truncation, slopes, size, NEGLIGIBLE * eps)
+        by_action = by_action + [x.max() for x in hidden.actions]
+        # An error is twice its change under doubling at order 1, which a face may not yet show.
+        splitting = (3 if mesh.region.has_ends else 2) * gap(substeps=2 * substeps)
+        fuller = min(2 * quadrature - 1, LARGEST_RULE)
+        terms = {
+            "actions": float(by_action.sum()),
+            "substeps": splitting + float(hidden.time.max()),
+            "quadrature": 2 * gap(quadrature=fuller) if self.model.noise_parts else 0.0,
+            "padding": truncation.shortfall,
+        }
+        return Checked(terms, truncation, hidden, by_action)
+
+    def _refined(
+        self, level: Level, history: History, own: float, by_action: np.ndarray, eps: float
+    ) -> tuple[Scheme, float] | Failure:
+        """The next scheme, and the goal for the error of its space, which is now `own`."""
+        terms, aim = level.terms, max(level.error / _STRIDE, eps)
+        aim = eps if aim < 8 * eps else aim
+        failure = stalled(level, history, terms["rounding"], eps)
+        finer = failure or self._finer(level.state.scheme, terms, own * (own > eps), by_action, aim)
+        if isinstance(finer, Failure):
+            return finer
+        if own > _STALE * aim:
+            return finer, 2 * aim  # Measure the other terms again, before the dearest rounds.
+        rest = min(sum(terms[name] for name in _SHARES), aim * sum(_SHARES.values()))
+        return finer, 0.95 * aim - rest - min(terms["rounding"], aim / 4)
+
+    @property
+    def _name(self) -> str:
+        return type(self.options.representation).__name__
+
+    @property
+    def _bending(self) -> float:
+        return self.sampler.stiffness * self.timetable.longest
+
+    def _overflow(self, s: np.ndarray) -> Failure:
+        """Name a function that is undefined at one of those states, if that is the cause."""
+        everywhere = self.sampler.draw(len(s), on_faces=0.3)
+        everywhere[1 : 1 + s.shape[1]] = s.T
+        self.sampler.checked(everywhere, f"{self._name} has to cover that point.")
+        return Failure(f"The values overflow with {self._name}. Use Grid(), or a smaller delta.")
+
+    def _finer(
+        self, scheme: Scheme, terms: dict[str, float], own: float, by_axis: np.ndarray, aim: float
+    ) -> Scheme | Failure:
+        """With more actions, quadrature nodes and sub-steps, where their terms call for them."""
+        # A coarse space makes Q look rough in every other way too.
+        pollution = 0.75 * own
+        if sum(max(terms[name] - pollution, 0) for name in _SHARES) <= sum(_SHARES.values()) * aim:
+            return scheme
+
+        def excess(name: str, term: float) -> float:
+            return (term - pollution) / (_SHARES[name] * aim)
+
+        most, (substeps, _, quadrature) = 8 if pollution else 27, scheme.steps
+        counts = [
+            1 + math.ceil((k - 1) * np.cbrt(np.clip(excess("actions", x * len(by_axis)), 1, most)))
+            for k, x in zip(scheme.mesh.actions.shape, by_axis, strict=False)
+        ]
+        if isinstance(actions := self._actions(counts), Failure):
+            return actions
+        quadrature = grown_rule(quadrature, excess("quadrature", terms["quadrature"]))
+        scheme = scheme.with_mesh(actions=actions).with_steps(quadrature=quadrature)
+        # More sub-steps also bring more quadrature nodes, which are the cheaper way to get those.
+        splitting = max(terms["substeps"] - 2 * terms["quadrature"], terms["substeps"] / 8)
+        more = np.clip(excess("substeps", splitting), 1, 400) ** 0.5
+        return self._stepped(scheme, math.ceil(substeps * more))
+
+    def _stepped(self, scheme: Scheme, substeps: int) -> Scheme:
+        steps = steps_for(self._bending, substeps, scheme.steps.quadrature)
+        return dataclasses.replace(scheme, steps=steps)
+
+    def _actions(self, counts: list[int]) -> ActionGrid | Failure:
+        given = self.sampler.problem.actions
+        if isinstance(given, Discrete):
+            return ActionGrid.product(given, [])
+        if math.prod(counts) > _MOST_ACTIONS:
+            return Failure(
+                f"Q would need {math.prod(counts):,} action nodes, and the limit is "
+                f"{_MOST_ACTIONS:,}. Raise eps, or for many actions use MeshFree(start=s0)."
+            )
+        return ActionGrid.product(given, map(np.linspace, given.low, given.high, counts))

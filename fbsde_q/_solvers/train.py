@@ -1,0 +1,240 @@
+"""Value iteration on tensor trains, with the nodes and the ranks that the residual asks for."""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._adapt.nodes import place_nodes
+from .._arrays import floats, rounding
+from .._bellman.scheme import Scheme
+from .._bellman.splitting import Splitting
+from .._bellman.sweep import Iterates
+from .._error.pilot_paths import PilotPaths
+from .._error.truncation import Truncation, inner, outer
+from .._limits import Failure
+from .._lowrank.cross import NotFinite, RankTooHigh
+from .._lowrank.peaks import distance
+from .._lowrank.residual import Residuals, watch
+from .._lowrank.sweep import Backups, short_step_gain, sweep
+from .._network.train_targets import TrainTargets
+from .._plan import plan_of
+from .._problem.errors import show
+from .._spaces.kinds import TensorTrain
+from .._spaces.spline import DEGREE, Spline
+from .._spaces.train import Train, Trains
+from .interface import History, Level
+from .residual import Checked, ResidualSolver, Swept
+
+_FIRST_CELLS = 6
+_MOST_ROUNDS = 4
+# A cross divides by the weights, so what it cuts off far out must not swamp the values there.
+_LEAST_WEIGHT = 1e-4
+# The drift can take any one state far, but seldom all at once. So far places weigh this much less.
+_FAR_WEIGHT = 1 / 3
+# The share of the goal for the ranks, which cost less than nodes do for the same gain.
+_RANK_SHARE = 0.4
+# Of the goal. A tenth more nodes cost far less than another round.
+_AIM = 0.6
+# A cell is cut into this many at most, at a time: at a kink the error falls more slowly.
+_MOST_CUTS = 3
+# Likewise for the tolerance: coarse nodes make the ranks look worse than they are.
+_LEAST_CUT = 0.1
+_MOST_VISITS = 2**9
+
+
+class TrainSetup(NamedTuple):
+    scheme: Scheme
+    pilots: PilotPaths
+    truncation: Truncation
+    goal: float = math.inf  # For the error that the nodes and the ranks cause.
+    guess: Train | None = None  # With no horizon, the last V.
+    # In the state of a level, what its sweep and its checks found.
+    found: tuple[Residuals, Checked] | None = None
+
+
+Found = tuple[Scheme, Residuals]
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainSolver(ResidualSolver[TrainSetup, Found]):
+    def start(self, eps: float, seed: TrainSetup | None = None) -> TrainSetup | Failure:
+        """`seed` is the state of a level with a longer delta, to start from."""
+        found = self._surveyed(eps, seed.truncation if seed else None)
+        if isinstance(found, Failure):
+            return found
+        pilots, region, truncation = found
+        if seed is not None:
+            return TrainSetup(self._resumed(seed.scheme), pilots, truncation, eps / 2, seed.guess)
+        kind, box = self.options.representation, self.sampler.problem.states
+        assert isinstance(kind, TensorTrain)
+        decisions = truncation.lifetime / self.timetable.decisions.delta
+        tolerance = eps / max(decisions, 1) / box.dim
+        bare = Trains(
+            (),
+            box,
+            (),
+            np.zeros((0, box.dim + 1)),
+            np.zeros((0, box.dim)),
+            tolerance,
+            kind.max_rank,
+        )
+        sizes = [(x, np.full(2, np.ptp(x) / _FIRST_CELLS)) for x in truncation.box.T]
+        scheme = self._first(region, _placed(bare, sizes, truncation))
+        return scheme if isinstance(scheme, Failure) else TrainSetup(scheme, pilots, truncation)
+
+    def solve(self, setup: TrainSetup, eps: float) -> Found | Failure:
+        """Cheap sweeps refine the space, until the goal is met or they have had their rounds."""
+        scheme, guess, last = setup.scheme, setup.guess, None
+        for _ in range(_MOST_ROUNDS):
+            found = self._residuals(scheme, setup.truncation, guess)
+            if isinstance(found, Failure):
+                return last or found
+            space = dataclasses.replace(_space(scheme), rank=found.iterates.table.shape[-1])
+            last = scheme.with_mesh(space=space), found
+            if found.error <= setup.goal:
+                break
+            scheme, guess = _grown(*last, setup.truncation, setup.goal), _guess(*last)
+        assert last is not None
+        return last
+
+    def estimate(self, setup: TrainSetup, result: Found, eps: float) -> Level:
+        scheme, found = result
+        mesh, space, table = scheme.mesh, _space(scheme), found.iterates.table
+        (least, most, size), covered = found.extremes, mesh.timetable.covered
+        tick, guess = self.limits.phase(f"checking {space}"), _guess(scheme, found)
+
+        def gap(reference: Scheme) -> float:
+            # Near its limit, the rank may pass it by chance.
+            roomy = reference.with_mesh(
+                space=dataclasses.replace(space, max_rank=2 * space.max_rank)
+            )
+            try:
+                other = sweep(Backups(Splitting(), self.model, roomy, tick), guess).table
+            except (RankTooHigh, NotFinite):
+                return math.inf
+            return distance(space, table[covered], other[covered])
+
+        spread = 2 * size if mesh.is_stationary else most - least
+        swept = Swept(scheme, table, space.extent, size, spread, found.actions, gap)
+        checked = self._checked(swept, setup.pilots, setup.truncation, eps)
+        terms = {
+            "nodes": found.nodes + sum(float(x.max()) for x in checked.hidden.states),
+            "rank": found.rank,
+            **checked.terms,
+            # A query rounds once in each core, and terms of either sign may cancel.
+            "rounding": 2 * rounding() * float(size) * (2 + mesh.states.dim),
+        }
+        state = TrainSetup(
+            scheme, setup.pilots, checked.truncation, guess=guess, found=(found, checked)
+        )
+        importance, recall = checked.truncation.importance, self.limits.recall
+        targets = TrainTargets(self.model, scheme, found.iterates, importance, recall)
+        where = f"s={show(found.worst[0, :-1])}"
+        return Level(plan_of(scheme), (table,), terms, where, state, (targets,))
+
+    def refine(self, level: Level, history: History, eps: float) -> TrainSetup | Failure:
+        found, checked = level.state.found
+        own = level.terms["nodes"] + level.terms["rank"]
+        if isinstance(
+            refined := self._refined(level, history, own, checked.by_action, eps), Failure
+        ):
+            return refined
+        scheme, goal = refined
+        unseen = (np.maximum(x[1:], x[:-1]) for x in checked.hidden.states)
+        bumps = list(map(np.add, found.bumps, unseen))
+        found = found._replace(nodes=level.terms["nodes"], bumps=bumps)
+        scheme = _grown(scheme, found, checked.truncation, goal)
+        return level.state._replace(scheme=scheme, goal=goal, found=None)
+
+    def short_step_gain(self, level: Level) -> float:
+        backups = Backups(
+            Splitting(), self.model, level.state.scheme, self.limits.phase("splitting a step")
+        )
+        try:
+            return short_step_gain(backups, level.targets[0].iterates)
+        except (RankTooHigh, NotFinite):
+            return math.inf
+
+    def _residuals(
+        self, scheme: Scheme, truncation: Truncation, guess: Train | None
+    ) -> Residuals | Failure:
+        mesh, space, has_q = scheme.mesh, _space(scheme), self.options.scope.has_q
+        # V and Q as trains and in a table, for this level, its reference and the best one so far.
+        needed = 72 * mesh.timetable.size * (sum(space.shape) + mesh.actions.size) * space.rank**2
+        if lack := self.limits.lacks(needed):
+            return Failure(
+                f"{mesh.timetable.size} steps of {space} need {lack}. Raise max_memory or eps, or "
+                "use MeshFree(start=s0)."
+            )
+        tick = self.limits.phase(str(space), None if mesh.is_stationary else mesh.timetable.size)
+        backups = Backups(Splitting(), self.model, scheme, tick)
+
+        def compute() -> tuple[Any, ...]:
+            iterates, *rest = watch(backups, truncation, self.sampler.rates.min(), has_q, guess)
+            return tuple(iterates), *rest
+
+        try:
+            inputs = mesh, scheme.steps, truncation.farthest, has_q, guess
+            iterates, *rest = self.limits.recall(inputs, compute)
+        except NotFinite as fault:
+            return self._overflow(fault.args[0])
+        except RankTooHigh as fault:
+            return Failure(
+                f"The rank passes max_rank={space.max_rank} after state {fault.args[0]}. A kink "
+                "in several states at once does that, and so do many states that are all coupled. "
+                "Put coupled states next to each other, raise eps or max_rank, or use "
+                "representation=MeshFree(start=s0) for the value at one state."
+            )
+        return Residuals(Iterates(*iterates), *rest)
+
+
+def _space(scheme: Scheme) -> Trains:
+    assert isinstance(scheme.mesh.space, Trains)
+    return scheme.mesh.space
+
+
+def _guess(scheme: Scheme, found: Residuals) -> Train | None:
+    return _space(scheme).unpacked(found.iterates.terminal) if scheme.mesh.is_stationary else None
+
+
+def _grown(scheme: Scheme, found: Residuals, truncation: Truncation, goal: float) -> Scheme:
+    """With the nodes and the tolerance that should bring the error to `goal`."""
+    space, aim = _space(scheme), _AIM * goal
+    cut = np.clip(_RANK_SHARE * aim / max(found.rank, 1e-300), _LEAST_CUT, 1)
+    # Each axis gets an equal share, but for what others do not need of theirs.
+    tops = np.array([x.max() for x in found.bumps])
+    scale = max(found.nodes, 1e-300) / max(tops.sum(), 1e-300)
+    bars = np.geomspace(1 / len(tops), 1, 32) * (aim - min(found.rank, _RANK_SHARE * aim)) / scale
+    bar = bars[np.minimum(tops, bars[:, None]).sum(axis=1) <= bars[-1] * (1 + 1e-9)][-1]
+    sizes = []
+    for axis, bumps in zip(space.axes, found.bumps, strict=True):
+        cuts = np.clip((bumps / bar) ** (1 / DEGREE), 1, _MOST_CUTS)
+        widths, x = np.diff(axis.edges) / cuts, axis.edges
+        sizes.append((np.hstack([x[0], (x[1:] + x[:-1]) / 2, x[-1]]), np.pad(widths, 1, "edge")))
+    space = dataclasses.replace(space, pivots=found.worst, tolerance=float(cut * space.tolerance))
+    return scheme.with_mesh(space=_placed(space, sizes, truncation))
+
+
+def _placed(
+    space: Trains, sizes: list[tuple[np.ndarray, np.ndarray]], truncation: Truncation
+) -> Trains:
+    """With cells of those widths at those places, over all that `truncation` asks for."""
+    box, splines, weights = truncation.box, [], []
+    extent = truncation.extent(room=np.ptp(box, axis=0) / _FIRST_CELLS)
+    extent = inner(outer(extent, space.extent), truncation.bounds) if space.splines else extent
+    extent = np.where(abs(extent - box) > 64 * rounding() * abs(box).max(axis=0), extent, box)
+    for i, faces in enumerate(space.box.boundary):
+        spans, wraps = (tuple(box[:, i]), tuple(extent[:, i])), "periodic" in faces
+        splines.append(Spline.between(place_nodes(*sizes[i], *spans, wraps)[0], wraps))
+        weights.append(_weights(truncation, i, np.asarray(splines[-1].axis.nodes)))
+    found = np.zeros((0, 2 + box.shape[1])) if truncation.visits is None else truncation.visits
+    visits = floats(found[found[:, 1] > _LEAST_WEIGHT**0.5, 2:][:: 1 + len(found) // _MOST_VISITS])
+    return dataclasses.replace(space, splines=tuple(splines), weights=tuple(weights), visits=visits)
+
+
+def _weights(truncation: Truncation, i: int, x: np.ndarray) -> np.ndarray:
+    (low, high), (least, most) = truncation.box[:, i], truncation.farthest[:2, :, i][-1]
+    far = np.interp(x, [least, low, high, most], [least < low, 0, 0, high < most])
+    return floats(np.maximum(truncation.importance(i, x) * _FAR_WEIGHT**far, _LEAST_WEIGHT))

@@ -1,0 +1,64 @@
+"""Quintic splines through the nodes of one axis: not-a-knot at its ends, or periodic."""
+
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float
+
+from .._arrays import AnyArray, Record, search, take
+from .axis import Axis, Stencil
+
+DEGREE = 5
+
+
+class Spline(Record):
+    """A basis of as many B-splines as `axis` has nodes. Past its ends a function is flat."""
+
+    axis: Axis
+    knots: Float[AnyArray, " knots"]
+
+    @staticmethod
+    def between(edges: np.ndarray, periodic: bool) -> "Spline":
+        axis = Axis.between(edges, periodic, degree=3)
+        if periodic:
+            return Spline(axis, axis.extended(DEGREE, DEGREE + 1))
+        x, skipped = np.asarray(axis.nodes), (DEGREE + 1) // 2
+        return Spline(
+            axis, np.hstack([x[[0] * (DEGREE + 1)], x[skipped:-skipped], x[[-1] * (DEGREE + 1)]])
+        )
+
+    @property
+    def size(self) -> int:
+        return self.axis.size
+
+    def locate(self, x: Float[AnyArray, " b"], slope: bool = False) -> Stencil:
+        """The B-splines that are not 0 at `x`, or their slopes, by de Boor's recurrence.
+
+        Their numbers run on from the first, modulo `size`.
+        """
+        x = self.axis.wrap(x)
+        cell = (search(self.knots, x) - 1).clip(DEGREE, len(self.knots) - DEGREE - 2)
+        behind = [x - take(self.knots, cell - k) for k in range(DEGREE)]
+        ahead = [take(self.knots, cell + k + 1) - x for k in range(DEGREE)]
+        values: list[Any] = [1]
+        for order in range(DEGREE):
+            is_slope, carried = slope and order == DEGREE - 1, 0
+            for k, value in enumerate(values):
+                share = value / (ahead[k] + behind[order - k])
+                values[k] = carried + share * (-DEGREE if is_slope else ahead[k])
+                carried = share * (DEGREE if is_slope else behind[order - k])
+            values.append(carried)
+        return cell - DEGREE, values
+
+    def reader(self, x: Float[AnyArray, " b"], slope: bool = False) -> Float[np.ndarray, "b size"]:
+        """On the host, the matrix from coefficients to the values at `x`."""
+        first, weights = self.locate(np.asarray(x, float), slope)
+        found, starts = np.zeros((len(x), self.size)), np.arange(len(x)) * self.size
+        for k, weight in enumerate(weights):
+            found.ravel()[starts + (first + k) % self.size] = weight
+        return found
+
+    def coefficients(self, values: Float[np.ndarray, "size *rest"]) -> np.ndarray:
+        """Of the spline that has those values at the nodes."""
+        collocation = self.reader(np.asarray(self.axis.nodes))
+        return np.linalg.solve(collocation, values.reshape(self.size, -1)).reshape(values.shape)
