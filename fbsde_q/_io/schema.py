@@ -151,7 +151,7 @@ RECORDS = {
     ),
     "sparse matrix": _record(Ellpack, "index weights"),
     "tensor trains": _record(Trains, "splines box weights pivots visits tolerance max_rank rank"),
-    "spline": _record(Spline, "axis knots"),
+    "spline": _record(Spline, "axis knots continues"),
     "paths": _record(PathSample, "start samples"),
     # A mesh-free solution.
     "regression": _record(Regression, "rules search shifts flow_steps"),

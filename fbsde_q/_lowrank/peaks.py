@@ -1,7 +1,7 @@
 """The largest weighted value of a function of many states: random points, and then a line search.
 
 Errors along many axes add up only at a few points, which no random point is near. So lines of
-nodes and midpoints are drawn through the worst points, and their best moves are tried together.
+points are drawn through the worst points, and their best moves are tried together.
 """
 
 from collections.abc import Callable
@@ -14,9 +14,10 @@ from .._spaces.train import Function, Trains, combination
 
 # The lines go through so many of the worst points, and so many others.
 _WORST, _OTHERS = 3, 2
+_CUTS = 4  # Of each cell. A kink may lie anywhere in one.
 _SAMPLES = 2**10
 # A safety factor, as a local search may not find the highest peak.
-UNSAMPLED = 1.25
+UNSAMPLED = 1.5
 
 # For an axis, the chance that the process gets to each of some places.
 Importance = Callable[[int, np.ndarray], np.ndarray]
@@ -44,19 +45,25 @@ class Sample(NamedTuple):
 class Peak(NamedTuple):
     height: float
     worst: Sample  # The highest first.
-    sampled: np.ndarray  # The weighted values at the points that were given.
-    # By axis and cell: how far the function at the midpoint is from the mean at the two ends.
+    sampled: np.ndarray  # The weighted sizes at the points that were given.
+    # By axis and cell: how far the function strays from the chord between the two ends.
     bumps: list[np.ndarray]
+
+    def plus(self, other: "Peak") -> "Peak":
+        """A bound on that of the sum of two functions, from the same sample."""
+        lower, higher = sorted((self, other), key=lambda x: x.height)
+        sampled, bumps = self.sampled + other.sampled, list(map(np.add, self.bumps, other.bumps))
+        return Peak(self.height + other.height, higher.worst + lower.worst, sampled, bumps)
 
 
 def peak(
     function: Function, space: Trains, actions: int, sample: Sample, importance: Importance
 ) -> Peak:
-    sampled = sample.weighted(function)
-    anchors = np.append(np.argsort(-abs(sampled))[:_WORST], np.arange(_OTHERS))
+    sampled = abs(sample.weighted(function))
+    anchors = np.append(np.argsort(-sampled)[:_WORST], np.arange(_OTHERS))
     start, n = sample.at(anchors), len(space.splines)
     lines = [
-        np.interp(np.arange(2 * len(x.edges) - 1) / 2, range(len(x.edges)), x.edges)
+        np.interp(np.arange(_CUTS * (len(x.edges) - 1) + 1) / _CUTS, range(len(x.edges)), x.edges)
         for x in space.axes
     ]
     lines.append(np.arange(actions))
@@ -72,10 +79,7 @@ def peak(
     )
     values = Sample(moved.reshape(-1, n + 1), start.chance.repeat(len(axis))).weighted(function)
     by_axis = np.split(values.reshape(len(anchors), -1), np.flatnonzero(np.diff(axis)) + 1, axis=1)
-    bumps = [
-        (odd[:, 1::2] * abs(x[:, 1::2] - (x[:, :-1:2] + x[:, 2::2]) / 2)).max(axis=0)
-        for x, odd in zip(by_axis[:n], odds, strict=False)
-    ]
+    bumps = [_bumps(x, odd) for x, odd in zip(by_axis[:n], odds, strict=False)]
     # Outside the box, a product of chances by axis would count corners that no path gets to.
     ends = zip(lines, space.box.low, space.box.high, strict=False)
     in_box = [*(np.isclose(x, x.clip(low, high)) for x, low, high in ends), True]
@@ -97,6 +101,12 @@ def peak(
     # A point that moved into the padding is not kept, or it would drift into such a corner.
     worst = tried.at(order[order != len(anchors)][: n + 1])
     return Peak(UNSAMPLED * float(found.max()), worst, sampled, bumps)
+
+
+def _bumps(values: np.ndarray, odds: np.ndarray) -> Float[np.ndarray, " cells"]:
+    cells, share = values[:, :-1].reshape(len(values), -1, _CUTS), np.arange(_CUTS) / _CUTS
+    chords = (1 - share) * cells[..., :1] + share * values[:, _CUTS::_CUTS, None]
+    return (odds[:, :-1].reshape(cells.shape) * abs(cells - chords)).max(axis=(0, 2))
 
 
 def largest(function: Function, space: Trains, actions: int) -> float:

@@ -14,15 +14,16 @@ from .._arrays import floats
 from .._bellman.sweep import Iterates
 from .._error.residual import action_errors
 from .._error.truncation import Truncation
-from .._spaces.train import Train
+from .._spaces.train import Train, Trains
 from .cross import nearest, places
 from .peaks import UNSAMPLED, Peak, Sample, peak
 from .sweep import Backups, Step, sweep
 
-# The test points of a step. Only the first step meets g, so it takes more.
+# The test points of a step. The first step must find what is narrow in g and the other functions.
 _SAMPLES, _FIRST_SAMPLES = 3 * 2**8, 3 * 2**11
+_SCATTERED = 2**17
 _AT_NODES = 2**8
-_MOST_PIVOTS = 3
+_MOST_PIVOTS = 2
 
 
 class Residuals(NamedTuple):
@@ -41,6 +42,16 @@ class Residuals(NamedTuple):
         return self.nodes + self.rank
 
 
+def _scattered(step: Step, space: Trains, actions: int, rng: np.random.Generator) -> Sample:
+    """The worst of very many points, evenly spread over the box."""
+    count, found = min(_SCATTERED, _FIRST_SAMPLES * 2**space.box.dim // 4), []
+    for _ in range(-(-count // _FIRST_SAMPLES)):
+        s = space.box._draw(rng, _FIRST_SAMPLES)
+        sample = Sample(np.column_stack([s, rng.integers(actions, size=len(s))]), np.ones(len(s)))
+        found.append(sample.at(abs(sample.weighted(step.residual)).argsort()[-1:]))
+    return sum(found[1:], found[0])
+
+
 def watch(
     backups: Backups, truncation: Truncation, least_rate: float, has_q: bool, guess: Train | None
 ) -> Residuals:
@@ -55,20 +66,29 @@ def watch(
 
     def test_points(step: Step) -> Sample:
         size = _SAMPLES if step.row.depth else _FIRST_SAMPLES
-        rows = rng.permutation(visits[visits[:, 0] <= step.row.t + step.row.duration])[: size // 3]
+        rows = rng.permutation(visits[visits[:, 0] <= step.row.t + step.row.duration])[
+            : size // 3 if step.row.depth else None
+        ]
         outside = np.column_stack([rows[:, 2:], rng.integers(count, size=len(rows))])
         found = Sample.of_box(space, count, size, rng) + Sample(outside, rows[:, 1])
-        found = found + peaks[-1].worst if peaks else found
+        known = Sample(
+            space.pivots,
+            (space.pivots[:, :-1] == space.pivots[:, :-1].clip(*truncation.box)).all(axis=1) * 1.0,
+        )
+        found += peaks[-1].worst if peaks else known + _scattered(step, space, count, rng)
         s, a = np.split(found.points[: size : size // _AT_NODES], [-1], axis=1)
         nodes = np.column_stack([places(space, nearest(space, s, a)), a])
         return found + Sample(nodes, np.ones(len(nodes)))
 
     def measure(step: Step) -> None:
         sample, gamma = test_points(step), math.exp(-least_rate * step.row.duration)
-        peaks.append(found := peak(step.residual, space, count, sample, truncation.importance))
+        # The drift carries the error of V elsewhere, so the two parts may meet at their worst.
+        parts = step.of_value, step.of_stages
+        first, second = (peak(x, space, count, sample, truncation.importance) for x in parts)
+        peaks.append(found := first.plus(second))
         # What the splines do not explain is put down to the ranks.
         explained = UNSAMPLED * sum(x.max() for x in found.bumps)
-        rank = max(UNSAMPLED * abs(found.sampled[-_AT_NODES:]).max(), found.height - explained)
+        rank = max(UNSAMPLED * found.sampled[-_AT_NODES:].max(), found.height - explained)
         q = np.broadcast_to(step.q.by_action(sample.points[:, :-1]), (count, len(sample.points)))
         (best, policy), by_axis = actions.sup(floats(q)), action_errors(actions, q)
         chosen = [(sample.chance * actions.decode_error(x, policy)).max() for x in by_axis]

@@ -54,8 +54,13 @@ class Step(NamedTuple):
 
     def residual(self, s: States, a: Actions) -> np.ndarray:
         """The sum of what every cross and every spline gets wrong at those points."""
-        held = combination([(u, 1) for u in self.trains])
-        return self.exact(s, a) + self.backed_up(s, a) - held(s, a)
+        return self.of_value(s, a) + self.of_stages(s, a)
+
+    def of_value(self, s: States, a: Actions) -> np.ndarray:
+        return self.exact(s, a) - self.trains[0](s, a)
+
+    def of_stages(self, s: States, a: Actions) -> np.ndarray:
+        return self.backed_up(s, a) - combination([(u, 1) for u in self.trains[1:]])(s, a)
 
 
 @dataclasses.dataclass

@@ -139,10 +139,11 @@ class Report:
         if self.bounds is None or self.simulated is None:
             is_narrowed = self.scope != Report.scope
             return [f"eps applies to {self.scope}."] * is_narrowed + [f"largest at {self.where}"]
+        gap = "an estimate of its regret" if "fit" in self.terms else "the dual bound"
         return [
             f"eps applies to {self.scope}.",
             "The policy earns {:.6g} +- {:.2g} in simulation.".format(*self.simulated),
-            "With the dual bound, the value lies in [{:.6g}, {:.6g}].".format(*self.bounds),
+            "With {}, the value lies in [{:.6g}, {:.6g}].".format(gap, *self.bounds),
         ]
 
     def _network_lines(self) -> list[str]:

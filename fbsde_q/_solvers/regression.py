@@ -25,6 +25,7 @@ from .._problem.check_terms import check_terms
 from .._problem.errors import DomainError, ProblemError, show
 from .._problem.model import Model
 from .._problem.problem import Problem
+from .._problem.sampler import Sampler
 from .._problem.schedule import Schedule
 from .._results import queries
 from .._results.fitted import Regression
@@ -43,6 +44,7 @@ _FIRST_DECISIONS, _MOST_DECISIONS = 8, 2**10
 _PATHS, _DUAL_PATHS = 2**12, 2**9
 # The most paths for a bound, for each one that was fitted. Past that, a better fit is cheaper.
 _MOST_PATHS_PER_SAMPLE = 64
+_RARE = 30 / _PATHS  # A chance that the first paths meet too seldom to show its variance.
 _MOST_ROUNDS, _PATIENCE = 10, 2
 # At order 1/2, the changes still to come as delta halves are 2.4 times the last.
 _TAIL_FACTOR = 2.5
@@ -200,17 +202,20 @@ class RegressionSolver(AbstractSolver[RegressionSetup, Agent]):
         terms["rounding"] = rounding() * float(abs(usual).mean()) * (4 + effort.schedule.steps**0.5)
         rest = sum(terms.values())
         wanted = max(0.9 * (eps - rest), eps / 20) if rest < eps else rest / 4
-        count = int(np.clip(count * (_half_width(usual) / max(wanted, 1e-300)) ** 2, _PATHS, most))
+        rare = _rare_variance(self.sampler)
+        count = int(
+            np.clip(count * (_half_width(usual, rare) / max(wanted, 1e-300)) ** 2, _PATHS, most)
+        )
         returns = simulator.returns(count, next(seeds), k, k)  # Fresh paths.
         # Heavy tails make that number a guess. If it just misses, a new round would cost far more.
-        if rest < eps and 1 < (excess := (_half_width(returns) / (eps - rest)) ** 2) < 3:
+        if rest < eps and 1 < (excess := (_half_width(returns, rare) / (eps - rest)) ** 2) < 3:
             more = math.ceil((1.2 * excess - 1) * count)
             returns = np.append(returns, simulator.returns(more, next(seeds), k, k))
         if simulator.has_regret:  # Regret is measured against the fit.
             fitted = simulator.agent.at(0).choices(floats(simulator.start[None])).value[0]
             terms["fit"] = abs(fitted - returns.mean())
         # More sub-steps would not lower the noise of their comparison.
-        noise, width = 2 * _half_width(finer - usual), _half_width(returns)
+        noise, width = 2 * _half_width(finer - usual), _half_width(returns, rare)
         terms |= {"substeps": terms["substeps"] - noise, "sampling": width + noise}
         return float(returns.mean()), width, {name: float(x) for name, x in terms.items()}
 
@@ -226,9 +231,29 @@ class RegressionSolver(AbstractSolver[RegressionSetup, Agent]):
         return None
 
 
-def _half_width(samples: Samples) -> float:
-    """The half-width of the confidence interval of the mean."""
-    return float(CONFIDENCE * samples.std(ddof=1) / len(samples) ** 0.5)
+def _half_width(samples: Samples, unseen: float = 0.0) -> float:
+    """That of the confidence interval of the mean, if so much variance may be `unseen` in them."""
+    return float(CONFIDENCE * ((samples.var(ddof=1) + unseen) / len(samples)) ** 0.5)
+
+
+def _rare_variance(sampler: Sampler) -> float:
+    """What the jumps that few paths meet add to the variance of a return, by the payoffs."""
+    if not sampler.model.jumps:
+        return 0.0
+    points, horizon, total = sampler.draw(64), sampler.problem.horizon, 0.0
+    here = sampler(points)
+    for rate, move, reward in zip(here.jump_rate, here.jump_move, here.jump_reward, strict=True):
+        there = sampler(
+            np.vstack([points[:1], points[1 : 1 + sampler.n] + move, points[1 + sampler.n :]])
+        )
+        change = abs(there.terminal - here.terminal) + abs(there.stopping - here.stopping).sum(
+            axis=0
+        )
+        change += abs(reward) + horizon * abs(there.reward - here.reward)
+        total += np.mean(
+            horizon * rate * np.nan_to_num(change, posinf=0) ** 2 * (horizon * rate < _RARE)
+        )
+    return float(total)
 
 
 def _upper_limit(gains: Samples) -> float:

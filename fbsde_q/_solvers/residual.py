@@ -11,6 +11,7 @@ from .._adapt.planner import fewest_substeps, grown_rule, steps_for
 from .._bellman.actions import ActionGrid
 from .._bellman.scheme import Mesh, Scheme
 from .._bellman.timetable import Timetable
+from .._error.corners import with_corners
 from .._error.pilot_paths import Approximation, PilotPaths
 from .._error.preconditions import survey
 from .._error.probes import Unresolved, probe
@@ -61,12 +62,14 @@ class ResidualSolver(AbstractSolver[_Setup, _Result]):
         self, eps: float, known: Truncation | None
     ) -> tuple[PilotPaths, Region, Truncation] | Failure:
         found = survey(self.sampler, self.timetable, eps, known)
-        is_endless = self.sampler.problem.horizon == math.inf
-        if not isinstance(found, Failure) and is_endless and self.sampler.rates.min() <= 0:
+        if isinstance(found, Failure):
+            return found
+        if self.sampler.problem.horizon == math.inf and self.sampler.rates.min() <= 0:
             raise ProblemError(
                 f"With horizon=inf, {self._name} needs a discount above 0 everywhere. Use Grid()."
             )
-        return found
+        pilots, region, truncation = found
+        return pilots, region, truncation if known else with_corners(truncation, self.sampler)
 
     def _first(self, region: Region, space: Any) -> Scheme | Failure:
         problem = self.sampler.problem
@@ -112,7 +115,7 @@ class ResidualSolver(AbstractSolver[_Setup, _Result]):
             "quadrature": 2 * gap(quadrature=fuller) if self.model.noise_parts else 0.0,
             "padding": truncation.shortfall,
         }
-        return Checked(terms, truncation, hidden, by_action)
+        return Checked(terms, with_corners(truncation, self.sampler), hidden, by_action)
 
     def _refined(
         self, level: Level, history: History, own: float, by_action: np.ndarray, eps: float

@@ -41,7 +41,7 @@ _AIM = 0.6
 _MOST_CUTS = 3
 # Likewise for the tolerance: coarse nodes make the ranks look worse than they are.
 _LEAST_CUT = 0.1
-_MOST_VISITS = 2**9
+_MOST_PIVOTS, _MOST_VISITS = 12, 2**9
 
 
 class TrainSetup(NamedTuple):
@@ -81,7 +81,9 @@ class TrainSolver(ResidualSolver[TrainSetup, Found]):
             kind.max_rank,
         )
         sizes = [(x, np.full(2, np.ptp(x) / _FIRST_CELLS)) for x in truncation.box.T]
-        scheme = self._first(region, _placed(bare, sizes, truncation))
+        scheme = self._first(
+            region, _placed(bare, sizes, truncation, not self.timetable.decisions.is_stationary)
+        )
         return scheme if isinstance(scheme, Failure) else TrainSetup(scheme, pilots, truncation)
 
     def solve(self, setup: TrainSetup, eps: float) -> Found | Failure:
@@ -213,21 +215,29 @@ def _grown(scheme: Scheme, found: Residuals, truncation: Truncation, goal: float
         cuts = np.clip((bumps / bar) ** (1 / DEGREE), 1, _MOST_CUTS)
         widths, x = np.diff(axis.edges) / cuts, axis.edges
         sizes.append((np.hstack([x[0], (x[1:] + x[:-1]) / 2, x[-1]]), np.pad(widths, 1, "edge")))
-    space = dataclasses.replace(space, pivots=found.worst, tolerance=float(cut * space.tolerance))
-    return scheme.with_mesh(space=_placed(space, sizes, truncation))
+    # An old pivot stays, or the next cross would lose what it has found.
+    pivots = np.vstack([found.worst, space.pivots])[:_MOST_PIVOTS]
+    space = dataclasses.replace(space, pivots=pivots, tolerance=float(cut * space.tolerance))
+    return scheme.with_mesh(space=_placed(space, sizes, truncation, not scheme.mesh.is_stationary))
 
 
 def _placed(
-    space: Trains, sizes: list[tuple[np.ndarray, np.ndarray]], truncation: Truncation
+    space: Trains,
+    sizes: list[tuple[np.ndarray, np.ndarray]],
+    truncation: Truncation,
+    continues: bool,
 ) -> Trains:
-    """With cells of those widths at those places, over all that `truncation` asks for."""
+    """With cells of those widths at those places, over all that `truncation` asks for.
+
+    With no horizon a spline stays flat past its ends, so that the iteration contracts.
+    """
     box, splines, weights = truncation.box, [], []
     extent = truncation.extent(room=np.ptp(box, axis=0) / _FIRST_CELLS)
     extent = inner(outer(extent, space.extent), truncation.bounds) if space.splines else extent
     extent = np.where(abs(extent - box) > 64 * rounding() * abs(box).max(axis=0), extent, box)
     for i, faces in enumerate(space.box.boundary):
         spans, wraps = (tuple(box[:, i]), tuple(extent[:, i])), "periodic" in faces
-        splines.append(Spline.between(place_nodes(*sizes[i], *spans, wraps)[0], wraps))
+        splines.append(Spline.between(place_nodes(*sizes[i], *spans, wraps)[0], wraps, continues))
         weights.append(_weights(truncation, i, np.asarray(splines[-1].axis.nodes)))
     found = np.zeros((0, 2 + box.shape[1])) if truncation.visits is None else truncation.visits
     visits = floats(found[found[:, 1] > _LEAST_WEIGHT**0.5, 2:][:: 1 + len(found) // _MOST_VISITS])

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import equinox as eqx
 import numpy as np
 from jaxtyping import Float
 
@@ -12,19 +13,26 @@ DEGREE = 5
 
 
 class Spline(Record):
-    """A basis of as many B-splines as `axis` has nodes. Past its ends a function is flat."""
+    """A basis of as many B-splines as `axis` has nodes. Past its ends a function is flat.
+
+    If it `continues`, the host takes it on along the parabola through that end and two inner
+    points. A flow from a far corner of the nodes may leave them, and a kink there costs rank.
+    """
 
     axis: Axis
     knots: Float[AnyArray, " knots"]
+    continues: bool = eqx.field(static=True, default=False)
 
     @staticmethod
-    def between(edges: np.ndarray, periodic: bool) -> "Spline":
+    def between(edges: np.ndarray, periodic: bool, continues: bool = False) -> "Spline":
         axis = Axis.between(edges, periodic, degree=3)
         if periodic:
             return Spline(axis, axis.extended(DEGREE, DEGREE + 1))
         x, skipped = np.asarray(axis.nodes), (DEGREE + 1) // 2
         return Spline(
-            axis, np.hstack([x[[0] * (DEGREE + 1)], x[skipped:-skipped], x[[-1] * (DEGREE + 1)]])
+            axis,
+            np.hstack([x[[0] * (DEGREE + 1)], x[skipped:-skipped], x[[-1] * (DEGREE + 1)]]),
+            continues,
         )
 
     @property
@@ -56,6 +64,16 @@ class Spline(Record):
         found, starts = np.zeros((len(x), self.size)), np.arange(len(x)) * self.size
         for k, weight in enumerate(weights):
             found.ravel()[starts + (first + k) % self.size] = weight
+        if self.continues and not slope:
+            ends = np.asarray(self.axis.nodes, float)[[0, -1]]
+            for end, other in (ends, ends[::-1]):
+                step = (end - other) / 4
+                (past,) = np.nonzero((u := (x - end) / step) > 0)
+                if len(past):
+                    u, three = u[past], self.reader(end - step * np.arange(3))
+                    found[past] = (
+                        np.transpose([(u + 1) * (u + 2) / 2, -u * (u + 2), u * (u + 1) / 2]) @ three
+                    )
         return found
 
     def coefficients(self, values: Float[np.ndarray, "size *rest"]) -> np.ndarray:

@@ -148,6 +148,17 @@ def test_a_gradient_through_a_basis(basis):
     assert found == pytest.approx(1.3942691 * 1.4 * -2 * 0.02**2 / (0.6 * 0.3**3), rel=0.02)
 
 
+def test_a_prize_past_a_corner_is_seen():
+    given = problem(
+        states=fq.Box([-1] * 3, [1] * 3),
+        diffusion=0.7 * np.eye(3),
+        terminal=lambda s: 1e3 * jnp.maximum(s - 1.5, 0).prod() + s[0],
+        delta=0.5,
+    )
+    sol = fq.solve(given, 3.0, method="grid", representation=SPARSE, throw=False)
+    assert abs(sol.value(0, [1, 1, 1]) - 1.930233) <= sol.error
+
+
 def test_a_checkpoint_keeps_every_sweep(tmp_path, monkeypatch):
     options = {"method": "grid", "representation": SPARSE, "checkpoint": tmp_path / "run"}
     first = fq.solve(fq.gallery.warped_lq(), 1e-3, **options)

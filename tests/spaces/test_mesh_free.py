@@ -110,6 +110,13 @@ def test_jumps_and_regimes(tmp_path):
     )
 
 
+def test_a_jump_that_no_path_meets_is_counted(monkeypatch):
+    monkeypatch.setattr(solver, "_MOST_ROUNDS", 1)
+    given = problem(jumps=[fq.Jump(1e-7, lambda t, s, a: s, -1e6)], delta=1)
+    sol = solved(given, 0, 1e-2, throw=False)
+    assert abs(sol.value(0, 0) + 0.1) <= sol.error
+
+
 @pytest.mark.slow
 def test_an_action_that_sets_the_rate_of_a_jump():
     jump = fq.Jump(lambda t, s, a: a[0], lambda t, s, a: s - 0.5)

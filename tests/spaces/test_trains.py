@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from scipy import integrate, interpolate
+from scipy import integrate, interpolate, linalg, stats
 
 import fbsde_q as fq
 from benchmarks import answers, cases, many_states
@@ -194,6 +194,49 @@ def test_periodic_and_reflecting_faces_and_a_jump_in_time():
     assert abs(sol.value(0.1, s) - value).max() <= sol.error <= 1e-3
     paths = sol.simulate([0, 0, 0], 2000, control_variate=True)
     assert abs(paths.mean - 0.4 - np.cos(1) * np.exp(-0.375)) <= 1e-2 + 4 * paths.stderr
+
+
+def call(mean, deviation):
+    return mean * stats.norm.cdf(mean / deviation) + deviation * stats.norm.pdf(mean / deviation)
+
+
+TURN, CENTRE = np.array([[0, 3, 0], [-3, 0, 1], [0, -1, 0.5]]), np.linspace(-0.6, 0.4, 6)
+# The states, the problem, a place where its error hides, and V at time 0 there.
+AWKWARD = {
+    "a prize past a corner": (
+        3,
+        {
+            "diffusion": 0.7 * np.eye(3),
+            "terminal": lambda s: 1e3 * jnp.maximum(s - 2, 0).prod() + s[0],
+        },
+        np.ones(3),
+        1 + 1e3 * call(-1, 0.7) ** 3,
+    ),
+    "a bump": (
+        6,
+        {"terminal": lambda s: s @ s + jnp.exp(-50 * ((s - CENTRE) ** 2).sum())},
+        CENTRE,
+        1 + CENTRE @ CENTRE,
+    ),
+    "a kink that the drift carries": (
+        2,
+        {"drift": np.array([0.37, 0]), "terminal": lambda s: abs(s[0]) + s[1]},
+        [-0.37, 0],
+        0,
+    ),
+    "a rotation out of the nodes": (
+        3,
+        {"drift": lambda t, s, a: TURN @ s, "terminal": lambda s: s[0] ** 2},
+        np.ones(3),
+        linalg.expm(TURN)[0].sum() ** 2,
+    ),
+}
+
+
+@pytest.mark.parametrize(("n", "given", "s", "value"), AWKWARD.values(), ids=list(AWKWARD))
+def test_the_reported_error_is_true(n, given, s, value):
+    sol = solved(problem(states=fq.Box([-1] * n, [1] * n), delta=0.5, **given), 1e-2)
+    assert abs(sol.value(0, s) - value) <= sol.error
 
 
 def test_a_rank_that_will_not_stay_low_is_refused_in_the_first_step(monkeypatch):
