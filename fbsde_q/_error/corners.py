@@ -35,4 +35,5 @@ def with_corners(truncation: Truncation, sampler: Sampler) -> Truncation:
             s[i] = np.where(is_pushed, truncation.box[side, i] + gone, s[i])
     earliest = age * horizon if horizon < math.inf else 0 * z
     rows = np.column_stack([earliest * (1 - 1e-6), np.exp(-(z**2) / 2), s.T])
+    rows = rows[np.count_nonzero(cosines, axis=0) > 1]
     return dataclasses.replace(truncation, visits=np.vstack([truncation.visits, rows]))

@@ -240,6 +240,6 @@ def test_the_reported_error_is_true(n, given, s, value):
 
 
 def test_a_rank_that_will_not_stay_low_is_refused_in_the_first_step(monkeypatch):
-    monkeypatch.setattr(train.Backups, "step", None)
-    with pytest.raises(fq.ToleranceError, match=r"max_rank=20.*MeshFree"):
-        fq.solve(fq.gallery.max_call(8), 0.1, representation=fq.TensorTrain(max_rank=20))
+    monkeypatch.setattr(train.Backups, "decision", None)
+    with pytest.raises(fq.ToleranceError, match=r"max_rank=12.*MeshFree"):
+        fq.solve(fq.gallery.max_call(8), 0.1, representation=fq.TensorTrain(max_rank=12))
