@@ -28,6 +28,7 @@ from .interface import History, Level
 from .residual import Checked, ResidualSolver, Swept
 
 _FIRST_CELLS = 6
+_CHEAP_RANK = 25
 _MOST_ROUNDS = 4
 # A cross divides by the weights, so what it cuts off far out must not swamp the values there.
 _LEAST_WEIGHT = 1e-4
@@ -67,8 +68,9 @@ class TrainSolver(ResidualSolver[TrainSetup, Found]):
         pilots, region, truncation = found
         if seed is not None:
             return TrainSetup(self._resumed(seed.scheme), pilots, truncation, eps / 2, seed.guess)
-        kind, box = self.options.representation, self.sampler.problem.states
-        assert isinstance(kind, TensorTrain)
+        box = self.sampler.problem.states
+        # Ranks about double from the first nodes to the last, and high ones are slow to find.
+        most = max(self._max_rank // 2, min(self._max_rank, _CHEAP_RANK))
         decisions = truncation.lifetime / self.timetable.decisions.delta
         tolerance = eps / max(decisions, 1) / box.dim
         bare = Trains(
@@ -78,7 +80,7 @@ class TrainSolver(ResidualSolver[TrainSetup, Found]):
             np.zeros((0, box.dim + 1)),
             np.zeros((0, box.dim)),
             tolerance,
-            kind.max_rank,
+            most,
         )
         sizes = [(x, np.full(2, np.ptp(x) / _FIRST_CELLS)) for x in truncation.box.T]
         scheme = self._first(
@@ -93,7 +95,8 @@ class TrainSolver(ResidualSolver[TrainSetup, Found]):
             found = self._residuals(scheme, setup.truncation, guess)
             if isinstance(found, Failure):
                 return last or found
-            space = dataclasses.replace(_space(scheme), rank=found.iterates.table.shape[-1])
+            rank = found.iterates.table.shape[-1]
+            space = dataclasses.replace(_space(scheme), rank=rank, max_rank=self._max_rank)
             last = scheme.with_mesh(space=space), found
             if found.error <= setup.goal:
                 break
@@ -159,6 +162,11 @@ class TrainSolver(ResidualSolver[TrainSetup, Found]):
         except (RankTooHigh, NotFinite):
             return math.inf
 
+    @property
+    def _max_rank(self) -> int:
+        assert isinstance(self.options.representation, TensorTrain)
+        return self.options.representation.max_rank
+
     def _residuals(
         self, scheme: Scheme, truncation: Truncation, guess: Train | None
     ) -> Residuals | Failure:
@@ -184,10 +192,11 @@ class TrainSolver(ResidualSolver[TrainSetup, Found]):
             return self._overflow(fault.args[0])
         except RankTooHigh as fault:
             return Failure(
-                f"The rank passes max_rank={space.max_rank} after state {fault.args[0]}. A kink "
-                "in several states at once does that, and so do many states that are all coupled. "
-                "Put coupled states next to each other, raise eps or max_rank, or use "
-                "representation=MeshFree(start=s0) for the value at one state."
+                f"The rank passes {space.max_rank} after state {fault.args[0]}, so it will not "
+                f"stay within max_rank={self._max_rank}. A kink in several states at once does "
+                "that, and so do many states that are all coupled. Put coupled states next to each "
+                "other, raise eps or max_rank, or use representation=MeshFree(start=s0) for the "
+                "value at one state."
             )
         return Residuals(Iterates(*iterates), *rest)
 

@@ -60,7 +60,8 @@ class TensorTrain(Representation):
     coupled stand next to each other.
 
     Args:
-        max_rank: the solve ends as soon as a rank passes this. The time grows as its fourth power.
+        max_rank: the solve ends as soon as a rank passes this or, on the first coarse nodes, both
+            25 and half of this. The time grows as the fourth power of the rank.
     """
 
     max_rank: int = eqx.field(static=True)

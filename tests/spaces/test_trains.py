@@ -239,7 +239,7 @@ def test_the_reported_error_is_true(n, given, s, value):
     assert abs(sol.value(0, s) - value) <= sol.error
 
 
-def test_a_rank_that_will_not_stay_low_is_refused_in_the_first_step(monkeypatch):
-    monkeypatch.setattr(train.Backups, "decision", None)
-    with pytest.raises(fq.ToleranceError, match=r"max_rank=12.*MeshFree"):
-        fq.solve(fq.gallery.max_call(8), 0.1, representation=fq.TensorTrain(max_rank=12))
+def test_a_rank_that_will_not_stay_low_is_refused_early():
+    with pytest.raises(fq.ToleranceError, match=r"max_rank=50.*MeshFree") as caught:
+        solved(fq.gallery.max_call(8), 0.1)
+    assert caught.value.solution is None  # It did not even finish one sweep.
