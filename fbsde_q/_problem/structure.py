@@ -109,7 +109,7 @@ def _apply(equation: Any, operands: list[_Entries]) -> list[_Entries]:
     if name in _MOVES and (moved := _move(equation, operands)) is not None:
         return moved
     if name in _ELEMENTWISE:
-        mask = functools.reduce(np.bitwise_or, masks)
+        mask = np.array(functools.reduce(np.bitwise_or, masks), object)
         if name in ("mul", "div"):
             factors = masks if name == "mul" else masks[:1]
             zero = functools.reduce(np.logical_or, [factor == 0 for factor in factors])

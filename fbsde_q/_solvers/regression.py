@@ -175,9 +175,10 @@ class RegressionSolver(AbstractSolver[RegressionSetup, Agent]):
         if self.model.stopping is not None or simulator.has_regret:
             outer = round(_DUAL_PATHS * scale**0.33)
             # Fewer samples only loosen the bound, and an eighth of them often do.
-            gap = _upper_limit(simulator.stopping_dual(outer // 2, inner // 8 * 2, next(seeds)))
-            if gap > eps:
-                gap = _upper_limit(simulator.stopping_dual(outer, inner, next(seeds)))
+            cheap = [] if simulator.has_regret else [(outer // 2, inner // 8 * 2)]
+            for counts in (*cheap, (outer, inner)):
+                if (gap := _upper_limit(simulator.stopping_dual(*counts, next(seeds)))) <= eps:
+                    break
         if search.box is not None and not simulator.has_regret:
             gap += _upper_limit(simulator.control_dual(_DUAL_PATHS, next(seeds)))
         terms, count = {"gap": gap / 2}, _PATHS
@@ -201,7 +202,9 @@ class RegressionSolver(AbstractSolver[RegressionSetup, Agent]):
             terms["delta"] = max(terms["delta"], early - usual.mean())
         terms["rounding"] = rounding() * float(abs(usual).mean()) * (4 + effort.schedule.steps**0.5)
         rest = sum(terms.values())
-        wanted = max(0.9 * (eps - rest), eps / 20) if rest < eps else rest / 4
+        # With regret, the noise of the returns shows again in their distance from the fit.
+        share = 0.3 if simulator.has_regret else 0.9
+        wanted = max(share * (eps - rest), eps / 20) if rest < eps else rest / 4
         rare = _rare_variance(self.sampler)
         count = int(
             np.clip(count * (_half_width(usual, rare) / max(wanted, 1e-300)) ** 2, _PATHS, most)

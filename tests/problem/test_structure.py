@@ -85,6 +85,14 @@ def test_but_not_where_nothing_reads_it():
     assert model_of(problem(reward=lambda t, s, a: jnp.where(len(s) > 1, s[1], s[0])))
 
 
+def test_more_states_than_a_machine_word_has_bits():
+    def reward(t, s, a):
+        return jnp.where(s[70] > 0, 2 * s[99], s[3] / 2)
+
+    given = problem(reward=reward, states=fq.Box([0] * 100, [1] * 100))
+    assert model_of(given).drift_part.reads == (3, 70, 99)
+
+
 def with_a_reverse_rule(s):
     same = jax.custom_vjp(lambda x: x)
     same.defvjp(lambda x: (x, None), lambda _, change: (change,))
