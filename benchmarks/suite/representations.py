@@ -118,7 +118,7 @@ def plot(rows, file):
             axes.flat[k].loglog(*true, style[:-1] + ":", fillstyle="none")
         words = {"n": "states", "reported": "reported error, and true (dotted)"}
         axes.flat[k].set(title=series, xlabel=words.get(x, x), ylabel=words.get(y, y))
-    for ax in axes.flat:
+    for ax in filter(plt.Axes.has_data, axes.flat):
         ax.xaxis.set(major_locator=ticker.LogLocator(subs=(1, 2, 5)), minor_formatter="")
         ax.xaxis.set_major_formatter("{x:g}")
     figure.legend(handles.values(), handles, loc="outside lower center", ncols=6)
