@@ -10,6 +10,7 @@ from .._arrays import is_traced
 from .._problem.errors import ProblemError
 from .._problem.model import Model, Sparsity
 from .._spaces.basis import Basis
+from .._spaces.factored import MOST_FILL
 from .expectation import is_banded
 from .jumps import cells_for
 from .scheme import Scheme
@@ -153,7 +154,7 @@ class Cost:
 
 @dataclasses.dataclass(frozen=True)
 class BasisCost(Cost):
-    """Its stages are sparse matrices, with 12 bytes an entry."""
+    """Its stages are sparse matrices with 12 bytes an entry, or else factors that take less."""
 
     fill: float
 
@@ -165,8 +166,10 @@ class BasisCost(Cost):
         return 0  # Compiled, its matrices would have to keep their zeros.
 
     def _stage_bytes(self, reading_action: bool) -> int:
-        parts = sum(part.reads_action == reading_action for part in self.model.parts)
-        return int(12 * parts * self.shape[0] * self.fill)
+        # A part that spans one axis needs next to nothing at the nodes.
+        parts = [x for x in self.model.parts if x.reads_action == reading_action]
+        rows = sum(self.shape[0] - self.box_shape[0] * (len(x.spans) == 1) for x in parts)
+        return int(12 * rows * min(self.fill, MOST_FILL))
 
     @property
     def _slice_bytes(self) -> int:

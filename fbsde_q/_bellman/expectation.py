@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from .._arrays import AnyArray, Record, add_up, along, floats, fold, moveaxis, stack
+from .._arrays import AnyArray, Record, add_up, along, floats, fold, moveaxis, on_host, stack
 from .._devices import Layout
 from .._problem.model import Sparsity
 from .._spaces.axis import Axis
-from .._spaces.basis import Basis, surpluses
+from .._spaces.basis import Basis, applied
 from .._spaces.grid import Located, decode, decode_by_products
 from .feet import Feet, Held
 
@@ -109,29 +109,36 @@ class Banded(Record):
 
 
 class Scattered(Record):
-    """On a basis: values to surpluses, and those to the mean over the feet, by sparse matrices."""
+    """On a basis: values to surpluses, and those to the mean over the feet."""
 
     hierarchise: list[Any]
-    readers: list[Any]  # One for each action, or one for all; or none if nothing moves.
-    size: int = eqx.field(static=True)
+    # A product of matrices for each action, or one for all; or none if nothing moves.
+    readers: list[list[Any]]
 
     @staticmethod
-    def of(feet: Feet, basis: Basis) -> "Scattered":
+    def of(feet: Feet, basis: Basis, starts: np.ndarray | None = None) -> "Scattered":
+        """The feet are those of the nodes, or else of `starts`."""
         moves, readers = feet.moves, []
         # Weights whose sum is off 1 by a rounding error would bias each of many stages alike.
         weights = feet.weights.astype(float) / feet.weights.astype(float).sum()
-        for k in range(max((x.shape[1] for x in moves.values()), default=0)):
-            ends = [x + moves[i][:, k] if i in moves else x for i, x in enumerate(basis.nodes)]
-            readers.append(basis.reader(stack(ends, axis=-1), weights))
-        return Scattered(basis.hierarchising(), readers, basis.size)
+        homes = basis.nodes if starts is None else starts.T[:, None]
+        for k in range(max((x.shape[1] for x in moves.values()), default=starts is not None)):
+            ends = [x + moves[i][:, k] if i in moves else x for i, x in enumerate(homes)]
+            if len(feet.part.spans) == 1 and starts is None and on_host(basis, ends):
+                (i,) = moves
+                readers.append(basis.products.unidirectional(i, ends[i], weights))
+            else:
+                readers.append([basis.reader(stack(ends, axis=-1), weights)])
+        return Scattered(basis.hierarchising(), readers)
 
     def __call__(self, u: Held) -> Held:
         if not self.readers:
             return u
-        found = surpluses(self.hierarchise, u.T[: self.size])
+        found = applied(self.hierarchise, u.T)
         if len(self.readers) == 1:
-            return (self.readers[0] @ found).T
-        return stack([(x @ found[:, k % len(u), None])[:, 0] for k, x in enumerate(self.readers)])
+            return applied(self.readers[0], found).T
+        each = enumerate(self.readers)
+        return stack([applied(x, found[:, k % len(u), None])[:, 0] for k, x in each])
 
 
 def is_banded(part: Sparsity, shape: Sequence[int], quadrature: int) -> bool:

@@ -1,6 +1,7 @@
 """The feet of the characteristics: where one part of the SDE takes each node, under each action."""
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
@@ -37,6 +38,10 @@ class Feet(Record):
     # The faces (axis, side) past which u goes on in a straight line. Only an action that is not
     # feasible passes a state constraint, and its Q must continue the others' smoothly.
     passable: tuple[tuple[int, int], ...] = eqx.field(static=True, default=())
+
+    def of_points(self, part: slice) -> "Feet":
+        """For a space whose nodes are a list."""
+        return jax.tree.map(lambda x: x[..., part] if x.ndim > 1 else x, self)
 
 
 class Characteristic(Record):

@@ -7,8 +7,8 @@ residuals. Each is weighted by the chance that the process gets there from the b
 """
 
 import dataclasses
+import functools
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +16,9 @@ from jaxtyping import Float
 
 from .._arrays import floats
 from .._bellman.actions import ActionGrid
+from .._bellman.cost import passes
 from .._bellman.decision import Decision
+from .._bellman.expectation import Scattered
 from .._bellman.feet import Feet, Held
 from .._bellman.scheme import Scheme
 from .._bellman.splitting import Splitting
@@ -25,7 +27,7 @@ from .._bellman.sweep import Backups, Iterates, backward, sweep
 from .._bellman.timetable import Row
 from .._limits import Tick
 from .._problem.model import Model
-from .._spaces.basis import Basis, surpluses
+from .._spaces.basis import Basis, applied
 from .residual_points import TestPoints
 
 # The cubic interpolation error is 1/24 of the fourth difference, or at a kink up to this share.
@@ -52,20 +54,22 @@ def watch(
     both, is_inside = scheme.with_mesh(space=wide), basis.holds(tests.points)
 
     def decoded(u: Held) -> Held:
-        return (reader @ surpluses(hierarchise, u.T[:size])).T
+        return (reader @ applied(hierarchise, u.T)).T
 
     if mesh.is_stationary:
         stationary = Backups(Splitting(), model, scheme).terminal(None, tick)
         g = np.append(stationary, decoded(stationary[None]))
     else:
         g = np.asarray(wide.encode(model.terminal))
-    backups = Backups(Splitting(build=_summing, tick=tick), model, both)
+    build = functools.partial(_Watched, basis, passes(model, scheme.steps.substeps))
+    backups = Backups(Splitting(build=build, tick=tick), model, both)
 
     def step(carry: tuple[Any, Any], row: Row) -> tuple[tuple[Any, Any], tuple[Any, ...]]:
         v, carried = carry
-        q, total = backups((v[None].astype(float),) * 2, row)
-        defects = np.abs(decoded(total) - total[:, size:])
-        q = np.hstack([q[:, :size], decoded(q)])
+        own, rest = np.split(v[None].astype(float), [size], axis=1)
+        q, at_nodes, at_tests = backups((own, own, rest), row)
+        total, tested = np.split(decoded(np.vstack([at_nodes, q])), 2)
+        defects, q = np.abs(total - at_tests), np.hstack([q, tested])
         decision = Decision.of(model, both.mesh, row.t, q)
         value, gamma = decision.value(both.mesh), math.exp(-least_rate * row.duration)
         best, policy = decision.choice.best[size:], decision.choice.policy[:, size:]
@@ -105,16 +109,29 @@ def reference_gap(model: Model, reference: Scheme, found: Iterates, tick: Tick) 
     return mesh.space.largest(np.asarray(table - found.table)[mesh.timetable.covered])
 
 
-def _summing(feet: Feet, basis: Basis) -> Callable[[tuple[Held, Held]], tuple[Held, Held]]:
-    """A stage that also sums its outputs. Decoding is linear, so one decode gives all defects."""
-    stage = Stage.of(feet, basis)
+class _Watched:
+    """A stage that also sums its outputs, at the nodes and at the test points.
 
-    def step(carry: tuple[Held, Held]) -> tuple[Held, Held]:
-        u = stage(carry[0])
-        # A stage that moves nothing hands on the defect that it was given.
-        return u, carry[1] + (u if feet.moves else u - carry[0])
+    Decoding is linear, so one decode gives all the defects of a step. A stage is affine, so it
+    reads the test points once a step too, from the mean of its inputs.
+    """
 
-    return step
+    def __init__(self, basis: Basis, substeps: int, feet: Feet, wide: Basis) -> None:
+        own, rest = (feet.of_points(x) for x in (slice(basis.size), slice(basis.size, None)))
+        self.at_nodes = Stage.of(own, basis)
+        expect = Scattered.of(rest, basis, np.asarray(wide.points[basis.size :]))
+        self.at_tests = Stage(expect, rest.reward, rest.loss, feet.layout, 1)
+        self.uses = (1 if feet.part.reads_time else substeps) * (1 + (feet.part.column is not None))
+        self.count, self.inputs = 0, np.zeros(())
+
+    def __call__(self, carry: tuple[Held, Held, Held]) -> tuple[Held, Held, Held]:
+        u, at_nodes, at_tests = carry
+        self.count, self.inputs = self.count + 1, self.inputs + u
+        if self.count == self.uses:
+            at_tests = at_tests + self.uses * self.at_tests(self.inputs / self.uses)
+            self.count, self.inputs = 0, np.zeros(())
+        u = self.at_nodes(u)
+        return u, at_nodes + u, at_tests
 
 
 def action_errors(actions: ActionGrid, q: Held) -> list[np.ndarray]:

@@ -35,6 +35,7 @@ class TestPoints:
 
     def __init__(self, selection: Selection, truncation: Truncation, count: int) -> None:
         self.selection, self.truncation, self.blocks = selection, truncation, selection.candidates()
+        self.groups = np.array(self.blocks).T.copy()
         # New points each time, or the basis would come to fit just these.
         rng = np.random.default_rng([len(selection.blocks), count])
         nodes, owners = selection.nodes(self.blocks)
@@ -81,11 +82,11 @@ class TestPoints:
 
     def _neighbours(self, k: int) -> np.ndarray:
         """The candidates that touch block `k` along one axis. A kink between pollutes both."""
-        low, high = self.supports
-        touches = (low <= high[k]) & (low[k] <= high)
-        differs = np.array(self.blocks) != self.blocks[k]
-        is_finite = np.isfinite(low - high)
-        return np.flatnonzero((differs.sum(1) == 1) & (differs & touches & is_finite).any(1))
+        differs = self.groups != self.groups[:, k, None]
+        (near,) = np.nonzero(differs.sum(axis=0) == 1)
+        (low, high), own = self.supports[:, near], self.supports[:, k]
+        touches = (low <= own[1]) & (own[0] <= high) & np.isfinite(low - high)
+        return near[(differs[:, near].T & touches).any(axis=1)]
 
     def _random_points(self, rng: np.random.Generator, count: int) -> list[np.ndarray]:
         """Random points in the box, on its faces and corners, and where the basis is finest."""

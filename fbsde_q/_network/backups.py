@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from .._arrays import AnyArray, floats
 from .._batching import map_rows
@@ -23,6 +23,7 @@ from .._bellman.splitting import stage_length
 from .._problem.model import Sparsity
 from .._sde.flows import Diffrax, Field, Flows, Move, Start
 from .._sde.quadrature import normal_rule
+from .._spaces.grid import Tensor
 from .._spaces.space import Space
 from .kernel import Frame, Inputs, move
 from .perceptron import Perceptron
@@ -47,10 +48,7 @@ class Backups(NamedTuple):
     rewards: Float[AnyArray, " count"]
     discount: Float[AnyArray, " count"]
     weight: Float[AnyArray, " count"]
-    # The V of each sample is one of a few iterates.
-    space: Space
-    iterates: Float[AnyArray, "iterates *kept 1"]
-    iterate: Int[AnyArray, "count 1"]
+    later: Partial  # The V of each sample, which is one of a few iterates, at some end.
     targets: Float[AnyArray, " count"]
     slopes: Float[AnyArray, "count n+2"]  # Of the target, in each entry of a move.
 
@@ -60,12 +58,26 @@ class Backups(NamedTuple):
         space, iterates = targets.inputs(rng.choice(targets.rows, _ITERATES), rng)
         iterate = rng.integers(_ITERATES, size=(len(ends), 1))
         v, *gradient = (
-            discount * space.decode(iterates, iterate, ends, axis)[:, 0, 0]
-            for axis in (None, *range(ends.shape[1]))
+            _decoded(space, iterates, iterate, ends, axis) for axis in (None, *range(ends.shape[1]))
         )
-        sample = stages, ends, rewards, discount, floats(weight / ((rewards + v).std() or 1))
-        slopes = np.column_stack([*gradient, np.ones_like(v), -v])
-        return Backups(*sample, space, iterates, iterate, rewards + v, slopes)
+        later = Partial(_decoded, space, iterates, iterate)
+        if not isinstance(space, Tensor):
+            later = Partial(_tangent, ends, v, np.column_stack(gradient))
+        wanted = rewards + discount * v
+        sample = stages, ends, rewards, discount, floats(weight / (wanted.std() or 1))
+        slopes = [*(discount * x for x in gradient), np.ones_like(v), -discount * v]
+        return Backups(*sample, later, wanted, np.column_stack(slopes))
+
+
+def _decoded(
+    space: Space, iterates: AnyArray, iterate: AnyArray, s: AnyArray, slope: int | None = None
+) -> AnyArray:
+    return space.decode(iterates, iterate, s, slope)[:, 0, 0]
+
+
+def _tangent(ends: AnyArray, v: AnyArray, gradient: AnyArray, s: AnyArray) -> AnyArray:
+    """For a space that is dear to decode. The block ends so near diffrax that this is enough."""
+    return v + (gradient * (s - ends)).sum(axis=1)
 
 
 def bellman_residuals(
@@ -83,8 +95,7 @@ def bellman_residuals(
         rewards += (stages.discount * change[..., n]).sum(axis=0)
         discount *= jnp.exp(-change[..., n + 1 :].sum(axis=(0, 2)))
         shares.append(found.weight[:, None] * found.slopes[:, : change.shape[-1]] * change)
-    later = found.space.decode(found.iterates, found.iterate, ends)[:, 0, 0]
-    whole = found.weight * (rewards + discount * later - found.targets)
+    whole = found.weight * (rewards + discount * found.later(ends) - found.targets)
     return jnp.concatenate([whole, *(x.ravel() for x in shares)])
 
 

@@ -26,7 +26,7 @@ from .backups import Backups, bellman_residuals, stage
 from .block import Block
 from .kernel import MOST_READS, Frame, Inputs, Kernel, move
 from .perceptron import Perceptron
-from .targets import Targets
+from .targets import Sites, Targets
 
 _POOL = 2**14
 _BATCH = 2**11
@@ -66,7 +66,9 @@ class KernelBlock(Block):
         default = [(3, (0,)), (4, _ROUNDS)]
         attempts = default if self.reads is None else [(self.reads, _ROUNDS)]
         for reads, rounds in attempts:
-            pools = [_pool(targets, part, reads, rng) for part in parts]
+            rows = rng.choice(targets.rows, _POOL)
+            sites = targets.sites(rows, rng)
+            pools = [_pool(targets, part, reads, rows, sites, rng) for part in parts]
             backups = Backups.of(targets, reads, rng)
             runs = (_initialised(x, self.width, rounds, rng, targets) for x in pools)
             for fitted in zip(*runs, strict=True):
@@ -120,10 +122,16 @@ def _residuals(mlp: Perceptron, data: tuple[_Examples, Frame]) -> Array:
     return (examples.planes * (moves - examples.moves)[:, None]).sum(axis=-1)
 
 
-def _pool(targets: Targets, part: Sparsity, reads: int, rng: np.random.Generator) -> _Examples:
+def _pool(
+    targets: Targets,
+    part: Sparsity,
+    reads: int,
+    step: np.ndarray,
+    sites: Sites,
+    rng: np.random.Generator,
+) -> _Examples:
     """Examples between the nodes, each weighted by the chance that the process meets it."""
     scheme, timetable = targets.scheme, targets.scheme.mesh.timetable
-    step = rng.choice(targets.rows, _POOL)
     duration = timetable.rows.duration[step]
     t = timetable.rows.t[step] + duration * rng.random(_POOL)
     share, pieces = stage_length(targets.model, scheme.steps, part, 1.0)
@@ -135,7 +143,7 @@ def _pool(targets: Targets, part: Sparsity, reads: int, rng: np.random.Generator
         k = rng.integers(len(nodes), size=_POOL)
         length, weight = nodes[k] * np.sqrt(length), np.sqrt(odds[k] / odds.max())
 
-    s, heights, slopes = targets.sites(step, rng)
+    s, heights, slopes = sites
     weight, a = weight * targets.weight(s), targets.actions(_POOL, rng)
 
     start = Start(floats(t), floats(scheme.mesh.states._snapped(s)), floats(a), floats(length))

@@ -29,6 +29,8 @@ from .residual import ResidualSolver, Swept
 
 # Random test points of a sweep, each with all actions: to steer by, and for the estimate.
 _FEW, _MANY, _MOST_PAIRS = 1200, 10_200, 40_000
+# Where feet cost next to nothing. More of them smooth the joins of the elements, which saves nodes.
+_CHEAP_RULE = 7
 _MOST_ROUNDS = 12  # Of growth, in one level.
 
 
@@ -67,6 +69,8 @@ class BasisSolver(ResidualSolver[BasisSetup, Grown]):
         selection = Selection.first(axes, problem.states, "sparse" if degree else "spectral")
         if isinstance(scheme := self._first(region, selection.basis()), Failure):
             return scheme
+        if all(len(x.spans) == 1 for x in self.model.noise_parts):
+            scheme = scheme.with_steps(quadrature=_CHEAP_RULE)
         return BasisSetup(scheme, pilots, truncation, selection)
 
     def solve(self, setup: BasisSetup, eps: float) -> Grown | Failure:
@@ -77,6 +81,8 @@ class BasisSolver(ResidualSolver[BasisSetup, Grown]):
         selection, rounds = setup.selection.covering(truncation.extent()), 0
         scheme = scheme.with_mesh(space=selection.basis())
         while True:
+            if scheme.mesh.shape[0] > 2 * many:  # They then cost less than a second sweep.
+                count = many
             tests = TestPoints(selection, truncation, count)
             found = self._residuals(scheme, tests)
             if isinstance(found, Failure):

@@ -8,7 +8,7 @@ sum over hundreds of functions would magnify rounding.
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -21,6 +21,7 @@ from .._batching import map_rows
 from .._problem.sets import Box
 from . import host_basis
 from .line import BRANCHES, Line
+from .products import Products, products_of
 
 _SAMPLES = 2**11
 # A safety factor on a maximum that is taken over a sample of the box.
@@ -42,7 +43,8 @@ class Ellpack(Record):
         return fold(lambda k, total: total + term(k + 1), len(self.index) - 1, term(0))
 
 
-def surpluses(matrices: list[Any], values: Float[AnyArray, "size channels"]) -> AnyArray:
+def applied(matrices: list[Any], values: Float[AnyArray, "size channels"]) -> AnyArray:
+    """The product with each in turn."""
     return functools.reduce(lambda x, matrix: matrix @ x, matrices, values)
 
 
@@ -53,7 +55,7 @@ class Basis(Record):
     """
 
     lines: tuple[Line, ...]
-    # The nodes. Any further ones are test points: a sweep computes values there, and reads none.
+    # The nodes. The error estimate appends test points, to have their feet computed too.
     points: Float[AnyArray, "points n"]
     hierarchise: tuple[Ellpack, ...]  # From values to surpluses, an axis at a time.
     # Each node's child along each axis and branch, or `size` if it has none.
@@ -97,7 +99,7 @@ class Basis(Record):
         return map_rows(function, floats(self.points))
 
     def kept(self, values: Float[AnyArray, "points channels"]) -> Float[AnyArray, "size channels"]:
-        return surpluses(self.hierarchising(), values[: self.size])
+        return applied(self.hierarchising(), values)
 
     def cropped(self) -> "Basis":
         return self
@@ -109,9 +111,19 @@ class Basis(Record):
     def decode(
         self, kept: AnyArray, rows: Int[AnyArray, "b w"], s: AnyArray, slope: int | None = None
     ) -> Float[AnyArray, "b w actions"]:
-        flat, columns = kept.reshape(-1, kept.shape[-1]), len(kept) * self.size
-        found = [self.reader(s[None], None, slope, row * self.size, columns) for row in rows.T]
-        return floats(stack([matrix @ flat for matrix in found], axis=1))
+        if on_host(self, kept, rows, s):
+            found = np.empty((*rows.shape, kept.shape[-1]))
+            for each in np.unique(rows, axis=0):
+                here, tables = (rows == each).all(axis=1), np.hstack(list(kept[each]))
+                read = self.reader(s[None, here], None, slope) @ tables
+                found[here] = read.reshape(-1, *found.shape[1:])
+            return floats(found)
+        matrix, flat = (
+            self.reader(jnp.asarray(s)[None], None, slope),
+            kept.reshape(-1, kept.shape[-1]),
+        )
+        shifted = (Ellpack(matrix.index + row * self.size, matrix.weights) for row in rows.T)
+        return floats(stack([x @ flat for x in shifted], axis=1))
 
     def heights(self, kept: AnyArray) -> Any:
         return kept
@@ -129,61 +141,48 @@ class Basis(Record):
             return [host_basis.csr(x.index, x.weights, self.size) for x in self.hierarchise]
         return list(self.hierarchise)
 
+    @property
+    def products(self) -> Products:
+        """Its form on the host."""
+        return products_of(self)
+
     def reader(
         self,
-        s: Float[AnyArray, "quadrature b n"],
-        weights: Float[AnyArray, " quadrature"] | None = None,
+        s: Float[AnyArray, "feet b n"],
+        weights: Float[AnyArray, " feet"] | None = None,
         slope: int | None = None,
-        offsets: Int[AnyArray, " b"] | None = None,
-        columns: int | None = None,
     ) -> Any:
         """The evaluation matrix, from surpluses to the weighted sums of the values at `s`."""
-        if on_host(self, s, offsets):
-            return host_basis.reader(self, s, weights, slope, offsets, columns or self.size)
+        if on_host(self, s):
+            return self.products.reader(np.asarray(s), weights, slope)
         flat = jnp.asarray(s, float).reshape(-1, len(self.lines))
         slots = [line(flat[:, i], i == slope) for i, line in enumerate(self.lines)]
         codes = jnp.concatenate([BRANCHES * i + branches for i, (branches, _) in enumerate(slots)])
         values = jnp.concatenate([*(x for _, x in slots), jnp.ones((1, len(flat)))])
-        index = jnp.concatenate(self.descend(codes, self.waves))
-        return Ellpack(*self.entries(index, values, self.factors, len(s), weights, slope, offsets))
+        index = jnp.concatenate(self.descend(codes))
+        exists = index < self.size  # A subspace with no node at a point weighs 0.
+        if slope is not None:  # Only the subspaces that vary along that axis have a slope.
+            ends = [0, *itertools.accumulate(line.branches.shape[1] for line in self.lines)]
+            varies = (ends[slope] < self.factors) & (self.factors < ends[slope + 1])
+            exists = exists & varies.any(axis=0).reshape(-1, 1)
+        found = functools.reduce(operator.mul, (take(values, row) for row in self.factors)) * exists
+        if weights is not None:
+            found = found.reshape(len(found), len(s), -1) * weights[:, None]
+        shape = len(index) * len(s), s.shape[1]
+        return Ellpack((index * exists).reshape(shape), found.reshape(shape))
 
-    def descend(self, codes: Int[AnyArray, "slots b"], waves: Sequence[Any]) -> list[AnyArray]:
+    def descend(self, codes: Int[AnyArray, "slots b"]) -> list[AnyArray]:
         """The node of each subspace at each point, from the root down, by each slot's branch."""
         found = [0 * codes[:1]]
-        for parents, slots in waves:
+        for parents, slots in self.waves:
             places = take(found[-1], parents) * (BRANCHES * len(self.lines)) + take(codes, slots)
             found.append(take(self.children, places))
         return found
 
-    def entries(
-        self,
-        index: Int[AnyArray, "subspaces points"],
-        values: Float[AnyArray, "slots+1 points"],
-        factors: Int[AnyArray, "order subspaces"],
-        count: int,
-        weights: AnyArray | None,
-        slope: int | None,
-        offsets: AnyArray | None,
-    ) -> tuple[AnyArray, AnyArray]:
-        """The columns and entries of `reader`, for `count` quadrature nodes."""
-        exists = index < self.size  # A subspace with no node at a point weighs 0.
-        if slope is not None:  # Only the subspaces that vary along that axis have a slope.
-            ends = [0, *itertools.accumulate(line.branches.shape[1] for line in self.lines)]
-            varies = (ends[slope] < factors) & (factors < ends[slope + 1])
-            exists = exists & varies.any(axis=0).reshape(-1, 1)
-        found = functools.reduce(operator.mul, (take(values, row) for row in factors)) * exists
-        shape = len(index) * count, index.shape[1] // count
-        if weights is not None:
-            found = found.reshape(len(found), count, -1) * weights[:, None]
-        index = (index * exists).reshape(shape)
-        return index if offsets is None else index + offsets, found.reshape(shape)
-
     @property
     def fill(self) -> float:
         """About how many functions are not zero at a point."""
-        if not on_host(self):
-            return self.factors.shape[1]
-        return self.reader(self.box._draw(np.random.default_rng(0), 16)[None]).nnz / 16
+        return self.products.fill if on_host(self) else self.factors.shape[1]
 
     def __str__(self) -> str:
         return f"{self.size} {self.name} nodes"

@@ -11,6 +11,7 @@ from .._problem.sets import Box
 from .basis import Basis, Ellpack
 from .hierarchy import Hierarchy, Part
 from .line import BRANCHES
+from .products import column_keys
 
 # A group of functions on each axis. It stands for all their products.
 Block = tuple[int, ...]
@@ -130,12 +131,10 @@ def _with(block: Block, axis: int, entry: int) -> Block:
 
 def _along(index: np.ndarray, axis: int, wanted: Int[np.ndarray, "count nodes"]) -> np.ndarray:
     """The node that has the `wanted` function on `axis`, and is the same otherwise; or -1."""
-    others = np.where(np.arange(index.shape[1]) == axis, 0, index)
-    line = np.unique(others, axis=0, return_inverse=True)[1].ravel() * (index[:, axis].max() + 1)
-    keys = line + index[:, axis]
-    order = np.argsort(keys)
-    found = order[np.searchsorted(keys, line + wanted, sorter=order).clip(max=len(keys) - 1)]
-    return np.where(keys[found] == line + wanted, found, -1).astype(np.int32)
+    line = np.unique(column_keys(np.delete(index.T, axis, 0)), return_inverse=True)[1]
+    table = np.full((line.max() + 1, index[:, axis].max() + 1), -1, np.int32)
+    table[line, index[:, axis]] = np.arange(len(index))
+    return table[line, wanted]
 
 
 def _subspaces(parts: list[Part], index: np.ndarray) -> tuple[tuple[np.ndarray, ...], np.ndarray]:
@@ -145,8 +144,9 @@ def _subspaces(parts: list[Part], index: np.ndarray) -> tuple[tuple[np.ndarray, 
     firsts = np.cumsum([0, *map(len, above)])
     # The parent of a subspace is one step up along its last axis that is not constant.
     below: dict[Block, list[tuple[Block, int]]] = {}
-    for space in map(tuple, np.unique(slots, axis=0)[1:].tolist()):
-        i = np.flatnonzero(space)[-1]
+    distinct = slots[np.unique(column_keys(slots.T), return_index=True)[1][1:]]
+    lasts = len(parts) - 1 - (distinct[:, ::-1] > 0).argmax(axis=1)
+    for space, i in zip(map(tuple, distinct.tolist()), lasts.tolist(), strict=True):
         parent = _with(space, i, above[i][space[i]])
         below.setdefault(parent, []).append((space, firsts[i] + space[i]))
     spaces, wave, waves = [], [(0,) * len(parts)], []

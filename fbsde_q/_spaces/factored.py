@@ -1,0 +1,99 @@
+"""An evaluation matrix that is applied by sum factorisation, on the host.
+
+With the axes split in two halves, u(s) = sum_pq left_p(s) C_pq right_q(s), which is a dense matrix
+product for a batch of points. The set of functions is downward closed, so with its fullest rows and
+columns first C is a staircase, and a few rectangular panels cover it.
+"""
+
+import functools
+import operator
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int
+from scipy import sparse
+
+from .host_basis import csr
+
+# A further panel costs about as much as so many more entries of C.
+_PANEL = 1500
+# Forming the matrix costs about half so many products. It makes them faster only up to this many
+# entries a row.
+_USES, MOST_FILL = 64, 512
+
+
+class Factors(NamedTuple):
+    """The products over one half of the axes, at a batch of points."""
+
+    values: list[Float[np.ndarray, "functions b"]]  # Those of each axis.
+    members: list[Int[np.ndarray, " products"]]
+
+    def __call__(self) -> Float[np.ndarray, "products b"]:
+        rows = (x.take(k, axis=0) for x, k in zip(self.values, self.members, strict=True))
+        return functools.reduce(operator.imul, rows)
+
+
+class Batch(NamedTuple):
+    points: Int[np.ndarray, " b"]
+    left: Factors
+    right: Factors
+    panels: list[Int[np.ndarray, "columns rows"]]  # The function of each entry of C, or -1.
+
+    def __call__(self, padded: Float[np.ndarray, "channels size+1"]) -> np.ndarray:
+        left, right, start = self.left(), self.right(), 0
+        total = np.zeros((len(padded), *right.shape))
+        for panel in self.panels:
+            columns, rows = panel.shape
+            part = padded.take(panel, axis=1).reshape(-1, rows) @ left[start : start + rows]
+            total[:, :columns] += part.reshape(len(padded), columns, -1)
+            start += rows
+        return np.einsum("cqb,qb->bc", total, right)
+
+    def matrix(self, size: int) -> sparse.csr_array:
+        left, right, start, found = self.left(), self.right(), 0, []
+        for panel in self.panels:
+            column, row = np.nonzero(panel >= 0)
+            found.append((panel[column, row], left[start + row] * right[column]))
+            start += panel.shape[1]
+        functions, entries = map(np.concatenate, zip(*found, strict=True))
+        return csr(functions[:, None], entries, size)
+
+
+def panels(row: np.ndarray, column: np.ndarray, functions: np.ndarray) -> list[np.ndarray]:
+    """For `functions` at those entries of C. A new one starts where the width has halved."""
+    table = np.full((column.max() + 1, row.max() + 1), -1, np.int32)
+    table[column, row] = functions
+    widths, found = np.zeros(table.shape[1], int), []
+    np.maximum.at(widths, row, column + 1)
+    widths = np.maximum.accumulate(widths[::-1])[::-1]
+    while len(widths):
+        saved = (widths[0] - widths) * np.arange(len(widths), 0, -1)
+        end = np.argmax(np.append((2 * widths <= widths[0]) & (saved > _PANEL), True))
+        found.append(table[: widths[0], :end].copy())
+        table, widths = table[:, end:], widths[end:]
+    return found
+
+
+class Factored:
+    """The sum of the `batches`. If it is sparse and proves busy, it is formed after all."""
+
+    def __init__(self, batches: list[Batch], count: int, fill: float) -> None:
+        self.batches, self.count, self.fill, self.uses = batches, count, fill, 0
+        self.formed: sparse.csr_array | None = None
+
+    def __matmul__(self, x: Float[np.ndarray, "size channels"]) -> Float[np.ndarray, "b channels"]:
+        self.uses += 1
+        if self.uses == _USES and self.fill <= MOST_FILL and self.batches:
+            self.formed, self.batches = self._matrix(len(x)), []
+        if self.formed is not None:
+            return self.formed @ x
+        padded, found = np.zeros((x.shape[1], len(x) + 1)), np.zeros((self.count, x.shape[1]))
+        padded[:, :-1] = x.T
+        for batch in self.batches:
+            found[batch.points] += batch(padded)
+        return found
+
+    def _matrix(self, size: int) -> sparse.csr_array:
+        points = np.concatenate([batch.points for batch in self.batches])
+        adding = sparse.csr_array((np.ones(len(points)), (points, np.arange(len(points)))))
+        return adding @ sparse.vstack([batch.matrix(size) for batch in self.batches], format="csr")

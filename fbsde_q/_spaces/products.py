@@ -1,0 +1,171 @@
+"""A `Basis` on the host, as products of numbered functions of one state."""
+
+import functools
+import math
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int
+from scipy import sparse, spatial
+
+from . import host_basis
+from .factored import Batch, Factored, Factors, panels
+from .line import BRANCHES
+
+# The points that stay in cache together; and those whose axes are evaluated in one call.
+_BATCH, _CHUNK = 2**8, 2**11
+_KNOWN: dict[int, "Products"] = {}
+
+Feet = Float[np.ndarray, "feet b"]
+
+
+class Half(NamedTuple):
+    """The distinct products over some axes, the most used first."""
+
+    axes: Sequence[int]
+    members: Int[np.ndarray, "axes products"]  # The function of each axis.
+    of_function: Int[np.ndarray, " size"]
+
+    @staticmethod
+    def of(index: Int[np.ndarray, "n size"], axes: Sequence[int]) -> "Half":
+        _, firsts, key, counts = np.unique(column_keys(index[axes]), True, True, True)
+        order = np.argsort(-counts, kind="stable")
+        return Half(axes, index[axes][:, firsts[order]], np.argsort(order)[key])
+
+
+def column_keys(index: Int[np.ndarray, "axes size"]) -> Int[np.ndarray, " size"]:
+    """Numbers in the order of the columns, and equal only if they are. They sort far faster."""
+    keys = np.zeros(index.shape[1], np.int64)
+    for row in index:
+        if keys.max() > 2**31:
+            keys = np.unique(keys, return_inverse=True)[1]
+        keys = keys * (row.max() + 1) + row
+    return keys
+
+
+def products_of(basis: Any) -> "Products":
+    """Found once for a basis, which as a pytree cannot hold them itself."""
+    if (key := id(basis.children)) not in _KNOWN:
+        _KNOWN[key] = Products(basis)
+        weakref.finalize(basis.children, _KNOWN.pop, key)
+    return _KNOWN[key]
+
+
+class Products:
+    """`index` has the function of each axis in each product. They are numbered by their `nodes`."""
+
+    def __init__(self, basis: Any) -> None:
+        self.lines, n = basis.lines, len(basis.lines)
+        each = (np.unique(x[: basis.size], return_inverse=True) for x in basis.nodes)
+        self.nodes, index = zip(*each, strict=True)
+        # A last axis with only the constant function gives one state a second half.
+        self.index = np.stack([*index, 0 * index[0]])
+        ends = (np.append(x, x.max() + 1) for x in index)
+        self.owners = [x[k] for x, k in zip(ends, _owners(basis), strict=True)]
+        axes = [*range(max(n, 2))]
+        splits = ([Half.of(self.index, x) for x in (axes[:k], axes[k:])] for k in axes[1:])
+        self.halves = min(splits, key=lambda pair: sum(x.members.size for x in pair))
+        self.fill = self._fill(basis.box._draw(np.random.default_rng(0), 16))
+
+    def reader(
+        self,
+        s: Float[np.ndarray, "feet b n"],
+        weights: np.ndarray | None = None,
+        slope: int | None = None,
+    ) -> Factored:
+        """As `Basis.reader`. A batch has points in nearby cells, so that it sees few functions."""
+        if not s.size:
+            return Factored([], 0, self.fill)
+        s, weights = np.asarray(s, float), np.ones(1) if weights is None else weights
+        cells = [host_basis.cells(*x) for x in zip(self.lines, s[len(s) // 2].T, strict=True)]
+        order = spatial.KDTree(np.transpose(cells), _BATCH // 2).indices
+        # Feet that differ along one axis only are summed in its factor.
+        differ = np.flatnonzero((s != s[0]).any(axis=(0, 1)))
+        groups = np.split(np.arange(len(s)), len(s) if len(differ) > 1 else 1)
+        summed, batches = max(differ, default=0), list[Batch]()
+        for points in np.split(order, range(_CHUNK, len(order), _CHUNK)):
+            for k in groups:
+                batches += self._batches(points, s[np.ix_(k, points)], weights[k], summed, slope)
+        return Factored(batches, len(order), self.fill)
+
+    def unidirectional(self, i: int, feet: Feet, weights: np.ndarray) -> list[sparse.csr_array]:
+        """The factors of the `reader` of nodes that move along axis `i`, whatever their others are.
+
+        That axis comes first. Along the rest a node sees only its ancestors, which all exist.
+        """
+        firsts = np.unique(self.index[i], return_index=True)[1]
+        rest = (x for j, x in enumerate(self._dehierarchise) if j != i)
+        return [self._along(i, feet[:, firsts], weights), *rest]
+
+    def _along(self, i: int, feet: Feet, weights: np.ndarray) -> sparse.csr_array:
+        """From surpluses along axis `i` to the weighted sum at the `feet` of each of its nodes."""
+        table, own = self._values(i, feet, weights), self.index[i]
+        line = Half.of(self.index, [j for j in range(len(self.index)) if j != i]).of_function
+        on_line = sparse.csr_array((np.ones(len(own)), (np.arange(len(own)), line)))
+        pairs = on_line @ on_line.T
+        pairs.data = table[own[pairs.indices], own.repeat(np.diff(pairs.indptr))]
+        pairs.eliminate_zeros()
+        return pairs
+
+    @functools.cached_property
+    def _dehierarchise(self) -> list[sparse.csr_array]:
+        """From surpluses to values at the nodes, an axis at a time."""
+        return [self._along(i, x[None], np.ones(1)) for i, x in enumerate(self.nodes)]
+
+    def _values(
+        self, i: int, feet: Feet, weights: np.ndarray, slope: bool = False
+    ) -> Float[np.ndarray, "functions b"]:
+        """The weighted sum over the `feet` of each function of axis `i`."""
+        x, repeats = np.unique(feet, return_inverse=True)
+        cell, values = host_basis.slots(self.lines[i], x, slope)
+        values[abs(values) <= host_basis.NEGLIGIBLE] = 0
+        shape, places = (len(self.nodes[i]) + 1, len(x)), self.owners[i][:, cell] * len(x)
+        table = np.bincount((places + np.arange(len(x))).ravel(), values.ravel(), math.prod(shape))
+        by_foot = table.reshape(shape)[:-1].take(repeats.reshape(feet.shape), axis=1)
+        return np.einsum("fkb,k->fb", by_foot, weights)
+
+    def _batches(
+        self, points: np.ndarray, s: np.ndarray, weights: np.ndarray, summed: int, slope: int | None
+    ) -> Iterator[Batch]:
+        values = [
+            self._values(i, *((x.T, weights) if i == summed else (x.T[:1], np.ones(1))), i == slope)
+            for i, x in enumerate(s.T)
+        ]
+        values.append(np.ones((1, len(points))))
+        for k in range(0, len(points), _BATCH):
+            yield self._batch(points[k : k + _BATCH], [x[:, k : k + _BATCH] for x in values])
+
+    def _batch(self, points: np.ndarray, values: list[np.ndarray]) -> Batch:
+        """With only the functions that are not zero at all the `points`, and the constant."""
+        seen = [x.any(axis=1) for x in values]
+        for x, root in zip(seen, self.index[:, 0], strict=True):
+            x[root] = True
+        sides, places = [], []
+        for axes, members, of_function in self.halves:
+            lives = np.all([seen[i][k] for i, k in zip(axes, members, strict=True)], axis=0)
+            ranks = [seen[i].cumsum()[k[lives]] - 1 for i, k in zip(axes, members, strict=True)]
+            sides.append(Factors([values[i][seen[i]] for i in axes], ranks))
+            places.append(np.where(lives, lives.cumsum() - 1, -1)[of_function])
+        if len(sides[0].members[0]) < len(sides[1].members[0]):  # The longer sum goes to BLAS.
+            sides, places = sides[::-1], places[::-1]
+        functions = np.flatnonzero(np.minimum(*places) >= 0)
+        return Batch(points, *sides, panels(*(x[functions] for x in places), functions))
+
+    def _fill(self, s: np.ndarray) -> float:
+        each = enumerate(s.T)
+        seen = ((self._values(i, x[None], np.ones(1)) != 0)[self.index[i]] for i, x in each)
+        return float(functools.reduce(np.logical_and, seen).sum() / len(s))
+
+
+def _owners(basis: Any) -> list[Int[np.ndarray, "slots cells"]]:
+    """For each axis, the node of the function in each slot and cell; or the size of the basis."""
+    tables = [line.branches.T for line in basis.lines]
+    cells, counts = max(x.shape[1] for x in tables), np.cumsum([len(x) for x in tables])
+    padded = (np.pad(x, [(0, 0), (0, cells - x.shape[1])]) for x in tables)
+    codes = np.concatenate([BRANCHES * i + x for i, x in enumerate(padded)])
+    nodes, found = np.concatenate(basis.descend(codes)), np.zeros((counts[-1] + 1, cells), int)
+    is_alone = (basis.factors[1:] == counts[-1]).all(axis=0)  # It varies along one axis at most.
+    found[basis.factors[0, is_alone]] = nodes[is_alone]
+    return np.split(found, counts)[:-1]
