@@ -158,7 +158,8 @@ RECORDS = {
     "decision rules": _record(Rule, "t duration fit"),
     "action search": _record(ActionSearch, "tries box tolerance"),
     "continuation value": _record(
-        Continuation, "t pooled turns centre scale mlp weights ceiling wrapping shared levels trust"
+        Continuation,
+        "t pooled turns centre scale mlp weights ceiling wrapping shared levels trust variance",
     ),
     # The report.
     "report": _record(

@@ -22,7 +22,7 @@ from .._limits import Tick
 from .._sde.paths import Actions, States
 from .agent import ActionSearch, Agent
 from .ascent import ascend
-from .learning import normals
+from .draws import among_neighbours, in_runs, normals
 
 # How many state entries are simulated at a time.
 _CHUNK = 2**20
@@ -49,6 +49,11 @@ class Simulator(NamedTuple):
         search = self.agent.search
         return search.has_choice and (search.box is None or bool(self.agent.model.jumps))
 
+    @property
+    def fitted(self) -> float:
+        """The fit's own value at the start."""
+        return float(self.agent.at(0).values(self._starts(1))[0])
+
     def returns(self, count: int, seed: int, drawn: int, taken: int, every: int = 1) -> Samples:
         """Returns less Z dW, in `taken` sub-steps, with a decision once in `every` steps.
 
@@ -58,8 +63,19 @@ class Simulator(NamedTuple):
         sizes = np.diff([*range(0, count, size), count])
         return np.concatenate([self._returns(k, rng, drawn, taken, every) for k in sizes])
 
+    def mean_return(self, count: int, seed: int) -> float:
+        """Of paths whose draws are spread evenly among neighbours. It has no bias."""
+        k, rng = self.substeps, np.random.default_rng(seed)
+        return float(self._returns(count, rng, k, k, 1, together=True).mean())
+
     def _returns(
-        self, count: int, rng: np.random.Generator, drawn: int, taken: int, every: int
+        self,
+        count: int,
+        rng: np.random.Generator,
+        drawn: int,
+        taken: int,
+        every: int,
+        together: bool = False,
     ) -> Samples:
         s, totals, factors = self._starts(count), np.zeros(count), np.ones(count)
         going = np.arange(count)
@@ -72,7 +88,11 @@ class Simulator(NamedTuple):
                     going, s, a, factors = going[~stops], s[~stops], a[~stops], factors[~stops]
             if not len(going):
                 return totals
-            noise = normals(agent, rng, count, drawn)[going]
+            noise = (
+                among_neighbours(agent.model, rng, s, drawn)
+                if together
+                else normals(agent.model, rng, count, drawn)[going]
+            )
             if taken < drawn:
                 grouped = noise.reshape(len(going), taken, -1, noise.shape[-1])
                 sums = grouped.sum(2) * (taken / drawn) ** 0.5
@@ -109,7 +129,7 @@ class Simulator(NamedTuple):
                 else (nested_q(choice.policy), 0)
             )
             regret += factors * lost * np.isnan(taken)
-            move = agent.moves(s, choice.policy, normals(agent, rng, count, self.substeps))
+            move = agent.moves(s, choice.policy, normals(agent.model, rng, count, self.substeps))
             # The reward, less the martingale's increment.
             kept += factors * (mean - move.factor * value(move.s))
             s, factors = move.s, factors * move.factor
@@ -130,7 +150,7 @@ class Simulator(NamedTuple):
             payoff = functools.partial(agent.payoffs, end)
             mean = self._nested_q(agent, payoff, s, inner, int(rng.integers(2**31)), a)
             penalised = penalised + factors * (mean - agent.payoffs(start, s))
-            move = agent.moves(s, a, normals(agent, rng, count, self.substeps))
+            move = agent.moves(s, a, normals(agent.model, rng, count, self.substeps))
             best, s, factors = np.maximum(best, penalised), move.s, factors * move.factor
         return best
 
@@ -138,7 +158,7 @@ class Simulator(NamedTuple):
         """Samples of the duality gap for a box of actions, which are optimised on each path."""
         rng, s, steps = np.random.default_rng(seed), self._starts(count), []
         for agent in self._agents:
-            choice, noise = agent.choices(s), normals(agent, rng, count, self.substeps)
+            choice, noise = agent.choices(s), normals(agent.model, rng, count, self.substeps)
             steps.append((choice.policy, choice.stops(), noise))
             s = agent.moves(s, choice.policy, noise).s
         columns = [np.stack(x, axis=1) for x in zip(*steps, strict=True)]
@@ -164,7 +184,8 @@ class Simulator(NamedTuple):
         rng, size, found = np.random.default_rng(seed), max(_CHUNK // (inner * s.shape[1]), 1), []
         for k in range(0, len(s), size):
             rows = [x[k : k + size].repeat(inner, axis=0) for x in (s, a)]
-            noise = normals(agent, rng, len(rows[0]) // 2, self.substeps).repeat(2, axis=0)
+            noise = in_runs(agent.model, rng, len(rows[0]) // inner, inner // 2, self.substeps)
+            noise = noise.repeat(2, axis=0)
             noise[1::2] *= -1
             move = agent.moves(rows[0], rows[1], noise)
             values = move.gain + move.factor * value(move.s)

@@ -26,6 +26,7 @@ WIDTH = 32
 _MOST_CROSSED = 24
 # The soft maximum is taken at so many temperatures, each half the one before.
 _TEMPERATURES = 5
+_POOLED = 2 + 2 * _TEMPERATURES  # The mean, the mean square, and the soft maxima and minima.
 _MOST_REGIMES = 16  # A discrete state with more values is taken for a quantity.
 
 
@@ -46,6 +47,9 @@ class Continuation(Record):
     levels: tuple[tuple[float, ...] | None, ...] = eqx.field(static=True, default=())
     # The weight of its second derivatives in a control variate. At a kink they are mostly noise.
     trust: Any = None
+    # If an action scales the noise, the feature that is its variance. By Ito's formula C is about
+    # affine in that, so the units of both hidden layers are terms alone and times it.
+    variance: int | None = eqx.field(static=True, default=None)
 
     @staticmethod
     def blank(model: Model, box: Box, a: AnyArray, rng: np.random.Generator) -> "Continuation":
@@ -54,7 +58,8 @@ class Continuation(Record):
         turns, zero = floats(2 * np.pi / (box.high - box.low)[wrapping]), floats(0)
         empty, axes = Perceptron(rng=rng, zero_last=False), tuple(wrapping.tolist())
         bare = Continuation(zero, floats([0, 1]), turns, zero, zero, empty, zero, zero, axes, 0)
-        bare = dataclasses.replace(bare, trust=zero)
+        variance = 1 + bool(model.stopping) + _POOLED if _scales_noise(model) else None
+        bare = dataclasses.replace(bare, trust=zero, variance=variance)
         if any(x is not None for x in box._levels):
             levels = tuple(None if x is None else tuple(x.tolist()) for x in box._levels)
             bare = dataclasses.replace(bare, levels=levels)
@@ -77,7 +82,10 @@ class Continuation(Record):
     def terms(self, features: Float[Array, "*b features"]) -> Float[Array, "*b terms"]:
         """1, the shared features, the hidden units, the single entries, and their products."""
         x = (features - self.centre) * self.scale
-        hidden = jnp.tanh(self.mlp.without_last()(squashed(x)))
+        *first, hidden = self.mlp.units(squashed(x))
+        if self.variance is not None:
+            hidden = jnp.concatenate([*first, hidden], -1)
+            hidden = jnp.concatenate([hidden, hidden * x[..., self.variance, None]], -1)
         shared, single = x[..., : self.shared], x[..., self.shared :]
         size, products = single.shape[-1], single**2
         if size <= _MOST_CROSSED:
@@ -86,6 +94,11 @@ class Continuation(Record):
             shifts = (single * doubled[..., k : k + size] for k in range(size // 2 + 1))
             products = jnp.concatenate(list(shifts), -1)[..., : size * (size + 1) // 2]
         return jnp.concatenate([jnp.ones_like(x[..., :1]), shared, hidden, single, products], -1)
+
+    @property
+    def units(self) -> int:
+        """How many of the terms are of the hidden units."""
+        return WIDTH if self.variance is None else 4 * WIDTH
 
     def continuous(self, y: Float[AnyArray, "*b n"]) -> Any:
         """The states that are pooled: the continuous ones, if there are any."""
@@ -100,7 +113,7 @@ class Continuation(Record):
         if self.wrapping:
             angles = y[np.array(self.wrapping)] * self.turns
             single = [y.at[np.array(self.wrapping)].set(jnp.cos(angles)), jnp.sin(angles)]
-        if any(part.reads_action for part in model.noise_parts):
+        if _scales_noise(model):
             shared.append((model.diffusion(self.t, y, a) ** 2).sum())
         noises: tuple[Any, ...] = (*model.noise_parts, *model.jumps)
         if any(x.reads_action for x in noises):
@@ -111,6 +124,10 @@ class Continuation(Record):
                 is_in = abs(x - floats(values)).argmin() == np.arange(1, len(values))
                 shared += [is_in * 1.0, is_in * payoffs[-1]]
         return jnp.hstack(shared), jnp.concatenate(single)
+
+
+def _scales_noise(model: Model) -> bool:
+    return any(part.reads_action for part in model.noise_parts)
 
 
 def _soft_maxima(p: Float[Array, "rows n"]) -> Float[Array, "rows temperatures"]:

@@ -3,7 +3,6 @@
 import dataclasses
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
@@ -16,6 +15,7 @@ from .._sde.path_step import normals_needed
 from .._sde.paths import Actions, States
 from .agent import Agent, Rule
 from .continuation import BATCH
+from .draws import among_neighbours, normals
 from .regression import Samples, regress
 
 # A state that has no noise is spread at the start by this share of the box, to give it a slope.
@@ -33,12 +33,6 @@ class Effort(NamedTuple):
     steps: int  # Of training, for each decision.
 
 
-def normals(agent: Agent, rng: np.random.Generator, count: int, substeps: int) -> np.ndarray:
-    return rng.standard_normal(
-        (count, substeps, normals_needed(agent.model)), jnp.result_type(float)
-    )
-
-
 def learn(
     old: Agent, box: Box, start: np.ndarray, effort: Effort, rng: np.random.Generator, tick: Tick
 ) -> Rule:
@@ -47,7 +41,8 @@ def learn(
     visited, rules, later = _sample(old, box, start, effort, times, rng, tick), [], None
     fit = old.at(len(old.rule.t) - 1).rule.fit
     for t, duration in reversed(times):
-        (s, a), noise = visited.pop(), normals(old, rng, effort.samples, effort.substeps)
+        s, a = visited.pop()
+        noise = among_neighbours(old.model, rng, np.hstack([s, a]), effort.substeps)
         # Z comes from the fit of the step after. The last step has none, so it goes twice.
         for _ in range(1 + (later is None)):
             fit = dataclasses.replace(fit, trust=floats(0))
@@ -82,7 +77,7 @@ def _sample(
     s, is_blank = floats(np.tile(start, (count, 1))), not old.rule.fit.weights.any()
     first = old.following(Rule(*times[0], old.at(0).rule.fit))
     a = _perturbed(old, search.tries[np.zeros(count, int)], np.full((count, 1), 0.01), rng)
-    first_step = first.moves(s, a, normals(old, rng, count, effort.substeps))
+    first_step = first.moves(s, a, normals(old.model, rng, count, effort.substeps))
     noise_move = first_step.s - first_step.drifted
     widest = _exploration(first, start, noise_move.std(axis=0), len(times))
     scales = widest / _SCALES ** rng.random((count, 1))
@@ -100,7 +95,7 @@ def _sample(
             a = _perturbed(old, agent.choices(s).policy + bias, scales, rng)
         found.append((s, a))
         mover = old.following(Rule(t, duration, agent.rule.fit))
-        s = mover.moves(s, a, normals(old, rng, count, effort.substeps)).s
+        s = mover.moves(s, a, normals(old.model, rng, count, effort.substeps)).s
         tick()
     return found
 

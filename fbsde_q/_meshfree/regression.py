@@ -20,7 +20,7 @@ from .._arrays import AnyArray, floats, jit
 from .._batching import map_rows
 from .._network.perceptron import Perceptron
 from .._problem.model import Model
-from .continuation import BATCH, WIDTH, Continuation, squashed
+from .continuation import BATCH, Continuation, squashed
 
 _MINIBATCH = 256
 _RATE = 6e-3
@@ -50,7 +50,7 @@ def regress(
     scale = floats(1 / np.where(spread > 1e-5 * abs(centre), spread, np.inf))
     fit = dataclasses.replace(fit, centre=floats(centre), scale=scale)
     is_single = np.arange(len(scale)) >= fit.shared
-    kinds = np.digitize(np.arange(len(fit.weights)), np.cumsum([1 + fit.shared, WIDTH]))
+    kinds = np.digitize(np.arange(len(fit.weights)), np.cumsum([1 + fit.shared, fit.units]))
     is_unit, is_entry = kinds == 1, kinds == 2
     equations = functools.partial(_NormalEquations, features, changes, targets + hedge)
     for singles in (True,) if last.scale[is_single].any() else (False, True):
@@ -84,7 +84,7 @@ def _sum(fit: Continuation, weights: Array, features: Array) -> Array:
 
 def _row(fit: Continuation, scale: Array, features: Array, change: Array) -> Array:
     """Each term plus its Z dW. Single entries are at `scale`, seen by the network or not."""
-    first, other = 1 + fit.shared + WIDTH, dataclasses.replace(fit, scale=scale)
+    first, other = 1 + fit.shared + fit.units, dataclasses.replace(fit, scale=scale)
 
     def terms(features: Array) -> Array:
         return jnp.append(fit.terms(features)[:first], other.terms(features)[first:])

@@ -31,6 +31,13 @@ class Perceptron(eqx.Module):
     def without_last(self) -> "Perceptron":
         return eqx.tree_at(lambda mlp: mlp.layers, self, self.layers[:-1])
 
+    def units(self, x: Float[AnyArray, "*b inputs"]) -> list[Array]:
+        """The output of each hidden layer."""
+        found = []
+        for matrix, bias in self.layers[:-1]:
+            found.append(x := jnp.tanh(jnp.matmul(x, matrix, precision="highest") + bias))
+        return found
+
     def __call__(self, x: Float[AnyArray, "*b inputs"]) -> Float[Array, "*b outputs"]:
         for k, (matrix, bias) in enumerate(self.layers):
             x = jnp.matmul(jnp.tanh(x) if k else x, matrix, precision="highest") + bias

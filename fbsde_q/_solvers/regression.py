@@ -17,8 +17,10 @@ from .._bellman.scheme import Mesh
 from .._bellman.timetable import Timetable
 from .._limits import MOST_STEPS, Failure, more_precision
 from .._meshfree.agent import ActionSearch, Agent, Rule
-from .._meshfree.bounds import Samples, Simulator
+from .._meshfree.bounds import Simulator
 from .._meshfree.continuation import Continuation
+from .._meshfree.draws import is_even
+from .._meshfree.intervals import Goal, fresh_returns, half_width, upper_limit
 from .._meshfree.learning import Effort, learn
 from .._plan import Plan
 from .._problem.check_terms import check_terms
@@ -36,8 +38,6 @@ from .._spaces.kinds import MeshFree
 from .._spaces.path_sample import PathSample
 from .interface import AbstractSolver, History, Level
 
-# The half-width of each confidence interval, in standard errors.
-CONFIDENCE = 3
 _FIRST_SAMPLES, _MOST_SAMPLES = 2**12, 2**20
 _FIRST_TRAINING, _MOST_TRAINING = 300, 8000
 _FIRST_DECISIONS, _MOST_DECISIONS = 8, 2**10
@@ -175,12 +175,13 @@ class RegressionSolver(AbstractSolver[RegressionSetup, Agent]):
         if self.model.stopping is not None or simulator.has_regret:
             outer = round(_DUAL_PATHS * scale**0.33)
             # Fewer samples only loosen the bound, and an eighth of them often do.
-            cheap = [] if simulator.has_regret else [(outer // 2, inner // 8 * 2)]
+            is_noisy = simulator.has_regret and not is_even(self.model, k)
+            cheap = [] if is_noisy else [(outer // 2, inner // 8 * 2)]
             for counts in (*cheap, (outer, inner)):
-                if (gap := _upper_limit(simulator.stopping_dual(*counts, next(seeds)))) <= eps:
+                if (gap := upper_limit(simulator.stopping_dual(*counts, next(seeds)))) <= eps:
                     break
         if search.box is not None and not simulator.has_regret:
-            gap += _upper_limit(simulator.control_dual(_DUAL_PATHS, next(seeds)))
+            gap += upper_limit(simulator.control_dual(_DUAL_PATHS, next(seeds)))
         terms, count = {"gap": gap / 2}, _PATHS
         while True:  # Differences on the same Brownian paths, until their noise matters little.
             seed = next(seeds)
@@ -189,15 +190,15 @@ class RegressionSolver(AbstractSolver[RegressionSetup, Agent]):
             if self.sampler.problem.delta is None:
                 coarser = simulator.returns(count, seed, 2 * k, k, every=2)
                 changes["delta"] = _TAIL_FACTOR / 2, usual - coarser
-            terms |= {key: c * (abs(x.mean()) + _half_width(x)) for key, (c, x) in changes.items()}
-            noise = sum(c * _half_width(x) for c, x in changes.values())
+            terms |= {key: c * (abs(x.mean()) + half_width(x)) for key, (c, x) in changes.items()}
+            noise = sum(c * half_width(x) for c, x in changes.values())
             clean = sum(terms.values()) - noise
             room = max(eps - clean, 0.2 * clean, 0.2 * eps) / 2
             if noise <= room or count >= most // 8:
                 break
             count = min(math.ceil(1.3 * count * min(noise / room, 4) ** 2), most // 8)
         if "delta" in terms and self.model.stopping is not None:
-            early = _upper_limit(simulator.early_stopping_dual(_DUAL_PATHS, inner, next(seeds)))
+            early = upper_limit(simulator.early_stopping_dual(_DUAL_PATHS, inner, next(seeds)))
             # A term is half a range, and so few stopping times get about half of the gain or more.
             terms["delta"] = max(terms["delta"], early - usual.mean())
         terms["rounding"] = rounding() * float(abs(usual).mean()) * (4 + effort.schedule.steps**0.5)
@@ -207,18 +208,17 @@ class RegressionSolver(AbstractSolver[RegressionSetup, Agent]):
         wanted = max(share * (eps - rest), eps / 20) if rest < eps else rest / 4
         rare = _rare_variance(self.sampler)
         count = int(
-            np.clip(count * (_half_width(usual, rare) / max(wanted, 1e-300)) ** 2, _PATHS, most)
+            np.clip(count * (half_width(usual, rare) / max(wanted, 1e-300)) ** 2, _PATHS, most)
         )
-        returns = simulator.returns(count, next(seeds), k, k)  # Fresh paths.
-        # Heavy tails make that number a guess. If it just misses, a new round would cost far more.
-        if rest < eps and 1 < (excess := (_half_width(returns, rare) / (eps - rest)) ** 2) < 3:
-            more = math.ceil((1.2 * excess - 1) * count)
-            returns = np.append(returns, simulator.returns(more, next(seeds), k, k))
-        if simulator.has_regret:  # Regret is measured against the fit.
-            fitted = simulator.agent.at(0).choices(floats(simulator.start[None])).value[0]
+        # Regret is measured against the fit, so its distance from the returns counts too.
+        fitted = simulator.fitted if simulator.has_regret else None
+        returns, width = fresh_returns(
+            simulator, count, Goal(wanted, eps - rest, rare, fitted), rng
+        )
+        if fitted is not None:
             terms["fit"] = abs(fitted - returns.mean())
         # More sub-steps would not lower the noise of their comparison.
-        noise, width = 2 * _half_width(finer - usual), _half_width(returns, rare)
+        noise = 2 * half_width(finer - usual)
         terms |= {"substeps": terms["substeps"] - noise, "sampling": width + noise}
         return float(returns.mean()), width, {name: float(x) for name, x in terms.items()}
 
@@ -232,11 +232,6 @@ class RegressionSolver(AbstractSolver[RegressionSetup, Agent]):
                 "eps, or use a larger delta."
             )
         return None
-
-
-def _half_width(samples: Samples, unseen: float = 0.0) -> float:
-    """That of the confidence interval of the mean, if so much variance may be `unseen` in them."""
-    return float(CONFIDENCE * ((samples.var(ddof=1) + unseen) / len(samples)) ** 0.5)
 
 
 def _rare_variance(sampler: Sampler) -> float:
@@ -257,10 +252,6 @@ def _rare_variance(sampler: Sampler) -> float:
             horizon * rate * np.nan_to_num(change, posinf=0) ** 2 * (horizon * rate < _RARE)
         )
     return float(total)
-
-
-def _upper_limit(gains: Samples) -> float:
-    return float(gains.mean()) + _half_width(gains) if np.isfinite(gains).all() else math.inf
 
 
 def _probe(problem: Problem, model: Model, s: np.ndarray, a: AnyArray) -> tuple[Region, float]:
