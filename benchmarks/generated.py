@@ -191,7 +191,7 @@ class Outcome(NamedTuple):
     local_ratio: float  # The least of `error_at` over the true error there.
 
 
-def outcome(seed):
+def outcome(seed, patience=PATIENCE):
     rng, kind = np.random.default_rng(seed), KINDS[seed % len(KINDS)]
     case, delta = kind(rng), [0.5, 0.25, 0.125, None][rng.integers(4)]
     problem, options = plain(**case.given, delta=delta), {"covers": ["q", "value"][rng.integers(2)]}
@@ -205,7 +205,7 @@ def outcome(seed):
     eps = spread_over(rng, 3e-4, 1e-2) * max(abs(case.exact(0, s)).max(), 0.1)
     label = f"{seed} {kind.__name__}, delta={delta}, eps={eps:.1e}, {options}"
     try:
-        sol = fq.solve(problem, eps, method="grid", max_seconds=PATIENCE, progress=False, **options)
+        sol = fq.solve(problem, eps, method="grid", max_seconds=patience, progress=False, **options)
     except fq.ToleranceError as error:
         return Outcome(f"{label}: {error}", False, math.nan, math.nan)
     misses = np.array([abs(sol.value(t, s) - case.exact(t, s)) for t in sol.times]) + 1e-30

@@ -222,7 +222,7 @@ def circle(rng):
 KINDS = regimes, far_strike, dividend, ruin, reset, barrier, borrowing_limit, ellipse, circle
 
 
-def outcome(seed):
+def outcome(seed, patience=PATIENCE):
     rng, kind = np.random.default_rng(seed), KINDS[seed % len(KINDS)]
     case = kind(rng)
     delta = case.delta if rng.random() < 0.5 else None
@@ -232,7 +232,7 @@ def outcome(seed):
     eps = spread_over(rng, least, 1e-2) * max(abs(case.exact(0, s)).max(), 0.1)
     label = f"{seed} {kind.__name__}, delta={delta}, eps={eps:.1e}"
     try:
-        sol = fq.solve(problem, eps, method="grid", max_seconds=PATIENCE, progress=False)
+        sol = fq.solve(problem, eps, method="grid", max_seconds=patience, progress=False)
     except fq.ToleranceError as error:
         return Outcome(f"{label}: {error}", False, math.nan, math.nan)
     misses = np.array([abs(sol.value(t, s) - case.exact(t, s)) for t in sol.times]) + 1e-30

@@ -15,7 +15,7 @@ _BAND = 1 / 50
 _LEAST_GROWTH = 0.25
 # A block that varies along one more axis needs so many times the gain. The error of the
 # simpler blocks, times the drift, shows in its residual, and they are the cheaper to mend.
-_AXIS_PENALTY = 5
+_AXIS_PENALTY, _MOST_PENALISED = 5, 3
 # The factor on the chance of a place that no pilot path visited.
 _UNSEEN = 0.03
 # How many of the worst points may add blocks of their own, and how many bound the gains.
@@ -61,7 +61,7 @@ class TestPoints:
         seen, unseen = self._worst_in_supports(scores * self.chance)
         gains = own * self._importance()
         gains = gains.clip(np.minimum(own, seen), _MOST_GAIN * np.maximum(seen, unseen))
-        gains /= _AXIS_PENALTY**orders
+        gains /= _AXIS_PENALTY ** np.minimum(orders, _MOST_PENALISED)
         sizes, order = self.selection.count(self.blocks), np.argsort(-gains)
         growth = _LEAST_GROWTH * self.selection.count(self.selection.blocks).sum()
         bar = gains.max(initial=0) * max(_BAND, 0.5 / excess)

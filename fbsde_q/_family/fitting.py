@@ -24,6 +24,7 @@ from .._network.optimise import fitted
 _ROUNDS, _STEPS = 4, 250
 _ENTRIES = 512  # Those of the table that a round looks at.
 _SCANNED = 2**12  # The points among which the steepest are sought.
+_BISECTIONS = 8
 _CHUNK = 2**10  # The entries of one matrix product.
 # The regression is as if the branch had this much noise. It keeps the trunk from cancelling.
 _RIDGE = 1e-4
@@ -72,9 +73,17 @@ class Fit(NamedTuple):
         """Where it changes fastest. If the value jumps between two members, it guesses there."""
         x = rng.uniform(-1, 1, (_SCANNED, len(self.branch.layers[0][0])))
         step = rng.choice([-1, 1], x.shape) * 4 / _SCANNED
-        change = self.branch.on_host(x + step) - self.branch.on_host(x - step)
         trunk = self.trunk[:, rng.choice(np.flatnonzero(counted), _ENTRIES)]
-        return x[np.argsort(abs(change @ trunk).max(axis=1))[-count:]]
+
+        def change(start: np.ndarray, end: np.ndarray) -> np.ndarray:
+            return abs((self.branch.on_host(end) - self.branch.on_host(start)) @ trunk).max(axis=1)
+
+        top = np.argsort(change(x - step, x + step))[-count:]
+        x, step = x[top], step[top]
+        for _ in range(_BISECTIONS):  # It may be steep over less than a step.
+            is_ahead, step = change(x, x + step) > change(x - step, x), step / 2
+            x = x + np.where(is_ahead[:, None], step, -step)
+        return x.clip(-1, 1)
 
 
 def trained(

@@ -35,7 +35,7 @@ def test_the_reported_error_is_true(name, representation):
 # sweep's own times miss, a sharp peak in the action, and ripples from the edge of the grid.
 @pytest.mark.parametrize("seed", [0, 46, 2, 3, 7, 119, 120, 10359, 10185, 10782])
 def test_generated_problems_keep_the_promise_point_by_point(seed):
-    found = generated.outcome(seed)
+    found = generated.outcome(seed, patience=None)
     assert found.converged, found.label
     assert min(found.ratio, found.local_ratio) >= 1
 

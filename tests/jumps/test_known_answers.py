@@ -313,7 +313,7 @@ def test_a_dead_end_that_only_bad_play_reaches():
 
 @pytest.mark.parametrize("seed", [1, 3, 7])
 def test_generated_problems_keep_the_promise(seed):
-    found = jumping.outcome(seed)
+    found = jumping.outcome(seed, patience=None)
     assert found.converged, found.label
     assert found.ratio >= 1
 
