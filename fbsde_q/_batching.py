@@ -4,7 +4,9 @@ another number of them compiles nothing, and their results come back to the host
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -18,6 +20,7 @@ from ._devices import Layout
 # Points evaluated at a time. On CPU a batch that stays in cache is 3 to 4 times faster.
 _HOST_BATCH = 2**12
 _ACCELERATOR_BATCH = 2**20
+_MOST_THREADS = 4  # More would only wait for the interpreter.
 _ONE_DEVICE = Layout()
 
 
@@ -63,6 +66,17 @@ def map_product(function: Callable[..., Array], factors: Sequence[AnyArray]) -> 
         columns.append(np.broadcast_to(factor[index], (*shape, *each)).reshape(-1, *each))
     results = map_rows(function, *columns)
     return results.reshape(*shape, *results.shape[1:])
+
+
+def map_in_threads(function: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
+    """For host code that spends its time in NumPy. As in JAX, overflow shows in the result."""
+
+    def quietly(item: Any) -> Any:
+        with np.errstate(all="ignore"):
+            return function(item)
+
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
+        return list(pool.map(quietly, items))
 
 
 def _in_padded_batches(

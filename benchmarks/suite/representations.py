@@ -18,7 +18,10 @@ _SERIES = {
 }
 _SECONDS = {"warped LQ, eps = 0.01": 240, "": 600}  # Otherwise 100.
 _LONGEST = 900  # For 20 states.
+_NETWORKS = [("warped_lq, with the network", 3, 1e-3), ("cosine, with the network", 6, 1e-2)]
 _OTHERS = {
+    "Chebyshev": _NETWORKS,
+    "SparseGrid": _NETWORKS,
     "TensorTrain": [
         ("warped_lq, with the network", 6, 1e-2),
         ("warped_lq, with the network", 10, 1e-2),
@@ -28,7 +31,7 @@ _OTHERS = {
     ],
     "MeshFree": [
         ("merton", 1, 2.8e-3),
-        ("uncertain_volatility", 1, 5e-2),
+        ("uncertain_volatility", 1, 4.7e-3),
         ("basket put", 5, 3e-2),
         ("geometric put", 10, 3e-2),
         ("put on a minimum", 3, 6e-2),

@@ -6,11 +6,10 @@ import math
 import jax
 import jax.numpy as jnp
 
-from .._arrays import is_traced
+from .._arrays import is_traced, on_host
 from .._problem.errors import ProblemError
 from .._problem.model import Model, Sparsity
 from .._spaces.basis import Basis
-from .._spaces.factored import MOST_FILL
 from .expectation import is_banded
 from .jumps import cells_for
 from .scheme import Scheme
@@ -23,6 +22,8 @@ _REBUILT_CHUNK = 2 * 10**8
 _OPERATORS = 4
 # Finding a stationary value and its error takes about as long as so many steps of an estimate.
 _STATIONARY_STEPS = 60
+# A factored reader takes as much as so many entries a row, and its panels a share of the nodes.
+_FACTORED_FILL, _PANEL_SHARE = 200, 1 / 200
 
 
 def passes(model: Model, substeps: int) -> int:
@@ -47,7 +48,9 @@ class Cost:
         counts = mesh.actions.size, substeps, quadrature, mesh.is_stationary
         if isinstance(basis := mesh.space, Basis):
             sizes = mesh.timetable.size, basis.shape, (basis.size,), *counts
-            return BasisCost(model, *sizes, fill=basis.fill)
+            is_factored = on_host(basis) and basis.is_factored
+            fill = _FACTORED_FILL + _PANEL_SHARE * basis.size if is_factored else basis.fill
+            return BasisCost(model, *sizes, fill=fill)
         box = tuple(last - first + 1 for first, last in mesh.box)
         return Cost(model, mesh.timetable.size, mesh.shape, box, *counts)
 
@@ -154,7 +157,7 @@ class Cost:
 
 @dataclasses.dataclass(frozen=True)
 class BasisCost(Cost):
-    """Its stages are sparse matrices with 12 bytes an entry, or else factors that take less."""
+    """Its stages are sparse matrices, with 12 bytes an entry."""
 
     fill: float
 
@@ -169,7 +172,7 @@ class BasisCost(Cost):
         # A part that spans one axis needs next to nothing at the nodes.
         parts = [x for x in self.model.parts if x.reads_action == reading_action]
         rows = sum(self.shape[0] - self.box_shape[0] * (len(x.spans) == 1) for x in parts)
-        return int(12 * rows * min(self.fill, MOST_FILL))
+        return int(12 * rows * self.fill)
 
     @property
     def _slice_bytes(self) -> int:

@@ -42,6 +42,7 @@ class TestPoints:
         order = np.lexsort([rng.random(len(owners)), owners])
         picked = order[np.arange(len(order)) - np.searchsorted(owners, owners) < _MOST_OF_A_BLOCK]
         self.owners, self.supports = owners[picked], selection.supports(self.blocks)
+        self.spans = np.ascontiguousarray(self.supports.transpose(0, 2, 1))  # Faster by axis.
         points = np.vstack([nodes[picked], *self._random_points(rng, count // 6)])
         # Outside the box, a product of chances by axis would count corners that no path gets to.
         is_in = np.isclose(points, points.clip(*truncation.box), rtol=1e-9, atol=0).all(axis=1)
@@ -116,4 +117,4 @@ class TestPoints:
         return found, weighted[worst[0]]
 
     def _contain(self, s: Float[np.ndarray, " n"]) -> Bool[np.ndarray, " blocks"]:
-        return ((self.supports[0] <= s) & (s <= self.supports[1])).all(axis=1)
+        return ((self.spans[0] <= s[:, None]) & (s[:, None] <= self.spans[1])).all(axis=0)

@@ -29,8 +29,9 @@ from .residual import ResidualSolver, Swept
 
 # Random test points of a sweep, each with all actions: to steer by, and for the estimate.
 _FEW, _MANY, _MOST_PAIRS = 1200, 10_200, 40_000
-# Where feet cost next to nothing. More of them smooth the joins of the elements, which saves nodes.
-_CHEAP_RULE = 7
+# Beside so many nodes, all those points cost little, and so do many feet along single axes.
+_LARGE, _FULL_RULE = 2**13, 17
+_NEAR = 2  # Within this factor of the goal, the next sweep is likely to be the last.
 _MOST_ROUNDS = 12  # Of growth, in one level.
 
 
@@ -40,6 +41,7 @@ class BasisSetup(NamedTuple):
     truncation: Truncation
     selection: Selection
     goal: float = math.inf  # For the error that the basis causes.
+    last: float = math.inf  # That error, in the sweep before.
     grown: "Grown | None" = None  # In the state of a level, what its sweep found.
 
 
@@ -69,8 +71,6 @@ class BasisSolver(ResidualSolver[BasisSetup, Grown]):
         selection = Selection.first(axes, problem.states, "sparse" if degree else "spectral")
         if isinstance(scheme := self._first(region, selection.basis()), Failure):
             return scheme
-        if all(len(x.spans) == 1 for x in self.model.noise_parts):
-            scheme = scheme.with_steps(quadrature=_CHEAP_RULE)
         return BasisSetup(scheme, pilots, truncation, selection)
 
     def solve(self, setup: BasisSetup, eps: float) -> Grown | Failure:
@@ -78,15 +78,18 @@ class BasisSolver(ResidualSolver[BasisSetup, Grown]):
         scheme, truncation, goal = setup.scheme, setup.truncation, setup.goal
         enough = min(_MOST_PAIRS / scheme.mesh.actions.size, _FEW * self.sampler.n**2)
         count, many = _FEW, int(np.clip(enough, _FEW + 6, _MANY))
-        selection, rounds = setup.selection.covering(truncation.extent()), 0
+        selection, rounds, last = setup.selection.covering(truncation.extent()), 0, setup.last
         scheme = scheme.with_mesh(space=selection.basis())
         while True:
-            if scheme.mesh.shape[0] > 2 * many:  # They then cost less than a second sweep.
+            if scheme.mesh.shape[0] > _LARGE:
+                count, scheme = many, self._with_full_rule(scheme)
+            if last < _NEAR * goal and goal < eps:
                 count = many
             tests = TestPoints(selection, truncation, count)
             found = self._residuals(scheme, tests)
             if isinstance(found, Failure):
                 return found
+            last = found.basis
             is_short = found.basis > goal and rounds < _MOST_ROUNDS
             if more := is_short and tests.wanted(found.scores, found.basis / goal):
                 selection, rounds = selection.adding(more), rounds + 1
@@ -122,10 +125,19 @@ class BasisSolver(ResidualSolver[BasisSetup, Grown]):
         scheme, goal = refined
         if found.basis > goal:
             selection = selection.adding(tests.wanted(found.scores, found.basis / goal))
-        return level.state._replace(scheme=scheme, selection=selection, goal=goal, grown=None)
+        return level.state._replace(
+            scheme=scheme, selection=selection, goal=goal, last=found.basis, grown=None
+        )
 
     def short_step_gain(self, level: Level) -> float:
         return short_step_gain(self.model, level.state.scheme, level.targets[0].iterates)
+
+    def _with_full_rule(self, scheme: Scheme) -> Scheme:
+        """Few feet would copy the joins of the elements into Q, at the cost of more nodes."""
+        space, parts = scheme.mesh.space, self.model.noise_parts
+        if isinstance(space, Basis) and space.is_factored and {len(x.spans) for x in parts} == {1}:
+            return scheme.with_steps(quadrature=max(scheme.steps.quadrature, _FULL_RULE))
+        return scheme
 
     def _is_price(self, i: int) -> bool:
         """Whether its noise shrinks in proportion to it, so that its logarithm suits it better."""

@@ -8,7 +8,7 @@ sum over hundreds of functions would magnify rounding.
 import functools
 import itertools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import equinox as eqx
@@ -24,6 +24,8 @@ from .line import BRANCHES, Line
 from .products import Products, products_of
 
 _SAMPLES = 2**11
+# With more entries a row, a sparse matrix is no faster to apply than its factors, and far larger.
+_MOST_FILL = 1000
 # A safety factor on a maximum that is taken over a sample of the box.
 _UNSAMPLED = 1.25
 
@@ -146,6 +148,11 @@ class Basis(Record):
         """Its form on the host."""
         return products_of(self)
 
+    @property
+    def is_factored(self) -> bool:
+        """Whether the host evaluates it by sum factorisation."""
+        return len(self.lines) > 1 and self.fill > _MOST_FILL
+
     def reader(
         self,
         s: Float[AnyArray, "feet b n"],
@@ -153,31 +160,45 @@ class Basis(Record):
         slope: int | None = None,
     ) -> Any:
         """The evaluation matrix, from surpluses to the weighted sums of the values at `s`."""
-        if on_host(self, s):
+        if on_host(self, s) and self.is_factored:
             return self.products.reader(np.asarray(s), weights, slope)
+        if on_host(self, s):
+            return host_basis.reader(self, np.asarray(s), weights, slope)
         flat = jnp.asarray(s, float).reshape(-1, len(self.lines))
         slots = [line(flat[:, i], i == slope) for i, line in enumerate(self.lines)]
         codes = jnp.concatenate([BRANCHES * i + branches for i, (branches, _) in enumerate(slots)])
         values = jnp.concatenate([*(x for _, x in slots), jnp.ones((1, len(flat)))])
-        index = jnp.concatenate(self.descend(codes))
-        exists = index < self.size  # A subspace with no node at a point weighs 0.
-        if slope is not None:  # Only the subspaces that vary along that axis have a slope.
-            ends = [0, *itertools.accumulate(line.branches.shape[1] for line in self.lines)]
-            varies = (ends[slope] < self.factors) & (self.factors < ends[slope + 1])
-            exists = exists & varies.any(axis=0).reshape(-1, 1)
-        found = functools.reduce(operator.mul, (take(values, row) for row in self.factors)) * exists
-        if weights is not None:
-            found = found.reshape(len(found), len(s), -1) * weights[:, None]
-        shape = len(index) * len(s), s.shape[1]
-        return Ellpack((index * exists).reshape(shape), found.reshape(shape))
+        index = jnp.concatenate(self.descend(codes, self.waves))
+        return Ellpack(*self.entries(index, values, self.factors, len(s), weights, slope))
 
-    def descend(self, codes: Int[AnyArray, "slots b"]) -> list[AnyArray]:
+    def descend(self, codes: Int[AnyArray, "slots b"], waves: Sequence[Any]) -> list[AnyArray]:
         """The node of each subspace at each point, from the root down, by each slot's branch."""
         found = [0 * codes[:1]]
-        for parents, slots in self.waves:
+        for parents, slots in waves:
             places = take(found[-1], parents) * (BRANCHES * len(self.lines)) + take(codes, slots)
             found.append(take(self.children, places))
         return found
+
+    def entries(
+        self,
+        index: Int[AnyArray, "subspaces points"],
+        values: Float[AnyArray, "slots+1 points"],
+        factors: Int[AnyArray, "order subspaces"],
+        count: int,
+        weights: AnyArray | None,
+        slope: int | None,
+    ) -> tuple[AnyArray, AnyArray]:
+        """The columns and entries of `reader`, for `count` quadrature nodes."""
+        exists = index < self.size  # A subspace with no node at a point weighs 0.
+        if slope is not None:  # Only the subspaces that vary along that axis have a slope.
+            ends = [0, *itertools.accumulate(line.branches.shape[1] for line in self.lines)]
+            varies = (ends[slope] < factors) & (factors < ends[slope + 1])
+            exists = exists & varies.any(axis=0).reshape(-1, 1)
+        found = functools.reduce(operator.mul, (take(values, row) for row in factors)) * exists
+        shape = len(index) * count, index.shape[1] // count
+        if weights is not None:
+            found = found.reshape(len(found), count, -1) * weights[:, None]
+        return (index * exists).reshape(shape), found.reshape(shape)
 
     @property
     def fill(self) -> float:

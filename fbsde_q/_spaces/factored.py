@@ -11,15 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
-from scipy import sparse
-
-from .host_basis import csr
 
 # A further panel costs about as much as so many more entries of C.
 _PANEL = 1500
-# Forming the matrix costs about half so many products. It makes them faster only up to this many
-# entries a row.
-_USES, MOST_FILL = 64, 512
 
 
 class Factors(NamedTuple):
@@ -49,15 +43,6 @@ class Batch(NamedTuple):
             start += rows
         return np.einsum("cqb,qb->bc", total, right)
 
-    def matrix(self, size: int) -> sparse.csr_array:
-        left, right, start, found = self.left(), self.right(), 0, []
-        for panel in self.panels:
-            column, row = np.nonzero(panel >= 0)
-            found.append((panel[column, row], left[start + row] * right[column]))
-            start += panel.shape[1]
-        functions, entries = map(np.concatenate, zip(*found, strict=True))
-        return csr(functions[:, None], entries, size)
-
 
 def panels(row: np.ndarray, column: np.ndarray, functions: np.ndarray) -> list[np.ndarray]:
     """For `functions` at those entries of C. A new one starts where the width has halved."""
@@ -74,26 +59,15 @@ def panels(row: np.ndarray, column: np.ndarray, functions: np.ndarray) -> list[n
     return found
 
 
-class Factored:
-    """The sum of the `batches`. If it is sparse and proves busy, it is formed after all."""
+class Factored(NamedTuple):
+    """The sum of the `batches`."""
 
-    def __init__(self, batches: list[Batch], count: int, fill: float) -> None:
-        self.batches, self.count, self.fill, self.uses = batches, count, fill, 0
-        self.formed: sparse.csr_array | None = None
+    batches: list[Batch]
+    rows: int
 
     def __matmul__(self, x: Float[np.ndarray, "size channels"]) -> Float[np.ndarray, "b channels"]:
-        self.uses += 1
-        if self.uses == _USES and self.fill <= MOST_FILL and self.batches:
-            self.formed, self.batches = self._matrix(len(x)), []
-        if self.formed is not None:
-            return self.formed @ x
-        padded, found = np.zeros((x.shape[1], len(x) + 1)), np.zeros((self.count, x.shape[1]))
+        padded, found = np.zeros((x.shape[1], len(x) + 1)), np.zeros((self.rows, x.shape[1]))
         padded[:, :-1] = x.T
         for batch in self.batches:
             found[batch.points] += batch(padded)
         return found
-
-    def _matrix(self, size: int) -> sparse.csr_array:
-        points = np.concatenate([batch.points for batch in self.batches])
-        adding = sparse.csr_array((np.ones(len(points)), (points, np.arange(len(points)))))
-        return adding @ sparse.vstack([batch.matrix(size) for batch in self.batches], format="csr")

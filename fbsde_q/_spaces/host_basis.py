@@ -1,24 +1,28 @@
-"""The functions of one axis of a `Basis`, and its matrices, on the host and in float64."""
+"""A `Basis` evaluated on the host: in float64, as SciPy's sparse matrices."""
 
 from typing import Any
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from numpy.polynomial import chebyshev
 from scipy import sparse
 
 from .._arrays import AnyArray
-from .line import Line, fourier_angles
+from .._batching import map_in_threads
+from .line import BRANCHES, Line, fourier_angles
 
+# The entries of a matrix that are built at a time, so that they stay in cache.
+_CHUNK = 2**18
 NEGLIGIBLE = 1e-14
 
 
-def csr(index: Int[AnyArray, "width #rows"], weights: AnyArray, columns: int) -> sparse.csr_array:
+def csr(index: Int[AnyArray, "width rows"], weights: AnyArray, columns: int) -> sparse.csr_array:
     """The matrix with those entries in each row, without the zeros."""
-    kept = np.ascontiguousarray(~(abs(weights) <= NEGLIGIBLE).T)
-    starts = np.append(0, kept.sum(axis=1).cumsum()).astype(index.dtype)
-    entries = weights.T[kept], np.broadcast_to(index.T, kept.shape)[kept], starts
-    return sparse.csr_array(entries, (len(kept), columns))
+    index, weights = np.ascontiguousarray(index.T), np.ascontiguousarray(weights.T)
+    kept = ~(abs(weights) <= NEGLIGIBLE)
+    starts, found = np.append(0, kept.sum(axis=1).cumsum()), np.flatnonzero(kept)
+    entries = weights.take(found), index.take(found), starts.astype(index.dtype)
+    return sparse.csr_array(entries, (len(index), columns))
 
 
 def modes(share: np.ndarray, count: int, wraps: bool) -> Float[np.ndarray, "count b"]:
@@ -44,3 +48,38 @@ def cells(line: Line, x: np.ndarray) -> Int[np.ndarray, " b"]:
 
 def _warped(line: Line, x: np.ndarray) -> AnyArray:
     return np.log(np.maximum(x, np.finfo(np.float32).tiny)) if line.is_log else line.wrapped(x)
+
+
+def reader(basis: Any, s: np.ndarray, weights: Any, slope: int | None) -> sparse.csr_array:
+    """As `Basis.reader`, formed by descending the hierarchy."""
+    (count, size, _), codes, rows = s.shape, [], []
+    for i, line in enumerate(basis.lines):
+        x, repeats = np.unique(s[..., i].astype(float), return_inverse=True)
+        cell, found = slots(line, x, i == slope)
+        codes.append((BRANCHES * i + line.branches[cell].T, repeats.reshape(count, size)))
+        rows.append((found, codes[-1][1]))
+
+    def matrix(start: int) -> sparse.csr_array:
+        part = slice(start, start + step)
+        own, values = (np.vstack([x[:, k[:, part].ravel()] for x, k in y]) for y in (codes, rows))
+        values = np.vstack([values, np.ones(values.shape[1])])
+        used = np.any(~(abs(values) <= NEGLIGIBLE), axis=1) | (slope is not None)
+        waves, factors = _active(basis, np.asarray(used))
+        index = np.concatenate(basis.descend(own, waves))
+        found = csr(*basis.entries(index, values, factors, count, weights, slope), basis.size)
+        # A product adds up repeated entries, and needs no sorting to do so.
+        return found @ sparse.eye_array(basis.size, format="csr") if count > 1 else found
+
+    step = max(_CHUNK // (count * basis.factors.shape[1]), 64)
+    return sparse.vstack(map_in_threads(matrix, range(0, max(size, 1), step)), format="csr")
+
+
+def _active(basis: Any, used: Bool[np.ndarray, " slots"]) -> tuple[list[Any], np.ndarray]:
+    """The waves and factors of the subspaces with only these slots. Near nodes they are few."""
+    lives = used[basis.factors].all(axis=0) | (np.arange(basis.factors.shape[1]) == 0)
+    parts = np.split(lives, np.cumsum([1, *(wave.shape[1] for wave in basis.waves)]))
+    waves = []
+    for k, (parents, added) in enumerate(basis.waves):
+        parts[k + 1] &= parts[k][parents]
+        waves.append(((parts[k].cumsum() - 1)[parents[parts[k + 1]]], added[parts[k + 1]]))
+    return waves, basis.factors[:, lives]

@@ -57,16 +57,12 @@ class Products:
     """`index` has the function of each axis in each product. They are numbered by their `nodes`."""
 
     def __init__(self, basis: Any) -> None:
-        self.lines, n = basis.lines, len(basis.lines)
+        self.lines = basis.lines
         each = (np.unique(x[: basis.size], return_inverse=True) for x in basis.nodes)
         self.nodes, index = zip(*each, strict=True)
-        # A last axis with only the constant function gives one state a second half.
-        self.index = np.stack([*index, 0 * index[0]])
+        self.index = np.stack(index)
         ends = (np.append(x, x.max() + 1) for x in index)
         self.owners = [x[k] for x, k in zip(ends, _owners(basis), strict=True)]
-        axes = [*range(max(n, 2))]
-        splits = ([Half.of(self.index, x) for x in (axes[:k], axes[k:])] for k in axes[1:])
-        self.halves = min(splits, key=lambda pair: sum(x.members.size for x in pair))
         self.fill = self._fill(basis.box._draw(np.random.default_rng(0), 16))
 
     def reader(
@@ -77,7 +73,7 @@ class Products:
     ) -> Factored:
         """As `Basis.reader`. A batch has points in nearby cells, so that it sees few functions."""
         if not s.size:
-            return Factored([], 0, self.fill)
+            return Factored([], 0)
         s, weights = np.asarray(s, float), np.ones(1) if weights is None else weights
         cells = [host_basis.cells(*x) for x in zip(self.lines, s[len(s) // 2].T, strict=True)]
         order = spatial.KDTree(np.transpose(cells), _BATCH // 2).indices
@@ -88,7 +84,7 @@ class Products:
         for points in np.split(order, range(_CHUNK, len(order), _CHUNK)):
             for k in groups:
                 batches += self._batches(points, s[np.ix_(k, points)], weights[k], summed, slope)
-        return Factored(batches, len(order), self.fill)
+        return Factored(batches, len(order))
 
     def unidirectional(self, i: int, feet: Feet, weights: np.ndarray) -> list[sparse.csr_array]:
         """The factors of the `reader` of nodes that move along axis `i`, whatever their others are.
@@ -102,12 +98,18 @@ class Products:
     def _along(self, i: int, feet: Feet, weights: np.ndarray) -> sparse.csr_array:
         """From surpluses along axis `i` to the weighted sum at the `feet` of each of its nodes."""
         table, own = self._values(i, feet, weights), self.index[i]
-        line = Half.of(self.index, [j for j in range(len(self.index)) if j != i]).of_function
+        line = np.unique(column_keys(np.delete(self.index, i, 0)), return_inverse=True)[1]
         on_line = sparse.csr_array((np.ones(len(own)), (np.arange(len(own)), line)))
         pairs = on_line @ on_line.T
         pairs.data = table[own[pairs.indices], own.repeat(np.diff(pairs.indptr))]
         pairs.eliminate_zeros()
         return pairs
+
+    @functools.cached_property
+    def _halves(self) -> list[Half]:
+        axes = [*range(len(self.lines))]
+        splits = ([Half.of(self.index, x) for x in (axes[:k], axes[k:])] for k in axes[1:])
+        return min(splits, key=lambda pair: sum(x.members.size for x in pair))
 
     @functools.cached_property
     def _dehierarchise(self) -> list[sparse.csr_array]:
@@ -133,7 +135,6 @@ class Products:
             self._values(i, *((x.T, weights) if i == summed else (x.T[:1], np.ones(1))), i == slope)
             for i, x in enumerate(s.T)
         ]
-        values.append(np.ones((1, len(points))))
         for k in range(0, len(points), _BATCH):
             yield self._batch(points[k : k + _BATCH], [x[:, k : k + _BATCH] for x in values])
 
@@ -143,7 +144,7 @@ class Products:
         for x, root in zip(seen, self.index[:, 0], strict=True):
             x[root] = True
         sides, places = [], []
-        for axes, members, of_function in self.halves:
+        for axes, members, of_function in self._halves:
             lives = np.all([seen[i][k] for i, k in zip(axes, members, strict=True)], axis=0)
             ranks = [seen[i].cumsum()[k[lives]] - 1 for i, k in zip(axes, members, strict=True)]
             sides.append(Factors([values[i][seen[i]] for i in axes], ranks))
@@ -165,7 +166,10 @@ def _owners(basis: Any) -> list[Int[np.ndarray, "slots cells"]]:
     cells, counts = max(x.shape[1] for x in tables), np.cumsum([len(x) for x in tables])
     padded = (np.pad(x, [(0, 0), (0, cells - x.shape[1])]) for x in tables)
     codes = np.concatenate([BRANCHES * i + x for i, x in enumerate(padded)])
-    nodes, found = np.concatenate(basis.descend(codes)), np.zeros((counts[-1] + 1, cells), int)
+    nodes, found = (
+        np.concatenate(basis.descend(codes, basis.waves)),
+        np.zeros((counts[-1] + 1, cells), int),
+    )
     is_alone = (basis.factors[1:] == counts[-1]).all(axis=0)  # It varies along one axis at most.
     found[basis.factors[0, is_alone]] = nodes[is_alone]
     return np.split(found, counts)[:-1]

@@ -1,11 +1,10 @@
-"""On the host, a basis is evaluated by sum factorisation. JAX descends its hierarchy instead."""
+"""A basis is the same function in JAX, as a sparse matrix and by sum factorisation."""
 
 import jax
 import numpy as np
 import pytest
 
 import fbsde_q as fq
-from fbsde_q._spaces import factored
 from fbsde_q._spaces.basis import applied
 from fbsde_q._spaces.hierarchy import Hierarchy
 from fbsde_q._spaces.selection import Selection
@@ -36,15 +35,16 @@ def by_jax(basis, surpluses, feet, weights, slope=None):
 
 
 @pytest.mark.parametrize(("moved", "slope"), [(slice(1), None), (slice(None), None), (slice(0), 0)])
-def test_both_ways_agree(basis, moved, slope):
+def test_all_forms_agree(basis, moved, slope):
     rng = np.random.default_rng(1)
     feet = np.tile(rng.uniform(0.3, 3, (700, len(basis.lines))), (3, 1, 1))
     feet[..., moved] *= rng.uniform(0.9, 1.1, feet[..., moved].shape)
-    surpluses, reader = rng.normal(size=(basis.size, 2)), basis.reader(feet, WEIGHTS, slope)
+    surpluses = rng.normal(size=(basis.size, 2))
     wanted = by_jax(basis, surpluses, feet, WEIGHTS, slope)
-    for _ in range(factored._USES + 1):
-        np.testing.assert_allclose(reader @ surpluses, wanted, atol=1e-11 * abs(wanted).max())
-    assert reader.formed is not None
+    assert not basis.is_factored
+    for form in (basis, basis.products)[: len(basis.lines)]:  # One state has no two halves.
+        found = form.reader(feet, WEIGHTS, slope) @ surpluses
+        np.testing.assert_allclose(found, wanted, atol=1e-11 * abs(wanted).max())
 
 
 def test_nodes_that_move_along_one_axis(basis):
