@@ -14,7 +14,8 @@ _MOST_OF_A_BLOCK = 12
 _BAND = 1 / 50
 _LEAST_GROWTH = 0.25
 # A block that varies along one more axis needs so many times the gain. The error of the
-# simpler blocks, times the drift, shows in its residual, and they are the cheaper to mend.
+# simpler blocks, times the drift, shows in its residual, and they are the cheaper to mend. Past
+# three axes it stops compounding, or a true product of many would be starved.
 _AXIS_PENALTY, _MOST_PENALISED = 5, 3
 # The factor on the chance of a place that no pilot path visited.
 _UNSEEN = 0.03

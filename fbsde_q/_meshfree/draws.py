@@ -5,7 +5,8 @@ import functools
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
-from scipy import spatial, special, stats
+from scipy import spatial, special
+from scipy.stats import qmc
 
 from .._arrays import floats
 from .._problem.model import Model
@@ -45,11 +46,12 @@ def among_neighbours(
     """For the rows of `x`, so that the draws of nearby rows are spread evenly (array-RQMC)."""
     found = in_runs(model, rng, 1, len(x), substeps)
     if is_even(model, substeps):
-        found[spatial.KDTree(x / (x.std(axis=0) + 1e-30), 2).indices] = found.copy()
+        spread = x.std(axis=0, dtype=float)
+        found[spatial.KDTree(x / np.where(spread, spread, 1), 2).indices] = found.copy()
     return found
 
 
 @functools.lru_cache(8)
 def _sobol(dimension: int, power: int) -> np.ndarray:
-    points = stats.qmc.Sobol(dimension, bits=_BITS, seed=0).random_base2(power)
+    points = qmc.Sobol(dimension, bits=_BITS, seed=0).random_base2(power)
     return (points * 2**_BITS).astype(np.int64)

@@ -20,6 +20,7 @@ class Goal(NamedTuple):
     width: float  # The half-width to aim for.
     room: float  # What the other terms leave of eps.
     unseen: float  # The variance that rare jumps may add to a return.
+    spread: float  # The range of the returns.
     fitted: float | None  # A value whose distance from the mean must fit in the room too.
 
     def is_out_of_reach(self, mean: float, width: float) -> bool:
@@ -46,7 +47,8 @@ def fresh_returns(
         while True:
             more = range(max(len(means) // 2, _RUNS - len(means)))
             means = np.append(means, [simulator.mean_return(size, next(seeds)) for _ in more])
-            width = half_width(means, goal.unseen / size)
+            # At a jump of the payoff, all runs may agree, and yet be off by part of one path.
+            width = half_width(means, goal.unseen / size + (goal.spread / size / 2) ** 2)
             is_done = not width > goal.width or goal.is_out_of_reach(means.mean(), width)
             if is_done or len(means) * size > count:
                 return means, width

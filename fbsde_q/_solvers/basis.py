@@ -125,9 +125,8 @@ class BasisSolver(ResidualSolver[BasisSetup, Grown]):
         scheme, goal = refined
         if found.basis > goal:
             selection = selection.adding(tests.wanted(found.scores, found.basis / goal))
-        return level.state._replace(
-            scheme=scheme, selection=selection, goal=goal, last=found.basis, grown=None
-        )
+        pilots, truncation = level.state.pilots, level.state.truncation
+        return BasisSetup(scheme, pilots, truncation, selection, goal, found.basis)
 
     def short_step_gain(self, level: Level) -> float:
         return short_step_gain(self.model, level.state.scheme, level.targets[0].iterates)

@@ -212,9 +212,8 @@ class RegressionSolver(AbstractSolver[RegressionSetup, Agent]):
         )
         # Regret is measured against the fit, so its distance from the returns counts too.
         fitted = simulator.fitted if simulator.has_regret else None
-        returns, width = fresh_returns(
-            simulator, count, Goal(wanted, eps - rest, rare, fitted), rng
-        )
+        goal = Goal(wanted, eps - rest, rare, float(np.ptp(usual)), fitted)
+        returns, width = fresh_returns(simulator, count, goal, rng)
         if fitted is not None:
             terms["fit"] = abs(fitted - returns.mean())
         # More sub-steps would not lower the noise of their comparison.

@@ -151,7 +151,7 @@ class Basis(Record):
     @property
     def is_factored(self) -> bool:
         """Whether the host evaluates it by sum factorisation."""
-        return len(self.lines) > 1 and self.fill > _MOST_FILL
+        return len(self.lines) > 1 and self.factors.shape[1] > _MOST_FILL and self.fill > _MOST_FILL
 
     def reader(
         self,

@@ -81,6 +81,9 @@ PROBLEMS = {
     },
     "chebyshev-plane": PLANE | {"actions": fq.Discrete([[0.0, 0.1], [0.2, 0.0]])},
     "sparse-price": PRICE,
+    "train": PLANE | {"actions": fq.Discrete([[0.0, 0.1], [0.2, 0.0]])},
+    "mesh-free-volatility": PRICE
+    | {"diffusion": lambda t, s, a: a * s, "actions": fq.Discrete([0.1, 0.3])},
     "mesh-free-plane": PLANE | {"stopping": 0.2, "delta": None},
     "callback": COMMON
     | {"reward": lambda t, s, a: jax.pure_callback(np.square, s, s, vmap_method="expand_dims")},
@@ -104,7 +107,7 @@ def answers(sol, name):
         "node sums": [np.sum(x) for x in (*sol.plan.nodes, sol.plan.action_nodes)],
         "steps": [sol.plan.substeps, sol.plan.flow_steps, sol.plan.quadrature],
     }
-    if not name.startswith("mesh-free"):
+    if not name.startswith(("mesh-free", "train")):
         numbers["again"] = fq.solve_fixed(asked, sol.plan, sol.network).value(t, s)
     report = sol.report and {
         field: getattr(sol.report, field)

@@ -7,8 +7,9 @@ import pytest
 from scipy import integrate, stats
 
 import fbsde_q as fq
-from benchmarks import cases
+from benchmarks import cases, many_states
 from fbsde_q._solvers import basis as solver
+from fbsde_q._spaces import basis as spaces
 from tests.helpers import assert_promise, problem, states
 
 CHEBYSHEV, SPARSE = fq.Chebyshev(), fq.SparseGrid()
@@ -41,6 +42,23 @@ def test_chebyshev_needs_few_nodes_for_many_digits(eps, float64):
     sol = fq.solve(case.problem, eps, method="grid", representation=CHEBYSHEV)
     assert case.true_error(sol) <= sol.error <= eps
     assert sol.plan.shape[0] < 500
+
+
+def test_sum_factorisation_gives_the_same_solve(monkeypatch):
+    given, s = fq.gallery.warped_lq(2), np.array([[0.3, -1.1], [1.17, 1.17]])
+    formed = fq.solve(given, 5e-2, method="grid", representation=CHEBYSHEV)
+    monkeypatch.setattr(spaces, "_MOST_FILL", 0)
+    factored = fq.solve(given, 5e-2, method="grid", representation=CHEBYSHEV)
+    assert factored.error == pytest.approx(formed.error, rel=1e-3)
+    np.testing.assert_allclose(factored.gradient(0, s), formed.gradient(0, s), atol=1e-5)
+
+
+@pytest.mark.slow
+@both
+def test_the_cosine_of_a_sum_of_six_states(basis):
+    given, _, _, true_error = many_states.case("cosine", 6)
+    sol = fq.solve(given, 1e-2, representation=basis)
+    assert true_error(sol) <= sol.error <= 1e-2
 
 
 def test_a_periodic_axis_gets_fourier_modes():

@@ -1,5 +1,7 @@
 """The bounds of `MeshFree` hold the true value at the start."""
 
+import types
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,7 +10,8 @@ from scipy import stats
 
 import fbsde_q as fq
 from benchmarks import many_states
-from fbsde_q._meshfree import ascent, learning, regression
+from fbsde_q._meshfree import ascent, draws, intervals, learning, regression
+from fbsde_q._problem.model import model_of
 from fbsde_q._solvers import regression as solver
 from tests.helpers import problem
 
@@ -159,9 +162,27 @@ def test_a_good_fit_alone_is_never_convergence(monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_steep_fit_does_not_feed_its_own_noise():
-    sol = solved(fq.gallery.uncertain_volatility(), 100, 0.1)
-    assert abs(sol.value(0, 100) - 2.371828) <= sol.error <= 0.1
+def test_a_kink_under_uncertain_volatility_is_bounded_as_closely():
+    sol = solved(fq.gallery.uncertain_volatility(), 100, 4.7e-3)
+    assert abs(sol.value(0, 100) - 2.371828) <= sol.error <= 4.7e-3
+
+
+def test_draws_among_neighbours_are_normal_and_far_more_even():
+    model, rng = model_of(problem(diffusion=1)), np.random.default_rng(0)
+    s = np.column_stack([rng.normal(size=4096), np.full(4096, 1e12)]).astype("f")
+    runs = np.array([draws.among_neighbours(model, rng, s, 1).ravel() for _ in range(200)])
+    assert stats.kstest(runs[:, 7], "norm").pvalue > 1e-3
+    errors = ((runs**2 - 1) * (s[:, 0] > 0.3)).mean(axis=1)
+    assert np.sqrt(np.mean(errors**2)) < (2 * 0.38 / 4096) ** 0.5 / 4  # That of plain draws.
+
+
+def test_runs_that_all_agree_still_leave_a_width():
+    """Each run of stratified draws pays a digital option on the same number of paths."""
+    agent = types.SimpleNamespace(model=model_of(problem(diffusion=1)))
+    runs = types.SimpleNamespace(agent=agent, substeps=1, mean_return=lambda size, seed: 0.25)
+    goal = intervals.Goal(width=1e-3, room=1e-3, unseen=0, spread=1, fitted=None)
+    width = intervals.fresh_returns(runs, 10**6, goal, np.random.default_rng(0))[1]
+    assert 0.3 / 4096 < width < 1e-3
 
 
 def test_ascent_finds_a_maximum_on_a_face():
