@@ -22,8 +22,8 @@ _REBUILT_CHUNK = 2 * 10**8
 _OPERATORS = 4
 # Finding a stationary value and its error takes about as long as so many steps of an estimate.
 _STATIONARY_STEPS = 60
-# A factored reader takes as much as so many entries a row, and its panels a share of the nodes.
-_FACTORED_FILL, _PANEL_SHARE = 200, 1 / 200
+# A factored reader takes as much as so many entries a row, and its panels a share of the fill.
+_FACTORED_FILL, _PANEL_SHARE = 200, 1 / 150
 
 
 def passes(model: Model, substeps: int) -> int:
@@ -49,7 +49,7 @@ class Cost:
         if isinstance(basis := mesh.space, Basis):
             sizes = mesh.timetable.size, basis.shape, (basis.size,), *counts
             is_factored = on_host(basis) and basis.is_factored
-            fill = _FACTORED_FILL + _PANEL_SHARE * basis.size if is_factored else basis.fill
+            fill = _FACTORED_FILL + _PANEL_SHARE * basis.fill if is_factored else basis.fill
             return BasisCost(model, *sizes, fill=fill)
         box = tuple(last - first + 1 for first, last in mesh.box)
         return Cost(model, mesh.timetable.size, mesh.shape, box, *counts)

@@ -37,6 +37,11 @@ Samples = Float[np.ndarray, " paths"]
 Value = Callable[[States], AnyArray]
 
 
+class Paths(NamedTuple):
+    returns: Samples  # Less Z dW.
+    ends: States  # Where each stopped, or was at the horizon.
+
+
 class Simulator(NamedTuple):
     agent: Agent
     start: Float[np.ndarray, " n"]
@@ -54,21 +59,22 @@ class Simulator(NamedTuple):
         """The fit's own value at the start."""
         return float(self.agent.at(0).values(self._starts(1))[0])
 
-    def returns(self, count: int, seed: int, drawn: int, taken: int, every: int = 1) -> Samples:
-        """Returns less Z dW, in `taken` sub-steps, with a decision once in `every` steps.
+    def paths(self, count: int, seed: int, drawn: int, taken: int, every: int = 1) -> Paths:
+        """In `taken` sub-steps, with a decision once in `every` steps.
 
         Calls with the same seed and `drawn` sub-steps follow the same Brownian paths.
         """
         rng, size = np.random.default_rng(seed), max(_CHUNK // len(self.start), 2**12)
         sizes = np.diff([*range(0, count, size), count])
-        return np.concatenate([self._returns(k, rng, drawn, taken, every) for k in sizes])
+        parts = [self._paths(k, rng, drawn, taken, every) for k in sizes]
+        return Paths(*map(np.concatenate, zip(*parts, strict=True)))
 
     def mean_return(self, count: int, seed: int) -> float:
         """Of paths whose draws are spread evenly among neighbours. It has no bias."""
         k, rng = self.substeps, np.random.default_rng(seed)
-        return float(self._returns(count, rng, k, k, 1, together=True).mean())
+        return float(self._paths(count, rng, k, k, 1, together=True).returns.mean())
 
-    def _returns(
+    def _paths(
         self,
         count: int,
         rng: np.random.Generator,
@@ -76,9 +82,9 @@ class Simulator(NamedTuple):
         taken: int,
         every: int,
         together: bool = False,
-    ) -> Samples:
+    ) -> Paths:
         s, totals, factors = self._starts(count), np.zeros(count), np.ones(count)
-        going = np.arange(count)
+        going, ends = np.arange(count), s.copy()
         for k, agent in enumerate(self._agents):
             if k % every == 0:
                 choice = agent.choices(s)
@@ -87,7 +93,7 @@ class Simulator(NamedTuple):
                     totals[going[stops]] += (factors * choice.payoff)[stops]
                     going, s, a, factors = going[~stops], s[~stops], a[~stops], factors[~stops]
             if not len(going):
-                return totals
+                return Paths(totals, ends)
             noise = (
                 among_neighbours(agent.model, rng, s, drawn)
                 if together
@@ -101,10 +107,10 @@ class Simulator(NamedTuple):
                 noise = np.where(is_brownian, sums, grouped[:, :, 0])
             move = agent.moves(s, a, noise)
             totals[going] += factors * move.gain
-            s, factors = move.s, factors * move.factor
+            s, ends[going], factors = move.s, move.s, factors * move.factor
             self.tick()
         totals[going] += factors * agent.terminal(s)
-        return totals
+        return Paths(totals, ends)
 
     def stopping_dual(self, count: int, inner: int, seed: int) -> Samples:
         """Samples of the duality gap of the stopping rule, and of the actions if it `has_regret`.

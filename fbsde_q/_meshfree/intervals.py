@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import stats
 
-from .bounds import Samples, Simulator
+from .bounds import Paths, Samples, Simulator
 from .draws import is_even
 
 # The half-width of each interval, in standard errors of a large sample.
@@ -37,6 +37,17 @@ def upper_limit(gains: Samples) -> float:
     return float(gains.mean()) + half_width(gains) if np.isfinite(gains).all() else math.inf
 
 
+def unseen_change(usual: Paths, finer: Paths) -> float:
+    """How far their mean returns may differ, by a jump of a payoff that no pair of paths straddles.
+
+    The chance of that is under the relative distance of a pair, and under what a count of 0 allows.
+    """
+    spread = usual.ends.std(axis=0, dtype=float)
+    distance = abs(finer.ends - usual.ends).mean(axis=0) / np.where(spread, spread, np.inf)
+    uncounted = -stats.norm.logsf(CONFIDENCE) / len(usual.returns)
+    return float(np.ptp(usual.returns) * min(distance.max(), uncounted))
+
+
 def fresh_returns(
     simulator: Simulator, count: int, goal: Goal, rng: np.random.Generator
 ) -> tuple[Samples, float]:
@@ -52,9 +63,9 @@ def fresh_returns(
             is_done = not width > goal.width or goal.is_out_of_reach(means.mean(), width)
             if is_done or len(means) * size > count:
                 return means, width
-    returns = simulator.returns(count, next(seeds), k, k)
+    returns = simulator.paths(count, next(seeds), k, k).returns
     # Heavy tails make that number a guess. If it just misses, a new round would cost far more.
     if goal.room > 0 and 1 < (excess := (half_width(returns, goal.unseen) / goal.room) ** 2) < 3:
-        extra = simulator.returns(math.ceil((1.2 * excess - 1) * count), next(seeds), k, k)
-        returns = np.append(returns, extra)
+        extra = simulator.paths(math.ceil((1.2 * excess - 1) * count), next(seeds), k, k)
+        returns = np.append(returns, extra.returns)
     return returns, half_width(returns, goal.unseen)

@@ -20,7 +20,7 @@ from .._meshfree.agent import ActionSearch, Agent, Rule
 from .._meshfree.bounds import Simulator
 from .._meshfree.continuation import Continuation
 from .._meshfree.draws import is_even
-from .._meshfree.intervals import Goal, fresh_returns, half_width, upper_limit
+from .._meshfree.intervals import Goal, fresh_returns, half_width, unseen_change, upper_limit
 from .._meshfree.learning import Effort, learn
 from .._plan import Plan
 from .._problem.check_terms import check_terms
@@ -124,7 +124,8 @@ class RegressionSolver(AbstractSolver[RegressionSetup, Agent]):
         if terms["rounding"] > eps:
             return Failure(f"Rounding alone is {terms['rounding']:.2g}. {more_precision()}")
         aim, horizon = max(eps, errors[-1] / 4), self.sampler.problem.horizon
-        finer = effort._replace(substeps=effort.substeps * (1 + (terms["substeps"] > aim / 3)))
+        doublings = sum(terms["substeps"] > x * aim / 3 for x in (1, 4))  # The order is 2.
+        finer = effort._replace(substeps=effort.substeps * 2**doublings)
         if (excess := terms.get("delta", 0) / (aim / 2)) > 1:
             count = min(effort.schedule.steps * (2 if excess < 2 else 4), _MOST_DECISIONS)
             finer = effort._replace(schedule=Schedule.of(horizon, horizon / count))
@@ -185,13 +186,15 @@ class RegressionSolver(AbstractSolver[RegressionSetup, Agent]):
         terms, count = {"gap": gap / 2}, _PATHS
         while True:  # Differences on the same Brownian paths, until their noise matters little.
             seed = next(seeds)
-            usual, finer = (simulator.returns(count, seed, 2 * k, taken) for taken in (k, 2 * k))
+            pair = [simulator.paths(count, seed, 2 * k, taken) for taken in (k, 2 * k)]
+            (usual, finer), unseen = (x.returns for x in pair), unseen_change(*pair)
             changes = {"substeps": (2.0, finer - usual)}
             if self.sampler.problem.delta is None:
-                coarser = simulator.returns(count, seed, 2 * k, k, every=2)
+                coarser = simulator.paths(count, seed, 2 * k, k, every=2).returns
                 changes["delta"] = _TAIL_FACTOR / 2, usual - coarser
             terms |= {key: c * (abs(x.mean()) + half_width(x)) for key, (c, x) in changes.items()}
-            noise = sum(c * half_width(x) for c, x in changes.values())
+            terms["substeps"] += unseen
+            noise = unseen + sum(c * half_width(x) for c, x in changes.values())
             clean = sum(terms.values()) - noise
             room = max(eps - clean, 0.2 * clean, 0.2 * eps) / 2
             if noise <= room or count >= most // 8:

@@ -185,6 +185,19 @@ def test_runs_that_all_agree_still_leave_a_width():
     assert 0.3 / 4096 < width < 1e-3
 
 
+def test_a_bias_that_no_pair_of_paths_shows_is_counted(monkeypatch):
+    """One sub-step misplaces the strike of this digital option for 3 paths in 100,000."""
+    monkeypatch.setattr(solver, "_MOST_ROUNDS", 1)
+    given = problem(
+        diffusion=lambda t, s, a: 0.2 * s,
+        terminal=lambda s: 1.0 * (s > 150),
+        states=fq.Box([90], [110]),
+        delta=1,
+    )
+    sol = solved(given, 100, 1.67e-5, key=1, throw=False)
+    assert abs(sol.value(0, 100) - stats.norm.sf((np.log(1.5) + 0.02) / 0.2)) <= sol.error < 3e-4
+
+
 def test_ascent_finds_a_maximum_on_a_face():
     peak, bend = jnp.linspace(-2, 2, 50), jnp.linspace(1, 4, 50)
     ends = -jnp.ones(50), jnp.ones(50)
