@@ -95,7 +95,7 @@ class Simulator(NamedTuple):
             if not len(going):
                 return Paths(totals, ends)
             noise = (
-                among_neighbours(agent.model, rng, s, drawn)
+                among_neighbours(agent.model, rng, np.asarray(s), drawn)
                 if together
                 else normals(agent.model, rng, count, drawn)[going]
             )

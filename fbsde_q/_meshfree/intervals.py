@@ -43,7 +43,7 @@ def unseen_change(usual: Paths, finer: Paths) -> float:
     The chance of that is under the relative distance of a pair, and under what a count of 0 allows.
     """
     spread = usual.ends.std(axis=0, dtype=float)
-    distance = abs(finer.ends - usual.ends).mean(axis=0) / np.where(spread, spread, np.inf)
+    distance = np.abs(finer.ends - usual.ends).mean(axis=0) / np.where(spread, spread, np.inf)
     uncounted = -stats.norm.logsf(CONFIDENCE) / len(usual.returns)
     return float(np.ptp(usual.returns) * min(distance.max(), uncounted))
 

@@ -66,7 +66,8 @@ def reader(basis: Any, s: np.ndarray, weights: Any, slope: int | None) -> sparse
         used = np.any(~(abs(values) <= NEGLIGIBLE), axis=1) | (slope is not None)
         waves, factors = _active(basis, np.asarray(used))
         index = np.concatenate(basis.descend(own, waves))
-        found = csr(*basis.entries(index, values, factors, count, weights, slope), basis.size)
+        index, entries = basis.entries(index, values, factors, count, weights, slope)
+        found = csr(index, entries, basis.size)
         # A product adds up repeated entries, and needs no sorting to do so.
         return found @ sparse.eye_array(basis.size, format="csr") if count > 1 else found
 

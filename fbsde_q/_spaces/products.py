@@ -68,7 +68,7 @@ class Products:
     def reader(
         self,
         s: Float[np.ndarray, "feet b n"],
-        weights: np.ndarray | None = None,
+        weights: Any = None,
         slope: int | None = None,
     ) -> Factored:
         """As `Basis.reader`. A batch has points in nearby cells, so that it sees few functions."""
@@ -80,13 +80,13 @@ class Products:
         # Feet that differ along one axis only are summed in its factor.
         differ = np.flatnonzero((s != s[0]).any(axis=(0, 1)))
         groups = np.split(np.arange(len(s)), len(s) if len(differ) > 1 else 1)
-        summed, batches = max(differ, default=0), list[Batch]()
+        summed, batches = int(max(differ, default=0)), list[Batch]()
         for points in np.split(order, range(_CHUNK, len(order), _CHUNK)):
             for k in groups:
                 batches += self._batches(points, s[np.ix_(k, points)], weights[k], summed, slope)
         return Factored(batches, len(order))
 
-    def unidirectional(self, i: int, feet: Feet, weights: np.ndarray) -> list[sparse.csr_array]:
+    def unidirectional(self, i: int, feet: Any, weights: Any) -> list[sparse.csr_array]:
         """The factors of the `reader` of nodes that move along axis `i`, whatever their others are.
 
         That axis comes first. Along the rest a node sees only its ancestors, which all exist.
@@ -131,28 +131,28 @@ class Products:
     def _batches(
         self, points: np.ndarray, s: np.ndarray, weights: np.ndarray, summed: int, slope: int | None
     ) -> Iterator[Batch]:
-        values = [
-            self._values(i, *((x.T, weights) if i == summed else (x.T[:1], np.ones(1))), i == slope)
-            for i, x in enumerate(s.T)
-        ]
+        shares = [weights if i == summed else np.ones(1) for i in range(len(s.T))]
+        each = enumerate(zip(s.T, shares, strict=True))
+        values = [self._values(i, x.T[: len(w)], w, i == slope) for i, (x, w) in each]
         for k in range(0, len(points), _BATCH):
             yield self._batch(points[k : k + _BATCH], [x[:, k : k + _BATCH] for x in values])
 
     def _batch(self, points: np.ndarray, values: list[np.ndarray]) -> Batch:
         """With only the functions that are not zero at all the `points`, and the constant."""
-        seen = [x.any(axis=1) for x in values]
+        seen = [np.asarray(x.any(axis=1)) for x in values]
         for x, root in zip(seen, self.index[:, 0], strict=True):
             x[root] = True
         sides, places = [], []
         for axes, members, of_function in self._halves:
-            lives = np.all([seen[i][k] for i, k in zip(axes, members, strict=True)], axis=0)
+            lives = np.logical_and.reduce([seen[i][k] for i, k in zip(axes, members, strict=True)])
             ranks = [seen[i].cumsum()[k[lives]] - 1 for i, k in zip(axes, members, strict=True)]
             sides.append(Factors([values[i][seen[i]] for i in axes], ranks))
             places.append(np.where(lives, lives.cumsum() - 1, -1)[of_function])
         if len(sides[0].members[0]) < len(sides[1].members[0]):  # The longer sum goes to BLAS.
             sides, places = sides[::-1], places[::-1]
         functions = np.flatnonzero(np.minimum(*places) >= 0)
-        return Batch(points, *sides, panels(*(x[functions] for x in places), functions))
+        (left, right), (row, column) = sides, (x[functions] for x in places)
+        return Batch(points, left, right, panels(row, column, functions))
 
     def _fill(self, s: np.ndarray) -> float:
         each = enumerate(s.T)
