@@ -8,7 +8,7 @@ import pytest
 
 import fbsde_q as fq
 from benchmarks import cases
-from fbsde_q._network import backups, targets
+from fbsde_q._network import backups, kernel_block, targets
 from tests.helpers import states
 
 PENDULUM = fq.gallery.pendulum()
@@ -66,10 +66,11 @@ def test_the_last_stage_trains_on_bellman_targets(monkeypatch):
         return found
 
     monkeypatch.setattr(targets.Targets, "fitted", watched)
-    fq.solve(fq.gallery.merton(), 0.1, block=fq.KernelBlock(reads=0, width=3))
+    monkeypatch.setattr(kernel_block, "_ROUNDS", (3,))  # A long first fit would leave it little.
+    fq.solve(fq.gallery.merton(), 0.1, block=fq.KernelBlock(reads=0, width=3), throw=False)
     residuals, before, after = losses[-1]
     assert residuals is backups.bellman_residuals
-    assert after < 0.9 * before
+    assert after < 0.5 * before
 
 
 def test_the_same_key_gives_the_same_result():
