@@ -81,12 +81,12 @@ def statement(seed):
 
 
 def outcome(seed):
-    """The name of the result's type. Any other outcome raises."""
+    """Return "Solution", or the refusal's type and message. Any other outcome raises."""
     given, options = statement(seed)
     try:
         sol = fq.solve(fq.Problem(**given), max_seconds=PATIENCE, progress=False, **options)
     except (fq.ProblemError, fq.ToleranceError) as error:
-        return type(error).__name__
+        return f"{type(error).__name__}: {error}"
     assert sol.error <= float(options["eps"])
     assert np.isfinite(sol.value(sol.times[0], given["states"].high))
     return "Solution"
@@ -97,7 +97,7 @@ def main(first=0, count=300):
     for seed in range(first, first + count):
         began = time.perf_counter()
         try:
-            found = outcome(seed)
+            found = outcome(seed)[:100]
         except Exception as error:
             frames = traceback.extract_tb((error.__cause__ or error).__traceback__)
             found, faults = f"FAULT {error!r:.200} in {frames[-3:]}", faults + 1

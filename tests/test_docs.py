@@ -31,9 +31,17 @@ def test_the_examples_run(name, capfd, tmp_path, monkeypatch):
             exec(code, names)
         elif name != "README.md":
             subprocess.run(["sh", "-ec", code], check=True)
-    printed = capfd.readouterr().out
-    assert printed
-    assert "nan" not in printed
+        else:
+            continue
+        printed = capfd.readouterr().out
+        assert printed or file or "print(" not in code
+        assert not re.search(r"\bnan\b", printed)
+        if published := re.search(r"sol\.error\)  # .* give ([\d.]+)\.$", code, re.MULTILINE):
+            value, error = map(float, printed.splitlines()[0].split())
+            assert abs(value - float(published[1])) <= error
+        if "throw=False" not in code:
+            made = (x for key, x in names.items() if re.search(rf"\b{key} = fq\.solve\(", code))
+            assert all(0 <= sol.error <= sol.report.eps for sol in made)
 
 
 def test_ci_runs_the_commands_of_the_readme():

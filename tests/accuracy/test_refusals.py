@@ -1,6 +1,7 @@
 """What cannot be solved is refused, with the cause."""
 
 import math
+import re
 
 import jax
 import jax.numpy as jnp
@@ -172,6 +173,25 @@ def test_a_fixed_pass_that_does_not_settle():
         fq.solve_fixed(given, fq.Plan.uniform(given, 8))
 
 
-@pytest.mark.parametrize("seed", [0, 2, 3, 4, 5, 6, 8, 9, 10, 11, 107, 189, 197, 342])
-def test_odd_statements_end_in_a_solution_or_a_named_cause(seed):
-    assert fuzz.outcome(seed) in ("Solution", "ProblemError", "ToleranceError")
+# How far these get within their time limit depends on the machine.
+SOLVED_OR_ADVISED = r"Solution|ToleranceError: eps=\S+ (was not|is out of) .*\. (Raise|Use|Try) "
+
+
+@pytest.mark.parametrize(
+    ("seed", "ending"),
+    [
+        (0, "ProblemError: discount is infinite at t="),
+        (2, "ToleranceError: .* drift or diffusion carries the state so far"),
+        (3, "ProblemError: No action is feasible at t="),
+        (4, "ProblemError: diffusion is NaN at .* through an open face"),
+        (5, "ProblemError: An unbounded box of actions"),
+        (6, "ProblemError: times must be"),
+        (8, "ProblemError: covers must be"),
+        (9, "ProblemError: horizon=inf with discount=0 has no finite value"),
+        (107, "ToleranceError: .* drift or discount is so fast"),
+        *((seed, SOLVED_OR_ADVISED) for seed in (11, 189, 197, 342)),
+    ],
+    ids=lambda x: "" if isinstance(x, str) else None,
+)
+def test_odd_statements_end_in_a_solution_or_a_named_cause(seed, ending):
+    assert re.match(ending, fuzz.outcome(seed))

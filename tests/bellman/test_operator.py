@@ -11,6 +11,7 @@ from fbsde_q._bellman.splitting import Splitting
 from fbsde_q._bellman.sweep import sweep
 from fbsde_q._plan import scheme_of
 from fbsde_q._problem.model import model_of
+from fbsde_q._problem.tracing import Traced
 from tests.helpers import problem
 
 ROTATING = problem(
@@ -94,19 +95,25 @@ def test_solve_fixed_is_pure():
     np.testing.assert_allclose(slopes, -sigmas * np.exp(-(sigmas**2) / 2), atol=1e-3)
 
 
-def test_new_values_change_the_answer_and_trace_nothing(caplog):
-    sigma = np.array([0.2])
+def test_new_values_change_the_answer_and_trace_nothing(monkeypatch):
+    sigma, traces, call = np.array([0.2]), [], Traced.__call__
+
+    def counted(self, *point):
+        traces.append(self)  # Compiled code calls the user's functions only while it is traced.
+        return call(self, *point)
 
     def value():
         spreading = problem(diffusion=lambda t, s, a: sigma, terminal=lambda s: s**2)
         return float(fq.solve_fixed(spreading, plan).value(0, [0]))
 
+    monkeypatch.setattr(Traced, "__call__", counted)
+    jax.clear_caches()
     plan = fq.Plan.uniform(problem(), 16, padding=16)
     first, sigma[0] = value(), 0.3
-    with jax.log_compiles():
-        second = value()
-    assert (first, second) == pytest.approx((0.04, 0.09), abs=1e-5)
-    assert "_one_pass" not in caplog.text
+    assert traces
+    traces.clear()
+    assert (first, value()) == pytest.approx((0.04, 0.09), abs=1e-5)
+    assert not traces
 
 
 def test_a_plan_for_another_box_is_refused():

@@ -1,3 +1,5 @@
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -89,12 +91,17 @@ def test_the_horizon_gives_the_terminal_reward(cylinder):
 
 
 def test_the_report_adds_up(cylinder):
-    assert (
-        sum(cylinder.report.terms.values()) == cylinder.error == cylinder.report.history[-1].error
-    )
-    assert all(
-        word in str(cylinder.report) for word in ("converged", "state 0", "rounding", "Plan(")
-    )
+    head, by_source = str(cylinder.report).split("error by source")
+    total = float(re.match(r"converged: error (\S+),", head)[1])
+    terms = {
+        name: float(x) for name, x in re.findall(r"  (\S.*?) +(\S+)$", by_source, re.MULTILINE)
+    }
+    assert {"state 0", "rounding"} <= set(terms)
+    assert sum(terms.values()) == pytest.approx(total, rel=0.05)  # Each shows two digits.
+    assert total == pytest.approx(cylinder.error, rel=0.005)
+    s = np.random.default_rng(0).uniform([-np.pi, -1], [np.pi, 1], (2000, 2))
+    assert 0 < np.abs(cylinder.value(0, s) - np.sin(s[:, 0])).max() <= sum(terms.values())
+    assert "Plan(" in head
     assert repr(cylinder).startswith("Solution(grid, error=")
 
 
