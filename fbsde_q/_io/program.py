@@ -17,7 +17,7 @@ from jax.dtypes import canonicalize_dtype
 from jax.extend.core import Literal
 from jaxtyping import Array
 
-from .._problem.jaxprs import CALLS, bound, inner_jaxprs, opened
+from .._problem.jaxprs import CALLS, bound, inner_jaxprs, opened, scan_counts
 from .._problem.tracing import Traced, trace
 from .files import Unknown
 from .operations import OPERATIONS
@@ -139,14 +139,8 @@ def _options(equation: Any) -> dict[str, Any]:
             "counts": (given["cond_nconsts"], given["body_nconsts"]),
         }
     if name == "scan":
-        inner, body = opened(given["jaxpr"])[0], _translated(given["jaxpr"])
-        pairs = (equation.invars, inner.invars), (equation.outvars, inner.outvars)
-        # What is not scanned over has the same shape inside the loop.
-        whole, carried = (
-            sum(x.aval.shape == y.aval.shape for x, y in zip(*pair, strict=True)) for pair in pairs
-        )
         loop = {key: _plain(given[key]) for key in ("length", "reverse")}
-        return {"body": body, "counts": (whole - carried, carried), **loop}
+        return {"body": _translated(given["jaxpr"]), "counts": scan_counts(equation), **loop}
     applies = name == "scatter" and inner_jaxprs(equation)
     # The bits of a float64 mean nothing in float32.
     is_wide = name == "bitcast_convert_type" and given["new_dtype"].itemsize > 4

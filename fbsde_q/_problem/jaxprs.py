@@ -1,6 +1,6 @@
 """Read jaxprs: their equations at any depth, and a key that tells one computation from another."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -41,10 +41,23 @@ def pruned(jaxpr: Any) -> Any:
     return jaxpr.replace(eqns=kept[::-1])
 
 
-def bound(equation: Any, operands: list[Any]) -> list[Any]:
-    """The results of an equation."""
-    result = equation.primitive.bind(*operands, **equation.params)
-    return list(result) if equation.primitive.multiple_results else [result]
+def bound(equation: Any, operands: Sequence[Any]) -> list[Any]:
+    """Apply an equation to its operands, and return its results."""
+    primitive = equation.primitive
+    with equation.ctx.manager:
+        result = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
+    return list(result) if primitive.multiple_results else [result]
+
+
+def scan_counts(equation: Any) -> tuple[int, int]:
+    """Count the operands of a scan that stay fixed, and those that it carries."""
+    inner = opened(equation.params["jaxpr"])[0]
+    pairs = (equation.invars, inner.invars), (equation.outvars, inner.outvars)
+    # What is not scanned over has the same shape inside the loop.
+    whole, carried = (
+        sum(x.aval.shape == y.aval.shape for x, y in zip(*pair, strict=True)) for pair in pairs
+    )
+    return whole - carried, carried
 
 
 def is_key(x: Any) -> bool:

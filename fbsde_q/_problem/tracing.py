@@ -1,7 +1,7 @@
 """Turn a user's function into code and data, checking it on the way.
 
-Compiled kernels are cached by the code alone. New lambdas with the same body, or new values in
-captured arrays, therefore compile nothing, and never meet a stale answer.
+Compiled kernels are cached by the code alone. New lambdas with the same body, other floats in that
+body, or new values in captured arrays therefore compile nothing, and never meet a stale answer.
 """
 
 import dataclasses
@@ -15,10 +15,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
 from jax.tree_util import Partial
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
+from .._arrays import AnyArray, floats
 from .errors import Error, ProblemError
 from .jaxprs import identity, is_key, primitives
+from .literals import lifted
 
 Shape = tuple[int, ...]
 
@@ -42,10 +44,12 @@ def _interned(keyed: _Keyed) -> _Code:
 
 
 class Traced(eqx.Module):
-    """A function of one point, as a jaxpr whose first inputs are the arrays that it captured."""
+    """A function of one point, as a jaxpr whose first inputs are the values in `captured`."""
 
     code: _Code = eqx.field(static=True)
-    captured: list[Array]
+    # The floats that were written in the function. As one leaf, they cost a call one transfer.
+    scalars: Float[AnyArray, " count"]
+    arrays: list[Array]
 
     def __call__(self, *args: Array) -> Array:
         """It computes in the precision that it was traced in, and returns the working one."""
@@ -54,9 +58,20 @@ class Traced(eqx.Module):
         return jnp.asarray(jax.core.eval_jaxpr(self.code.jaxpr, [], *given)[0]).astype(float)
 
     @property
+    def captured(self) -> list[Any]:
+        """List the values of the jaxpr's inputs before the point: the floats, then the arrays."""
+        if isinstance(self.scalars, jax.core.Tracer):
+            # A zero tangent times an infinite slope, as of x ** y in y, would give NaN.
+            scalars = jnp.unstack(jax.lax.stop_gradient(self.scalars)) if len(self.scalars) else ()
+        else:
+            scalars = tuple(np.asarray(self.scalars))
+        pairs = zip(scalars, self.code.jaxpr.invars, strict=False)
+        return [*(x.astype(to.aval.dtype) for x, to in pairs), *self.arrays]
+
+    @property
     def inputs(self) -> list[Any]:
         """The shapes and types of the point."""
-        return [x.aval for x in self.code.jaxpr.invars[len(self.captured) :]]
+        return [x.aval for x in self.code.jaxpr.invars[len(self.scalars) + len(self.arrays) :]]
 
     @property
     def has_true_slopes(self) -> bool:
@@ -68,7 +83,7 @@ class Traced(eqx.Module):
     def numbers(self) -> np.ndarray:
         """Those that are written in its code, or that it captured."""
         atoms = (x for equation in self.code.jaxpr.eqns for x in equation.invars)
-        arrays = [*(x.val for x in atoms if isinstance(x, Literal)), *self.captured]
+        arrays = [*(x.val for x in atoms if isinstance(x, Literal)), self.scalars, *self.arrays]
         return np.concatenate([[], *(np.ravel(x) for x in arrays if not is_key(x))]).real
 
 
@@ -78,12 +93,14 @@ def trace(
     specs = _specs(inputs)
     with jax.default_matmul_precision("highest"):  # For the products in the user's own code.
         closed = jax.make_jaxpr(lambda *args: function(*args))(*specs)
+    closed, scalars = lifted(edit(closed.jaxpr), closed.consts)
     with jax.ensure_compile_time_eval():  # Under `jax.jit` too, a zero must be seen to be zero.
-        captured = [jnp.array(constant) for constant in closed.consts]
+        arrays = [jnp.array(constant) for constant in closed.consts]
     # JAX reuses its copy of a NumPy array, even a stale one, for as long as a jaxpr holds on to it.
-    invars = [*closed.jaxpr.constvars, *closed.jaxpr.invars]
-    jaxpr = edit(closed.jaxpr.replace(constvars=[], invars=invars))
-    return Traced(_interned(_Keyed(identity(jaxpr), jaxpr)), captured)
+    given, count = closed.jaxpr.invars, len(scalars)
+    invars = [*given[:count], *closed.jaxpr.constvars, *given[count:]]
+    jaxpr = closed.jaxpr.replace(constvars=[], invars=invars)
+    return Traced(_interned(_Keyed(identity(jaxpr), jaxpr)), floats(scalars), arrays)
 
 
 def check(function: Callable[..., Array], inputs: tuple[Shape, ...]) -> None:

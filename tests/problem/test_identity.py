@@ -7,6 +7,7 @@ import pytest
 
 import fbsde_q as fq
 from fbsde_q._problem.model import model_of
+from fbsde_q._problem.tracing import trace
 from tests.helpers import problem
 
 
@@ -67,3 +68,27 @@ def test_gradients_follow_each_function_s_own_rule():
 def test_the_same_body_shares_its_code():
     one, other = (model_of(problem(reward=lambda t, s, a: jax.nn.softplus(s))) for _ in range(2))
     assert one.reward.code is other.reward.code
+
+
+WITH_A_FLOAT = {
+    "plain": lambda k, x: k * x + 0.5,
+    "constant": lambda k, x: k,
+    "power": lambda k, x: (-x) ** (2 * k),
+    "operand of a custom rule": lambda k, x: jnp.logaddexp(x, k),
+    "jit": lambda k, x: jax.jit(lambda y: k * y)(x),
+    "cond": lambda k, x: jax.lax.cond(x > k, lambda y: k * y, lambda y: y + k, x),
+    "scan": lambda k, x: jax.lax.scan(lambda y, z: (k * y + z, y - k), x, jnp.ones(3))[1].sum(),
+    "while": lambda k, x: jax.lax.while_loop(lambda y: y < 3 * k, lambda y: y + k + x, 0.0),
+    "half precision": lambda k, x: (k * x.astype(jnp.float16)).astype(float),
+}
+
+
+@pytest.mark.parametrize("written", WITH_A_FLOAT.values(), ids=WITH_A_FLOAT)
+def test_other_floats_share_the_code_and_keep_their_answers(written):
+    floats, x = (0.0, 0.5, 1.0, 1.5), jnp.array(0.75)
+    traced = [trace(lambda x, k=k: written(k, x), ((),)) for k in floats]
+    assert len({f.code for f in traced}) == 1
+    run = jax.jit(lambda f: f(x))
+    for k, f in zip(floats, traced, strict=True):
+        assert np.allclose([f(x), run(f)], written(k, x))
+        assert k in f.numbers or 2 * k in f.numbers
