@@ -15,21 +15,16 @@ from typing import Any, ParamSpec, TypeAlias, TypeVar
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import jaxlib.version
 import numpy as np
 from jax.dtypes import canonicalize_dtype
-from jax.extend.core import get_opaque_trace_state
+
+from ._compiling import is_tracing, jit
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
 AnyArray: TypeAlias = jax.Array | np.ndarray
 
-# On CPU, jaxlib 0.10.2 can silently get a sum of broadcast products wrong, in a fusion that has
-# faults in 0.11.0 too. Only an outermost jit can turn it off, so `add_up` also keeps out of it.
-_HAS_FAULTY_FUSION = (0, 10, 2) <= jaxlib.version.__version_info__ < (0, 11, 2)
-_COMPILER_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": ""} if _HAS_FAULTY_FUSION else None
-_UNTRACED = get_opaque_trace_state()
 _MOST_UNROLLED = 16
 # The errors that JAX's own tests allow a TPU, in units in the last place.
 TPU_ULPS = {"exp": 116, "log": 4030}
@@ -48,26 +43,6 @@ def on_host(*trees: Any) -> bool:
 
 def is_traced(*trees: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
-
-
-def is_tracing() -> bool:
-    """Whether a JAX transformation is under way."""
-    return get_opaque_trace_state() != _UNTRACED
-
-
-def jit(function: Callable[_P, _R], transform: Any = jax.jit, **options: Any) -> Callable[_P, _R]:
-    nested = transform(function, **options)
-    outermost = transform(function, compiler_options=_COMPILER_OPTIONS, **options)
-
-    @functools.wraps(function)
-    def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-        return (nested if is_tracing() else outermost)(*args, **kwargs)
-
-    return call
-
-
-def filter_jit(function: Callable[_P, _R]) -> Callable[_P, _R]:
-    return jit(function, eqx.filter_jit)
 
 
 def kernel(function: Callable[..., _R]) -> Callable[..., _R]:

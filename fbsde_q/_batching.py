@@ -14,7 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from ._arrays import AnyArray, filter_jit, is_tracing, jit, on_host, take
+from ._arrays import AnyArray, on_host, take
+from ._compiling import filter_jit, is_tracing, jit
 from ._devices import Layout
 
 # Points evaluated at a time. On CPU a batch that stays in cache is 3 to 4 times faster.

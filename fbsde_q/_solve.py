@@ -12,10 +12,11 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 from numpy.typing import ArrayLike
 
-from ._arrays import AnyArray, filter_jit, is_traced
+from ._arrays import AnyArray, is_traced
 from ._bellman.scheme import Scheme
 from ._bellman.splitting import Splitting
 from ._bellman.sweep import sweep
+from ._compiling import filter_jit
 from ._devices import Layout, Resources
 from ._error.escape import explosion
 from ._error.functions import function_error

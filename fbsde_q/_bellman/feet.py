@@ -7,8 +7,9 @@ import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import Array, Float
 
-from .._arrays import AnyArray, Record, filter_jit, floats, formula, stack
+from .._arrays import AnyArray, Record, floats, formula, stack
 from .._batching import map_elements, map_product
+from .._compiling import filter_jit
 from .._devices import Layout
 from .._problem.model import Sparsity
 from .._sde.flows import Flows, Scalar, Start

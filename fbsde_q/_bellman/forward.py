@@ -18,7 +18,8 @@ from jax.tree_util import Partial
 from jaxtyping import Array
 from scipy.sparse import linalg
 
-from .._arrays import floats, jit
+from .._arrays import floats
+from .._compiling import jit
 from .._problem.model import Model
 from .._spaces.grid import Tensor
 from .actions import ActionGrid

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from scipy import sparse
 
-from .._arrays import jit
+from .._compiling import jit
 from .expectation import Gather
 from .feet import Held
 

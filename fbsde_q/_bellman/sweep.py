@@ -14,7 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._arrays import AnyArray, cond, filter_jit, floats, is_traced, on_host
+from .._arrays import AnyArray, cond, floats, is_traced, on_host
+from .._compiling import filter_jit
 from .._devices import fetch
 from .._limits import Tick, no_tick
 from .._problem.model import Model

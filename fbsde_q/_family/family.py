@@ -11,7 +11,8 @@ import numpy as np
 from jaxtyping import Array, Float
 from numpy.typing import ArrayLike
 
-from .._arrays import floats, is_traced, jit
+from .._arrays import floats, is_traced
+from .._compiling import jit
 from .._io import families, solutions
 from .._io.schema import SavedFamily
 from .._network.family import FamilyNetwork

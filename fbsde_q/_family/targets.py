@@ -11,10 +11,11 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 from scipy import ndimage
 
-from .._arrays import AnyArray, along, filter_jit, floats
+from .._arrays import AnyArray, along, floats
 from .._bellman.cost import Cost
 from .._bellman.splitting import Splitting
 from .._bellman.sweep import sweep
+from .._compiling import filter_jit
 from .._devices import Layout, fetch, in_threads
 from .._error.scope import Scope
 from .._hjb.estimate import asked_nodes

@@ -15,8 +15,9 @@ from jaxtyping import Array, Float
 from scipy import sparse
 from scipy.sparse import linalg
 
-from .._arrays import floats, in_float64, jit
+from .._arrays import floats, in_float64
 from .._bellman.scheme import Mesh
+from .._compiling import jit
 from .._problem.model import Model
 from .chain import Chain
 from .events import landing_of

@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from .._arrays import along, floats, in_float64, jit, rounding
+from .._arrays import along, floats, in_float64, rounding
 from .._bellman.scheme import Mesh
+from .._compiling import jit
 from .._limits import Tick, no_tick
 from .._problem.model import Model
 from .._problem.sets import Box, Discrete

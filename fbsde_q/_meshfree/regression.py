@@ -16,8 +16,9 @@ import optax
 from jax.tree_util import Partial
 from jaxtyping import Array, Float
 
-from .._arrays import AnyArray, floats, jit
+from .._arrays import AnyArray, floats
 from .._batching import map_rows
+from .._compiling import jit
 from .._network.perceptron import Perceptron
 from .._problem.model import Model
 from .continuation import BATCH, Continuation, squashed

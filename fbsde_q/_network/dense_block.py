@@ -10,11 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._arrays import AnyArray, filter_jit, floats
+from .._arrays import AnyArray, floats
 from .._bellman.cost import Cost
 from .._bellman.scheme import Scheme
 from .._bellman.splitting import Splitting
 from .._bellman.sweep import Whole, iterate, zeros
+from .._compiling import filter_jit
 from .._problem.errors import ProblemError, names_its_keywords, whole_number
 from .._problem.model import Model
 from .block import Block

@@ -17,12 +17,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._arrays import AnyArray, along, filter_jit, floats, is_traced, on_host
+from .._arrays import AnyArray, along, floats, is_traced, on_host
 from .._batching import map_product
 from .._bellman.cost import Cost
 from .._bellman.scheme import Scheme
 from .._bellman.splitting import Backup, Splitting
 from .._bellman.sweep import Backups
+from .._compiling import filter_jit
 from .._problem.errors import ProblemError
 from .._problem.model import Model
 from .._spaces.axis import Axis

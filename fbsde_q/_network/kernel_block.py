@@ -14,9 +14,10 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._arrays import AnyArray, floats, jit
+from .._arrays import AnyArray, floats
 from .._bellman.cost import Cost
 from .._bellman.splitting import Operator, Splitting, stage_length
+from .._compiling import jit
 from .._problem.errors import names_its_keywords, whole_number
 from .._problem.model import Sparsity
 from .._problem.sets import Box

@@ -12,7 +12,8 @@ import optax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array
 
-from .._arrays import AnyArray, filter_jit, floats, in_float64
+from .._arrays import AnyArray, floats, in_float64
+from .._compiling import filter_jit
 from .._devices import Layout, fetch
 from .._limits import Recall
 

@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._arrays import AnyArray, floats, jit
+from .._arrays import AnyArray, floats
 from .._batching import map_rows
+from .._compiling import jit
 from .errors import ProblemError, show, show_point
 from .model import Model
 from .problem import Problem

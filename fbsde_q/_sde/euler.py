@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .._arrays import AnyArray, jit
+from .._arrays import AnyArray
+from .._compiling import jit
 from .._problem.model import Model
 from .flows import Scalar
 from .region import Region, State
