@@ -1,20 +1,28 @@
-"""Sampled Bellman targets, on which `KernelBlock` ends its training.
+"""Sample the Bellman targets on which `KernelBlock` ends its training.
 
 A sample holds an action for one decision, with one draw of the quadrature for each stage of noise.
-Its target is the reward plus the discounted value iterate where it ends, as in a DQN. The block is
-asked for the same sum, from its own offsets and rewards. Training is by teacher forcing: each stage
-is shown the state that diffrax reached, so the user's functions are never differentiated. Jumps and
-exits are not learned, and the samples leave them out.
+Its target is y = r + gamma V(s'), as in a DQN, for the reward r, the discount factor gamma, the end
+s' and a value iterate V. The block computes the same sum from its own moves, and the residual is
+the difference, to first order in the error of each stage's move:
+
+    sum over the stages of  dy/d(move) . (the block's move - diffrax's move).
+
+The block ends so near diffrax that the first order is enough. The loss then depends neither on the
+grid nor on the number of stages, so it compiles once.
+
+Training is by teacher forcing: each stage is shown the state that diffrax reached, so the user's
+functions are never differentiated. Jumps and exits are not learned, and the samples leave them out.
 """
 
 import dataclasses
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from .._arrays import AnyArray, floats
 from .._batching import map_rows
@@ -23,9 +31,7 @@ from .._bellman.splitting import stage_length
 from .._problem.model import Sparsity
 from .._sde.flows import Diffrax, Field, Flows, Move, Start
 from .._sde.quadrature import normal_rule
-from .._spaces.grid import Tensor
-from .._spaces.space import Space
-from .kernel import Frame, Inputs, move
+from .kernel import Frame, Inputs
 from .perceptron import Perceptron
 from .targets import Targets
 
@@ -34,75 +40,79 @@ _STAGES = 2**13  # In all the samples together, which sets the cost of a step of
 _FEWEST, _BATCH = 2**8, 2**11
 
 
-class Stages(NamedTuple):
-    """Those of one part, along each sample."""
+class Shares(NamedTuple):
+    """The weighted share of each stage in its sample's residual, for one part of the SDE.
 
-    inputs: Inputs
-    moves: Float[AnyArray, "stages count n+integrals"]
-    discount: Float[AnyArray, "stages count"]  # At the start of each.
+    A share is affine in the two outputs of the perceptron: offset + gains . (gate, shift).
+    """
 
-
-class Backups(NamedTuple):
-    stages: tuple[Stages, ...]
-    ends: Float[AnyArray, "count n"]
-    rewards: Float[AnyArray, " count"]
-    discount: Float[AnyArray, " count"]
-    weight: Float[AnyArray, " count"]
-    later: Partial  # The V of each sample, which is one of a few iterates, at some end.
-    targets: Float[AnyArray, " count"]
-    slopes: Float[AnyArray, "count n+2"]  # Of the target, in each entry of a move.
-
-    @staticmethod
-    def of(targets: Targets, reads: int, rng: np.random.Generator) -> "Backups":
-        stages, ends, rewards, discount, weight = _sampled(targets, reads, rng)
-        space, iterates = targets.inputs(rng.choice(targets.rows, _ITERATES), rng)
-        iterate = rng.integers(_ITERATES, size=(len(ends), 1))
-        v, *gradient = (
-            _decoded(space, iterates, iterate, ends, axis) for axis in (None, *range(ends.shape[1]))
-        )
-        later = Partial(_decoded, space, iterates, iterate)
-        if not isinstance(space, Tensor):
-            later = Partial(_tangent, ends, v, np.column_stack(gradient))
-        wanted = rewards + discount * v
-        sample = stages, ends, rewards, discount, floats(weight / (wanted.std() or 1))
-        slopes = [*(discount * x for x in gradient), np.ones_like(v), -discount * v]
-        return Backups(*sample, later, wanted, np.column_stack(slopes))
-
-
-def _decoded(
-    space: Space, iterates: AnyArray, iterate: AnyArray, s: AnyArray, slope: int | None = None
-) -> AnyArray:
-    return space.decode(iterates, iterate, s, slope)[:, 0, 0]
-
-
-def _tangent(ends: AnyArray, v: AnyArray, gradient: AnyArray, s: AnyArray) -> AnyArray:
-    """For a space that is dear to decode. The block ends so near diffrax that this is enough."""
-    return v + (gradient * (s - ends)).sum(axis=1)
+    inputs: Float[AnyArray, "stages inputs"]
+    offset: Float[AnyArray, "stages n+integrals"]
+    gains: Float[AnyArray, "2 stages n+integrals"]
+    sample: Int[AnyArray, " stages"]
 
 
 def bellman_residuals(
-    mlps: tuple[Perceptron, ...], data: tuple[Backups, tuple[Frame, ...]]
+    mlps: tuple[Perceptron, ...], data: tuple[Shares, ...]
 ) -> Float[Array, " residuals"]:
-    """That of each sample, and then each stage's share in it.
+    """Return the residual of each sample, and then each stage's share in it.
 
-    Without those, errors could grow that cancel under teacher forcing, but not in the block.
+    Without the shares, errors could grow that cancel under teacher forcing, but not in the block.
     """
-    found, frames = data
-    (ends, rewards, discount), n, shares = found[1:4], found.ends.shape[1], []
-    for mlp, frame, stages in zip(mlps, frames, found.stages, strict=True):
-        change = jax.vmap(jax.vmap(Partial(move, mlp, frame)))(stages.inputs) - stages.moves
-        ends += change[..., :n].sum(axis=0)
-        rewards += (stages.discount * change[..., n]).sum(axis=0)
-        discount *= jnp.exp(-change[..., n + 1 :].sum(axis=(0, 2)))
-        shares.append(found.weight[:, None] * found.slopes[:, : change.shape[-1]] * change)
-    whole = found.weight * (rewards + discount * found.later(ends) - found.targets)
+    whole, shares = jnp.zeros(len(data[0].sample)), []
+    for mlp, part in zip(mlps, data, strict=True):
+        gate, shift = jnp.split(mlp(part.inputs), 2, axis=1)
+        shares.append(part.offset + part.gains[0] * gate + part.gains[1] * shift)
+        whole = whole.at[part.sample].add(shares[-1].sum(axis=1), mode="promise_in_bounds")
     return jnp.concatenate([whole, *(x.ravel() for x in shares)])
+
+
+def sampled_shares(
+    targets: Targets, frames: Mapping[Sparsity, Frame], reads: int, rng: np.random.Generator
+) -> tuple[Shares, ...]:
+    """Sample Bellman targets, and return the shares of the parts that have one of the `frames`."""
+    order = _order(targets)
+    size = max(_STAGES // max(len(targets.model.parts), 2), _FEWEST)
+    count = max(size // max(map(order.count, frames)), _FEWEST)
+    paths = _simulated(targets, order, count, reads, rng)
+    v, gradient = _later(targets, paths.ends, rng)
+    weight = paths.weight / ((paths.rewards + paths.discount * v).std() or 1)
+
+    def shares(part: Sparsity, frame: Frame) -> Shares:
+        # If there are too many stages, some are left out. If too few, copies of no weight fill up.
+        stages = paths.stages[part]
+        chosen = np.sort(rng.permutation(len(stages.moves))[:size])
+        is_real, chosen = np.arange(size) < len(chosen), np.resize(chosen, size)
+        inputs, moves, discount = jax.tree.map(lambda x: x[chosen], stages)
+        k = chosen % count
+        at_end = paths.discount[k, None]
+        slopes = np.column_stack([at_end * gradient[k], discount, -at_end * v[k, None]])
+        slopes = (is_real * weight[k])[:, None] * slopes[:, : moves.shape[1]]
+        # In float64, as the skip connection and the move agree in most of their digits.
+        fields = inputs.fields.astype(float)
+        offset = slopes * (frame.skip @ fields - moves)
+        gains = frame.scales[:, None] * np.stack([fields[:, -1:].sum(axis=1) * slopes, slopes])
+        x = frame.standardised(inputs.coordinates)
+        x, offset, gains = (np.nan_to_num(floats(y)) for y in (x, offset, gains))
+        return Shares(x, offset, gains, k.astype(np.int32))
+
+    with np.errstate(all="ignore"):
+        return tuple(shares(*pair) for pair in frames.items())
+
+
+def _later(targets: Targets, s: np.ndarray, rng: np.random.Generator) -> tuple[AnyArray, AnyArray]:
+    """Return V and its gradient at each state, where V is one of a few iterates."""
+    space, iterates = targets.inputs(rng.choice(targets.rows, _ITERATES), rng)
+    iterate = rng.integers(_ITERATES, size=(len(s), 1))
+    axes = None, *range(s.shape[1])
+    v, *gradient = (space.decode(iterates, iterate, s, axis)[:, 0, 0] for axis in axes)
+    return v, np.column_stack(gradient)
 
 
 def stage(
     flows: Flows, part: Sparsity, reads: int, start: Start, duration: AnyArray
 ) -> tuple[Inputs, Move, AnyArray]:
-    """From each start: the inputs of the network, diffrax's move, and the state after the stage."""
+    """Run a stage from each start. Return the network's inputs, diffrax's move, and the end."""
     run = Partial(_Stage(part, reads), flows)
     return map_rows(run, start.t, start.s, start.a, start.length, duration, batch=_BATCH)
 
@@ -126,28 +136,56 @@ class _Stage:
         return *seen, flows.region.fold(start.s + moved)  # type: ignore[return-value]
 
 
-def _sampled(targets: Targets, reads: int, rng: np.random.Generator) -> tuple[Any, ...]:
-    """The first five fields of `Backups`."""
+class _Stages(NamedTuple):
+    """The stages of one part of the SDE: the first of every sample, then the second, and so on."""
+
+    inputs: Inputs
+    moves: Float[AnyArray, "stages n+integrals"]
+    discount: Float[AnyArray, " stages"]  # The factor at the start of the stage.
+
+
+class _Paths(NamedTuple):
+    """Sample paths over one decision."""
+
+    stages: dict[Sparsity, _Stages]
+    ends: Float[np.ndarray, "count n"]
+    rewards: Float[np.ndarray, " count"]
+    discount: Float[np.ndarray, " count"]
+    weight: Float[np.ndarray, " count"]
+
+
+def _order(targets: Targets) -> list[Sparsity]:
+    """List the stages of the splitting over one decision."""
+    model, steps = targets.model, targets.scheme.steps
+    drift, *noise = model.parts
+    pieces = stage_length(model, steps, drift, 1.0)[1]
+    return [*noise, *[drift] * pieces, *reversed(noise)] * passes(model, steps.substeps)
+
+
+def _simulated(
+    targets: Targets, order: list[Sparsity], count: int, reads: int, rng: np.random.Generator
+) -> _Paths:
     model, scheme, n = targets.model, targets.scheme, targets.scheme.mesh.states.dim
-    substeps, (drift, *noise) = passes(model, scheme.steps.substeps), model.parts
-    pieces = stage_length(model, scheme.steps, drift, 1.0)[1]
-    order = [*noise, *[drift] * pieces, *reversed(noise)] * substeps
-    row = rng.choice(targets.rows, max(_STAGES // len(order), _FEWEST))
+    drift, row = model.drift_part, rng.choice(targets.rows, count)
     s, a, weight = targets.points(row, rng)
     t, duration = (floats(x[row]) for x in scheme.mesh.timetable.rows[1:3])
     flows, (nodes, odds) = Flows(model, scheme.mesh.region), normal_rule(scheme.steps.quadrature)
-    rewards, discount, found = 0 * t, 1 + 0 * t, {part: list[Stages]() for part in model.parts}
+    rewards, discount, found = 0 * t, 1 + 0 * t, {part: list[_Stages]() for part in model.parts}
     for part in order:
-        span = duration / substeps / (pieces if part is drift else 2)
+        span = duration / order.count(part)
         length = (
             span if part is drift else rng.choice(nodes, len(t), p=odds / odds.sum()) * span**0.5
         )
         inputs, moves, s = stage(flows, part, reads, Start(*map(floats, (t, s, a, length))), span)
-        found[part].append(Stages(inputs, moves, discount))
+        found[part].append(_Stages(inputs, moves, discount))
         if part is drift:
             t, rewards = t + span, rewards + discount * moves[:, n]
             discount = discount * np.exp(-model.discount * span - moves[:, n + 1 :].sum(axis=1))
-    stages = tuple(jax.tree.map(lambda *x: np.stack(x), *each) for each in found.values())
-    # A sample that overflows, far out in the padding, counts for nothing.
+    stages = {part: jax.tree.map(_joined, *each) for part, each in found.items()}
+    # A sample that overflows, far outside the box, counts for nothing.
     is_finite = np.isfinite(s).all(axis=1) & np.isfinite(rewards + discount)
-    return jax.tree.map(np.nan_to_num, (stages, s, rewards, discount, weight * is_finite))
+    return _Paths(stages, *map(np.nan_to_num, (s, rewards, discount, weight * is_finite)))
+
+
+def _joined(*arrays: AnyArray) -> np.ndarray:
+    return np.nan_to_num(np.concatenate(arrays))

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._arrays import add_up
+from .._arrays import AnyArray, add_up
 from .._problem.errors import ProblemError
 from .._problem.model import Sparsity
 from .._sde.flows import Field, Move, Start
@@ -69,10 +69,15 @@ class Frame(eqx.Module):
     # The sizes of the perceptron's two outputs: a gate on the last field, and a shift.
     scales: Float[Array, "2 n+1"]
 
+    def standardised(self, coordinates: Float[AnyArray, "*b inputs"]) -> AnyArray:
+        """Scale the perceptron's inputs, and squash them to within 3 standard deviations."""
+        x = (coordinates - self.centre) / self.spread
+        return x / (np.sqrt if isinstance(x, np.ndarray) else jnp.sqrt)(1 + x * x / 9)
+
 
 def move(mlp: Perceptron, frame: Frame, inputs: Inputs) -> Move:
-    x = (inputs.coordinates - frame.centre) / frame.spread
-    gate, shift = frame.scales * mlp(x / jnp.sqrt(1 + x * x / 9)).reshape(2, -1)
+    """Predict a stage's move: the skip connection, plus the perceptron's correction to it."""
+    gate, shift = frame.scales * mlp(frame.standardised(inputs.coordinates)).reshape(2, -1)
     skipped = add_up(frame.skip[:, None] * inputs.fields)
     return skipped + gate * inputs.fields[-1:].sum(axis=0) + shift
 

@@ -23,7 +23,7 @@ from .._problem.model import Sparsity
 from .._problem.sets import Box
 from .._sde.flows import Flows, Start
 from .._sde.quadrature import normal_rule
-from .backups import Backups, bellman_residuals, stage
+from .backups import bellman_residuals, sampled_shares, stage
 from .block import Block
 from .kernel import MOST_READS, Frame, Inputs, Kernel, move
 from .perceptron import Perceptron
@@ -70,13 +70,20 @@ class KernelBlock(Block):
             rows = rng.choice(targets.rows, _POOL)
             sites = targets.sites(rows, rng)
             pools = [_pool(targets, part, reads, rows, sites, rng) for part in parts]
-            backups = Backups.of(targets, reads, rng)
-            runs = (_initialised(x, self.width, rounds, rng, targets) for x in pools)
+            frames = tuple(map(_frame, pools))
+            # Where the skip connection is exact, as for constant noise, nothing is left to learn.
+            inexact = {
+                x: frame for x, frame in zip(parts, frames, strict=True) if frame.scales.any()
+            }
+            shares = sampled_shares(targets, inexact, reads, rng) if inexact else ()
+            pairs = zip(pools, frames, strict=True)
+            runs = (_initialised(*pair, self.width, rounds, rng, targets) for pair in pairs)
             for fitted in zip(*runs, strict=True):
-                mlps, frames = zip(*fitted, strict=True)
-                data = backups, frames
-                mlps = targets.fitted(bellman_residuals, mlps, data, _BELLMAN_STEPS)
-                yield Splitting(Kernel(mlps, frames, parts))
+                mlps = dict(zip(parts, fitted, strict=True))
+                if start := tuple(mlps[x] for x in inexact):
+                    trained = targets.fitted(bellman_residuals, start, shares, _BELLMAN_STEPS)
+                    mlps.update(zip(inexact, trained, strict=True))
+                yield Splitting(Kernel(tuple(mlps.values()), frames, parts))
 
 
 class _Examples(NamedTuple):
@@ -88,15 +95,21 @@ class _Examples(NamedTuple):
 
 
 def _initialised(
-    pool: _Examples, width: int, rounds: tuple[int, ...], rng: np.random.Generator, targets: Targets
-) -> Iterator[tuple[Perceptron, Frame]]:
-    frame, chosen = _frame(pool), np.arange(_BATCH)
+    pool: _Examples,
+    frame: Frame,
+    width: int,
+    rounds: tuple[int, ...],
+    rng: np.random.Generator,
+    targets: Targets,
+) -> Iterator[Perceptron]:
+    """Fit a stage's perceptron to diffrax's displacements, and yield it after each round."""
+    chosen = np.arange(_BATCH)
     mlp = Perceptron(frame.centre.size, width, width, frame.scales.size, rng=rng)
     for steps in rounds:
-        if steps and frame.scales.any():  # For constant noise the skip connection is exact.
+        if steps and frame.scales.any():
             batch = jax.tree.map(lambda x, rows=chosen: x[rows], pool)
             mlp = targets.fitted(_residuals, mlp, (batch, frame), steps)
-        yield mlp, frame
+        yield mlp
         errors = np.abs(jit(_residuals)(mlp, (pool, frame))).max(axis=1)
         chosen = np.append(chosen[_BATCH // 4 :], np.argsort(errors)[-_BATCH // 4 :])
 

@@ -1,8 +1,8 @@
-"""The optimiser that every block is trained with."""
+"""Train a block by L-BFGS, with optax's quasi-Newton direction and a weak Wolfe line search."""
 
 import contextlib
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import equinox as eqx
 import jax
@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.flatten_util import ravel_pytree
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
 from .._arrays import AnyArray, floats, in_float64
 from .._compiling import filter_jit
@@ -18,6 +18,12 @@ from .._devices import Layout, fetch
 from .._limits import Recall
 
 _Weights = TypeVar("_Weights")
+
+_MEMORY = 20
+# The constants of Wolfe's two conditions that Nocedal and Wright advise for quasi-Newton methods.
+_DECREASE, _CURVATURE = 1e-4, 0.9
+# After so many trials a bracket has shrunk a millionfold, so rounding hides any further descent.
+_MOST_TRIALS = 20
 
 
 def fitted(
@@ -29,10 +35,10 @@ def fitted(
     recall: Recall,
     is_wide: bool = False,
 ) -> _Weights:
-    """The weights after so many steps, on the host.
+    """Train for at most `steps` steps, and return the weights on the host.
 
-    It `is_wide`, in float64, for residuals so small beside their terms that rounding would end the
-    line search.
+    With `is_wide` the training runs in float64. That suits residuals that are so small beside their
+    terms that rounding would end the line search.
     """
     leaves, tree = jax.tree.flatten(weights)
 
@@ -49,6 +55,20 @@ def _floated(x: AnyArray) -> AnyArray:
     return floats(x) if x.dtype.kind == "f" else x
 
 
+class _Search(NamedTuple):
+    """The last accepted point, and the line search that starts from it."""
+
+    x: Float[Array, " weights"]
+    value: Float[Array, ""]
+    direction: Float[Array, " weights"]
+    slope: Float[Array, ""]  # Of the loss along the direction.
+    # The longest step known to be too short, the step to try next, and the shortest one too long.
+    bracket: Float[Array, " 3"]
+    trials: Array
+    accepted: Array
+    memory: optax.OptState
+
+
 @filter_jit
 def descend(
     residuals: Callable[[_Weights, Any], Array],
@@ -57,9 +77,12 @@ def descend(
     steps: AnyArray,
     layout: Layout,
 ) -> _Weights:
-    """L-BFGS on the log of the mean squared residual, which keeps the gradient from vanishing.
+    """Minimise the log of the mean squared residual, whose gradient does not vanish with it.
 
-    Devices divide the first axis of the residuals.
+    Each turn of the loop tries one step, which it accepts, doubles or bisects, as in Lewis and
+    Overton's line search. So the program holds one copy of the loss, where optax's own searches
+    would compile two. The loop ends early if a search fails. Devices divide the first axis of the
+    residuals.
     """
     trained, fixed = eqx.partition(weights, eqx.is_inexact_array)
     start, unravel = ravel_pytree(trained)  # One vector compiles much faster than many.
@@ -68,16 +91,35 @@ def descend(
         squares = layout.split(residuals(eqx.combine(unravel(x), fixed), data), 0) ** 2
         return jnp.log(squares.mean() + jnp.finfo(x.dtype).eps ** 2)
 
-    search = optax.scale_by_backtracking_linesearch(20, decrease_factor=0.4, increase_factor=2.5)
-    optimiser = optax.lbfgs(memory_size=20, linesearch=search)
+    lbfgs, bracket = optax.scale_by_lbfgs(_MEMORY), np.array([0, 1, np.inf], start.dtype)
 
-    def step(_: Array, carry: tuple[Array, Any, Array, Array]) -> tuple[Array, Any, Array, Array]:
-        x, state, best, least = carry
-        value, grad = jax.value_and_grad(loss)(x)
-        update, state = optimiser.update(grad, state, x, value=value, grad=grad, value_fn=loss)
-        # At the level of rounding a search can fail, so the best weights are kept apart.
-        return x + update, state, jnp.where(value < least, x, best), jnp.fmin(value, least)
+    def turn(last: _Search) -> _Search:
+        short, step, long = last.bracket
+        x = last.x + step * last.direction
+        value, gradient = jax.value_and_grad(loss)(x)
+        falls = value < last.value + _DECREASE * step * last.slope
+        flattens = jnp.vdot(gradient, last.direction) >= _CURVATURE * last.slope
 
-    carry = start, optimiser.init(start), start, jnp.array(jnp.inf, start.dtype)
+        def accept() -> _Search:
+            ascent, memory = lbfgs.update(gradient, last.memory, x)
+            direction = -jnp.asarray(ascent)
+            line = direction, jnp.vdot(gradient, direction), jnp.asarray(bracket)
+            return _Search(x, value, *line, 0 * last.trials, last.accepted + 1, memory)
+
+        def retry() -> _Search:
+            low, high = jnp.where(falls, step, short), jnp.where(falls, long, step)
+            middle = jnp.minimum((low + high) / 2, 2 * step)
+            return last._replace(bracket=jnp.stack([low, middle, high]), trials=last.trials + 1)
+
+        # The second condition keeps the quasi-Newton matrix positive definite.
+        return cast(_Search, jax.lax.cond(falls & flattens, accept, retry))
+
+    def goes_on(search: _Search) -> Array:
+        return (search.accepted <= steps) & (search.trials < _MOST_TRIALS)
+
+    # The first turn moves nowhere from an infinite loss, and so accepts the start.
+    (infinity, zero), none = jnp.array([np.inf, 0], start.dtype), jnp.zeros((), int)
+    line = jnp.zeros_like(start), zero, jnp.asarray(bracket)
+    first = _Search(start, infinity, *line, none, none, lbfgs.init(start))
     with jax.default_matmul_precision("highest"):
-        return eqx.combine(unravel(jax.lax.fori_loop(0, steps, step, carry)[2]), fixed)
+        return eqx.combine(unravel(jax.lax.while_loop(goes_on, turn, first).x), fixed)
