@@ -1,7 +1,9 @@
 """Small problems, and the promise as an assertion."""
 
+import contextlib
 import itertools
 
+import jax
 import numpy as np
 
 import fbsde_q as fq
@@ -9,6 +11,22 @@ import fbsde_q as fq
 
 def problem(**given):
     return fq.Problem(**{"states": fq.Box([-1], [1]), "horizon": 1, "delta": 0.1} | given)
+
+
+@contextlib.contextmanager
+def compilations():
+    """Collect the names of the programs that are compiled meanwhile."""
+    names = []
+
+    def listen(event, seconds, fun_name=None, **_):
+        if "backend_compile" in event:
+            names.append(fun_name)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield names
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
 
 
 def states(problem, count=2001):

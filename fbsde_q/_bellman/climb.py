@@ -121,10 +121,13 @@ def best_of(
     objective: Objective, tries: Array, best: tuple[Array, Actions]
 ) -> tuple[Array, Actions, Array]:
     """The better of `best` and the `tries`, and the heights of those."""
-    # A loop, or XLA would compute the heights anew for each use.
-    heights, (value, a) = jax.lax.map(objective, tries.swapaxes(0, 1)), best
-    for k, height in enumerate(heights):
-        value, a = jnp.maximum(value, height), jnp.where(height > value, tries[:, k], a)
+
+    def compared(best: tuple[Array, Actions], a: Actions) -> tuple[tuple[Array, Actions], Array]:
+        height = objective(a)
+        return (jnp.maximum(best[0], height), jnp.where(height > best[0], a, best[1])), height
+
+    # A loop, so that the program holds the objective once, however many tries there are.
+    (value, a), heights = jax.lax.scan(compared, best, tries.swapaxes(0, 1))
     return value, a, heights
 
 

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from .._arrays import cond, floats, fold, take
+from .._arrays import AnyArray, concatenate, cond, floats, fold, is_traced, take
+from .._problem.schedule import most_within
 from .._problem.sets import SLACK
 from .._problem.terms import EventTerm
 from .scheme import Mesh
@@ -18,8 +19,8 @@ class Dates(NamedTuple):
     """Those from the start of a step until before its end, or up to T."""
 
     events: Sequence[EventTerm]
-    dates: np.ndarray  # All of them, rising.
-    owners: np.ndarray  # The event of each, or -1.
+    dates: AnyArray  # All of them, rising.
+    owners: AnyArray  # The event of each, or -1.
     most: int  # In any one step. A trace needs a fixed count.
     start: Any
     end: Any
@@ -31,25 +32,27 @@ class Dates(NamedTuple):
         """None if no step has any."""
         decisions, rows = mesh.timetable.decisions, mesh.timetable.rows
         slack = SLACK * decisions.horizon
-        breaks = (
-            x
-            for x in mesh.breaks
-            if ((rows.t + slack < x) & (x < rows.t + rows.duration - slack)).any()
+        breaks = np.array(
+            [
+                x
+                for x in mesh.breaks
+                if ((rows.t + slack < x) & (x < rows.t + rows.duration - slack)).any()
+            ]
         )
-        listed = [
-            *((x, -1) for x in breaks),
-            *((x, k) for k, y in enumerate(events) for x in y.dates),
-        ]
-        if not listed:
+        groups, span = [breaks, *(x.dates for x in events)], decisions.delta + 2 * slack
+        dates, end = floats(concatenate(groups)), t + duration
+        if not len(dates):
             return None
-        dates, owners = np.transpose(sorted(listed))
-        dates, end = floats(dates), t + duration
-        within = np.searchsorted(dates, dates + decisions.delta + 2 * slack) - np.arange(len(dates))
+        if is_traced(dates):
+            most = most_within(breaks, span) + sum(x.most_in_a_step or len(x.dates) for x in events)
+        else:
+            most = most_within(np.asarray(dates), span)
+        order = dates.argsort(stable=True)
+        owners = np.repeat(np.arange(-1, len(events)), [len(x) for x in groups])
+        dates, owners = take(dates, order), take(owners, order)
         is_last = end > decisions.horizon - slack
         before, until = ((x > dates).sum() for x in (t - slack, end + slack * (2 * is_last - 1)))
-        return Dates(
-            events, dates, owners, int(within.max()), t, floats(end), until - 1, until - before
-        )
+        return Dates(events, dates, owners, most, t, floats(end), until - 1, until - before)
 
     def split(
         self,

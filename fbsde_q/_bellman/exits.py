@@ -8,7 +8,6 @@ in proportion to the time then left. Holding the face fixed in each stage would 
 
 from typing import Any
 
-import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array
 
@@ -26,7 +25,7 @@ class _Approach(Record):
     """From one point: `first_passage`, and the exit value at both ends of the sub-step."""
 
     model: Model
-    face: Face = eqx.field(static=True)
+    face: Face
     t: Scalar
     duration: Scalar
 
@@ -49,7 +48,7 @@ class Exit(Record):
     left: Held
     value_at_start: Held
     value_at_end: Held
-    face: Face = eqx.field(static=True)
+    face: Face
 
 
 class Exits(Record):

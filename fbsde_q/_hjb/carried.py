@@ -14,7 +14,6 @@ from jaxtyping import Array, ArrayLike
 
 from .._arrays import add_up
 from .._bellman.climb import Incumbent
-from .._problem.sets import Box, Discrete
 from .chain import Chain
 from .howard import Iterate
 from .landing import Landing
@@ -109,7 +108,7 @@ def _contact(step: Step, solved: Iterate) -> Terms:
             found = step.interventions.generator(term, moves.choices[k].actions)
             gap = jnp.nan_to_num(-found(v, quotients), posinf=0) * (moves.kind != k)
             hidden = contact_error(lattice, gap)
-            for i in lattice.moving if isinstance(term.choices, Box) else ():
+            for i in lattice.moving if term.choices.moving else ():
                 bends = found.jumps[0][1].bends(i, quotients.second[i])
                 hidden += pace * jnp.maximum(-jnp.minimum(*bends)[0], 0) / 8
             source += hidden * (moves.kind == k)
@@ -140,7 +139,7 @@ def _search(step: Step, solved: Iterate) -> Terms:
     first, count = blocks * (1 + step.now.number % turns), blocks * _AUDIT // turns
 
     def missed(search: Search, policy: Incumbent, least: Any, forgone: Any) -> Any:
-        if isinstance(search.choices, Discrete):
+        if not search.choices.moving:
             return 0
         h = jnp.maximum(search.objective(policy.actions), least)
         best = search.scan(first, count, (h, policy.actions))[0]
@@ -150,7 +149,7 @@ def _search(step: Step, solved: Iterate) -> Terms:
     forgone, allowed = step.interventions.cells * step.tolerance, slack
     for k, term in enumerate(step.model.interventions):
         assert solved.moves is not None
-        if isinstance(term.choices, Box):
+        if term.choices.moving:
             search = step.interventions.search(term, at)
             total += missed(search, solved.moves.choices[k], 0.0, forgone + slack)
             allowed += forgone * (solved.moves.kind == k)
@@ -194,8 +193,8 @@ def overshoot(landing: Landing, i: int, side: int) -> Field:
 
 def outer_slope(system: System, v: Field, i: int, side: int) -> Field:
     """How steeply V may go on past the grid: four times as it does over half of the padding."""
-    axis, box = system.lattice.axes[i], system.states
-    on_face, edge = axis.faces[side], (box.low, box.high)[side][i]
+    axis = system.lattice.axes[i]
+    on_face, edge = axis.faces[side], system.states.ends[side, i]
     end, width = (axis.x * on_face).sum(), axis.above if side == 0 else axis.below
     depth = jnp.maximum(abs(end - edge) / 2, 2 * (width * on_face).max())
     is_outer = (abs(axis.x - end) <= depth) & axis.is_used

@@ -7,13 +7,13 @@ import numpy as np
 from .._arrays import floats
 from .._bellman.scheme import Mesh
 from .._limits import Failure
+from .._problem.choices import LARGEST_ACTION
 from .._problem.errors import THROUGH_AN_OPEN_FACE, ProblemError, show
 from .._problem.model import Model
 from .._problem.sets import Box
 from .grids import Grids
 from .host_march import Marched, host_march
 from .march import FiniteDifferences
-from .maximise import LARGEST_ACTION
 from .step import DEAD_ENDS, FACES, giving_up
 
 PENALTY = 1e3  # That of a dead end, over the size of the value.

@@ -1,21 +1,22 @@
 """The steps from T back to 0, driven by the host, with the bounds that they carry."""
 
-import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from .._arrays import along, floats, in_float64, rounding
+from .._arrays import Record, along, floats, in_float64, rounding
 from .._bellman.scheme import Mesh
 from .._compiling import jit
 from .._limits import Tick, no_tick
+from .._problem.choices import Choices
 from .._problem.model import Model
-from .._problem.sets import Box, Discrete
+from .._problem.sets import Bounds, Box
 from .._spaces.axis import Axis
 from .howard import ROUNDS, most_rounds
 from .lattice import Lattice
@@ -55,24 +56,20 @@ class Chunk(NamedTuple):
     rows: list[np.ndarray]  # The first four fields of `Marched`, by falling time.
 
 
-class Sets(NamedTuple):
-    """What a compiled call is specialised to."""
-
-    states: Box
-    choices: Box | Discrete
-    is_stationary: bool
-    precision: float
-
-
-class Padded(NamedTuple):
+class Padded(Record):
     """The arrays of a march, on a grid padded so that many sizes share one compilation."""
 
     model: Model
     axes: list[Axis]
     counts: np.ndarray
     settings: Settings
+    states: Bounds
+    choices: Choices
+    is_stationary: bool = eqx.field(static=True)
+    precision: float = eqx.field(static=True)  # That of the user's functions.
 
-    def system(self, sets: Sets) -> System:
+    def system(self) -> System:
+        sets = self.states, self.choices, self.is_stationary, self.precision
         lattice = Lattice.of(self.model, self.axes, self.counts)  # type: ignore[arg-type]
         return System.of(self.model, lattice, self.settings, *sets)
 
@@ -88,7 +85,12 @@ class HostMarch:
         self, model: Model, mesh: Mesh, scheme: FiniteDifferences, shape: tuple[int, ...]
     ) -> None:
         self.mesh, self.steps = mesh, scheme.steps(model)
-        self.sets = Sets(mesh.states, mesh.choices, scheme.guess is not None, rounding())
+        sets = (
+            Bounds.of(mesh.states),
+            Choices.of(mesh.choices),
+            scheme.guess is not None,
+            rounding(),
+        )
         with in_float64():
             axes = [
                 Axis(
@@ -102,16 +104,18 @@ class HostMarch:
                 _padded(x, [k]) for x, k in zip(scheme.settings.importance, shape, strict=True)
             )
             settings = scheme.settings._replace(importance=tuple(chances))
-            self.arrays = Padded(model.thinned(scheme.marks), axes, np.array(mesh.shape), settings)
+            self.arrays = Padded(
+                model.thinned(scheme.marks), axes, np.array(mesh.shape), settings, *sets
+            )
             kinds = np.full(mesh.shape, -1, np.int8) if scheme.kinds is None else scheme.kinds
             guess = None if scheme.guess is None else _padded(scheme.guess, shape)
-            self.first, self.inside = _started(self.sets, self.arrays, guess, _padded(kinds, shape))
+            self.first, self.inside = _started(self.arrays, guess, _padded(kinds, shape))
 
     def chunks(
         self, size: int = _CHUNK, bounded: Any = None, tick: Tick = no_tick
     ) -> Iterator[Chunk]:
         """Of `size` steps each. With no horizon there is one, which is resumed until it settles."""
-        state, count, is_stationary = self.first, len(self.steps.t), self.sets.is_stationary
+        state, count, is_stationary = self.first, len(self.steps.t), self.arrays.is_stationary
         for k in range(0, count, size):
             before, left = state, min(size, count - k)
             for _ in range(
@@ -121,7 +125,7 @@ class HostMarch:
                     steps = self._steps_from(k)
                     box = np.array(self.mesh.box if bounded is None else bounded)
                     given = self.arrays, box, before, steps, left, bounded is not None
-                    state, impulses, rows = _advanced(self.sets, *given)
+                    state, impulses, rows = _advanced(*given)
                 tick()
                 if not (is_stationary and FAILED <= float(state.residual) < np.inf):
                     break
@@ -131,7 +135,7 @@ class HostMarch:
             yield Chunk(state, impulses, [np.asarray(x)[:left] for x in rows])
 
     def _steps_from(self, first: int) -> TimeStep:
-        size = 1 if self.sets.is_stationary else _CHUNK
+        size = 1 if self.arrays.is_stationary else _CHUNK
         return jax.tree.map(lambda x: _padded(x[first:], [size]), self.steps)
 
 
@@ -170,22 +174,22 @@ def _padded(x: Any, sizes: Sequence[int]) -> np.ndarray:
     return x.astype(jnp.result_type(float)) if x.dtype.kind == "f" else x
 
 
-@functools.partial(jit, static_argnums=0)
-def _started(sets: Sets, arrays: Padded, guess: Any, kinds: Any) -> tuple[State, Array]:
-    system = arrays.system(sets)
+@jit
+def _started(arrays: Padded, guess: Any, kinds: Any) -> tuple[State, Array]:
+    system = arrays.system()
     inside = (
         jnp.ones(system.lattice.shape, bool)
         if system.lattice.inside is None
         else system.lattice.inside
     )
-    return system.start(guess, kinds, FACES + len(open_faces(sets.states))), inside
+    return system.start(guess, kinds, FACES + len(open_faces(arrays.states))), inside
 
 
-@functools.partial(jit, static_argnums=0)
+@jit
 def _advanced(
-    sets: Sets, arrays: Padded, box: Any, state: State, steps: TimeStep, count: Any, is_bounded: Any
+    arrays: Padded, box: Any, state: State, steps: TimeStep, count: Any, is_bounded: Any
 ) -> tuple[State, Array, tuple[Array, ...]]:
-    system, n = arrays.system(sets), len(arrays.axes)
+    system, n = arrays.system(), len(arrays.axes)
     indices = (along(jnp.arange(axis.size), i, n) for i, axis in enumerate(arrays.axes))
     in_box = math.prod((box[i, 0] <= k) & (k <= box[i, 1]) for i, k in enumerate(indices))
 

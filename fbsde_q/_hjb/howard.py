@@ -11,7 +11,6 @@ from jaxtyping import Array
 from .._arrays import along, rounding
 from .._bellman.climb import Incumbent
 from .._bellman.stationary import policy_iteration
-from .._problem.sets import Box
 from .chain import Chain
 from .hamiltonian import Generator
 from .intervention import Moves
@@ -62,10 +61,10 @@ def solve_step(step: Step, is_differentiable: bool) -> tuple[Iterate, Array]:
 def _on_constraints(step: Step, a: Array) -> Array:
     """`a`, with the derivative that holds the drift at 0 wherever a state constraint binds."""
     faces, choices = np.array(step.system.states.boundary), step.system.choices
-    for i, side in np.argwhere(faces == "constrain") if isinstance(choices, Box) else ():
+    for i, side in np.argwhere(faces == "constrain") if choices.moving else ():
         across = jax.value_and_grad(lambda t, s, a, i=i: step.model.drift(t, s, a)[i], 2)
         drift, slope = step.site.at(across, a)
-        is_free = along(np.isin(np.arange(len(a)), choices._moving), 0, a.ndim)  # type: ignore[union-attr]
+        is_free = along(np.isin(np.arange(len(a)), choices.moving), 0, a.ndim)
         slope = jax.lax.stop_gradient(slope) * is_free
         reach, size = abs(slope * a).sum(axis=0), (slope**2).sum(axis=0)
         binds = step.lattice.axes[i].faces[side] & (abs(drift) < _BINDING * reach)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from .._bellman.climb import Incumbent
-from .._problem.sets import Box
+from .._problem.sets import Bounds
 from .._problem.terms import InterventionTerm
 from .hamiltonian import Generator, Site
 from .lattice import Field, Quotients
@@ -27,7 +27,7 @@ class Moves(NamedTuple):
 
 class Interventions(NamedTuple):
     site: Site
-    states: Box
+    states: Bounds
     pace: Array
     cells: Any  # The pace, over about the rate at which impulses come.
     precision: float
@@ -66,7 +66,7 @@ class Interventions(NamedTuple):
         def is_feasible(choice: Array) -> Array:
             return self.site.at(functools.partial(outcome, self.states, term), choice)[1] > -jnp.inf
 
-        has_edge = self.states._is_constrained and isinstance(term.choices, Box)
+        has_edge = self.states.is_constrained and bool(term.choices.moving)
         limits = is_feasible if has_edge else None
         return Search(term.choices, objective, limits, at[0].shape, self.precision)
 
@@ -118,10 +118,10 @@ class Interventions(NamedTuple):
 
 
 def outcome(
-    states: Box, term: InterventionTerm, t: Array, s: Array, choice: Array
+    states: Bounds, term: InterventionTerm, t: Array, s: Array, choice: Array
 ) -> tuple[Array, Array]:
     """`to` and the reward, which is minus infinity for an impulse past a face `"constrain"`."""
     to, reward = term(t, s, choice)
-    if term.is_push or not states._is_constrained:
+    if term.is_push or not states.is_constrained:
         return to, reward
-    return to, jnp.where(states._keeps(to), reward, -jnp.inf)
+    return to, jnp.where(states.keeps(to), reward, -jnp.inf)

@@ -8,13 +8,13 @@ from .._arrays import floats
 from .._bellman.actions import ActionGrid
 from .._bellman.scheme import Mesh
 from .._bellman.timetable import Timetable
+from .._problem.choices import Choices
 from .._problem.schedule import Schedule
 from .._sde.region import Region
 from .._spaces.axis import Axis
 from .._spaces.grid import Tensor
 from .estimate import Index
 from .grids import Grids
-from .maximise import scan_blocks
 
 # Simulated decisions for each jump, as far as so many halvings of their length allow.
 _PER_JUMP, _MOST_HALVINGS = 16, 4
@@ -69,7 +69,7 @@ def mesh_of(grids: Grids, is_all: bool) -> Mesh:
     actions = (
         ActionGrid.even(problem.actions, 7)
         if problem.actions._is_bounded
-        else ActionGrid(floats(scan_blocks(problem.actions)[0].T))
+        else ActionGrid(floats(Choices.of(problem.actions).block(0).T))
     )
     domain = problem.states, problem.actions, Region.of(problem.states, bounds)
     return Mesh(*domain, grid_of(grids, index_of(grids)), actions, timetable)

@@ -12,7 +12,9 @@ from jaxtyping import Array, Bool, Float, Int
 
 from .._arrays import AnyArray, Record, concatenate, floats, rounding, stack
 from .._bellman.scheme import Mesh
+from .._problem.choices import Choices
 from .._problem.model import Model
+from .._problem.sets import Bounds
 from .._spaces.axis import Axis
 from .._spaces.grid import Tensor, resample
 from .carried import carried
@@ -98,7 +100,7 @@ def row_of(system: System, state: State) -> tuple[Array, Array, Array]:
 def pure_march(model: Model, mesh: Mesh, scheme: FiniteDifferences) -> Array:
     """The rows of the table, in JAX's precision. NaN if policy iteration fails."""
     lattice, model = Lattice.of(model, mesh.axes, mesh.shape), model.thinned(scheme.marks)
-    sets = mesh.states, mesh.choices, scheme.guess is not None
+    sets = Bounds.of(mesh.states), Choices.of(mesh.choices), scheme.guess is not None
     system = System.of(model, lattice, scheme.settings, *sets, rounding())
 
     def row(state: State) -> Array:

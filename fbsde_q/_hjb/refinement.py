@@ -9,14 +9,13 @@ import numpy as np
 from scipy import ndimage
 
 from .._bellman.scheme import Mesh
+from .._problem.choices import MOST_BLOCKS, Choices
 from .._problem.marks import MOST_CELLS
-from .._problem.sets import Box
 from .grids import Grids
 from .host_march import Marched, padded_shape
 from .indicators import importance_of, occupation, truncation_shares
 from .layout import grid_of, index_of, times_of, walls_of
 from .march import FiniteDifferences
-from .maximise import MOST_BLOCKS
 from .spacing import equidistributed
 
 # In one state a level costs far less than a compilation, so a grid is thinned by up to this to fit.
@@ -84,10 +83,10 @@ def refined(
 
     settings = old.settings._replace(importance=importance_of(weight, grid), walls=walls_of(finer))
     if terms["iteration"] > 0.1 * aim:
-        searched = mesh.choices, *(x.choices for x in grids.sampler.model.interventions)
+        searched = Choices.of(mesh.choices), *(x.choices for x in grids.sampler.model.interventions)
         blocks = (
             np.minimum(4 * settings.blocks, MOST_BLOCKS // 2)
-            if any(isinstance(x, Box) for x in searched)
+            if any(x.moving for x in searched)
             else settings.blocks
         )
         cut = np.clip(terms["iteration"] / (0.02 * aim), 1, 1e3)

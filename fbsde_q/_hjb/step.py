@@ -16,8 +16,9 @@ from jaxtyping import Array, Bool, Float, Int
 
 from .._arrays import AnyArray, Record, along
 from .._bellman.climb import Incumbent
+from .._problem.choices import Choices
 from .._problem.model import Model
-from .._problem.sets import Box, Discrete
+from .._problem.sets import Bounds, Box
 from .._problem.terms import JumpTerm
 from . import edge
 from .chain import Chain
@@ -27,7 +28,7 @@ from .intervention import Interventions, Moves
 from .landing import Landing
 from .lattice import Field, Lattice, Quotients
 from .linear import Solve
-from .maximise import Search, scan_blocks
+from .maximise import Search
 
 # The functions that a step carries beside V: its correction, and then bounds on the errors from: a
 # free boundary between nodes, a payoff that peaks between steps, the search over actions, the
@@ -82,8 +83,8 @@ class System(Record):
     model: Model
     lattice: Lattice
     settings: Settings
-    states: Box
-    choices: Box | Discrete
+    states: Bounds
+    choices: Choices
     is_stationary: bool = eqx.field(static=True)
     # The rounding of the user's functions, which keep their own precision.
     precision: float = eqx.field(static=True)
@@ -94,8 +95,8 @@ class System(Record):
         model: Model,
         lattice: Lattice,
         settings: Settings,
-        states: Box,
-        choices: Box | Discrete,
+        states: Bounds,
+        choices: Choices,
         is_stationary: bool,
         precision: float,
     ) -> "System":
@@ -128,7 +129,7 @@ class System(Record):
 
     def origin(self) -> tuple[Array, ...] | None:
         """For the long-run average, the node at the lowest corner of the box."""
-        pairs = zip(self.lattice.axes, self.states.low.tolist(), strict=True)
+        pairs = zip(self.lattice.axes, self.states.ends[0], strict=True)
         return tuple(abs(x.x - low).argmin() for x, low in pairs) if self.model.is_average else None
 
     def site(self, t: Any) -> Site:
@@ -148,7 +149,7 @@ class Step:
             outer = jnp.nan_to_num(self._exit_value_at(self.site.s), posinf=0, neginf=0)
             offsets = edge.offsets(self.lattice, self._exit_value_at, outer)
             self.site = self.site._replace(offsets=offsets)
-        if not system.choices._is_bounded:
+        if not system.choices.is_bounded:
             self.site = self.site._replace(most_flux=self._most_flux())
         self.stopping = jnp.full(self.lattice.shape, -jnp.inf)
         if self.model.stopping is not None:
@@ -267,7 +268,7 @@ class Step:
 
     def _scanned(self) -> Generator:
         """Under each action of the first block of a scan."""
-        tries = jnp.asarray(scan_blocks(self.system.choices)[0], float)
+        tries = jnp.asarray(self.system.choices.block(0), float)
         return self.site.generator(tries.reshape(*tries.shape, *[1] * len(self.lattice.axes)))
 
 
@@ -282,11 +283,11 @@ def giving_up(model: Model, settings: Settings, is_stationary: bool) -> Any:
     return jnp.where(model.discount == 0, -settings.penalty, -jnp.inf)
 
 
-def _any_action(choices: Box | Discrete, lattice: Lattice) -> Array:
+def _any_action(choices: Choices, lattice: Lattice) -> Array:
     return jnp.zeros((choices.dim, *lattice.shape))
 
 
-def open_faces(states: Box) -> list[tuple[int, int]]:
+def open_faces(states: Box | Bounds) -> list[tuple[int, int]]:
     return [
         (i, side)
         for i, faces in enumerate(states.boundary)

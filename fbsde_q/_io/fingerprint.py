@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
@@ -33,8 +34,10 @@ def of(
     """The settings, and the functions at points in the box and around it."""
     settings = {"states": states._shape, "actions": actions._shape, "minimize": sign < 0}
     names = ["discount", *(x for x in model.functions if x != "varying_discount")]
-    settings |= {f"{x.name}.times": x.dates for x in model.events}
-    settings |= {f"{x.name}.choices": (x.choices._shape, x.is_push) for x in model.interventions}
+    settings |= {f"{x.name}.times": tuple(x.dates.tolist()) for x in model.events}
+    settings |= {
+        f"{x.name}.choices": (x.choices.given()._shape, x.is_push) for x in model.interventions
+    }
     settings |= {"average": True} if model.is_average else {}
     return {
         "settings": settings | {"horizon": horizon, "delta": delta},
@@ -68,13 +71,22 @@ def samples(
 def check(stored: dict[str, Any], given: dict[str, Any], subject: str) -> None:
     error = max(stored["rounding"], given["rounding"])
     old, new = stored["samples"], given["samples"]
-    settings = stored["settings"], given["settings"]
+    settings = [_comparable(x["settings"]) for x in (stored, given)]
     differing = [x for x in settings[0] | settings[1] if settings[0].get(x) != settings[1].get(x)]
     differing = differing or [
         name for name in sorted({*old, *new}) if not agree(old.get(name), new.get(name), error)
     ]
     if differing:
         raise StorageError(f"{subject} another problem, which differs in: {', '.join(differing)}.")
+
+
+def _comparable(settings: dict[str, Any]) -> dict[str, Any]:
+    """Round the numbers of events and interventions, which `jax.jit` may have made float32."""
+
+    def rounded(x: Any) -> Any:
+        return np.float32(x) if isinstance(x, float) else x
+
+    return {k: jax.tree.map(rounded, x) if "." in k else x for k, x in settings.items()}
 
 
 def agree(old: np.ndarray | None, new: np.ndarray | None, rounding: float) -> bool:

@@ -8,7 +8,7 @@ import dataclasses
 import hashlib
 import io
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -33,6 +33,7 @@ from .._network.fourier_block import FourierLayers
 from .._network.kernel import Frame, Kernel
 from .._network.perceptron import Perceptron
 from .._plan import Plan
+from .._problem.choices import Choices
 from .._problem.marks import Marks
 from .._problem.model import Model, Sparsity
 from .._problem.parametric import ParametricModel
@@ -184,6 +185,16 @@ RECORDS = {
     "fourier layers": _record(FourierLayers, "lift pointwise spectral"),
     "deeponet branch": _record(Branch, "skip mlp sensors"),
 }
+# The attributes that are arrays for compiled code, and plain numbers or sets in a file.
+_TO_FILE: dict[tuple[type, str], Callable[[Any], Any]] = {
+    (Face, "place"): float,
+    (EventTerm, "dates"): lambda dates: tuple(dates.tolist()),
+    (InterventionTerm, "choices"): Choices.given,
+}
+_FROM_FILE: dict[tuple[type, str], Callable[[Any], Any]] = {
+    (EventTerm, "dates"): np.array,
+    (InterventionTerm, "choices"): Choices.of,
+}
 _NAMES = {kind: name for name, (kind, _) in RECORDS.items()}
 
 
@@ -209,7 +220,7 @@ def _outlined(tree: Any) -> tuple[bytes, list[np.ndarray]]:
     def outline(node: Any) -> Any:
         if name := _NAMES.get(type(node)):
             fields = RECORDS[name][1].items()
-            return {"record": name, "fields": {k: outline(getattr(node, x)) for k, x in fields}}
+            return {"record": name, "fields": {k: outline(_stored(node, x)) for k, x in fields}}
         match node:
             case tuple():
                 return list(map(outline, node))
@@ -224,6 +235,11 @@ def _outlined(tree: Any) -> tuple[bytes, list[np.ndarray]]:
         return node.item() if isinstance(node, np.generic) else node
 
     return json.dumps(outline(tree)).encode(), arrays
+
+
+def _stored(record: Any, attribute: str) -> Any:
+    convert, value = _TO_FILE.get((type(record), attribute)), getattr(record, attribute)
+    return value if convert is None else convert(value)
 
 
 def loaded(version: int, body: bytes) -> Any:
@@ -262,5 +278,6 @@ def _made(kind: Any, attributes: dict[str, Any]) -> Any:
         value = attributes.get(field.name, field.default)
         if value is dataclasses.MISSING:
             raise ValueError(f"A {_NAMES[kind]} lacks a field.")
-        object.__setattr__(record, field.name, value)
+        convert = _FROM_FILE.get((kind, field.name))
+        object.__setattr__(record, field.name, value if convert is None else convert(value))
     return record

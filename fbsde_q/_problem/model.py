@@ -13,12 +13,14 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from .._arrays import Record, floats
+from .choices import Choices
 from .constraint import keeping_inside
 from .errors import ProblemError
 from .forms import forms_of, named_terms, switched
 from .jumps import Event, Impulse, Push, Switching
 from .marks import NO_MARKS, Marks
 from .problem import Problem
+from .schedule import most_within
 from .sets import SLACK, Discrete, Face
 from .structure import ACTION, STRAY, TIME, dependence, state_bit, union
 from .terms import EventTerm, InterventionTerm, JumpTerm, switching_functions
@@ -70,7 +72,7 @@ class Model(Record):
     noises: int = eqx.field(static=True)  # d, counting the columns that are zero too.
     drift_part: Sparsity = eqx.field(static=True)
     noise_parts: tuple[Sparsity, ...] = eqx.field(static=True)
-    exits: tuple[Face, ...] = eqx.field(static=True)
+    exits: tuple[Face, ...]
     # What the chance of an exit, and its value, read.
     exit_part: Sparsity = eqx.field(static=True)
     # Whether the stopping payoff, the constraint or an intervention may read the time.
@@ -270,12 +272,15 @@ def _term(problem: Problem, name: str, given: Any, traced: dict[str, Traced], ma
         key.removeprefix(f"{name}."): f for key, f in traced.items() if key.startswith(f"{name}.")
     }
     if isinstance(given, Event):
-        return EventTerm(name, own["to"], own["reward"], given.times)
+        dates = np.array(given.times)
+        return EventTerm(name, own["to"], own["reward"], dates, _most_in_a_step(problem, dates))
     if isinstance(given, Push):
-        return InterventionTerm(name, own["direction"], own["reward"], Discrete([0]), True)
+        return InterventionTerm(
+            name, own["direction"], own["reward"], Choices.of(Discrete([0])), True
+        )
     if isinstance(given, Impulse):
         return InterventionTerm(
-            name, own["to"], own["reward"], given.choices or Discrete([0]), False
+            name, own["to"], own["reward"], Choices.of(given.choices or Discrete([0])), False
         )
     if isinstance(given, Switching):
         part, axes = switched(problem.states, given)
@@ -288,6 +293,12 @@ def _term(problem: Problem, name: str, given: Any, traced: dict[str, Traced], ma
     marks = jax.tree.map(floats, marks)
     reads = bool(mask & ACTION), bool(mask & TIME)
     return JumpTerm(name, own["rate"], own["to"], own["reward"], marks, *reads)
+
+
+def _most_in_a_step(problem: Problem, dates: np.ndarray) -> int | None:
+    if problem.delta is None:
+        return None
+    return most_within(dates, problem.delta + 2 * SLACK * problem.horizon)
 
 
 def _negated(function: Callable[..., Array], *point: Array) -> Array:

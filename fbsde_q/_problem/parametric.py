@@ -57,7 +57,11 @@ class ParametricModel(Record):
             )
             for name, f in outline.functions.items()
         }
-        template = _with_constants(outline, one.discount, [x.marks for x in one.jumps])
+        # These hold numbers that no parameter may change, of which the outline has only shapes.
+        fixed = {x: getattr(one, x) for x in ("exits", "events", "interventions")}
+        template = _with_constants(
+            dataclasses.replace(outline, **fixed), one.discount, [x.marks for x in one.jumps]
+        )
         constants = opened(lambda model: ravel_pytree(_constants(model))[0])
         return ParametricModel(parameters, template.with_functions(functions), constants)
 

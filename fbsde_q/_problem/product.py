@@ -9,7 +9,7 @@ from typing import Any
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Float
 
 from .._arrays import AnyArray, floats, on_host
 from .errors import ProblemError
@@ -65,12 +65,6 @@ class Product(Box):
     def _has_copies(self) -> bool:
         nodes = math.prod(len(x) for x in self._levels if x is not None)
         return nodes > math.prod(len({*x._values}) for x in self.parts if isinstance(x, Discrete))
-
-    def _with(self, moving: AnyArray, member: AnyArray) -> Array:
-        """Points from their continuous coordinates, as the first axis, and one of `_members`."""
-        order = np.argsort([*self._moving, *sorted({*range(self.dim)} - {*self._moving})])
-        rows = [*moving, *(jnp.broadcast_to(x, moving.shape[1:]) for x in member)]
-        return jnp.stack([rows[k] for k in order])
 
     def _at(self, unit: np.ndarray, reach: float = 10.0) -> np.ndarray:
         def pick(part: Part, unit: np.ndarray) -> np.ndarray:

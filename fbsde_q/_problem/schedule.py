@@ -55,3 +55,9 @@ class Schedule:
     @property
     def durations(self) -> np.ndarray:
         return np.append(np.full(self.steps - 1, self.delta), self.last_duration)
+
+
+def most_within(dates: np.ndarray, length: float) -> int:
+    """Count the most `dates` that a span of time of that `length` can hold."""
+    dates = np.sort(dates)
+    return int((np.searchsorted(dates, dates + length) - np.arange(len(dates))).max(initial=0))

@@ -4,9 +4,12 @@ from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
+import jax
 import numpy as np
+from jaxtyping import Float
 from numpy.typing import ArrayLike
 
+from .._arrays import AnyArray, Record, stack
 from .errors import ProblemError, names_its_keywords, not_one_of, show
 
 _FACES = ("open", "reflect", "absorb", "periodic", "constrain")
@@ -18,7 +21,38 @@ SLACK = 4 * float(np.finfo(np.float32).eps)
 class Face(NamedTuple):
     axis: int
     side: int  # 0 for the low face, 1 for the high one.
-    place: float
+    place: float  # Compiled code takes it as an argument.
+
+
+def _flattened(face: Face) -> tuple[list[Any], tuple[int, int]]:
+    # Equinox would compile a Python float in.
+    place = np.float64(face.place) if type(face.place) is float else face.place
+    return [place], (face.axis, face.side)
+
+
+jax.tree_util.register_pytree_node(Face, _flattened, lambda static, leaves: Face(*static, *leaves))
+
+
+class Bounds(Record):
+    """A box of states whose ends are data, so that other ends reuse the compiled code."""
+
+    ends: Float[AnyArray, "2 n"]
+    boundary: tuple[tuple[str, str], ...] = eqx.field(static=True)
+
+    @staticmethod
+    def of(box: "Box") -> "Bounds":
+        return Bounds(np.array([box.low, box.high]), box.boundary)
+
+    @property
+    def is_constrained(self) -> bool:
+        return any("constrain" in faces for faces in self.boundary)
+
+    def keeps(self, s: Any) -> Any:
+        """Tell whether points, with the state as their last axis, pass no face `"constrain"`."""
+        slack = SLACK * stack([abs(x) for x in self.ends]).max(axis=0)
+        below, above = np.where(np.transpose(self.boundary) == "constrain", 0, np.inf)
+        low, high = self.ends[0] - slack - below, self.ends[1] + slack + above
+        return ((low <= s) & (s <= high)).all(axis=-1)
 
 
 class Box(eqx.Module):
@@ -105,16 +139,11 @@ class Box(eqx.Module):
 
     @property
     def _is_constrained(self) -> bool:
-        return any("constrain" in faces for faces in self.boundary)
+        return Bounds.of(self).is_constrained
 
     def _keeps(self, s: Any) -> Any:
         """Whether points, with the state as their last axis, are past no face `"constrain"`."""
-        slack = SLACK * np.abs([self.low, self.high]).max(axis=0)
-        ends = [self.low - slack, self.high + slack]
-        low, high = np.where(
-            np.transpose(self.boundary) == "constrain", ends, [[-np.inf], [np.inf]]
-        )
-        return ((low <= s) & (s <= high)).all(axis=-1)
+        return Bounds.of(self).keeps(s)
 
     def _snapped(self, s: Any) -> Any:
         """Points with their discrete coordinates moved to the nearest member."""

@@ -6,12 +6,12 @@ from typing import Any, ClassVar
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float
 
-from .._arrays import Record, floats
+from .._arrays import AnyArray, Record, floats
+from .choices import Choices
 from .marks import Marks
-from .sets import Box, Discrete
+from .sets import Discrete
 from .tracing import Traced
 
 
@@ -64,7 +64,9 @@ class EventTerm(Record):
     name: str = eqx.field(static=True)
     to: Traced
     reward: Traced
-    dates: tuple[float, ...] = eqx.field(static=True)
+    dates: Float[AnyArray, " count"]
+    # The most dates that one decision can hold, if that is known. A trace needs a fixed count.
+    most_in_a_step: int | None = eqx.field(static=True, default=None)
 
     def sampled(self, t: Array, s: Array, a: Array) -> tuple[Array, ...]:
         """Its functions, on the nearest date."""
@@ -84,7 +86,7 @@ class InterventionTerm(Record):
     name: str = eqx.field(static=True)
     to: Traced
     reward: Traced
-    choices: Box | Discrete
+    choices: Choices
     is_push: bool = eqx.field(static=True)
 
     def __call__(self, t: Array, s: Array, choice: Array) -> tuple[Array, Array]:
@@ -98,12 +100,9 @@ class InterventionTerm(Record):
         return to, jnp.where(reward == -jnp.inf, 0, reward)
 
     @property
-    def examples(self) -> Float[np.ndarray, "count k"]:
-        """Some choices, from end to end."""
-        if isinstance(self.choices, Discrete):
-            picked = np.linspace(0, len(self.choices.values) - 1, 17).round().astype(int)
-            return floats(self.choices.values[np.unique(picked)])
-        return floats(self.choices._at(np.outer(np.linspace(0, 1, 9), np.ones(self.choices.dim))))
+    def examples(self) -> Float[AnyArray, "count k"]:
+        """List some choices, from end to end."""
+        return floats(self.choices.examples)
 
 
 def switching_functions(generator: Any, part: Discrete, axes: slice) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from .._arrays import rounding
 from .._hjb.hamiltonian import Site
 from .._hjb.intervention import outcome
 from .._hjb.maximise import Search
+from .._problem.sets import Bounds
 from .._problem.terms import InterventionTerm
 from .queries import Points
 
@@ -32,14 +33,14 @@ def intervened(table: Any, t: Array, s: Float[Array, "n b"]) -> Float[Array, "n+
 
 
 def _best_impulse(table: Any, term: InterventionTerm, site: Site) -> tuple[Array, Array]:
-    states = table.mesh.states
+    states = Bounds.of(table.mesh.states)
     outcomes = functools.partial(site.at, functools.partial(outcome, states, term))
 
     def objective(choice: Array) -> Array:
         to, reward = outcomes(choice)
         return jnp.nan_to_num(reward + table.on_landing(site.t, to), nan=-jnp.inf, neginf=-jnp.inf)
 
-    limits = (lambda x: outcomes(x)[1] > -jnp.inf) if states._is_constrained else None
+    limits = (lambda x: outcomes(x)[1] > -jnp.inf) if states.is_constrained else None
     search = Search(term.choices, objective, limits, site.t.shape, rounding())
     best = search(search.start(), 4 * table.blocks, search.anchor(), lambda h: rounding() * abs(h))
     to, reward = outcomes(best.actions)

@@ -31,8 +31,8 @@ from .._hjb.lattice import Quotients, correlated
 from .._hjb.march import FiniteDifferences, tabulated
 from .._hjb.maximise import Search
 from .._hjb.step import giving_up
+from .._problem.choices import Choices
 from .._problem.model import Model
-from .._problem.sets import Box, Discrete
 from .._sde.paths import Policy
 from .._spaces.axis import Axis
 from .derivatives import derivative, where_stopped
@@ -106,7 +106,7 @@ class ValueTable(Record):
 
     def policy(self, at: Points) -> Float[AnyArray, "b m"]:
         """The action that maximises the Hamiltonian, with the derivatives of the interpolated V."""
-        if isinstance(choices := self.mesh.choices, Discrete) and len(choices.values) == 1:
+        if (choices := Choices.of(self.mesh.choices)).is_single:
             return self.mesh.actions.nodes + 0 * at.s[:, :1]
         n, s = at.s.shape[1], self.mesh.states._snapped(self.mesh.space.wrapped(at.s))
         orders = [
@@ -216,7 +216,7 @@ def _unless_ended(model: Model, t: Array, s: Array, going_on: Array) -> Array:
 
 def _best_actions(
     model: Model,
-    choices: Box | Discrete,
+    choices: Choices,
     blocks: Array,
     table: ValueTable | None,
     t: Array,

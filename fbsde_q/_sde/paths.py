@@ -166,7 +166,7 @@ class PathBatch:
 
     def _due(self, start: float, end: float) -> list[tuple[float, EventTerm]]:
         """The events from `start` until before `end`, to within rounding."""
-        dates = ((t, x) for x in self.model.events for t in x.dates)
+        dates = ((t, x) for x in self.model.events for t in x.dates.tolist())
         due = ((max(t, start), x) for t, x in dates if start <= t * (1 + SLACK) < end)
         return sorted(due, key=lambda x: x[0])
 

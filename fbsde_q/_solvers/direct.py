@@ -36,11 +36,11 @@ from .._hjb.grids import Grids
 from .._hjb.host_march import Marched, host_march, padded_shape
 from .._hjb.layout import grid_of, index_of, mesh_of, nodes_of, times_of, walls_of
 from .._hjb.march import FiniteDifferences, table_rows, tabulated
-from .._hjb.maximise import scan_blocks
 from .._hjb.refinement import Solved, refined
 from .._hjb.step import CONTACT, DEAD_ENDS, FACES, FAILED, MARKS, PEAKS, SEARCH, Settings
 from .._limits import Failure
 from .._plan import Plan
+from .._problem.choices import Choices
 from .._problem.errors import show
 from .._problem.sets import Box
 from .._spaces.grid import Tensor
@@ -296,7 +296,7 @@ class DirectSolver(AbstractSolver[DirectSetup, Marches]):
     def _admitted(self, setup: DirectSetup) -> DirectSetup | Failure:
         grids, scheme = setup[:2]
         sizes = [len(line.x) for line in grids.lines]
-        tries = scan_blocks(self.sampler.problem.actions).shape[-1]
+        tries = Choices.of(self.sampler.problem.actions).block(0).shape[-1]
         blocks = 2 * min(sizes[1:]) * (sizes[0] == 1 and len(sizes) == 3)
         marks = sum(len(x.marks.thinned(scheme.marks).values) for x in self.model.jumps)
         # With the arrays of a step.

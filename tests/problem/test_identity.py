@@ -92,3 +92,15 @@ def test_other_floats_share_the_code_and_keep_their_answers(written):
     for k, f in zip(floats, traced, strict=True):
         assert np.allclose([f(x), run(f)], written(k, x))
         assert k in f.numbers or 2 * k in f.numbers
+
+
+def test_dates_and_exits_are_arguments_of_a_fixed_solve():
+    def given(date, end):
+        paid = fq.Event([date, date + 0.05, 0.8], lambda t, s: s, reward=lambda t, s: t)
+        return problem(jumps=[paid], states=fq.Box([-1], [end], ("open", "absorb")), delta=0.5)
+
+    one, other = model_of(given(0.1, 1)), model_of(given(0.2, 2))
+    assert jax.tree.structure(one) == jax.tree.structure(other)
+    plan = fq.Plan.uniform(given(0.1, 1), 8)
+    values = [fq.solve_fixed(given(date, 1), plan).value(0, 0) for date in (0.1, 0.2)]
+    assert values == pytest.approx([1.05, 1.25], abs=1e-5)

@@ -1,0 +1,109 @@
+"""A set of actions as arrays, so that other bounds or other values reuse the compiled code."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import equinox as eqx
+import numpy as np
+from jaxtyping import Float
+from scipy.stats import qmc
+
+from .._arrays import AnyArray, Record, stack, take
+from .product import Product
+from .sets import Box, Discrete
+
+MOST_BLOCKS = 256
+# An infinite end of a box stands for this.
+LARGEST_ACTION = 1e8
+# The points on each axis of the first block of a scan, by the number of continuous axes.
+_FIRST_BLOCK = {1: 9, 2: 5, 3: 3}
+_MOST_LISTED_EXAMPLES, _BOX_EXAMPLES = 17, 9
+
+
+class Choices(Record):
+    """The product of a box and a finite set. Either may have no axes."""
+
+    ends: Float[AnyArray, "2 continuous"]
+    # Points of the box: an even grid with its corners, and then Sobol points.
+    blocks: Float[AnyArray, "blocks continuous tries"]
+    members: Float[AnyArray, "count discrete"]
+    examples: Float[AnyArray, "few m"]  # Some points, from end to end.
+    moving: tuple[int, ...] = eqx.field(static=True)  # The continuous axes.
+    is_bounded: bool = eqx.field(static=True)
+    # The numbers of each part of the user's set, and its boundary and names, which a file holds.
+    numbers: tuple[AnyArray, ...]
+    labels: tuple[tuple[Any, Any], ...] = eqx.field(static=True)
+
+    @staticmethod
+    def of(given: Box | Discrete) -> "Choices":
+        parts = given.parts if isinstance(given, Product) else (given,)
+        numbers = tuple(
+            np.array([x.low, x.high]) if isinstance(x, Box) else x.values for x in parts
+        )
+        labels = tuple((x.boundary if isinstance(x, Box) else None, x.names) for x in parts)
+        if isinstance(given, Discrete):
+            (members,), moving = numbers, tuple[int, ...]()
+            ends, blocks = np.zeros((2, 0)), np.zeros((1, 0, 1))
+            picked = np.linspace(0, len(members) - 1, _MOST_LISTED_EXAMPLES).round().astype(int)
+            examples = members[np.unique(picked)]
+        else:
+            box = given._box if isinstance(given, Product) else given
+            members = given._members if isinstance(given, Product) else np.zeros((1, 0))
+            ends = np.clip([box.low, box.high], -LARGEST_ACTION, LARGEST_ACTION)
+            blocks, moving = box._at(_unit_blocks(box.dim), LARGEST_ACTION), given._moving
+            examples = given._at(np.outer(np.linspace(0, 1, _BOX_EXAMPLES), np.ones(given.dim)))
+            blocks = blocks.swapaxes(1, 2)
+        return Choices(ends, blocks, members, examples, moving, given._is_bounded, numbers, labels)
+
+    def given(self) -> Box | Discrete:
+        """Rebuild the user's set, on the host."""
+        parts = [
+            Discrete(x, names=names) if faces is None else Box(x[0], x[1], list(faces), names=names)
+            for x, (faces, names) in zip(map(np.asarray, self.numbers), self.labels, strict=True)
+        ]
+        return parts[0] if len(parts) == 1 else Product(parts, "c")
+
+    @property
+    def dim(self) -> int:
+        return len(self.moving) + self.members.shape[1]
+
+    @property
+    def is_box(self) -> bool:
+        return len(self.moving) == self.dim
+
+    @property
+    def is_single(self) -> bool:
+        """Tell whether there is nothing to choose."""
+        return not self.moving and len(self.members) == 1
+
+    @property
+    def box(self) -> "Choices":
+        """Keep the continuous axes alone, for a search over them."""
+        moving = tuple(range(len(self.moving)))
+        return dataclasses.replace(self, members=self.members[:1, :0], moving=moving)
+
+    def block(self, k: Any) -> Float[AnyArray, "m tries"]:
+        """Pair each member with each point of one block. The blocks repeat in a cycle."""
+        if not self.moving:
+            return self.members.T
+        points = take(self.blocks, k % len(self.blocks))
+        if self.is_box:
+            return points
+        return self.joined(points[:, None], self.members.T[..., None]).reshape(self.dim, -1)
+
+    def joined(self, moving: AnyArray, member: AnyArray) -> Any:
+        """Join continuous and discrete coordinates, which are the first axis of each."""
+        order = np.argsort([*self.moving, *sorted({*range(self.dim)} - {*self.moving})])
+        rows = [*moving, *member]
+        return stack([rows[k] for k in order])
+
+
+@functools.cache
+def _unit_blocks(m: int) -> Float[np.ndarray, "blocks tries m"]:
+    side = _FIRST_BLOCK.get(m)
+    if side is None:  # Finite differences refuse so many axes.
+        return np.zeros((0, 0, m))
+    even = np.indices((side,) * m).reshape(m, -1).T / (side - 1)
+    unit = np.vstack([even, qmc.Sobol(m, seed=0).random(2**13)])[: MOST_BLOCKS * len(even)]
+    return unit.reshape(MOST_BLOCKS, -1, m)
