@@ -1,13 +1,23 @@
-"""The package's `jit`, through which all of its compiled code passes."""
+"""The package's `jit`, which frees the programs that have gone unused for longest.
 
+JAX keeps compiled code for as long as its function lives. Each kernel in it maps memory, and XLA
+crashes at Linux's limit of 65,530 maps. So each program here gets a function of its own, and
+forgetting that function frees the program. No cache of JAX's or of the user's is cleared.
+"""
+
+import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+import gc
+import itertools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import equinox as eqx
 import jax
 import jaxlib.version
-from jax.extend.core import get_opaque_trace_state
+from jax.extend.core import get_opaque_trace_state, jaxprs_in_params
+from jax.tree_util import PyTreeDef
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -17,23 +27,164 @@ _R = TypeVar("_R")
 _HAS_FAULTY_FUSION = (0, 10, 2) <= jaxlib.version.__version_info__ < (0, 11, 2)
 _COMPILER_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": ""} if _HAS_FAULTY_FUSION else None
 _UNTRACED = get_opaque_trace_state()
+# The room for all programs, in equations of their jaxprs. On a CPU, four equations take about one
+# memory map and 50 kB.
+_ROOM = 56_000
+_LEAST_SIZE = 50  # Even an empty program maps some memory.
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class UserCode:
+    """The jaxpr of a user's function. A program that depends on one serves few problems."""
+
+    jaxpr: Any
 
 
 def is_tracing() -> bool:
-    """Whether a JAX transformation is under way."""
+    """Tell whether a JAX transformation is under way."""
     return get_opaque_trace_state() != _UNTRACED
 
 
-def jit(function: Callable[_P, _R], transform: Any = jax.jit, **options: Any) -> Callable[_P, _R]:
-    nested = transform(function, **options)
-    outermost = transform(function, compiler_options=_COMPILER_OPTIONS, **options)
+def jit(
+    function: Callable[_P, _R],
+    static_argnums: int | Sequence[int] = (),
+    donate_argnums: int | Sequence[int] = (),
+    **options: Any,
+) -> Callable[_P, _R]:
+    """Compile `function`, as `jax.jit` does. The `options` must not describe its arguments."""
+    static, donated = ([x] if isinstance(x, int) else x for x in (static_argnums, donate_argnums))
+    cache = _Cache(function, donated, options)
+    _caches.add(cache)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if static:
+            args = tuple(_Static(x) if k in static else x for k, x in enumerate(args))
+        leaves, tree = jax.tree.flatten((args, kwargs))
+        key = _Key(tree, tuple(map(_signature, leaves)), is_tracing())
+        program = cache.programs.get(key) or cache.add(key, leaves)
+        program.last_use = next(_uses)
+        return program.run(*leaves)
+
+    return functools.wraps(function)(call)
+
+
+def filter_jit(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """Compile `function`, with all but the arrays held static, as `equinox.filter_jit` does."""
+
+    @jit
+    @functools.wraps(function)
+    def on_arrays(parts: Any) -> Any:
+        args, kwargs = _joined(*parts)
+        return _split(function(*args, **kwargs))
 
     @functools.wraps(function)
     def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-        return (nested if is_tracing() else outermost)(*args, **kwargs)
+        return _joined(*jax.block_until_ready(on_arrays(_split((args, kwargs)))))
 
     return call
 
 
-def filter_jit(function: Callable[_P, _R]) -> Callable[_P, _R]:
-    return jit(function, eqx.filter_jit)
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Static:
+    value: Any
+
+
+def _split(tree: Any) -> tuple[list[Any], Any]:
+    """Separate the arrays of a pytree from the rest, which becomes a pytree with no leaves."""
+    leaves, structure = jax.tree.flatten(tree)
+    others = tuple(None if eqx.is_array(x) else x for x in leaves)
+    return [x for x in leaves if eqx.is_array(x)], _Static((structure, others))
+
+
+def _joined(arrays: list[Any], rest: Any) -> Any:
+    (structure, others), remaining = rest.value, iter(arrays)
+    return structure.unflatten([next(remaining) if x is None else x for x in others])
+
+
+class _Key(NamedTuple):
+    tree: Any  # Of the arguments.
+    signatures: tuple[Any, ...]
+    is_nested: bool
+
+
+@dataclasses.dataclass
+class _Program:
+    run: Callable[..., Any]
+    size: int
+    has_users_code: bool
+    last_use: int
+
+
+@dataclasses.dataclass(eq=False)
+class _Cache:
+    """The programs of one function."""
+
+    function: Callable[..., Any]
+    donated: Sequence[int]
+    options: dict[str, Any]
+    programs: dict[_Key, _Program] = dataclasses.field(default_factory=dict)
+
+    def add(self, key: _Key, leaves: list[Any]) -> _Program:
+        """Trace a new program, and make room for it."""
+        function = self.function
+
+        def flat(*leaves: Any) -> Any:
+            args, kwargs = key.tree.unflatten(leaves)
+            return function(*(x.value if isinstance(x, _Static) else x for x in args), **kwargs)
+
+        flat.__name__ = flat.__qualname__ = getattr(function, "__name__", "program")
+        numbered = key.tree.unflatten(range(len(leaves)))[0] if self.donated else ()
+        run = jax.jit(
+            flat,
+            donate_argnums=jax.tree.leaves([numbered[k] for k in self.donated]),
+            compiler_options=None if key.is_nested else _COMPILER_OPTIONS,
+            **self.options,
+        )
+        size = _LEAST_SIZE + _size(run.trace(*leaves).jaxpr)  # The call reuses this trace.
+        if _forget_beyond(_ROOM - size):
+            gc.collect()  # A trace leaves cycles, which would keep its program alive for long.
+        self.programs[key] = program = _Program(run, size, _has_users_code(key.tree), next(_uses))
+        return program
+
+
+_caches: weakref.WeakSet[_Cache] = weakref.WeakSet()
+_uses = itertools.count()
+
+
+def _signature(leaf: Any) -> Any:
+    return getattr(leaf, "shape", None), getattr(leaf, "dtype", None)
+
+
+def _forget_beyond(room: int) -> bool:
+    """Forget programs until the rest fit in `room`, and tell whether any was forgotten.
+
+    Those with a user's code and those without form two queues, and the larger queue loses its
+    oldest. However many problems pass by, the programs that they share then keep half the room.
+    """
+    entries = [(x, *entry) for x in list(_caches) for entry in x.programs.copy().items()]
+    entries.sort(key=lambda entry: -entry[2].last_use)
+    queues = [[x for x in entries if x[2].has_users_code == kind] for kind in (True, False)]
+    sizes = [sum(program.size for *_, program in queue) for queue in queues]
+    is_full = sum(sizes) > room
+    while sum(sizes) > max(room, 0):
+        larger = sizes.index(max(sizes))
+        cache, key, program = queues[larger].pop()
+        cache.programs.pop(key, None)
+        sizes[larger] -= program.size
+    return is_full
+
+
+def _size(jaxpr: Any) -> int:
+    inner = (x for equation in jaxpr.eqns for x in jaxprs_in_params(equation.params))
+    return len(jaxpr.eqns) + sum(map(_size, inner))
+
+
+def _has_users_code(static: Any) -> bool:
+    if isinstance(static, PyTreeDef):
+        static = [static.node_data(), *static.children()]
+    if isinstance(static, _Static):
+        static = [static.value]
+    if isinstance(static, tuple | list):
+        return any(map(_has_users_code, static))
+    return isinstance(static, UserCode)

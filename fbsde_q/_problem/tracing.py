@@ -4,8 +4,7 @@ Compiled kernels are cached by the code alone. New lambdas with the same body, o
 body, or new values in captured arrays therefore compile nothing, and never meet a stale answer.
 """
 
-import dataclasses
-import functools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,6 +17,7 @@ from jax.tree_util import Partial
 from jaxtyping import Array, Float
 
 from .._arrays import AnyArray, floats
+from .._compiling import UserCode
 from .errors import Error, ProblemError
 from .jaxprs import identity, is_key, primitives
 from .literals import lifted
@@ -25,28 +25,15 @@ from .literals import lifted
 Shape = tuple[int, ...]
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class _Code:
-    """A jaxpr. `_interned` makes one of these for all that are alike, so they compare at once."""
-
-    jaxpr: Any
-
-
-@dataclasses.dataclass(frozen=True)
-class _Keyed:
-    key: Any
-    jaxpr: Any = dataclasses.field(compare=False)
-
-
-@functools.lru_cache(maxsize=4096)
-def _interned(keyed: _Keyed) -> _Code:
-    return _Code(keyed.jaxpr)
+# One object for all jaxprs that are alike, so that they compare at once. It lives for as long as a
+# model or a compiled program holds it.
+_codes: weakref.WeakValueDictionary[Any, UserCode] = weakref.WeakValueDictionary()
 
 
 class Traced(eqx.Module):
     """A function of one point, as a jaxpr whose first inputs are the values in `captured`."""
 
-    code: _Code = eqx.field(static=True)
+    code: UserCode = eqx.field(static=True)
     # The floats that were written in the function. As one leaf, they cost a call one transfer.
     scalars: Float[AnyArray, " count"]
     arrays: list[Array]
@@ -100,7 +87,7 @@ def trace(
     given, count = closed.jaxpr.invars, len(scalars)
     invars = [*given[:count], *closed.jaxpr.constvars, *given[count:]]
     jaxpr = closed.jaxpr.replace(constvars=[], invars=invars)
-    return Traced(_interned(_Keyed(identity(jaxpr), jaxpr)), floats(scalars), arrays)
+    return Traced(_codes.setdefault(identity(jaxpr), UserCode(jaxpr)), floats(scalars), arrays)
 
 
 def check(function: Callable[..., Array], inputs: tuple[Shape, ...]) -> None:
