@@ -54,6 +54,9 @@ def parser() -> argparse.ArgumentParser:
             "--details", action="store_true", help="add the tables of the levels and the layers"
         )
         command.add_argument("--json", action="store_true", help="print the report as JSON")
+        command.add_argument(
+            "--no-cache", action="store_true", help="do not keep compiled code in the cache folder"
+        )
     return whole
 
 

@@ -16,6 +16,7 @@ from typing import Any
 import jax
 
 from . import gallery
+from ._io.code_cache import code_cache
 from ._io.files import check_writable, failing_as, path_of
 from ._load import load
 from ._problem.errors import Error, ProblemError, StorageError, not_one_of
@@ -31,7 +32,8 @@ _HELD = {"grid": Grid, "chebyshev": Chebyshev, "sparse": SparseGrid, "train": Te
 def run(given: argparse.Namespace) -> int:
     """The exit status."""
     try:
-        {"solve": _solve, "list": _list, "show": _show}[given.command](given)
+        with code_cache(given.command != "list" and not given.no_cache):
+            {"solve": _solve, "list": _list, "show": _show}[given.command](given)
     except (Error, ImportError) as error:
         print(f"fbsde-q: {error}", file=sys.stderr)
         return 1

@@ -1,13 +1,16 @@
 import json
+import os
 import pathlib
 import subprocess
 import sys
 
+import jax
 import pytest
 
 import fbsde_q as fq
 from _fbsde_q_command import main
 from benchmarks import practice
+from fbsde_q._io import code_cache
 
 MODEL = """
 import fbsde_q as fq
@@ -122,3 +125,51 @@ def test_help_imports_no_jax():
     output = subprocess.check_output([sys.executable, "-c", code], cwd=root, text=True)
     assert "show" in output
     assert output.endswith("False\n")
+
+
+def entries(cache_home):
+    return sorted((cache_home / "fbsde-q" / "compiled").glob("*-cache"))
+
+
+def test_a_second_run_reads_the_compiled_code_of_the_first(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("PYTHONPATH", str(pathlib.Path(fq.__file__).parents[1]))
+    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR", raising=False)
+
+    def run(volatility):
+        code = "import sys, _fbsde_q_command as x; sys.exit(x.main())"
+        given = f"solve bermudan_put --arg delta=None --arg volatility={volatility} --eps 0.05"
+        done = subprocess.run([sys.executable, "-c", code, *given.split()], capture_output=True)
+        assert (done.returncode, done.stderr) == (0, b"")
+        return entries(tmp_path)
+
+    first = run(0.3)
+    assert any("advanced" in x.name for x in first)
+    assert run(0.31) == first
+
+
+@pytest.mark.parametrize("options", [[], ["--no-cache"]])
+def test_the_cache_is_optional_and_leaves_no_setting_changed(options, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    (tmp_path / "new.py").write_text(f"{MODEL}\nimport jax\njax.jit(lambda x: x)(1)")
+    before = dict(jax.config.values)
+    assert main(["solve", "new.py", "--eps", "1", "--method", "grid", *options]) == 0
+    assert bool(entries(tmp_path)) == (tmp_path / "fbsde-q").exists() == (not options)
+    assert jax.config.values == before
+
+
+def test_a_cache_that_cannot_be_made_stops_no_solve(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "my model.py"))
+    assert main(["solve", "my model.py", "--eps", "1", "--method", "grid"]) == 0
+    assert "compiled code is not kept" in capsys.readouterr().err
+
+
+def test_the_cache_drops_its_oldest_entries(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(code_cache, "_MOST_BYTES", 25)
+    (folder := tmp_path / "fbsde-q" / "compiled").mkdir(parents=True)
+    for age in range(3):
+        (entry := folder / f"{age}-cache").write_bytes(bytes(10))
+        os.utime(entry, (0, 100 - age))
+    with code_cache.code_cache(True):
+        assert [x.name for x in entries(tmp_path)] == ["0-cache", "1-cache"]
