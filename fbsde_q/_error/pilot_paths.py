@@ -7,6 +7,7 @@ reward off the grid that the policy cannot know of.
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -15,7 +16,7 @@ import numpy as np
 from jaxtyping import Float
 
 from .._problem.errors import THROUGH_AN_OPEN_FACE
-from .._problem.sampler import BATCH, Coefficients, Sampler
+from .._problem.sampler import BATCH, Coefficients, Columns, Sampler
 from .._problem.schedule import Schedule
 from .boundaries import Boundary, bounds
 from .escape import Beyond
@@ -33,6 +34,7 @@ _SNAPSHOTS = 3
 _FAR = 3
 # The first penalty for a dead end, in ranges of V, and the levels that may still fall into one.
 _PENALTY, _CHANCES = 8, 2
+_MOST_WAITING = 64  # The steps whose payoffs may wait for a full batch of projected points.
 
 
 class Approximation(NamedTuple):
@@ -47,10 +49,69 @@ class Approximation(NamedTuple):
 class _Walk(NamedTuple):
     # Each path's extreme states, until its discount factor falls to the chance of each level.
     visited: Float[np.ndarray, "levels 2 n paths"]
-    payoffs: Float[np.ndarray, "2 paths"]  # Its own, and that of its projection onto the grid.
+    # Each path's return, and that of its projection onto the grid. Both are 0 if there is no grid.
+    payoffs: Float[np.ndarray, "2 paths"]
     admissible: np.ndarray  # Whether all its actions were feasible.
     dead_end: Float[np.ndarray, "1+n paths"]  # When and where it found none, or NaN.
-    snapshots: Float[np.ndarray, "snapshots 1+n paths"]  # How rare its path was, and its state.
+    snapshots: Float[np.ndarray, "1+n snapshots paths"]  # How rare its path was, and its state.
+
+
+class _Returns:
+    """Add up the discounted payoffs of each path, and of its projection onto the grid.
+
+    Few paths are off the grid at any step, so their projections wait until they fill a batch.
+    """
+
+    def __init__(self, sampler: Sampler, grid: Extent, dt: float, first_piece: np.ndarray) -> None:
+        self.sampler, self.grid, self.dt, self.first_piece = sampler, grid, dt, first_piece
+        self.collected, self.factor = np.zeros((2, BATCH)), np.ones((2, BATCH))
+        self.stopped = np.full((2, BATCH), -np.inf)  # The best return from stopping so far.
+        # For each step: its number, its payoffs, the paths off the grid, and their projections.
+        self.waiting: list[tuple[int, np.ndarray, np.ndarray, np.ndarray]] = []
+        self.room = BATCH
+
+    def add(self, piece: int, points: Columns, here: Coefficients) -> None:
+        """Count the step that starts at `points`, where the functions are `here`."""
+        outside, projected = self._projected(points)
+        if len(outside) > self.room or len(self.waiting) == _MOST_WAITING:
+            self._settle()
+        self.waiting.append((piece, _payoffs(here), outside, projected))
+        self.room -= len(outside)
+
+    def total(self, points: Columns, here: Coefficients) -> Float[np.ndarray, "2 paths"]:
+        """Add the terminal reward at `points`, unless stopping earlier would have paid more."""
+        self._settle()
+        (outside, projected), terminal = self._projected(points), np.stack([here.terminal] * 2)
+        if len(outside):
+            terminal[1, outside] = self.sampler(projected).terminal
+        return np.fmax(self.collected + self.factor * terminal, self.stopped)
+
+    def _projected(self, points: Columns) -> tuple[np.ndarray, Columns]:
+        states, (low, high) = slice(1, 1 + self.sampler.n), self.grid[..., None]
+        outside = np.flatnonzero(((points[states] < low) | (points[states] > high)).any(axis=0))
+        projected = points.take(outside, axis=1)
+        projected[states] = projected[states].clip(low, high)
+        return outside, projected
+
+    def _settle(self) -> None:
+        model, projected = self.sampler.model, np.hstack([x[3] for x in self.waiting])
+        there = _payoffs(self.sampler(projected)) if projected.size else self.waiting[0][1]
+        for piece, here, outside, _ in self.waiting:
+            both = np.stack([here, here], axis=1)
+            both[:, 1, outside], there = there[:, : len(outside)], there[:, len(outside) :]
+            if model.stopping is not None:
+                offer = self.collected + self.factor * both[-1]
+                np.fmax(self.stopped, offer, out=self.stopped, where=piece > self.first_piece)
+            duration = self.dt * (piece >= self.first_piece)
+            self.collected += duration * self.factor * both[0]
+            rate = float(model.discount) if model.varying_discount is None else both[1]
+            self.factor *= np.exp(-duration * rate)
+        self.waiting, self.room = [], BATCH
+
+
+def _payoffs(found: Coefficients) -> np.ndarray:
+    """Stack the reward rate and, if the problem has them, the discount rate and stopping payoff."""
+    return np.concatenate([found.reward[None], found.discount, found.stopping])
 
 
 class PilotPaths:
@@ -105,6 +166,10 @@ class PilotPaths:
         self.seen_at = self.first_piece + np.floor(rng.random((_SNAPSHOTS, BATCH)) * left)
         # Each path reads its steps at its own phase, so that some of them meet a brief event.
         self.phase, self.mark = rng.random(BATCH), rng.integers(2**20, size=BATCH)
+        # For each piece, the snapshots that are taken after it, as indices into `seen_at`.
+        order = np.argsort(self.seen_at.astype(np.int16), axis=None, kind="stable")
+        ends = np.searchsorted(self.seen_at.ravel()[order], np.arange(1, self.pieces))
+        self.due = np.split(order, ends)
 
     def truncation(
         self,
@@ -112,7 +177,7 @@ class PilotPaths:
         approximation: Approximation | None = None,
         last: Truncation | None = None,
     ) -> Truncation:
-        """The domain outside which paths change the value by `tolerance` at most."""
+        """Find a domain outside which paths change the value by at most `tolerance`."""
         plain = Truncation(self.box, self.bounds, np.zeros(1), self.box[None], 0.0, self.lifetime)
         if not np.isinf(self.bounds).any() and not self.boundaries:
             return plain
@@ -128,7 +193,7 @@ class PilotPaths:
         levels = _LEVELS * np.clip(math.sqrt(2 * math.log1p(float(value_range) / tolerance)), 3, 8)
         weight, z = np.exp(-(levels[self.level] ** 2) / 2), scale * levels[self.level]
         with np.errstate(all="ignore"):  # Exploring paths may run away to infinity.
-            walk = self._walk(z, levels, approximation, grid)
+            walk = self._walk(z, levels, approximation)
             visited, (payoff, payoff_on_grid), admissible, dead_end, snapshots = walk
             gain = np.abs(payoff - payoff_on_grid) * (self.level == len(levels) - 1)
             if approximation is not None:
@@ -153,7 +218,8 @@ class PilotPaths:
         rank = np.where(admissible & ~self.is_aside, self.level, len(levels) - 1)
         rarity = np.minimum(np.hypot(levels[rank], levels[:, None] * (self.decay > 0)), levels[-1])
         usual = (rarity <= levels[-2]) | ~admissible | self.is_aside | attracted
-        farthest = np.stack([self._span(visited, counted & usual & (rarity <= z)) for z in levels])
+        reached = np.concatenate(list(visited), axis=-1)
+        farthest = np.stack([self._span(reached, counted & usual & (rarity <= z)) for z in levels])
         if self.is_stationary:  # Until the policy is good, paths may run away.
             known = self.box if approximation is None else grid
             limit = known + OUTWARD * growth * np.ptp(known, axis=0)
@@ -167,11 +233,11 @@ class PilotPaths:
                 ends[-1] = further(ends[-1], x.places[:2][-1])
             if x.left_out(ends[-1]) > _FAR * tolerance:
                 further(ends, x.reach(tolerance, chances), out=ends)
-        z, *s = np.hstack(list(snapshots[..., counted]))
+        z, *s = snapshots.compress(counted, axis=-1).reshape(len(snapshots), -1)
         age = (self.seen_at - self.first_piece)[:, counted].ravel() / self.pieces
         span = (self.schedule.horizon - self.schedule.start) * (not self.is_stationary)
         visits = np.column_stack([span * age, np.exp(-(z**2) / 2), *s])
-        is_out = (visits[:, 2:] != visits[:, 2:].clip(*self.box)).any(axis=1)
+        is_out = (np.clip(s, *self.box[..., None]) != s).any(axis=0)
         found = levels, farthest, 0.0, self.lifetime, visits[is_out]
         truncation = Truncation(
             self.box, self.bounds, *found, attracted, scale, growth, penalty, trapped
@@ -191,17 +257,20 @@ class PilotPaths:
         return dataclasses.replace(truncation, shortfall=float(shortfall))
 
     def _walk(
-        self, z: np.ndarray, levels: np.ndarray, approximation: Approximation | None, grid: Extent
+        self, z: np.ndarray, levels: np.ndarray, approximation: Approximation | None
     ) -> _Walk:
-        schedule, discount = self.schedule, float(self.sampler.model.discount)
+        """Step all the paths by Euler's method, each forced by its own `z` standard deviations."""
+        schedule, n = self.schedule, self.sampler.n
         dt = (schedule.horizon - schedule.start) / self.pieces
         force = self.direction * z * np.sqrt(dt / np.maximum(self.force_length, 8))
-        s, a, decided = self.starts, self.first_action, -1
-        visited, payoffs, factor = np.stack([s, s]), np.zeros((2, BATCH)), np.ones((2, BATCH))
-        stopped, previous = np.full((2, BATCH), -np.inf), s
+        force_end = self.force_start + self.force_length
+        s, a, decided = np.ascontiguousarray(self.starts), self.first_action, -1
+        visited, previous, returns = np.stack([s, s]), s, None
+        if approximation is not None:
+            returns = _Returns(self.sampler, approximation.extent, dt, self.first_piece)
         stages: list[np.ndarray] = []
-        snapshots = np.zeros((_SNAPSHOTS, 1 + len(s), BATCH))
-        admissible, dead_end = np.ones(BATCH, bool), np.full((1 + len(s), BATCH), np.nan)
+        seen, points = np.zeros((n, self.seen_at.size)), np.empty((1 + n + len(a), BATCH))
+        admissible, dead_end = np.ones(BATCH, bool), np.full((1 + n, BATCH), np.nan)
         for piece in range(self.pieces + 1):
             self.sampler.check_time()
             step = min(int((piece + 1e-6) * dt / schedule.delta), schedule.steps - 1)
@@ -216,37 +285,39 @@ class PilotPaths:
                     is_new = has_none & (step > self.first_step) & np.isnan(dead_end[0])
                     dead_end = np.where(is_new, np.vstack([now, previous]), dead_end)
                     a = np.where(tries, a, legal)
+                points[1 + n :] = a
             discounting = self.decay * dt * piece
             while len(stages) < len(levels) and discounting > 1 + levels[len(stages)] ** 2 / 2:
-                stages.append(visited)
-            t = schedule.start + (min(piece, self.pieces - 1) + self.phase) * dt
-            here, clipped = self.sampler(np.vstack([t, s, a])), np.clip(s, *grid[..., None])
-            there = self.sampler(np.vstack([t, clipped, a])) if (clipped != s).any() else here
-            started = piece >= self.first_piece
+                stages.append(visited.copy())
+            points[0] = schedule.start + (min(piece, self.pieces - 1) + self.phase) * dt
+            points[1 : 1 + n] = s
+            here = self.sampler(points)
             if piece == self.pieces:
-                payoffs += factor * np.stack([here.terminal, there.terminal])
                 break
-            if len(here.stopping):
-                offer = payoffs + factor * np.vstack([here.stopping, there.stopping])
-                stopped = np.where(piece > self.first_piece, np.fmax(stopped, offer), stopped)
-            payoffs += started * factor * dt * np.stack([here.reward, there.reward])
-            rates = discount + np.stack([x.discount.sum(axis=0) for x in (here, there)])
-            factor = factor * np.exp(-dt * rates * started)
-            forced = (self.force_start <= piece) & (piece < self.force_start + self.force_length)
+            if returns:
+                returns.add(piece, points, here)
+            forced = (self.force_start <= piece) & (piece < force_end)
             move = here.drift * dt + (here.diffusion * (force * forced)).sum(axis=1)
             move = move + self._jumps(here, piece, dt, z) if len(here.jump_rate) else move
-            moves = started & np.isfinite(move) & np.isnan(dead_end[0])
-            previous, s = s, self._confine(s + np.where(moves, move, 0))
-            k, seen = np.nonzero(self.seen_at == piece)
-            spent = np.clip((piece + 1 - self.force_start[seen]) / self.force_length[seen], 0, 1)
-            rarity = np.sqrt(z[seen] ** 2 * spent + 2 * self.decay * dt * piece)
-            snapshots[k, :, seen] = np.vstack([rarity, s[:, seen]]).T
-            visited = np.stack([np.minimum(visited[0], s), np.maximum(visited[1], s)])
+            if not (is_finite := np.isfinite(move)).all():
+                move[~is_finite] = 0
+            move *= (piece >= self.first_piece) & np.isnan(dead_end[0])
+            previous, s = s, self._confine(s + move)
+            seen[:, self.due[piece]] = s[:, self.due[piece] % BATCH]
+            np.minimum(visited[0], s, out=visited[0])
+            np.maximum(visited[1], s, out=visited[1])
         stages += [visited] * (len(levels) - len(stages))
-        return _Walk(np.stack(stages), np.fmax(payoffs, stopped), admissible, dead_end, snapshots)
+        spent = np.clip((self.seen_at + 1 - self.force_start) / self.force_length, 0, 1)
+        rarity = np.sqrt(z**2 * spent + 2 * self.decay * dt * self.seen_at)
+        snapshots = np.stack([rarity, *seen.reshape(n, *rarity.shape)])
+        payoffs = returns.total(points, here) if returns else np.zeros((2, BATCH))
+        return _Walk(np.stack(stages), payoffs, admissible, dead_end, snapshots)
 
     def _jumps(self, here: Coefficients, piece: int, dt: float, z: np.ndarray) -> np.ndarray:
-        """Marks that are no rarer than a path come at their own rates, and one of them for sure."""
+        """Draw a step's jumps, from the marks that are no rarer than the path itself.
+
+        Those marks come at their own rates, and one is forced when the path's forcing starts.
+        """
         rng, rates = np.random.default_rng(piece), np.nan_to_num(here.jump_rate).clip(0)
         is_likely = 2 * rates * dt * self.pieces >= np.exp(-(z**2) / 2)
         is_forced = (piece == self.force_start) & (
@@ -257,21 +328,32 @@ class PilotPaths:
         return np.where(mark.min(axis=0) < 1, move, 0)
 
     def _actions(self, step: int, s: np.ndarray, approximation: Approximation | None) -> np.ndarray:
+        """Choose each path's first action, or later its exploring action or the policy's."""
+        keeps_first = (step <= self.first_step) | (self.explores & (step < self.turn))
+        a = np.where(keeps_first, self.first_action, self.later_action)
+        follows = np.flatnonzero(~(keeps_first | self.explores))
         if approximation is None:
-            middle = np.median(self.later_action, axis=1, keepdims=True)
-            policy = self.later_action[:, [np.abs(self.later_action - middle).sum(0).argmin()]]
-        else:
-            policy = approximation.policy(0 if self.is_stationary else step, s)
-        exploring = np.where(step < self.turn, self.first_action, self.later_action)
-        later = np.where(self.explores, exploring, policy)
-        return np.where(step <= self.first_step, self.first_action, later)
+            a[:, follows] = self._middle_action
+        elif follows.size:
+            row = 0 if self.is_stationary else step
+            a[:, follows] = approximation.policy(row, s.take(follows, axis=1))
+        return a
+
+    @functools.cached_property
+    def _middle_action(self) -> Float[np.ndarray, "m 1"]:
+        """Find the drawn action nearest their median, which stands in for the first policy."""
+        middle = np.median(self.later_action, axis=1, keepdims=True)
+        return self.later_action[:, [np.abs(self.later_action - middle).sum(0).argmin()]]
 
     def _confine(self, s: np.ndarray) -> np.ndarray:
-        low, high = self.box[..., None]
-        periodic = np.array(self.sampler.problem.states.boundary)[:, :1] == "periodic"
-        if periodic.any():
-            s = np.where(periodic, low + (s - low) % (high - low), s)
-        return np.clip(s, *self.bounds[..., None])
+        """Wrap the periodic states and clip the bounded ones, in place."""
+        for i, faces in enumerate(self.sampler.problem.states.boundary):
+            low, high = self.bounds[:, i]
+            if "periodic" in faces:  # This is four times as fast as NumPy's remainder.
+                s[i] -= (high - low) * np.floor((s[i] - low) / (high - low))
+            if low > -np.inf or high < np.inf:
+                s[i].clip(low, high, out=s[i])
+        return s
 
     def _values_at_start(self, approximation: Approximation) -> np.ndarray:
         values = np.empty(BATCH)
@@ -280,8 +362,9 @@ class PilotPaths:
             values[paths] = approximation.value(k, self.starts[:, paths])
         return values
 
-    def _span(self, visited: np.ndarray, paths: np.ndarray) -> Extent:
-        low, high = np.moveaxis(visited, 0, 2)[..., paths]
+    def _span(self, reached: Float[np.ndarray, "2 n levels*paths"], paths: np.ndarray) -> Extent:
+        """Find the extent of the starts and of the `paths`, a mask with a row for each level."""
+        low, high = reached.compress(paths.ravel(), axis=-1)
         return outer(np.stack([low.min(axis=1), high.max(axis=1)]), self.asked)
 
     def _check_edges(self, visited: np.ndarray, counted: np.ndarray, likely: np.ndarray) -> None:
@@ -296,7 +379,7 @@ class PilotPaths:
 
 
 def _finite(sampler: Sampler, delta: float, decay: float) -> Schedule:
-    """As much of an infinite horizon as Euler's steps can follow, or as discounting leaves."""
+    """Cut an infinite horizon to what Euler's steps can follow, or to what discounting leaves."""
     steering = 1 / max(delta, sampler.crossing_time / 8)
     piece = 1 / max(
         _STATIONARY_PIECES * decay / 16, 4 * sampler.stiffness, sampler.jump_rate, steering

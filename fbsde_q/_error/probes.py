@@ -5,12 +5,14 @@ are compared with their interpolants: in time, along the drift, and along each s
 """
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+from jaxtyping import Float
 from scipy.stats import qmc
 
 from .._arrays import AnyArray, floats
@@ -21,6 +23,7 @@ from .interpolation import FEWEST_NODES, Differences
 from .truncation import Truncation
 
 _COUNT = 16 * BATCH
+_WHY = "The grid has to cover that point."
 # So many nodes around a test point tell how much of its error the sweep's differences would see.
 _WIDE = FEWEST_NODES + 5
 _WIDE_IN_TIME = 4  # The cells of a sub-step, and its reference's, that a jump may be misplaced by.
@@ -37,7 +40,7 @@ class Unresolved:
 
 
 class _Lines(NamedTuple):
-    """One through each of some test points, all with the same nodes."""
+    """Lines to interpolate along. Each passes through a test point, and all share their nodes."""
 
     tested: np.ndarray  # The indices of those points.
     at: np.ndarray  # Where each lies on its line.
@@ -45,7 +48,8 @@ class _Lines(NamedTuple):
     degree: int
     moved: Callable[[np.ndarray, np.ndarray], Columns]  # Some of the points, to other places.
     counts: Callable[[str], bool] = lambda function: True
-    cells: np.ndarray | float = 0.0  # How many cells the noise of a step spreads over.
+    # How far the noise of a step spreads along the line, at the test points with those indices.
+    spread: Callable[[np.ndarray], np.ndarray] = lambda k: np.zeros(len(k))
     # The sweep takes no differences in time, so there a kink or a jump counts, for its cell.
     is_time: bool = False
 
@@ -58,57 +62,60 @@ def probe(
     size: float,
     negligible: float,
 ) -> Unresolved:
-    """`size` is about the largest |V|, and `slopes` are its largest along each state."""
+    """Estimate by how much features between the nodes could change Q.
+
+    `size` is about the largest |V|, and `slopes` holds V's largest slope along each state. A test
+    point at which the interpolation error changes Q by less than `negligible` is passed over.
+    """
     mesh, n, steps = scheme.mesh, sampler.n, scheme.steps
     schedule, axes = mesh.timetable.decisions, getattr(mesh.space, "axes", ())
     # A basis has test points of its own for the states.
     edges = [axis.edges for axis in axes] or list(truncation.extent().T)
     points, everywhere = _scatter(sampler, edges), np.arange(_COUNT)
-    exact = _sampled(sampler, points)
-    importance = np.prod([truncation.importance(i, points[1 + i]) for i in range(n)], axis=0)
+    exact = sampler.checked(points, _WHY)
     by_function = _sensitivities(exact, min(schedule.horizon, truncation.lifetime), slopes, size)
     rows, most, worst = exact.rows, 0.0, points[:, 0]
 
     def hidden(lines: _Lines) -> np.ndarray:
+        """Estimate, at each node of the lines, the error that the sweep's differences miss."""
         nonlocal most, worst
         tested, at, nodes, degree = lines[:4]
         sensitivities = np.concatenate([x * lines.counts(name) for name, x in by_function.items()])
-        cell = np.clip(np.searchsorted(nodes, at) - 1, 0, len(nodes) - 2)
-        profile, cells = np.zeros(len(nodes)), np.broadcast_to(lines.cells, at.shape)
-
-        def stencils(k: np.ndarray, width: int, used: Any) -> tuple[np.ndarray, np.ndarray]:
-            first = np.clip(cell[k] - (width - 1) // 2, 0, len(nodes) - width)
-            x = nodes[first + np.arange(width)[:, None]]
-            return x, np.stack([_sampled(sampler, lines.moved(tested[k], y)).rows[used] for y in x])
-
+        profile = np.zeros(len(nodes))
         if not (len(tested) and degree):  # A discrete axis has nothing between its nodes.
             return profile
-        x, u = stencils(np.arange(len(tested)), degree + 1, slice(None))
+        pieces = [slice(k, k + BATCH) for k in range(0, len(tested), BATCH)]  # Each fits the cache.
+        found = (_misfit(sampler, lines, k, rows.take(tested[k], axis=1)) for k in pieces)
+        error = np.concatenate([*found], axis=1)
         # With many states, most entries of the functions do not vary along any one line.
-        used = (u != (known := rows[:, tested])).any(axis=(0, 2))
-        u, sensitivities = u[:, used], sensitivities[used]
-        noise = 8 * np.finfo(u.dtype).eps * np.abs(u[0])
-        error = np.abs(_lagrange(x, u, at) - known[used]) - noise
-        weight = importance[tested] / np.maximum(2 * cells, 1)
-        effect = weight * (sensitivities @ np.maximum(error, 0))
-        top = np.flatnonzero(effect > negligible)
-        top = top[np.argsort(effect[top])[-BATCH:]]
+        used = error.any(axis=1)
+        error, sensitivities = error[used], sensitivities[used]
+        effect = sensitivities @ error
+        top = np.flatnonzero(effect > negligible)  # No weight is above 1.
+        if not top.size:
+            return profile
+        cell = _cells(nodes, at[top])
+        cells = lines.spread(tested[top]) / np.diff(nodes)[cell]
+        chance = math.prod(truncation.importance(i, points[1 + i, tested[top]]) for i in range(n))
+        weight = chance / np.maximum(2 * cells, 1)
+        effect = weight * effect[top]
+        kept = np.flatnonzero(effect > negligible)
+        if len(kept) > BATCH:
+            kept = kept[np.argpartition(effect[kept], -BATCH)[-BATCH:]]
+        top, cell, cells, weight = (x[kept] for x in (top, cell, cells, weight))
         error, rough = error[:, top], np.zeros(len(nodes))
         if top.size and len(nodes) >= FEWEST_NODES:
-            x, u = stencils(top, min(len(nodes), _WIDE), used)
+            x = _stencils(nodes, cell, min(len(nodes), _WIDE))
+            u = np.stack([sampler.checked_rows(lines.moved(tested[top], y), _WHY)[used] for y in x])
             largest, smooth = (m.max(0) for m in Differences.at(x[:, None], degree).error(u, 0))
             if lines.is_time:
-                shown = weight[top] * (
-                    sensitivities @ (np.minimum(error, largest) - 2 * smooth).clip(0)
-                )
-                np.maximum.at(
-                    rough, cell[top], shown * np.diff(nodes)[cell[top]] / schedule.horizon
-                )
+                shown = weight * (sensitivities @ (np.minimum(error, largest) - 2 * smooth).clip(0))
+                np.maximum.at(rough, cell, shown * np.diff(nodes)[cell] / schedule.horizon)
             # Under noise the sweep counts the mean error, which needs no kink to be recognised.
-            error -= np.maximum(largest, 16 * smooth * (cells[top] > 1 / 2))
-        unseen = weight[top] * (sensitivities @ np.maximum(error, 0))
+            error -= np.maximum(largest, 16 * smooth * (cells > 1 / 2))
+        unseen = weight * (sensitivities @ np.maximum(error, 0))
         for side in (0, 1):
-            np.maximum.at(profile, cell[top] + side, unseen)
+            np.maximum.at(profile, cell + side, unseen)
         if unseen.max(initial=0) > most:
             most, worst = unseen.max(), points[:, tested[top[unseen.argmax()]]]
         return profile + _WIDE_IN_TIME * rough.sum()
@@ -121,23 +128,28 @@ def probe(
 
         return _Lines(everywhere, points[row], nodes, degree, moved)
 
-    widths = [np.diff(x)[np.searchsorted(x[1:-1], points[1 + i])] for i, x in enumerate(edges)]
     # Runge-Kutta reads each of its steps at the ends and in the middle.
     stride = exact.drift * mesh.timetable.longest / (2 * steps.substeps * steps.flow_steps)
-    # A shorter stride passes over nothing that the cells resolve.
-    is_fast = (abs(stride) > 2 * np.array(widths) * bool(axes)).any(axis=0)
+    # A stride of under two cells passes over nothing that the cells resolve.
+    is_fast = np.zeros(_COUNT, bool)
+    for i, x in enumerate(edges):
+        widths = 2 * np.diff(x) * bool(axes)
+        k = np.flatnonzero(abs(stride[i]) > widths.min())
+        is_fast[k] |= abs(stride[i, k]) > widths[_cells(x, points[1 + i, k])]
     time = [hidden(_along_the_drift(points, np.flatnonzero(is_fast), stride, edges))]
     if sampler.model.step_reads_time:
         for nodes in _times_read(scheme):
             (tested,) = np.nonzero((nodes[0] < points[0]) & (points[0] < nodes[-1]))
             lines = along(0, nodes)._replace(tested=tested, at=points[0, tested], is_time=True)
             time.append(hidden(lines._replace(counts=lambda x: x != "stopping")))  # It is exact.
-    states = []
-    for i, axis in enumerate(axes):
-        spread = np.linalg.norm(exact.diffusion[i], axis=0) * mesh.timetable.shortest**0.5
-        states.append(
-            hidden(along(1 + i, edges[i], axis.degree)._replace(cells=spread / widths[i]))
-        )
+
+    def spread(i: int, k: np.ndarray) -> np.ndarray:
+        return np.linalg.norm(exact.diffusion[i][:, k], axis=0) * mesh.timetable.shortest**0.5
+
+    states = [
+        hidden(along(1 + i, edges[i], axis.degree)._replace(spread=functools.partial(spread, i)))
+        for i, axis in enumerate(axes)
+    ]
     actions = [
         hidden(along(1 + n + j, axis.edges, axis.degree))
         for j, axis in enumerate(mesh.actions.axes)
@@ -145,8 +157,37 @@ def probe(
     return Unresolved(np.concatenate(time), states, actions, worst)
 
 
+def _misfit(sampler: Sampler, lines: _Lines, part: slice, known: np.ndarray) -> np.ndarray:
+    """Measure by how much more than rounding the interpolants miss the `known` values.
+
+    Those have a row for each entry of the functions, and a column for each line in `part`.
+    """
+    tested, at = lines.tested[part], lines.at[part]
+    x = _stencils(lines.nodes, _cells(lines.nodes, at), lines.degree + 1)
+    u = [sampler.checked_rows(lines.moved(tested, y), _WHY) for y in x]
+    # Lagrange's weights add up to 1. Applied to differences, they need only single precision.
+    offsets, miss = ((x - at) / (x[-1] - x[0])).astype(known.dtype), np.zeros_like(known)
+    for j, own in enumerate(offsets):
+        weight = math.prod(y / (y - own) for k, y in enumerate(offsets) if k != j)
+        miss += weight * (u[j] - known)
+    return np.maximum(np.abs(miss) - 8 * np.finfo(known.dtype).eps * np.abs(u[0]), 0)
+
+
+def _cells(nodes: np.ndarray, x: np.ndarray) -> np.ndarray:
+    return np.searchsorted(nodes[1:-1], x)
+
+
+def _stencils(nodes: np.ndarray, cell: np.ndarray, width: int) -> Float[np.ndarray, "width count"]:
+    """Take the `width` nodes around each cell."""
+    first = np.clip(cell - (width - 1) // 2, 0, len(nodes) - width)
+    return np.stack([nodes[j:].take(first) for j in range(width)])
+
+
 def _times_read(scheme: Scheme) -> list[np.ndarray]:
-    """Between each two breaks, the times that the sweep reads or, if few, its reference's."""
+    """List the times at which the sweep evaluates the functions, between each two discontinuities.
+
+    If there are too few to take differences, list those of its reference with twice the sub-steps.
+    """
     schedule, found = scheme.mesh.timetable.decisions, []
     ends = np.unique([schedule.start, *scheme.mesh.breaks, schedule.horizon]).clip(schedule.start)
     for start, end in itertools.pairwise(ends):
@@ -179,25 +220,27 @@ def _along_the_drift(
 
 
 def _scatter(sampler: Sampler, edges: list[np.ndarray]) -> Columns:
-    """Columns that fill the box evenly, and a quarter as many that fill the whole grid."""
+    """Place the test points. Three quarters fill the box evenly, and the rest the whole grid."""
     points, box = sampler.draw(_COUNT), sampler.problem.states
-    spread = qmc.Sobol(box.dim, seed=0).random(_COUNT).T
-    for i, (unit, nodes) in enumerate(zip(spread, edges, strict=True)):
+    for i, (unit, nodes) in enumerate(zip(_sobol(box.dim), edges, strict=True)):
         points[1 + i] = box.low[i] + unit * (box.high[i] - box.low[i])
         wide = slice(-_COUNT // 4, None)
-        points[1 + i, wide] = np.interp(unit[wide], np.linspace(0, 1, len(nodes)), nodes)
+        index = unit[wide] * (len(nodes) - 1)
+        cell = index.astype(int)
+        points[1 + i, wide] = nodes[cell] + (index - cell) * np.diff(nodes.astype(float))[cell]
     points[1 : 1 + box.dim] = box._snapped(points[1 : 1 + box.dim].T).T
-    return floats(points).astype(float)
+    return np.ascontiguousarray(floats(points))
 
 
-def _sampled(sampler: Sampler, points: Columns) -> Coefficients:
-    return sampler.checked(points, "The grid has to cover that point.")
+@functools.lru_cache(maxsize=1)
+def _sobol(dim: int) -> Float[np.ndarray, "dim count"]:
+    return np.ascontiguousarray(qmc.Sobol(dim, seed=0).random(_COUNT).T)
 
 
 def _sensitivities(
     like: Coefficients, horizon: float, slopes: Any, size: float
 ) -> dict[str, np.ndarray]:
-    """How much Q can move for a unit change in each entry of each function."""
+    """Bound the change in Q from a unit change in each entry of each function."""
     return {
         "terminal": np.ones(1),
         "reward": np.full(1, horizon),
@@ -213,9 +256,3 @@ def _sensitivities(
         "intervention_move": np.tile(slopes, len(like.intervention_move)),
         "intervention_reward": np.ones(len(like.intervention_reward)),
     }
-
-
-def _lagrange(x: np.ndarray, u: np.ndarray, at: np.ndarray) -> np.ndarray:
-    others = [[k for k in range(len(x)) if k != j] for j in range(len(x))]
-    weights = [math.prod((at - x[k]) / (x[j] - x[k]) for k in ks) for j, ks in enumerate(others)]
-    return np.einsum("jp,jep->ep", weights, u)

@@ -1,9 +1,10 @@
-"""The user's functions at arbitrary points, for the checks that run on the host."""
+"""Evaluate the user's functions at arbitrary points, for the checks that run on the host."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -62,6 +63,22 @@ class Coefficients(NamedTuple):
         return np.isfinite(self.rows).all(axis=0)
 
 
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Packing:
+    """The shape of each field of `Coefficients` at one point, when all are rows of one array."""
+
+    shapes: tuple[tuple[int, ...], ...]
+
+    def unpacked(self, rows: Float[np.ndarray, "entries count"]) -> Coefficients:
+        return Coefficients(*(rows[k].reshape(*shape, rows.shape[1]) for k, shape in self.fields))
+
+    @functools.cached_property
+    def fields(self) -> list[tuple[slice, tuple[int, ...]]]:
+        ends = np.cumsum([0, *map(math.prod, self.shapes)]).tolist()
+        return list(zip(map(slice, ends, ends[1:]), self.shapes, strict=True))
+
+
 class Sampler:
     def __init__(
         self,
@@ -70,29 +87,44 @@ class Sampler:
         allows_forbidden: bool = False,
         check_time: Callable[[], None] = lambda: None,
     ) -> None:
-        """If it `allows_forbidden` actions, their reward of minus infinity reads as 0."""
+        """With `allows_forbidden`, a reward of minus infinity, which forbids an action, gives 0."""
         self.allows_forbidden, self.check_time = allows_forbidden, check_time
         self.problem, self.model, self.n = problem, model, problem.states.dim
         self._drawn = functools.cache(functools.partial(_drawn, problem))
 
     def __call__(self, points: Columns) -> Coefficients:
-        count, points = points.shape[1], self._snapped(points)
-        padded = floats(np.hstack([points, points[:, -1:].repeat(-count % BATCH, axis=1)]))
-        results = [
-            _evaluate(self.model, self.problem.horizon, batch[0], *np.split(batch[1:], [self.n]))
-            for batch in np.split(padded, padded.shape[1] // BATCH, axis=1)
-        ]
-        joined = (np.concatenate(x, -1) for x in zip(*results, strict=True))
-        found = Coefficients(*(x[..., :count] for x in joined))
-        found.reward[self.allows_forbidden & (found.reward == -np.inf)] = 0
-        return found
+        rows, packing = self._packed(points)
+        return packing.unpacked(rows)
+
+    def checked_rows(self, points: Columns, why: str) -> Float[np.ndarray, "entries count"]:
+        """Return `checked(points, why).rows`, without taking the rows apart and joining them."""
+        rows = self._packed(points)[0]
+        return rows if np.isfinite(rows).all() else self.checked(points, why).rows
+
+    def _packed(self, points: Columns) -> tuple[Float[np.ndarray, "entries count"], _Packing]:
+        count, points = points.shape[1], floats(self._snapped(points))
+        if count % BATCH:
+            points = np.hstack([points, points[:, -1:].repeat(-count % BATCH, axis=1)])
+        starts = range(0, count, BATCH)
+        results = [_evaluate(*self._arguments, points[:, k : k + BATCH]) for k in starts]
+        rows = np.concatenate([np.asarray(x) for x, _ in results], axis=1)[:, :count]
+        if self.allows_forbidden:
+            reward = results[0][1].unpacked(rows).reward
+            reward[reward == -np.inf] = 0
+        return rows, results[0][1]
+
+    @functools.cached_property
+    def _arguments(self) -> tuple[Any, list[Array]]:
+        """Flatten the model and move it to the device once, which costs more than a batch does."""
+        leaves, tree = jax.tree.flatten((self.model, self.problem.horizon))
+        return tree, jax.device_put(leaves)
 
     def draw(self, count: int, on_faces: float = 0.0) -> Columns:
-        """Random points of the box, the same at every call."""
+        """Draw random points of the box, which are the same at every call."""
         return self._drawn(count, on_faces).copy()
 
     def checked(self, points: Columns, why: str = "") -> Coefficients:
-        """The functions at points where they must be finite."""
+        """Evaluate the functions, and raise if one is not finite. `why` ends the message."""
         result = self(points)
         for name, values in result._asdict().items():
             bad = ~np.isfinite(_rows(values)).all(axis=0)
@@ -113,7 +145,7 @@ class Sampler:
         return result
 
     def is_feasible(self, points: np.ndarray) -> np.ndarray:
-        """Of points (t, s, a), whose coordinates are the first axis."""
+        """Test the constraint at points (t, s, a), whose coordinates lie along the first axis."""
         if self.model.feasible is None:
             return np.ones(points[0].size, bool)
         t, s, a = np.split(
@@ -122,14 +154,14 @@ class Sampler:
         return map_rows(self.model.feasible, t[:, 0], s, a) > 0
 
     def volatility(self, axis: int, x: np.ndarray) -> np.ndarray:
-        """The typical size of the noise along `axis`, where that state is each of `x`."""
+        """Measure the median size of the noise along `axis`, with that state at each of `x`."""
         points = np.tile(self.draw(_LINES), len(x))
         points[1 + axis] = np.repeat(x, _LINES)
         size = np.linalg.norm(self(points).diffusion[axis].astype(float), axis=0)
         return np.median(np.nan_to_num(size).reshape(len(x), _LINES), axis=1)
 
     def layer(self, face: Face) -> float:
-        """The least width sigma^2 / (2 b) of the boundary layer at an exit, for inward drift b."""
+        """Find the least width sigma^2 / (2 b) of an exit's boundary layer, for inward drift b."""
         points = self.draw(BATCH // 8, on_faces=0.3)
         points[1 + face.axis] = face.place
         found = self(points)
@@ -139,11 +171,11 @@ class Sampler:
         return float(np.min(variance[resists] / (2 * drift[resists]), initial=np.inf))
 
     def _snapped(self, points: Columns) -> Columns:
-        """Onto the discrete sets."""
-        t, s, a = np.split(points, [1, 1 + self.n])
+        """Move each discrete coordinate to the nearest member of its set."""
         states, actions = self.problem.states, self.problem.actions
         if not (isinstance(states, Product) or isinstance(actions, Product)):
             return points
+        t, s, a = np.split(points, [1, 1 + self.n])
         return np.vstack(
             [
                 t,
@@ -154,18 +186,18 @@ class Sampler:
 
     @functools.cached_property
     def in_box(self) -> Coefficients:
-        """At random points of the box, where they must be finite."""
+        """Evaluate the functions at random points of the box, where they must be finite."""
         return self.checked(self.draw(BATCH), "That point is in the box.")
 
     @functools.cached_property
     def rates(self) -> np.ndarray:
-        """The discount rate at points of the box."""
+        """Sample the discount rate in the box."""
         varying = self(self.draw(BATCH, on_faces=0.1)).discount.sum(axis=0)
         return varying + float(self.model.discount)
 
     @functools.cached_property
     def jump_rate(self) -> float:
-        """The largest rate in the box at which any jump comes, with the events left out."""
+        """Find the largest total rate of the jumps in the box. Dated events do not count."""
         rates = (
             self(self.draw(BATCH, on_faces=0.1)).jump_rate if self.model.jumps else np.zeros((0, 1))
         )
@@ -173,7 +205,7 @@ class Sampler:
 
     @functools.cached_property
     def crossing_time(self) -> float:
-        """About the least time in which the drift or the noise carries the state across the box."""
+        """Estimate the least time in which the drift or the noise crosses the box."""
         found, box = self.in_box, self.problem.states
         width = (box.high - box.low)[:, None]
         variance = (found.diffusion.astype(float) ** 2).sum(axis=1)
@@ -182,7 +214,7 @@ class Sampler:
 
     @functools.cached_property
     def stiffness(self) -> float:
-        """The largest spectral radius of the drift's Jacobian in the box, or varying discount."""
+        """Find the fastest rate in the box: of the drift's Jacobian, or of a varying discount."""
         points, box = self.draw(BATCH // 8), self.problem.states
         middle, width = (box.low + box.high) / 2, box.high - box.low
         drift, columns = self(points).drift, []
@@ -200,17 +232,19 @@ def _drawn(problem: Problem, count: int, on_faces: float) -> Columns:
     rng = np.random.default_rng(0)
     s, a = (space._draw(rng, count, on_faces).T for space in (problem.states, problem.actions))
     last = problem.horizon if problem.horizon < np.inf else 0
-    return np.vstack([last * rng.random(count), s, a])
+    return np.ascontiguousarray(np.vstack([last * rng.random(count), s, a]))
 
 
 def _rows(entries: np.ndarray) -> np.ndarray:
     return entries.reshape(math.prod(entries.shape[:-1]), entries.shape[-1])
 
 
-@jit
-def _evaluate(
-    model: Model, horizon: float, t: AnyArray, s: AnyArray, a: AnyArray
-) -> tuple[Array, ...]:
+@functools.partial(jit, static_argnums=0)
+def _evaluate(tree: Any, leaves: list[Array], points: AnyArray) -> tuple[Array, _Packing]:
+    """Evaluate all the functions on a batch. One array goes each way, as transfers are dear."""
+    model, horizon = tree.unflatten(leaves)
+    n = model.terminal.inputs[0].shape[0]
+
     def at(t: Array, s: Array, a: Array) -> tuple[Array, ...]:
         rates = [function(t, s, a) for function in (model.reward, model.drift, model.diffusion)]
         discount = [model.rate(t, s, a)] if model.varying_discount else []
@@ -227,16 +261,18 @@ def _evaluate(
         return *within, jnp.array(exits, float), jnp.array(level, float), *terms
 
     batched: Callable[..., tuple[Array, ...]] = jax.vmap(at, in_axes=-1, out_axes=-1)
-    return batched(t, s, a)
+    fields = batched(points[0], points[1 : 1 + n], points[1 + n :])
+    rows = jnp.concatenate([x.reshape(-1, BATCH) for x in fields])
+    return rows, _Packing(tuple(x.shape[:-1] for x in fields))
 
 
 def _unless(is_unused: Array, x: Array) -> Array:
-    """A function need not be finite on the side of the domain's edge where it is not used."""
+    """Zero the infinities and NaNs on the side of the domain's edge where `x` is not used."""
     return jnp.where(is_unused & ~jnp.isfinite(x), 0, x)
 
 
 def _terms(model: Model, horizon: float, t: Array, s: Array, a: Array) -> list[Array]:
-    """The last five fields of `Coefficients`, at one point."""
+    """Evaluate the last five fields of `Coefficients` at one point."""
     none, nowhere = jnp.zeros(0), jnp.zeros((0, len(s)))
     jumps: list[tuple[Array, ...]] = [(none, nowhere, none)]
     interventions = [(nowhere, none)]
