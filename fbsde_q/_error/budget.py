@@ -51,11 +51,15 @@ class Budget:
         return dict(zip(names, self.terms.tolist(), strict=True)) | times | iteration
 
 
-def budget_of(swept: Estimate, pilots: PilotPaths, last: Truncation, eps: float) -> Budget:
+def budget_of(
+    swept: Estimate, pilots: PilotPaths, last: Truncation, eps: float, earlier: Budget | None
+) -> Budget:
     sampler, scheme = pilots.sampler, swept.scheme
     truncation = pilots.truncation(NEGLIGIBLE * eps, swept.approximation, last)
     sizes = swept.indicators.slopes.max(axis=0), np.abs(swept.indicators.extremes).max()
-    hidden = probe(sampler, scheme, truncation, *sizes, NEGLIGIBLE * eps)
+    hidden = probe(
+        sampler, scheme, truncation, *sizes, NEGLIGIBLE * eps, earlier.hidden if earlier else None
+    )
     peaks = np.asarray(swept.indicators.peaks.max(axis=0), float)
     unseen = np.zeros_like(peaks)
     unseen[: len(scheme.mesh.shape)] = [profile.max() for profile in hidden.states]

@@ -19,24 +19,44 @@ from .._arrays import AnyArray, floats
 from .._bellman.scheme import Scheme
 from .._problem.sampler import BATCH, Coefficients, Columns, Sampler
 from .._problem.sets import SLACK
+from .._spaces.axis import Axis
 from .interpolation import FEWEST_NODES, Differences
 from .truncation import Truncation
 
 _COUNT = 16 * BATCH
+_IN_BOX = 3 * _COUNT // 4  # The first test points, which are the same on every level.
 _WHY = "The grid has to cover that point."
 # So many nodes around a test point tell how much of its error the sweep's differences would see.
 _WIDE = FEWEST_NODES + 5
 _WIDE_IN_TIME = 4  # The cells of a sub-step, and its reference's, that a jump may be misplaced by.
 
 
+class _Passed(NamedTuple):
+    """How well interpolation along one axis has predicted the functions at the points in the box.
+
+    A point that was predicted well lies in no hidden feature, so narrower cells need not test it.
+    """
+
+    effect: Float[np.ndarray, " points"]  # A bound on the change in Q from the misfit.
+    width: Float[np.ndarray, " points"]  # Of the cell in which that was measured.
+    sensitivities: Float[np.ndarray, " entries"]  # Those that the bound assumes.
+
+    def carried(self, width: np.ndarray, sensitivities: np.ndarray) -> np.ndarray:
+        """Bound the effects under other sensitivities. A wider cell leaves no finite bound."""
+        with np.errstate(all="ignore"):
+            growth = (sensitivities / self.sensitivities).max(initial=0, where=sensitivities != 0)
+            return np.where(width <= self.width, growth * self.effect, np.inf)
+
+
 @dataclasses.dataclass(frozen=True)
 class Unresolved:
-    """By how much unseen features could move Q, at each node of each axis."""
+    """By how much unseen features could change Q, at each node of each axis."""
 
     time: np.ndarray  # What the sub-steps pass over.
     states: list[np.ndarray]
     actions: list[np.ndarray]
     worst: np.ndarray  # The point at which the most is hidden.
+    passed: dict[int, _Passed]  # By row of the test points, for the next level to reuse.
 
 
 class _Lines(NamedTuple):
@@ -61,28 +81,34 @@ def probe(
     slopes: AnyArray,
     size: float,
     negligible: float,
+    earlier: Unresolved | None = None,
 ) -> Unresolved:
     """Estimate by how much features between the nodes could change Q.
 
     `size` is about the largest |V|, and `slopes` holds V's largest slope along each state. A test
-    point at which the interpolation error changes Q by less than `negligible` is passed over.
+    point at which the interpolation error changes Q by less than `negligible` is passed over,
+    and so is one in the box at which an `earlier` level found that on a cell at least as wide.
     """
     mesh, n, steps = scheme.mesh, sampler.n, scheme.steps
     schedule, axes = mesh.timetable.decisions, getattr(mesh.space, "axes", ())
     # A basis has test points of its own for the states.
     edges = [axis.edges for axis in axes] or list(truncation.extent().T)
-    points, everywhere = _scatter(sampler, edges), np.arange(_COUNT)
+    points = _scatter(sampler, edges)
     exact = sampler.checked(points, _WHY)
     by_function = _sensitivities(exact, min(schedule.horizon, truncation.lifetime), slopes, size)
     rows, most, worst = exact.rows, 0.0, points[:, 0]
+    passed: dict[int, _Passed] = {}
 
-    def hidden(lines: _Lines) -> np.ndarray:
-        """Estimate, at each node of the lines, the error that the sweep's differences miss."""
+    def hidden(lines: _Lines, effects: np.ndarray | None = None) -> np.ndarray:
+        """Estimate, at each node of the lines, the error that the sweep's differences miss.
+
+        The effect on Q of each tested point's misfit is written into `effects`.
+        """
         nonlocal most, worst
         tested, at, nodes, degree = lines[:4]
         sensitivities = np.concatenate([x * lines.counts(name) for name, x in by_function.items()])
         profile = np.zeros(len(nodes))
-        if not (len(tested) and degree):  # A discrete axis has nothing between its nodes.
+        if not len(tested):
             return profile
         pieces = [slice(k, k + BATCH) for k in range(0, len(tested), BATCH)]  # Each fits the cache.
         found = (_misfit(sampler, lines, k, rows.take(tested[k], axis=1)) for k in pieces)
@@ -91,6 +117,8 @@ def probe(
         used = error.any(axis=1)
         error, sensitivities = error[used], sensitivities[used]
         effect = sensitivities @ error
+        if effects is not None:
+            effects[tested] = effect
         top = np.flatnonzero(effect > negligible)  # No weight is above 1.
         if not top.size:
             return profile
@@ -120,13 +148,31 @@ def probe(
             most, worst = unseen.max(), points[:, tested[top[unseen.argmax()]]]
         return profile + _WIDE_IN_TIME * rough.sum()
 
-    def along(row: int, nodes: np.ndarray, degree: int = 3) -> _Lines:
+    def along(row: int, tested: np.ndarray, nodes: np.ndarray, degree: int = 3) -> _Lines:
         def moved(k: np.ndarray, x: np.ndarray) -> Columns:
             found = points.take(k, axis=1)
             found[row] = x
             return found
 
-        return _Lines(everywhere, points[row], nodes, degree, moved)
+        return _Lines(tested, points[row, tested], nodes, degree, moved)
+
+    def hidden_along(row: int, axis: Axis) -> np.ndarray:
+        """Probe a state or an action, at the test points that have not passed already."""
+        nodes, sensitivities = axis.edges, np.concatenate([*by_function.values()])
+        if not axis.degree:  # A discrete axis has nothing between its nodes.
+            return np.zeros(len(nodes))
+        width = np.diff(nodes)[_cells(nodes, points[row, :_IN_BOX])]
+        effects = np.full(_COUNT, np.inf)
+        if earlier is not None:
+            effects[:_IN_BOX] = earlier.passed[row].carried(width, sensitivities)
+            width = np.where(effects[:_IN_BOX] <= negligible, earlier.passed[row].width, width)
+        lines = along(row, np.flatnonzero(~(effects <= negligible)), nodes, axis.degree)
+        if row <= n:
+            noise, root = exact.diffusion[row - 1], mesh.timetable.shortest**0.5
+            lines = lines._replace(spread=lambda k: root * np.linalg.norm(noise[:, k], axis=0))
+        profile = hidden(lines, effects)
+        passed[row] = _Passed(effects[:_IN_BOX], width, sensitivities)
+        return profile
 
     # Runge-Kutta reads each of its steps at the ends and in the middle.
     stride = exact.drift * mesh.timetable.longest / (2 * steps.substeps * steps.flow_steps)
@@ -140,21 +186,11 @@ def probe(
     if sampler.model.step_reads_time:
         for nodes in _times_read(scheme):
             (tested,) = np.nonzero((nodes[0] < points[0]) & (points[0] < nodes[-1]))
-            lines = along(0, nodes)._replace(tested=tested, at=points[0, tested], is_time=True)
+            lines = along(0, tested, nodes)._replace(is_time=True)
             time.append(hidden(lines._replace(counts=lambda x: x != "stopping")))  # It is exact.
-
-    def spread(i: int, k: np.ndarray) -> np.ndarray:
-        return np.linalg.norm(exact.diffusion[i][:, k], axis=0) * mesh.timetable.shortest**0.5
-
-    states = [
-        hidden(along(1 + i, edges[i], axis.degree)._replace(spread=functools.partial(spread, i)))
-        for i, axis in enumerate(axes)
-    ]
-    actions = [
-        hidden(along(1 + n + j, axis.edges, axis.degree))
-        for j, axis in enumerate(mesh.actions.axes)
-    ]
-    return Unresolved(np.concatenate(time), states, actions, worst)
+    states = [hidden_along(1 + i, axis) for i, axis in enumerate(axes)]
+    actions = [hidden_along(1 + n + j, axis) for j, axis in enumerate(mesh.actions.axes)]
+    return Unresolved(np.concatenate(time), states, actions, worst, passed)
 
 
 def _misfit(sampler: Sampler, lines: _Lines, part: slice, known: np.ndarray) -> np.ndarray:
@@ -224,7 +260,7 @@ def _scatter(sampler: Sampler, edges: list[np.ndarray]) -> Columns:
     points, box = sampler.draw(_COUNT), sampler.problem.states
     for i, (unit, nodes) in enumerate(zip(_sobol(box.dim), edges, strict=True)):
         points[1 + i] = box.low[i] + unit * (box.high[i] - box.low[i])
-        wide = slice(-_COUNT // 4, None)
+        wide = slice(_IN_BOX, None)
         index = unit[wide] * (len(nodes) - 1)
         cell = index.astype(int)
         points[1 + i, wide] = nodes[cell] + (index - cell) * np.diff(nodes.astype(float))[cell]

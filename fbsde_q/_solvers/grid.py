@@ -92,7 +92,8 @@ class GridSolver(AbstractSolver[GridSetup, Estimate]):
         )
 
     def estimate(self, setup: GridSetup, result: Estimate, eps: float) -> Level:
-        budget, scheme = budget_of(result, setup.pilots, setup.truncation, eps), result.scheme
+        budget = budget_of(result, setup.pilots, setup.truncation, eps, setup.budget)
+        scheme = result.scheme
         state = setup._replace(scheme=scheme, truncation=budget.truncation, budget=budget)
         found = result.iterates, budget.truncation.importance, self.limits.recall
         facts = budget.named_terms, budget.where, state, (Targets(self.model, scheme, *found),)

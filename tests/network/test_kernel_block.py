@@ -73,6 +73,26 @@ def test_the_last_stage_trains_on_bellman_targets(monkeypatch):
     assert after < 0.5 * before
 
 
+def test_the_loss_has_one_shape_for_every_grid_and_number_of_steps(monkeypatch):
+    """So the training compiles once."""
+    found, shapes, rounds = [], [], fq.KernelBlock._rounds
+    monkeypatch.setattr(fq.KernelBlock, "_rounds", lambda *x: found.append(x[1]) or rounds(*x))
+    for eps in 0.3, 3e-4:
+        fq.solve(fq.gallery.warped_lq(), eps)
+    assert found[0].scheme.mesh.shape != found[-1].scheme.mesh.shape
+
+    def recorded(self, residuals, weights, data, steps):
+        shapes.append(jax.tree.map(np.shape, (weights, data)))
+        return weights
+
+    monkeypatch.setattr(targets.Targets, "fitted", recorded)
+    for given, substeps, flow_steps in (found[0], 1, 1), (found[-1], 3, 2), (found[-1], 5, 7):
+        scheme = given.scheme.with_steps(substeps=substeps, flow_steps=flow_steps)
+        given = dataclasses.replace(given, scheme=scheme)
+        next(rounds(fq.KernelBlock(), given, np.random.default_rng(0)))
+    assert shapes == [shapes[0]] * 3
+
+
 def test_the_same_key_gives_the_same_result():
     keys = jax.random.key(1), jax.random.PRNGKey(1), 2
     first, again, other = (fq.solve(fq.gallery.lq(), 1e-2, key=key) for key in keys)
