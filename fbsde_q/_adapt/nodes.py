@@ -19,7 +19,7 @@ Span = tuple[float, float]
 def place_nodes(
     x: np.ndarray, widths: np.ndarray, box: Span, extent: Span, periodic: bool, multiple: int = 1
 ) -> tuple[np.ndarray, tuple[int, int]]:
-    """Cell edges over `extent`, about `widths` apart at `x`, and the indices of the box's faces.
+    """Place cell edges over `extent`, about `widths` apart at `x`. Return the box's indices too.
 
     The box gets as many more cells as make the number of nodes a multiple of `multiple`.
     """
@@ -69,7 +69,7 @@ def _samples(x: np.ndarray, corners: list[float]) -> np.ndarray:
 def graded(
     x: np.ndarray, widths: np.ndarray, periodic: bool, gradation: Any = _GRADATION
 ) -> np.ndarray:
-    """The largest widths under `widths` that change no faster than the gradation allows."""
+    """Reduce `widths` as little as possible, so that they change no faster than `gradation`."""
     if periodic:
         copies = np.concatenate([x - np.ptp(x), x, x + np.ptp(x)])
         return graded(copies, np.tile(widths, 3), False, np.min(gradation))[len(x) : 2 * len(x)]

@@ -1,4 +1,4 @@
-"""Natural boundaries of the process, and edges of the functions' domain, beyond open faces."""
+"""Find where the process stops by itself, or a function becomes undefined, outside the box."""
 
 import dataclasses
 
@@ -38,9 +38,11 @@ def find_boundaries(sampler: Sampler) -> list[Boundary]:
 
 
 def closing_roots(sampler: Sampler, region: Region) -> list[Boundary]:
-    """Those past open faces that the drift keeps the process behind, and that `region` lacks.
+    """Find the degenerate boundaries outside the box that the process cannot cross.
 
-    A root may be written so that it is defined past its zero, with `abs` or a floor.
+    There the noise vanishes like a square root and the drift does not point outward. Those that
+    `region` has already are left out. `domain_edge` misses such a boundary if the user has defined
+    the noise past it, with `abs` or a floor.
     """
     box, found = sampler.problem.states, []
     for axis, inward, place in roots(sampler, region):
@@ -62,7 +64,7 @@ def roots(sampler: Sampler, region: Region) -> tuple[Root, ...]:
 
 
 def bounds(sampler: Sampler, boundaries: list[Boundary]) -> np.ndarray:
-    """The lowest and highest state that the process can take, as rows."""
+    """Return the lowest and the highest state that the process can take, as rows."""
     result = sampler.problem.states._bounds
     for boundary in boundaries:
         result[boundary.side, boundary.axis] = boundary.place
@@ -70,7 +72,7 @@ def bounds(sampler: Sampler, boundaries: list[Boundary]) -> np.ndarray:
 
 
 def _natural_boundary(sampler: Sampler, axis: int, side: int) -> Boundary | None:
-    """The first place at which the noise changes sign and the drift does not point outward."""
+    """Find where the noise first changes sign, provided that the drift does not point outward."""
     box, outward = sampler.problem.states, 2 * side - 1
     face, width = (box.low, box.high)[side][axis], (box.high - box.low)[axis]
     lines = sampler.draw(_LINES, on_faces=0.5)
@@ -102,7 +104,7 @@ def _natural_boundary(sampler: Sampler, axis: int, side: int) -> Boundary | None
 
 
 def domain_edge(sampler: Sampler, axis: int, side: int) -> Boundary | None:
-    """The last place past a face at which all functions are finite, by repeated subdivision."""
+    """Find how far outside the box all the functions stay finite, by repeated subdivision."""
     box, outward = sampler.problem.states, 2 * side - 1
     face, width = (box.low, box.high)[side][axis], (box.high - box.low)[axis]
     lines = sampler.draw(_LINES, on_faces=0.5)

@@ -1,4 +1,4 @@
-"""What lies beyond an open face, and the chance that the process gets there.
+"""Estimate what lies beyond an open boundary, and the chance that the process gets there.
 
 The discounted chance that a diffusion gets a distance x is about exp(-I(x)), with the rate function
 
@@ -63,7 +63,7 @@ class Scales(NamedTuple):
     def rate_function(
         self, x: np.ndarray, drift: np.ndarray, variance: np.ndarray, *jumps: np.ndarray
     ) -> np.ndarray:
-        """I at the places `x`, from the first. The coefficients have them as their last axis.
+        """Integrate I from `x[0]` to each of `x`, which is the last axis of the coefficients.
 
         `jumps` are the rates and the outward moves of some marks, along a first axis.
         """
@@ -123,12 +123,12 @@ class Outlook(NamedTuple):
 
     @property
     def typical(self) -> Float[np.ndarray, "lines places"]:
-        """The rate function under the median action."""
+        """Take the median of the rate function over the actions."""
         return np.sort(self.rate_function, axis=1)[:, (TRIES - 1) // 2]
 
 
 class Beyond(NamedTuple):
-    """What a grid that ends at each of some places would leave out."""
+    """The value that a grid would leave out, for each of some places at which it might end."""
 
     axis: int
     side: int
@@ -170,14 +170,17 @@ class Beyond(NamedTuple):
         return float(np.interp(outward * end, outward * self.places, self.stake))
 
     def reach(self, tolerance: float, chances: np.ndarray) -> np.ndarray:
-        """The last place with each of the `chances`, short of where the stake is `tolerance`."""
+        """Find the farthest place that is reached with each of the `chances`.
+
+        None lies past the first place beyond which the stake is at most `tolerance`.
+        """
         last = np.count_nonzero(self.stake > tolerance)
         counts = (self.chance >= chances[:, None]).sum(axis=1)
         return self.places[np.minimum(counts - 1, last)]
 
 
 def explosion(sampler: Sampler) -> str | None:
-    """In words, a start from which the drift reaches infinity in time, whatever the action."""
+    """Describe a start, if any, from which the drift blows up in time, whatever the action."""
     box, scales = sampler.problem.states, Scales.of(sampler)
     for side, axis in np.argwhere(np.isinf(box._bounds)).tolist():
         face, width = (box.low, box.high)[side][axis], (box.high - box.low)[axis]
@@ -204,7 +207,7 @@ def _slope_with_jumps(
     rates: np.ndarray,
     moves: np.ndarray,
 ) -> np.ndarray:
-    """By bisection of its logarithm, to a hundredth."""
+    """Solve for the integrand p of the rate function, to 1%, by bisection of its logarithm."""
     power = np.zeros(np.broadcast_shapes(energy.shape, drift.shape))
     for step in _SLOPE_RANGE / 2.0 ** np.arange(1, 13):
         p = np.exp(power)
@@ -216,7 +219,7 @@ def _slope_with_jumps(
 
 
 def _spread(choices: Box | Discrete) -> Float[np.ndarray, "m tries"]:
-    """Actions from one end of each axis to the other, as many on either side of its middle."""
+    """Spread actions from end to end of each axis, with as many on either side of its middle."""
     unit = qmc.Sobol(choices.dim, scramble=False).random(TRIES) * TRIES / (TRIES - 1)
     if isinstance(choices, Box):
         return choices._at(unit).T

@@ -1,4 +1,4 @@
-"""Feasible actions for the pilot paths, and detection of states that have none."""
+"""Find feasible actions for the pilot paths, and detect states that have none."""
 
 import functools
 
@@ -31,7 +31,7 @@ class Feasibility:
         self.model, self.problem = sampler.model, sampler.problem
 
     def nearest(self, t: np.ndarray, s: np.ndarray, a: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """A feasible action near each column of `a`, and whether a quick search found none."""
+        """Find a feasible action near each column of `a`, and flag where the search finds none."""
         found = map_rows(self._nearest, floats(t), floats(s.T), floats(a.T)).T
         return np.where(found[1] > 0, a, found[2:]), found[0] > 0
 
@@ -40,7 +40,7 @@ class Feasibility:
             raise fault
 
     def dead_end(self, points: Float[np.ndarray, "1+n count"]) -> ProblemError | None:
-        """If any of these times and states, which may be NaN, truly has no action."""
+        """Return an error if a thorough search finds no action at some point. NaNs are skipped."""
         points, box = points[:, ~np.isnan(points[0])], self.problem.states
         if self.model.stopping is not None or not points.size:
             return None
@@ -76,7 +76,7 @@ class _Nearest(eqx.Module):
     halvings: int = eqx.field(static=True)
 
     def __call__(self, t: Array, s: Array, a: Array) -> Array:
-        """Whether none is feasible, whether `a` is, and the nearest that is."""
+        """Stack whether no action is feasible, whether `a` is, and the nearest feasible action."""
         allowed = jax.vmap(lambda a: self.feasible(t, s, a) > 0)(self.candidates)
         distances = jnp.where(allowed, abs(self.candidates - a).sum(axis=1), jnp.inf)
 

@@ -1,4 +1,4 @@
-"""What two quadrature rules for a law of marks can agree on and still get wrong.
+"""Bound the errors that comparing two quadrature rules for a jump's marks would not reveal.
 
 Both end at the same quantiles, and the errors at two steps in the mark may cancel in their
 difference. So the user's functions are searched for steps, on the finest rule, and for heavy tails.
@@ -26,7 +26,7 @@ _TAIL = MOST_CELLS // 16
 
 
 def unseen_by_marks(sampler: Sampler, cells: int) -> float:
-    """The error in V, for rules of so many cells."""
+    """Estimate the error in V from discontinuities and heavy tails, for a rule of `cells` cells."""
     laws = [x for x in sampler.model.jumps if x.marks.is_continuous]
     if not laws:
         return 0.0
@@ -39,7 +39,7 @@ def unseen_by_marks(sampler: Sampler, cells: int) -> float:
 
 
 def _unseen(term: JumpTerm, widths: Array, value: Array, t: Array, s: Array, a: Array) -> Array:
-    """The rates of error from steps and from tails. A move across the box is worth `value`."""
+    """Return the error rates from steps and from tails. A move across the box is worth `value`."""
     rate, to, reward = term(t, s, a)
     moves = jnp.tanh((to - s) / widths)  # Far out, the padding counts instead.
     terms = rate[:, None] * jnp.column_stack([reward, value * moves])

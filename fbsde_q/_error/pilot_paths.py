@@ -38,7 +38,7 @@ _MOST_WAITING = 64  # The steps whose payoffs may wait for a full batch of proje
 
 
 class Approximation(NamedTuple):
-    """The current V and policy. Both take a row of the table, and states as columns."""
+    """The current V and policy. Both take a time index, and states as columns."""
 
     extent: Extent
     value_range: float  # The range of its values or, with an infinite horizon, of those in the box.

@@ -1,4 +1,4 @@
-"""What is checked before any sweep: problems that no refinement could solve are refused."""
+"""Check a problem before any sweep, and refuse it if no refinement could solve it."""
 
 import numpy as np
 
@@ -54,7 +54,7 @@ def survey(
 
 
 def unsolvable(sampler: Sampler, steps: int) -> Failure | None:
-    """Why no scheme on a box could solve the problem, if none could."""
+    """Return the reason, if there is one, why no scheme on a box could solve the problem."""
     problem, box = sampler.problem, sampler.problem.states
     if steps > MOST_STEPS:
         return Failure(
@@ -81,7 +81,7 @@ def unsolvable(sampler: Sampler, steps: int) -> Failure | None:
 
 
 def _noise_jump(sampler: Sampler, truncation: Truncation) -> np.ndarray | None:
-    """A point where the noise jumps in a direction that it moves, if there is one.
+    """Find a discontinuity of the noise along a state that it moves, if there is one.
 
     The splitting would then converge, but to a process with another drift.
     """
@@ -104,9 +104,10 @@ def _noise_jump(sampler: Sampler, truncation: Truncation) -> np.ndarray | None:
 
 
 def _degenerate_exit(sampler: Sampler) -> Face | None:
-    """An absorbing face that the process can reach though its noise ends and its drift points away.
+    """Find an absorbing boundary at which a square-root process breaks Feller's condition.
 
-    That is a square-root process without Feller's condition, which the scheme would reflect.
+    The process reaches it though the noise vanishes and the drift points away. The scheme would
+    reflect the process there.
     """
     box, points = sampler.problem.states, sampler.draw(64)
     for face in sampler.model.exits:

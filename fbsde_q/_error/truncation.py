@@ -1,4 +1,4 @@
-"""The truncated domain: how far past its open faces the grid must go."""
+"""Describe the truncated domain: how far the grid must extend past the box's open boundaries."""
 
 import dataclasses
 
@@ -41,7 +41,7 @@ class Truncation:
         return dataclasses.replace(self, attracted=False, scale=1.0, growth=GROWTH)
 
     def extent(self, margin: float = MARGIN, room: Extent | float = 0.0) -> Extent:
-        """What a grid must cover, with `room` to spare on each side that the process leaves by."""
+        """Return what a grid must cover, with `room` to spare where the process leaves the box."""
         far, margin = self.farthest[-1], margin and margin + self.scale - 1
         wanted = far + margin * (far - self.box) + np.where(far == self.box, 0, OUTWARD * room)
         # A state that stays on one side of zero gets no node on the other.
@@ -49,7 +49,7 @@ class Truncation:
         return outer(inner(wanted, self.bounds), self.box)
 
     def importance(self, axis: int, x: AnyArray) -> np.ndarray:
-        """Roughly, the chance that the process gets to `x` from the worst start in the box."""
+        """Estimate the chance that the process gets to `x` from the worst start in the box."""
         low, high = self.farthest[:, :, axis].T
         z = np.maximum(np.interp(-x, -low, self.levels), np.interp(x, high, self.levels))
         return np.where((low[0] <= x) & (x <= high[0]), 1, np.exp(-(z**2) / 2))

@@ -48,7 +48,7 @@ class Inputs(eqx.Module):
 
 
 def _read(field: Field, size: int, reads: int) -> Float[Array, "reads n+1"]:
-    """The field at the stages of an explicit Runge-Kutta step, as finite differences."""
+    """Evaluate the field at the stages of a Runge-Kutta step, and return finite differences."""
     ahead, differences = (np.array(x, float)[:reads, :reads] for x in _READS[max(reads, 3)])
 
     def read(j: Array, values: Array) -> Array:

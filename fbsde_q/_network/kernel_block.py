@@ -1,4 +1,4 @@
-"""`KernelBlock`, and how it is trained.
+"""Define `KernelBlock`, and train it.
 
 Each stage's network is initialised by a fit to diffrax's displacements: its skip connection by
 least squares, which finds a Runge-Kutta rule, and in later rounds its hidden layers too. Then optax
@@ -32,7 +32,7 @@ from .targets import Sites, Targets
 _POOL = 2**14
 _BATCH = 2**11
 _BELLMAN_STEPS = 150
-# The L-BFGS steps of each round's fit. After a round, the worst points of the pool join the batch.
+# The L-BFGS steps of each round's fit. After a round, the pool's worst points join the batch.
 _ROUNDS = (150, 300, 600, 1200)
 
 
@@ -87,7 +87,7 @@ class KernelBlock(Block):
 
 
 class _Examples(NamedTuple):
-    """A stage applied to tangent planes of V: the reward, plus the gradient times the offset."""
+    """Starts of one stage, diffrax's moves from them, and the slopes that weigh a move's error."""
 
     inputs: Inputs
     planes: Float[Array, "count planes n+1"]
@@ -115,6 +115,7 @@ def _initialised(
 
 
 def _frame(pool: _Examples) -> Frame:
+    """Fit the skip connection by least squares, and scale the perceptron to what it leaves."""
     x, fields = pool.inputs.coordinates, pool.inputs.fields.astype(float)
     # The fields differ in size by powers of the step, which gradient descent could not bridge.
     design = np.einsum("cpe,cre->cpr", pool.planes, fields).reshape(pool.planes[..., 0].size, -1)
@@ -131,6 +132,7 @@ def _frame(pool: _Examples) -> Frame:
 
 
 def _residuals(mlp: Perceptron, data: tuple[_Examples, Frame]) -> Array:
+    """Return the error of each predicted move, as the change that it makes in each plane."""
     examples, frame = data
     moves = jax.vmap(move, (None, None, 0))(mlp, frame, examples.inputs)
     return (examples.planes * (moves - examples.moves)[:, None]).sum(axis=-1)
@@ -144,7 +146,7 @@ def _pool(
     sites: Sites,
     rng: np.random.Generator,
 ) -> _Examples:
-    """Examples between the nodes, each weighted by the chance that the process meets it."""
+    """Draw examples between the nodes, each weighted by the chance that the process meets it."""
     scheme, timetable = targets.scheme, targets.scheme.mesh.timetable
     duration = timetable.rows.duration[step]
     t = timetable.rows.t[step] + duration * rng.random(_POOL)
@@ -173,7 +175,7 @@ def _pool(
 def _planes(
     box: Box, heights: AnyArray, slopes: AnyArray, rng: np.random.Generator
 ) -> Float[np.ndarray, "count planes n+2"]:
-    """Tangent planes of the iterates, tilted at random so that other iterates are served too."""
+    """Tilt the iterates' tangent planes at random, so that the fit serves other iterates too."""
     typical, widths, n = np.abs(slopes).mean(axis=0), box.high - box.low, box.dim
     # Along an axis that V ignores, another terminal reward may vary as much as V does elsewhere.
     typical = np.maximum(typical, ((typical * widths).max() or 1) / widths / 4)

@@ -32,7 +32,7 @@ class Perceptron(eqx.Module):
         return eqx.tree_at(lambda mlp: mlp.layers, self, self.layers[:-1])
 
     def units(self, x: Float[AnyArray, "*b inputs"]) -> list[Array]:
-        """The output of each hidden layer."""
+        """Return the output of each hidden layer."""
         found = []
         for matrix, bias in self.layers[:-1]:
             found.append(x := jnp.tanh(jnp.matmul(x, matrix, precision="highest") + bias))

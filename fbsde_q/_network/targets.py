@@ -32,7 +32,7 @@ class Targets:
     model: Model
     scheme: Scheme
     iterates: Iterates
-    # For an axis, roughly the chance that the process gets from the box to each of some places.
+    # Given an axis and places on it, estimates the chance that the process gets to each.
     importance: Callable[[int, Any], np.ndarray]
     recall: Recall  # A checkpoint may know a round's result.
     layer: int | None = None  # With untied weights, the one layer to train.
@@ -40,21 +40,21 @@ class Targets:
     def fitted(
         self, residuals: Callable[[_Weights, Any], Array], weights: _Weights, data: Any, steps: int
     ) -> _Weights:
-        """The weights after one round of training."""
+        """Run one round of training, and return the weights."""
         return fitted(residuals, weights, data, steps, self.scheme.resources.layout, self.recall)
 
     @property
     def rows(self) -> Int[np.ndarray, " rows"]:
-        """The rows of the table that the layer makes exact, or all of them."""
+        """List the time indices that `layer` makes exact or, with tied weights, all of them."""
         depths = self.scheme.mesh.timetable.rows.depth
         return np.flatnonzero((depths == self.layer) | (self.layer is None))
 
     def later(self, row: int) -> Float[np.ndarray, "*grid"]:
-        """V one step after `row`."""
+        """Return V one step after the time index `row`."""
         return self.iterates.later(self.scheme.mesh.timetable.row(row))
 
     def sites(self, rows: np.ndarray, rng: np.random.Generator) -> Sites:
-        """For each of `rows`, a state between the nodes, and there the later V and its gradient."""
+        """Draw a state for each time index, with the later V and its gradient at a node nearby."""
         scheme, count, s, cells = self.scheme, len(rows), [], []
         for axis, (first, last) in zip(scheme.mesh.axes, scheme.mesh.box, strict=True):
             anywhere = rng.uniform(0, axis.size - 1, count)
@@ -71,12 +71,12 @@ class Targets:
         return np.stack(s, axis=1), heights, slopes
 
     def points(self, rows: np.ndarray, rng: np.random.Generator) -> tuple[AnyArray, ...]:
-        """For each of `rows`, a state and an action, and the weight of that pair."""
+        """Draw a state and an action for each time index, with the weight of their residual."""
         s = self.sites(rows, rng)[0]
         return self.scheme.mesh.states._snapped(s), self.actions(len(rows), rng), self.weight(s)
 
     def actions(self, count: int, rng: np.random.Generator) -> Float[np.ndarray, "count m"]:
-        """In a box, half lie between the nodes."""
+        """Draw actions from the nodes. For a box of actions, half are moved between the nodes."""
         mesh = self.scheme.mesh
         a, other = rng.choice(mesh.actions.nodes, (2, count))
         if not mesh.actions.axes:
@@ -85,17 +85,17 @@ class Targets:
         return mesh.choices._snapped(a)  # type: ignore[union-attr]
 
     def weight(self, s: Float[AnyArray, "count n"]) -> Float[np.ndarray, " count"]:
-        """Of a residual: the root of the chance that the process gets there."""
+        """Weigh a residual at `s` by the square root of the chance that the process gets there."""
         return np.sqrt(math.prod(self.importance(i, x) for i, x in enumerate(s.T)))
 
     def inputs(self, rows: np.ndarray, rng: np.random.Generator) -> tuple[Any, AnyArray]:
-        """The V after each of `rows`, and its space. Half are perturbed, to serve other inputs."""
+        """Return a space, and in it V a step after each time index. Every other V is perturbed."""
         later = np.stack([self.later(k) for k in rows])
         later[::2] += self.perturbations(rng, len(later[::2]))
         return self.decodable(floats(later))
 
     def decodable(self, v: Float[np.ndarray, "count *grid"]) -> tuple[Space, AnyArray]:
-        """A space that decodes all of each `v`, padding included, and the table for it."""
+        """Return a space that interpolates each `v`, outside the box too, and the table for it."""
         return self.scheme.mesh.grid.uncropped(), v[..., None]
 
     @functools.cached_property
@@ -107,13 +107,13 @@ class Targets:
     def perturbations(
         self, rng: np.random.Generator, count: int
     ) -> Float[np.ndarray, "count *grid"]:
-        """Smooth random changes to V."""
+        """Draw smooth random changes to V."""
         return self._mix(rng, count, _modes(self._lines, 8))
 
     def whole_perturbations(
         self, rng: np.random.Generator, count: int
     ) -> Float[np.ndarray, "count rows actions *grid"]:
-        """Smooth random changes to Q, which vary with the time and the action too."""
+        """Draw smooth random changes to Q, which vary with the time and the action too."""
         scheme = self.scheme
         t = scheme.mesh.times / scheme.mesh.timetable.decisions.horizon
         modes = _modes([(t, False), *self._lines], WHOLE_MODES[1])[:, :, None]
@@ -164,7 +164,10 @@ class BasisTargets(Targets):
 
 
 def _modes(lines: Sequence[tuple[np.ndarray, bool]], count: int) -> np.ndarray:
-    """The lowest tensor-product Fourier modes. A line is nodes in [0, 1], and whether it wraps."""
+    """Build the lowest tensor-product Fourier modes.
+
+    Each of the `lines` holds an axis's nodes, scaled to [0, 1], and whether it is periodic.
+    """
 
     def wave(i: int, k: int) -> np.ndarray:
         u, wraps = lines[i]

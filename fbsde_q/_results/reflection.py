@@ -1,4 +1,4 @@
-"""A reflecting face pushes the state back for nothing, which a policy may live off."""
+"""Warn if the policy exploits a reflecting boundary, which pushes the state back at no cost."""
 
 import warnings
 from typing import Any
@@ -16,7 +16,7 @@ _POINTS, _ACTIONS = 16, 32
 
 
 def warn_if_exploited(sampler: Sampler, table: Any, eps: float) -> None:
-    """If the policy drives into a face that no noise crosses, by choice and for a gain."""
+    """Warn if the policy chooses, for a gain, to drive into a boundary that no noise crosses."""
     box, n = sampler.problem.states, sampler.n
     for i, side in np.argwhere(np.array(box.boundary) == "reflect").tolist():
         if isinstance(table, Fitted) or any(i in x.moves for x in sampler.model.noise_parts):

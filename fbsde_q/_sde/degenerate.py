@@ -1,4 +1,4 @@
-"""Degenerate faces, where the noise fades like a root, as a variance's does at zero.
+"""Handle degenerate boundaries, where the noise vanishes like a square root, as a variance's does.
 
 There the flow along the noise is not unique, and the splitting is biased however short its steps.
 So near such a face the state takes Andersen's quadratic-exponential step instead: a variable on
@@ -36,7 +36,10 @@ class Root(NamedTuple):
 def roots_of(
     model: Model, region: Region, states: Box, actions: Box | Discrete, horizon: float
 ) -> tuple[Root, ...]:
-    """The first place on each side where the variance vanishes, if more slowly than a square."""
+    """Find the degenerate boundaries, one at most on each side of each axis.
+
+    One lies where the variance first vanishes, if it does so more slowly than the squared distance.
+    """
     rng, found = np.random.default_rng(0), []
     t = floats(rng.random(_LINES) * (horizon if horizon < np.inf else 0))
     s, a = floats(states._draw(rng, _LINES)), floats(actions._draw(rng, _LINES))
@@ -71,7 +74,7 @@ def _row(diffusion: Callable[..., Array], i: Array, *point: Array) -> Array:
 
 
 def _first_dip(f: Callable[[np.ndarray], np.ndarray], places: np.ndarray) -> float | None:
-    """Where `f` first ends a fall to half or less, by repeated subdivision."""
+    """Locate the first local minimum of `f` that is under half of an earlier value."""
     y = f(places)
     (dips,) = np.nonzero((y[1:] >= y[:-1]) & (y[:-1] < np.maximum.accumulate(y)[:-1] / 2))
     if not dips.size:
@@ -84,7 +87,7 @@ def _first_dip(f: Callable[[np.ndarray], np.ndarray], places: np.ndarray) -> flo
 
 
 def unreflected(region: Region, roots: tuple[Root, ...]) -> Region:
-    """A reflecting face at a root only stops the drift. Mirroring the noise would add a push."""
+    """Let a degenerate reflecting boundary only clip the state. Mirroring would add a drift."""
     intervals = list(region.intervals)
     for axis, inward, place in roots:
         old, side = intervals[axis], int(inward < 0)
@@ -95,7 +98,7 @@ def unreflected(region: Region, roots: tuple[Root, ...]) -> Region:
 
 
 def quadratic_exponential(ratio: Array, normal: Array) -> Array:
-    """A variable of 0 or more with mean 1 and variance `ratio`, which rises with `normal`."""
+    """Map a standard normal, monotonically, to a variable >= 0 of mean 1 and variance `ratio`."""
     low, high = jnp.clip(ratio, NEAR, 1.5), jnp.maximum(ratio, 1.5)
     shift = 2 / low - 1 + jnp.sqrt(2 / low * (2 / low - 1))
     quadratic = (jnp.sqrt(shift) + normal) ** 2 / (1 + shift)
