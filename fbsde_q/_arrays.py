@@ -96,6 +96,10 @@ def along(vector: AnyArray, axis: int, ndim: int) -> Any:
     return vector.reshape([-1 if i == axis % ndim else 1 for i in range(ndim)])
 
 
+def outer_product(vectors: Sequence[np.ndarray]) -> np.ndarray:
+    return functools.reduce(np.multiply.outer, vectors)
+
+
 def moveaxis(x: AnyArray, source: int, destination: int) -> Any:
     order = [i for i in range(x.ndim) if i != source % x.ndim]
     order.insert(destination % x.ndim, source % x.ndim)

@@ -9,9 +9,10 @@ import dataclasses
 import functools
 import gc
 import itertools
+import os
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import equinox as eqx
 import jax
@@ -25,11 +26,20 @@ _R = TypeVar("_R")
 # On CPU, jaxlib 0.10.2 can silently get a sum of broadcast products wrong, in a fusion that has
 # faults in 0.11.0 too. Only an outermost jit can turn it off, so `add_up` also keeps out of it.
 _HAS_FAULTY_FUSION = (0, 10, 2) <= jaxlib.version.__version_info__ < (0, 11, 2)
-_COMPILER_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": ""} if _HAS_FAULTY_FUSION else None
+COMPILER_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": ""} if _HAS_FAULTY_FUSION else {}
+# XLA's older code generator, and no splitting of a reduction into three kernels. Each saves about a
+# third of the time to compile a finite-difference step, and neither slows it.
+_QUICK_OPTIONS: dict[str, Any] = {
+    "xla_cpu_use_fusion_emitters": False,
+    "xla_disable_hlo_passes": "tree_reduction_rewriter",
+    # Each part of the code is copied for a thread of its own. The default is 32 parts.
+    "xla_cpu_parallel_codegen_split_count": min(2 * (os.cpu_count() or 1), 32),
+}
 _UNTRACED = get_opaque_trace_state()
 # The room for all programs, in equations of their jaxprs. On a CPU, four equations take about one
 # memory map and 50 kB.
 _ROOM = 56_000
+_KEPT = 0.75  # Freeing programs takes a full garbage collection, so many go at a time.
 _LEAST_SIZE = 50  # Even an empty program maps some memory.
 
 
@@ -49,23 +59,52 @@ def jit(
     function: Callable[_P, _R],
     static_argnums: int | Sequence[int] = (),
     donate_argnums: int | Sequence[int] = (),
+    has_many_kernels: bool = False,
     **options: Any,
 ) -> Callable[_P, _R]:
-    """Compile `function`, as `jax.jit` does. The `options` must not describe its arguments."""
+    """Compile `function`, as `jax.jit` does. The `options` must not describe its arguments.
+
+    A program that `has_many_kernels` is compiled in a quicker way on a CPU. That way adds up the
+    terms of a sum one by one, so it suits float64 only.
+    """
     static, donated = ([x] if isinstance(x, int) else x for x in (static_argnums, donate_argnums))
-    cache = _Cache(function, donated, options)
-    _caches.add(cache)
+    programs = Programs()
+
+    def built(tree: Any, leaves: list[Any], is_nested: bool) -> tuple[Any, Any]:
+        def flat(*leaves: Any) -> Any:
+            args, kwargs = tree.unflatten(leaves)
+            return function(*(x.value if isinstance(x, _Static) else x for x in args), **kwargs)
+
+        flat.__name__ = flat.__qualname__ = getattr(function, "__name__", "program")
+        numbered = tree.unflatten(range(len(leaves)))[0] if donated else ()
+        is_quick = has_many_kernels and jax.default_backend() == "cpu"
+        settings = COMPILER_OPTIONS | (_quick_options() if is_quick else {})
+        run = jax.jit(
+            flat,
+            donate_argnums=jax.tree.leaves([numbered[k] for k in donated]),
+            compiler_options=None if is_nested else settings,
+            **options,
+        )
+        return run, run.trace(*leaves).jaxpr  # The call reuses this trace.
 
     def call(*args: Any, **kwargs: Any) -> Any:
         if static:
             args = tuple(_Static(x) if k in static else x for k, x in enumerate(args))
-        leaves, tree = jax.tree.flatten((args, kwargs))
-        key = _Key(tree, tuple(map(_signature, leaves)), is_tracing())
-        program = cache.programs.get(key) or cache.add(key, leaves)
-        program.last_use = next(_uses)
-        return program.run(*leaves)
+        (leaves, tree), is_nested = jax.tree.flatten((args, kwargs)), is_tracing()
+        program = programs.get(tree, leaves, is_nested, lambda: built(tree, leaves, is_nested))
+        return program(*leaves)
 
     return functools.wraps(function)(call)
+
+
+@functools.cache
+def _quick_options() -> dict[str, Any]:
+    """Try the options on an empty program, since a later XLA may have dropped one."""
+    try:
+        jax.jit(lambda: None).lower().compile(_QUICK_OPTIONS)
+    except jax.errors.JaxRuntimeError:
+        return {}
+    return _QUICK_OPTIONS
 
 
 def filter_jit(function: Callable[_P, _R]) -> Callable[_P, _R]:
@@ -102,62 +141,44 @@ def _joined(arrays: list[Any], rest: Any) -> Any:
     return structure.unflatten([next(remaining) if x is None else x for x in others])
 
 
-class _Key(NamedTuple):
-    tree: Any  # Of the arguments.
-    signatures: tuple[Any, ...]
-    is_nested: bool
-
-
 @dataclasses.dataclass
-class _Program:
-    run: Callable[..., Any]
+class _Entry:
+    program: Any
     size: int
     has_users_code: bool
     last_use: int
 
 
-@dataclasses.dataclass(eq=False)
-class _Cache:
-    """The programs of one function."""
+class Programs:
+    """The programs of one function, for each structure, shape and type of its arguments."""
 
-    function: Callable[..., Any]
-    donated: Sequence[int]
-    options: dict[str, Any]
-    programs: dict[_Key, _Program] = dataclasses.field(default_factory=dict)
+    def __init__(self) -> None:
+        self.programs: dict[Any, _Entry] = {}
+        _caches.add(self)
 
-    def add(self, key: _Key, leaves: list[Any]) -> _Program:
-        """Trace a new program, and make room for it."""
-        function = self.function
-
-        def flat(*leaves: Any) -> Any:
-            args, kwargs = key.tree.unflatten(leaves)
-            return function(*(x.value if isinstance(x, _Static) else x for x in args), **kwargs)
-
-        flat.__name__ = flat.__qualname__ = getattr(function, "__name__", "program")
-        numbered = key.tree.unflatten(range(len(leaves)))[0] if self.donated else ()
-        run = jax.jit(
-            flat,
-            donate_argnums=jax.tree.leaves([numbered[k] for k in self.donated]),
-            compiler_options=None if key.is_nested else _COMPILER_OPTIONS,
-            **self.options,
+    def get(self, tree: Any, leaves: list[Any], settings: Any, build: Callable[[], Any]) -> Any:
+        """Return the program for those arguments. `build` returns a new one, and its jaxpr."""
+        key = (
+            tree,
+            settings,
+            *[(getattr(x, "shape", None), getattr(x, "dtype", None)) for x in leaves],
         )
-        size = _LEAST_SIZE + _size(run.trace(*leaves).jaxpr)  # The call reuses this trace.
-        if _forget_beyond(_ROOM - size):
-            gc.collect()  # A trace leaves cycles, which would keep its program alive for long.
-        self.programs[key] = program = _Program(run, size, _has_users_code(key.tree), next(_uses))
-        return program
+        if (entry := self.programs.get(key)) is None:
+            program, jaxpr = build()
+            entry = _Entry(program, _LEAST_SIZE + _size(jaxpr), _has_users_code(tree), 0)
+            if _forget_beyond(_ROOM - entry.size):
+                gc.collect()  # A trace leaves cycles, which would keep its program alive for long.
+            entry = self.programs.setdefault(key, entry)  # Another thread may have been first.
+        entry.last_use = next(_uses)
+        return entry.program
 
 
-_caches: weakref.WeakSet[_Cache] = weakref.WeakSet()
+_caches: weakref.WeakSet[Programs] = weakref.WeakSet()
 _uses = itertools.count()
 
 
-def _signature(leaf: Any) -> Any:
-    return getattr(leaf, "shape", None), getattr(leaf, "dtype", None)
-
-
 def _forget_beyond(room: int) -> bool:
-    """Forget programs until the rest fit in `room`, and tell whether any was forgotten.
+    """Forget some programs if they do not all fit in `room`, and tell whether any was forgotten.
 
     Those with a user's code and those without form two queues, and the larger queue loses its
     oldest. However many problems pass by, the programs that they share then keep half the room.
@@ -167,7 +188,7 @@ def _forget_beyond(room: int) -> bool:
     queues = [[x for x in entries if x[2].has_users_code == kind] for kind in (True, False)]
     sizes = [sum(program.size for *_, program in queue) for queue in queues]
     is_full = sum(sizes) > room
-    while sum(sizes) > max(room, 0):
+    while is_full and sum(sizes) > max(_KEPT * room, 0):
         larger = sizes.index(max(sizes))
         cache, key, program = queues[larger].pop()
         cache.programs.pop(key, None)

@@ -1,12 +1,11 @@
 """Where the work runs. Many devices split the first state axis between them, or the paths."""
 
-import contextlib
 import dataclasses
 import functools
 import math
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -21,9 +20,6 @@ from ._arrays import AnyArray
 _Tree = TypeVar("_Tree")
 _NAME = "nodes"
 _DEFAULT_HOST_MEMORY = 4 * 10**9
-
-# Starts a call, and returns a way to get its result.
-Aside = Callable[..., Callable[[], Any]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +38,18 @@ class Layout:
     @property
     def count(self) -> int:
         return 1 if self.mesh is None else self.mesh.size
+
+    @property
+    def platform(self) -> str:
+        if self.mesh is not None:
+            return self.mesh.devices.flat[0].platform
+        chosen = jax.config.jax_default_device
+        return getattr(chosen, "platform", chosen) or jax.default_backend()
+
+    @property
+    def replicated(self) -> NamedSharding | None:
+        """The placement that gives each device a whole array."""
+        return None if self.mesh is None else NamedSharding(self.mesh, PartitionSpec())
 
     @property
     def spans_processes(self) -> bool:
@@ -117,29 +125,40 @@ def fetch(tree: _Tree) -> _Tree:
     return jax.device_get(jax.tree.map(whole, tree))
 
 
-@contextlib.contextmanager
-def side_thread(wanted: bool) -> Iterator[Aside]:
-    """Calls run beside this thread if `wanted`, or else at once."""
+class SideThread:
+    """A thread that runs calls in their order. If none is wanted, each runs when it is awaited.
 
-    def at_once(function: Callable[..., Any], *args: Any) -> Callable[[], Any]:
-        result = function(*args)
-        return lambda: result
+    On a CPU, XLA runs the programs of one thread one after another, and a small one on one core.
+    """
 
-    with ThreadPoolExecutor(1) as pool:
-        yield (lambda *call: pool.submit(_in_this_precision(), *call).result) if wanted else at_once
+    def __init__(self, is_wanted: bool) -> None:
+        self._pool = ThreadPoolExecutor(1) if is_wanted else None
+
+    def __enter__(self) -> "SideThread":
+        return self
+
+    def __exit__(self, *failure: object) -> None:
+        if self._pool is not None:
+            self._pool.shutdown(cancel_futures=True)
+
+    def start(self, function: Callable[[], _Tree]) -> Callable[[], _Tree]:
+        """Start a call, and return a function that waits for its result."""
+        if self._pool is None:
+            return function
+        return self._pool.submit(_with_these_settings(), function).result
 
 
 def in_threads(function: Callable[[Any], _Tree], inputs: Sequence[Any]) -> list[_Tree]:
     with ThreadPoolExecutor(len(inputs)) as pool:
-        return list(pool.map(functools.partial(_in_this_precision(), function), inputs))
+        return list(pool.map(functools.partial(_with_these_settings(), function), inputs))
 
 
-def _in_this_precision() -> Callable[..., Any]:
-    """A way to call a function in another thread. JAX keeps that setting by thread."""
-    is_double = jnp.result_type(float) == jnp.float64
+def _with_these_settings() -> Callable[..., Any]:
+    """Return a way to call a function in another thread. JAX keeps its settings by thread."""
+    is_double, device = jnp.result_type(float) == jnp.float64, jax.config.jax_default_device
 
     def run(function: Callable[..., Any], *args: Any) -> Any:
-        with jax.enable_x64(is_double):
+        with jax.enable_x64(is_double), jax.default_device(device):
             return function(*args)
 
     return run

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._error.budget import Budget
+from .._semilagrangian.budget import Budget
 
 _TINY = 1e-300
 
@@ -25,12 +25,11 @@ class Indicator(NamedTuple):
 def of_state(budget: Budget, i: int, term: float, spread: np.ndarray, noisy: bool) -> Indicator:
     """`spread` is how far the noise of one step carries the state from each node."""
     smoothed = 3 if budget.scheme.mesh.timetable.shortest else 1  # At T itself, g keeps its kinks.
-    axis, (first, last) = budget.scheme.mesh.axes[i], budget.scheme.mesh.box[i]
+    axis = budget.scheme.mesh.axes[i]
     x, indicators = axis.edges, budget.estimate.indicators
-    passed_on = indicators.value_profiles[i].sum(axis=0, dtype=float)
+    passed_on = budget.profiles.of_value(i)
     passed_on *= budget.truncation.importance(i, x[: axis.size])
-    queried = np.zeros_like(passed_on)
-    queried[:, first : last + 1] = indicators.q_profiles[i].max(axis=0)
+    queried = budget.profiles.of_q(i)
     padding = [(0, 0), (0, len(x) - axis.size)]
     passed_on, queried = (np.pad(p, padding, "wrap") for p in (passed_on, queried))
 
@@ -40,7 +39,12 @@ def of_state(budget: Budget, i: int, term: float, spread: np.ndarray, noisy: boo
     defect = np.minimum(defect, 2 * _moving_average(x, defect, spread))
     # The sweep knows the size of what was passed on, and the profile only its shape.
     peak = float(indicators.peaks[:, i].max())
-    defect *= max(peak - queried[0].max(), peak / 4) / max(defect.max(), _TINY)
+    size, (first, last) = max(peak - queried[0].max(), peak / 4), budget.scheme.mesh.box[i]
+    scale, in_box = size / max(defect.max(), _TINY), slice(first, last + 1)
+    # The importance of the padding is only a bound, so the box may be the cause as far as it can be.
+    scales = np.full(len(x), scale)
+    scales[in_box] = max(scale, min(size / max(defect[in_box].max(), _TINY), 1))
+    defect *= scales
 
     carried = defect > queried[0]
     roughness = np.where(carried, _roughness(passed_on), _roughness(queried))
@@ -49,11 +53,13 @@ def of_state(budget: Budget, i: int, term: float, spread: np.ndarray, noisy: boo
     return _scaled(defect + queried[0], roughness, slowest, axis.degree, term, hidden)
 
 
-def of_action(budget: Budget, j: int, term: float) -> Indicator:
-    profiles = [np.asarray(p.max(0), float) for p in budget.estimate.indicators.action_profiles]
-    share = profiles[j][0].max() / max(sum(p[0].max() for p in profiles), _TINY)
-    hidden = budget.hidden.actions[j]
-    return _scaled(profiles[j][0], _roughness(profiles[j]), 2, 3, share * term, hidden)
+def of_actions(budget: Budget, term: float) -> list[Indicator]:
+    profiles = budget.profiles.of_actions()
+    total = max(sum(profile[0].max() for profile in profiles), _TINY)
+    return [
+        _scaled(profile[0], _roughness(profile), 2, 3, profile[0].max() / total * term, hidden)
+        for profile, hidden in zip(profiles, budget.hidden.actions, strict=True)
+    ]
 
 
 def _scaled(

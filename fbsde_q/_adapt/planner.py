@@ -10,15 +10,21 @@ from .._bellman.cost import Cost, passes
 from .._bellman.scheme import Mesh, Scheme, Steps
 from .._bellman.timetable import Timetable
 from .._devices import Resources
-from .._error.budget import Budget
 from .._error.interpolation import FEWEST_NODES
-from .._error.precision import has_wider_floats
-from .._error.propagation import ACTIONS, PADDING, QUADRATURE, ROUNDING, SUBSTEPS
 from .._error.truncation import Extent, Truncation, outer
 from .._problem.sampler import Sampler
 from .._problem.sets import Box, Discrete
 from .._sde.quadrature import LARGEST_GAUSS_RULE, LARGEST_RULE
 from .._sde.region import Region
+from .._semilagrangian.budget import Budget
+from .._semilagrangian.channels import (
+    OF_ACTIONS,
+    OF_PADDING,
+    OF_QUADRATURE,
+    OF_ROUNDING,
+    OF_SUBSTEPS,
+)
+from .._semilagrangian.precision import has_wider_floats
 from .._spaces.axis import Axis
 from .._spaces.grid import Tensor
 from . import indicators, phases
@@ -124,19 +130,25 @@ class Planner:
         overlap = (error / terms.sum()) ** min(1.5 * eps / error, 1)
         # A coarse grid makes Q look rough in every other way too.
         pollution = max(budget.shares[:n].sum() - eps, 0) / 10
-        terms[n:ROUNDING] = np.maximum(terms[n:ROUNDING] - pollution, terms[n:ROUNDING] / 8)
+        terms[n:OF_ROUNDING] = np.maximum(
+            terms[n:OF_ROUNDING] - pollution, terms[n:OF_ROUNDING] / 8
+        )
         # Aim lower when another level would cost more than the extra nodes.
         cheap = Cost.of(model, scheme).work < _CHEAP
-        room = (0.5 if cheap else 0.8) * max(eps / overlap - terms[ROUNDING], eps / 10)
+        room = (0.5 if cheap else 0.8) * max(eps / overlap - terms[OF_ROUNDING], eps / 10)
 
         # Sub-steps come in whole numbers and multiply the cost, so they choose first.
-        more = np.clip(2 * terms[SUBSTEPS] / room, 1, 64) ** 0.5
-        substeps = math.ceil(scheme.steps.substeps * more)
+        # The cost is least if they take half the room. Rounding down may give them three quarters.
+        most = min(0.75 * room, 0.85 * eps)
+        ideal, fewest = np.clip(terms[OF_SUBSTEPS] / np.array([room / 2, most]), 1, 64) ** 0.5
+        substeps = max(int(scheme.steps.substeps * ideal), math.ceil(scheme.steps.substeps * fewest))
         if passes(model, 2) > 1 and not has_wider_floats():
             # Each adds rounding, which would then pass for a need of more.
-            affordable = scheme.steps.substeps * max(eps / 2 / max(terms[ROUNDING], eps / 1e3), 1)
+            affordable = scheme.steps.substeps * max(
+                eps / 2 / max(terms[OF_ROUNDING], eps / 1e3), 1
+            )
             substeps = min(substeps, math.ceil(affordable))
-        room -= min(terms[SUBSTEPS] * (scheme.steps.substeps / substeps) ** 2, room / 2)
+        room -= min(terms[OF_SUBSTEPS] * (scheme.steps.substeps / substeps) ** 2, most)
         allowed = _shares(terms, room)
         # Every round decodes again.
         allowed[:n] *= (passes(model, scheme.steps.substeps) / passes(model, substeps)) ** 0.5
@@ -161,17 +173,22 @@ class Planner:
                 cells = np.median((spread / widths)[inside][kinks])
                 resolving = max(resolving, math.ceil(5 * cells / math.sqrt(substeps)) | 1)
 
-        actions, each = [], allowed[ACTIONS] / max(len(scheme.mesh.actions.axes), 1)
-        for j, axis in enumerate(scheme.mesh.actions.axes):
-            x, indicator = axis.edges, indicators.of_action(budget, j, terms[ACTIONS])
-            if indicator.error.max() > each and not axis.is_discrete:
+        axes = scheme.mesh.actions.axes
+        actions, each = [axis.edges for axis in axes], allowed[OF_ACTIONS] / max(len(axes), 1)
+        is_enough = not axes or terms[OF_ACTIONS] + sum(map(np.max, budget.hidden.actions)) <= each
+        for j, indicator in enumerate(
+            [] if is_enough else indicators.of_actions(budget, terms[OF_ACTIONS])
+        ):
+            if indicator.error.max() > each and not axes[j].is_discrete:
+                x = actions[j]
                 ends, widths = (x[0], x[-1]), indicator.widths(x, each, stride, coarsen=True)
                 if broadly and self.covers_q:
                     excess = np.clip((indicator.error.max() / each) ** (1 / 2), 1, 2)
                     widths = np.minimum(widths, np.gradient(x) / excess)
-                x = place_nodes(x, widths, ends, ends, periodic=False)[0]
-            actions.append(x)
-        quadrature = grown_rule(scheme.steps.quadrature, terms[QUADRATURE] / allowed[QUADRATURE])
+                actions[j] = place_nodes(x, widths, ends, ends, periodic=False)[0]
+        quadrature = grown_rule(
+            scheme.steps.quadrature, terms[OF_QUADRATURE] / allowed[OF_QUADRATURE]
+        )
         pairs = zip(scheme.mesh.axes, scheme.mesh.box, strict=True)
         is_padded = [(i > 0, j < x.size - 1) for x, (i, j) in pairs]
         keeps = np.transpose(is_padded) & (not coarsen)
@@ -263,7 +280,7 @@ def steps_for(bending: float, substeps: int, quadrature: int) -> Steps:
 def _shares(terms: np.ndarray, budget: float) -> np.ndarray:
     """What each term may be. What one does not need of its share goes to the others."""
     weights = np.ones_like(terms)
-    weights[[ACTIONS, SUBSTEPS, QUADRATURE, ROUNDING, PADDING]] = 0.8, 0, 0.7, 0, 0.2
+    weights[[OF_ACTIONS, OF_SUBSTEPS, OF_QUADRATURE, OF_ROUNDING, OF_PADDING]] = 0.8, 0, 0.7, 0, 0.2
     units = np.geomspace(budget / weights.sum(), 5 * budget, 64)
     used = np.minimum(1.2 * terms, units[:, None] * weights).sum(axis=1)
     unit = units[max(int(np.searchsorted(used, budget)) - 1, 0)]

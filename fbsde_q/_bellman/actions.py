@@ -225,17 +225,23 @@ def peaks(nodes: AnyArray, f: Array) -> tuple[Array, Array]:
     d2, d3 = jnp.concatenate([d2[:1], d2]), jnp.concatenate([d3[:1], d3, d3[-1:]])
     cubic = d3 * h**3
     quadratic = (d2 - d3 * (h + third)) * h**2
-    linear = d1 * h - quadratic - cubic
+    height, share = cell_peak(f[:-1], f[1:], quadratic, cubic)
+    return height, jnp.where(share == 1, nodes[1:], nodes[:-1] + share * h)
 
+
+def cell_peak(left: Array, right: Array, quadratic: Array, cubic: Array) -> tuple[Array, Array]:
+    """Maximise on [0, 1] the cubic with those end values and two highest coefficients."""
+    linear = (gain := right - left) - quadratic - cubic
     # Where the maximum is attained does not enter its derivative (the envelope theorem).
     b, c, d = jax.lax.stop_gradient((linear, quadratic, cubic))
     denominator = jnp.sqrt(jnp.maximum(c * c - 3 * b * d, 0)) - c
     flat = denominator == 0
-    theta = jnp.clip(jnp.where(flat, -2 * c / jnp.where(d == 0, 1, 3 * d), b / denominator), 0, 1)
-    rise, gain = theta * (linear + theta * (quadratic + theta * cubic)), f[1:] - f[:-1]
+    theta = jnp.where(flat, -2 * c, b) / jnp.where(flat, jnp.where(d == 0, 1, 3 * d), denominator)
+    theta = theta.clip(0, 1)
+    rise = theta * (linear + theta * (quadratic + theta * cubic))
     # With no peak, rounding decides theta, and XLA may compute it twice with different results.
-    is_peak = rise - jnp.maximum(gain, 0) > 16 * jnp.finfo(f.dtype).eps * (abs(b) + abs(c) + abs(d))
-    return (
-        jnp.where(is_peak, f[:-1] + rise, jnp.maximum(f[:-1], f[1:])),
-        jnp.where(is_peak, nodes[:-1] + theta * h, jnp.where(gain > 0, nodes[1:], nodes[:-1])),
+    noise = 16 * jnp.finfo(left.dtype).eps * (abs(b) + abs(c) + abs(d))
+    is_peak = rise - jnp.maximum(gain, 0) > noise
+    return jnp.where(is_peak, left + rise, jnp.maximum(left, right)), jnp.where(
+        is_peak, theta, gain > 0
     )

@@ -6,7 +6,7 @@ import math
 import jax
 import jax.numpy as jnp
 
-from .._arrays import is_traced, on_host
+from .._arrays import on_host
 from .._problem.errors import ProblemError
 from .._problem.model import Model, Sparsity
 from .._spaces.basis import Basis
@@ -14,8 +14,6 @@ from .expectation import is_banded
 from .jumps import cells_for
 from .scheme import Scheme
 
-# From this `Cost.work` on, compiled kernels save more time than they take to compile.
-WORTH_COMPILING = 4e9
 # Stages that are rebuilt at every step run faster in chunks of about this size than whole.
 _REBUILT_CHUNK = 2 * 10**8
 # The error estimate runs three operators, of which one has twice the quadrature nodes.
@@ -164,10 +162,6 @@ class BasisCost(Cost):
     def __str__(self) -> str:
         return f"{self.box_shape[0]} nodes, {self.actions} actions, {self.steps} steps"
 
-    @property
-    def work(self) -> float:
-        return 0  # Compiled, its matrices would have to keep their zeros.
-
     def _stage_bytes(self, reading_action: bool) -> int:
         # A part that spans one axis needs next to nothing at the nodes.
         parts = [x for x in self.model.parts if x.reads_action == reading_action]
@@ -177,15 +171,6 @@ class BasisCost(Cost):
     @property
     def _slice_bytes(self) -> int:
         return 16 * self.shape[0]
-
-
-def placed(model: Model, scheme: Scheme) -> Scheme:
-    """`scheme` on the host, unless devices were named or a sweep repays its compilation."""
-    is_named = scheme.resources.layout.mesh is not None
-    if is_traced(scheme):
-        return scheme
-    is_large = Cost.of(model, scheme).work > WORTH_COMPILING
-    return jax.device_put(scheme) if is_named or is_large else jax.device_get(scheme)
 
 
 def check_whole(model: Model, scheme: Scheme, tables: int = 4) -> None:

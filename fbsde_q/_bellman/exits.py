@@ -21,7 +21,7 @@ from .._spaces.axis import Axis
 from .feet import Held
 
 
-class _Approach(Record):
+class Approach(Record):
     """From one point: `first_passage`, and the exit value at both ends of the sub-step."""
 
     model: Model
@@ -50,6 +50,11 @@ class Exit(Record):
     value_at_end: Held
     face: Face
 
+    def pull(self, before: Held, after: Held) -> Held:
+        """Return the change to u, given its values on the face before and after the other stages."""
+        gap = self.value_at_end - before
+        return self.reached * gap + self.left * (self.value_at_start - after - gap)
+
 
 class Exits(Record):
     exits: tuple[Exit, ...]
@@ -62,7 +67,7 @@ class Exits(Record):
         for face in model.exits:
             spans = {face.axis, *part.reads}
             starts = [axis.nodes if i in spans else axis.nodes[:1] for i, axis in enumerate(axes)]
-            approach = _Approach(model, face, floats(t), floats(duration))
+            approach = Approach(model, face, floats(t), floats(duration))
             found = map_product(approach, [actions if part.reads_action else actions[:1], *starts])
             start, end = (_on_face(found[:1, ..., k], face, len(axes)) for k in (2, 3))
             exits.append(Exit(found[..., 0], found[..., 1], start, end, face))
@@ -71,15 +76,10 @@ class Exits(Record):
     @formula
     def __call__(self, before: Held, after: Held) -> Held:
         """`after`, which the other stages made of `before`, with what the exits change."""
-        return self.pulled(before, after, worth=1)
-
-    def pulled(self, before: Held, after: Held, worth: float) -> Held:
-        """With the exit values multiplied by `worth`. At 0 it is linear, as errors need."""
         for exit in self.exits:
             n = exit.reached.ndim - 1
-            gap = worth * exit.value_at_end - _on_face(before, exit.face, n)
-            grown = worth * exit.value_at_start - _on_face(after, exit.face, n) - gap
-            after = after + exit.reached * gap + exit.left * grown
+            on_face = (_on_face(u, exit.face, n) for u in (before, after))
+            after = after + exit.pull(*on_face)
         return after
 
 

@@ -1,4 +1,4 @@
-"""The linear map u -> sum_k w_k u(foot_k) of one stage, in JAX. `host` has it for NumPy."""
+"""The linear map u -> sum_k w_k u(foot_k) of one stage, on arrays in the shape of the space."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from .._arrays import AnyArray, Record, add_up, along, floats, fold, moveaxis, on_host, stack
+from .._arrays import AnyArray, Record, add_up, along, fold, moveaxis, on_host, stack
 from .._devices import Layout
 from .._problem.model import Sparsity
 from .._spaces.axis import Axis
@@ -86,8 +86,7 @@ class Banded(Record):
     n: int = eqx.field(static=True)
 
     @staticmethod
-    def of(gather: Gather, bincount: Callable[[AnyArray, AnyArray, int], AnyArray]) -> "Banded":
-        """`bincount(index, values, size)` adds up the values that have each index."""
+    def of(gather: Gather) -> "Banded":
         ((i, (first, weights)),) = gather.located.items()
         axis = gather.axes[i]
         # Its axes are the width, the foot, the action and the target.
@@ -97,7 +96,9 @@ class Banded(Record):
         source = (first + along(np.arange(width), 0, 4)) % size
         index = (np.arange(actions)[:, None] * size + source) * size + np.arange(size)
         entries = (along(gather.weights, 1, 4) * stencil).ravel()
-        matrix = floats(bincount(index.ravel(), entries, actions * size**2)).reshape(-1, size, size)
+        matrix = jnp.bincount(index.ravel(), entries, length=actions * size**2).reshape(
+            -1, size, size
+        )
         return Banded(matrix / matrix.sum(axis=1, keepdims=True), i, len(gather.axes))
 
     def __call__(self, u: Held) -> Held:

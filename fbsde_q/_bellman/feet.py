@@ -7,14 +7,14 @@ import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import Array, Float
 
-from .._arrays import AnyArray, Record, floats, formula, stack
+from .._arrays import AnyArray, Record, add_up, along, floats, formula, stack
 from .._batching import map_elements, map_product
 from .._compiling import filter_jit
 from .._devices import Layout
-from .._problem.model import Sparsity
+from .._problem.model import Model, Sparsity
 from .._sde.flows import Flows, Scalar, Start
 from .._sde.quadrature import normal_rule
-from .._sde.region import Interval, amended
+from .._sde.region import Interval, Region, amended
 from .scheme import Scheme
 
 # Functions of the held action and the state. The action axis has length 1 until a stage reads the
@@ -63,6 +63,10 @@ class Characteristic(Record):
             return jnp.append(end, length * (model.diffusion(self.t, start.s, a) ** 2).sum(axis=1))
         return end
 
+    def many(self, length: Array, a: Array, s: Array) -> Array:
+        """Follow the flow from many points, which are the last axis of each array."""
+        return jax.vmap(lambda length, a, s: self(length, a, s), -1, -1)(length, a, s)
+
 
 def feet_of(flow: Characteristic, scheme: Scheme, actions: Float[AnyArray, "actions m"]) -> Feet:
     """From every node: one foot for the drift, or one for each quadrature node of a noise."""
@@ -83,16 +87,15 @@ def feet_of(flow: Characteristic, scheme: Scheme, actions: Float[AnyArray, "acti
     ends = _unstack(
         map_product(flow, factors) if layout.mesh is None else _shared(flow, factors, layout)
     )
-    noisy = {i for noise in model.noise_parts for i in noise.moves}
-    crosses = any(face.axis in noisy & {*part.moves} for face in model.exits)
+    crosses = reaches_an_exit(model, part)
     moves = {}
     for i in part.moves:
         interval, x = intervals[i], places[i]
-        free = interval.centred(x, ends[i], weights) if is_noise else ends[i]
+        free = _centred(interval, x, ends[i], weights) if is_noise else ends[i]
         if is_noise and interval.has_ends:
             pair = map_elements(Partial(confined, interval), x, free)
         elif "absorb" in interval.faces:
-            pair = map_elements(Partial(_damped, interval), x, free, ends[i - n])
+            pair = map_elements(Partial(damped, interval), x, free, ends[i - n])
         else:
             pair = stack([free, free]) if crosses else free[None]
         moves[i] = pair.reshape(-1, *free.shape[1:]) if crosses else pair[-1]
@@ -100,12 +103,26 @@ def feet_of(flow: Characteristic, scheme: Scheme, actions: Float[AnyArray, "acti
     if is_noise:
         return Feet(part, signed, moves, len(weights), None, None, layout)
     decay = ends[n + 1][0] if part.integrals > 1 else model.discount * duration
-    passable = tuple(
-        (i, k) for i in part.moves for k in (0, 1) if intervals[i].faces[k] == "constrain"
-    )
-    return Feet(
-        part, signed, moves, 1, ends[n][0], map_elements(Partial(_loss), decay), layout, passable
-    )
+    loss, passable = map_elements(Partial(_loss), decay), passable_faces(flow.flows.region, part)
+    return Feet(part, signed, moves, 1, ends[n][0], loss, layout, passable)
+
+
+def reaches_an_exit(model: Model, part: Sparsity) -> bool:
+    """Say whether `part` moves a state with noise and an absorbing face, past which u is odd."""
+    noisy = {i for noise in model.noise_parts for i in noise.moves}
+    return any(face.axis in noisy & {*part.moves} for face in model.exits)
+
+
+def passable_faces(region: Region, part: Sparsity) -> tuple[tuple[int, int], ...]:
+    """List the state constraints (axis, side) that the drift of an infeasible action may pass."""
+    faces = ((i, side) for i in part.moves for side in (0, 1) if part.column is None)
+    return tuple((i, side) for i, side in faces if region.intervals[i].faces[side] == "constrain")
+
+
+@formula
+def _centred(interval: Interval, x: AnyArray, moves: AnyArray, weights: AnyArray) -> AnyArray:
+    weights = along(weights, 0, moves.ndim)
+    return interval.centred(x, moves, interval.centring(x, lambda f: add_up(weights * f(moves))))
 
 
 @filter_jit
@@ -128,7 +145,7 @@ def confined(interval: Interval, x: Array, moves: Array) -> Float[Array, "2 ..."
     return jnp.stack([amended(rule, x, moves) for rule in (interval.halt, interval.fold)])
 
 
-def _damped(interval: Interval, x: Array, drift: Array, variance: Array) -> Float[Array, "2 ..."]:
+def damped(interval: Interval, x: Array, drift: Array, variance: Array) -> Float[Array, "2 ..."]:
     """Without noise to smooth it, what the drift mirrored would ring at the face. So it halts."""
     halted, mirrored = confined(interval, x, drift)
     floor = 1e-4 * drift**2 + jnp.finfo(drift.dtype).tiny ** 0.4

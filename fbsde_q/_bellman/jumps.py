@@ -14,15 +14,17 @@ import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import Array, Float
 
-from .._arrays import AnyArray, Record, add_up, along, floats, formula, moveaxis, on_host
+from .._arrays import AnyArray, Record, add_up, along, floats, formula, moveaxis
 from .._batching import map_product
 from .._problem.model import Model, Sparsity
 from .._problem.terms import EventTerm
 from .._spaces.axis import Axis
 from .expectation import Gather
 from .feet import Feet, Held
-from .host import SparseGather
 from .scheme import Scheme
+
+# The length of each pass of Horner's rule, as a share of the stage's.
+HORNER_SHARES = (1 / 3, 1 / 2, 1.0)
 
 
 class Leaps(NamedTuple):
@@ -42,8 +44,7 @@ class JumpStage(Record):
 
     @staticmethod
     def of(leaps: Leaps, axes: tuple[Axis, ...]) -> "JumpStage":
-        gather = _gather(leaps.feet, axes)
-        return JumpStage(SparseGather(gather) if on_host(gather) else gather, *leaps[1:])
+        return JumpStage(_gather(leaps.feet, axes), *leaps[1:])
 
     def __call__(self, u: Held) -> Held:
         found = u
@@ -68,13 +69,17 @@ def jump_part(model: Model, n: int) -> Sparsity:
 def leaps_of(model: Model, scheme: Scheme, actions: AnyArray, t: Any, length: Any) -> Leaps:
     model, n = model.thinned(cells_for(scheme.steps.quadrature)), len(scheme.mesh.shape)
     held = actions if jump_part(model, n).reads_action else actions[:1]
-    feet, rate, paid = _landed(model, scheme, Partial(_jumps, model, floats(t)), held)
-    time = length / (rate * length).clip(min=1)
-    return Leaps(feet, rate, paid, (time / 3, time / 2, time))
+    feet, rate, paid = _landed(model, scheme, Partial(jump_outcomes, model, floats(t)), held)
+    return Leaps(feet, rate, paid, tuple(x * slowed(length, rate) for x in HORNER_SHARES))
+
+
+def slowed(length: Any, rate: Any) -> Any:
+    """Shorten the `length` of a stage where more than one jump would be expected in it."""
+    return length / (rate * length).clip(min=1)
 
 
 def event_leaps(model: Model, scheme: Scheme, event: EventTerm, date: Any) -> Leaps:
-    outcome = Partial(_event, model, event, floats(date))
+    outcome = Partial(event_outcome, model, event, floats(date))
     feet, rate, paid = _landed(model, scheme, outcome, scheme.mesh.actions.nodes[:1])
     return Leaps(feet, rate, paid, (rate,))
 
@@ -88,12 +93,14 @@ def _landed(model: Model, scheme: Scheme, outcome: Any, held: AnyArray) -> tuple
     return feet, add_up(rate), add_up(paid)
 
 
-def _jumps(model: Model, t: Array, a: Array, *s: Array) -> Float[Array, "marks 3+n"]:
+def jump_outcomes(model: Model, t: Array, a: Array, *s: Array) -> Float[Array, "marks 3+n"]:
     each = zip(*(model.jumped(x, t, jnp.stack(s), a) for x in model.jumps), strict=True)
     return _columns(*map(jnp.concatenate, each))
 
 
-def _event(model: Model, event: EventTerm, t: Array, a: Array, *s: Array) -> Float[Array, "1 3+n"]:
+def event_outcome(
+    model: Model, event: EventTerm, t: Array, a: Array, *s: Array
+) -> Float[Array, "1 3+n"]:
     return _columns(*model.moved(t, event.to(t, jnp.stack(s)), event.reward(t, jnp.stack(s))))
 
 

@@ -10,7 +10,8 @@ multiply. Jumps have a stage on either side of the noise's, and an event splits 
 date. Each term of the generator has a `Sparsity` in `Model.parts`, and its `Feet`.
 """
 
-from collections.abc import Callable, Sequence
+import abc
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, Protocol, TypeVar
 
 import equinox as eqx
@@ -28,7 +29,7 @@ from .cost import passes
 from .dates import Dates
 from .exits import Exits
 from .feet import Characteristic, Feet, feet_of
-from .jumps import JumpStage, Leaps, event_leaps, jump_part, leaps_of
+from .jumps import JumpStage, event_leaps, jump_part, leaps_of
 from .scheme import Scheme, Steps
 from .stage import Stage
 
@@ -36,8 +37,6 @@ from .stage import Stage
 Carry = TypeVar("Carry")
 Backup = Callable[[Any, Any], Any]
 Build = Callable[[Feet, Any], Callable[[Any], Any]]
-Leap = Callable[[Leaps, Any], Callable[[Any], Any]]
-Absorb = Callable[[Exits, Any, Any], Any]
 
 
 class Operator(Protocol):
@@ -65,18 +64,132 @@ class Untied(Record):
 class Splitting(eqx.Module):
     """The split operator. With diffrax as its integrator it is the exact one.
 
-    The error estimate replaces `build`, `leap` and `absorb`, to pass its errors through the stages.
+    The error estimate of a basis replaces `build`, to pass its test points through the stages.
     """
 
     integrator: Integrator = Diffrax()
     build: Build = eqx.field(static=True, default=Stage.of)
-    leap: Leap = eqx.field(static=True, default=JumpStage.of)
-    absorb: Absorb = eqx.field(static=True, default=Exits.__call__)
     tick: Tick = eqx.field(static=True, default=no_tick)  # For a sweep that the host drives.
 
     def backup(self, model: Model, scheme: Scheme, duration: float, chunk: int) -> Backup:
         flows = Flows(model, scheme.mesh.region, self.integrator)
         return _Backup(flows, scheme, duration, chunk, self)
+
+
+class SplitStep(abc.ABC):
+    """The order of the stages in one decision. A subclass says how each is built and applied.
+
+    A stage has a key: the number of its part in `Model.parts`, or "jumps", or "exits".
+    """
+
+    def __init__(self, flows: Flows, scheme: Scheme, duration: float, tick: Tick) -> None:
+        self.flows, self.scheme, self.duration, self.tick = flows, scheme, duration, tick
+        self.passes = passes(flows.model, scheme.steps.substeps)
+        self.parts: dict[Any, Sparsity] = dict(enumerate(flows.model.parts))
+        if flows.model.jumps:
+            self.parts["jumps"] = jump_part(flows.model, len(scheme.mesh.shape))
+        if flows.model.exits:
+            self.parts["exits"] = flows.model.exit_part
+
+    @abc.abstractmethod
+    def flow_stage(self, flow: Characteristic) -> Callable[[Any], Any]: ...
+
+    @abc.abstractmethod
+    def jump_stage(self, t: Any, length: Any) -> Callable[[Any], Any]: ...
+
+    @abc.abstractmethod
+    def event_stage(self, event: EventTerm, date: Any) -> Callable[[Any], Any]: ...
+
+    @abc.abstractmethod
+    def exit_stage(self, t: Any, length: Any) -> Callable[[Any, Any], Any]:
+        """Build the stage that takes both the input and the output of the rest of a sub-step."""
+
+    def settled(self, carry: Carry) -> Carry:
+        """Give `carry` the one shape that the branches of compiled code must agree on."""
+        return carry
+
+    def steady_stages(self, duration: Any, known: Collection[Any] = ()) -> dict[Any, Any]:
+        """Build the stages that do not depend on the time, but for those `known`."""
+        keys = (k for k, part in self.parts.items() if not (part.reads_time or k in known))
+        return {k: self._stage(k, 0.0, duration) for k in keys}
+
+    def back(self, carry: Carry, t: Any, stored: dict[Any, Any]) -> Carry:
+        """Pass `carry` back through the decision that starts at `t`, reusing `stored` stages."""
+
+        def whole() -> Carry:
+            return self._between_dates(carry, t, self.duration, stored)
+
+        def flow(carry: Carry, start: Any, end: Any) -> Carry:
+            return self.settled(self._between_dates(carry, start, end - start, {}))
+
+        def happen(carry: Carry, event: EventTerm, date: Any) -> Carry:
+            return self.settled(self.event_stage(event, date)(carry))
+
+        dates = Dates.of(self.flows.model.events, self.scheme.mesh, t, self.duration)
+        if dates is None:
+            return whole()
+        return cond(
+            dates.count > 0,
+            lambda: dates.split(self.settled(carry), flow, happen),
+            lambda: self.settled(whole()),
+        )
+
+    def _between_dates(self, carry: Carry, t: Any, duration: Any, stored: dict[Any, Any]) -> Carry:
+        steady = stored | self.steady_stages(duration, stored)
+
+        def substep(k: int, carry: Carry) -> Carry:
+            self.tick(0)
+            start = t + (self.passes - 1 - k) * duration / self.passes
+            stages = {
+                j: steady[j] if j in steady else self._stage(j, start, duration) for j in self.parts
+            }
+            before, exits = carry, stages.pop("exits", None)
+            jumps = [stages.pop("jumps")] if "jumps" in stages else []
+            drift, *noise = stages.values()
+            for stage in (*jumps, *noise, drift, *reversed(noise), *jumps):
+                carry = stage(carry)
+            return carry if exits is None else exits(before, carry)
+
+        # The first sub-step gives the carry its action axis, so a JAX loop can only follow it.
+        return fold(lambda k, carry: substep(k + 1, carry), self.passes - 1, substep(0, carry))
+
+    def _stage(self, key: int | str, start: Any, duration: Any) -> Any:
+        part = self.parts[key]
+        length, steps = stage_length(self.flows.model, self.scheme.steps, part, duration)
+        if key == "jumps":
+            return self.jump_stage(start + length / 2, length / 2)
+        if key == "exits":
+            return self.exit_stage(start, length)
+        start = start if part.column is None else start + length
+        return self.flow_stage(
+            Characteristic(self.flows, part, floats(start), floats(length), steps)
+        )
+
+
+class _ShapedStep(SplitStep):
+    """A step on arrays in the shape of the space, for some of the actions."""
+
+    def __init__(self, backup: "_Backup", actions: Float[AnyArray, "chunk m"]) -> None:
+        super().__init__(backup.flows, backup.scheme, backup.duration, backup.kind.tick)
+        self.build, self.actions = backup.kind.build, actions
+
+    def flow_stage(self, flow: Characteristic) -> Callable[[Any], Any]:
+        return self.build(feet_of(flow, self.scheme, self.actions), self.scheme.mesh.space)
+
+    def jump_stage(self, t: Any, length: Any) -> JumpStage:
+        leaps = leaps_of(self.flows.model, self.scheme, self.actions, t, length)
+        return JumpStage.of(leaps, self.scheme.mesh.axes)
+
+    def event_stage(self, event: EventTerm, date: Any) -> JumpStage:
+        leaps = event_leaps(self.flows.model, self.scheme, event, date)
+        return JumpStage.of(leaps, self.scheme.mesh.axes)
+
+    def exit_stage(self, t: Any, length: Any) -> Exits:
+        return Exits.of(self.flows.model, self.scheme.mesh.axes, self.actions, t, length)
+
+    def settled(self, carry: Carry) -> Carry:
+        axis = -1 - len(self.scheme.mesh.shape)
+        return jax.tree.map(lambda x: _spread(x, axis, len(self.actions)), carry)
 
 
 class _Backup:
@@ -87,95 +200,28 @@ class _Backup:
     ) -> None:
         self.flows, self.scheme, self.duration, self.kind = flows, scheme, duration, kind
         self.actions = scheme.mesh.actions.nodes
-        self.chunk = min(chunk, len(self.actions))
-        self.passes = passes(flows.model, scheme.steps.substeps)
-        self.parts: dict[Any, Sparsity] = dict(enumerate(flows.model.parts))
-        if flows.model.jumps:
-            self.parts["jumps"] = jump_part(flows.model, len(scheme.mesh.shape))
-        if flows.model.exits:
-            self.parts["exits"] = flows.model.exit_part
-        self.stored = {
-            k: self._stage(k, self.actions, 0.0, duration)
-            for k, part in self.parts.items()
-            if not part.reads_time and (chunk >= len(self.actions) or not part.reads_action)
-        }
+        self.chunk, whole = min(chunk, len(self.actions)), _ShapedStep(self, self.actions)
+        is_chunked = self.chunk < len(self.actions)
+        rebuilt = [k for k, part in whole.parts.items() if part.reads_action and is_chunked]
+        self.stored = whole.steady_stages(duration, rebuilt)
 
     def __call__(self, end: Carry, t: Any) -> Carry:
         """Pass `end` back through every stage of the step, for all actions."""
+
+        def hold(actions: AnyArray) -> Carry:
+            step = _ShapedStep(self, actions)
+            return step.settled(step.back(end, t, self.stored))
+
         count, axis = len(self.actions), -1 - len(self.scheme.mesh.shape)
         if self.chunk == count:
-            return jax.tree.map(lambda x: _spread(x, axis, count), self._hold(end, t, self.actions))
+            return hold(self.actions)
         index = np.minimum(np.arange(-(-count // self.chunk) * self.chunk), count - 1)
         chunks = self.actions[index.reshape(-1, self.chunk)]
         if is_traced(end):
-            pieces = jax.lax.map(lambda rows: self._hold(end, t, rows), chunks)
+            pieces = jax.lax.map(hold, chunks)
         else:
-            pieces = jax.tree.map(lambda *x: stack(x), *(self._hold(end, t, x) for x in chunks))
-        return jax.tree.map(lambda x: _joined(_spread(x, axis, self.chunk), axis, count), pieces)
-
-    def _hold(self, carry: Carry, t: Any, actions: Float[AnyArray, "chunk m"]) -> Carry:
-        def whole() -> Carry:
-            return self._flow(carry, t, self.duration, actions, self.stored)
-
-        dates = Dates.of(self.flows.model.events, self.scheme.mesh, t, self.duration)
-        if dates is None:
-            return whole()
-
-        def spread(carry: Carry) -> Carry:
-            axis = -1 - len(self.scheme.mesh.shape)
-            return jax.tree.map(lambda x: _spread(x, axis, len(actions)), carry)
-
-        def flow(carry: Carry, start: Any, end: Any) -> Carry:
-            return spread(self._flow(carry, start, end - start, actions, {}))
-
-        def happen(carry: Carry, event: EventTerm, date: Any) -> Carry:
-            leaps = event_leaps(self.flows.model, self.scheme, event, date)
-            return spread(self.kind.leap(leaps, self.scheme.mesh.axes)(carry))
-
-        return cond(
-            dates.count > 0,
-            lambda: dates.split(spread(carry), flow, happen),
-            lambda: spread(whole()),
-        )
-
-    def _flow(
-        self, carry: Carry, t: Any, duration: Any, actions: AnyArray, stored: dict[Any, Any]
-    ) -> Carry:
-        """Through a span of time with none of those dates in it."""
-        steady = stored | {
-            k: self._stage(k, actions, 0.0, duration)
-            for k, part in self.parts.items()
-            if not (part.reads_time or k in stored)
-        }
-
-        def substep(k: int, carry: Carry) -> Carry:
-            self.kind.tick(0)
-            start = t + (self.passes - 1 - k) * duration / self.passes
-            stages = {
-                j: steady[j] if j in steady else self._stage(j, actions, start, duration)
-                for j in self.parts
-            }
-            before, exits = carry, stages.pop("exits", None)
-            jumps = [stages.pop("jumps")] if "jumps" in stages else []
-            drift, *noise = stages.values()
-            for stage in (*jumps, *noise, drift, *reversed(noise), *jumps):
-                carry = stage(carry)
-            return carry if exits is None else self.kind.absorb(exits, before, carry)
-
-        # The first sub-step gives the carry its action axis, so a JAX loop can only follow it.
-        return fold(lambda k, carry: substep(k + 1, carry), self.passes - 1, substep(0, carry))
-
-    def _stage(self, key: int | str, actions: AnyArray, start: Any, duration: Any) -> Any:
-        model, scheme, part = self.flows.model, self.scheme, self.parts[key]
-        length, steps = stage_length(model, scheme.steps, part, duration)
-        if key == "jumps":
-            leaps = leaps_of(model, scheme, actions, start + length / 2, length / 2)
-            return self.kind.leap(leaps, scheme.mesh.axes)
-        if key == "exits":
-            return Exits.of(model, scheme.mesh.axes, actions, start, length)
-        start = start if part.column is None else start + length
-        flow = Characteristic(self.flows, part, floats(start), floats(length), steps)
-        return self.kind.build(feet_of(flow, scheme, actions), scheme.mesh.space)
+            pieces = jax.tree.map(lambda *x: stack(x), *map(hold, chunks))
+        return jax.tree.map(lambda x: _joined(x, axis, count), pieces)
 
 
 def stage_length(model: Model, steps: Steps, part: Sparsity, duration: float) -> tuple[float, int]:

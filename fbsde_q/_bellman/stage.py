@@ -3,18 +3,14 @@
 from collections.abc import Callable
 
 import equinox as eqx
-import jax.numpy as jnp
-import numpy as np
-from jaxtyping import Array
 
-from .._arrays import AnyArray, Record, formula, on_host
+from .._arrays import Record, formula
 from .._devices import Layout
 from .._spaces.axis import Axis
 from .._spaces.basis import Basis
 from .._spaces.grid import Tensor
 from .expectation import Banded, Gather, Scattered, is_banded
 from .feet import Feet, Held
-from .host import HostGather
 
 
 class Stage(Record):
@@ -42,10 +38,5 @@ class Stage(Record):
 def grid_expectation(feet: Feet, axes: tuple[Axis, ...]) -> Callable[[Held], Held]:
     """The fastest form for where the feet are."""
     gather = Gather.of(feet, axes)
-    if is_banded(feet.part, [axis.size for axis in axes], feet.quadrature):
-        return Banded.of(gather, np.bincount if on_host(gather) else _bincount)
-    return HostGather(gather) if on_host(gather) else gather
-
-
-def _bincount(index: AnyArray, values: AnyArray, size: int) -> Array:
-    return jnp.bincount(index, values, length=size)
+    is_product = is_banded(feet.part, [axis.size for axis in axes], feet.quadrature)
+    return Banded.of(gather) if is_product else gather

@@ -16,10 +16,8 @@ import numpy as np
 from jaxtyping import Array, Float
 from scipy.sparse import linalg
 
-from .._arrays import AnyArray, cond, floats, is_traced, rounding, while_loop
+from .._arrays import AnyArray, cond, floats, rounding, while_loop
 from .._devices import fetch
-from .._problem.model import Model
-from .decision import Decision
 from .scheme import Mesh
 
 Value = Float[AnyArray, "*grid"]
@@ -39,6 +37,13 @@ _RESTARTS = 4
 _LEAST_DAMPING = 1e-7
 # Under a transformation, V is NaN if its residual stays above this share of it.
 _UNSETTLED = 1e-2
+
+
+class Greedy(NamedTuple):
+    """The result of a Bellman step from some V, and the same step with its policy held fixed."""
+
+    value: np.ndarray
+    follow: Map
 
 
 class _Round(NamedTuple):
@@ -73,21 +78,17 @@ def policy_iteration(
 
 
 def stationary_value(
-    backup: Map, model: Model, mesh: Mesh, guess: Value | None, tolerance: float
-) -> Value:
-    """The V that `backup`, which takes V to Q, and then the decision leave as it is."""
-    if is_traced(mesh):
-        return _differentiable(
-            lambda v: Decision.of(model, mesh, 0.0, backup(v)).value(mesh) - v, mesh
-        )
+    greedy: Callable[[np.ndarray], Greedy], mesh: Mesh, guess: Value | None, tolerance: float
+) -> np.ndarray:
+    """Find the V that a Bellman step leaves as it is, to a relative residual of `tolerance`."""
 
     def improve(v: np.ndarray) -> tuple[Any, Map]:
-        decision = Decision.of(model, mesh, 0.0, backup(v))
-        residual = fetch(decision.value(mesh)) - v
+        value, follow = greedy(v)
+        residual = value - v
 
         def evaluate(damping: float) -> Value:
-            transition = linear_part(lambda w: decision.applied(mesh, backup(w)), v)
             weights = 1 / fetch(_scale(mesh, abs(v) + abs(residual)))
+            transition = linear_part(follow, v)
             return v + policy_evaluation(transition, residual, weights, _REDUCTION, damping)[0]
 
         return (abs(residual) / fetch(_scale(mesh, v))).max() / max(rounding(), tolerance), evaluate
@@ -139,8 +140,8 @@ def policy_evaluation(
     return floats(y.reshape(shape) / weights), float(abs(wanted - apply(y)).max())
 
 
-def _differentiable(residual_of: Map, mesh: Mesh) -> Array:
-    """The root, with the derivative that the implicit function theorem gives it; or NaN."""
+def differentiable_root(residual_of: Map, mesh: Mesh) -> Array:
+    """Find the root, with the derivative that the implicit function theorem gives it; or NaN."""
 
     def gmres(linear: Map, b: Array, reduction: float = 1e-5, restarts: int = 100) -> Array:
         size = abs(b).max() + jnp.finfo(b.dtype).tiny

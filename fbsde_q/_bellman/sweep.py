@@ -19,12 +19,13 @@ from .._compiling import filter_jit
 from .._devices import fetch
 from .._limits import Tick, no_tick
 from .._problem.model import Model
-from .cost import Cost, placed
+from .._spaces.grid import Tensor
+from .cost import Cost
 from .decision import Decision
 from .feet import Held
 from .scheme import Mesh, Scheme
 from .splitting import Backup, Operator, Untied
-from .stationary import Value, stationary_value
+from .stationary import Greedy, Value, differentiable_root, stationary_value
 from .timetable import Row, Timetable
 
 _Carry = TypeVar("_Carry")
@@ -82,17 +83,21 @@ class Backups:
     def __init__(
         self, operator: Operator | Untied, model: Model, scheme: Scheme, is_alone: bool = False
     ) -> None:
+        if isinstance(scheme.mesh.space, Tensor) and not is_traced(scheme):
+            scheme = jax.device_put(scheme)
+        elif not is_traced(scheme):  # Compiled, the matrices of a basis would keep their zeros.
+            scheme = jax.device_get(scheme)
         self.operator, self.model, self.scheme = operator, model, scheme
         self.mesh, durations = scheme.mesh, scheme.mesh.timetable.rows.duration
         self.chunk = Cost.of(model, scheme).chunk(scheme.resources.max_memory, is_alone)
         self.duration, self.all_usual = float(durations[0]), np.ptp(durations) == 0
+        self._backup = functools.lru_cache(maxsize=1)(self._built)
         if is_traced(scheme) and not isinstance(operator, Untied):
-            _ = self.usual  # Outside the loop that is about to be traced.
+            self._backup(self.duration)  # Outside the loop that is about to be traced.
 
-    @functools.cached_property
-    def usual(self) -> Backup:
+    def _built(self, duration: float) -> Backup:
         assert not isinstance(self.operator, Untied)
-        return self.operator.backup(self.model, self.scheme, self.duration, self.chunk)
+        return self.operator.backup(self.model, self.scheme, duration, self.chunk)
 
     def __call__(self, v: Any, row: Row) -> Any:
         operator = self.operator
@@ -103,16 +108,16 @@ class Backups:
 
         if isinstance(operator, Untied):
             return built_now()
+        if not is_traced(row):
+            return self._backup(row.duration)(v, row.t)
         is_usual = self.all_usual or row.duration == self.duration
-        return cond(is_usual, lambda: self.usual(v, row.t), built_now)
+        return cond(is_usual, lambda: self._backup(self.duration)(v, row.t), built_now)
 
     def placed(self, tree: _Carry) -> _Carry:
         """Where the operator works."""
         return jax.device_get(tree) if on_host(self.mesh) else jax.device_put(tree)
 
-    def terminal(
-        self, guess: Value | None = None, tick: Tick = no_tick, tolerance: float = 0.0
-    ) -> Value:
+    def terminal(self, guess: Value | None = None, tick: Tick = no_tick) -> Value:
         """What the last row is backed up from: g, or else the stationary V."""
         if not self.mesh.is_stationary:
             return self.mesh.space.encode(self.model.terminal)
@@ -121,7 +126,14 @@ class Backups:
             tick()
             return self(self.placed(v)[None], self.mesh.timetable.row(0))
 
-        return self.placed(stationary_value(backup, self.model, self.mesh, guess, tolerance))
+        def greedy(v: Value) -> Greedy:
+            decision = Decision.of(self.model, self.mesh, 0.0, backup(v))
+            value = np.asarray(fetch(decision.value(self.mesh)))
+            return Greedy(value, lambda w: decision.applied(self.mesh, backup(w)))
+
+        if is_traced(self.mesh):
+            return differentiable_root(lambda v: self.decided(backup(v), 0.0) - v, self.mesh)
+        return self.placed(stationary_value(greedy, self.mesh, guess, tolerance=0.0))
 
     def decided(self, q: Held, t: Any) -> Value:
         """V at the time of `q`."""
@@ -136,7 +148,7 @@ def sweep(
     tick: Tick = no_tick,
 ) -> Float[AnyArray, "rows *box actions"]:
     """Q at every row, on the user's box. Traced for many devices, it may run on past the box."""
-    backups = Backups(operator, model, placed(model, scheme), is_alone=is_traced(scheme))
+    backups = Backups(operator, model, scheme, is_alone=is_traced(scheme))
 
     def step(v: Value, row: Row) -> tuple[Value, AnyArray]:
         q = backups(v[None], row)

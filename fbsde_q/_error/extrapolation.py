@@ -6,19 +6,12 @@ the limit. If p is steady, V + (V - V_before) / (2^p - 1) removes the leading er
 
 import math
 from collections.abc import Sequence
-from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from .._arrays import AnyArray, floats
-from .._bellman.cost import placed
-from .._bellman.scheme import Scheme
-from .._bellman.splitting import Splitting
-from .._bellman.sweep import Backups, Iterates
+from .._arrays import AnyArray
 from .._bellman.timetable import Timetable, covered_by_default
-from .._devices import fetch
-from .._problem.model import Model
 from .._problem.sampler import Sampler
 from .._problem.schedule import Schedule
 
@@ -92,29 +85,6 @@ def limit_of(values: Sequence[AnyArray], errors: Sequence[float]) -> Limit:
             term = _remainder(sizes, math.log2(sizes[0] / sizes[1]), (1 + gain) * noise)
             found.append(Limit(gain, term, orders[-1], has_trend, correction))
     return min(found, key=lambda limit: limit.error(errors))
-
-
-def short_step_gain(model: Model, scheme: Scheme, found: Iterates) -> float:
-    """The most that V gains, in the box, from splitting one decision at ever earlier moments.
-
-    It is a lower bound on the distance to the limit. While delta is too long to use a brief
-    opportunity, such as waiting at a kink of a stopping payoff, halving it leaves V unchanged.
-    """
-    there, timetable, gain = placed(model, scheme), scheme.mesh.timetable, 0.0
-    backups, rows, mesh = Backups(Splitting(), model, there), timetable.rows, scheme.mesh
-    for duration in np.unique(rows.duration[timetable.covered]):
-        covered = np.flatnonzero(timetable.covered & (rows.duration == duration)).tolist()
-        later: list[Any] = backups.placed([found.later(timetable.row(k)) for k in covered])
-        for end, start in pairwise(SPLITS):
-            short = there.with_steps(substeps=math.ceil(scheme.steps.substeps * (end - start)))
-            length = float(duration * (end - start))
-            backup = Splitting().backup(model, short, length, backups.chunk)
-            pairs = zip(later, floats(rows.t[covered] + duration * start), strict=True)
-            later = [backups.decided(backup(v[None], t), t) for v, t in pairs]
-        for k, v in zip(covered, fetch(later), strict=True):
-            rise = np.broadcast_to(v - found.values[k], (mesh.actions.size, *v.shape))
-            gain = max(gain, mesh.space.largest(np.asarray(mesh.crop(rise))[None]))
-    return gain
 
 
 def _sizes(changes: np.ndarray) -> np.ndarray:

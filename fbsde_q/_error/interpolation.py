@@ -9,22 +9,18 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import equinox as eqx
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from .._arrays import AnyArray, Record, floats, on_host
+from .._arrays import AnyArray, floats
 from .._spaces.axis import Axis
 
 # The fewest nodes that have a sixth difference.
 FEWEST_NODES = 7
 _GHOSTS = FEWEST_NODES // 2 + 1
 
-
-def namespace(*trees: Any) -> Any:
-    """NumPy for host arrays, or else `jax.numpy`: an estimate runs where its sweep does."""
-    return np if on_host(trees) else jnp
+# A difference at the node below, at the node itself and at the node above.
+Triple = tuple[Any, Any, Any]
 
 
 class _Constants(NamedTuple):
@@ -41,25 +37,69 @@ _MARGIN = 1.5
 class InterpolationError(NamedTuple):
     """The largest error in the cells beside each node, and what it would be without a kink."""
 
-    largest: AnyArray
-    smooth: AnyArray
+    largest: Any
+    smooth: Any
 
 
-class Differences(Record):
+class Cells(NamedTuple):
+    """The shape of the cells beside each node."""
+
+    stretch: Any  # The factor on the error of a cell that is wider than the rest of its stencil.
+    is_end: Any  # 1 at the two end nodes, and else 0.
+
+
+def largest_error(
+    degree: int, lower: Triple, higher: Triple, noise: AnyArray, cells: Cells
+) -> InterpolationError:
+    """Estimate the error from the differences of orders `degree` + 1 and `degree` + 3.
+
+    `noise` is the rounding error of the values.
+    """
+    constants, (below, own, above) = _BY_DEGREE[degree], lower
+    low, high = _size(lower, degree + 1, noise), _size(higher, degree + 3, noise)
+    ratio = high / low.clip(min=np.finfo(low.dtype).tiny + high / 8)
+    # A cell's two differences add up to the same, wherever in the cell a kink lies.
+    kink = (abs(own + below).clip(min=abs(own + above)) / 2).clip(max=low)
+    # This power just bounds the error at a kink that noise has smoothed, by any amount.
+    roughness = (((ratio / constants.kink_ratio[0]).clip(max=1) ** 2) ** 2) ** 2
+    step = (3 * (ratio - constants.kink_ratio[1])).clip(0, 1) * low
+    smooth = constants.smooth * low * cells.stretch
+    largest = smooth + constants.kink * (_MARGIN * roughness * kink + step)
+    # An end cell has a one-sided stencil, and a kink in it shows at a single node.
+    lone = high.clip(max=low) * ratio.clip(max=1) ** 2
+    return InterpolationError(largest + cells.is_end * (largest + lone), smooth)
+
+
+def mean_error(degree: int, second: Triple, lower: AnyArray, noise: AnyArray) -> Any:
+    """Estimate the error that is left once noise has averaged over the cells beside a node."""
+    constants, (below, own, above) = _BY_DEGREE[degree], second
+    size = _size((lower,), degree + 1, noise)
+    # A discontinuity could be anywhere in its cell. Its second differences have opposite signs.
+    below, above = (own.clip(max=-x).clip(min=(-own).clip(max=x)) for x in (below, above))
+    step = below.clip(min=above).clip(0, size / degree)
+    return constants.smooth * size + constants.kink * step
+
+
+def _size(differences: tuple[Any, ...], order: int, noise: AnyArray) -> Any:
+    """Take the largest, less what rounding makes of it, which has a term of its own."""
+    largest = abs(differences[0])
+    for x in differences[1:]:
+        largest = largest.clip(min=abs(x))
+    return (largest - 2**order * noise).clip(min=0)
+
+
+class Differences(NamedTuple):
     """Divided differences along one axis, scaled to equal plain differences on even nodes."""
 
     # By order: the weight of each rise between neighbours, in each window of that many.
-    stencils: Mapping[int, Float[AnyArray, "order windows ..."]]
-    # The factor on the error of an end cell that is wider than the rest of its stencil.
-    stretch: Float[AnyArray, "2 ..."]
-    noise: Float[AnyArray, ""]  # The relative rounding error of the values.
-    degree: int = eqx.field(static=True)
-    ghosts: int = eqx.field(static=True)
+    stencils: Mapping[int, Float[np.ndarray, "order windows ..."]]
+    cells: Cells
+    noise: Any  # The relative rounding error of the values.
+    degree: int
+    ghosts: int
 
     @staticmethod
     def of(axis: Axis, stages: int) -> "Differences":
-        if axis.is_discrete:
-            return _Exact({}, floats(np.ones(2)), _noise(stages), 0, 0)
         ghosts = 0 if axis.period is None else _GHOSTS
         knots = np.asarray(axis.extended(ghosts, ghosts))
         return Differences.at(knots, axis.degree, stages, ghosts)
@@ -68,80 +108,64 @@ class Differences(Record):
     def at(
         x: Float[np.ndarray, "nodes ..."], degree: int, stages: int = 1, ghosts: int = 0
     ) -> "Differences":
-        """For values at `x` that have been through so many `stages`."""
+        """Prepare them for values at `x` that have been through so many `stages`."""
         stencils = {k: _stencil(x, k) for k in {2, degree + 1, degree + 3}}
-        ends = np.stack([x[: degree + 2], x[: -degree - 3 : -1]], axis=1)
-        stretch = np.maximum((degree + 1) * (ends[1] - ends[0]) / (ends[-1] - ends[0]), 1)
-        return Differences(stencils, stretch ** (degree + 1), _noise(stages), degree, ghosts)
+        is_end = np.zeros_like(x)
+        is_end[[0, -1]] = 1
+        cells = Cells(_stretch(x, degree), is_end)
+        return Differences(stencils, cells, relative_noise(stages), degree, ghosts)
 
-    def error(self, u: AnyArray, position: int) -> InterpolationError:
-        """The error of interpolating `u` along its array axis `position`."""
-        xp, constants, u = namespace(u), _BY_DEGREE[self.degree], self._lines(u, position)
-        signed = self._difference(u, self.degree + 1)
-        lower = _max_of_neighbours(self._size(signed, u, self.degree + 1))
-        higher = _max_of_neighbours(
-            self._size(self._difference(u, self.degree + 3), u, self.degree + 3)
+    def by_node(self, order: int) -> tuple[np.ndarray, np.ndarray]:
+        """Return for each node, as a column, the nodes of its difference and their weights."""
+        stencil, size = self.stencils[order], len(self.cells.stretch) - 2 * self.ghosts
+        window = (np.arange(size) + self.ghosts - order // 2).clip(0, stencil.shape[1] - 1)
+        nodes = (window - self.ghosts + np.arange(order + 1)[:, None]) % size
+        return nodes, -np.diff(stencil[:, window].astype(float), axis=0, prepend=0, append=0)
+
+    def error(self, u: np.ndarray, position: int) -> InterpolationError:
+        """Estimate the error of interpolating samples on the host along their axis `position`."""
+        u, ghosts = np.moveaxis(u, position, 0), self.ghosts
+        u = np.concatenate([u[-ghosts:], u, u[:ghosts]]) if ghosts else u
+        lower, higher = (self._difference(u, self.degree + k) for k in (1, 3))
+        cells = Cells(*(x.reshape(*x.shape, *[1] * (u.ndim - x.ndim)) for x in self.cells))
+        found = largest_error(self.degree, lower, higher, self.noise * abs(u), cells)
+        return InterpolationError(
+            *(np.moveaxis(x[ghosts : len(x) - ghosts], 0, position) for x in found)
         )
-        ratio = higher / xp.maximum(lower, xp.finfo(u.dtype).tiny + higher / 8)
-        # A cell's two differences add up to the same, wherever in the cell a kink lies.
-        by_cell = _pad(xp.abs(signed[1:] + signed[:-1]) / 2, 1)
-        kink = xp.minimum(xp.maximum(by_cell[1:], by_cell[:-1]), lower)
-        # This power just bounds the error at a kink that noise has smoothed, by any amount.
-        roughness = ((xp.minimum(ratio / constants.kink_ratio[0], 1) ** 2) ** 2) ** 2
-        jump = xp.clip(3 * (ratio - constants.kink_ratio[1]), 0, 1) * lower
-        largest = constants.smooth * lower + constants.kink * (_MARGIN * roughness * kink + jump)
 
-        # An end cell has a one-sided stencil, and a kink in it shows at a single node.
-        def end(i: slice) -> AnyArray:
-            widened = 2 * constants.smooth * lower[i] * (self.stretch[i][0] - 1)
-            lone = xp.minimum(higher[i], lower[i]) * xp.minimum(ratio[i], 1) ** 2
-            return 2 * largest[i] + widened + lone
-
-        if not self.ghosts:
-            largest = xp.concatenate([end(slice(1)), largest[1:-1], end(slice(-1, None))])
-        smooth = constants.smooth * lower
-        return InterpolationError(self._back(largest, position), self._back(smooth, position))
-
-    def mean_error(self, u: AnyArray, position: int) -> AnyArray:
-        """The error that is left once noise has averaged over the cells beside each node."""
-        xp, constants, u = namespace(u), _BY_DEGREE[self.degree], self._lines(u, position)
-        second = self._difference(u, 2)
-        lower = self._size(self._difference(u, self.degree + 1), u, self.degree + 1)
-        # A jump could be anywhere in its cell. It shows as second differences of opposite signs.
-        left, right = second[:-1], second[1:]
-        opposed = _pad(xp.maximum(xp.minimum(right, -left), xp.minimum(-right, left)), 1)
-        jump = xp.clip(xp.maximum(opposed[1:], opposed[:-1]), 0, lower / self.degree)
-        return self._back(constants.smooth * lower + constants.kink * jump, position)
-
-    def _lines(self, u: AnyArray, position: int) -> AnyArray:
-        xp = namespace(u)
-        u = xp.moveaxis(u, position, 0)
-        return xp.concatenate([u[-self.ghosts :], u, u[: self.ghosts]]) if self.ghosts else u
-
-    def _back(self, u: AnyArray, position: int) -> AnyArray:
-        return namespace(u).moveaxis(u[self.ghosts : len(u) - self.ghosts], 0, position)
-
-    def _size(self, difference: AnyArray, u: AnyArray, order: int) -> AnyArray:
-        """The size of a difference, less what rounding makes of it: that has a term of its own."""
-        return namespace(u).maximum(abs(difference) - 2**order * self.noise * abs(u), 0)
-
-    def _difference(self, u: AnyArray, order: int) -> AnyArray:
-        """The difference of that order centred on each node, or on the nearest whole stencil."""
+    def _difference(self, u: np.ndarray, order: int) -> Triple:
+        """Centre the difference of that order on each node, or on the nearest whole stencil."""
         rises, stencil = u[1:] - u[:-1], self.stencils[order]
         stencil = stencil.reshape(*stencil.shape, *[1] * (1 + u.ndim - stencil.ndim))
         total: Any = sum(stencil[j] * rises[j : j + len(u) - order] for j in range(order))
-        return _pad(total, order // 2)
+        padded = total.take(np.arange(-1, len(u) + 1) - order // 2, axis=0, mode="clip")
+        return padded[:-2], padded[1:-1], padded[2:]
 
 
-class _Exact(Differences):
-    """Along a discrete axis nothing is interpolated."""
-
-    def error(self, u: AnyArray, position: int) -> InterpolationError:
-        return InterpolationError(*[namespace(u).zeros_like(u)] * 2)
+def relative_noise(stages: int) -> Any:
+    """Return the relative rounding error of values that have been through so many `stages`."""
+    return floats(np.finfo(floats(0).dtype).eps * 2 * stages**0.5)
 
 
-def _noise(stages: int) -> Any:
-    return np.finfo(floats(0).dtype).eps * 2 * stages**0.5
+def _stretch(x: np.ndarray, degree: int) -> np.ndarray:
+    """Compare the node polynomial in the cells beside each node with that on even nodes.
+
+    The even cells are the widest that a difference at this node or a neighbour is scaled to.
+    """
+    count, order = len(x), degree + 1
+    y, first = x.astype(float), (np.arange(count - 1) - degree // 2).clip(0, count - order)
+    cell, shares = np.arange(count - 1), (0.25, 0.5, 0.75)
+
+    def polynomial(nodes: np.ndarray) -> np.ndarray:
+        inside = (nodes[cell] + share * np.diff(nodes, axis=0) for share in shares)
+        return np.max([abs(math.prod(z - nodes[first + j] for j in range(order))) for z in inside], 0)
+
+    by_cell = (polynomial(y).T / polynomial(np.arange(count))).T
+    by_node = np.maximum(*(by_cell.take(np.arange(count) - k, 0, mode="clip") for k in (0, 1)))
+    scales = ((y[order:] - y[:-order]) / order) ** order
+    windows = (np.arange(count) - order // 2 + k for k in (-1, 0, 1))
+    widest = np.max([scales.take(k, 0, mode="clip") for k in windows], axis=0)
+    return np.maximum(by_node / widest, 1).astype(x.dtype)
 
 
 def _stencil(x: np.ndarray, order: int) -> np.ndarray:
@@ -152,12 +176,3 @@ def _stencil(x: np.ndarray, order: int) -> np.ndarray:
         for j in range(order)
     ]
     return (-math.factorial(order) * np.cumsum(divided, axis=0)).astype(x.dtype)
-
-
-def _pad(u: AnyArray, count: int) -> AnyArray:
-    return namespace(u).concatenate([*[u[:1]] * count, u, *[u[-1:]] * count])
-
-
-def _max_of_neighbours(u: AnyArray) -> AnyArray:
-    xp, padded = namespace(u), _pad(u, 1)
-    return xp.maximum(u, xp.maximum(padded[2:], padded[:-2]))

@@ -39,6 +39,13 @@ class Scope:
         found[0] |= axis.period is not None and found[-1]
         return found[: axis.size]
 
+    def asked(self, grid: Tensor) -> list[Bool[np.ndarray, " size"]]:
+        """Mark on each axis the nodes of the box at which eps must hold."""
+        found = [self.nodes(i, axis) for i, axis in enumerate(grid.axes)]
+        for line, (first, last) in zip(found, grid.box, strict=True):
+            line[:first] = line[last + 1 :] = False
+        return found
+
     def __str__(self) -> str:
         what = "Q and the value" if self.has_q else "the value, and Q at the best action"
         where = "all over the box" if self.corners is None else "at the states of `where`"

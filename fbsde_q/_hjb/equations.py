@@ -29,6 +29,7 @@ class Equations(Record):
     speed: AnyArray
     origin: tuple[Array, ...] | None
     is_stationary: bool = eqx.field(static=True)
+    is_differentiable: bool = eqx.field(static=True)
 
     def gain(self, u: Field) -> Array | float:
         return 0.0 if self.origin is None else u[self.origin]
@@ -38,7 +39,7 @@ class Equations(Record):
         return product if self.origin is None else product + clock * ~chain.fixed * self.gain(u)
 
     def solver(self, chain: Chain, clock: Field, reduction: float) -> Solve:
-        """It cuts the residual by `reduction`, or to the tolerance. It is differentiable."""
+        """Make a solver that cuts the residual by `reduction`, or to the tolerance."""
         held, tolerance = jax.lax.stop_gradient((chain, self.tolerance))
         inverse, axes = self._inverse(held, clock * ~chain.fixed), self.lattice.axes
         is_banded = len(self.lattice.moving) == 1 and all(x.period is None for x in axes)
@@ -55,6 +56,8 @@ class Equations(Record):
             return bicgstab(times, lambda r: adjoint(r)[0], b, least, 0)
 
         times = functools.partial(self.times, chain, clock)
+        if not self.is_differentiable:  # JAX would trace the transposed solver all the same.
+            return functools.partial(solve, times)
         return lambda b: jax.lax.custom_linear_solve(times, b, solve, transposed)
 
     def _inverse(self, chain: Chain, clock: Field) -> Solve:

@@ -21,10 +21,10 @@ from .._compiling import jit
 from .._problem.model import Model
 from .chain import Chain
 from .events import landing_of
-from .host_march import HostMarch, Padded, padded_shape
+from .host_march import HostMarch, padded_shape
 from .landing import Landing
 from .march import FiniteDifferences
-from .step import State, Step, TimeStep
+from .step import State, Step, System, TimeStep
 
 Mass = Float[np.ndarray, " 2*nodes"]
 
@@ -92,7 +92,7 @@ def evolved(
 
 def _transitions(march: HostMarch, state: State, now: TimeStep) -> Transitions:
     with in_float64():
-        links, fixed, clock, events = jax.device_get(_links(march.arrays, state, now))
+        links, fixed, clock, events = jax.device_get(_links(march.system, state, now))
     used, count = tuple(map(slice, march.mesh.shape)), int(np.prod(march.mesh.shape))
     # The number of each node of the padded grid, among the nodes in use.
     numbers = np.zeros((2, *fixed.shape), int)
@@ -116,8 +116,7 @@ def _transitions(march: HostMarch, state: State, now: TimeStep) -> Transitions:
 
 
 @jit
-def _links(arrays: Padded, state: State, now: TimeStep) -> tuple[Any, ...]:
-    system = arrays.system()
+def _links(system: System, state: State, now: TimeStep) -> tuple[Any, ...]:
     step = Step(system, state, now)
     found, size = step.generator(state.policy.actions, state.moves), state.fixed.size
     chain = Chain.of(system.lattice, found, found.rate, state.fixed)

@@ -1,16 +1,16 @@
 """The steps from T back to 0, driven by the host, with the bounds that they carry."""
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from .._arrays import Record, along, floats, in_float64, rounding
+from .._arrays import along, floats, in_float64, rounding
 from .._bellman.scheme import Mesh
 from .._compiling import jit
 from .._limits import Tick, no_tick
@@ -56,24 +56,6 @@ class Chunk(NamedTuple):
     rows: list[np.ndarray]  # The first four fields of `Marched`, by falling time.
 
 
-class Padded(Record):
-    """The arrays of a march, on a grid padded so that many sizes share one compilation."""
-
-    model: Model
-    axes: list[Axis]
-    counts: np.ndarray
-    settings: Settings
-    states: Bounds
-    choices: Choices
-    is_stationary: bool = eqx.field(static=True)
-    precision: float = eqx.field(static=True)  # That of the user's functions.
-
-    def system(self) -> System:
-        sets = self.states, self.choices, self.is_stationary, self.precision
-        lattice = Lattice.of(self.model, self.axes, self.counts)  # type: ignore[arg-type]
-        return System.of(self.model, lattice, self.settings, *sets)
-
-
 def padded_shape(states: Box, shape: tuple[int, ...]) -> tuple[int, ...]:
     ladder = _LADDERS[len(states._moving) or 1]
     sizes = ladder[np.searchsorted(ladder, shape)].tolist()
@@ -85,12 +67,8 @@ class HostMarch:
         self, model: Model, mesh: Mesh, scheme: FiniteDifferences, shape: tuple[int, ...]
     ) -> None:
         self.mesh, self.steps = mesh, scheme.steps(model)
-        sets = (
-            Bounds.of(mesh.states),
-            Choices.of(mesh.choices),
-            scheme.guess is not None,
-            rounding(),
-        )
+        self.is_stationary = scheme.guess is not None
+        sets = Bounds.of(mesh.states), Choices.of(mesh.choices), self.is_stationary, rounding()
         with in_float64():
             axes = [
                 Axis(
@@ -104,18 +82,18 @@ class HostMarch:
                 _padded(x, [k]) for x, k in zip(scheme.settings.importance, shape, strict=True)
             )
             settings = scheme.settings._replace(importance=tuple(chances))
-            self.arrays = Padded(
-                model.thinned(scheme.marks), axes, np.array(mesh.shape), settings, *sets
-            )
             kinds = np.full(mesh.shape, -1, np.int8) if scheme.kinds is None else scheme.kinds
             guess = None if scheme.guess is None else _padded(scheme.guess, shape)
-            self.first, self.inside = _started(self.arrays, guess, _padded(kinds, shape))
+            given = model.thinned(scheme.marks), axes, np.array(mesh.shape), settings, *sets
+            self.system, self.first = _started(*given, guess, _padded(kinds, shape))
+        inside = self.system.lattice.inside
+        self.inside = np.ones(shape, bool) if inside is None else inside
 
     def chunks(
         self, size: int = _CHUNK, bounded: Any = None, tick: Tick = no_tick
     ) -> Iterator[Chunk]:
         """Of `size` steps each. With no horizon there is one, which is resumed until it settles."""
-        state, count, is_stationary = self.first, len(self.steps.t), self.arrays.is_stationary
+        state, count, is_stationary = self.first, len(self.steps.t), self.is_stationary
         for k in range(0, count, size):
             before, left = state, min(size, count - k)
             for _ in range(
@@ -124,7 +102,7 @@ class HostMarch:
                 with in_float64():
                     steps = self._steps_from(k)
                     box = np.array(self.mesh.box if bounded is None else bounded)
-                    given = self.arrays, box, before, steps, left, bounded is not None
+                    given = self.system, box, before, steps, left, bounded is not None
                     state, impulses, rows = _advanced(*given)
                 tick()
                 if not (is_stationary and FAILED <= float(state.residual) < np.inf):
@@ -135,7 +113,7 @@ class HostMarch:
             yield Chunk(state, impulses, [np.asarray(x)[:left] for x in rows])
 
     def _steps_from(self, first: int) -> TimeStep:
-        size = 1 if self.arrays.is_stationary else _CHUNK
+        size = 1 if self.is_stationary else _CHUNK
         return jax.tree.map(lambda x: _padded(x[first:], [size]), self.steps)
 
 
@@ -174,23 +152,31 @@ def _padded(x: Any, sizes: Sequence[int]) -> np.ndarray:
     return x.astype(jnp.result_type(float)) if x.dtype.kind == "f" else x
 
 
-@jit
-def _started(arrays: Padded, guess: Any, kinds: Any) -> tuple[State, Array]:
-    system = arrays.system()
-    inside = (
-        jnp.ones(system.lattice.shape, bool)
-        if system.lattice.inside is None
-        else system.lattice.inside
-    )
-    return system.start(guess, kinds, FACES + len(open_faces(arrays.states))), inside
+@functools.partial(jit, static_argnums=(6, 7), has_many_kernels=True)
+def _started(
+    model: Model,
+    axes: list[Axis],
+    counts: Any,
+    settings: Settings,
+    states: Bounds,
+    choices: Choices,
+    is_stationary: bool,
+    precision: float,
+    guess: Any,
+    kinds: Any,
+) -> tuple[System, State]:
+    """Build what all the steps share, on padded `axes` of which `counts` nodes are in use."""
+    lattice = Lattice.of(model, axes, counts)
+    system = System.of(model, lattice, settings, states, choices, is_stationary, precision)
+    return system, system.start(guess, kinds, FACES + len(open_faces(states)))
 
 
-@jit
+@functools.partial(jit, has_many_kernels=True)
 def _advanced(
-    arrays: Padded, box: Any, state: State, steps: TimeStep, count: Any, is_bounded: Any
+    system: System, box: Any, state: State, steps: TimeStep, count: Any, is_bounded: Any
 ) -> tuple[State, Array, tuple[Array, ...]]:
-    system, n = arrays.system(), len(arrays.axes)
-    indices = (along(jnp.arange(axis.size), i, n) for i, axis in enumerate(arrays.axes))
+    n = len(system.lattice.axes)
+    indices = (along(jnp.arange(size), i, n) for i, size in enumerate(system.lattice.shape))
     in_box = math.prod((box[i, 0] <= k) & (k <= box[i, 1]) for i, k in enumerate(indices))
 
     def row(state: State) -> tuple[Array, ...]:

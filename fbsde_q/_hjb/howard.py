@@ -42,9 +42,9 @@ def most_rounds(shape: tuple[int, ...]) -> int:
     return ROUNDS + sum(shape)
 
 
-def solve_step(step: Step, is_differentiable: bool) -> tuple[Iterate, Array]:
+def solve_step(step: Step) -> tuple[Iterate, Array]:
     """The last iterate, and its residual in tolerances."""
-    if not is_differentiable:
+    if not step.is_differentiable:
         is_resumed = step.system.is_stationary
         last, size = _iterated(step, ROUNDS if is_resumed else most_rounds(step.lattice.shape))
         if step.model.terms:  # The iteration does not carry the jumps, which are large.

@@ -121,8 +121,8 @@ def pure_march(model: Model, mesh: Mesh, scheme: FiniteDifferences) -> Array:
 def stepped(system: System, state: State, now: TimeStep, bounded: Any = None) -> State:
     """If `bounded` is None, the step is differentiable. If it is true, the bounds advance."""
     state = before_events(system, state, now.due, now.t)
-    step = Step(system, state, now)
-    solved, residual = solve_step(step, is_differentiable=bounded is None)
+    step = Step(system, state, now, is_differentiable=bounded is None)
+    solved, residual = solve_step(step)
     drift, variance = jnp.stack(solved.found.drift), jnp.stack(solved.found.variance)
     rates = jnp.stack([jnp.maximum(-drift, 0), jnp.maximum(drift, 0), variance])
     length = 1 if system.is_stationary else 1 / now.inverse_length

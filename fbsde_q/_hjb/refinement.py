@@ -58,7 +58,10 @@ def refined(
     allowed = _allowances(last, aim - min(others, aim / 2))
     # A level that helped little was refined in the wrong places.
     is_broad = len(errors) > 1 and errors[-1] > 0.6 * errors[-2] and not grown
-    wanted, order = [], float(np.clip(last.order, 1.5, 2))
+    # A first grid is too coarse to show the order, and its estimate is already raised for that. In
+    # one state, a level that then falls short costs no compilation.
+    is_hopeful = len(errors) == 1 and grids.dimension == 1
+    wanted, order = [], 2.0 if is_hopeful else float(np.clip(last.order, 1.5, 2))
     for line, share, error, between, most in zip(
         grids.lines, shares, last.discretisation, last.interpolation, allowed, strict=True
     ):

@@ -140,8 +140,11 @@ class System(Record):
 class Step:
     """Where V is above the payoff, H + `slope`(V) = 0."""
 
-    def __init__(self, system: System, state: State, now: TimeStep) -> None:
+    def __init__(
+        self, system: System, state: State, now: TimeStep, is_differentiable: bool = False
+    ) -> None:
         self.system, self.state, self.now = system, state, now
+        self.is_differentiable = is_differentiable
         self.model, self.lattice, self.settings = system.model, system.lattice, system.settings
         self.site = system.site(now.t)
         outer = None
@@ -174,7 +177,7 @@ class Step:
         # The tolerance is wider where few paths go, by so little that its mean along them stays.
         self.tolerance = jnp.clip(30 * chance, 1e-6, 1) ** -0.5 * self.settings.tolerance
         solved = self.tolerance, self.settings.speed, system.origin(), system.is_stationary
-        self.equations = Equations(self.lattice, *solved)
+        self.equations = Equations(self.lattice, *solved, is_differentiable)
         self.interventions = system.interventions(self.site, now.inverse_length)
         timed = (x for x in self.model.jumps if x.reads_time and not x.reads_action)
         self.passive = (

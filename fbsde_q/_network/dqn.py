@@ -14,11 +14,12 @@ from .._bellman.cost import check_whole
 from .._bellman.scheme import Scheme
 from .._bellman.splitting import Untied
 from .._bellman.stationary import Value
-from .._bellman.sweep import Whole, iterate, sweep, zeros
+from .._bellman.sweep import Whole, iterate, zeros
 from .._limits import Tick, no_tick
 from .._plan import Plan, check_held, plan_for, plan_of, scheme_of
 from .._problem.model import Model, model_of
 from .._problem.problem import Problem
+from .._semilagrangian.operators import tabulate
 from .dense_block import Dense
 
 
@@ -73,7 +74,7 @@ class DQN(eqx.Module):
     ) -> Float[AnyArray, "rows *box actions"]:
         """The output on the box. Unless it is dense, its layers are one backward sweep."""
         if not self._is_dense:
-            return sweep(self._block, model, scheme, guess, tick)
+            return tabulate(self._block, model, scheme, guess, tick)
         mesh = scheme.mesh
         q = fold(lambda k, q: self._layer(model, scheme, q, k), mesh.timetable.depth, zeros(mesh))
         return mesh.crop(q if is_traced(q) else np.asarray(q))

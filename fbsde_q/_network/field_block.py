@@ -22,10 +22,10 @@ from .._batching import map_product
 from .._bellman.cost import Cost
 from .._bellman.scheme import Scheme
 from .._bellman.splitting import Backup, Splitting
-from .._bellman.sweep import Backups
 from .._compiling import filter_jit
 from .._problem.errors import ProblemError
 from .._problem.model import Model
+from .._semilagrangian.operators import host_backups
 from .._spaces.axis import Axis
 from .._spaces.grid import resample
 from .block import Block
@@ -194,10 +194,10 @@ def _examples(targets: Targets, rng: np.random.Generator) -> tuple[Scaling, _Bat
     perturbations[:, 0] = 0
     inputs, view = iterates[:, None] + perturbations, View(scheme.mesh.axes, scheme.mesh.axes)
 
-    exact, points, rates = Backups(Splitting(), model, scheme), [], []
+    exact, points, rates = host_backups(Splitting(), model, scheme), [], []
     for row, family in zip(rows, inputs, strict=True):
         points.append(np.asarray(_points(model, scheme, view, floats(row.t), floats(row.duration))))
-        changes = np.stack([exact(v[None], row) - v for v in family])
+        changes = np.stack([exact(v, row) - v for v in family])
         rates.append(changes / (row.duration or np.inf) - points[-1][..., -1])
 
     weights = floats(np.maximum(np.sqrt(targets.chance), _LEAST_WEIGHT))

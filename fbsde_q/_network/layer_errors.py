@@ -9,14 +9,13 @@ import numpy as np
 from jaxtyping import Array
 
 from .._arrays import AnyArray
-from .._bellman.cost import placed
 from .._bellman.scheme import Mesh
 from .._bellman.splitting import Splitting
-from .._bellman.stationary import Value
-from .._bellman.sweep import Backups, backward, iterate, zeros
+from .._bellman.sweep import backward, iterate, zeros
 from .._bellman.timetable import Row, Timetable
 from .._devices import fetch
 from .._limits import Tick
+from .._semilagrangian.operators import host_backups
 from .._spaces.grid import Tensor
 from .dqn import DQN
 from .targets import Targets
@@ -68,15 +67,14 @@ def _by_row(
 ) -> tuple[np.ndarray, np.ndarray, list[_Trial]]:
     """Measure each layer on the rows that it makes exact. No others reach the output."""
     model, scheme, timetable = targets.model, targets.scheme, targets.scheme.mesh.timetable
-    there = placed(model, scheme)
-    learned, exact = (Backups(x, model, there) for x in (network._block, Splitting()))
+    learned, exact = (host_backups(x, model, scheme) for x in (network._block, Splitting()))
     trials = []
     tried = rng.choice(timetable.size, min(_HELD_OUT, timetable.size), replace=False)
 
-    def step(v: Value, row: Row) -> tuple[Value, tuple[float, float]]:
-        q, wanted = learned(v[None], row), exact(v[None], row)
+    def step(v: np.ndarray, row: Row) -> tuple[np.ndarray, tuple[float, float]]:
+        q, wanted = learned(v, row), exact(v, row)
         if row.number in tried:
-            change = targets.perturbations(rng, 1)
+            change = targets.perturbations(rng, 1)[0]
             trials.append(_Trial(learned(v + change, row), exact(v + change, row), wanted + change))
         error = _in_box(scheme.mesh, scheme.mesh.crop(q) - targets.iterates.table[row.number])
         return learned.decided(q, row.t), (_sup(q - wanted), error)

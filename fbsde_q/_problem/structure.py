@@ -6,7 +6,7 @@ mutable array. Each entry is tracked as a mask of bits.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -37,6 +37,28 @@ _MOVES = {
     "scatter": slice(0, 3, 2),
     "select_n": slice(1, None),
 }
+# NumPy's forms of the commonest primitives. JAX would compile a program for each new shape.
+_OPERATORS: dict[str, Any] = {
+    **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "neg": np.negative, "copy": np.copy},
+    **{"eq": np.equal, "lt": np.less, "select_n": lambda k, *cases: np.choose(k, cases)},
+}
+_WITH_OPTIONS: dict[str, Callable[..., Any]] = {
+    "broadcast_in_dim": lambda x, shape, broadcast_dimensions, **_: np.expand_dims(
+        x, [i for i in range(len(shape)) if i not in broadcast_dimensions]
+    ),
+    "concatenate": lambda *x, dimension, **_: np.concatenate(x, dimension),
+    "convert_element_type": lambda x, **_: x,
+    "iota": lambda shape, dimension, **_: np.indices(shape, sparse=True)[dimension],
+    "reshape": lambda x, new_sizes, dimensions, **_: x.transpose(
+        dimensions or range(x.ndim)
+    ).reshape(new_sizes),
+    "slice": lambda x, start_indices, limit_indices, strides, **_: x[
+        *map(slice, start_indices, limit_indices, strides or [1] * x.ndim)
+    ],
+    "squeeze": lambda x, dimensions, **_: x.squeeze(dimensions),
+    "stack": lambda *x, axis, **_: np.stack(x, axis),
+    "transpose": lambda x, permutation, **_: x.transpose(permutation),
+}
 
 
 def state_bit(axis: int) -> int:
@@ -48,7 +70,7 @@ def dependence(function: Traced, n: int) -> np.ndarray:
     masks = (TIME, [state_bit(axis) for axis in range(n)], ACTION, 0)[len(function.inputs) == 1 :]
     each = zip(function.inputs, masks, strict=False)
     inputs = [_Entries(np.full(x.shape, np.array(y, object) | NONZERO, object)) for x, y in each]
-    with jax.ensure_compile_time_eval():
+    with jax.ensure_compile_time_eval(), np.errstate(all="ignore"):
         operands = [*map(_constant, function.captured), *inputs]
         return _run(function.code.jaxpr, [], operands, _joint(inputs))[0].mask
 
@@ -105,7 +127,8 @@ def _apply(equation: Any, operands: list[_Entries]) -> list[_Entries]:
         return [_Entries(_joint(operands) | STRAY)]
     foldable = name in _ELEMENTWISE or name in _MOVES or name == "iota"
     if foldable and all(operand.value is not None for operand in operands):
-        return [_constant(x) for x in bound(equation, [operand.value for operand in operands])]
+        found = zip(_on_host(equation, [x.value for x in operands]), equation.outvars, strict=True)
+        return [_constant(x.astype(var.aval.dtype)) for x, var in found]
     if name in _MOVES and (moved := _move(equation, operands)) is not None:
         return moved
     if name in _ELEMENTWISE:
@@ -120,6 +143,18 @@ def _apply(equation: Any, operands: list[_Entries]) -> list[_Entries]:
     if name == "reduce_sum":
         return [_Entries(_reduce(masks[0], equation.params["axes"]))]
     return [_Entries(_joint(operands))] * len(equation.outvars)
+
+
+def _on_host(equation: Any, values: list[Any]) -> list[Any]:
+    """Apply an equation to known values, without compiling it if NumPy has the primitive."""
+    name = equation.primitive.name
+    if name in _OPERATORS:
+        found = _OPERATORS[name](*map(np.asarray, values))
+    elif name in _WITH_OPTIONS:
+        found = _WITH_OPTIONS[name](*map(np.asarray, values), **equation.params)
+    else:
+        return bound(equation, values)
+    return [np.broadcast_to(found, equation.outvars[0].aval.shape)]
 
 
 def _is_stray(equation: Any, values: list[Any]) -> bool:
@@ -152,7 +187,7 @@ def _move(equation: Any, operands: list[_Entries]) -> list[_Entries] | None:
     if any(argument is None for argument in arguments) or len(table) > 2**24:
         return None
     lookup = np.array(table, object)
-    moved = (np.nan_to_num(np.asarray(tags)).astype(int) for tags in bound(equation, arguments))
+    moved = (np.nan_to_num(np.asarray(tags)).astype(int) for tags in _on_host(equation, arguments))
     return [_Entries(lookup[tags]) for tags in moved]
 
 

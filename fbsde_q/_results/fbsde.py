@@ -5,7 +5,6 @@ backup of a shorter duration, and Z is its gradient times the diffusion.
 """
 
 import dataclasses
-import functools
 import math
 
 import jax
@@ -14,15 +13,15 @@ from jaxtyping import Float
 
 from .._arrays import floats
 from .._batching import map_rows
-from .._bellman.splitting import Backup, Splitting
-from .._bellman.sweep import Backups
-from .._bellman.timetable import Timetable
+from .._bellman.splitting import Splitting
+from .._bellman.timetable import Row, Timetable
 from .._network.dqn import DQN
 from .._plan import Plan
 from .._problem.errors import ProblemError
 from .._problem.model import Model
 from .._problem.schedule import Schedule
 from .._sde.euler import follow
+from .._semilagrangian.operators import host_backups
 from .._spaces.path_sample import PathSample
 from .._spaces.train import Trains
 from .policy import whole_table
@@ -78,7 +77,7 @@ def sample(
     scheme, table = whole_table(model, plan, network)
     mesh, nodes = scheme.mesh, floats(scheme.mesh.space.points)
     at_nodes = (table.by_action(Points.at(t, nodes, nodes)) for t in schedule.times[1:])
-    backups = Backups(Splitting(), model, scheme)
+    backups = host_backups(Splitting(), model, scheme)
     later = [
         backups.decided(q.reshape(-1, *mesh.shape), t)
         for q, t in zip(at_nodes, schedule.times[1:], strict=True)
@@ -103,16 +102,12 @@ def sample(
     states, actions, rates = (np.stack(x, axis=1) for x in zip(*legs, strict=True))
 
     # Backward: Y and Z, in an order that builds the backup of each duration once.
-    @functools.lru_cache(maxsize=1)
-    def backup(duration: float) -> Backup:
-        return Splitting().backup(model, scheme, duration, backups.chunk)
-
     y, z = np.empty_like(rates[..., 0]), np.empty_like(dw)
     for j, k in np.ndindex(substeps, steps):
         left, t = float(schedule.durations[k]) * (1 - j / substeps), float(times[k, j])
         held, points = table, Points.at(t, states[:, k, j], actions[:, k])
         if j:
-            held = Table.of(model, one_row, mesh.crop(backup(left)(later[k][None], t))[None])
+            held = Table.of(model, one_row, mesh.crop(backups(later[k], Row(k, t, left, 0)))[None])
         y[:, k, j], z[:, k, j] = held.q(points)[:, 0], held.held_z(points)
 
     gains = (rates[..., 0] - rates[..., 1] * y) * dt - (z * dw).sum(axis=-1)

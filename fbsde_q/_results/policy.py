@@ -9,7 +9,6 @@ import jax
 from .._bellman.cost import check_whole
 from .._bellman.scheme import Scheme
 from .._bellman.splitting import Splitting
-from .._bellman.sweep import sweep
 from .._bellman.timetable import Timetable
 from .._hjb.host_march import host_march, padded_shape
 from .._hjb.march import table_rows
@@ -20,6 +19,7 @@ from .._problem.model import Model
 from .._sde.degenerate import roots_of
 from .._sde.flows import Flows
 from .._sde.paths import Policy, Stepper
+from .._semilagrangian.operators import tabulate
 from .._spaces.train import Trains
 from .fitted import Fitted
 from .table import AnyTable, Table
@@ -36,7 +36,9 @@ def whole_table(model: Model, plan: Plan, network: DQN | None) -> tuple[Scheme, 
         timetable = Timetable(timetable.decisions, is_limit=timetable.is_limit)
     scheme = dataclasses.replace(scheme_of(plan), mesh=mesh).with_mesh(timetable=timetable)
     check_whole(model, scheme, tables=1)
-    values = sweep(Splitting(), model, scheme) if network is None else network._table(model, scheme)
+    values = (
+        tabulate(Splitting(), model, scheme) if network is None else network._table(model, scheme)
+    )
     return scheme, Table.of(model, scheme.mesh, values)
 
 

@@ -57,22 +57,6 @@ class _ClassicalRungeKutta(diffrax.AbstractERK):
     def order(self, terms: Any) -> int:
         return 4
 
-    def step(
-        self, terms: Any, t0: Any, t1: Any, y0: Array, args: Any, solver_state: Any, made_jump: Any
-    ) -> Any:
-        """A stage reads only the one before. diffrax's general loop compiles far more slowly."""
-        dt, weights = terms.contr(t0, t1), self.tableau.b_sol.astype(y0.dtype)
-
-        def stage(carry: tuple[Array, Array], row: Any) -> tuple[tuple[Array, Array], None]:
-            (k, y), (c, b) = carry, row
-            # A slope is added one stage late, or XLA would compute it once for each use.
-            return (terms.vf_prod(t0 + c * dt, y0 + c * k, args, dt), y + b * k), None
-
-        rows = np.array([(0, 0), *zip(self.tableau.c, weights, strict=False)], y0.dtype)
-        k, y = jax.lax.scan(stage, (jnp.zeros_like(y0), y0), rows)[0]
-        y1 = y + weights[-1] * k
-        return y1, None, {"y0": y0, "y1": y1}, solver_state, diffrax.RESULTS.successful
-
 
 class Diffrax(eqx.Module):
     """The integrator of the exact operator.
@@ -86,7 +70,8 @@ class Diffrax(eqx.Module):
         if not (part.is_multiplicative or part.column is None):
             return field(zero, origin)  # Constant along its own flow.
         term = diffrax.ODETerm(lambda u, y, _: field(jnp.asarray(u), y))
-        return _ClassicalRungeKutta().step(term, zero, one, origin, None, None, False)[0]
+        solver = _ClassicalRungeKutta(scan_kind="bounded")  # It has derivatives of both modes.
+        return solver.step(term, zero, one, origin, None, None, False)[0]
 
 
 class Flows(eqx.Module):

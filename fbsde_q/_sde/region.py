@@ -1,13 +1,14 @@
 """The domain of the process, and the boundary conditions on a step that leaves it."""
 
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._arrays import AnyArray, Record, add_up, along, floats, formula
+from .._arrays import AnyArray, Record, floats
 from .._problem.sets import Box
 
 State = Float[Array, " n"]
@@ -19,6 +20,13 @@ def amended(rule: Callable[[Array], Array], x: Array, move: Array) -> Array:
     """The move from `x` to `rule(x + move)`. Where the rule changes nothing, no digit is lost."""
     end = rule(x + move)
     return jnp.where(end == x + move, move, end - x)
+
+
+class Centring(NamedTuple):
+    """A shift of the moves from one node, and then factors on the upward and the downward ones."""
+
+    shift: Any
+    factors: tuple[Any, Any] | None
 
 
 class Interval(Record):
@@ -63,26 +71,34 @@ class Interval(Record):
     def has_ends(self) -> bool:
         return "periodic" not in self.faces and (self.low is not None or self.high is not None)
 
-    @formula
-    def centred(
-        self, x: AnyArray, moves: Float[AnyArray, "nodes ..."], weights: AnyArray
-    ) -> AnyArray:
-        """The `moves` from `x`, made to average zero within the natural boundaries.
+    def centring(self, x: AnyArray, mean: Callable[[Callable[[Any], Any]], Any]) -> Centring:
+        """Find how to make the moves from `x` average zero within the natural boundaries.
 
         An Ito integral has mean 0. Enforcing that keeps the step consistent for non-smooth noise.
+        `mean(f)` is the quadrature of a function of the move.
         """
-        weights = along(weights, 0, moves.ndim)
-        moves = moves - add_up(weights * moves)
-        ends = zip((self.low, self.high), self.faces, strict=True)
-        low, high = (end if face in ("open", "constrain") else None for end, face in ends)
-        if low is None and high is None:
-            return moves
+        shift = mean(lambda move: move)
+        if all(end is None for end in self._natural_ends):
+            return Centring(shift, None)
         # A boundary cuts the moves towards it short, so those away from it shrink to match.
-        moves = (x + moves).clip(low, high) - x
-        up, down = (moves * (moves > 0), -moves * (moves <= 0))
-        rise, fall = add_up(weights * up), add_up(weights * down)
+        rise = mean(lambda move: self._cut(x, move - shift).clip(min=0))
+        fall = mean(lambda move: -self._cut(x, move - shift).clip(max=0))
         least = rise.clip(max=fall)
-        return up * least / (rise + (rise == 0)) - down * least / (fall + (fall == 0))
+        return Centring(shift, (least / (rise + (rise == 0)), least / (fall + (fall == 0))))
+
+    def centred(self, x: AnyArray, moves: AnyArray, centring: Centring) -> Any:
+        if centring.factors is None:
+            return moves - centring.shift
+        moves, (up, down) = self._cut(x, moves - centring.shift), centring.factors
+        return moves.clip(min=0) * up + moves.clip(max=0) * down
+
+    @property
+    def _natural_ends(self) -> list[AnyArray | None]:
+        ends = zip((self.low, self.high), self.faces, strict=True)
+        return [end if face in ("open", "constrain") else None for end, face in ends]
+
+    def _cut(self, x: AnyArray, moves: AnyArray) -> Any:
+        return (x + moves).clip(*self._natural_ends) - x
 
     def _stop(self, x: Array, kinds: tuple[str, ...]) -> Array:
         for face, end, side in zip(self.faces, (self.low, self.high), (-1, 1), strict=True):

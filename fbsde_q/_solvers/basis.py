@@ -11,7 +11,6 @@ from .._arrays import rounding
 from .._bellman.cost import Cost
 from .._bellman.scheme import Scheme
 from .._bellman.sweep import Iterates
-from .._error.extrapolation import short_step_gain
 from .._error.pilot_paths import PilotPaths
 from .._error.residual import Residuals, reference_gap, watch
 from .._error.residual_points import TestPoints
@@ -20,6 +19,7 @@ from .._limits import Failure
 from .._network.targets import BasisTargets
 from .._plan import plan_of
 from .._problem.errors import show
+from .._semilagrangian.short_steps import short_step_gain
 from .._spaces.basis import Basis
 from .._spaces.hierarchy import Hierarchy
 from .._spaces.kinds import SparseGrid

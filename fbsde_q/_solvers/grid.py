@@ -13,20 +13,20 @@ from .._bellman.cost import Cost, passes
 from .._bellman.scheme import Mesh, Scheme
 from .._bellman.sweep import Iterates
 from .._bellman.timetable import Timetable
-from .._error.budget import Budget, budget_of
-from .._error.estimate import Estimate, estimate
-from .._error.extrapolation import short_step_gain
-from .._error.local import Indicators
 from .._error.pilot_paths import PilotPaths
-from .._error.precision import has_wider_floats, precise_estimate
 from .._error.preconditions import survey
-from .._error.propagation import PADDING, ROUNDING
 from .._error.truncation import NEGLIGIBLE, Truncation
 from .._limits import Failure
 from .._network.targets import Targets
 from .._plan import needs_grid, plan_of
 from .._problem.sampler import BATCH
 from .._sde.region import Region
+from .._semilagrangian.budget import Budget, budget_of
+from .._semilagrangian.channels import OF_PADDING, OF_ROUNDING
+from .._semilagrangian.estimate import Estimate, Indicators, estimate
+from .._semilagrangian.precision import has_wider_floats, precise_estimate
+from .._semilagrangian.profiles import Profiles
+from .._semilagrangian.short_steps import short_step_gain
 from .._spaces.kinds import DEGREES, Grid
 from .interface import NOT_CONVERGED, AbstractSolver, History, Level, largest, stalled
 
@@ -92,8 +92,9 @@ class GridSolver(AbstractSolver[GridSetup, Estimate]):
         )
 
     def estimate(self, setup: GridSetup, result: Estimate, eps: float) -> Level:
-        budget = budget_of(result, setup.pilots, setup.truncation, eps, setup.budget)
-        scheme = result.scheme
+        scheme, scope = result.scheme, self.options.scope
+        profiles = Profiles(self.model, result, scope, _importance(setup.truncation, scheme.mesh))
+        budget = budget_of(profiles, setup.pilots, setup.truncation, eps, setup.budget)
         state = setup._replace(scheme=scheme, truncation=budget.truncation, budget=budget)
         found = result.iterates, budget.truncation.importance, self.limits.recall
         facts = budget.named_terms, budget.where, state, (Targets(self.model, scheme, *found),)
@@ -105,9 +106,9 @@ class GridSolver(AbstractSolver[GridSetup, Estimate]):
         assert last.budget is not None
         budget, planner, limits = last.budget, self._planner(last.scheme.mesh.region), self.limits
         can_widen = has_wider_floats() and not last.is_precise
-        if failure := stalled(level, history, budget.peaks[ROUNDING] * (not can_widen), eps):
+        if failure := stalled(level, history, budget.peaks[OF_ROUNDING] * (not can_widen), eps):
             return failure
-        if budget.shares[PADDING] - budget.truncation.shortfall > eps / 10:
+        if budget.shares[OF_PADDING] - budget.truncation.shortfall > eps / 10:
             # The sweep lost more at its edges than the pilot paths foresaw, so they go further.
             further = dataclasses.replace(budget.truncation, scale=1.25 * budget.truncation.scale)
             wider = last.pilots.truncation(NEGLIGIBLE * eps, budget.estimate.approximation, further)
@@ -140,7 +141,7 @@ class GridSolver(AbstractSolver[GridSetup, Estimate]):
             is_rash = cost.work > max(12 * work, 1e9) and stride > _STRIDES[-1]
             if not (limits.lacks(cost.least_memory) or is_late or is_rash):
                 more = passes(self.model, draft.substeps) / passes(self.model, level.plan.substeps)
-                widens = can_widen and more * budget.peaks[ROUNDING] > _MOST_ROUNDING * eps
+                widens = can_widen and more * budget.peaks[OF_ROUNDING] > _MOST_ROUNDING * eps
                 found = last._replace(scheme=planner.scheme(draft), truncation=budget.truncation)
                 return found._replace(is_precise=last.is_precise or bool(widens))
         late = Failure(
@@ -161,7 +162,7 @@ class GridSolver(AbstractSolver[GridSetup, Estimate]):
 
     def _swept(self, scheme: Scheme, setup: GridSetup) -> Estimate:
         mesh, earlier = scheme.mesh, setup.budget.estimate if setup.budget else None
-        importance = [setup.truncation.importance(i, x) for i, x in enumerate(mesh.space.nodes)]
+        importance = _importance(setup.truncation, mesh)
         tick = self.limits.phase(str(mesh.space), None if mesh.is_stationary else len(mesh.times))
 
         scope = self.options.scope
@@ -169,11 +170,11 @@ class GridSolver(AbstractSolver[GridSetup, Estimate]):
         def compute() -> tuple[Any, ...]:
             sweep = precise_estimate if setup.is_precise else estimate
             x = sweep(self.model, scheme, scope, importance, tick, earlier)
-            return tuple(x.iterates), x.policies, tuple(x.indicators), x.iteration_error
+            return tuple(x.iterates), x.policies, x.errors, tuple(x.indicators), x.iteration_error
 
         key = mesh, scheme.steps, importance, setup.is_precise, scope.has_q, scope.corners
-        iterates, policies, found, left = self.limits.recall(key, compute)
-        return Estimate(scheme, Iterates(*iterates), policies, Indicators(*found), left)
+        iterates, policies, errors, found, left = self.limits.recall(key, compute)
+        return Estimate(scheme, Iterates(*iterates), policies, errors, Indicators(*found), left)
 
     def _too_large(self, cost: Cost, subject: str, slack: float = 1) -> Failure | None:
         if lack := self.limits.lacks(cost.least_memory, slack):
@@ -205,3 +206,7 @@ class GridSolver(AbstractSolver[GridSetup, Estimate]):
         points[1 : 1 + n] = [rng.choice(np.asarray(x), size) for x in mesh.space.nodes]
         points[1 + n :] = rng.choice(np.asarray(mesh.actions.nodes), size).T
         self.sampler.checked(points, "The grid has to cover that point.")
+
+
+def _importance(truncation: Truncation, mesh: Mesh) -> list[np.ndarray]:
+    return [truncation.importance(i, x) for i, x in enumerate(mesh.space.nodes)]

@@ -78,7 +78,7 @@ class Axis(Record):
             nearest = search((self.nodes[1:] + self.nodes[:-1]) / 2, x)
             return nearest, [floats(0 * nearest + 1)]
         gaps, first, near = self._stencil(x, move)
-        weights = [_lagrange(gaps, near, j, {j}) for j in range(1, len(near))]
+        weights = lagrange_weights(gaps, near)
         # Weights whose sum is off 1 by a rounding error would bias each of many stages alike.
         total: Any = sum(weights)
         return first, [1 - total, *weights]
@@ -135,6 +135,11 @@ class Axis(Record):
         near = [take(knots[j:], first) for j in range(width)]
         # Far from zero, x + move would lose the last digits of the move, alike at every step.
         return [(x - y) + move for y in near], first, near
+
+
+def lagrange_weights(gaps: list[Any], near: list[Any]) -> list[Any]:
+    """Return the weight of each of the nodes `near` but the first, at those distances past them."""
+    return [_lagrange(gaps, near, j, {j}) for j in range(1, len(near))]
 
 
 def _lagrange(gaps: list[AnyArray], near: list[AnyArray], j: int, left_out: set[int]) -> Any:

@@ -7,7 +7,6 @@ from scipy import integrate, special
 
 import fbsde_q as fq
 from benchmarks import answers, cases
-from fbsde_q._bellman import cost
 from tests.helpers import assert_promise, problem
 
 
@@ -43,14 +42,6 @@ def test_known_answers(name, looser):
 def test_the_gallery_gives_the_quoted_values(name, s, published):
     sol = fq.solve(getattr(fq.gallery, name)(), 3e-3, method="grid")
     assert sol.value(0, [s]) == pytest.approx(published, abs=sol.error + 5e-6)
-
-
-def test_compiled_kernels_give_the_same_estimate(monkeypatch):
-    on_host = fq.solve(fq.gallery.merton(), 1e-2, method="grid")
-    monkeypatch.setattr(cost, "WORTH_COMPILING", 0)
-    compiled = fq.solve(fq.gallery.merton(), 1e-2, method="grid")
-    assert compiled.error == pytest.approx(on_host.error, rel=0.05)
-    assert compiled.value(0, [1]) == pytest.approx(float(on_host.value(0, [1])), abs=1e-5)
 
 
 def test_the_multilinear_decoder():

@@ -5,7 +5,7 @@ import pytest
 
 import fbsde_q as fq
 from fbsde_q._problem.model import model_of
-from tests.helpers import problem
+from tests.helpers import compilations, problem
 
 CUBE = fq.Box([0] * 3, [1] * 3)
 
@@ -108,3 +108,17 @@ def test_ito_s_correction_needs_only_the_values_of_the_noise(same):
     given = problem(diffusion=lambda t, s, a: 0.3 * same(s), terminal=lambda s: s**2, delta=0.25)
     sol = fq.solve(given, 1e-3, method="grid")
     assert abs(sol.value(0, 1) - np.exp(0.09)) <= sol.error
+
+
+def test_plain_functions_are_analysed_without_compiling():
+    given = fq.Problem(
+        drift=lambda t, s, a: jnp.array([s[1], *(a[0] * s[-5:])]),
+        diffusion=lambda t, s, a: 0.3 * jnp.eye(6)[:, :5],
+        states=fq.Box([0] * 6, [1] * 6),
+        horizon=1,
+        delta=0.5,
+    )
+    with compilations() as compiled:
+        model = model_of(given)
+    assert compiled == []
+    assert [x.moves for x in model.noise_parts] == [(0,), (1,), (2,), (3,), (4,)]

@@ -7,20 +7,21 @@ import numpy as np
 from .._arrays import rounding
 from .._bellman.jumps import cells_for
 from .._bellman.scheme import Scheme
+from .._error.interpolation import Differences
+from .._error.marks import unseen_by_marks
+from .._error.pilot_paths import PilotPaths
+from .._error.probes import Unresolved, probe
+from .._error.truncation import NEGLIGIBLE, Truncation
 from .._problem.errors import show_point
 from .._problem.sampler import BATCH, Sampler
+from .channels import OF_ACTIONS, OF_PADDING, OF_QUADRATURE, OF_ROUNDING, OF_SUBSTEPS, SOURCES
 from .estimate import Estimate
-from .interpolation import Differences
-from .marks import unseen_by_marks
-from .pilot_paths import PilotPaths
-from .probes import Unresolved, probe
-from .propagation import ACTIONS, PADDING, QUADRATURE, ROUNDING, SOURCES, SUBSTEPS
-from .truncation import NEGLIGIBLE, Truncation
+from .profiles import Profiles
 
 
 @dataclasses.dataclass(frozen=True)
 class Budget:
-    estimate: Estimate
+    profiles: Profiles
     truncation: Truncation
     hidden: Unresolved
     peaks: np.ndarray  # By channel. They lie in different places, so their sum is too large.
@@ -28,6 +29,10 @@ class Budget:
     # With `times="all"`, the interpolation error in time at each phase. Otherwise empty.
     between_times: np.ndarray
     where: str
+
+    @property
+    def estimate(self) -> Estimate:
+        return self.profiles.swept
 
     @property
     def scheme(self) -> Scheme:
@@ -52,28 +57,28 @@ class Budget:
 
 
 def budget_of(
-    swept: Estimate, pilots: PilotPaths, last: Truncation, eps: float, earlier: Budget | None
+    profiles: Profiles, pilots: PilotPaths, last: Truncation, eps: float, earlier: Budget | None
 ) -> Budget:
-    sampler, scheme = pilots.sampler, swept.scheme
+    sampler, swept, scheme = pilots.sampler, profiles.swept, profiles.swept.scheme
     truncation = pilots.truncation(NEGLIGIBLE * eps, swept.approximation, last)
-    sizes = swept.indicators.slopes.max(axis=0), np.abs(swept.indicators.extremes).max()
+    sizes = profiles.slopes, np.abs(swept.indicators.extremes).max()
     hidden = probe(
         sampler, scheme, truncation, *sizes, NEGLIGIBLE * eps, earlier.hidden if earlier else None
     )
     peaks = np.asarray(swept.indicators.peaks.max(axis=0), float)
     unseen = np.zeros_like(peaks)
     unseen[: len(scheme.mesh.shape)] = [profile.max() for profile in hidden.states]
-    unseen[ACTIONS] = sum(profile.max() for profile in hidden.actions)
-    unseen[SUBSTEPS] = hidden.time.max()
+    unseen[OF_ACTIONS] = sum(profile.max() for profile in hidden.actions)
+    unseen[OF_SUBSTEPS] = hidden.time.max()
     where = _worst_node(swept)
     if unseen.sum() > swept.error:
         t, s, a = np.split(hidden.worst, [1, 1 + sampler.n])
         where = show_point(t[0], s, a)
-    unseen[QUADRATURE] = unseen_by_marks(sampler, cells_for(scheme.steps.quadrature))
-    unseen[PADDING] = truncation.shortfall
-    unseen[ROUNDING] = _corner_rounding(sampler, swept, truncation.lifetime)
+    unseen[OF_QUADRATURE] = unseen_by_marks(sampler, cells_for(scheme.steps.quadrature))
+    unseen[OF_PADDING] = truncation.shortfall
+    unseen[OF_ROUNDING] = _corner_rounding(sampler, swept, truncation.lifetime)
     terms = np.add(swept.indicators.terms[swept.indicators.error.argmax()], unseen)
-    return Budget(swept, truncation, hidden, peaks + unseen, terms, _between_times(swept), where)
+    return Budget(profiles, truncation, hidden, peaks + unseen, terms, _between_times(swept), where)
 
 
 def _corner_rounding(sampler: Sampler, swept: Estimate, lifetime: float) -> float:
@@ -103,8 +108,6 @@ def _between_times(swept: Estimate) -> np.ndarray:
 
 def _worst_node(swept: Estimate) -> str:
     mesh, step = swept.scheme.mesh, swept.indicators.error.argmax()
-    nodes = [np.asarray(x)[k] for x, k in zip(mesh.space.nodes, mesh.grid.in_box, strict=True)]
-    shape = mesh.actions.size, *map(len, nodes)
-    action, *state = np.unravel_index(swept.indicators.node[step], shape)
-    s = [x[i] for x, i in zip(nodes, state, strict=True)]
+    action, *state = np.unravel_index(swept.indicators.node[step], (mesh.actions.size, *mesh.shape))
+    s = [x[i] for x, i in zip(mesh.space.nodes, state, strict=True)]
     return show_point(mesh.times[step], s, np.asarray(mesh.actions.nodes)[action])

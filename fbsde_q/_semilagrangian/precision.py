@@ -13,11 +13,11 @@ import numpy as np
 
 from .._arrays import along, rounding
 from .._bellman.scheme import Scheme
+from .._error.scope import Scope
 from .._limits import Tick
 from .._problem.model import Model
+from .channels import OF_ROUNDING
 from .estimate import Estimate, estimate
-from .propagation import ROUNDING
-from .scope import Scope
 
 _Tree = TypeVar("_Tree")
 
@@ -47,9 +47,9 @@ def precise_estimate(
         x = along(np.asarray(axis.nodes), 1 + i, table.ndim)
         slopes = np.abs(np.diff(table, axis=1 + i)) / np.diff(x, axis=1 + i)
         extra += _OF_PLACES * rounding() * slopes.max() * np.abs(x).max()
-    indicators.terms[:, ROUNDING] += extra
-    indicators.peaks[:, ROUNDING] += extra
-    narrowed = _cast((found.iterates, found.policies, indicators))
+    indicators.terms[:, OF_ROUNDING] += extra
+    indicators.peaks[:, OF_ROUNDING] += extra
+    narrowed = _cast((found.iterates, found.policies, found.errors, indicators))
     return Estimate(scheme, *narrowed, found.iteration_error)
 
 

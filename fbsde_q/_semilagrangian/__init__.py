@@ -1,0 +1,1 @@
+"""Value iteration on a tensor grid for `solve`: the sweep on the device, its error, and refinement."""

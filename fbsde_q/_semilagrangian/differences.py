@@ -1,0 +1,140 @@
+"""The interpolation error of a field along one axis of a flat grid, from its high differences."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from .._arrays import floats
+from .._error.interpolation import (
+    Cells,
+    Differences,
+    InterpolationError,
+    Triple,
+    largest_error,
+    mean_error,
+)
+from .channels import OF_PADDING
+from .expectation import Band
+from .grid import FlatAxis, FlatGrid
+from .tiles import Field, Tile, pick, tiled
+
+# No noise averages the interpolation error in the action, so its smooth term needs a margin.
+_IN_THE_ACTION = 1.25
+# The action nodes that the differences at one node and at its two neighbours can reach.
+_WINDOW = 9
+
+
+class StateError:
+    """Estimates along the continuous state axis `i`, for values after so many `stages`.
+
+    Each method takes the values, and their copy from `with_margin`.
+    """
+
+    def __init__(self, grid: FlatGrid, i: int, stages: int) -> None:
+        self.grid, self.i, self.known = grid, i, Differences.of(grid.mesh.axes[i], stages)
+        nodes = slice(self.known.ghosts, self.known.ghosts + grid.mesh.shape[i])
+        spread = (grid.looked_up(x[nodes], grid.axes[i].coordinate) for x in self.known.cells)
+        self.cells = Cells(*spread)
+        self.noise, self._bands = grid.workspace.put(self.known.noise), dict[int, Band]()
+
+    def largest(self, u: Field, source: Field) -> InterpolationError:
+        degree, given = self.known.degree, (self.grid.axes[self.i], self.noise, self.cells)
+        lower, higher = (self._band(degree + k)(source) for k in (1, 3))
+        return _largest(self.grid.span(u), u, lower, higher, *given, degree=degree)
+
+    def mean(self, u: Field, source: Field) -> Field:
+        """Estimate the error that is left once noise has averaged over the cells."""
+        degree, given = self.known.degree, (self.grid.axes[self.i], self.noise)
+        second, lower = (self._band(k)(source) for k in (2, degree + 1))
+        return _mean(self.grid.span(u), u, second, lower, *given, degree=degree)
+
+    def _band(self, order: int) -> Band:
+        if order not in self._bands:
+            nodes, weights = self.known.by_node(order)
+            self._bands[order] = Band(self.grid, self.i, nodes[:, None], weights[:, None], own=0)
+        return self._bands[order]
+
+
+class ActionError:
+    """The estimate along the continuous action axis `j`, for values after so many `stages`."""
+
+    def __init__(self, grid: FlatGrid, j: int, stages: int) -> None:
+        axis, work = grid.mesh.actions.axes[j], grid.workspace
+        known, own = Differences.of(axis, stages), np.arange(axis.size)
+        # For each node: six differences, as weights in its window, and the shape of its cells.
+        table = np.zeros((axis.size, 7, _WINDOW))
+        first = (own - _WINDOW // 2).clip(0, max(axis.size - _WINDOW, 0))
+        for k, (order, step) in enumerate((x, y) for x in (4, 6) for y in (-1, 0, 1)):
+            nodes, weights = (x[:, (own + step).clip(0, own[-1])] for x in known.by_node(order))
+            table[own, k, nodes - first] = weights
+        table[:, -1, :2] = np.transpose(known.cells)
+        self.grid, self.span = grid, work.span(grid.pairs.size, row=grid.states.size)
+        self.tables = grid.action_axes[j], work.table(table.ravel()), work.put(floats(known.noise))
+
+    def added(self, total: Field, q: Field, lost: Field, lost_later: Field) -> Field:
+        """Add the estimate to `total`, less what the padding errors of Q and of V explain of it."""
+        return _in_the_action(
+            self.span, total, q, lost, lost_later, self.grid.actions.stride, *self.tables
+        )
+
+
+@tiled
+def _largest(
+    tile: Tile,
+    u: Array,
+    lower: Array,
+    higher: Array,
+    axis: FlatAxis,
+    noise: Array,
+    cells: Cells,
+    *,
+    degree: int,
+) -> InterpolationError:
+    triples = (_with_neighbours(tile, x, axis) for x in (lower, higher))
+    return largest_error(degree, *triples, noise * abs(tile(u)), Cells(*map(tile, cells)))  # type: ignore[call-arg, arg-type]
+
+
+@tiled
+def _mean(
+    tile: Tile, u: Array, second: Array, lower: Array, axis: FlatAxis, noise: Array, *, degree: int
+) -> Array:
+    return mean_error(
+        degree, _with_neighbours(tile, second, axis), tile(lower), noise * abs(tile(u))
+    )
+
+
+def _with_neighbours(tile: Tile, values: Array, axis: FlatAxis) -> Triple:
+    below, above = axis.neighbours(tile)
+    return pick(values, below), tile(values), pick(values, above)
+
+
+@tiled
+def _in_the_action(
+    tile: Tile,
+    total: Array,
+    q: Array,
+    errors: Array,
+    later_errors: Array,
+    states: Array,
+    axis: FlatAxis,
+    table: Array,
+    noise: Array,
+) -> Array:
+    """All the entries of its tile have one action, so each weight is one number."""
+    own = pick(axis.coordinate, tile.start)
+    first = (own - _WINDOW // 2).clip(0, jnp.maximum(axis.size - _WINDOW, 0))
+    nodes = (jnp.minimum(first + j, axis.size - 1) for j in range(_WINDOW))
+    window = [tile.shifted((k - own) * axis.stride) for k in nodes]
+    weights = jax.lax.optimization_barrier(Tile(own * 7 * _WINDOW, 7 * _WINDOW)(table)).reshape(
+        7, -1
+    )
+    rises = [x(q) - tile(q) for x in window]
+    found = tuple(sum(row[j] * rise for j, rise in enumerate(rises)) for row in weights[:-1])
+    largest, smooth = largest_error(3, found[:3], found[3:], noise * abs(tile(q)), Cells(*weights[-1, :2]))  # type: ignore[arg-type]
+    # Where a flow runs off the grid Q has a kink, for which the padding alone answers.
+    lost = functools.reduce(jnp.maximum, (x(errors[OF_PADDING]) for x in window))
+    edge = 2 * (lost - tile.wrapped(states)(later_errors[OF_PADDING])).clip(min=0)
+    return tile(total) + (jnp.maximum(largest, _IN_THE_ACTION * smooth) - edge).clip(min=0)

@@ -1,0 +1,222 @@
+"""The linear maps of a step: the mean of u over the feet of a stage, and differences of u.
+
+Each also takes a field with several rows, as the errors are.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from .._arrays import floats
+from .feet import FeetTable
+from .grid import FlatAxis, FlatGrid, Stencil, Stride, interpolate
+from .tiles import Field, Span, Tile, gathered, pick, tiled
+
+# The diagonals of a band that one pass over a tile adds up.
+_DIAGONALS_A_PASS = 8
+
+
+class Finish(NamedTuple):
+    """What a kernel does last, in the same pass: `function(tile, mean, *arguments)`."""
+
+    function: Callable[..., Array] | None = None
+    arguments: tuple[Any, ...] = ()
+
+
+_NOTHING = Finish()
+
+
+class _Rows(NamedTuple):
+    """How to read a table: the entries from one row to the next, those of all, and their period."""
+
+    pitch: Array
+    size: Array
+    period: Array
+
+    def added(self, term: Callable[[Array], Array], first: Array) -> Array:
+        """Add to `first` the `term` at the offset of each row."""
+
+        def add(state: tuple[Array, Array]) -> tuple[Array, Array]:
+            return state[0] + self.pitch, state[1] + term(state[0])
+
+        return jax.lax.while_loop(lambda x: x[0] < self.size, add, (np.int32(0), first))[1]
+
+
+class Located(NamedTuple):
+    """The feet of a table among the nodes, as a kernel reads them."""
+
+    corner: Any  # The entry of each start, moved to the first node of each axis that moves.
+    strides: list[Stride]
+    stencils: list[Stencil]
+    weights: Any  # None if each start has one foot.
+    rows: _Rows
+
+    def mean(self, tile: Tile, read: Callable[[Array, list[Stencil]], Any]) -> Any:
+        """Add up `read(corner, stencils)` over the feet of each start, under their weights."""
+
+        def at_foot(offset: Any) -> Any:
+            foot = tile.wrapped(self.rows.period).shifted(offset)
+            found = read(tile(self.corner), jax.tree.map(foot, self.stencils))
+            return found if self.weights is None else foot(self.weights) * found
+
+        if self.weights is None:
+            return at_foot(0)
+        return self.rows.added(at_foot, jnp.zeros(jax.eval_shape(at_foot, 0).shape))
+
+
+class Interpolation:
+    """The general case: interpolate at each foot."""
+
+    def __init__(self, table: FeetTable) -> None:
+        starts, self.grid, self.table = table.starts, table.starts.grid, table
+        self.span, self.strides, self.stencils, self.linear = starts.results, [], [], []
+        for i, moves in table.moves.items():
+            axis, line = self.grid.axes[i], self.grid.mesh.axes[i]
+            sides = tuple(side for k, side in table.passable if k == i)
+            feet = axis, starts.states(table.feet)[i], moves
+            own, linear = _located(starts.span(table.feet), *feet, degree=line.degree, sides=sides)
+            self.strides.append(Stride(axis.stride, None if line.period is None else axis.size))
+            self.stencils.append(own)
+            self.linear.append(linear)
+        counts = starts.pitch, table.feet * starts.pitch, starts.count
+        self.rows = self.grid.workspace.put(_Rows(*map(np.int32, counts)))
+
+    def __call__(self, u: Field, finish: Finish = _NOTHING, is_linear: bool = False) -> Field:
+        span, feet = self.grid.span(self.span, u), self.located(u, is_linear)
+        return _interpolated(span, u, feet, finish.arguments, finish=finish.function)
+
+    def located(self, u: Field, is_linear: bool) -> Located:
+        """Multilinear interpolation is cheaper than cubic, and it keeps errors positive."""
+        table, stencils = self.table, self.linear if is_linear else self.stencils
+        weights = table.weights if table.feet > 1 or table.loss is None else None
+        corner = self.grid.corner(u, tuple(table.moves))
+        return Located(corner, self.strides, stencils, weights, self.rows)
+
+
+class Band:
+    """The map u -> `own` u + sum_k weights_k (u(sources_k) - u), for sources along state axis `i`.
+
+    It takes one contiguous read for each diagonal of its matrix, however many sources there are. The
+    matrix is small, and the host assembles it.
+    """
+
+    def __init__(
+        self,
+        grid: FlatGrid,
+        i: int,
+        sources: Int[np.ndarray, "k #actions size"],
+        weights: Float[np.ndarray, "k #actions size"],
+        own: float,
+    ) -> None:
+        work, (_, actions, size), stride = grid.workspace, sources.shape, grid.strides[i]
+        numbers = sources - np.arange(size) + size
+        is_used = np.bincount(numbers.ravel(), (weights != 0).ravel(), 2 * size) > 0
+        is_used[size] = False
+        steps, row = np.flatnonzero(is_used) - size, np.cumsum(is_used) - 1
+        steps = np.pad(steps, (0, -len(steps) % _DIAGONALS_A_PASS))
+        entries = row.clip(0)[numbers] * actions * size + np.arange(actions * size).reshape(
+            -1, size
+        )
+        matrix = np.bincount(
+            entries.ravel(), (weights * is_used[numbers]).ravel(), len(steps) * actions * size
+        )
+
+        # Each diagonal is spread over one period of the entries, and a tile more.
+        self.grid, self.span = grid, grid.pairs if actions > 1 else grid.states
+        self.lookup, period = (
+            grid.axes[i].coordinate,
+            grid.pairs.size if actions > 1 else size * stride,
+        )
+        if actions > 1:
+            self.lookup = _numbered(grid.continued, grid.action, np.int32(size), self.lookup)
+        pitch, count = period + work.tile, np.int32(actions * size)
+        span = work.span(len(steps) * pitch, row=pitch, share=2)
+        self.diagonals = _spread(span, work.table(matrix), self.lookup, np.int32(pitch), count)
+        rows = _Rows(*map(np.int32, (_DIAGONALS_A_PASS * pitch, span.size, period)))
+        self.shifts = work.table((steps * stride + grid.states.size).astype(np.int32))
+        self.rows, self.pitch, self.own = work.put((rows, np.int32(pitch), floats(own)))
+
+    def __call__(
+        self, source: Field, finish: Finish = _NOTHING, least: Array | None = None
+    ) -> Field:
+        """Map a `source` from `with_margin`. Each of its rows may have a `least` weight."""
+        span, margin = self.grid.span(source), self.grid.actions.stride
+        given = margin, self.diagonals, self.shifts, self.rows, self.pitch, self.own, least
+        return _banded(span, source, *given, finish.arguments, finish=finish.function)
+
+
+def with_margin(grid: FlatGrid, u: Field, span: Span) -> Field:
+    """Copy `u` to N entries further on, so that each diagonal of a band can read a slice of it."""
+    return gathered(grid.after_margin(span), u, grid.home(u))
+
+
+@tiled
+def _located(
+    tile: Tile, axis: FlatAxis, x: Array, moves: Array, *, degree: int, sides: tuple[int, ...]
+) -> tuple[Stencil, Stencil]:
+    """Find the stencil of each foot, and its linear one.
+
+    Past the ends on the given `sides`, u goes on along the chord of the last cell.
+    """
+    start, move = jax.lax.optimization_barrier(axis.brought_on(tile(x), tile(moves)))
+    below = axis.knot_below(start + move)
+    stencil, linear = (axis.stencil(below, start, move, k) for k in (degree, min(degree, 1)))
+    weights = stencil.weights
+    for side in sides:
+        end, inner = (axis.node(k) for k in ((axis.size - 1, axis.size - 2) if side else (0, 1)))
+        cells = (((tile(x) - end) + tile(moves)) / (end - inner)).clip(min=0)
+        weights[-1 if side else 0] += cells
+        weights[-2 if side else 1] -= cells
+    return Stencil(stencil.first, tuple(weights[1:])), linear
+
+
+@tiled
+def _interpolated(
+    tile: Tile, u: Array, feet: Located, arguments: tuple[Any, ...], *, finish: Any
+) -> Array:
+    mean = feet.mean(tile, lambda corner, stencils: interpolate(u, corner, feet.strides, stencils))
+    return mean if finish is None else finish(tile, mean, *arguments)
+
+
+@tiled
+def _banded(
+    tile: Tile,
+    source: Array,
+    margin: Array,
+    diagonals: Array,
+    shifts: Array,
+    rows: _Rows,
+    pitch: Array,
+    own: Array,
+    least: Array | None,
+    arguments: tuple[Any, ...],
+    *,
+    finish: Any,
+) -> Array:
+    u = tile.shifted(margin)(source)
+
+    def some_diagonals(offset: Array) -> Array:
+        table, first, total = tile.wrapped(rows.period), jax.lax.div(offset, pitch), 0
+        for j in range(_DIAGONALS_A_PASS):
+            weight = table.shifted((first + j) * pitch)(diagonals)
+            weight = weight if least is None else jnp.maximum(weight, least[:, None])
+            change = tile.shifted(pick(shifts, first + j))(source) - u
+            total += jnp.where(weight == 0, 0, weight * change)  # A margin may hold NaN.
+        return total  # type: ignore[return-value]
+
+    mean = own * u + rows.added(some_diagonals, jnp.zeros_like(u))
+    return mean if finish is None else finish(tile, mean, *arguments)
+
+
+@tiled
+def _spread(tile: Tile, matrix: Array, lookup: Array, pitch: Array, count: Array) -> Array:
+    return pick(matrix, jax.lax.div(tile.start, pitch) * count + tile.wrapped(pitch)(lookup))
+
+
+@tiled
+def _numbered(tile: Tile, outer: Array, stride: Array, inner: Array) -> Array:
+    return tile(outer) * stride + tile(inner)

@@ -1,0 +1,230 @@
+"""The local truncation error of a Bellman step, and how the errors of Q become those of V."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from .._arrays import floats
+from .._spaces.axis import lagrange_weights
+from .channels import FRESH, OF_ACTIONS, OF_PADDING, OF_ROUNDING, OF_STATES
+from .decision import Decision, best_node, cell_of
+from .differences import ActionError, StateError
+from .grid import FlatAxis, FlatGrid, Stencil, Stride, interpolate
+from .propagation import Tracked, floored, in_rows
+from .tiles import Field, Tile, pick, tiled
+
+# An error is twice its change under doubling at order 1, and less at any higher order.
+_RICHARDSON = 2
+# At a face that is not open, or a boundary, the splitting reaches order 1 only from below.
+_RICHARDSON_AT_A_FACE = 3
+# The user's functions see rounded positions. In all, that costs as much as so many whole steps.
+_STEPS_OF_ROUNDED_PLACES = 8
+
+
+class Errors(NamedTuple):
+    """The error at each node."""
+
+    inner: Any  # From all that happens on the grid.
+    padding: Any  # From its ends.
+
+
+class Defects(NamedTuple):
+    """A step and its references, from which its own errors follow."""
+
+    q: Any
+    carried: Any  # The errors that passed through the stages.
+    later: Any  # Those of V a step later.
+    finer: Any  # Q with twice the sub-steps.
+    fuller: Any  # Q with twice the quadrature nodes.
+    in_actions: Any  # The interpolation error in the action.
+    places: Any  # At each state, the change in V from the rounding of its position.
+    unit: Any  # The relative rounding error of the step.
+    factor: Any  # On the change from twice the sub-steps.
+
+    def terms(self, at_pair: Any, at_state: Any) -> list[Array]:
+        """Add the step's own errors to those carried, for each source but the padding.
+
+        The two functions read a field at the entries in question, and at their states.
+        """
+        # XLA vectorises the loop only if each row is read by itself.
+        q, carried = at_pair(self.q), list(map(at_pair, self.carried))
+        rounding = self.unit * (abs(q) + at_state(self.places))
+        # Where a flow runs off the grid Q has a kink, for which the padding alone answers.
+        edge = 2 * (carried[OF_PADDING] - at_state(self.later[OF_PADDING])).clip(min=0)
+        changes = (abs(at_pair(x) - q) - rounding - edge for x in (self.finer, self.fuller))
+        finer, fuller, in_a = *(x.clip(min=0) for x in changes), at_pair(self.in_actions)
+
+        # References and other actions interpolate at other points, and more sub-steps change the
+        # quadrature too. The part of a difference that this explains goes to its cause.
+        fresh, of_states = carried[FRESH], carried[OF_STATES:OF_ACTIONS]
+        decoding = [jnp.minimum(x, k * fresh) for x, k in ((finer, 1), (fuller, 0.5), (in_a, 2))]
+        finer, fuller, in_a = finer - decoding[0], fuller - decoding[1], in_a - decoding[2]
+        # Sub-steps may be the cause after all. With `fresh` itself, this makes up their factor.
+        more = sum(decoding) + (self.factor - 2) * decoding[0]
+        growth = 1 + more / floored(sum(of_states))
+        # Differences in the action magnify an error of quadrature that changes its sign.
+        ripple = jnp.minimum(in_a, 8 * fuller)
+        substeps = self.factor * (finer - 2 * fuller).clip(min=0)
+        quadrature = _RICHARDSON * fuller + jnp.minimum(finer, 2 * fuller) + ripple
+        others = zip(
+            carried[OF_ACTIONS:OF_PADDING],
+            (in_a - ripple, substeps, quadrature, rounding),
+            strict=True,
+        )
+        return [*(growth * x for x in of_states), *(x + own for x, own in others)]
+
+
+class LocalError:
+    def __init__(self, grid: FlatGrid, stages: int) -> None:
+        """`stages` is how many times a step rounds its values."""
+        self.grid, mesh, work = grid, grid.mesh, grid.workspace
+        self.in_states = [
+            None if x.is_discrete else StateError(grid, i, stages) for i, x in enumerate(mesh.axes)
+        ]
+        self.in_actions = [
+            ActionError(grid, j, stages)
+            for j, x in enumerate(mesh.actions.axes)
+            if not x.is_discrete
+        ]
+        depth = math.inf if mesh.is_stationary else mesh.timetable.depth
+        share = float(np.clip(_STEPS_OF_ROUNDED_PLACES / depth, 1e-3, 1))
+        self.places = []
+        for i in mesh.states._moving:
+            # The distance whose rounding each step suffers, in cells.
+            x = mesh.space.nodes[i]
+            cells = 1 + share * np.abs(x) / np.gradient(x)
+            self.places.append((grid.axes[i], grid.looked_up(cells, grid.axes[i].coordinate)))
+        unit = (stages + 2) / 4 * np.finfo(floats(0).dtype).eps
+        factor = _RICHARDSON_AT_A_FACE if mesh.region.has_ends else _RICHARDSON
+        self.constants = work.put((floats(unit), floats(factor)))
+        self.by_action = work.span(grid.pairs.size, row=grid.states.size)
+
+    def defects(self, v: Tracked, q: Tracked, finer: Field, fuller: Field | None = None) -> Defects:
+        in_actions = self.grid.zeros
+        for estimate in self.in_actions:
+            in_actions = estimate.added(in_actions, q.u, q.errors, v.errors)
+        places = _rounded_places(self.grid.states, v.u, self.places)
+        return Defects(*q, v.errors, finer, fuller or q.u, in_actions, places, *self.constants)
+
+    def errors(self, defects: Defects) -> Errors:
+        return _added_up(self.by_action, defects, self.grid.actions.stride)
+
+    def decided(self, q: Field, errors: Errors, decision: Decision) -> tuple[Errors, Field]:
+        """Return the errors of V, and the number of the action that they come from.
+
+        That is the chosen action, unless another might truly be better. For that the padding is
+        left out, or every action that runs off the grid would seem worth a try.
+        """
+        grid = self.grid
+        rival = best_node(grid.states, q, errors.inner, decision.allowed, grid.actions)
+        given = decision[:3], grid.action_axes, rival, grid.actions.stride
+        return _of_value(grid.states, errors, *given, degrees=grid.action_degrees)
+
+    def by_source(
+        self, defects: Defects, action: Field, decoding: Sequence[Field] = (), noise: Any = None
+    ) -> Field:
+        """Return the rows of the errors of Q, at one `action` for each state.
+
+        A query adds the errors of `decoding` along each state axis, and a relative `noise`.
+        """
+        grid = self.grid
+        added = list(decoding or [grid.zeros] * len(grid.axes)), noise or floats(0)
+        return _by_source(grid.states, defects, action, grid.actions.stride, *added)
+
+    def shared_out(self, errors: Errors, by_source: Field) -> Field:
+        """Return the rows of the `errors` of V, in the proportions of those `by_source`."""
+        return _shared_out(self.grid.states, errors, by_source)
+
+
+@tiled
+def _rounded_places(tile: Tile, v: Array, places: list[tuple[FlatAxis, Array]]) -> Array:
+    total = jnp.zeros(tile.length)
+    for axis, cells in places:
+        start = tile.entries - (tile(axis.coordinate) == axis.size - 1) * axis.stride
+        total += tile(cells) * abs(pick(v, start + axis.stride) - pick(v, start))
+    return total
+
+
+@tiled
+def _added_up(tile: Tile, defects: Defects, states: Array) -> Errors:
+    """All the entries of its tile have one action."""
+    inner = functools.reduce(jnp.add, defects.terms(tile, tile.wrapped(states)))
+    return Errors(inner, tile(defects.carried[OF_PADDING]))
+
+
+@tiled
+def _by_source(
+    tile: Tile, defects: Defects, action: Array, stride: Array, decoding: list[Array], noise: Array
+) -> Array:
+    entry = tile(action).round().astype(jnp.int32) * stride + tile.entries
+
+    def at_pair(field: Array) -> Array:
+        return pick(field, entry)
+
+    terms = [*defects.terms(at_pair, tile), at_pair(defects.carried[OF_PADDING])]
+    for i, x in enumerate(decoding):
+        terms[i] += at_pair(x)
+    terms[OF_ROUNDING] += noise * abs(at_pair(defects.q))
+    return in_rows(len(defects.carried), list(enumerate(terms, OF_STATES)))
+
+
+@tiled
+def _shared_out(tile: Tile, errors: Errors, by_source: Array) -> Array:
+    rows = jnp.arange(len(by_source))[:, None]
+    total = functools.reduce(jnp.add, map(tile, by_source[OF_STATES:OF_PADDING]))
+    inner = tile(by_source) / floored(total) * tile(errors.inner)
+    return floored(jnp.where(rows == rows[OF_PADDING], tile(errors.padding), inner))
+
+
+@tiled
+def _of_value(
+    tile: Tile,
+    errors: Errors,
+    choice: tuple[Array, list[Array], Array | None],
+    axes: list[FlatAxis],
+    rival: tuple[Array, Array],
+    stride: Array,
+    *,
+    degrees: tuple[int, ...],
+) -> tuple[Errors, Array]:
+    (best, policy, payoff), (upper, other) = jax.tree.map(tile, (choice, rival))
+
+    strides = [Stride(axis.stride) for axis in axes]
+    linear, cubic = (
+        list(map(_even_stencil, axes, policy, [min(k, most) for k in degrees])) for most in (1, 3)
+    )
+
+    def read(values: Array, stencils: list[Stencil]) -> Array:
+        return interpolate(values, tile.entries, strides, stencils)
+
+    # An error can be so steep that a cubic through it would dip to 0, so it is read linearly.
+    chosen = read(errors.inner, linear)
+    inner = jnp.fmax(chosen, upper - best)
+    # But an action that runs off the grid may be in the cubic's stencil, with a negative weight.
+    padding = jnp.maximum(read(errors.padding, linear), abs(read(errors.padding, cubic)))
+    if payoff is not None:  # Where stopping wins by more than the error, V is exact.
+        kept = (1 - (payoff - best).clip(min=0) / floored(inner + padding)).clip(min=0)
+        inner, padding = kept * inner, kept * padding
+
+    # Along each axis, the source is the side of the policy's cell that adds more to the error.
+    source: Any = 0
+    for j, (first, weights) in enumerate(linear):
+        above = [*linear[:j], Stencil(first + 1, ()), *linear[j + 1 :]]
+        is_above = bool(weights) and weights[0] * read(errors.inner, above) > chosen / 2
+        source += (first + is_above) * (axes[j].stride / stride)
+    return Errors(inner, padding), jnp.where(upper - best > chosen, other, source)
+
+
+def _even_stencil(axis: FlatAxis, number: Array, degree: int) -> Stencil:
+    """Return the stencil of a policy as if the nodes were evenly spaced."""
+    if degree == 0:
+        return Stencil(number.round().astype(jnp.int32), ())
+    first = (cell_of(axis, number)[0] - degree // 2).clip(0, axis.size - 1 - degree)
+    near = list(range(degree + 1))
+    return Stencil(first, lagrange_weights([number - first - k for k in near], near))

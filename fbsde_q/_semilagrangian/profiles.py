@@ -1,0 +1,132 @@
+"""Where along each axis the interpolation errors of a finished sweep lie.
+
+Only the choice of the next grid needs these profiles, so the host finds them when it asks.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from jaxtyping import Float
+from scipy import ndimage
+
+from .._arrays import along, floats
+from .._bellman.decision import feasible_nodes
+from .._error.interpolation import Differences, InterpolationError
+from .._error.scope import Scope
+from .._problem.model import Model
+from .estimate import Estimate, rounded_stages, steps_that_count
+from .queries import contention
+
+# The maximum over all the other axes, of each of the two fields of an `InterpolationError`.
+Profile = Float[np.ndarray, "2 nodes"]
+
+# A profile reads as many rows of the sweep as hold about so many numbers, but at least so many rows.
+_NUMBERS, _FEWEST_ROWS = 10**5, 4
+
+
+class Profiles:
+    def __init__(
+        self, model: Model, swept: Estimate, scope: Scope, importance: Sequence[np.ndarray]
+    ) -> None:
+        self.model, self.swept, self.mesh = model, swept, swept.scheme.mesh
+        self.stages, n = rounded_stages(model, swept.scheme), len(importance)
+        self.importance = [along(floats(x), i, n) for i, x in enumerate(importance)]
+        self.has_q = scope.has_q and not self.mesh.timetable.is_limit
+        asked = math.prod(along(x, i, n) for i, x in enumerate(scope.asked(self.mesh.grid)))
+        self.asked = self.mesh.space.kept(np.asarray(asked)[..., None])
+
+    @property
+    def slopes(self) -> Float[np.ndarray, " n"]:
+        """The largest |dV/ds_i|, weighted by importance."""
+        found, chance = [], np.asarray(math.prod(self.importance))
+        values = np.stack([v for v, _ in self._later_values()])
+        for i, x in enumerate(self.mesh.space.nodes):
+            slope = np.abs(np.diff(values, axis=1 + i)).max(axis=0) / along(
+                np.diff(x), i, chance.ndim
+            )
+            found.append((slope * np.delete(chance, -1, axis=i)).max())
+        return np.array(found)
+
+    def of_value(self, i: int) -> Profile:
+        """Add up over the steps the error of V along state `i`, weighted by importance across it."""
+        known = Differences.of(self.mesh.axes[i], self.stages)
+        weight = math.prod(x for j, x in enumerate(self.importance) if j != i)
+        each = self._later_values()
+        return sum(count * _profile(known.error(v, i), weight, i) for v, count in each)  # type: ignore[return-value]
+
+    def of_q(self, i: int) -> Profile:
+        """Find the largest error of a query along state `i`."""
+        axis, first = self.mesh.grid.cropped().axes[i], max(self.mesh.box[i][0] - 1, 0)
+        known, found = Differences.of(axis, self.stages), np.zeros((2, self.mesh.shape[i]))
+        covered = np.flatnonzero(self.mesh.timetable.covered)
+        worst = covered[np.argsort(-self.swept.indicators.peaks[covered, i])]
+        for k in worst[: max(_NUMBERS // self.swept.iterates.table[0].size, _FEWEST_ROWS)]:
+            profile = _profile(known.error(self.swept.iterates.table[k], i), self._wanted(k)[0], i)
+            part = found[:, first : first + axis.size]
+            np.maximum(part, profile, out=part)
+        return found
+
+    def of_actions(self) -> list[Profile]:
+        """Find the largest error along each action axis.
+
+        A query meets the defect at any action once, but that at the best one at every step.
+        """
+        axes, n, table = self.mesh.actions.axes, len(self.mesh.shape), self.swept.iterates.table
+        found = [np.zeros((2, axis.size)) for axis in axes]
+        steps, cube = (
+            steps_that_count(self.model, self.mesh),
+            (*table.shape[1:-1], *self.mesh.actions.shape),
+        )
+        known = {j: Differences.of(x, self.stages) for j, x in enumerate(axes) if not x.is_discrete}
+        for k in self._some_rows(table[0].size):
+            errors = {j: x.error(table[k].reshape(cube), n + j) for j, x in known.items()}
+            wanted, is_best = self._wanted(k, sum(x.largest for x in errors.values()))
+            for j, error in errors.items():
+                weight = (wanted * (1 + steps * is_best)).reshape(cube)
+                found[j] = np.maximum(found[j], _profile(error, weight, n + j))
+        return found
+
+    def _wanted(self, row: int, more: np.ndarray | float = 0) -> tuple[np.ndarray, np.ndarray]:
+        """Weigh the kept nodes of Q as a query does, if they have so much `more` error than V.
+
+        Also say which is the best at each state.
+        """
+        mesh, q = self.mesh, self.swept.iterates.table[row]
+        wanted, open_to = np.ones_like(q), q
+        if self.model.feasible is not None:
+            allowed = mesh.crop(feasible_nodes(self.model.feasible, mesh, mesh.times[row]))
+            wanted, open_to = wanted * allowed, np.where(allowed, q, -np.inf)
+        is_best = open_to == open_to.max(axis=-1, keepdims=True)
+        if not self.has_q:
+            value, error = (
+                mesh.space.kept(x[row][..., None])
+                for x in (self.swept.iterates.values, self.swept.errors)
+            )
+            wanted *= contention(
+                value - q, error + np.reshape(more, q.shape if np.ndim(more) else ())
+            )
+        if self.model.feasible is not None or not self.has_q:
+            cube = np.maximum(wanted, is_best).reshape(*q.shape[:-1], *mesh.actions.shape)
+            axes = range(cube.ndim if mesh.actions.axes else q.ndim - 1)
+            wanted = ndimage.maximum_filter(cube, 3, axes=axes).reshape(q.shape)
+        return wanted * self.asked, is_best
+
+    def _later_values(self) -> Iterator[tuple[np.ndarray, float]]:
+        """Yield the V that some rows are backed up from, and for how many rows each stands."""
+        timetable, rows = self.mesh.timetable, self._some_rows(math.prod(self.mesh.shape))
+        counts = np.bincount(np.searchsorted((rows[1:] + rows[:-1]) / 2, np.arange(timetable.size)))
+        for k, count in zip(rows, counts, strict=True):
+            yield self.swept.iterates.later(timetable.row(k)), count
+
+    def _some_rows(self, size: int) -> np.ndarray:
+        """Choose rows of that size to read. They lie closer near T, where V changes fastest."""
+        count, last = max(_NUMBERS // size, _FEWEST_ROWS), self.mesh.timetable.size - 1
+        if count > last:
+            return np.arange(last + 1)
+        return np.unique(last - np.round(last * np.linspace(0, 1, count) ** 1.5).astype(int))
+
+
+def _profile(error: InterpolationError, weight: np.ndarray | float, position: int) -> Profile:
+    others = tuple(i for i in range(error.largest.ndim) if i != position)
+    return np.stack([(x * weight).max(axis=others) for x in error]).astype(float)

@@ -1,0 +1,338 @@
+"""Error propagation through the stages of a step: e <- E[e + interpolation error] at the feet."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from .._arrays import floats
+from .._bellman.feet import Characteristic
+from .._bellman.jumps import slowed
+from .._error.interpolation import InterpolationError
+from .channels import FRESH, OF_PADDING, OF_STATES, rows_of_errors
+from .differences import StateError
+from .expectation import Band, Finish, Interpolation, Located, with_margin
+from .feet import FeetTable
+from .grid import FlatAxis, FlatGrid, Stencil, interpolate
+from .stages import BandStage, ExitStage, FlatStep, FlowStage, JumpStage
+from .tiles import Field, Tile, pick, tiled
+
+# The cubic interpolation error grows as 1/12 of the distance from a node, up to 3/128.
+_FULL_TRAVEL = 12 * 3 / 128
+
+Estimates = Sequence[StateError | None]  # For each state axis. A discrete one has no error.
+
+
+class Tracked(NamedTuple):
+    u: Field
+    errors: Field
+
+
+def floored(errors: Any) -> Any:
+    """The floor keeps out subnormal numbers, on which processors are slow."""
+    return errors.clip(min=np.finfo(errors.dtype).tiny ** 0.6)
+
+
+def in_rows(count: int, amounts: Sequence[tuple[int, Array]]) -> Any:
+    """Return `count` rows, with each of some amounts in the row of its number."""
+    rows = jnp.arange(count)[:, None]
+    return sum(jnp.where(rows == row % count, x, 0) for row, x in amounts)
+
+
+class _Reach(NamedTuple):
+    """How far the feet of each start go along one axis, as means under their weights."""
+
+    share: Any  # Of the interpolation error, which is less for a foot near its node.
+    past: Any  # How many end cells the feet lie past the grid. It is negative if mostly below.
+
+    @staticmethod
+    def of(mean: Callable[..., Any], x: Any, cell: Any, ends: Any) -> "_Reach":
+        """`mean(f)` is that of a function of the move. For each end, `ends` has its place, and the
+        inverse of its outward cell, or 0 if nothing is lost there."""
+        share = mean(lambda move: (abs(move) / (_FULL_TRAVEL * cell)).clip(max=1))
+        below, above = (
+            mean(lambda move, end=end: ((x + move - end[0]) * end[1]).clip(min=0)) for end in ends
+        )
+        return _Reach(share, (below + above) * (1 - 2 * (below > above)))
+
+
+class _Travel:
+    """What the errors of any stage need to know of its feet."""
+
+    def __init__(self, grid: FlatGrid, estimates: Estimates, lookup: Field) -> None:
+        self.grid, self.estimates, self.lookup = grid, estimates, lookup
+        self.reaches: dict[int, _Reach] = {}
+
+    @staticmethod
+    def of_table(
+        table: FeetTable, estimates: Estimates, is_open: Callable[[int, int], bool]
+    ) -> "_Travel":
+        """`is_open(i, side)` says whether anything is lost past that end of an axis."""
+        starts, grid = table.starts, table.starts.grid
+        found = _Travel(grid, estimates, starts.home)
+        rows = [np.int32(k * starts.pitch) for k in (table.halted, table.feet, 1)]
+        for i in (i for i in table.moves if estimates[i]):
+            cells = grid.looked_up(np.gradient(grid.mesh.space.nodes[i]), grid.axes[i].coordinate)
+            given = grid.points[i], cells, found._ends(i, is_open), table.moves[i], table.weights
+            found.reaches[i] = _reach(starts.results, *given, *rows)
+        return found
+
+    @staticmethod
+    def of_band(stage: BandStage, estimates: Estimates) -> "_Travel":
+        found, i = _Travel(stage.grid, estimates, stage.mean.lookup), stage.axis
+        x, ends = stage.grid.mesh.space.nodes[i], found._ends(i, lambda i, side: True)
+        weights, moves = (y[-stage.quadrature :] for y in stage.feet)
+        reach = _Reach.of(
+            lambda f: np.tensordot(abs(weights), f(moves), 1), x, np.gradient(x), ends
+        )
+        found.reaches[i] = _Reach(*(stage.grid.workspace.table(floats(y.ravel())) for y in reach))
+        return found
+
+    def overshoot(self, u: Field) -> "_Overshoot":
+        axes, wraps = self.grid.axes, [x.period is not None for x in self.grid.mesh.axes]
+        past = [(axes[i], reach.past) for i, reach in self.reaches.items() if not wraps[i]]
+        return _Overshoot(u, self.grid.home(u), self.lookup, past)
+
+    def _ends(self, i: int, is_open: Callable[[int, int], bool]) -> np.ndarray:
+        x, pairs = self.grid.mesh.space.nodes[i], enumerate([(0, 1), (-1, -2)])
+        return floats([(x[k], is_open(i, side) / (x[k] - x[inner])) for side, (k, inner) in pairs])
+
+
+class _Overshoot(NamedTuple):
+    u: Any
+    home: Any
+    lookup: Any
+    past: list[tuple[FlatAxis, Any]]
+
+    def lost(self, tile: Tile) -> Array:
+        """Estimate what is lost past the grid, where the decoder is flat and u may steepen."""
+        total = jnp.zeros(tile.length)
+        for axis, past in self.past:
+            cells, own = pick(past, tile(self.lookup)), tile(axis.coordinate)
+            end = tile(self.home) + (jnp.where(cells < 0, 0, axis.size - 2) - own) * axis.stride
+            total += 2 * abs(cells * (pick(self.u, end + axis.stride) - pick(self.u, end)))
+        return total
+
+
+class TrackedDrift:
+    def __init__(self, stage: FlowStage, estimates: Estimates, passes: int) -> None:
+        self.stage, self.grid, table = stage, stage.mean.grid, stage.mean.table
+        self.travel = _Travel.of_table(table, estimates, lambda *face: face not in table.passable)
+        self.most_kink = None if passes == 1 else self.grid.workspace.put(floats(1 / passes))
+
+    def __call__(self, tracked: Tracked) -> Tracked:
+        (u, errors), mean = tracked, self.stage.mean
+        defects = _defects_at_feet(mean, u, self.travel.estimates, self.most_kink)
+        given = defects, self.travel.overshoot(u), mean.table.loss, mean.rows.period
+        return Tracked(self.stage(u), mean(errors, Finish(_discounted, given), is_linear=True))
+
+
+class TrackedNoise:
+    """Noise averages the interpolation error, so each node adds the mean of its own cells."""
+
+    def __init__(self, stage: FlowStage | BandStage, estimates: Estimates) -> None:
+        self.stage, self.grid = stage, stage.mean.grid
+        if isinstance(stage, BandStage):
+            self.travel = _Travel.of_band(stage, estimates)
+        else:
+            self.travel = _Travel.of_table(stage.mean.table, estimates, lambda *face: True)
+        # Negative weights would hide the ripples in which the large error at the edge of the grid
+        # reaches the box.
+        least = np.full(rows_of_errors(len(estimates)), -np.inf)
+        least[OF_PADDING] = 0
+        self.least = self.grid.workspace.put(floats(least))
+
+    def __call__(self, tracked: Tracked) -> Tracked:
+        grid, mean, travel = self.grid, self.stage.mean, self.travel
+        u, errors = (grid.spread(x, mean.span) for x in tracked)
+        source, span = with_margin(grid, u, grid.span(u)), grid.span(u)
+        estimates: dict[int, Any] = {i: travel.estimates[i] for i in travel.reaches}
+        defects = {i: (x.mean(u, source), travel.reaches[i].share) for i, x in estimates.items()}
+        finish = Finish(_discounted, ({}, travel.overshoot(u), None, None))
+        if isinstance(mean, Band):
+            errors = _with_defects(grid.after_margin(span), errors, defects, travel.lookup)
+            return Tracked(mean(source), mean(errors, finish, self.least))
+        errors = _with_defects(span, errors, defects, travel.lookup)
+        return Tracked(mean(u), mean(errors, finish, is_linear=True))
+
+
+class TrackedJumps:
+    """For the errors, one pass of the jumps is enough."""
+
+    def __init__(self, stage: JumpStage, estimates: Estimates) -> None:
+        self.stage, self.grid = stage, stage.mean.grid
+        faces = self.grid.mesh.states.boundary
+        # A face that is not open stops a jump, so nothing is lost there.
+        self.travel = _Travel.of_table(
+            stage.mean.table, estimates, lambda i, side: faces[i][side] == "open"
+        )
+
+    def __call__(self, tracked: Tracked) -> Tracked:
+        stage, travel, mean = self.stage, self.travel, self.stage.mean
+        u, errors = (self.grid.spread(x, mean.span) for x in tracked)
+        defects = _defects_at_feet(mean, u, travel.estimates, None)
+        given = errors, defects, travel.overshoot(u), stage.rate, mean.rows.period, stage.length
+        return Tracked(stage(u), mean(errors, Finish(_jumped, given), is_linear=True))
+
+
+def _defects_at_feet(
+    mean: Interpolation, u: Field, estimates: Estimates, most_kink: Array | None
+) -> dict[int, Field]:
+    """Estimate the error of `mean(u)` from interpolating along each continuous axis."""
+    grid, source, found = mean.grid, with_margin(mean.grid, u, mean.grid.span(u)), {}
+    errors = {
+        k: (x.largest(u, source), grid.axes[i].size)
+        for k, i in enumerate(mean.table.moves)
+        if (x := estimates[i])
+    }
+    if errors:
+        found = _met(grid.span(mean.span, u), errors, mean.located(u, is_linear=True), most_kink)
+    return {i: found[k] for k, i in enumerate(mean.table.moves) if k in found}
+
+
+class TrackedStep(FlatStep):
+    """A step that passes the errors of V through the same stages as V."""
+
+    def __init__(self, estimates: Estimates, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.estimates = estimates
+
+    def settled(self, carry: Tracked) -> Tracked:
+        return Tracked(*map(super().settled, carry))
+
+    def flow_stage(self, flow: Characteristic) -> TrackedDrift | TrackedNoise:
+        stage = super().flow_stage(flow)
+        if flow.part.column is None:
+            return TrackedDrift(stage, self.estimates, self.passes)
+        return TrackedNoise(stage, self.estimates)
+
+    def landing_stage(self, table: FeetTable, *rest: Any) -> TrackedJumps:
+        return TrackedJumps(JumpStage(table, *rest), self.estimates)
+
+    def exit_stage(self, t: float, length: float) -> Callable[[Tracked, Tracked], Tracked]:
+        return functools.partial(_absorbed, super().exit_stage(t, length), self.grid)
+
+
+def _absorbed(stage: ExitStage, grid: FlatGrid, before: Tracked, after: Tracked) -> Tracked:
+    """A path that exits leaves its errors behind."""
+    errors = stage(before.errors, after.errors, worth=0)
+    return Tracked(stage(before.u, after.u), _floored(grid.span(errors), errors))
+
+
+@tiled
+def no_errors(tile: Tile, *, rows: int) -> Array:
+    return jnp.zeros((rows, tile.length))
+
+
+@tiled
+def _floored(tile: Tile, errors: Array) -> Array:
+    return floored(tile(errors))
+
+
+@tiled
+def _reach(
+    tile: Tile,
+    x: Array,
+    cell: Array,
+    ends: Array,
+    moves: Array,
+    weights: Array,
+    first: Array,
+    last: Array,
+    pitch: Array,
+) -> _Reach:
+    """Add up over the rows of a table from the entry `first` until `last`."""
+
+    def add(state: tuple[Array, _Reach]) -> tuple[Array, _Reach]:
+        foot = tile.shifted(state[0])
+        own = _Reach.of(lambda f: abs(foot(weights)) * f(foot(moves)), tile(x), tile(cell), ends)
+        share, past = state[1]
+        size = abs(past) + abs(own.past)
+        return state[0] + pitch, _Reach(
+            share + own.share, jnp.where(past + own.past < 0, -size, size)
+        )
+
+    none = _Reach(jnp.zeros(tile.length), jnp.zeros(tile.length))
+    return jax.lax.while_loop(lambda x: x[0] < last, add, (first, none))[1]
+
+
+@tiled
+def _with_defects(
+    tile: Tile, errors: Array, defects: dict[int, tuple[Array, Array]], lookup: Array
+) -> Array:
+    """Add a share of the interpolation error along each axis that a noise moves."""
+    added = {i: tile(x) * pick(share, tile(lookup)) for i, (x, share) in defects.items()}
+    return tile(errors) + _as_fresh(len(errors), added)
+
+
+@tiled
+def _met(
+    tile: Tile,
+    errors: dict[int, tuple[InterpolationError, Array]],
+    feet: Located,
+    most_kink: Array | None,
+) -> dict[int, Array]:
+    """Read the interpolation error along some of the axes, each with its size, at the feet.
+
+    Across a cell the error follows 4 x (1 - x), at a kink too. A step of several passes incurs the
+    extra error at a kink once, which `most_kink` shares out.
+    """
+
+    def along(k: int, corner: Array, stencils: list[Stencil]) -> Array:
+        (error, size), stride, (first, (x,)) = errors[k], feet.strides[k], stencils[k]
+        others = [y[:k] + y[k + 1 :] for y in (feet.strides, stencils)]
+        is_at_an_end = (stride.turn is None) & ((first == 0) | (first == size - 2))
+
+        def in_cell(bounds: Array) -> Array:
+            # The bounds at both of its nodes hold, but only an end node knows of its end cell.
+            ends = [interpolate(bounds, corner + stride.offset(first + j), *others) for j in (0, 1)]
+            return jnp.where(is_at_an_end, jnp.maximum(*ends), jnp.minimum(*ends))
+
+        share, largest = abs(4 * x * (1 - x)), in_cell(error.largest)
+        if most_kink is None:
+            return share * largest
+        smooth = in_cell(error.smooth)
+        return share * smooth + share.clip(max=most_kink) * (largest - smooth)
+
+    return {k: feet.mean(tile, functools.partial(along, k)) for k in errors}
+
+
+def _as_fresh(rows: int, defects: dict[int, Array]) -> Array:
+    return in_rows(rows, [(row, x) for i, x in defects.items() for row in (FRESH, OF_STATES + i)])
+
+
+def _added(tile: Tile, rows: int, defects: dict[int, Array], overshoot: _Overshoot) -> Array:
+    fresh = _as_fresh(rows, {i: tile(x).clip(min=0) for i, x in defects.items()})
+    return fresh + in_rows(rows, [(OF_PADDING, overshoot.lost(tile))])
+
+
+def _discounted(
+    tile: Tile,
+    mean: Array,
+    defects: dict[int, Array],
+    overshoot: _Overshoot,
+    loss: Array | None,
+    period: Array,
+) -> Array:
+    errors = floored(mean) + _added(tile, len(mean), defects, overshoot)
+    return errors if loss is None else (1 - tile.wrapped(period)(loss)) * errors
+
+
+def _jumped(
+    tile: Tile,
+    mean: Array,
+    errors: Array,
+    defects: dict[int, Array],
+    overshoot: _Overshoot,
+    rate: Array,
+    period: Array,
+    length: Array,
+) -> Array:
+    """The weights of the feet are rates here, and so are `mean` and what is added to it."""
+    rate = tile.wrapped(period)(rate)
+    change = mean + _added(tile, len(mean), defects, overshoot) - rate * tile(errors)
+    return floored(tile(errors) + slowed(length, rate) * change)

@@ -1,0 +1,91 @@
+"""The error of a query: that of Q at the nodes, and that of interpolating between them."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from .._arrays import floats
+from .._error.interpolation import relative_noise
+from .decision import Decision, best_node
+from .expectation import with_margin
+from .grid import FlatAxis
+from .local import Defects, Errors, LocalError
+from .propagation import floored
+from .tiles import Field, Tile, pick, tiled
+
+
+class Queried(NamedTuple):
+    """At each state, over the actions that count."""
+
+    error: Field  # The largest.
+    action: Field  # The number of its action.
+    by_source: Field  # Its rows, before the weight of that action.
+
+
+class QueryError:
+    def __init__(self, local: LocalError, has_q: bool, stages: int) -> None:
+        """Unless it `has_q`, only the actions that might be best count."""
+        self.local, self.grid, self.has_q = local, local.grid, has_q
+        self.noise = floats(1.5 * relative_noise(stages))
+
+    def __call__(self, defects: Defects, errors: Errors, decision: Decision) -> Queried:
+        grid, q = self.grid, defects.q
+        source = with_margin(grid, q, grid.pairs)
+        decoding = [x.largest(q, source).largest if x else grid.zeros for x in self.local.in_states]
+        wanted = self._wanted(q, errors.inner, decision)
+        total = _of_a_query(grid.pairs, q, errors, decoding, self.noise, wanted)
+        worst, action = best_node(grid.states, total, grid.zeros, None, grid.actions)
+        return Queried(worst, action, self.local.by_source(defects, action, decoding, self.noise))
+
+    def _wanted(self, q: Field, error: Field, decision: Decision) -> Field | None:
+        """Return the share of each node's error that counts, spread to the corners of its cells."""
+        grid = self.grid
+        if self.has_q and decision.allowed is None:
+            return None
+        choice = None if self.has_q else (q, error, decision.best)
+        given = decision.allowed, decision.policy, grid.action_axes, grid.state
+        wanted = _contending(grid.pairs, choice, *given)
+        for axis in (*grid.action_axes[: len(grid.mesh.actions.axes)], *grid.axes):
+            wanted = _dilated(grid.pairs, wanted, axis)
+        return wanted
+
+
+def contention(lead: Any, error: Any) -> Any:
+    """Return the share of an action's `error` that passes the `lead` of the best, and so reaches V."""
+    return 1 - lead.clip(0, floored(error)) / floored(error)
+
+
+@tiled
+def _of_a_query(
+    tile: Tile, q: Array, errors: Errors, decoding: list[Array], noise: Array, wanted: Array | None
+) -> Array:
+    total = sum(map(tile, [*errors, *decoding]), noise * abs(tile(q)))
+    return total if wanted is None else total * tile(wanted)
+
+
+@tiled
+def _contending(
+    tile: Tile,
+    choice: tuple[Array, Array, Array] | None,
+    allowed: Array | None,
+    policy: list[Array],
+    axes: list[FlatAxis],
+    state: Array,
+) -> Array:
+    """Weigh the nodes that are feasible and, given a `choice`, might be the best."""
+    weight, state = jnp.ones(tile.length) if allowed is None else tile(allowed), tile(state)
+    if choice is not None:
+        q, error, best = choice
+        weight *= contention(pick(best, state) - tile(q), tile(error))
+    is_nearest = np.True_
+    for axis, number in zip(axes, policy, strict=True):
+        is_nearest &= abs(tile(axis.coordinate) - pick(number, state)) <= 0.5  # type: ignore[assignment]
+    return jnp.maximum(weight, is_nearest)
+
+
+@tiled
+def _dilated(tile: Tile, weights: Array, axis: FlatAxis) -> Array:
+    below, above = (pick(weights, k) for k in axis.neighbours(tile))
+    return jnp.maximum(tile(weights), jnp.maximum(below, above))

@@ -1,0 +1,41 @@
+"""For continuous control by halving delta: what deciding more often than a level does would gain."""
+
+import math
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from .._arrays import floats
+from .._bellman.scheme import Scheme
+from .._bellman.splitting import Splitting
+from .._bellman.sweep import Iterates
+from .._bellman.timetable import Row
+from .._error.extrapolation import SPLITS
+from .._problem.model import Model
+from .operators import host_backups
+
+
+def short_step_gain(model: Model, scheme: Scheme, found: Iterates) -> float:
+    """Find the most that V gains, in the box, from splitting one decision at ever earlier moments.
+
+    It is a lower bound on the distance to the limit. While delta is too long to use a brief
+    opportunity, such as waiting at a kink of a stopping payoff, halving it leaves V unchanged.
+    """
+    timetable, gain = scheme.mesh.timetable, 0.0
+    rows, mesh = timetable.rows, scheme.mesh
+    for duration in np.unique(rows.duration[timetable.covered]):
+        covered = np.flatnonzero(timetable.covered & (rows.duration == duration)).tolist()
+        later: list[Any] = [found.later(timetable.row(k)) for k in covered]
+        for end, start in pairwise(SPLITS):
+            short = scheme.with_steps(substeps=math.ceil(scheme.steps.substeps * (end - start)))
+            backups, length = (
+                host_backups(Splitting(), model, short),
+                float(duration * (end - start)),
+            )
+            pairs = zip(later, floats(rows.t[covered] + duration * start).tolist(), strict=True)
+            later = [backups.decided(backups(v, Row(0, t, length, 0)), t) for v, t in pairs]
+        for k, v in zip(covered, later, strict=True):
+            rise = np.broadcast_to(v - found.values[k], (mesh.actions.size, *v.shape))
+            gain = max(gain, mesh.space.largest(np.asarray(mesh.crop(rise))[None]))
+    return gain

@@ -1,0 +1,107 @@
+"""The error of a stationary Q: e = d + P e, for defects d and the discounted transition P."""
+
+import math
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float
+
+from .._arrays import floats
+from .._bellman.stationary import Map, Value, linear_part, policy_evaluation
+from .channels import OF_PADDING, OF_STATES
+from .decision import Decision
+from .local import Defects, Errors, LocalError
+from .propagation import floored
+from .sweep import GridBackups
+from .tiles import Field
+
+_MOST_ROUNDS = 5
+# A round that changes the error by less than this share is the last.
+_CONVERGED = 0.05
+_REDUCTION = 0.02
+_LEAST_WEIGHT = 1e-4
+
+
+def stationary_errors(
+    backups: GridBackups,
+    local: LocalError,
+    later: Field,
+    decision: Decision,
+    step_defects: Defects,
+    step_errors: Errors,
+    chance: Float[np.ndarray, "*grid"],
+) -> tuple[Defects, Errors, float]:
+    """Add up the errors of one step from the stationary V, `later`, over all the steps.
+
+    Return the defects with those errors carried, the errors of Q, and that of the iterative solves.
+    """
+    grid, decide, mesh, q = backups.grid, backups.decide, backups.mesh, step_defects.q
+    box: tuple[Any, ...] = (..., *mesh.grid.in_box)
+    v, defects = grid.fetch(later)[0], np.stack(list(map(grid.fetch, step_errors)))
+    own_rows = local.by_source(step_defects, local.decided(q, step_errors, decision)[1])
+    by_source = grid.fetch(own_rows)[OF_STATES:OF_PADDING]
+    # A place where V is far larger than in the box must be as much rarer.
+    largest = float(abs(v[box]).max()) or 1.0
+    weights = np.maximum(chance, _LEAST_WEIGHT) / np.maximum(abs(v) / largest, 1)
+    to_q = linear_part(lambda w: grid.fetch(backups.stationary_q(w)), v)
+
+    def step_under(choice: Decision) -> Map:
+        def step(w: np.ndarray) -> np.ndarray:
+            return grid.fetch(decide.applied(choice, backups.stationary_q(w), is_sloped=False))[0]
+
+        return linear_part(step, v)
+
+    def carried_to_q(errors: np.ndarray) -> np.ndarray:
+        return floored(floats(np.stack(list(map(to_q, errors)))))
+
+    def passed_on(errors: np.ndarray) -> np.ndarray:
+        found = local.decided(q, Errors(*map(grid.put, errors)), decision)[0]
+        return np.stack([grid.fetch(decide.extended(decision, x, False))[0] for x in found])
+
+    def carrying(terms: np.ndarray) -> Defects:
+        rows = step_defects.carried.fetch()
+        rows[OF_STATES:] += terms.reshape(len(terms), -1)
+        return step_defects._replace(carried=grid.workspace.table(rows, grid.pairs.capacity))
+
+    def summed(step: Map, source: Value, floor: float = 0) -> tuple[Value, float]:
+        return policy_evaluation(step, source, weights, _REDUCTION, floor=floor)
+
+    # How many steps the process lasts, counting each at its discount.
+    own = step_under(decision)
+    steps, left = summed(own, np.ones_like(v))
+    lifetime = float(steps[box].max()) if left < 0.5 and steps[box].min() > -0.5 else math.inf
+    # The residual of V itself, beyond the rounding that is counted already.
+    residual = np.abs(grid.fetch(decide.value(decision))[0] - v) - by_source[-1]
+    if lifetime == math.inf:
+        # On a coarse grid the step may not contract, though the true one does, by the discount.
+        loss = -math.expm1(-float(backups.model.discount) * mesh.delta)
+        if loss == 0:
+            return step_defects, step_errors, math.inf
+        worst = (weights * defects).max(axis=tuple(range(1, defects.ndim)), keepdims=True)
+        unsolved = float((weights * residual).max(initial=0)) / loss
+        # The rows of the terms are then read only for their proportions.
+        shares = (weights * by_source).max(axis=tuple(range(1, by_source.ndim)))
+        carried = np.multiply.outer([*shares, worst[1].item()], np.ones_like(defects[0])) / loss
+        return carrying(carried), Errors(*map(grid.put, defects + worst / loss)), unsolved
+
+    # `passed_on` allows that another action may be better. That is a Bellman equation for V plus its
+    # error, so each round is one of Howard's, under the policy that is best for that sum.
+    errors, unsolved = np.zeros((len(defects), *v.shape), v.dtype), math.inf
+    for _ in range(_MOST_ROUNDS):
+        now = defects + carried_to_q(errors)
+        step = step_under(decide(grid.put(grid.fetch(q) + now[0]), 0.0))
+        sources = passed_on(now) - errors
+        floor = _REDUCTION * errors.sum(axis=0)[box].max() / lifetime
+        changes, lefts = zip(*(summed(step, source, floor) for source in sources), strict=True)
+        errors = np.maximum(errors + np.stack(changes), 0)
+        unsolved = float(abs(np.sum(changes, axis=0)[box]).max()) + sum(lefts) * lifetime / 2
+        if unsolved <= _CONVERGED * errors.sum(axis=0)[box].max():
+            break
+
+    if residual.max() > 0:
+        unsolved += 2 * float(summed(own, np.maximum(residual, 0))[0][box].max())
+    floor = _REDUCTION * errors[0][box].max() / lifetime
+    shares = floored(np.stack([np.maximum(summed(step, x, floor)[0], x) for x in by_source]))
+    shares *= errors[0] / shares.sum(axis=0)
+    carried = carried_to_q(np.concatenate([shares, errors[1:]]))
+    return carrying(carried), Errors(*map(grid.put, defects + carried_to_q(errors))), unsolved

@@ -1,0 +1,123 @@
+"""Backward induction on flat arrays. The host only queues the kernels, and collects the rows."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+from jaxtyping import Float
+
+from .._bellman.scheme import Scheme
+from .._bellman.splitting import Splitting, Untied
+from .._bellman.stationary import Greedy, stationary_value
+from .._bellman.timetable import Row
+from .._limits import Tick, no_tick
+from .._problem.model import Model
+from .._sde.flows import Flows
+from .decision import Decider
+from .grid import FlatGrid
+from .stages import FlatStep, Tables
+from .tiles import Field, mapped
+
+_Carry = TypeVar("_Carry")
+# Waits for the results of a row, and returns them on the host.
+Collect = Callable[[], Any]
+
+
+class GridBackups:
+    """V a step later, and a row -> Q at that row. A step of the usual duration is built once."""
+
+    def __init__(
+        self,
+        operator: Splitting | Untied,
+        model: Model,
+        scheme: Scheme,
+        tick: Tick = no_tick,
+        tables: Tables | None = None,
+        kind: Callable[..., FlatStep] = FlatStep,
+    ) -> None:
+        self.tables = tables or Tables(FlatGrid(scheme.mesh, scheme.resources))
+        self.grid = self.tables.grid
+        self.operator, self.model, self.tick, self.kind = operator, model, tick, kind
+        self.scheme, self.mesh = scheme, self.grid.mesh
+        self.decide = Decider(model, self.grid)
+        self._last: tuple[tuple[float, int], FlatStep] | None = None
+
+    def __call__(self, v: Any, row: Row) -> Any:
+        key = row.duration, row.depth if isinstance(self.operator, Untied) else 0
+        if self._last is None or self._last[0] != key:
+            self._last = key, self._built(*key)
+        return self._last[1](v, row.t)
+
+    def like(self, scheme: Scheme, kind: Callable[..., FlatStep] = FlatStep) -> "GridBackups":
+        """Return backups with other steps on the same grid. They share tables with these."""
+        return GridBackups(self.operator, self.model, scheme, self.tick, self.tables, kind)
+
+    def decided(self, q: Field, t: float) -> Field:
+        """Return V at the time of `q`."""
+        return self.decide.value(self.decide(q, t))
+
+    def terminal(self, guess: np.ndarray | None = None, tolerance: float = 0.0) -> Field:
+        """Return what the last row is backed up from: g, or else the stationary V."""
+        if not self.mesh.is_stationary:
+            return mapped(self.grid.states, self.model.terminal, self.grid.points)
+        return self.grid.put(stationary_value(self._greedy, self.mesh, guess, tolerance))
+
+    def stationary_q(self, v: np.ndarray) -> Field:
+        self.tick()
+        return self(self.grid.put(v), self.mesh.timetable.row(0))
+
+    def _greedy(self, v: np.ndarray) -> Greedy:
+        decision, fetch = self.decide(self.stationary_q(v), 0.0), self.grid.fetch
+        return Greedy(
+            fetch(self.decide.value(decision))[0],
+            lambda w: fetch(self.decide.applied(decision, self.stationary_q(w)))[0],
+        )
+
+    def _built(self, duration: float, layer: int) -> FlatStep:
+        operator: Any = self.operator
+        if isinstance(operator, Untied):
+            operator, self.tables = operator.layer(layer), Tables(self.grid)
+        flows = Flows(self.model, self.mesh.region, operator.integrator)
+        return self.kind(flows, self.scheme, duration, self.tick, self.tables)
+
+
+def backward(
+    step: Callable[[_Carry, Row], tuple[_Carry, Collect]],
+    terminal: _Carry,
+    grid: FlatGrid,
+    tick: Tick,
+) -> list[Any]:
+    """Run backward induction, and return the results of the rows from the first to the last.
+
+    `step` takes what the next row left, or `terminal`, to this row's. A row is awaited only once
+    the one before it in time is queued, so the device does not wait for the host.
+    """
+    later, timetable, results = terminal, grid.mesh.timetable, []
+    pending: list[Collect] = []
+    with grid.side_thread() as thread:
+        for row in map(timetable.row, reversed(range(timetable.size))):
+            later, collect = step(later if row.depth else terminal, row)
+            pending.append(thread.start(collect))
+            if len(pending) > 1:
+                results.append(pending.pop(0)())
+            tick()
+        return [pending[0](), *results[::-1]]
+
+
+def sweep(
+    backups: GridBackups, guess: np.ndarray | None = None
+) -> Float[np.ndarray, "rows *box actions"]:
+    """Compute Q at every row, on the user's box."""
+    grid, table = backups.grid, empty_table(backups.mesh)
+
+    def step(v: Field, row: Row) -> tuple[Field, Collect]:
+        q = backups(v, row)
+        return backups.decided(q, row.t), lambda: grid.keep(q, table[row.number])
+
+    backward(step, backups.terminal(guess), grid, backups.tick)
+    return table
+
+
+def empty_table(mesh: Any) -> Float[np.ndarray, "rows *box actions"]:
+    shape = mesh.timetable.size, *mesh.space.kept_shape, mesh.actions.size
+    return np.empty(shape, mesh.actions.nodes.dtype)

@@ -1,0 +1,230 @@
+"""Kernels that serve grids of any shape, so that refining a grid compiles nothing.
+
+XLA compiles a program for each shape of its arguments, which takes longer than a sweep of most
+grids. So the last axis of every array here is flat and has one of a few capacities, of which only
+the first entries are in use. A kernel is written for one tile of consecutive entries. It runs in a
+loop whose length is an argument, and so its work follows the size of the grid, not the capacity.
+"""
+
+import collections
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from .._arrays import floats
+from .._compiling import COMPILER_OPTIONS, Programs
+from .._devices import Layout, fetch
+
+# A kernel is compiled again for each capacity. Past these, each is twice the one before.
+CAPACITIES = (2**12, 2**16, 2**20)
+
+
+# Arrays that are free, the oldest first: another thread may not have finished reading the newest.
+Spare = collections.deque[Array]
+
+
+def capacity_for(size: int) -> int:
+    return next((x for x in CAPACITIES if x >= size), 1 << (size - 1).bit_length())
+
+
+def tile_length(capacity: int, layout: Layout) -> int:
+    """A CPU is fastest on a tile that stays in its cache. An accelerator needs a large one."""
+    length = min(capacity // 64, 2**12) if layout.platform == "cpu" else min(capacity // 8, 2**22)
+    return max(length // layout.count, 8) * layout.count
+
+
+def pick(field: Any, index: Any) -> Array:
+    """Read the entries `index` of `field`, in each of its rows if it has several."""
+    return field.at[..., index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+class Tile(NamedTuple):
+    """The consecutive entries that a kernel computes in one pass of its loop."""
+
+    start: Array
+    length: int
+
+    @property
+    def entries(self) -> Array:
+        return self.start + jnp.arange(self.length, dtype=jnp.int32)
+
+    def __call__(self, field: Any) -> Array:
+        """Read the entries of `field` that lie in this tile."""
+        return jax.lax.dynamic_slice_in_dim(
+            field, self.start, self.length, axis=-1, allow_negative_indices=False
+        )
+
+    def shifted(self, offset: Any) -> "Tile":
+        return Tile(self.start + offset, self.length)
+
+    def wrapped(self, period: Any) -> "Tile":
+        """Return this tile in a periodic table, which must run on for a tile past its period."""
+        return Tile(jax.lax.rem(self.start, period), self.length)
+
+
+class Workspace:
+    """The arrays of a sweep, on the devices of `layout`.
+
+    A kernel overwrites an array that is no longer needed. Clearing a new one would take time in
+    proportion to its capacity.
+    """
+
+    def __init__(self, capacity: int, layout: Layout) -> None:
+        self.capacity, self.layout, self.dtype = capacity, layout, floats(0).dtype
+        self.tile = tile_length(capacity, layout)
+        self.spare: dict[Any, Spare] = collections.defaultdict(Spare)
+
+    def span(self, size: int, *, row: int = 0, origin: int = 0, share: float = 1) -> "Span":
+        """Describe results of `size` entries, in arrays of at least a `share` of the capacity.
+
+        No tile runs on from one `row` of entries into the next. The first goes to `origin`.
+        """
+        needed, least = origin + size + 2 * self.tile, int(share * self.capacity)
+        bounds = self.put(np.array([size, row or size, origin], np.int32))
+        return Span(
+            self, size, bounds, least if needed <= least else capacity_for(needed), self.tile
+        )
+
+    def put(self, tree: Any) -> Any:
+        """Send small arrays to every device."""
+        return jax.device_put(tree, self.layout.replicated)
+
+    def table(self, values: np.ndarray, capacity: int | None = None) -> Array:
+        """Send an array from the host, with its last axis padded to a capacity."""
+        values, size = floats(values) if values.dtype.kind == "f" else values, values.shape[-1]
+        capacity = capacity or capacity_for(max(size, min(self.capacity, CAPACITIES[1])))
+        padded = np.zeros((*values.shape[:-1], capacity), values.dtype)
+        padded[..., :size] = values
+        return self.put(padded)
+
+    def blank(self, kind: tuple[tuple[int, ...], Any]) -> Array:
+        """Return an array of that shape and type, whose entries may be anything."""
+        try:
+            return self.spare[kind].popleft()
+        except IndexError:
+            return jax.device_put(np.zeros(*kind), self.layout.replicated, may_alias=False)
+
+
+class Span(NamedTuple):
+    """The entries that a kernel computes."""
+
+    workspace: Workspace
+    size: int
+    bounds: Array  # The size, the length of a row and the origin, on the device.
+    capacity: int  # Of the results.
+    tile: int
+
+
+class Field:
+    """A flat array on the device whose first `size` entries are in use.
+
+    A kernel receives the bare array. When the field is dropped, its workspace takes the array back.
+    """
+
+    __slots__ = "_spare", "array", "size"
+
+    def __init__(self, array: Array, size: int, spare: Spare | None) -> None:
+        self.array, self.size, self._spare = array, size, spare
+
+    def __del__(self) -> None:
+        if self._spare is not None:
+            self._spare.append(self.array)
+
+    def fetch(self) -> np.ndarray:
+        """Copy the entries in use to the host."""
+        array = self.array
+        if next(iter(array.devices())).platform != "cpu":  # A CPU shares the array, for nothing.
+            array = array[..., : capacity_for(self.size)]
+        return fetch(array)[..., : self.size].copy()
+
+
+jax.tree_util.register_pytree_node(Field, lambda x: ((x.array,), None), lambda _, x: x[0])
+
+
+def tiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Turn `function(tile, *arguments)` into a kernel `(span, *arguments)` that returns fields.
+
+    The function returns a pytree of arrays whose last axis is the tile. Its keyword arguments are
+    static. The kernel does not wait for the device.
+    """
+    programs = Programs()
+
+    @functools.wraps(function)
+    def kernel(span: Span, *arguments: Any, **static: Any) -> Any:
+        work, (leaves, tree) = span.workspace, jax.tree.flatten(arguments)
+        settings = span.capacity, span.tile, work.layout, work.dtype, *static.items()
+        program = programs.get(
+            tree, leaves, settings, lambda: _built(function, span, arguments, static)
+        )
+        results = program.run(list(map(work.blank, program.kinds)), span.bounds, *leaves)
+        # A table much larger than the fields is rare, and would hold on to its memory.
+        is_reused = span.capacity <= 2 * work.capacity
+        return program.tree.unflatten(
+            [
+                Field(x, span.size, work.spare[kind] if is_reused else None)
+                for x, kind in zip(results, program.kinds, strict=True)
+            ]
+        )
+
+    return kernel
+
+
+class _Program(NamedTuple):
+    run: Callable[..., list[Array]]
+    kinds: list[tuple[tuple[int, ...], Any]]  # The shape and the type of each result.
+    tree: Any
+
+
+def _built(
+    function: Callable[..., Any], span: Span, arguments: Any, static: dict[str, Any]
+) -> tuple[_Program, Any]:
+    (leaves, tree), length, layout = jax.tree.flatten(arguments), span.tile, span.workspace.layout
+
+    def one_tile(start: Array, *leaves: Array) -> Any:
+        return function(Tile(start, length), *tree.unflatten(leaves), **static)
+
+    traced, shapes = jax.make_jaxpr(one_tile, return_shape=True)(np.int32(0), *leaves)
+
+    def run(results: list[Array], bounds: Array, *leaves: Array) -> list[Array]:
+        def step(state: tuple[Array, list[Array]]) -> tuple[Array, list[Array]]:
+            start, results = state
+            tiles = jax.core.eval_jaxpr(traced.jaxpr, traced.consts, start, *leaves)
+            # The devices share the work of a tile, and then each has all of it.
+            tiles = [layout.split(layout.split(x, -1), None) for x in tiles]
+            write = functools.partial(
+                jax.lax.dynamic_update_slice_in_dim, axis=-1, allow_negative_indices=False
+            )
+            results = [write(x, y, bounds[2] + start) for x, y in zip(results, tiles, strict=True)]
+            return start + jnp.minimum(length, bounds[1] - jax.lax.rem(start, bounds[1])), results
+
+        return jax.lax.while_loop(lambda x: x[0] < bounds[0], step, (np.int32(0), results))[1]
+
+    run.__name__ = function.__name__
+    shapes, results = jax.tree.flatten(shapes)
+    kinds = [((*x.shape[:-1], span.capacity), x.dtype) for x in shapes]
+    placed = {} if layout.mesh is None else {"out_shardings": layout.replicated}
+    compiled = jax.jit(run, donate_argnums=0, compiler_options=COMPILER_OPTIONS, **placed)
+    return _Program(compiled, kinds, results), traced.jaxpr
+
+
+@tiled
+def gathered(tile: Tile, values: Array, index: Array) -> Array:
+    return pick(values, tile(index))
+
+
+@tiled
+def counted(tile: Tile, stride: Array, size: Array, period: Array) -> Array:
+    """Count to `size` over and over, a step each `stride` entries, and from 0 again each `period`."""
+    return jax.lax.rem(jax.lax.div(jax.lax.rem(tile.entries, period), stride), size)
+
+
+@tiled
+def mapped(tile: Tile, function: Callable[..., Any], *vectors: list[Array]) -> Any:
+    """Apply `function`, a pytree, at each entry. A list of fields gives it each of its vectors."""
+    columns = (jnp.stack(list(map(tile, x))) for x in vectors)
+    return jax.vmap(lambda *point: function(*point), in_axes=-1, out_axes=-1)(*columns)
