@@ -43,7 +43,7 @@ class Layout:
     def platform(self) -> str:
         if self.mesh is not None:
             return self.mesh.devices.flat[0].platform
-        chosen = jax.config.jax_default_device
+        chosen = jax.default_device.value
         return getattr(chosen, "platform", chosen) or jax.default_backend()
 
     @property
@@ -155,7 +155,7 @@ def in_threads(function: Callable[[Any], _Tree], inputs: Sequence[Any]) -> list[
 
 def _with_these_settings() -> Callable[..., Any]:
     """Return a way to call a function in another thread. JAX keeps its settings by thread."""
-    is_double, device = jnp.result_type(float) == jnp.float64, jax.config.jax_default_device
+    is_double, device = jnp.result_type(float) == jnp.float64, jax.default_device.value
 
     def run(function: Callable[..., Any], *args: Any) -> Any:
         with jax.enable_x64(is_double), jax.default_device(device):

@@ -149,7 +149,7 @@ class Bellman(_Tables):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (self.plan._mesh.timetable.size, *self.plan.shape, self.plan._mesh.actions.size)
+        return (self.plan._mesh.time_grid.size, *self.plan.shape, self.plan._mesh.actions.size)
 
     def __call__(self, q: ArrayLike) -> Float[Array, "times *grid actions"]:
         rows = self._sign * jnp.moveaxis(self._checked(q), -1, 1)

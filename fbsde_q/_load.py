@@ -51,14 +51,14 @@ def _trained(saved: Saved) -> DQN:
     frame = Problem(
         states=mesh.states,
         actions=mesh.choices,
-        horizon=mesh.timetable.decisions.horizon,
+        horizon=mesh.time_grid.decisions.horizon,
         delta=None,
         discount=1.0,
         stopping=None if saved.model.stopping is None else lambda t, s: 0.0,
         minimize=saved.sign < 0,
     )
     limits = checked_limits(None, saved.plan.max_memory, None, lambda label, total: no_tick)
-    options = Options.checked(frame, eps, "dqn", None, None, mesh.timetable.listed, 0, limits)
+    options = Options.checked(frame, eps, "dqn", None, None, mesh.time_grid.listed, 0, limits)
     return network_for(frame, saved.model, options)
 
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ._adapt import phases
+from ._bellman import phases
 from ._bellman.cost import Cost
-from ._bellman.timetable import SLACK, Timetable
+from ._bellman.time_grid import SLACK, TimeGrid
 from ._devices import Layout, Resources, default_memory
 from ._error.scope import Scope
 from ._io.checkpoint import Checkpoint
@@ -34,12 +34,12 @@ class Options:
     eps: float
     block: Block | None
     representation: Representation
-    timetable: Timetable | None  # None for continuous control.
+    time_grid: TimeGrid | None  # None for continuous control.
     listed: tuple[float, ...] | None
     rng: np.random.Generator
     limits: Limits
     is_all: bool
-    is_direct: bool  # Whether finite differences solve the HJB equation.
+    uses_differences: bool  # Whether finite differences solve the HJB equation.
     scope: Scope = dataclasses.field(default_factory=Scope)
     breaks: tuple[float, ...] = ()  # Those of the `Mesh`, with held actions.
     shapes: tuple[tuple[int, ...], ...] = ()  # The padded grids that solves alike have compiled.
@@ -66,7 +66,9 @@ class Options:
         representation = _instance("representation", representation, Representation, Grid())
         _check_support(problem, representation, limits.resources.layout, block, is_all, listed)
         wants_network = method == "dqn" or block is not None
-        is_direct = fits_differences(problem) and representation == Grid() and not wants_network
+        uses_differences = (
+            fits_differences(problem) and representation == Grid() and not wants_network
+        )
         check_held(problem)
         if is_all and problem._dates and problem.delta is not None:
             raise ProblemError(
@@ -80,10 +82,10 @@ class Options:
             raise ProblemError(
                 "With jumps or a list of sets, no block but KernelBlock() is supported."
             )
-        is_held = not is_direct and not isinstance(representation, MeshFree)
+        is_held = not uses_differences and not isinstance(representation, MeshFree)
         if is_mixed and is_held and limits.resources.layout.count > 1:
             raise ProblemError("With jumps or a list of sets, devices is not supported. Use one.")
-        is_halved = problem.delta is None and not is_direct
+        is_halved = problem.delta is None and not uses_differences
         if is_halved and (feature := needs_differences(problem, is_all)):
             raise ProblemError(
                 f"{feature} is not supported with delta=None, except by finite differences: on "
@@ -92,7 +94,7 @@ class Options:
         return Options(
             number("eps", eps),
             None
-            if method == "grid" or is_direct
+            if method == "grid" or uses_differences
             else _instance("block", block, Block, KernelBlock()),
             representation,
             _timetable(problem, listed, is_all and problem.horizon < math.inf),
@@ -100,7 +102,7 @@ class Options:
             generator(key),
             limits,
             is_all,
-            bool(is_direct),
+            bool(uses_differences),
         )
 
     def covering(self, problem: Problem, covers: Any, where: Any) -> "Options":
@@ -125,7 +127,7 @@ class Options:
         """The share of eps that value iteration may use."""
         if self.block is None or isinstance(self.representation, MeshFree):
             return 1
-        return max(self.block._targets_share, 0.7 * (self.timetable is None))
+        return max(self.block._targets_share, 0.7 * (self.time_grid is None))
 
     def refusal(self, cost: Cost, depth: int) -> Failure | None:
         """Of a scheme that the block could not be trained on."""
@@ -210,13 +212,11 @@ def _instance(field: str, given: Any, kind: type, default: Any) -> Any:
     return default if given is None else given
 
 
-def _timetable(
-    problem: Problem, listed: tuple[float, ...] | None, is_all: bool
-) -> Timetable | None:
+def _timetable(problem: Problem, listed: tuple[float, ...] | None, is_all: bool) -> TimeGrid | None:
     if problem.delta is None:
         return None
     decisions = Schedule.of(problem.horizon, problem.delta)
-    return phases.first(decisions) if is_all else Timetable(decisions, listed)
+    return phases.first(decisions) if is_all else TimeGrid(decisions, listed)
 
 
 def _listed(horizon: float, times: Any) -> tuple[float, ...] | None:

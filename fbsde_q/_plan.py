@@ -9,16 +9,16 @@ import numpy as np
 from ._arrays import AnyArray, Record
 from ._bellman.actions import ActionGrid
 from ._bellman.scheme import Mesh, Scheme, Steps
-from ._bellman.timetable import Timetable
+from ._bellman.time_grid import TimeGrid
 from ._devices import Layout, Resources, default_memory
-from ._hjb.march import FiniteDifferences
+from ._hjb.time_stepping import FiniteDifferences
 from ._problem.errors import ProblemError, names_its_keywords, whole_number
 from ._problem.problem import Problem
 from ._problem.product import Product
 from ._problem.schedule import Schedule
 from ._sde.quadrature import LARGEST_RULE
 from ._sde.region import Region
-from ._spaces.grid import Tensor, even_grid
+from ._spaces.grid import TensorGrid, even_grid
 from ._spaces.path_sample import PathSample
 from ._spaces.train import Trains
 
@@ -75,9 +75,9 @@ class Plan(Record):
         check_held(problem)
         space = even_grid(problem.states, cells, padding, decoder)
         domain = problem.states, problem.actions, Region.of(problem.states)
-        timetable = Timetable(Schedule.of(problem.horizon, problem.delta))
+        time_grid = TimeGrid(Schedule.of(problem.horizon, problem.delta))
         return Plan(
-            Mesh(*domain, space, ActionGrid.even(problem.actions, actions), timetable),
+            Mesh(*domain, space, ActionGrid.even(problem.actions, actions), time_grid),
             whole_number("substeps", substeps, 1),
             whole_number("flow_steps", flow_steps, 1),
             whole_number("quadrature", quadrature, 2, LARGEST_RULE),
@@ -162,7 +162,7 @@ def plan_for(problem: Problem, plan: Plan, layout: Layout | None = None) -> Plan
     """`plan`, checked against `problem`. With another horizon or delta it takes their times."""
     if not isinstance(plan, Plan):
         raise ProblemError(f"plan must be `sol.plan` or `Plan.uniform(...)`; got {plan!r}.")
-    mesh, timetable = plan._mesh, plan._mesh.timetable
+    mesh, time_grid = plan._mesh, plan._mesh.time_grid
     if isinstance(mesh.space, PathSample):
         raise ProblemError("A plan from MeshFree is not supported here: it has no nodes to sweep.")
     if isinstance(mesh.space, Trains):
@@ -174,10 +174,10 @@ def plan_for(problem: Problem, plan: Plan, layout: Layout | None = None) -> Plan
             f"plan was made for states={mesh.states!r} and actions={mesh.choices!r}, but the "
             f"problem has {problem.states!r} and {problem.actions!r}."
         )
-    if not isinstance(mesh.space, Tensor) and (feature := needs_grid(problem, layout)):
+    if not isinstance(mesh.space, TensorGrid) and (feature := needs_grid(problem, layout)):
         raise ProblemError(f"{feature} is supported only with a plan from Grid(); got {plan!r}.")
     if problem.delta is None:
-        if not timetable.is_limit or problem.horizon != timetable.decisions.horizon:
+        if not time_grid.is_limit or problem.horizon != time_grid.decisions.horizon:
             raise ProblemError(
                 "With delta=None, plan must be from a solve with delta=None and the same horizon."
             )
@@ -186,9 +186,9 @@ def plan_for(problem: Problem, plan: Plan, layout: Layout | None = None) -> Plan
         return plan
     check_held(problem)
     decisions = Schedule.of(problem.horizon, problem.delta)
-    if decisions == timetable.decisions and not timetable.is_limit:
+    if decisions == time_grid.decisions and not time_grid.is_limit:
         return plan
-    return plan_of(scheme_of(plan).with_mesh(timetable=Timetable(decisions)))
+    return plan_of(scheme_of(plan).with_mesh(time_grid=TimeGrid(decisions)))
 
 
 def beyond_held_actions(problem: Problem) -> str | None:

@@ -94,7 +94,7 @@ class Solution:
 
         eps covers feasible actions only. Under continuous control a step is no time, and Q is V.
         """
-        answer = "value" if self.plan._mesh.timetable.is_limit else "q"
+        answer = "value" if self.plan._mesh.time_grid.is_limit else "q"
         return self._query(answer, t, s, a, has_action=True)
 
     def value(self, t: ArrayLike, s: ArrayLike) -> Float[Array, "..."]:
@@ -139,7 +139,7 @@ class Solution:
         It varies from point to point on a `Grid`, unless delta was halved. Otherwise it is `error`.
         """
         mesh, table = self.plan._mesh, self._opaque.errors
-        t, valid = queries.times(t, mesh.timetable, stacklevel=3)
+        t, valid = queries.times(t, mesh.time_grid, stacklevel=3)
         s, inside = queries.points("s", s, mesh.states)
 
         def estimate(table: ErrorTable | None, at: Points) -> AnyArray:
@@ -187,7 +187,7 @@ class Solution:
         """
         functions.require(model := self._table.model)
         mesh = self.plan._mesh
-        start, schedule = queries.points("s0", s0, mesh.states)[0], mesh.timetable.decisions
+        start, schedule = queries.points("s0", s0, mesh.states)[0], mesh.time_grid.decisions
         if not start.size:
             raise ProblemError(f"s0 must hold one state or more; got shape {start.shape}.")
         start = np.ravel(start) if start.size == mesh.states.dim else np.asarray(start)
@@ -283,10 +283,10 @@ class Solution:
     @property
     def times(self) -> np.ndarray:
         """The decision times. With `horizon=inf` just 0; with `delta=None`, the covered ones."""
-        timetable = self.plan._mesh.timetable
-        if timetable.is_limit and timetable.listed:
-            return np.array(timetable.listed)
-        return timetable.decisions.times
+        time_grid = self.plan._mesh.time_grid
+        if time_grid.is_limit and time_grid.listed:
+            return np.array(time_grid.listed)
+        return time_grid.decisions.times
 
     @property
     def network(self) -> DQN | None:
@@ -368,7 +368,7 @@ class Solution:
             (
                 x.states.dim,
                 x.choices.dim,
-                x.timetable.decisions if is_timed else x.timetable.decisions.horizon,
+                x.time_grid.decisions if is_timed else x.time_grid.decisions.horizon,
             )
             for x in (mesh, other)
         )
@@ -396,7 +396,7 @@ class Solution:
         a: ArrayLike | None = None,
         has_action: bool = False,
     ) -> Array:
-        t, valid = queries.times(t, self.plan._mesh.timetable, not isinstance(self._table, Fitted))
+        t, valid = queries.times(t, self.plan._mesh.time_grid, not isinstance(self._table, Fitted))
         s, inside = queries.points("s", s, self.plan._mesh.states)
         a, allowed = (
             queries.points("a", a, self.plan._mesh.choices) if has_action else (np.zeros(1), True)

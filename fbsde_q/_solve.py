@@ -22,7 +22,7 @@ from ._error.escape import explosion
 from ._error.functions import function_error
 from ._error.scope import Scope
 from ._hjb.features import jumps_in_time
-from ._hjb.march import pure_march
+from ._hjb.time_stepping import differentiable_solve
 from ._io import fingerprint
 from ._limits import Failure, Limits, OutOfTime, more_precision
 from ._network.block import Block
@@ -45,7 +45,7 @@ from ._problem.sets import Box
 from ._results.reflection import warn_if_exploited
 from ._results.report import Attempt, Report
 from ._solution import Opaque, Solution
-from ._solvers.direct import DirectSolver
+from ._solvers.differences import FiniteDifferenceSolver
 from ._solvers.halving import HalvingSolver, held_solver
 from ._solvers.interface import AbstractSolver, History, Level, largest
 from ._solvers.regression import RegressionSolver
@@ -125,7 +125,9 @@ def solve(
         return network_for(problem, model, given("dqn", None, None, times, key, afresh))
 
     is_lazy = (
-        method is None and options.is_direct and not needs_differences(problem, options.is_all)
+        method is None
+        and options.uses_differences
+        and not needs_differences(problem, options.is_all)
     )
     return _solution(solver, run, throw, network if is_lazy else None)
 
@@ -149,7 +151,7 @@ def _solved(
     problem: Problem, model: Model, asked: Options
 ) -> tuple[AbstractSolver[Any, Any], "_Run"]:
     """Solve to a share of eps, and train the network to within the rest."""
-    inexact = function_error(Sampler(problem, model, asked.is_direct))
+    inexact = function_error(Sampler(problem, model, asked.uses_differences))
     options = dataclasses.replace(asked, eps=max(asked.eps - inexact, asked.eps / 2))
     solver, eps = _solver_for(problem, model, options), options.eps
     run = _train(_adapt(solver, options.targets_share * eps, _Run()), options)
@@ -199,15 +201,15 @@ class _Run(NamedTuple):
 
 
 def _solver_for(problem: Problem, model: Model, options: Options) -> AbstractSolver[Any, Any]:
-    direct = DirectSolver(Sampler(problem, model, True), options)
+    direct = FiniteDifferenceSolver(Sampler(problem, model, True), options)
     sampler = Sampler(problem, model, check_time=options.limits.check)
-    if options.is_direct:
+    if options.uses_differences:
         return direct
     if isinstance(options.representation, MeshFree):
         return RegressionSolver(sampler, options, int(options.rng.integers(2**31)))
     options = _with_breaks(sampler, options)
-    if options.timetable is not None:
-        return held_solver(sampler, options, options.timetable)
+    if options.time_grid is not None:
+        return held_solver(sampler, options, options.time_grid)
     if not fits_differences(problem):
         return HalvingSolver(sampler, options, None)
     resources = Resources(min(options.limits.resources.max_memory, _REFERENCE_MEMORY), Layout.of())
@@ -305,7 +307,7 @@ def solve_fixed(
         check_held(problem, "a network")
         plan = network._held(plan)
     if plan._differences is not None:
-        rows = _one_march(model, plan._mesh, plan._differences)
+        rows = _compiled_solve(model, plan._mesh, plan._differences)
         _check_settled(rows, plan)
         return Solution._of(problem._sign, model, plan, [rows], None)
     parts = zip(plan._parts, (network, network and (network._coarser or network)), strict=False)
@@ -324,7 +326,7 @@ def _check_settled(values: AnyArray, plan: Plan) -> None:
         )
 
 
-_one_march = filter_jit(pure_march)
+_compiled_solve = filter_jit(differentiable_solve)
 
 
 @filter_jit

@@ -45,12 +45,12 @@ class Cost:
         mesh, (substeps, _, quadrature) = scheme.mesh, scheme.steps
         counts = mesh.actions.size, substeps, quadrature, mesh.is_stationary
         if isinstance(basis := mesh.space, Basis):
-            sizes = mesh.timetable.size, basis.shape, (basis.size,), *counts
+            sizes = mesh.time_grid.size, basis.shape, (basis.size,), *counts
             is_factored = on_host(basis) and basis.is_factored
             fill = _FACTORED_FILL + _PANEL_SHARE * basis.fill if is_factored else basis.fill
             return BasisCost(model, *sizes, fill=fill)
         box = tuple(last - first + 1 for first, last in mesh.box)
-        return Cost(model, mesh.timetable.size, mesh.shape, box, *counts)
+        return Cost(model, mesh.time_grid.size, mesh.shape, box, *counts)
 
     def __str__(self) -> str:
         return (

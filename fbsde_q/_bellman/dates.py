@@ -30,7 +30,7 @@ class Dates(NamedTuple):
     @staticmethod
     def of(events: Sequence[EventTerm], mesh: Mesh, t: Any, duration: Any) -> "Dates | None":
         """None if no step has any."""
-        decisions, rows = mesh.timetable.decisions, mesh.timetable.rows
+        decisions, rows = mesh.time_grid.decisions, mesh.time_grid.rows
         slack = SLACK * decisions.horizon
         breaks = np.array(
             [

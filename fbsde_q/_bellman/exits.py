@@ -51,7 +51,7 @@ class Exit(Record):
     face: Face
 
     def pull(self, before: Held, after: Held) -> Held:
-        """Return the change to u, given its values on the face before and after the other stages."""
+        """Return the change to u, given u on the face before and after the other stages."""
         gap = self.value_at_end - before
         return self.reached * gap + self.left * (self.value_at_start - after - gap)
 

@@ -21,7 +21,7 @@ from scipy.sparse import linalg
 from .._arrays import floats
 from .._compiling import jit
 from .._problem.model import Model
-from .._spaces.grid import Tensor
+from .._spaces.grid import TensorGrid
 from .actions import ActionGrid
 from .cost import Cost
 from .scheme import Scheme
@@ -34,11 +34,11 @@ _MOST_FINER, _MOST_NODES = 16, 2**19
 def finer_for_mass(model: Model, scheme: Scheme) -> Scheme:
     def refined(factor: int) -> Scheme:
         grid, actions = scheme.mesh.grid.refined(factor), scheme.mesh.actions
-        lines = Tensor(actions.axes, ((0, 0),) * len(actions.axes)).refined(factor).nodes
+        lines = TensorGrid(actions.axes, ((0, 0),) * len(actions.axes)).refined(factor).nodes
         actions = ActionGrid.product(scheme.mesh.choices, map(np.asarray, lines))
         actions = ActionGrid(actions.nodes, tuple(x.linear for x in actions.axes))
         return scheme.with_mesh(
-            space=Tensor(tuple(x.linear for x in grid.axes), grid.box), actions=actions
+            space=TensorGrid(tuple(x.linear for x in grid.axes), grid.box), actions=actions
         )
 
     factor = 1
@@ -55,7 +55,7 @@ def evolved(
 ) -> np.ndarray:
     """The mass at `t`, which may be infinite. `decide` gives the actions, and where to stop."""
     mesh, points = scheme.mesh, floats(scheme.mesh.grid.points)
-    decisions, mass = mesh.timetable.decisions, np.stack([start, 0 * start])
+    decisions, mass = mesh.time_grid.decisions, np.stack([start, 0 * start])
 
     @functools.lru_cache(maxsize=1)
     def stepper(now: float, duration: float) -> Callable[[np.ndarray], np.ndarray]:
@@ -110,5 +110,5 @@ def _zero(t: Array, s: Array, a: Array) -> Array:
     return jnp.zeros(())
 
 
-def _decoded(grid: Tensor, values: Array, t: Array, s: Array) -> Any:
+def _decoded(grid: TensorGrid, values: Array, t: Array, s: Array) -> Any:
     return grid.decode(values[None, ..., None], np.zeros((1, 1), int), s[None])[0, 0, 0]

@@ -27,7 +27,7 @@ from .scheme import Scheme
 HORNER_SHARES = (1 / 3, 1 / 2, 1.0)
 
 
-class Leaps(NamedTuple):
+class JumpTransitions(NamedTuple):
     """Where the jumps from each node land."""
 
     feet: Feet  # Its weights are the rates of those after which the process goes on.
@@ -43,8 +43,8 @@ class JumpStage(Record):
     times: tuple[Held, ...]
 
     @staticmethod
-    def of(leaps: Leaps, axes: tuple[Axis, ...]) -> "JumpStage":
-        return JumpStage(_gather(leaps.feet, axes), *leaps[1:])
+    def of(transitions: JumpTransitions, axes: tuple[Axis, ...]) -> "JumpStage":
+        return JumpStage(_gather(transitions.feet, axes), *transitions[1:])
 
     def __call__(self, u: Held) -> Held:
         found = u
@@ -66,11 +66,13 @@ def jump_part(model: Model, n: int) -> Sparsity:
     return Sparsity(None, tuple(range(n)), tuple(range(n)), *flags)
 
 
-def leaps_of(model: Model, scheme: Scheme, actions: AnyArray, t: Any, length: Any) -> Leaps:
+def jump_transitions(
+    model: Model, scheme: Scheme, actions: AnyArray, t: Any, length: Any
+) -> JumpTransitions:
     model, n = model.thinned(cells_for(scheme.steps.quadrature)), len(scheme.mesh.shape)
     held = actions if jump_part(model, n).reads_action else actions[:1]
     feet, rate, paid = _landed(model, scheme, Partial(jump_outcomes, model, floats(t)), held)
-    return Leaps(feet, rate, paid, tuple(x * slowed(length, rate) for x in HORNER_SHARES))
+    return JumpTransitions(feet, rate, paid, tuple(x * slowed(length, rate) for x in HORNER_SHARES))
 
 
 def slowed(length: Any, rate: Any) -> Any:
@@ -78,10 +80,10 @@ def slowed(length: Any, rate: Any) -> Any:
     return length / (rate * length).clip(min=1)
 
 
-def event_leaps(model: Model, scheme: Scheme, event: EventTerm, date: Any) -> Leaps:
+def event_transitions(model: Model, scheme: Scheme, event: EventTerm, date: Any) -> JumpTransitions:
     outcome = Partial(event_outcome, model, event, floats(date))
     feet, rate, paid = _landed(model, scheme, outcome, scheme.mesh.actions.nodes[:1])
-    return Leaps(feet, rate, paid, (rate,))
+    return JumpTransitions(feet, rate, paid, (rate,))
 
 
 def _landed(model: Model, scheme: Scheme, outcome: Any, held: AnyArray) -> tuple[Feet, Held, Held]:

@@ -16,10 +16,10 @@ from .._problem.errors import ProblemError
 from .._problem.sets import Box, Discrete
 from .._sde.region import Region
 from .._spaces.axis import Axis
-from .._spaces.grid import Tensor
+from .._spaces.grid import TensorGrid
 from .._spaces.space import Space
 from .actions import ActionGrid
-from .timetable import Timetable
+from .time_grid import TimeGrid
 
 
 class Mesh(Record):
@@ -30,7 +30,7 @@ class Mesh(Record):
     region: Region
     space: Space
     actions: ActionGrid
-    timetable: Timetable = eqx.field(static=True)
+    time_grid: TimeGrid = eqx.field(static=True)
     # The dates on which a function jumps. A step across one is split there.
     breaks: tuple[float, ...] = eqx.field(static=True, default=())
     # If feasible actions can reach states with none, V falls by this for each box width into them.
@@ -47,19 +47,19 @@ class Mesh(Record):
 
     @property
     def times(self) -> np.ndarray:
-        return self.timetable.rows.t
+        return self.time_grid.rows.t
 
     @property
     def delta(self) -> float:
-        return self.timetable.decisions.delta
+        return self.time_grid.decisions.delta
 
     @property
     def is_stationary(self) -> bool:
-        return self.timetable.decisions.is_stationary
+        return self.time_grid.decisions.is_stationary
 
     @property
-    def grid(self) -> Tensor:
-        if not isinstance(self.space, Tensor):
+    def grid(self) -> TensorGrid:
+        if not isinstance(self.space, TensorGrid):
             raise ProblemError(f"This is supported only with a plan from Grid(); got {self.space}.")
         return self.space
 
@@ -78,7 +78,7 @@ class Mesh(Record):
 
     def uncropped(self) -> "Mesh":
         """This mesh with its padding counted as part of the box."""
-        if not isinstance(self.space, Tensor):
+        if not isinstance(self.space, TensorGrid):
             return self
         ends = np.array([x.edges[[0, -1]] for x in jax.device_get(self.axes)]).T
         states = self.states._padded(*ends)

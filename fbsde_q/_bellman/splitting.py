@@ -29,7 +29,7 @@ from .cost import passes
 from .dates import Dates
 from .exits import Exits
 from .feet import Characteristic, Feet, feet_of
-from .jumps import JumpStage, event_leaps, jump_part, leaps_of
+from .jumps import JumpStage, event_transitions, jump_part, jump_transitions
 from .scheme import Scheme, Steps
 from .stage import Stage
 
@@ -177,12 +177,12 @@ class _ShapedStep(SplitStep):
         return self.build(feet_of(flow, self.scheme, self.actions), self.scheme.mesh.space)
 
     def jump_stage(self, t: Any, length: Any) -> JumpStage:
-        leaps = leaps_of(self.flows.model, self.scheme, self.actions, t, length)
-        return JumpStage.of(leaps, self.scheme.mesh.axes)
+        transitions = jump_transitions(self.flows.model, self.scheme, self.actions, t, length)
+        return JumpStage.of(transitions, self.scheme.mesh.axes)
 
     def event_stage(self, event: EventTerm, date: Any) -> JumpStage:
-        leaps = event_leaps(self.flows.model, self.scheme, event, date)
-        return JumpStage.of(leaps, self.scheme.mesh.axes)
+        transitions = event_transitions(self.flows.model, self.scheme, event, date)
+        return JumpStage.of(transitions, self.scheme.mesh.axes)
 
     def exit_stage(self, t: Any, length: Any) -> Exits:
         return Exits.of(self.flows.model, self.scheme.mesh.axes, self.actions, t, length)

@@ -8,7 +8,7 @@ from .._arrays import Record, formula
 from .._devices import Layout
 from .._spaces.axis import Axis
 from .._spaces.basis import Basis
-from .._spaces.grid import Tensor
+from .._spaces.grid import TensorGrid
 from .expectation import Banded, Gather, Scattered, is_banded
 from .feet import Feet, Held
 
@@ -22,8 +22,8 @@ class Stage(Record):
 
     @staticmethod
     @formula
-    def of(feet: Feet, space: Tensor | Basis) -> "Stage":
-        is_grid = isinstance(space, Tensor)
+    def of(feet: Feet, space: TensorGrid | Basis) -> "Stage":
+        is_grid = isinstance(space, TensorGrid)
         expect = grid_expectation(feet, space.axes) if is_grid else Scattered.of(feet, space)  # type: ignore[union-attr, arg-type]
         return Stage(expect, feet.reward, feet.loss, feet.layout, len(space.shape))
 

@@ -19,14 +19,14 @@ from .._compiling import filter_jit
 from .._devices import fetch
 from .._limits import Tick, no_tick
 from .._problem.model import Model
-from .._spaces.grid import Tensor
+from .._spaces.grid import TensorGrid
 from .cost import Cost
 from .decision import Decision
 from .feet import Held
 from .scheme import Mesh, Scheme
 from .splitting import Backup, Operator, Untied
 from .stationary import Greedy, Value, differentiable_root, stationary_value
-from .timetable import Row, Timetable
+from .time_grid import Row, TimeGrid
 
 _Carry = TypeVar("_Carry")
 Whole = Float[Array, "rows actions *grid"]
@@ -47,7 +47,7 @@ class Iterates(NamedTuple):
 def backward(
     step: Callable[[_Carry, Row], tuple[_Carry, Any]],
     terminal: _Carry,
-    timetable: Timetable,
+    time_grid: TimeGrid,
     tick: Tick = no_tick,
 ) -> Any:
     """Backward induction. `step` takes what the next row left, or `terminal`, to this row's.
@@ -62,14 +62,14 @@ def backward(
             return step(carry, row)
 
         body = jax.checkpoint(restarting, prevent_cse=False)
-        return jax.lax.scan(body, terminal, timetable.rows, reverse=True)[1]
+        return jax.lax.scan(body, terminal, time_grid.rows, reverse=True)[1]
     later = terminal
     stacks: list[np.ndarray] = []
-    for row in map(timetable.row, reversed(range(timetable.size))):
+    for row in map(time_grid.row, reversed(range(time_grid.size))):
         later, output = step(later if row.depth else terminal, row)
         leaves, tree = jax.tree.flatten(fetch(output))
         stacks = stacks or [
-            np.empty_like(x, shape=(timetable.size, *np.shape(x)), order="C") for x in leaves
+            np.empty_like(x, shape=(time_grid.size, *np.shape(x)), order="C") for x in leaves
         ]
         for rows, x in zip(stacks, leaves, strict=True):
             rows[row.number] = x
@@ -83,12 +83,12 @@ class Backups:
     def __init__(
         self, operator: Operator | Untied, model: Model, scheme: Scheme, is_alone: bool = False
     ) -> None:
-        if isinstance(scheme.mesh.space, Tensor) and not is_traced(scheme):
+        if isinstance(scheme.mesh.space, TensorGrid) and not is_traced(scheme):
             scheme = jax.device_put(scheme)
         elif not is_traced(scheme):  # Compiled, the matrices of a basis would keep their zeros.
             scheme = jax.device_get(scheme)
         self.operator, self.model, self.scheme = operator, model, scheme
-        self.mesh, durations = scheme.mesh, scheme.mesh.timetable.rows.duration
+        self.mesh, durations = scheme.mesh, scheme.mesh.time_grid.rows.duration
         self.chunk = Cost.of(model, scheme).chunk(scheme.resources.max_memory, is_alone)
         self.duration, self.all_usual = float(durations[0]), np.ptp(durations) == 0
         self._backup = functools.lru_cache(maxsize=1)(self._built)
@@ -124,7 +124,7 @@ class Backups:
 
         def backup(v: Value) -> Held:
             tick()
-            return self(self.placed(v)[None], self.mesh.timetable.row(0))
+            return self(self.placed(v)[None], self.mesh.time_grid.row(0))
 
         def greedy(v: Value) -> Greedy:
             decision = Decision.of(self.model, self.mesh, 0.0, backup(v))
@@ -156,7 +156,7 @@ def sweep(
         kept = scheme.resources.layout.evened(kept, 0) if is_traced(kept) else floats(kept)
         return backups.decided(q, row.t), kept
 
-    return backward(step, backups.terminal(guess), scheme.mesh.timetable, tick)
+    return backward(step, backups.terminal(guess), scheme.mesh.time_grid, tick)
 
 
 @filter_jit
@@ -165,7 +165,7 @@ def iterate(
 ) -> Whole:
     """B q at every row at once. Untied weights are those of `layer`, where it has work left."""
     backups, mesh = Backups(operator, model, scheme), scheme.mesh
-    g, rows = mesh.space.encode(model.terminal), mesh.timetable.rows
+    g, rows = mesh.space.encode(model.terminal), mesh.time_grid.rows
 
     def step(inputs: tuple[Array, Array, Row]) -> Array:
         later, t, row = inputs
@@ -177,4 +177,4 @@ def iterate(
 
 
 def zeros(mesh: Mesh) -> Whole:
-    return jnp.zeros((mesh.timetable.size, mesh.actions.size, *mesh.shape))
+    return jnp.zeros((mesh.time_grid.size, mesh.actions.size, *mesh.shape))

@@ -6,7 +6,7 @@ import numpy as np
 
 from .._arrays import floats, rounding
 from .._problem.sampler import BATCH, Columns, Sampler
-from .._sde.degenerate import Root, roots_of
+from .._sde.degenerate import DegenerateBoundary, roots_of
 from .._sde.region import Region
 
 _LINES = 64
@@ -58,7 +58,7 @@ def closing_roots(sampler: Sampler, region: Region) -> list[Boundary]:
     return found
 
 
-def roots(sampler: Sampler, region: Region) -> tuple[Root, ...]:
+def roots(sampler: Sampler, region: Region) -> tuple[DegenerateBoundary, ...]:
     problem = sampler.problem
     return roots_of(sampler.model, region, problem.states, problem.actions, problem.horizon)
 

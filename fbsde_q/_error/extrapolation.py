@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._arrays import AnyArray
-from .._bellman.timetable import Timetable, covered_by_default
+from .._bellman.time_grid import TimeGrid, covered_by_default
 from .._problem.sampler import Sampler
 from .._problem.schedule import Schedule
 
@@ -54,7 +54,7 @@ class Limit(NamedTuple):
         return self._replace(term=max(self.term, times * split_gain - self.correction))
 
 
-def halved(sampler: Sampler, listed: tuple[float, ...] | None, count: int) -> Timetable:
+def halved(sampler: Sampler, listed: tuple[float, ...] | None, count: int) -> TimeGrid:
     """The timetable with delta halved `count` times, from one that resolves drift and discount."""
     horizon, rate = sampler.problem.horizon, float(np.abs(sampler.rates).max())
     if horizon == math.inf:
@@ -63,7 +63,7 @@ def halved(sampler: Sampler, listed: tuple[float, ...] | None, count: int) -> Ti
         excess = max(horizon * max(rate, sampler.stiffness) / _FIRST_STEPS, 1)
         delta = horizon / _FIRST_STEPS / 2 ** math.ceil(math.log2(excess))
     listed = covered_by_default(horizon, listed)
-    return Timetable(Schedule.of(horizon, delta / 2**count), listed, is_limit=True)
+    return TimeGrid(Schedule.of(horizon, delta / 2**count), listed, is_limit=True)
 
 
 def limit_of(values: Sequence[AnyArray], errors: Sequence[float]) -> Limit:

@@ -158,7 +158,9 @@ def _stretch(x: np.ndarray, degree: int) -> np.ndarray:
 
     def polynomial(nodes: np.ndarray) -> np.ndarray:
         inside = (nodes[cell] + share * np.diff(nodes, axis=0) for share in shares)
-        return np.max([abs(math.prod(z - nodes[first + j] for j in range(order))) for z in inside], 0)
+        return np.max(
+            [abs(math.prod(z - nodes[first + j] for j in range(order))) for z in inside], 0
+        )
 
     by_cell = (polynomial(y).T / polynomial(np.arange(count))).T
     by_node = np.maximum(*(by_cell.take(np.arange(count) - k, 0, mode="clip") for k in (0, 1)))

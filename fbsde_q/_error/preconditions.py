@@ -3,7 +3,7 @@
 import numpy as np
 
 from .._arrays import floats
-from .._bellman.timetable import Timetable
+from .._bellman.time_grid import TimeGrid
 from .._limits import MOST_STEPS, Failure, more_precision
 from .._problem.check_terms import check_terms
 from .._problem.errors import ProblemError, show
@@ -19,24 +19,24 @@ from .truncation import NEGLIGIBLE, Truncation
 
 def survey(
     sampler: Sampler,
-    timetable: Timetable,
+    time_grid: TimeGrid,
     eps: float,
     known: Truncation | None,
     scope: Scope | None = None,
 ) -> tuple[PilotPaths, Region, Truncation] | Failure:
     """Check the problem. Return its pilot paths, its region and, unless `known`, its truncation."""
-    if failure := unsolvable(sampler, timetable.decisions.steps):
+    if failure := unsolvable(sampler, time_grid.decisions.steps):
         return failure
-    if (bending := sampler.stiffness * timetable.longest) > MOST_STEPS:
+    if (bending := sampler.stiffness * time_grid.longest) > MOST_STEPS:
         return Failure(
             f"drift or discount is so fast that one decision needs {bending:.2g} steps, and the "
             f"limit is {MOST_STEPS:.0e}. Use a smaller delta, or rescale the problem."
         )
     boundaries = find_boundaries(sampler)
-    pilots = PilotPaths(sampler, timetable.schedules[0], boundaries, scope or Scope())
+    pilots = PilotPaths(sampler, time_grid.schedules[0], boundaries, scope or Scope())
     if sampler.model.feasible is not None:
         points = sampler.draw(BATCH // 8, on_faces=0.3)
-        points[0] = np.resize(timetable.rows.t, len(points[0]))
+        points[0] = np.resize(time_grid.rows.t, len(points[0]))
         pilots.feasibility.refuse(points[: 1 + sampler.n])
     truncation = known.afresh() if known else pilots.truncation(NEGLIGIBLE * eps)
     if not abs(truncation.extent()).max() < np.finfo(floats(0).dtype).max ** 0.5:

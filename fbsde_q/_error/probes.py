@@ -90,7 +90,7 @@ def probe(
     and so is one in the box at which an `earlier` level found that on a cell at least as wide.
     """
     mesh, n, steps = scheme.mesh, sampler.n, scheme.steps
-    schedule, axes = mesh.timetable.decisions, getattr(mesh.space, "axes", ())
+    schedule, axes = mesh.time_grid.decisions, getattr(mesh.space, "axes", ())
     # A basis has test points of its own for the states.
     edges = [axis.edges for axis in axes] or list(truncation.extent().T)
     points = _scatter(sampler, edges)
@@ -168,14 +168,14 @@ def probe(
             width = np.where(effects[:_IN_BOX] <= negligible, earlier.passed[row].width, width)
         lines = along(row, np.flatnonzero(~(effects <= negligible)), nodes, axis.degree)
         if row <= n:
-            noise, root = exact.diffusion[row - 1], mesh.timetable.shortest**0.5
+            noise, root = exact.diffusion[row - 1], mesh.time_grid.shortest**0.5
             lines = lines._replace(spread=lambda k: root * np.linalg.norm(noise[:, k], axis=0))
         profile = hidden(lines, effects)
         passed[row] = _Passed(effects[:_IN_BOX], width, sensitivities)
         return profile
 
     # Runge-Kutta reads each of its steps at the ends and in the middle.
-    stride = exact.drift * mesh.timetable.longest / (2 * steps.substeps * steps.flow_steps)
+    stride = exact.drift * mesh.time_grid.longest / (2 * steps.substeps * steps.flow_steps)
     # A stride of under two cells passes over nothing that the cells resolve.
     is_fast = np.zeros(_COUNT, bool)
     for i, x in enumerate(edges):
@@ -224,7 +224,7 @@ def _times_read(scheme: Scheme) -> list[np.ndarray]:
 
     If there are too few to take differences, list those of its reference with twice the sub-steps.
     """
-    schedule, found = scheme.mesh.timetable.decisions, []
+    schedule, found = scheme.mesh.time_grid.decisions, []
     ends = np.unique([schedule.start, *scheme.mesh.breaks, schedule.horizon]).clip(schedule.start)
     for start, end in itertools.pairwise(ends):
         inset = SLACK * schedule.horizon

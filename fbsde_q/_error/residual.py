@@ -24,7 +24,7 @@ from .._bellman.scheme import Scheme
 from .._bellman.splitting import Splitting
 from .._bellman.stage import Stage
 from .._bellman.sweep import Backups, Iterates, backward, sweep
-from .._bellman.timetable import Row
+from .._bellman.time_grid import Row
 from .._limits import Tick
 from .._problem.model import Model
 from .._spaces.basis import Basis, applied
@@ -47,7 +47,7 @@ def watch(
     model: Model, scheme: Scheme, tests: TestPoints, least_rate: float, has_q: bool, tick: Tick
 ) -> Residuals:
     """Sweep once, and measure the residuals at the test points. `has_q` is that of a `Scope`."""
-    mesh, basis, timetable = scheme.mesh, scheme.mesh.space, scheme.mesh.timetable
+    mesh, basis, time_grid = scheme.mesh, scheme.mesh.space, scheme.mesh.time_grid
     assert isinstance(basis, Basis)
     size, hierarchise, reader = basis.size, basis.hierarchising(), basis.reader(tests.points[None])
     wide = dataclasses.replace(basis, points=np.vstack([basis.points, tests.points]))
@@ -94,8 +94,8 @@ def watch(
         found = floats(mesh.crop(q[:, :size])), value[:size], carried + queried
         return (value, carried), (*found, score, (defects * counts).max(axis=0))
 
-    first, covered = (g, np.zeros(1 + len(mesh.actions.axes))), timetable.covered
-    table, values, errors, scores, peaks = backward(step, first, timetable, tick)
+    first, covered = (g, np.zeros(1 + len(mesh.actions.axes))), time_grid.covered
+    table, values, errors, scores, peaks = backward(step, first, time_grid, tick)
     worst, scores = errors[covered].max(axis=0), scores.sum(axis=0) + peaks[covered].max(axis=0)
     return Residuals(Iterates(table, g[:size], values), float(worst[0]), worst[1:], scores)
 
@@ -106,7 +106,7 @@ def reference_gap(model: Model, reference: Scheme, found: Iterates, tick: Tick) 
         sweep(Splitting(tick=tick), model, reference, found.terminal, tick),
         reference.mesh,
     )
-    return mesh.space.largest(np.asarray(table - found.table)[mesh.timetable.covered])
+    return mesh.space.largest(np.asarray(table - found.table)[mesh.time_grid.covered])
 
 
 class _Watched:

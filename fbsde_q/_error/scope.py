@@ -10,9 +10,9 @@ from jaxtyping import Bool, Float
 from scipy import ndimage
 
 from .._arrays import AnyArray, Record, along, floats, rounding, search, stack
-from .._bellman.timetable import SLACK
+from .._bellman.time_grid import SLACK
 from .._spaces.axis import Axis
-from .._spaces.grid import Tensor
+from .._spaces.grid import TensorGrid
 
 # A defect that passes through zero does so a little apart from its estimate.
 POINTWISE = 2
@@ -39,7 +39,7 @@ class Scope:
         found[0] |= axis.period is not None and found[-1]
         return found[: axis.size]
 
-    def asked(self, grid: Tensor) -> list[Bool[np.ndarray, " size"]]:
+    def asked(self, grid: TensorGrid) -> list[Bool[np.ndarray, " size"]]:
         """Mark on each axis the nodes of the box at which eps must hold."""
         found = [self.nodes(i, axis) for i, axis in enumerate(grid.axes)]
         for line, (first, last) in zip(found, grid.box, strict=True):
@@ -56,7 +56,7 @@ class ErrorTable(Record):
     """The estimate at nodes of the box. It is linear in between, and the larger of two times."""
 
     times: Float[AnyArray, " rows"]
-    grid: Tensor
+    grid: TensorGrid
     values: Float[AnyArray, "rows *box 1"]
 
     def at(self, t: Float[AnyArray, " b"], s: Float[AnyArray, "b n"]) -> Float[AnyArray, "b 1"]:
@@ -84,5 +84,5 @@ class LocalErrors(NamedTuple):
         values = rest + POINTWISE * worst
         values = np.where(is_asked, values.clip(max=error * (1 - 8 * rounding())), values)
         axes = tuple(Axis(floats(x.nodes), x.period, min(x.degree, 1)) for x in self.axes)
-        grid = Tensor(axes, tuple((0, x.size - 1) for x in axes))
+        grid = TensorGrid(axes, tuple((0, x.size - 1) for x in axes))
         return ErrorTable(floats(self.times[order]), grid, floats(values[order, ..., None]))

@@ -64,7 +64,7 @@ class Family:
 
     def q(self, p: ArrayLike, t: ArrayLike, s: ArrayLike, a: ArrayLike) -> Float[Array, "..."]:
         """As `Solution.q`, for the member `p`."""
-        answer = "value" if self.plan._mesh.timetable.is_limit else "q"
+        answer = "value" if self.plan._mesh.time_grid.is_limit else "q"
         return self._facts.sign * self._query(answer, p, t, s, [a])[..., 0]
 
     def value(self, p: ArrayLike, t: ArrayLike, s: ArrayLike) -> Float[Array, "..."]:
@@ -127,7 +127,7 @@ class Family:
         mesh = self.plan._mesh
         checked = [
             queries.points("p", p, self.parameters),
-            queries.times(t, mesh.timetable),
+            queries.times(t, mesh.time_grid),
             queries.points("s", s, mesh.states),
             *(queries.points("a", a, mesh.choices) for a in action),
         ]

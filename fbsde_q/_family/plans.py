@@ -9,14 +9,14 @@ import numpy as np
 from .._arrays import floats
 from .._bellman.actions import ActionGrid
 from .._bellman.scheme import Mesh, Steps
-from .._hjb.march import FiniteDifferences
 from .._hjb.spacing import nested
 from .._hjb.step import Settings
+from .._hjb.time_stepping import FiniteDifferences
 from .._plan import Plan
 from .._sde.quadrature import LARGEST_RULE
 from .._sde.region import Interval, Region
 from .._spaces.axis import Axis
-from .._spaces.grid import Tensor
+from .._spaces.grid import TensorGrid
 
 _GRADATION = 0.4
 _FEWEST_NODES = 7  # To which a quadrature rule is cut.
@@ -29,7 +29,7 @@ def merged(plans: Sequence[Plan], kinks: Sequence[np.ndarray], coarsening: float
     """
     # If finite differences were too slow for one member, actions are held for all.
     plans = [x for x in plans if x._differences is None] or plans
-    base, meshes = max(plans, key=lambda x: x._mesh.timetable.size), [x._mesh for x in plans]
+    base, meshes = max(plans, key=lambda x: x._mesh.time_grid.size), [x._mesh for x in plans]
     ends = np.array([[axis.edges[[0, -1]] for axis in x.axes] for x in meshes])
     farthest = (ends * [-1, 1]).argmax(axis=0)  # For each face, the plan that sets its condition.
     intervals = (
@@ -53,7 +53,7 @@ def merged(plans: Sequence[Plan], kinks: Sequence[np.ndarray], coarsening: float
     plan = Plan(mesh, *_steps(plans, coarsening), base.max_memory)
     if base._coarser is None:
         return plan
-    mesh = dataclasses.replace(mesh, timetable=base._coarser._mesh.timetable)
+    mesh = dataclasses.replace(mesh, time_grid=base._coarser._mesh.time_grid)
     coarser = dataclasses.replace(plan, _mesh=mesh)
     return dataclasses.replace(plan, _coarser=coarser, _gain=base._gain)
 
@@ -67,7 +67,7 @@ def _steps(plans: Sequence[Plan], coarsening: float) -> Steps:
     return Steps(substeps, math.ceil(flow_steps / substeps), quadrature)
 
 
-def _grid(meshes: Sequence[Mesh], kinks: Sequence[np.ndarray], coarsening: float) -> Tensor:
+def _grid(meshes: Sequence[Mesh], kinks: Sequence[np.ndarray], coarsening: float) -> TensorGrid:
     states, axes, box = meshes[0].states, [], []
     for i, first in enumerate(meshes[0].axes):
         faces, wraps = floats([states.low[i], states.high[i]]), first.period is not None
@@ -78,7 +78,7 @@ def _grid(meshes: Sequence[Mesh], kinks: Sequence[np.ndarray], coarsening: float
         low, high = (int(abs(nodes - face).argmin()) for face in faces)
         axes.append(Axis.between(nodes, wraps, first.degree))
         box.append((low, high - wraps))
-    return Tensor(tuple(axes), tuple(box))
+    return TensorGrid(tuple(axes), tuple(box))
 
 
 def _nodes(
@@ -107,9 +107,9 @@ def _differences(
         speed=np.array(np.median(found.speed)),
     )
     scheme = dataclasses.replace(first, settings=settings, marks=max(x.marks for x in each))
-    if mesh.timetable.decisions.horizon == math.inf:
+    if mesh.time_grid.decisions.horizon == math.inf:
         return scheme
     restarts = first.times[first.restarts]
-    fixed = [*restarts, *floats(mesh.timetable.listed or ())]
+    fixed = [*restarts, *floats(mesh.time_grid.listed or ())]
     times = _nodes([np.asarray(x.times) for x in each], fixed, coarsening)
     return dataclasses.replace(scheme, times=times, restarts=np.isin(times, restarts))

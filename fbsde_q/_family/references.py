@@ -89,10 +89,10 @@ def _probes(plan: Plan, scope: Scope, rng: np.random.Generator) -> Points:
         places.append(np.interp(u, np.linspace(0, 1, len(axis.edges)), axis.edges))
     even = low * (1 - unit) + high * unit
     s = np.where(rng.random((count, 1)) < 0.5, np.clip(np.transpose(places), low, high), even)
-    times, timetable = plan.times, mesh.timetable
-    t = rng.choice(timetable.listed or times[covered_rows(plan)], count)
-    if timetable.is_whole or timetable.phases:
-        times = np.union1d(times, timetable.decisions.horizon if not mesh.is_stationary else 0)
+    times, time_grid = plan.times, mesh.time_grid
+    t = rng.choice(time_grid.listed or times[covered_rows(plan)], count)
+    if time_grid.is_whole or time_grid.phases:
+        times = np.union1d(times, time_grid.decisions.horizon if not mesh.is_stationary else 0)
         t = np.interp(rng.random(count), np.linspace(0, 1, len(times)), times)
     return Points(t, floats(mesh.states._snapped(s)), floats(mesh.choices._draw(rng, count, 0.2)))
 
@@ -102,7 +102,7 @@ def _answers(table: AnyTable, at: Points, scope: Scope) -> Float[np.ndarray, "ki
     found = [answered(table, "value", at)[:, 0]]
     if table.model.is_average:
         found.append(np.full(len(at.t), table.gain))  # type: ignore[union-attr]
-    if scope.has_q and not table.mesh.timetable.is_limit:
+    if scope.has_q and not table.mesh.time_grid.is_limit:
         q, feasible = answered(table, "q", at)[:, 0], table.model.feasible
         found.append(
             q if feasible is None else np.where(map_rows(feasible, floats(at.t), at.s, at.a), q, 0)

@@ -9,23 +9,23 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from .._arrays import AnyArray, floats
-from .._bellman.timetable import Row, Timetable
+from .._bellman.time_grid import Row, TimeGrid
 from .._plan import Plan
 from .._problem.model import Model
 from .._results.table import Table, table_of
 from .._results.value_table import ValueTable
-from .._spaces.grid import Tensor
+from .._spaces.grid import TensorGrid
 
 
 def covered_rows(plan: Plan) -> Bool[np.ndarray, " rows"]:
     """Not the one at T, where g itself answers."""
-    timetable = plan._mesh.timetable
+    time_grid = plan._mesh.time_grid
     if plan._differences is None:
-        return timetable.covered
+        return time_grid.covered
     times = np.asarray(plan._differences.times)
-    found = timetable.covers(times) & (times < times[-1])
-    if timetable.listed and not timetable.is_whole:  # Not the steps within rounding of one.
-        found &= np.isin(times, floats(timetable.listed))
+    found = time_grid.covers(times) & (times < times[-1])
+    if time_grid.listed and not time_grid.is_whole:  # Not the steps within rounding of one.
+        found &= np.isin(times, floats(time_grid.listed))
     return found if found.any() else times == 0
 
 
@@ -42,20 +42,20 @@ def weighted_table(
     """
 
     def weighted(table: Any) -> Any:
-        grid, whole = table.mesh.grid, table.mesh.timetable
+        grid, whole = table.mesh.grid, table.mesh.time_grid
         mesh = dataclasses.replace(table.mesh, space=_Weighted(grid.axes, grid.box, weights))
         if isinstance(table, ValueTable):
             kept = np.union1d(rows, len(table.times) - 1)
             return dataclasses.replace(table, mesh=mesh, times=floats(table.times)[kept])
-        timetable = _Covered(*(getattr(whole, x.name) for x in dataclasses.fields(whole)))
+        time_grid = _Covered(*(getattr(whole, x.name) for x in dataclasses.fields(whole)))
         coarser = {"coarser": weighted(table.coarser)} if hasattr(table, "coarser") else {}
-        mesh = dataclasses.replace(mesh, timetable=timetable)
+        mesh = dataclasses.replace(mesh, time_grid=time_grid)
         return dataclasses.replace(table, mesh=mesh, **coarser)
 
     return weighted(table_of(model, plan, trunk))
 
 
-class _Weighted(Tensor):
+class _Weighted(TensorGrid):
     weights: Float[AnyArray, " k"]
 
     def derivative(
@@ -65,12 +65,12 @@ class _Weighted(Tensor):
         return found.reshape(*found.shape[:-1], -1, len(self.weights)) @ self.weights
 
 
-class _Covered(Timetable):
+class _Covered(TimeGrid):
     """With the covered rows only."""
 
     @functools.cached_property
     def rows(self) -> Row:
-        whole = Timetable(self.decisions, self.listed, self.phases, self.is_limit, self.is_whole)
+        whole = TimeGrid(self.decisions, self.listed, self.phases, self.is_limit, self.is_whole)
         return Row(*(x[whole.covered] for x in whole.rows))
 
     @property

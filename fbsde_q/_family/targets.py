@@ -19,11 +19,11 @@ from .._compiling import filter_jit
 from .._devices import Layout, fetch, in_threads
 from .._error.scope import Scope
 from .._hjb.estimate import asked_nodes
-from .._hjb.march import pure_march, tabulated
+from .._hjb.time_stepping import differentiable_solve, tabulated
 from .._limits import Limits, Tick
 from .._plan import Plan, scheme_of
 from .._problem.parametric import ParametricModel
-from .._spaces.grid import Tensor
+from .._spaces.grid import TensorGrid
 from .tables import covered_rows
 
 # The nodes of one batch. On a CPU more would leave the cache, and wait for the slowest member.
@@ -106,7 +106,7 @@ class MemberTargets:
         return np.concatenate([np.broadcast_to(kept, x).ravel() for x in self.shapes])
 
     @property
-    def _grid(self) -> Tensor:
+    def _grid(self) -> TensorGrid:
         grid = self.plan._mesh.grid
         return tabulated(self.model.template, grid) if self.plan._differences else grid
 
@@ -148,7 +148,7 @@ def _targets(
         model, plan = solved[0].at(p), solved[1]
         tables: list[AnyArray]
         if plan._differences is not None:
-            tables = [pure_march(model, plan._mesh, plan._differences)[..., :1]]
+            tables = [differentiable_solve(model, plan._mesh, plan._differences)[..., :1]]
         else:
             tables = [sweep(Splitting(), model, scheme_of(x)) for x in plan._parts]
         return jnp.concatenate([x[np.array(k)].ravel() for x, k in zip(tables, rows, strict=True)])

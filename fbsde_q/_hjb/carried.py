@@ -15,9 +15,9 @@ from jaxtyping import Array, ArrayLike
 from .._arrays import add_up
 from .._bellman.climb import Incumbent
 from .chain import Chain
+from .destinations import Destinations
+from .geometry import Field, StencilGeometry
 from .howard import Iterate
-from .landing import Landing
-from .lattice import Field, Lattice
 from .maximise import Search
 from .obstacle import contact_error
 from .step import CONTACT, CORRECTION, Step, System, open_faces
@@ -31,8 +31,8 @@ Terms = tuple[ArrayLike, ArrayLike]
 
 def carried(step: Step, solved: Iterate, bounded: Any) -> Array:
     """The `fields` of the next state. The bounds stand still unless `bounded`."""
-    fields, lattice, decay = step.state.fields, step.lattice, step.decay(solved.found)
-    chain, clock = Chain.of(lattice, solved.found, decay, solved.fixed), solved.found.clock
+    fields, geometry, decay = step.state.fields, step.geometry, step.decay(solved.found)
+    chain, clock = Chain.of(geometry, solved.found, decay, solved.fixed), solved.found.clock
     solve = step.solver(chain, clock, 1e-12, 1e-4)
 
     def propagate(later: Field, before: Field, source: Field, on_fixed: Field) -> Field:
@@ -41,7 +41,7 @@ def carried(step: Step, solved: Iterate, bounded: Any) -> Array:
         return u + solve(jnp.where(solved.fixed, 0, known - step.equations.times(chain, clock, u)))
 
     def full(terms: Any, *more: int) -> list[Field]:
-        return [jnp.full(lattice.shape, x, float) for x in terms(step, solved, *more)]
+        return [jnp.full(geometry.shape, x, float) for x in terms(step, solved, *more)]
 
     if bounded is None:
         later, before = fields[CORRECTION]
@@ -65,21 +65,23 @@ def carried(step: Step, solved: Iterate, bounded: Any) -> Array:
 
 def _correction(step: Step, solved: Iterate) -> Terms:
     """The source takes the added variance away. The minmod limiter leaves kinks alone."""
-    lattice, found, total = step.lattice, solved.found, jnp.zeros(())
+    geometry, found, total = step.geometry, solved.found, jnp.zeros(())
     for factor, landing in found.jumps:
-        total -= factor * interpolation_error(lattice, landing, solved.value)[0]
-    for i, own in lattice.differences(solved.value).second.items():
-        on_face = jnp.logical_or(*lattice.axes[i].faces)
-        below, above = (lattice.shifted(own, i, way) for way in (-1, 1))
+        total -= factor * interpolation_error(geometry, landing, solved.value)[0]
+    for i, own in geometry.differences(solved.value).second.items():
+        on_face = jnp.logical_or(*geometry.axes[i].faces)
+        below, above = (geometry.shifted(own, i, way) for way in (-1, 1))
         ahead = jnp.where(found.drift[i] > 0, above, below)
         own = jnp.where(on_face, ahead, own)
         total -= found.added[i] / 2 * _minmod(own, ahead)
     return total, 0
 
 
-def interpolation_error(lattice: Lattice, landing: Landing, v: Field) -> tuple[Field, Field]:
+def interpolation_error(
+    geometry: StencilGeometry, landing: Destinations, v: Field
+) -> tuple[Field, Field]:
     """What multilinear interpolation adds to the rate of V's change, and the doubt in that."""
-    error, doubt, second = 0.0 * v, 0.0 * v, lattice.differences(v).second
+    error, doubt, second = 0.0 * v, 0.0 * v, geometry.differences(v).second
     for i, cell in landing.cells.items():
         (low, high), size = (
             landing.bends(i, second[i]),
@@ -98,24 +100,24 @@ def _minmod(x: Array, y: Array) -> Array:
 
 def _contact(step: Step, solved: Iterate) -> Terms:
     """Between nodes a free boundary may lie, or a jump meet a kink, or a better choice land."""
-    lattice, v, moves = step.lattice, solved.value, solved.moves
-    source = sum(k * interpolation_error(lattice, x, v)[1] for k, x in solved.found.jumps)
+    geometry, v, moves = step.geometry, solved.value, solved.moves
+    source = sum(k * interpolation_error(geometry, x, v)[1] for k, x in solved.found.jumps)
     if moves is not None:
-        quotients, pace = lattice.differences(v), step.interventions.pace
+        quotients, pace = geometry.differences(v), step.interventions.pace
         for k, term in enumerate(step.model.interventions):
             if term.is_push:  # V is twice differentiable where a push begins.
                 continue
             found = step.interventions.generator(term, moves.choices[k].actions)
             gap = jnp.nan_to_num(-found(v, quotients), posinf=0) * (moves.kind != k)
-            hidden = contact_error(lattice, gap)
-            for i in lattice.moving if term.choices.moving else ():
+            hidden = contact_error(geometry, gap)
+            for i in geometry.moving if term.choices.moving else ():
                 bends = found.jumps[0][1].bends(i, quotients.second[i])
                 hidden += pace * jnp.maximum(-jnp.minimum(*bends)[0], 0) / 8
             source += hidden * (moves.kind == k)
     if step.model.stopping is None:
         return source, 0
     gap = jnp.where(solved.fixed, 0, v - step.stopping)
-    return source, contact_error(lattice, gap) * (step.stopping >= v)
+    return source, contact_error(geometry, gap) * (step.stopping >= v)
 
 
 def _peaks(step: Step, solved: Iterate) -> Terms:
@@ -133,7 +135,7 @@ def _peaks(step: Step, solved: Iterate) -> Terms:
 def _search(step: Step, solved: Iterate) -> Terms:
     """The residual that is allowed, and what a denser scan finds that the search has missed."""
     slack = step.slack(solved.value, solved.found.reward)
-    at, blocks = (solved.value, step.lattice.differences(solved.value)), step.settings.blocks
+    at, blocks = (solved.value, step.geometry.differences(solved.value)), step.settings.blocks
     # The steps in time take turns at the further blocks.
     turns = 1 if step.system.is_stationary else _AUDIT
     first, count = blocks * (1 + step.now.number % turns), blocks * _AUDIT // turns
@@ -174,11 +176,11 @@ def _dead_ends(step: Step, solved: Iterate) -> Terms:
 
 def _escapes(step: Step, solved: Iterate, i: int, side: int) -> Terms:
     """The rate at which the end of the grid holds the state back, times what that might change."""
-    found, axis = solved.found, step.lattice.axes[i]
+    found, axis = solved.found, step.geometry.axes[i]
     flux = step.site.flux(found, i, side) + sum(k * overshoot(x, i, side) for k, x in found.jumps)
     if solved.moves is not None:  # An intervention that goes to the end might have gone further.
-        end = jnp.broadcast_to(axis.faces[side], step.lattice.shape).astype(float)
-        toward = jnp.maximum((2 * side - 1) * found.drift[i], 0) * step.lattice.shifted(
+        end = jnp.broadcast_to(axis.faces[side], step.geometry.shape).astype(float)
+        toward = jnp.maximum((2 * side - 1) * found.drift[i], 0) * step.geometry.shifted(
             end, i, 2 * side - 1
         )
         landed = sum(k * add_up(x.rate * x.values(end) * x.cells[i].width) for k, x in found.jumps)
@@ -186,14 +188,14 @@ def _escapes(step: Step, solved: Iterate, i: int, side: int) -> Terms:
     return flux * outer_slope(step.system, solved.value, i, side), 0
 
 
-def overshoot(landing: Landing, i: int, side: int) -> Field:
+def overshoot(landing: Destinations, i: int, side: int) -> Field:
     """The rate of the jumps past that end of the grid, times how far they go."""
     return add_up(landing.rate * jnp.maximum((2 * side - 1) * landing.cells[i].beyond, 0))
 
 
 def outer_slope(system: System, v: Field, i: int, side: int) -> Field:
     """How steeply V may go on past the grid: four times as it does over half of the padding."""
-    axis = system.lattice.axes[i]
+    axis = system.geometry.axes[i]
     on_face, edge = axis.faces[side], system.states.ends[side, i]
     end, width = (axis.x * on_face).sum(), axis.above if side == 0 else axis.below
     depth = jnp.maximum(abs(end - edge) / 2, 2 * (width * on_face).max())

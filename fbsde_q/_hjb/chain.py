@@ -14,9 +14,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
+from .destinations import Destinations
+from .geometry import Field, StencilGeometry
 from .hamiltonian import Generator
-from .landing import Landing
-from .lattice import Field, Lattice
 
 Offset = tuple[int, ...]
 
@@ -26,22 +26,22 @@ class Chain(NamedTuple):
 
     rates: dict[Offset, Field]  # Toward each neighbour.
     axial: dict[int, tuple[Field, Field]]  # Down and up each axis, without the covariances' share.
-    jumps: tuple[tuple[Field, Landing], ...]  # Each with a factor on its rates.
+    jumps: tuple[tuple[Field, Destinations], ...]  # Each with a factor on its rates.
     decay: Field
     fixed: Bool[Array, "*grid"]
 
     @staticmethod
-    def of(lattice: Lattice, found: Generator, decay: Field, fixed: Array) -> "Chain":
+    def of(geometry: StencilGeometry, found: Generator, decay: Field, fixed: Array) -> "Chain":
         axial, rates = {}, collections.defaultdict[Offset, Any](float)
 
         def offset(*steps: tuple[int, int]) -> Offset:
-            return tuple(dict(steps).get(i, 0) for i in range(len(lattice.axes)))
+            return tuple(dict(steps).get(i, 0) for i in range(len(geometry.axes)))
 
-        for i in lattice.moving:
-            axial[i] = found.axial_rates(lattice, i)
+        for i in geometry.moving:
+            axial[i] = found.axial_rates(geometry, i)
             rates[offset((i, -1))], rates[offset((i, 1))] = axial[i]
-        for (i, j), p, q in itertools.product(lattice.pairs, (-1, 1), (-1, 1)):
-            rate = jnp.maximum(p * q * found.covariance[i, j], 0) * lattice.corner_weight(
+        for (i, j), p, q in itertools.product(geometry.pairs, (-1, 1), (-1, 1)):
+            rate = jnp.maximum(p * q * found.covariance[i, j], 0) * geometry.corner_weight(
                 i, j, p, q
             )
             rates[offset((i, p), (j, q))] = rate
@@ -60,24 +60,24 @@ class Chain(NamedTuple):
         """The diagonal of A, if the noise is not correlated."""
         return sum((down + up for down, up in self.axial.values()), self.decay + self.jump_rate)
 
-    def times(self, lattice: Lattice, u: Field) -> Field:
+    def times(self, geometry: StencilGeometry, u: Field) -> Field:
         total = self.decay * u
         for offset, rate in self.rates.items():
-            total -= rate * (_neighbour(lattice, u, offset) - u)
+            total -= rate * (_neighbour(geometry, u, offset) - u)
         for factor, landing in self.jumps:
             total -= factor * landing.change(u)
         return total
 
-    def links(self, lattice: Lattice) -> Iterator[tuple[Array, Array]]:
+    def links(self, geometry: StencilGeometry) -> Iterator[tuple[Array, Array]]:
         """The flat index of each target, and the rate toward it, both shaped (count, *grid)."""
-        numbers = jnp.arange(self.decay.size).reshape(lattice.shape)
+        numbers = jnp.arange(self.decay.size).reshape(geometry.shape)
         for offset, rate in self.rates.items():
-            yield _neighbour(lattice, numbers, offset)[None], rate[None]
+            yield _neighbour(geometry, numbers, offset)[None], rate[None]
         for factor, landing in self.jumps:
             yield from ((index, factor * rate) for index, rate in landing.links())
 
 
-def _neighbour(lattice: Lattice, u: Field, offset: Offset) -> Field:
+def _neighbour(geometry: StencilGeometry, u: Field, offset: Offset) -> Field:
     for i, step in enumerate(offset):
-        u = lattice.shifted(u, i, step)
+        u = geometry.shifted(u, i, step)
     return u

@@ -11,10 +11,10 @@ from .._problem.choices import LARGEST_ACTION
 from .._problem.errors import THROUGH_AN_OPEN_FACE, ProblemError, show
 from .._problem.model import Model
 from .._problem.sets import Box
+from .backward import BackwardSolution, solve_backward
 from .grids import Grids
-from .host_march import Marched, host_march
-from .march import FiniteDifferences
 from .step import DEAD_ENDS, FACES, giving_up
+from .time_stepping import FiniteDifferences
 
 PENALTY = 1e3  # That of a dead end, over the size of the value.
 WITHOUT_LIMIT = Failure(
@@ -25,7 +25,7 @@ WITHOUT_LIMIT = Failure(
 
 
 def check_dead_ends(
-    grids: Grids, mesh: Mesh, found: Marched, bounds: np.ndarray, eps: float
+    grids: Grids, mesh: Mesh, found: BackwardSolution, bounds: np.ndarray, eps: float
 ) -> None:
     """Raise if the process cannot keep away from where a function or the policy is undefined."""
     why = THROUGH_AN_OPEN_FACE
@@ -53,7 +53,11 @@ def check_dead_ends(
 
 
 def unreachable(
-    model: Model, mesh: Mesh, scheme: FiniteDifferences, found: Marched, asked: list[np.ndarray]
+    model: Model,
+    mesh: Mesh,
+    scheme: FiniteDifferences,
+    found: BackwardSolution,
+    asked: list[np.ndarray],
 ) -> Failure | None:
     """For a problem whose process may give up on an exit, a state from which it does."""
     if (payoff := giving_up(model, scheme.settings, mesh.is_stationary)) == -np.inf:
@@ -73,7 +77,7 @@ def earns_without_limit(
     mesh: Mesh,
     scheme: FiniteDifferences,
     shape: tuple[int, ...],
-    found: Marched,
+    found: BackwardSolution,
     eps: float,
 ) -> bool:
     """Whether V depends on what stands for an infinite action. A singular control's does not."""
@@ -84,12 +88,12 @@ def earns_without_limit(
         return False
     end = LARGEST_ACTION / 100
     less = choices._padded(*np.nan_to_num([choices.low, choices.high], posinf=end, neginf=-end))
-    other = host_march(model, dataclasses.replace(mesh, choices=less), scheme, shape)
+    other = solve_backward(model, dataclasses.replace(mesh, choices=less), scheme, shape)
     values, capped = (x.values[0][mesh.grid.in_box] for x in (found, other))
     return bool((values - capped).max() > max(eps, 0.01 * abs(values).max()))
 
 
-def not_converged(mesh: Mesh, found: Marched) -> Failure:
+def not_converged(mesh: Mesh, found: BackwardSolution) -> Failure:
     advice = "an unbounded action earns without limit. Bound the actions, or give a delta."
     if found.kinds.max() >= 0:
         advice = "a cycle of interventions earns more than it costs. Check their rewards."

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from .._bellman.climb import feasible_end
-from .lattice import Field, Lattice
+from .geometry import Field, StencilGeometry
 
 _HALVINGS = 24
 _SHORTEST = 1e-4  # As a share of the whole link.
@@ -22,14 +22,14 @@ _SHORTEST = 1e-4  # As a share of the whole link.
 _LAYERS = 4
 
 
-def cut(lattice: Lattice, level: Callable[[Array], Field]) -> Lattice:
+def cut(geometry: StencilGeometry, level: Callable[[Array], Field]) -> StencilGeometry:
     """`level` gives the domain's function at points whose first axis is the state."""
-    points, axes = lattice.points, list(lattice.axes)
+    points, axes = geometry.points, list(geometry.axes)
     inside = level(points) > 0
-    for i, step in itertools.product(lattice.moving, (-1, 1)):
-        gap = jnp.broadcast_to(lattice.gap(i, step), inside.shape)
+    for i, step in itertools.product(geometry.moving, (-1, 1)):
+        gap = jnp.broadcast_to(geometry.gap(i, step), inside.shape)
         # A face's mirror image stands for its one neighbour.
-        way = jnp.where(lattice.axes[i].faces[step > 0], -step, step) * gap
+        way = jnp.where(geometry.axes[i].faces[step > 0], -step, step) * gap
 
         def along_link(share: Field, i: int = i, way: Field = way) -> Field:
             return level(points.at[i].add(share * way))
@@ -39,57 +39,57 @@ def cut(lattice: Lattice, level: Callable[[Array], Field]) -> Lattice:
         height, slope = jax.jvp(along_link, (share,), (1 + 0 * gap,))
         slope = jax.lax.stop_gradient(jnp.where(slope < 0, slope, -jnp.inf))
         share -= jnp.nan_to_num((height - jax.lax.stop_gradient(height)) / slope)
-        is_cut = inside & ~lattice.shifted(inside, i, step)
+        is_cut = inside & ~geometry.shifted(inside, i, step)
         shorter = jnp.where(is_cut, jnp.maximum(share, _SHORTEST) * gap, gap)
         axes[i] = axes[i]._replace(below=shorter) if step < 0 else axes[i]._replace(above=shorter)
-    return dataclasses.replace(lattice, axes=tuple(axes), inside=inside)
+    return dataclasses.replace(geometry, axes=tuple(axes), inside=inside)
 
 
 def offsets(
-    lattice: Lattice, exit_value: Callable[[Array], Field], outer: Field
+    geometry: StencilGeometry, exit_value: Callable[[Array], Field], outer: Field
 ) -> dict[tuple[int, int], Field]:
     """By (axis, step), the exit value where a link is cut, less the `outer` one at its end."""
-    assert lattice.inside is not None
+    assert geometry.inside is not None
     found = {}
-    for i, step in itertools.product(lattice.moving, (-1, 1)):
-        way = jnp.where(lattice.axes[i].faces[step > 0], -step, step) * lattice.gap(i, step)
+    for i, step in itertools.product(geometry.moving, (-1, 1)):
+        way = jnp.where(geometry.axes[i].faces[step > 0], -step, step) * geometry.gap(i, step)
         # Just past the edge, in case the exit value tells the outside from the inside.
-        there = exit_value(lattice.points.at[i].add((1 + _SHORTEST) * way))
-        is_cut = lattice.inside & ~lattice.shifted(lattice.inside, i, step)
-        found[i, step] = jnp.where(is_cut, there - lattice.shifted(outer, i, step), 0)
+        there = exit_value(geometry.points.at[i].add((1 + _SHORTEST) * way))
+        is_cut = geometry.inside & ~geometry.shifted(geometry.inside, i, step)
+        found[i, step] = jnp.where(is_cut, there - geometry.shifted(outer, i, step), 0)
     return found
 
 
-def extended(lattice: Lattice, v: Field) -> Field:
+def extended(geometry: StencilGeometry, v: Field) -> Field:
     """`v`, extrapolated from inside to the nearest nodes outside, so that it has no kink there.
 
     Each node takes the mean of the polynomials of the highest degree, up to 2, along the axes.
     """
-    if lattice.inside is None or not lattice.moving:
+    if geometry.inside is None or not geometry.moving:
         return v
 
     def layer(_: Array, carry: tuple[Field, Array]) -> tuple[Field, Array]:
-        (v, known), ways = carry, itertools.product(lattice.moving, (-1, 1))
+        (v, known), ways = carry, itertools.product(geometry.moving, (-1, 1))
         guesses, counts = map(
-            jnp.stack, zip(*(_from_one_side(lattice, v, known, *x) for x in ways), strict=True)
+            jnp.stack, zip(*(_from_one_side(geometry, v, known, *x) for x in ways), strict=True)
         )
         is_best = (counts == counts.max(axis=0)) & (counts > 0)
-        is_new = ~known & is_best.any(axis=0) & lattice.is_used
+        is_new = ~known & is_best.any(axis=0) & geometry.is_used
         mean = jnp.where(is_best, guesses, 0).sum(axis=0) / jnp.maximum(is_best.sum(axis=0), 1)
         return jnp.where(is_new, mean, v), known | is_new
 
-    return jax.lax.fori_loop(0, _LAYERS, layer, (v, lattice.inside & lattice.is_used))[0]
+    return jax.lax.fori_loop(0, _LAYERS, layer, (v, geometry.inside & geometry.is_used))[0]
 
 
 def _from_one_side(
-    lattice: Lattice, v: Field, known: Array, i: int, step: int
+    geometry: StencilGeometry, v: Field, known: Array, i: int, step: int
 ) -> tuple[Field, Array]:
     """Newton's polynomial through up to three `known` nodes in a row, and how many it has."""
-    axis, guess, count = lattice.axes[i], jnp.zeros_like(v), jnp.zeros(v.shape, int)
+    axis, guess, count = geometry.axes[i], jnp.zeros_like(v), jnp.zeros(v.shape, int)
     x, goes_on, distances, divided = axis.x, ~axis.faces[step > 0], list[Array](), list[Array]()
     for k in range(3):
         has = (count == k) & goes_on
-        v, known, x, goes_on = (lattice.shifted(y, i, step) for y in (v, known, x, goes_on))
+        v, known, x, goes_on = (geometry.shifted(y, i, step) for y in (v, known, x, goes_on))
         has, away, row = has & known, step * (x - axis.x), [v]
         away = away if axis.period is None else away % axis.period
         for earlier, there in zip(divided, reversed(distances), strict=True):

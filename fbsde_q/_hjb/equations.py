@@ -9,7 +9,7 @@ from jaxtyping import Array
 
 from .._arrays import AnyArray, Record
 from .chain import Chain
-from .lattice import Field, Lattice
+from .geometry import Field, StencilGeometry
 from .linear import Solve, bicgstab
 from .preconditioners import preconditioner
 
@@ -24,7 +24,7 @@ class Equations(Record):
     off the reward, which adds a matrix of rank one to A.
     """
 
-    lattice: Lattice
+    geometry: StencilGeometry
     tolerance: Field  # For the residual.
     speed: AnyArray
     origin: tuple[Array, ...] | None
@@ -35,14 +35,14 @@ class Equations(Record):
         return 0.0 if self.origin is None else u[self.origin]
 
     def times(self, chain: Chain, clock: Field, u: Field) -> Field:
-        product = chain.times(self.lattice, u)
+        product = chain.times(self.geometry, u)
         return product if self.origin is None else product + clock * ~chain.fixed * self.gain(u)
 
     def solver(self, chain: Chain, clock: Field, reduction: float) -> Solve:
         """Make a solver that cuts the residual by `reduction`, or to the tolerance."""
         held, tolerance = jax.lax.stop_gradient((chain, self.tolerance))
-        inverse, axes = self._inverse(held, clock * ~chain.fixed), self.lattice.axes
-        is_banded = len(self.lattice.moving) == 1 and all(x.period is None for x in axes)
+        inverse, axes = self._inverse(held, clock * ~chain.fixed), self.geometry.axes
+        is_banded = len(self.geometry.moving) == 1 and all(x.period is None for x in axes)
         is_exact = is_banded and not chain.jumps and self.origin is None
 
         def solve(times: Solve, b: Field) -> Field:
@@ -61,11 +61,11 @@ class Equations(Record):
         return lambda b: jax.lax.custom_linear_solve(times, b, solve, transposed)
 
     def _inverse(self, chain: Chain, clock: Field) -> Solve:
-        lattice, speed = jax.lax.stop_gradient((self.lattice, self.speed))
+        geometry, speed = jax.lax.stop_gradient((self.geometry, self.speed))
         if self.origin is None:
-            return preconditioner(lattice, chain, self.is_stationary)
+            return preconditioner(geometry, chain, self.is_stationary)
         shifted = chain._replace(decay=chain.decay + _SHIFT * speed * clock)
-        inverse = preconditioner(lattice, shifted, self.is_stationary)
+        inverse = preconditioner(geometry, shifted, self.is_stationary)
         z = inverse(clock)
 
         def by_sherman_and_morrison(b: Field) -> Field:

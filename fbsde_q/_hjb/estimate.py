@@ -19,7 +19,7 @@ from .._bellman.scheme import Mesh
 from .._error.interpolation import Differences
 from .._error.scope import LocalErrors, Scope
 from .._spaces.axis import Axis
-from .._spaces.grid import Tensor, decode, resample
+from .._spaces.grid import TensorGrid, decode, resample
 
 _SAFETY = 1.5
 # The factor by which halving the cells is trusted to cut the error: order 1/3 to order 1.2. A
@@ -86,7 +86,7 @@ def richardson(
     return Change(float(error), shares / shares.sum(), math.log2(np.clip(ratio, 1, 16)), where)
 
 
-def asked_nodes(scope: Scope, grid: Tensor) -> list[np.ndarray]:
+def asked_nodes(scope: Scope, grid: TensorGrid) -> list[np.ndarray]:
     """For each state, the nodes that count. Near ones do too, as a change may pass through 0."""
     found = [np.zeros(size, bool) for size in grid.shape]
     for i, (axis, part) in enumerate(zip(grid.box_axes, grid.in_box, strict=True)):
@@ -96,7 +96,7 @@ def asked_nodes(scope: Scope, grid: Tensor) -> list[np.ndarray]:
 
 def local_errors(
     times: np.ndarray,
-    grid: Tensor,
+    grid: TensorGrid,
     rows: np.ndarray,
     asked: Sequence[np.ndarray],
     error: float,
@@ -153,7 +153,7 @@ def interpolation_errors(
     the quarter grid to the half. A kink may hide from both by its place, but not from differences.
     """
     found, box = [np.zeros(len(values))], mesh.grid.in_box
-    if mesh.timetable.is_whole and len(values) > 1:
+    if mesh.time_grid.is_whole and len(values) > 1:
         found[0] = _missed(values[:, *box], inside[box], 0, Axis(times, None, 1), half[0])
         found[0][:-2] /= 2  # Except at T, where V moves as the root of the time left.
     for i, axis in enumerate(mesh.axes):
@@ -194,7 +194,7 @@ def date_rounding_error(times: np.ndarray, jumps: np.ndarray, values: np.ndarray
 
 
 def edge_error(
-    grid: Tensor, fine: np.ndarray, half: np.ndarray, index: Index, inside: np.ndarray
+    grid: TensorGrid, fine: np.ndarray, half: np.ndarray, index: Index, inside: np.ndarray
 ) -> float:
     """Beside the domain's edge V is extrapolated. This is how far the half grid misses there."""
     is_near = inside & ~ndimage.binary_erosion(inside, iterations=2, border_value=1)

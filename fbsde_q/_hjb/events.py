@@ -9,7 +9,7 @@ from jaxtyping import Array
 from .._arrays import add_up
 from .._problem.terms import EventTerm
 from .carried import interpolation_error, outer_slope, overshoot
-from .landing import Landing
+from .destinations import Destinations
 from .step import CONTACT, CORRECTION, FACES, State, System, open_faces
 
 
@@ -22,15 +22,15 @@ def before_events(system: System, state: State, due: tuple[Array, ...], t: Array
     return state
 
 
-def landing_of(system: System, event: EventTerm, t: Array) -> Landing:
+def destinations_of(system: System, event: EventTerm, t: Array) -> Destinations:
     """As a jump at the rate 1, on the date nearest to `t`."""
     site = system.site(event.nearest(t))
     return site.landing(lambda t, s: site.model.moved(t, event.to(t, s), event.reward(t, s)))
 
 
 def _before(system: System, event: EventTerm, t: Array, state: State) -> State:
-    landing, v = landing_of(system, event, t), state.values[0]
-    error, doubt = interpolation_error(system.lattice, landing, v)
+    landing, v = destinations_of(system, event, t), state.values[0]
+    error, doubt = interpolation_error(system.geometry, landing, v)
     fields = jax.vmap(lambda u: add_up(landing.rate * landing.values(u)))(state.fields[:, 0])
     fields = fields.at[CORRECTION].add(-error)
     if len(fields) > CONTACT:

@@ -19,12 +19,12 @@ from .._arrays import floats, in_float64
 from .._bellman.scheme import Mesh
 from .._compiling import jit
 from .._problem.model import Model
+from .backward import BackwardStepper, padded_shape
 from .chain import Chain
-from .events import landing_of
-from .host_march import HostMarch, padded_shape
-from .landing import Landing
-from .march import FiniteDifferences
+from .destinations import Destinations
+from .events import destinations_of
 from .step import State, Step, System, TimeStep
+from .time_stepping import FiniteDifferences
 
 Mass = Float[np.ndarray, " 2*nodes"]
 
@@ -59,16 +59,16 @@ def evolved(
     model: Model, mesh: Mesh, scheme: FiniteDifferences, start: np.ndarray, t: float
 ) -> Float[np.ndarray, "*grid"]:
     """The mass at `t`, which may be infinite, from the mass `start` at time 0."""
-    march = HostMarch(model, mesh, scheme, padded_shape(mesh.states, mesh.shape))
+    stepper = BackwardStepper(model, mesh, scheme, padded_shape(mesh.states, mesh.shape))
     # Only the policy of each step is kept.
     unused: dict[str, Any] = {"fields": None, "motion": None}
-    states = [jax.device_get(x.state._replace(**unused)) for x in march.chunks(1)]
+    states = [jax.device_get(x.state._replace(**unused)) for x in stepper.chunks(1)]
     mass, last = np.append(start, 0 * start), len(states) - 1
 
     @functools.lru_cache(maxsize=2)
     def at(k: int) -> Transitions:
-        now = jax.tree.map(lambda x: x[last - k], march.steps)
-        return _transitions(march, states[last - k], now)
+        now = jax.tree.map(lambda x: x[last - k], stepper.steps)
+        return _transitions(stepper, states[last - k], now)
 
     if not mesh.is_stationary:
         times = np.asarray(scheme.times, float)
@@ -90,13 +90,13 @@ def evolved(
     return mass.reshape(2, *mesh.shape).sum(axis=0)
 
 
-def _transitions(march: HostMarch, state: State, now: TimeStep) -> Transitions:
+def _transitions(stepper: BackwardStepper, state: State, now: TimeStep) -> Transitions:
     with in_float64():
-        links, fixed, clock, events = jax.device_get(_links(march.system, state, now))
-    used, count = tuple(map(slice, march.mesh.shape)), int(np.prod(march.mesh.shape))
+        links, fixed, clock, events = jax.device_get(_links(stepper.system, state, now))
+    used, count = tuple(map(slice, stepper.mesh.shape)), int(np.prod(stepper.mesh.shape))
     # The number of each node of the padded grid, among the nodes in use.
     numbers = np.zeros((2, *fixed.shape), int)
-    numbers[:, *used] = np.arange(2 * count).reshape(2, *march.mesh.shape)
+    numbers[:, *used] = np.arange(2 * count).reshape(2, *stepper.mesh.shape)
     own, is_fixed = np.arange(count), fixed[used].ravel()
 
     def matrix(links: list[tuple[np.ndarray, np.ndarray]]) -> Any:
@@ -119,9 +119,9 @@ def _transitions(march: HostMarch, state: State, now: TimeStep) -> Transitions:
 def _links(system: System, state: State, now: TimeStep) -> tuple[Any, ...]:
     step = Step(system, state, now)
     found, size = step.generator(state.policy.actions, state.moves), state.fixed.size
-    chain = Chain.of(system.lattice, found, found.rate, state.fixed)
+    chain = Chain.of(system.geometry, found, found.rate, state.fixed)
 
-    def ending(factor: Any, landing: Landing) -> list[tuple[Array, Array]]:
+    def ending(factor: Any, landing: Destinations) -> list[tuple[Array, Array]]:
         return [(size + k, factor * x) for k, x in landing._replace(rate=landing.ends).links()]
 
     stops = (
@@ -129,9 +129,9 @@ def _links(system: System, state: State, now: TimeStep) -> tuple[Any, ...]:
         state.fixed[None] * step.interventions.pace,
     )
     links = [
-        *chain.links(system.lattice),
+        *chain.links(system.geometry),
         stops,
         *(x for pair in chain.jumps for x in ending(*pair)),
     ]
-    landings = (landing_of(system, x, now.t) for x in system.model.events)
+    landings = (destinations_of(system, x, now.t) for x in system.model.events)
     return links, state.fixed, found.clock, [[*x.links(), *ending(1, x)] for x in landings]

@@ -18,8 +18,8 @@ from .._arrays import add_up
 from .._bellman.climb import HALVINGS, feasible_end
 from .._problem.model import Model
 from .._problem.terms import JumpTerm
-from .landing import Landing
-from .lattice import Lattice, Quotients, correlated
+from .destinations import Destinations
+from .geometry import Quotients, StencilGeometry, correlated
 
 _BATCHES = 64  # If all the actions must be bisected.
 
@@ -35,7 +35,7 @@ class Generator(NamedTuple):
     covariance: dict[tuple[int, int], Array]
     clock: Array  # The rate at which time passes: 1, or 0 during an intervention.
     # Each with a factor on its rates. Their rewards and their exits are in the first two fields.
-    jumps: tuple[tuple[Any, Landing], ...] = ()
+    jumps: tuple[tuple[Any, Destinations], ...] = ()
 
     def __call__(self, value: Array, quotients: Quotients) -> Array:
         total = self.reward - self.rate * value
@@ -48,7 +48,7 @@ class Generator(NamedTuple):
             total += factor * landing.change(value)
         return jnp.where(jnp.isnan(total), -jnp.inf, total)
 
-    def jumping(self, *landings: Landing) -> "Generator":
+    def jumping(self, *landings: Destinations) -> "Generator":
         return self._replace(
             reward=sum((add_up(x.paid) for x in landings), self.reward),
             rate=sum((add_up(x.ends) for x in landings), self.rate),
@@ -64,9 +64,9 @@ class Generator(NamedTuple):
         local = jax.tree.map(jnp.add, self._replace(jumps=()), other._replace(jumps=()))
         return local._replace(jumps=self.jumps + other.jumps)
 
-    def axial_rates(self, lattice: Lattice, i: int) -> tuple[Array, Array]:
+    def axial_rates(self, geometry: StencilGeometry, i: int) -> tuple[Array, Array]:
         """Those of the central differences, toward the lower and the upper neighbour."""
-        axis, variance = lattice.axes[i], self.variance[i] + self.added[i]
+        axis, variance = geometry.axes[i], self.variance[i] + self.added[i]
         drift = self.drift[i] * ~jnp.logical_or(*axis.faces)  # Its mirror image cancels it.
         down, up = (
             (variance - drift * axis.above) / axis.below,
@@ -81,7 +81,7 @@ class Site(NamedTuple):
     model: Model
     t: Array
     s: Float[Array, "n *points"]
-    lattice: Lattice | None = None
+    geometry: StencilGeometry | None = None
     # For each axis and side, whether the drift may not point out of that face.
     walls: Bool[Array, "n 2"] | None = None
     # For some faces (axis, side), the largest flux through them that an action may cause.
@@ -125,10 +125,10 @@ class Site(NamedTuple):
         """Without the jumps."""
         found = Generator(*self.at(functools.partial(_coefficients, self.model), a))
         allowed = True if self.model.feasible is None else self.is_feasible(a)
-        if self.lattice is not None and self.walls is not None:
+        if self.geometry is not None and self.walls is not None:
             found = self.upwinded(found)
-            for i in self.lattice.moving:
-                drift, (first, last) = found.drift[i], self.lattice.axes[i].faces
+            for i in self.geometry.moving:
+                drift, (first, last) = found.drift[i], self.geometry.axes[i].faces
                 allowed &= ~(first & self.walls[i, 0] & (drift < 0))
                 allowed &= ~(last & self.walls[i, 1] & (drift > 0))
             for i, side, most in self.most_flux:
@@ -138,44 +138,44 @@ class Site(NamedTuple):
 
     def upwinded(self, found: Generator) -> Generator:
         """With the added variance, and with what the links that the domain cuts short are paid."""
-        assert self.lattice is not None
+        assert self.geometry is not None
         added = list(found.added)
-        for i in self.lattice.moving:
+        for i in self.geometry.moving:
             drift, axis, (first, last) = (
                 found.drift[i],
-                self.lattice.axes[i],
-                self.lattice.axes[i].faces,
+                self.geometry.axes[i],
+                self.geometry.axes[i].faces,
             )
             needed = jnp.maximum(drift * axis.above * ~last, -drift * axis.below * ~first)
             added[i] = _added_variance(needed, found.variance[i])
         found = found._replace(added=added)
         for (i, step), offset in (self.offsets or {}).items():
-            rate = found.axial_rates(self.lattice, i)[step > 0]
+            rate = found.axial_rates(self.geometry, i)[step > 0]
             found = found._replace(reward=found.reward + rate * offset)
         return found
 
-    def jumps(self, terms: Iterable[JumpTerm], a: Array) -> list[Landing]:
+    def jumps(self, terms: Iterable[JumpTerm], a: Array) -> list[Destinations]:
         return [self.landing(functools.partial(self.model.jumped, x), a) for x in terms]
 
-    def landing(self, landed: Callable[..., Any], a: Array | None = None) -> Landing:
+    def landing(self, landed: Callable[..., Any], a: Array | None = None) -> Destinations:
         """From the nodes. `landed` gives at one point what `Model.landed` does."""
-        assert self.lattice is not None
-        return Landing.of(self.lattice, *self.at(landed, a))
+        assert self.geometry is not None
+        return Destinations.of(self.geometry, *self.at(landed, a))
 
     def flux(self, found: Generator, i: int, side: int) -> Array:
         """The rate of the jumps that a face reflects, times their length. It is 0 off the face."""
-        assert self.lattice is not None
+        assert self.geometry is not None
         outward = jnp.maximum((2 * side - 1) * found.drift[i], 0)
-        noise = found.variance[i] / self.lattice.gap(i, 1 - 2 * side)
-        return jnp.where(self.lattice.axes[i].faces[side], outward + noise, 0)
+        noise = found.variance[i] / self.geometry.gap(i, 1 - 2 * side)
+        return jnp.where(self.geometry.axes[i].faces[side], outward + noise, 0)
 
     def exits(self, found: Generator) -> Array:
         """Whether an action ends the process at once. With no noise, a drift inward escapes."""
-        assert self.lattice is not None
+        assert self.geometry is not None
         ends = jnp.array(False)
         for i, side, _ in self.model.exits:
             escapes = (found.variance[i] == 0) & ((1 - 2 * side) * found.drift[i] > 0)
-            ends |= self.lattice.axes[i].faces[side] & ~escapes
+            ends |= self.geometry.axes[i].faces[side] & ~escapes
         return ends
 
 

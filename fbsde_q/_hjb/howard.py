@@ -12,9 +12,9 @@ from .._arrays import along, rounding
 from .._bellman.climb import Incumbent
 from .._bellman.stationary import policy_iteration
 from .chain import Chain
+from .geometry import Field
 from .hamiltonian import Generator
 from .intervention import Moves
-from .lattice import Field
 from .obstacle import released
 from .step import FAILED, Step
 
@@ -46,12 +46,12 @@ def solve_step(step: Step) -> tuple[Iterate, Array]:
     """The last iterate, and its residual in tolerances."""
     if not step.is_differentiable:
         is_resumed = step.system.is_stationary
-        last, size = _iterated(step, ROUNDS if is_resumed else most_rounds(step.lattice.shape))
+        last, size = _iterated(step, ROUNDS if is_resumed else most_rounds(step.geometry.shape))
         if step.model.terms:  # The iteration does not carry the jumps, which are large.
             last = last._replace(found=step.generator(last.policy.actions, last.moves))
         return last, size
     held = Step(*jax.lax.stop_gradient((step.system, step.state, step.now)))
-    last, size = _iterated(held, most_rounds(step.lattice.shape))
+    last, size = _iterated(held, most_rounds(step.geometry.shape))
     # By the envelope theorem, the derivative is that of the value of the fixed policy.
     found = step.generator(_on_constraints(step, last.policy.actions), last.moves)
     value = step.evaluated(last.value, found, last.fixed, 0.0, 1e-4)
@@ -67,7 +67,7 @@ def _on_constraints(step: Step, a: Array) -> Array:
         is_free = along(np.isin(np.arange(len(a)), choices.moving), 0, a.ndim)
         slope = jax.lax.stop_gradient(slope) * is_free
         reach, size = abs(slope * a).sum(axis=0), (slope**2).sum(axis=0)
-        binds = step.lattice.axes[i].faces[side] & (abs(drift) < _BINDING * reach)
+        binds = step.geometry.axes[i].faces[side] & (abs(drift) < _BINDING * reach)
         change = drift - jax.lax.stop_gradient(drift)
         a -= jnp.where(binds, slope / jnp.where(binds, size, 1), 0) * change
     return a
@@ -75,11 +75,11 @@ def _on_constraints(step: Step, a: Array) -> Array:
 
 def _iterated(step: Step, rounds: int) -> tuple[Iterate, Array]:
     """It starts from the extrapolation of the last two steps."""
-    state, lattice, anchor = step.state, step.lattice, step.search(None).anchor()
+    state, geometry, anchor = step.state, step.geometry, step.search(None).anchor()
     guess = state.values[0] + step.ratio * (state.values[0] - state.values[1])
 
     def improve(last: Iterate) -> tuple[Array, Callable[[Any], Iterate]]:
-        v, quotients = last.value, lattice.differences(last.value)
+        v, quotients = last.value, geometry.differences(last.value)
         allowed = jnp.where(step.is_live, step.slack(v, last.found.reward), jnp.inf)
         policy = step.search((v, quotients))(
             last.policy,
@@ -105,7 +105,7 @@ def _iterated(step: Step, rounds: int) -> tuple[Iterate, Array]:
             excess = jnp.where(
                 (moves.kind >= 0) & ~acts & (last.number < _NEWTON_ROUNDS), going_on, 0
             )
-            acts &= ~released(lattice, acts & step.is_live, excess, going_on, -gain)
+            acts &= ~released(geometry, acts & step.is_live, excess, going_on, -gain)
             best = best._replace(kind=jnp.where(acts, best.kind, -1))
             is_moving, moves = ((best.kind != moves.kind) & step.is_live).any(), best
             found, going_on = (
@@ -113,7 +113,7 @@ def _iterated(step: Step, rounds: int) -> tuple[Iterate, Array]:
                 jnp.where(acts, gain, going_on),
             )
             slack = step.slack(v, found.reward)
-        chain = Chain.of(lattice, found, step.decay(found), jnp.array(False))
+        chain = Chain.of(geometry, found, step.decay(found), jnp.array(False))
         stopping = (step.payoff - v) * chain.total_rate
         # A tie changes nothing, or rounding would stop and free whole regions in turn.
         margin = jnp.where(last.fixed, slack, -slack)
@@ -133,10 +133,10 @@ def _iterated(step: Step, rounds: int) -> tuple[Iterate, Array]:
                 is_new = last.fixed & ~fixed & (last.number < _NEWTON_ROUNDS)
                 stops = fixed & step.is_live & (step.stopping >= step.payoff)
                 excess = jnp.where(is_new, going_on, 0)
-                held &= ~released(lattice, stops, excess, going_on, v - step.payoff)
+                held &= ~released(geometry, stops, excess, going_on, v - step.payoff)
             new = step.evaluated(v, found, held, damping, _REDUCTION)
             scale = 4 * rounding() * (abs(new) + abs(new).min(where=counts, initial=jnp.inf))
-            change = jnp.where(lattice.is_used & (new != v), abs(new - v) / scale, 0).max()
+            change = jnp.where(geometry.is_used & (new != v), abs(new - v) / scale, 0).max()
             # A round that kept its policy says nothing of how far the best one is.
             change = jnp.where(is_kept, jnp.inf, change)
             return Iterate(

@@ -16,8 +16,8 @@ from .._arrays import along
 from .._error.escape import Scales
 from .._problem.sampler import Sampler
 from .._spaces.axis import Axis
-from .._spaces.grid import Tensor
-from .host_march import Marched
+from .._spaces.grid import TensorGrid
+from .backward import BackwardSolution
 
 # The rows of a march that are looked at: so many, or as many as hold that many numbers. A front
 # that moves further than its width between two of them would be refined in patches.
@@ -27,7 +27,7 @@ _MOST_NODES = {1: 512, 2: 48, 3: 18}  # On an axis of the adjoint, by the contin
 
 
 def occupation(
-    found: Marched, grid: Tensor, scales: Scales, sampler: Sampler
+    found: BackwardSolution, grid: TensorGrid, scales: Scales, sampler: Sampler
 ) -> Float[np.ndarray, "*grid"]:
     """The discounted time spent in the cell of each node. It adds up to 1."""
     n, nodes = len(grid.axes), [np.asarray(x, float) for x in grid.nodes]
@@ -79,7 +79,7 @@ def occupation(
 
 
 def _jumps(
-    found: Marched,
+    found: BackwardSolution,
     kept: list[np.ndarray],
     nodes: list[np.ndarray],
     scales: Scales,
@@ -104,7 +104,7 @@ def marginals(weight: np.ndarray) -> list[np.ndarray]:
     return [weight.sum(axis=tuple({*range(weight.ndim)} - {i})) for i in range(weight.ndim)]
 
 
-def importance_of(weight: np.ndarray, grid: Tensor) -> tuple[np.ndarray, ...]:
+def importance_of(weight: np.ndarray, grid: TensorGrid) -> tuple[np.ndarray, ...]:
     """On each axis, about the chance of reaching a node: the share of time spent beyond it."""
     found = []
     for mass, (first, last) in zip(marginals(weight), grid.box, strict=True):
@@ -114,7 +114,7 @@ def importance_of(weight: np.ndarray, grid: Tensor) -> tuple[np.ndarray, ...]:
 
 
 def truncation_shares(
-    times: np.ndarray, grid: Tensor, found: Marched, weight: np.ndarray
+    times: np.ndarray, grid: TensorGrid, found: BackwardSolution, weight: np.ndarray
 ) -> list[np.ndarray]:
     """For the time and each state, about how much of its error the cell at each node causes."""
     n, local, smooth = len(grid.axes), [np.ones(1)], [np.ones(1)]

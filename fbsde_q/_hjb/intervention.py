@@ -13,8 +13,8 @@ from jaxtyping import Array, Int
 from .._bellman.climb import Incumbent
 from .._problem.sets import Bounds
 from .._problem.terms import InterventionTerm
+from .geometry import Field, Quotients
 from .hamiltonian import Generator, Site
-from .lattice import Field, Quotients
 from .maximise import Search
 
 
@@ -78,18 +78,18 @@ class Interventions(NamedTuple):
         return found
 
     def generator(self, term: InterventionTerm, choice: Array) -> Generator:
-        site, lattice = self.site, self.site.lattice
-        assert lattice is not None
+        site, geometry = self.site, self.site.geometry
+        assert geometry is not None
         to, reward = site.at(functools.partial(outcome, self.states, term), choice)
         zero = jnp.zeros_like(reward)
         none = [zero] * len(to)
-        found = Generator(zero, zero, none, none, none, dict.fromkeys(lattice.pairs, zero), zero)
+        found = Generator(zero, zero, none, none, none, dict.fromkeys(geometry.pairs, zero), zero)
         is_allowed = reward > -jnp.inf
         reward = jnp.where(is_allowed, reward, 0)
         if term.is_push:
             cells = zero
-            for i in lattice.moving:
-                axis, (first, last) = lattice.axes[i], lattice.axes[i].faces
+            for i in geometry.moving:
+                axis, (first, last) = geometry.axes[i], geometry.axes[i].faces
                 cells += abs(to[i]) / jnp.where(to[i] > 0, axis.above, axis.below)
                 is_allowed &= ~(first & (to[i] < 0)) & ~(last & (to[i] > 0))
             is_allowed &= cells > 0

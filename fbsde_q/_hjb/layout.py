@@ -7,12 +7,12 @@ import numpy as np
 from .._arrays import floats
 from .._bellman.actions import ActionGrid
 from .._bellman.scheme import Mesh
-from .._bellman.timetable import Timetable
+from .._bellman.time_grid import TimeGrid
 from .._problem.choices import Choices
 from .._problem.schedule import Schedule
 from .._sde.region import Region
 from .._spaces.axis import Axis
-from .._spaces.grid import Tensor
+from .._spaces.grid import TensorGrid
 from .estimate import Index
 from .grids import Grids
 
@@ -32,14 +32,14 @@ def index_of(grids: Grids, halvings: Sequence[int] | None = None) -> Index:
     return tuple(line.coarse(k)[: -1 if wrap else None] for line, k, wrap in each)
 
 
-def grid_of(grids: Grids, index: Index) -> Tensor:
+def grid_of(grids: Grids, index: Index) -> TensorGrid:
     problem, axes, box = grids.sampler.problem, [], []
     for i, (line, k) in enumerate(zip(grids.lines[1:], index[1:], strict=True)):
         wraps = "periodic" in problem.states.boundary[i]
         degree = 3 if i in problem.states._moving else 0
         axes.append(Axis(floats(line.x[k]), floats(np.ptp(line.x)) if wraps else None, degree))
         box.append(grids.box(i, line.x[k]))
-    return Tensor(tuple(axes), tuple(box))
+    return TensorGrid(tuple(axes), tuple(box))
 
 
 def mesh_of(grids: Grids, is_all: bool) -> Mesh:
@@ -62,7 +62,7 @@ def mesh_of(grids: Grids, is_all: bool) -> Mesh:
             2
             ** np.clip(np.ceil(np.log2(_PER_JUMP * often * delta + 1e-9)), 0, _MOST_HALVINGS).item()
         )
-    timetable = Timetable(
+    time_grid = TimeGrid(
         Schedule.of(scales.horizon, delta), grids.covered or None, None, True, is_all
     )
     # Those of the Bellman operator, if a user holds one on this plan.
@@ -72,7 +72,7 @@ def mesh_of(grids: Grids, is_all: bool) -> Mesh:
         else ActionGrid(floats(Choices.of(problem.actions).block(0).T))
     )
     domain = problem.states, problem.actions, Region.of(problem.states, bounds)
-    return Mesh(*domain, grid_of(grids, index_of(grids)), actions, timetable)
+    return Mesh(*domain, grid_of(grids, index_of(grids)), actions, time_grid)
 
 
 def times_of(grids: Grids) -> tuple[np.ndarray, np.ndarray]:

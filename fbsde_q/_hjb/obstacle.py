@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
-from .lattice import Field, Lattice
+from .geometry import Field, StencilGeometry
 
 Nodes = Bool[Array, "*grid"]
 
@@ -14,26 +14,28 @@ Nodes = Bool[Array, "*grid"]
 _CAUTION = 1.3
 
 
-def released(lattice: Lattice, stops: Nodes, excess: Field, residual: Field, gap: Field) -> Nodes:
+def released(
+    geometry: StencilGeometry, stops: Nodes, excess: Field, residual: Field, gap: Field
+) -> Nodes:
     """Those of `stops` that the free boundary passes in one Newton step.
 
     Howard's algorithm frees one layer of nodes a round. The `excess` residual of such a node is
     the mismatch of slopes at the boundary, and each further cell takes up its own `residual` of it.
     It is passed on away from the side on which V has risen furthest, by `gap`, above the payoff.
     """
-    ways = list(itertools.product(lattice.moving, (-1, 1)))
+    ways = list(itertools.product(geometry.moving, (-1, 1)))
     if not ways:
         return jnp.zeros_like(stops)
-    widths = [lattice.gap(i, -1) + lattice.gap(i, 1) for i, _ in ways]
+    widths = [geometry.gap(i, -1) + geometry.gap(i, 1) for i, _ in ways]
     pulls = [
-        lattice.shifted(gap, *x) / lattice.gap(*x) / w for x, w in zip(ways, widths, strict=True)
+        geometry.shifted(gap, *x) / geometry.gap(*x) / w for x, w in zip(ways, widths, strict=True)
     ]
     most = jnp.stack(pulls).max(axis=0)
 
     def passed_on(state: tuple[Nodes, list[Field]]) -> tuple[Nodes, list[Field]]:
         freed, left = state[0], []
         for x, way, width in zip(state[1], ways, widths, strict=True):
-            given = jnp.where(stops & ~state[0], lattice.shifted(x, *way), 0)
+            given = jnp.where(stops & ~state[0], geometry.shifted(x, *way), 0)
             left.append(jnp.where(given > 0, given + _CAUTION * residual * width, 0))
             freed |= left[-1] > 0
         return freed, left
@@ -43,16 +45,16 @@ def released(lattice: Lattice, stops: Nodes, excess: Field, residual: Field, gap
     return jax.lax.while_loop(lambda x: (jnp.stack(x[1]) > 0).any(), passed_on, state)[0]
 
 
-def contact_error(lattice: Lattice, gap: Field) -> Field:
+def contact_error(geometry: StencilGeometry, gap: Field) -> Field:
     """How far the payoff may rise above V between the nodes, if V is `gap` above it at them.
 
     Beside a free boundary that is an eighth of the second difference of the gap.
     """
     dip = jnp.zeros_like(gap)
-    for i, step in itertools.product(lattice.moving, (-1, 1)):
-        near, width = lattice.shifted(gap, i, step), lattice.gap(i, step)
-        further = lattice.shifted(jnp.broadcast_to(width, gap.shape), i, step)
-        slopes = near / width, (lattice.shifted(near, i, step) - near) / further
+    for i, step in itertools.product(geometry.moving, (-1, 1)):
+        near, width = geometry.shifted(gap, i, step), geometry.gap(i, step)
+        further = geometry.shifted(jnp.broadcast_to(width, gap.shape), i, step)
+        slopes = near / width, (geometry.shifted(near, i, step) - near) / further
         bend = jnp.where(near > 0, 2 * (slopes[1] - slopes[0]) / (width + further), 0)
         dip = jnp.maximum(dip, bend * width**2 / 8)
     return dip

@@ -13,7 +13,7 @@ from jaxtyping import Array
 
 from .._arrays import along
 from .chain import Chain
-from .lattice import Field, Lattice
+from .geometry import Field, StencilGeometry
 from .linear import Solve, tridiagonal
 
 # The largest dense blocks: the nodes on a line of two continuous states; the values of the discrete
@@ -22,21 +22,21 @@ _MOST_ON_A_LINE, _MOST_REGIMES, _MOST_VALUES = 260, 32, 1024
 _MOST_UNROLLED = 8
 
 
-def preconditioner(lattice: Lattice, chain: Chain, is_stationary: bool) -> Solve:
+def preconditioner(geometry: StencilGeometry, chain: Chain, is_stationary: bool) -> Solve:
     """A time step has a large diagonal, so blocks repay their cost only with no horizon."""
-    n, moving = len(lattice.shape), len(lattice.moving)
-    regimes = math.prod(k for i, k in enumerate(lattice.shape) if i not in lattice.moving)
-    if is_stationary and n == moving == 2 and min(lattice.shape) <= _MOST_ON_A_LINE:
-        return _by_blocks(lattice, chain)
+    n, moving = len(geometry.shape), len(geometry.moving)
+    regimes = math.prod(k for i, k in enumerate(geometry.shape) if i not in geometry.moving)
+    if is_stationary and n == moving == 2 and min(geometry.shape) <= _MOST_ON_A_LINE:
+        return _by_blocks(geometry, chain)
     most = {(0, True): _MOST_VALUES, (0, False): _MOST_REGIMES, (1, True): _MOST_REGIMES}
     if chain.jumps and 1 < regimes <= most.get((moving, is_stationary), 0):
-        return _by_regimes(lattice, chain)
-    return _by_lines(lattice, chain, is_stationary)
+        return _by_regimes(geometry, chain)
+    return _by_lines(geometry, chain, is_stationary)
 
 
-def _bands(lattice: Lattice, chain: Chain, i: int) -> tuple[Field, Field]:
+def _bands(geometry: StencilGeometry, chain: Chain, i: int) -> tuple[Field, Field]:
     """The entries beside the diagonal, along axis `i`."""
-    (down, up), axis, n = chain.axial[i], lattice.axes[i], len(lattice.axes)
+    (down, up), axis, n = chain.axial[i], geometry.axes[i], len(geometry.axes)
     k, (first, last) = along(jnp.arange(down.shape[i]), i, n), axis.faces
     # A face's mirror image is its one neighbour. What wraps around is left to BiCGStab.
     return (
@@ -45,7 +45,7 @@ def _bands(lattice: Lattice, chain: Chain, i: int) -> tuple[Field, Field]:
     )
 
 
-def _by_lines(lattice: Lattice, chain: Chain, is_stationary: bool) -> Solve:
+def _by_lines(geometry: StencilGeometry, chain: Chain, is_stationary: bool) -> Solve:
     """The approximate factorisation of ADI methods: A is near prod_i (shift + A_i) / shift^(n-1).
 
     That is exact if only one axis is stiff. Otherwise the shift is Peaceman and Rachford's, the
@@ -64,7 +64,7 @@ def _by_lines(lattice: Lattice, chain: Chain, is_stationary: bool) -> Solve:
         shift = jnp.sqrt(least * (least + second / 2)) + sum(one_way.values())
 
     def along_axis(i: int) -> Solve:
-        lower, upper = _bands(lattice, chain, i)
+        lower, upper = _bands(geometry, chain, i)
         solve = tridiagonal(*(jnp.moveaxis(x, i, 0) for x in (lower, shift + totals[i], upper)))
         return lambda b: jnp.moveaxis(solve(jnp.moveaxis(b, i, 0)), 0, i)
 
@@ -78,12 +78,12 @@ def _by_lines(lattice: Lattice, chain: Chain, is_stationary: bool) -> Solve:
     return solve
 
 
-def _by_regimes(lattice: Lattice, chain: Chain) -> Solve:
+def _by_regimes(geometry: StencilGeometry, chain: Chain) -> Solve:
     """The block Thomas algorithm along at most one continuous axis.
 
     A block has a row for each value of the discrete states, and holds the jumps between them.
     """
-    shape, i = lattice.shape, next(iter(lattice.moving), None)
+    shape, i = geometry.shape, next(iter(geometry.moving), None)
     length, stride = (1, 1) if i is None else (shape[i], math.prod(shape[i + 1 :]))
     size = math.prod(shape) // length
 
@@ -99,7 +99,7 @@ def _by_regimes(lattice: Lattice, chain: Chain) -> Solve:
         for index, rate in landing.links():
             target, column = split(index)
             own = own.at[line, row, column].add(-factor * rate * (target == line))
-    bands = (0 * chain.decay,) * 2 if i is None else _bands(lattice, chain, i)
+    bands = (0 * chain.decay,) * 2 if i is None else _bands(geometry, chain, i)
     lower, upper = map(by_line, bands)
 
     def factorise(coupling: Array, entries: tuple[Array, ...]) -> tuple[Array, Array]:
@@ -138,12 +138,12 @@ def _inverse(block: Array) -> Array:
     return both[:, len(block) :]
 
 
-def _by_blocks(lattice: Lattice, chain: Chain) -> Solve:
+def _by_blocks(geometry: StencilGeometry, chain: Chain) -> Solve:
     """The block Thomas algorithm in two states, with a dense block for each line of the shorter."""
-    outer, inner = (0, 1) if lattice.shape[0] >= lattice.shape[1] else (1, 0)
-    size, spacing = lattice.shape[inner], lattice.axes[outer]
+    outer, inner = (0, 1) if geometry.shape[0] >= geometry.shape[1] else (1, 0)
+    size, spacing = geometry.shape[inner], geometry.axes[outer]
     eye, k = jnp.eye(size), jnp.arange(len(spacing.lower))[:, None]
-    columns = {-1: eye[lattice.axes[inner].lower], 0: eye, 1: eye[lattice.axes[inner].upper]}
+    columns = {-1: eye[geometry.axes[inner].lower], 0: eye, 1: eye[geometry.axes[inner].upper]}
     # The entries of A, by the step to another line and the step along it.
     entries = collections.defaultdict[int, Any](lambda: collections.defaultdict(float))
     entries[0][0] = jnp.moveaxis(sum(chain.rates.values(), chain.decay + chain.jump_rate), outer, 0)
@@ -154,7 +154,7 @@ def _by_blocks(lattice: Lattice, chain: Chain) -> Solve:
     before, own, after = (dict(entries[step]) for step in (-1, 0, 1))
 
     def applied(block: dict[int, Array], x: Array) -> Array:
-        rows = {-1: lattice.axes[inner].lower, 0: slice(None), 1: lattice.axes[inner].upper}
+        rows = {-1: geometry.axes[inner].lower, 0: slice(None), 1: geometry.axes[inner].upper}
         return sum(along(rate, 0, x.ndim) * x[rows[step]] for step, rate in block.items())  # type: ignore[return-value]
 
     def dense(block: dict[int, Array]) -> Array:
@@ -162,7 +162,7 @@ def _by_blocks(lattice: Lattice, chain: Chain) -> Solve:
 
     # Padding only adds the identity to a block, so a coarse grid inverts a corner of it, or none.
     corners = np.array([0, size // 4 + 1, size // 2 + 1, size])
-    counts = spacing.is_used.ravel() * lattice.axes[inner].is_used.sum()
+    counts = spacing.is_used.ravel() * geometry.axes[inner].is_used.sum()
 
     def inverted(count: int, block: Array) -> Array:
         return eye.at[:count, :count].set(jnp.linalg.inv(block[:count, :count]))

@@ -11,12 +11,12 @@ from scipy import ndimage
 from .._bellman.scheme import Mesh
 from .._problem.choices import MOST_BLOCKS, Choices
 from .._problem.marks import MOST_CELLS
+from .backward import BackwardSolution, padded_shape
 from .grids import Grids
-from .host_march import Marched, padded_shape
 from .indicators import importance_of, occupation, truncation_shares
 from .layout import grid_of, index_of, times_of, walls_of
-from .march import FiniteDifferences
 from .spacing import equidistributed
+from .time_stepping import FiniteDifferences
 
 # In one state a level costs far less than a compilation, so a grid is thinned by up to this to fit.
 _WORTH_A_TRY = 1.5
@@ -29,7 +29,7 @@ class Solved(NamedTuple):
     grids: Grids
     mesh: Mesh
     scheme: FiniteDifferences
-    fine: Marched
+    fine: BackwardSolution
     terms: dict[str, float]
     discretisation: np.ndarray
     interpolation: list[np.ndarray]  # At each node.

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Int
 
-from .._adapt.nodes import graded
 from .._arrays import floats, rounding
+from .._spaces.placement import graded
 
 # The most by which one level divides the width of a cell, or multiplies it.
 _FINER, _COARSER = 16, 1.5

@@ -22,11 +22,11 @@ from .._problem.sets import Bounds, Box
 from .._problem.terms import JumpTerm
 from . import edge
 from .chain import Chain
+from .destinations import Destinations
 from .equations import Equations
+from .geometry import Field, Quotients, StencilGeometry
 from .hamiltonian import Generator, Site
 from .intervention import Interventions, Moves
-from .landing import Landing
-from .lattice import Field, Lattice, Quotients
 from .linear import Solve
 from .maximise import Search
 
@@ -81,36 +81,36 @@ class System(Record):
     """The problem on a lattice."""
 
     model: Model
-    lattice: Lattice
+    geometry: StencilGeometry
     settings: Settings
     states: Bounds
     choices: Choices
     is_stationary: bool = eqx.field(static=True)
     # The rounding of the user's functions, which keep their own precision.
     precision: float = eqx.field(static=True)
-    steady: tuple[Landing, ...]  # The jumps that read neither the action nor the time.
+    steady: tuple[Destinations, ...]  # The jumps that read neither the action nor the time.
 
     @staticmethod
     def of(
         model: Model,
-        lattice: Lattice,
+        geometry: StencilGeometry,
         settings: Settings,
         states: Bounds,
         choices: Choices,
         is_stationary: bool,
         precision: float,
     ) -> "System":
-        site = Site(model, jnp.zeros(()), lattice.points, lattice)
+        site = Site(model, jnp.zeros(()), geometry.points, geometry)
         if (domain := model.domain) is not None:
-            lattice = edge.cut(lattice, lambda s: site._replace(s=s).at(lambda t, s: domain(s)))
-            site = site._replace(lattice=lattice)
+            geometry = edge.cut(geometry, lambda s: site._replace(s=s).at(lambda t, s: domain(s)))
+            site = site._replace(geometry=geometry)
         terms = (x for x in model.jumps if not (x.reads_action or x.reads_time))
-        steady = tuple(site.jumps(terms, _any_action(choices, lattice)))
-        return System(model, lattice, settings, states, choices, is_stationary, precision, steady)
+        steady = tuple(site.jumps(terms, _any_action(choices, geometry)))
+        return System(model, geometry, settings, states, choices, is_stationary, precision, steady)
 
     def start(self, guess: AnyArray | None, kinds: AnyArray | None, count: int) -> State:
         """At T, or from a `guess` at V and at the `kinds`. It carries `count` functions."""
-        shape, site = self.lattice.shape, self.site(0.0)
+        shape, site = self.geometry.shape, self.site(0.0)
         v = site.at(lambda t, s: self.model.terminal(s)) if guess is None else guess
         v, none = jnp.asarray(v, float), jnp.zeros((3, *site.s.shape))
         fields = jnp.zeros((count, 2, *shape))
@@ -123,18 +123,18 @@ class System(Record):
 
     def interventions(self, site: Site, weight: Array) -> Interventions:
         """They cross the grid about as fast as the process does its box, or within a time step."""
-        cells = sum(self.lattice.axes[i].is_used.sum() for i in self.lattice.moving)
+        cells = sum(self.geometry.axes[i].is_used.sum() for i in self.geometry.moving)
         pace = jax.lax.stop_gradient((self.settings.speed + weight) * (1 + cells))
         return Interventions(site, self.states, pace, 1 + cells, self.precision)
 
     def origin(self) -> tuple[Array, ...] | None:
         """For the long-run average, the node at the lowest corner of the box."""
-        pairs = zip(self.lattice.axes, self.states.ends[0], strict=True)
+        pairs = zip(self.geometry.axes, self.states.ends[0], strict=True)
         return tuple(abs(x.x - low).argmin() for x, low in pairs) if self.model.is_average else None
 
     def site(self, t: Any) -> Site:
         walls = jnp.asarray(self.settings.walls)
-        return Site(self.model, jnp.asarray(t, float), self.lattice.points, self.lattice, walls)
+        return Site(self.model, jnp.asarray(t, float), self.geometry.points, self.geometry, walls)
 
 
 class Step:
@@ -145,30 +145,30 @@ class Step:
     ) -> None:
         self.system, self.state, self.now = system, state, now
         self.is_differentiable = is_differentiable
-        self.model, self.lattice, self.settings = system.model, system.lattice, system.settings
+        self.model, self.geometry, self.settings = system.model, system.geometry, system.settings
         self.site = system.site(now.t)
         outer = None
-        if self.lattice.inside is not None:
+        if self.geometry.inside is not None:
             outer = jnp.nan_to_num(self._exit_value_at(self.site.s), posinf=0, neginf=0)
-            offsets = edge.offsets(self.lattice, self._exit_value_at, outer)
+            offsets = edge.offsets(self.geometry, self._exit_value_at, outer)
             self.site = self.site._replace(offsets=offsets)
         if not system.choices.is_bounded:
             self.site = self.site._replace(most_flux=self._most_flux())
-        self.stopping = jnp.full(self.lattice.shape, -jnp.inf)
+        self.stopping = jnp.full(self.geometry.shape, -jnp.inf)
         if self.model.stopping is not None:
             self.stopping = self.site.at(self.model.stopping)
         self.payoff = jnp.maximum(self.stopping, self._exit_value())
         # The nodes that have an equation.
-        self.is_live = self.lattice.is_used
-        if self.lattice.inside is not None and outer is not None:
-            self.is_live &= self.lattice.inside
-            self.payoff = jnp.where(self.lattice.inside, self.payoff, outer)
-            self.stopping = jnp.where(self.lattice.inside, self.stopping, -jnp.inf)
+        self.is_live = self.geometry.is_used
+        if self.geometry.inside is not None and outer is not None:
+            self.is_live &= self.geometry.inside
+            self.payoff = jnp.where(self.geometry.inside, self.payoff, outer)
+            self.stopping = jnp.where(self.geometry.inside, self.stopping, -jnp.inf)
         self.payoff = jnp.maximum(
             self.payoff, giving_up(self.model, self.settings, system.is_stationary)
         )
         self.on_fixed = jnp.where(self.payoff > -jnp.inf, self.payoff, -self.settings.penalty)
-        n = len(self.lattice.axes)
+        n = len(self.geometry.axes)
         # Where V was the payoff a step ago it may have jumped, which BDF2 would take for a slope.
         self.ratio = now.ratio if self.model.stopping is None else now.ratio * ~state.stops
         self.weight = now.inverse_length * (1 + 2 * self.ratio) / (1 + self.ratio)
@@ -177,12 +177,12 @@ class Step:
         # The tolerance is wider where few paths go, by so little that its mean along them stays.
         self.tolerance = jnp.clip(30 * chance, 1e-6, 1) ** -0.5 * self.settings.tolerance
         solved = self.tolerance, self.settings.speed, system.origin(), system.is_stationary
-        self.equations = Equations(self.lattice, *solved, is_differentiable)
+        self.equations = Equations(self.geometry, *solved, is_differentiable)
         self.interventions = system.interventions(self.site, now.inverse_length)
         timed = (x for x in self.model.jumps if x.reads_time and not x.reads_action)
         self.passive = (
             *system.steady,
-            *self.site.jumps(timed, _any_action(system.choices, self.lattice)),
+            *self.site.jumps(timed, _any_action(system.choices, self.geometry)),
         )
 
     def waiting(self, a: Array) -> Generator:
@@ -205,9 +205,9 @@ class Step:
     ) -> Field:
         """The value of the policy, as a correction to `v`, which loses few digits in float32."""
         v = jnp.where(fixed, self.on_fixed, v)
-        chain = Chain.of(self.lattice, found, self.decay(found), fixed)
+        chain = Chain.of(self.geometry, found, self.decay(found), fixed)
         known = jnp.where(fixed, 0, found.reward) + found.clock * (self.slope(v) + self.weight * v)
-        residual = jnp.where(fixed, 0, known - chain.times(self.lattice, v))
+        residual = jnp.where(fixed, 0, known - chain.times(self.geometry, v))
         return v + self.solver(chain, found.clock, damping, reduction)(residual)
 
     def solver(self, chain: Chain, clock: Field, damping: Any, reduction: float) -> Solve:
@@ -238,7 +238,7 @@ class Step:
             found = self._controlled(a)
             return found(*at) - self.rounding(found.reward)
 
-        parts = objective, is_feasible, self.lattice.shape
+        parts = objective, is_feasible, self.geometry.shape
         return Search(self.system.choices, *parts, self.system.precision, self.site.retracted)
 
     def rounding(self, *terms: Array) -> Field:
@@ -265,14 +265,14 @@ class Step:
         found, limits = self._scanned(), []
         for i, side in open_faces(self.system.states):
             flux = jnp.where(found.reward > -jnp.inf, self.site.flux(found, i, side), jnp.inf)
-            usual = flux.min(axis=0) + self.settings.speed * self.lattice.gap(i, 1 - 2 * side)
+            usual = flux.min(axis=0) + self.settings.speed * self.geometry.gap(i, 1 - 2 * side)
             limits.append((i, side, _MOST_FLUX * usual))
         return tuple(limits)
 
     def _scanned(self) -> Generator:
         """Under each action of the first block of a scan."""
         tries = jnp.asarray(self.system.choices.block(0), float)
-        return self.site.generator(tries.reshape(*tries.shape, *[1] * len(self.lattice.axes)))
+        return self.site.generator(tries.reshape(*tries.shape, *[1] * len(self.geometry.axes)))
 
 
 def giving_up(model: Model, settings: Settings, is_stationary: bool) -> Any:
@@ -286,8 +286,8 @@ def giving_up(model: Model, settings: Settings, is_stationary: bool) -> Any:
     return jnp.where(model.discount == 0, -settings.penalty, -jnp.inf)
 
 
-def _any_action(choices: Choices, lattice: Lattice) -> Array:
-    return jnp.zeros((choices.dim, *lattice.shape))
+def _any_action(choices: Choices, geometry: StencilGeometry) -> Array:
+    return jnp.zeros((choices.dim, *geometry.shape))
 
 
 def open_faces(states: Box | Bounds) -> list[tuple[int, int]]:

@@ -51,6 +51,6 @@ def loaded(stored: dict[str, Any], name: str, make: Any) -> tuple[SavedFamily, F
 def _agree(model: ParametricModel, read_back: ParametricModel, plan: Plan) -> bool:
     """A later JAX might give a primitive a parameter that changes its meaning."""
     mesh, p, names = plan._mesh, example(model.parameters), ["discount", *model.template.functions]
-    domain = mesh.states, mesh.choices, mesh.timetable.decisions.horizon
+    domain = mesh.states, mesh.choices, mesh.time_grid.decisions.horizon
     old, new = (fingerprint.samples(x.at(p), names, *domain) for x in (model, read_back))
     return all(fingerprint.agree(old[name], new[name], rounding()) for name in names)

@@ -21,12 +21,12 @@ _OF_THE_ERROR = 0.05
 _Model = TypeVar("_Model", Model, ParametricModel)
 
 
-def stored(model: Model, mesh: Mesh, error: float, is_direct: bool) -> Model:
+def stored(model: Model, mesh: Mesh, error: float, uses_differences: bool) -> Model:
     """`model` with what a file holds in place of each function."""
     traced = {name: f for name, f in model.functions.items() if isinstance(f, Traced)}
     found: dict[str, Any] = {name: x for name, f in traced.items() if (x := program_of(f))}
     # A later JAX might give a primitive a parameter that changes its meaning.
-    domain = mesh.states, mesh.choices, mesh.timetable.decisions.horizon
+    domain = mesh.states, mesh.choices, mesh.time_grid.decisions.horizon
     read_back = model.with_functions({name: x.traced() for name, x in found.items()})
     old, new = (fingerprint.samples(x, found, *domain) for x in (model, read_back))
     for name in (x for x in traced if not fingerprint.agree(old.get(x), new.get(x), rounding())):
@@ -34,7 +34,7 @@ def stored(model: Model, mesh: Mesh, error: float, is_direct: bool) -> Model:
         if (
             is_payoff
             or name == "diffusion"
-            or (is_direct and name in FUNCTIONS and name != "feasible")
+            or (uses_differences and name in FUNCTIONS and name != "feasible")
         ):
             tolerance = _OF_THE_ERROR * error if is_payoff and error > 0 else None
             table = Tabulated.of(traced[name], FUNCTIONS[name], mesh, tolerance)

@@ -18,10 +18,10 @@ from .._arrays import floats
 from .._bellman.actions import ActionGrid
 from .._bellman.scheme import Mesh
 from .._bellman.splitting import Splitting, Untied
-from .._bellman.timetable import Timetable
+from .._bellman.time_grid import TimeGrid
 from .._error.scope import ErrorTable
-from .._hjb.march import FiniteDifferences
 from .._hjb.step import Settings
+from .._hjb.time_stepping import FiniteDifferences
 from .._meshfree.agent import ActionSearch, Rule
 from .._meshfree.continuation import Continuation
 from .._network.deeponet_block import Branch
@@ -47,7 +47,7 @@ from .._results.report import Attempt, Layer, Report
 from .._sde.region import Interval, Region
 from .._spaces.axis import Axis
 from .._spaces.basis import Basis, Ellpack
-from .._spaces.grid import Tensor
+from .._spaces.grid import TensorGrid
 from .._spaces.line import Line
 from .._spaces.path_sample import PathSample
 from .._spaces.spline import Spline
@@ -136,15 +136,15 @@ RECORDS = {
     ),
     "finite differences": _record(FiniteDifferences, "times restarts settings guess marks kinds"),
     "implicit step": _record(Settings, "blocks tolerance importance walls penalty speed"),
-    "mesh": _record(Mesh, "states choices region space actions breaks penalty", times="timetable"),
+    "mesh": _record(Mesh, "states choices region space actions breaks penalty", times="time_grid"),
     "region": _record(Region, "intervals"),
     "interval": _record(Interval, "low high faces"),
     "times": _record(
-        Timetable, "decisions listed phases", continuous="is_limit", covers_all="is_whole"
+        TimeGrid, "decisions listed phases", continuous="is_limit", covers_all="is_whole"
     ),
     "decisions": _record(Schedule, "horizon delta steps last_duration"),
     "action nodes": _record(ActionGrid, "nodes axes"),
-    "grid": _record(Tensor, "axes box"),
+    "grid": _record(TensorGrid, "axes box"),
     "axis": _record(Axis, "nodes period degree"),
     "basis": _record(Basis, "lines points hierarchise children waves factors box name"),
     "basis axis": _record(

@@ -24,7 +24,7 @@ Fingerprint = dict[str, Any]
 def dumped(saved: Saved, identity: Fingerprint | None) -> bytes:
     """`identity` is that of the file which the solution came from, if it came from one."""
     plan, mesh = saved.plan, saved.plan._mesh
-    times = mesh.timetable.decisions.horizon, None if mesh.timetable.is_limit else mesh.delta
+    times = mesh.time_grid.decisions.horizon, None if mesh.time_grid.is_limit else mesh.delta
     identity = identity or fingerprint.of(
         saved.model, mesh.states, mesh.choices, *times, saved.sign
     )

@@ -15,7 +15,7 @@ from .._problem.sets import Box
 from .._problem.structure import ACTION, TIME, dependence, state_bit, union
 from .._problem.tracing import Traced
 from .._spaces.axis import Axis
-from .._spaces.grid import Tensor
+from .._spaces.grid import TensorGrid
 
 _SIZES = 2**9, 2**12, 2**15, 2**18  # Of the tables that are tried.
 _TESTS = 2**13
@@ -26,7 +26,7 @@ class Tabulated(Record):
     """Cubic in those entries of the point that the function reads."""
 
     entries: tuple[int, ...] = eqx.field(static=True)
-    grid: Tensor
+    grid: TensorGrid
     values: Float[AnyArray, "1 *grid outputs"]
     shape: tuple[int, ...] = eqx.field(static=True)
 
@@ -41,7 +41,7 @@ class Tabulated(Record):
         if "a" in arguments and not mesh.choices._is_bounded:
             return None
         states, choices, rng = mesh.states, mesh.choices, np.random.default_rng(0)
-        horizon = 1 if mesh.is_stationary else mesh.timetable.decisions.horizon
+        horizon = 1 if mesh.is_stationary else mesh.time_grid.decisions.horizon
         sets = {"t": Box(0, horizon), "s": states, "a": choices}
         bits = {"t": [TIME], "s": map(state_bit, range(states.dim)), "a": [ACTION] * choices.dim}
         tests = floats(np.hstack([sets[x]._draw(rng, _TESTS, on_faces=0.02) for x in arguments]))
@@ -55,7 +55,7 @@ class Tabulated(Record):
             count = math.ceil(size ** (1 / len(entries)))
             lines = np.linspace(low, high, count).T
             axes = tuple(Axis.between(lines[i], False, 3) for i in entries)
-            grid = Tensor(axes, ((0, count - 1),) * len(axes))
+            grid = TensorGrid(axes, ((0, count - 1),) * len(axes))
             points = np.tile(tests[0], (count ** len(axes), 1))
             points[:, entries] = grid.points
             values = map_rows(flat, points).reshape(1, *grid.shape, -1)

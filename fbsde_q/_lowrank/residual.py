@@ -17,7 +17,7 @@ from .._error.truncation import Truncation
 from .._spaces.train import Train, Trains
 from .cross import nearest, places
 from .peaks import UNSAMPLED, Peak, Sample, peak
-from .sweep import Backups, Step, sweep
+from .sweep import Step, TrainBackups, sweep
 
 # The test points of a step. The first step must find what is narrow in g and the other functions.
 _SAMPLES, _FIRST_SAMPLES = 3 * 2**8, 3 * 2**11
@@ -53,7 +53,11 @@ def _scattered(step: Step, space: Trains, actions: int, rng: np.random.Generator
 
 
 def watch(
-    backups: Backups, truncation: Truncation, least_rate: float, has_q: bool, guess: Train | None
+    backups: TrainBackups,
+    truncation: Truncation,
+    least_rate: float,
+    has_q: bool,
+    guess: Train | None,
 ) -> Residuals:
     """Sweep once, and measure the residuals. `has_q` is that of a `Scope`."""
     mesh, space, rng = backups.mesh, backups.space, np.random.default_rng(backups.space.shape)
@@ -106,7 +110,7 @@ def watch(
 
     iterates, width = sweep(backups, guess, measure), 2 + len(actions.axes)
     carried, queried = (
-        np.array(x)[::-1][mesh.timetable.covered] for x in zip(*errors, strict=True)
+        np.array(x)[::-1][mesh.time_grid.covered] for x in zip(*errors, strict=True)
     )
     nodes, rank, *by_action = (carried[:, :width] + queried).max(axis=0)
     bumps = np.split(carried[:, width:].max(axis=0), np.cumsum([*map(len, peaks[0].bumps)])[:-1])

@@ -17,7 +17,7 @@ from .._bellman.decision import choose
 from .._bellman.scheme import Scheme
 from .._bellman.splitting import Splitting, Untied
 from .._bellman.sweep import Iterates
-from .._bellman.timetable import Row
+from .._bellman.time_grid import Row
 from .._error.extrapolation import SPLITS
 from .._limits import Tick, no_tick
 from .._problem.model import Model
@@ -64,7 +64,7 @@ class Step(NamedTuple):
 
 
 @dataclasses.dataclass
-class Backups:
+class TrainBackups:
     """The steps of one sweep. A cross starts from the result of the last of its kind."""
 
     operator: Splitting | Untied
@@ -80,11 +80,11 @@ class Backups:
 
     def steps(self, guess: Train | None = None) -> Iterator[Step]:
         """From the last row to the first. With no horizon, the iteration starts from `guess`."""
-        timetable, step = self.mesh.timetable, None
+        time_grid, step = self.mesh.time_grid, None
         if self.mesh.is_stationary:
             yield self._fixed_point(guess)
             return
-        for row in map(timetable.row, reversed(range(timetable.size))):
+        for row in map(time_grid.row, reversed(range(time_grid.size))):
             later = self.decision(step) if step and row.depth else self.terminal
             yield (step := self.step(later, self.encoded(later), row))
             self.tick()
@@ -149,7 +149,7 @@ class Backups:
 
         It may also add a constant to V, whose effect is known: that is the slowest mode.
         """
-        row, s = self.mesh.timetable.row(0), self.space.inside
+        row, s = self.mesh.time_grid.row(0), self.space.inside
         a = np.zeros(len(s), int)
         s = places(self.space, nearest(self.space, s, a))
         points = floats(0 * s[:, 0]), floats(s), self.mesh.actions.nodes[a]
@@ -189,7 +189,9 @@ def _backed_up(stage: Stage, u: Train, s: States, a: Actions) -> np.ndarray:
 
 
 def sweep(
-    backups: Backups, guess: Train | None = None, watch: Callable[[Step], None] = lambda step: None
+    backups: TrainBackups,
+    guess: Train | None = None,
+    watch: Callable[[Step], None] = lambda step: None,
 ) -> Iterates:
     """Q at every row. `values` has the V from which each row was backed up."""
     tables, values = [], []
@@ -201,9 +203,9 @@ def sweep(
     return Iterates(packed(tables[::-1], backups.mesh.actions.size), later[-1], later)
 
 
-def short_step_gain(backups: Backups, found: Iterates) -> float:
+def short_step_gain(backups: TrainBackups, found: Iterates) -> float:
     """As that of `_error.extrapolation`, which says what it is for."""
-    space, timetable, gain = backups.space, backups.mesh.timetable, 0.0
+    space, time_grid, gain = backups.space, backups.mesh.time_grid, 0.0
     substeps = backups.scheme.steps.substeps
     shorter = [
         dataclasses.replace(
@@ -211,7 +213,7 @@ def short_step_gain(backups: Backups, found: Iterates) -> float:
         )
         for x, y in pairwise(SPLITS)
     ]
-    for row in map(timetable.row, np.flatnonzero(timetable.covered).tolist()):
+    for row in map(time_grid.row, np.flatnonzero(time_grid.covered).tolist()):
         v = space.unpacked(found.values[row.number])
         whole = backups.decision(Step(row, v, [], [space.unpacked(found.table[row.number])]))
         for short, (end, start) in zip(shorter, pairwise(SPLITS), strict=True):

@@ -18,7 +18,7 @@ from .._devices import Layout
 from .._problem.errors import ProblemError, show
 from .._problem.model import Model
 from .._problem.sets import Box, Discrete
-from .._sde.degenerate import Root
+from .._sde.degenerate import DegenerateBoundary
 from .._sde.flows import Action, Flows, Scalar
 from .._sde.path_step import PathStep
 from .._sde.paths import Actions, States, check_finite
@@ -84,7 +84,9 @@ class Agent(Record):
     search: ActionSearch
     rule: Rule
     flow_steps: int = eqx.field(static=True)  # In a decision.
-    roots: tuple[Root, ...] = eqx.field(static=True, default=())  # Only noisy steps need them.
+    roots: tuple[DegenerateBoundary, ...] = eqx.field(
+        static=True, default=()
+    )  # Only noisy steps need them.
     layout: Layout = eqx.field(static=True, default=Layout())  # Its devices share the paths.
 
     @property

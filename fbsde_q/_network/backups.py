@@ -168,7 +168,7 @@ def _simulated(
     model, scheme, n = targets.model, targets.scheme, targets.scheme.mesh.states.dim
     drift, row = model.drift_part, rng.choice(targets.rows, count)
     s, a, weight = targets.points(row, rng)
-    t, duration = (floats(x[row]) for x in scheme.mesh.timetable.rows[1:3])
+    t, duration = (floats(x[row]) for x in scheme.mesh.time_grid.rows[1:3])
     flows, (nodes, odds) = Flows(model, scheme.mesh.region), normal_rule(scheme.steps.quadrature)
     rewards, discount, found = 0 * t, 1 + 0 * t, {part: list[_Stages]() for part in model.parts}
     for part in order:

@@ -56,7 +56,7 @@ class Block(eqx.Module):
         if self.tied is None or self.tied:
             yield from itertools.islice(self._rounds(targets, rng), None if self.tied else 1)
         if not self.tied:
-            depth = targets.scheme.mesh.timetable.depth
+            depth = targets.scheme.mesh.time_grid.depth
             layers = (dataclasses.replace(targets, layer=k) for k in range(depth))
             runs = [_ticking(self._rounds(layer, rng), tick) for layer in layers]
             yield from map(Untied.of, zip(*runs, strict=False))

@@ -64,7 +64,7 @@ class DenseBlock(Block):
         return _BATCH * math.ceil(6 * (self.width + iterates + sum(WHOLE_MODES)) / _BATCH)
 
     def _rounds(self, targets: Targets, rng: np.random.Generator) -> Iterator["Dense"]:
-        count = targets.scheme.mesh.timetable.depth if targets.layer is None else 1
+        count = targets.scheme.mesh.time_grid.depth if targets.layer is None else 1
         inputs, residuals = _family(targets, count, self._family_size(count), rng)
         centre = inputs.mean(axis=0)
         scores, lengths = _principal(inputs - centre, count + sum(WHOLE_MODES))

@@ -66,7 +66,7 @@ class DQN(eqx.Module):
 
     def _layers(self, model: Model, scheme: Scheme) -> Iterator[Whole]:
         yield (q := zeros(scheme.mesh))
-        for number, _ in enumerate(scheme.mesh.timetable.schedules[0].intervals()):
+        for number, _ in enumerate(scheme.mesh.time_grid.schedules[0].intervals()):
             yield (q := self._layer(model, scheme, q, number))
 
     def _table(
@@ -76,5 +76,5 @@ class DQN(eqx.Module):
         if not self._is_dense:
             return tabulate(self._block, model, scheme, guess, tick)
         mesh = scheme.mesh
-        q = fold(lambda k, q: self._layer(model, scheme, q, k), mesh.timetable.depth, zeros(mesh))
+        q = fold(lambda k, q: self._layer(model, scheme, q, k), mesh.time_grid.depth, zeros(mesh))
         return mesh.crop(q if is_traced(q) else np.asarray(q))

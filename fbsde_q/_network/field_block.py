@@ -183,10 +183,10 @@ class _Batch(NamedTuple):
 def _examples(targets: Targets, rng: np.random.Generator) -> tuple[Scaling, _Batch]:
     model, scheme = targets.model, targets.scheme.on_one_device()
     # If rows must be left out, keep those near T, where the iterates change fastest.
-    by_depth, k = np.argsort(scheme.mesh.timetable.rows.depth[targets.rows]), np.arange(_MOST_ROWS)
+    by_depth, k = np.argsort(scheme.mesh.time_grid.rows.depth[targets.rows]), np.arange(_MOST_ROWS)
     spare = max(len(by_depth) - _MOST_ROWS, 0)
     picks = by_depth[(k + spare * k**3 // k[-1] ** 3)[: len(by_depth)]]
-    rows = [scheme.mesh.timetable.row(index) for index in targets.rows[picks]]
+    rows = [scheme.mesh.time_grid.row(index) for index in targets.rows[picks]]
     iterates = np.stack([targets.later(index) for index in targets.rows[picks]])
     variants = min(_FAMILY // len(rows), _FAMILY // 4)
     perturbations = targets.perturbations(rng, len(rows) * variants)
@@ -208,7 +208,7 @@ def _examples(targets: Targets, rng: np.random.Generator) -> tuple[Scaling, _Bat
     frame = Scaling(scheme.mesh.axes, mean, window, flat.mean(axis=0), floats(spread), gain)
     steady = all(np.array_equal(x, points[0]) for x in points)
     seen = frame.squashed(np.stack(points[:1] if steady else points))
-    shares = floats([row.duration for row in rows]) / _rms(scheme.mesh.timetable.rows.duration)
+    shares = floats([row.duration for row in rows]) / _rms(scheme.mesh.time_grid.rows.duration)
     scaled = window * (inputs - mean)
     return frame, _Batch(view, scaled, seen, np.array(rates) / gain, shares, weights)
 

@@ -147,13 +147,13 @@ def _pool(
     rng: np.random.Generator,
 ) -> _Examples:
     """Draw examples between the nodes, each weighted by the chance that the process meets it."""
-    scheme, timetable = targets.scheme, targets.scheme.mesh.timetable
-    duration = timetable.rows.duration[step]
-    t = timetable.rows.t[step] + duration * rng.random(_POOL)
+    scheme, time_grid = targets.scheme, targets.scheme.mesh.time_grid
+    duration = time_grid.rows.duration[step]
+    t = time_grid.rows.t[step] + duration * rng.random(_POOL)
     share, pieces = stage_length(targets.model, scheme.steps, part, 1.0)
     length, weight = duration * share / pieces, np.ones(_POOL)
     if part.column is None:
-        t = np.minimum(t, timetable.decisions.horizon - length)
+        t = np.minimum(t, time_grid.decisions.horizon - length)
     else:
         nodes, odds = normal_rule(scheme.steps.quadrature)
         k = rng.integers(len(nodes), size=_POOL)

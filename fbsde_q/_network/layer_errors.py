@@ -12,11 +12,11 @@ from .._arrays import AnyArray
 from .._bellman.scheme import Mesh
 from .._bellman.splitting import Splitting
 from .._bellman.sweep import backward, iterate, zeros
-from .._bellman.timetable import Row, Timetable
+from .._bellman.time_grid import Row, TimeGrid
 from .._devices import fetch
 from .._limits import Tick
 from .._semilagrangian.operators import host_backups
-from .._spaces.grid import Tensor
+from .._spaces.grid import TensorGrid
 from .dqn import DQN
 from .targets import Targets
 from .train_targets import TrainTargets
@@ -53,7 +53,7 @@ def layer_errors(
     """`table` is the output of `network`."""
     if isinstance(targets, TrainTargets):
         found = targets.by_row(network._block, table, rng, tick)
-        return LayerErrors(*_by_layer(found[:2], targets.scheme.mesh.timetable), *found[2:])
+        return LayerErrors(*_by_layer(found[:2], targets.scheme.mesh.time_grid), *found[2:])
     measure = _whole if network._is_dense else _by_row
     defects, errors, trials = measure(network, targets, rng, tick)
     mesh = targets.scheme.mesh
@@ -66,10 +66,10 @@ def _by_row(
     network: DQN, targets: Targets, rng: np.random.Generator, tick: Tick
 ) -> tuple[np.ndarray, np.ndarray, list[_Trial]]:
     """Measure each layer on the rows that it makes exact. No others reach the output."""
-    model, scheme, timetable = targets.model, targets.scheme, targets.scheme.mesh.timetable
+    model, scheme, time_grid = targets.model, targets.scheme, targets.scheme.mesh.time_grid
     learned, exact = (host_backups(x, model, scheme) for x in (network._block, Splitting()))
     trials = []
-    tried = rng.choice(timetable.size, min(_HELD_OUT, timetable.size), replace=False)
+    tried = rng.choice(time_grid.size, min(_HELD_OUT, time_grid.size), replace=False)
 
     def step(v: np.ndarray, row: Row) -> tuple[np.ndarray, tuple[float, float]]:
         q, wanted = learned(v, row), exact(v, row)
@@ -79,15 +79,15 @@ def _by_row(
         error = _in_box(scheme.mesh, scheme.mesh.crop(q) - targets.iterates.table[row.number])
         return learned.decided(q, row.t), (_sup(q - wanted), error)
 
-    found = backward(step, learned.terminal(targets.iterates.terminal), timetable, tick)
-    return *_by_layer(found, timetable), trials
+    found = backward(step, learned.terminal(targets.iterates.terminal), time_grid, tick)
+    return *_by_layer(found, time_grid), trials
 
 
-def _by_layer(found: Any, timetable: Timetable) -> tuple[np.ndarray, np.ndarray]:
+def _by_layer(found: Any, time_grid: TimeGrid) -> tuple[np.ndarray, np.ndarray]:
     """The defects and the errors, from those of each row."""
-    defects, errors = np.zeros((2, timetable.depth))
+    defects, errors = np.zeros((2, time_grid.depth))
     for by_layer, by_row in zip((defects, errors), found, strict=True):
-        np.maximum.at(by_layer, timetable.rows.depth, by_row)
+        np.maximum.at(by_layer, time_grid.rows.depth, by_row)
     return defects, errors
 
 
@@ -95,7 +95,7 @@ def _whole(
     network: DQN, targets: Targets, rng: np.random.Generator, tick: Tick
 ) -> tuple[np.ndarray, np.ndarray, list[_Trial]]:
     model, scheme = targets.model, targets.scheme.on_one_device()
-    depth = scheme.mesh.timetable.depth
+    depth = scheme.mesh.time_grid.depth
 
     def bellman(q: Array) -> Array:
         return iterate(Splitting(), model, scheme, q)
@@ -115,7 +115,7 @@ def _whole(
 
 
 def _in_box(mesh: Mesh, kept: Any) -> float:
-    return _sup(kept) if isinstance(mesh.space, Tensor) else mesh.space.largest(kept)
+    return _sup(kept) if isinstance(mesh.space, TensorGrid) else mesh.space.largest(kept)
 
 
 def _sup(x: AnyArray) -> float:

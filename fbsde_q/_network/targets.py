@@ -46,12 +46,12 @@ class Targets:
     @property
     def rows(self) -> Int[np.ndarray, " rows"]:
         """List the time indices that `layer` makes exact or, with tied weights, all of them."""
-        depths = self.scheme.mesh.timetable.rows.depth
+        depths = self.scheme.mesh.time_grid.rows.depth
         return np.flatnonzero((depths == self.layer) | (self.layer is None))
 
     def later(self, row: int) -> Float[np.ndarray, "*grid"]:
         """Return V one step after the time index `row`."""
-        return self.iterates.later(self.scheme.mesh.timetable.row(row))
+        return self.iterates.later(self.scheme.mesh.time_grid.row(row))
 
     def sites(self, rows: np.ndarray, rng: np.random.Generator) -> Sites:
         """Draw a state for each time index, with the later V and its gradient at a node nearby."""
@@ -115,10 +115,10 @@ class Targets:
     ) -> Float[np.ndarray, "count rows actions *grid"]:
         """Draw smooth random changes to Q, which vary with the time and the action too."""
         scheme = self.scheme
-        t = scheme.mesh.times / scheme.mesh.timetable.decisions.horizon
+        t = scheme.mesh.times / scheme.mesh.time_grid.decisions.horizon
         modes = _modes([(t, False), *self._lines], WHOLE_MODES[1])[:, :, None]
         # An action is held for one step, so that is its share of Q.
-        tilt = np.linspace(-1, 1, scheme.mesh.actions.size) / scheme.mesh.timetable.depth
+        tilt = np.linspace(-1, 1, scheme.mesh.actions.size) / scheme.mesh.time_grid.depth
         tilt = along(floats(tilt), 2, modes.ndim)
         modes = np.concatenate([modes + 0 * tilt, modes[: WHOLE_MODES[0]] * tilt])
         return self._mix(rng, count, modes)

@@ -8,7 +8,7 @@ from .._bellman.splitting import Splitting
 from .._limits import Tick
 from .._lowrank.cross import NotFinite, RankTooHigh
 from .._lowrank.peaks import distance, largest
-from .._lowrank.sweep import Backups, sweep
+from .._lowrank.sweep import TrainBackups, sweep
 from .._spaces.train import Train, Trains, combination, packed
 from .targets import AMPLITUDE, Sites, Targets
 
@@ -47,10 +47,10 @@ class TrainTargets(Targets):
         return self.space, packed(trains)
 
     def forward(self, block: Any, tick: Tick) -> tuple[np.ndarray, float]:
-        covered, wanted = self.scheme.mesh.timetable.covered, self.iterates.table
+        covered, wanted = self.scheme.mesh.time_grid.covered, self.iterates.table
         guess = self.space.unpacked(self.iterates.terminal)
         try:
-            table = sweep(Backups(block, self.model, self.scheme, tick), guess).table
+            table = sweep(TrainBackups(block, self.model, self.scheme, tick), guess).table
         except (RankTooHigh, NotFinite):
             return wanted, np.inf
         return table, distance(self.space, table[covered], wanted[covered])
@@ -70,19 +70,21 @@ class TrainTargets(Targets):
 
         Stages are compared at points, so that what the crosses cut off does not hide the block.
         """
-        space, timetable = self.space, self.scheme.mesh.timetable
-        exact, learned = (Backups(x, self.model, self.scheme, tick) for x in (Splitting(), block))
+        space, time_grid = self.space, self.scheme.mesh.time_grid
+        exact, learned = (
+            TrainBackups(x, self.model, self.scheme, tick) for x in (Splitting(), block)
+        )
         count, found = self.scheme.mesh.actions.size, []
 
         def defect(v: Train, k: int) -> tuple[float, Train]:
-            step = learned.step(v, v, row := timetable.row(k))
+            step = learned.step(v, v, row := time_grid.row(k))
             other = step._replace(stages=exact.stages(row))
             return largest(
                 lambda s, a: other.backed_up(s, a) - step.backed_up(s, a), space, count
             ), step.q
 
-        tried, held_out = rng.permutation(timetable.size)[:_HELD_OUT], []
-        for k in reversed(range(timetable.size)):
+        tried, held_out = rng.permutation(time_grid.size)[:_HELD_OUT], []
+        for k in reversed(range(time_grid.size)):
             own, q = defect(v := space.unpacked(self.later(k)), k)
             found.append((own, distance(space, table[k : k + 1], self.iterates.table[k : k + 1])))
             if k in tried:

@@ -58,6 +58,6 @@ def _forward(network: DQN, targets: Targets, tick: Tick) -> Fit:
     mesh, (wanted, terminal, _) = targets.scheme.mesh, targets.iterates
     table = np.ascontiguousarray(network._table(targets.model, targets.scheme, terminal, tick))
     # In pieces, so that no third table is held.
-    pieces = np.array_split(rows := np.flatnonzero(mesh.timetable.covered), min(len(rows), 8))
+    pieces = np.array_split(rows := np.flatnonzero(mesh.time_grid.covered), min(len(rows), 8))
     gap = np.max([mesh.space.largest(table[k] - wanted[k]) for k in pieces])
     return Fit(network, table, float(np.nan_to_num(gap, nan=np.inf, posinf=np.inf)))

@@ -14,7 +14,7 @@ from .._batching import map_rows
 from .._bellman.scheme import Mesh
 from .._io.exported import Exported
 from .._problem.tracing import Traced
-from .._spaces.grid import Tensor
+from .._spaces.grid import TensorGrid
 from .queries import Points
 
 
@@ -44,7 +44,7 @@ def differenced(function: Callable[[Points], AnyArray], mesh: Mesh, at: Points) 
             continue
         x, step = at.s[:, i], rounding() ** (1 / 3) * (high - low)
         # Within a cell, a derivative shows only the interpolant.
-        if isinstance(mesh.space, Tensor):
+        if isinstance(mesh.space, TensorGrid):
             knots = mesh.axes[i].extended(0, 1)
             cell = (search(knots, mesh.axes[i].wrap(x)) - 1).clip(0, len(knots) - 2)
             step = (take(knots, cell + 1) - take(knots, cell)).clip(step / 4, (high - low) / 2)

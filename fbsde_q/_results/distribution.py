@@ -24,7 +24,7 @@ from .._problem.errors import ProblemError, names_its_keywords, number
 from .._problem.model import Model
 from .._problem.sets import Box
 from .._sde.paths import Policy
-from .._spaces.grid import Tensor
+from .._spaces.grid import TensorGrid
 from .._views import plots
 from . import queries
 
@@ -72,12 +72,12 @@ def distribution_of(
     model: Model, plan: Plan, t: Any, start: Any, rule: Callable[[], Policy]
 ) -> Distribution:
     mesh, scheme = jax.device_get((plan._mesh, plan._differences))
-    if not isinstance(mesh.space, Tensor):
+    if not isinstance(mesh.space, TensorGrid):
         raise ProblemError("distribution is supported only on Grid(). Use simulate.")
     if t is None and not mesh.is_stationary:
         raise ProblemError("With a finite horizon there is no stationary law. Give t and start.")
     t = math.inf if t is None or np.array_equal(t, math.inf) else number("t", t, zero_ok=True)
-    queries.times(t, mesh.timetable, warns=False)
+    queries.times(t, mesh.time_grid, warns=False)
     if start is None and t < math.inf:
         raise ProblemError("The law at a time t needs a start: a state, or a distribution.")
     if scheme is None:

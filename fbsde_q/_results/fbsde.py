@@ -14,7 +14,7 @@ from jaxtyping import Float
 from .._arrays import floats
 from .._batching import map_rows
 from .._bellman.splitting import Splitting
-from .._bellman.timetable import Row, Timetable
+from .._bellman.time_grid import Row, TimeGrid
 from .._network.dqn import DQN
 from .._plan import Plan
 from .._problem.errors import ProblemError
@@ -63,11 +63,11 @@ def sample(
     substeps: int,
     rng: np.random.Generator,
 ) -> FBSDE:
-    timetable = plan._mesh.timetable
-    schedule = timetable.decisions
+    time_grid = plan._mesh.time_grid
+    schedule = time_grid.decisions
     if isinstance(plan._mesh.space, PathSample | Trains):
         raise ProblemError("fbsde is not supported with MeshFree or TensorTrain. Use simulate.")
-    if model.stopping or model.exits or model.terms or schedule.is_stationary or timetable.is_limit:
+    if model.stopping or model.exits or model.terms or schedule.is_stationary or time_grid.is_limit:
         raise ProblemError(
             "fbsde does not support stopping, absorbing faces, jumps, horizon=inf or delta=None: "
             "its paths run to T, under held actions. Use simulate."
@@ -79,13 +79,13 @@ def sample(
     at_nodes = (table.by_action(Points.at(t, nodes, nodes)) for t in schedule.times[1:])
     backups = host_backups(Splitting(), model, scheme)
     later = [
-        backups.decided(q.reshape(-1, *mesh.shape), t)
+        backups.decided(np.reshape(q, (-1, *mesh.shape)), t)
         for q, t in zip(at_nodes, schedule.times[1:], strict=True)
     ]
     later.append(backups.terminal())
     # A table of one row answers at any time.
     one_row = dataclasses.replace(
-        mesh, timetable=Timetable(Schedule.of(math.inf, mesh.delta)), breaks=()
+        mesh, time_grid=TimeGrid(Schedule.of(math.inf, mesh.delta)), breaks=()
     )
 
     # Forward: the states, under the policy.

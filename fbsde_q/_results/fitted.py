@@ -81,7 +81,7 @@ class Fitted(Record):
         return Agent(flows, fit.search, fit.rules, fit.flow_steps)
 
     def _each(self, answer: Callable[..., AnyArray], at: Points) -> Any:
-        rows, weights = self.mesh.timetable.stencil(at.t)
+        rows, weights = self.mesh.time_grid.stencil(at.t)
         rows = rows[:, 0] + (weights[:, -1] == 1) * (rows[:, -1] - rows[:, 0])
         return map_rows(Partial(_at_row, Partial(answer), self), rows, at.s, at.a, batch=_BATCH)
 

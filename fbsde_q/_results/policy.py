@@ -9,9 +9,9 @@ import jax
 from .._bellman.cost import check_whole
 from .._bellman.scheme import Scheme
 from .._bellman.splitting import Splitting
-from .._bellman.timetable import Timetable
-from .._hjb.host_march import host_march, padded_shape
-from .._hjb.march import table_rows
+from .._bellman.time_grid import TimeGrid
+from .._hjb.backward import padded_shape, solve_backward
+from .._hjb.time_stepping import table_rows
 from .._lowrank import sweep as trains
 from .._network.dqn import DQN
 from .._plan import Plan, scheme_of
@@ -31,10 +31,10 @@ _SUBSTEPS_WITH_FACES = 256
 
 def whole_table(model: Model, plan: Plan, network: DQN | None) -> tuple[Scheme, Table]:
     """The scheme on the whole padded grid, with the decision times first, and its Q."""
-    mesh, timetable = jax.device_get(plan._mesh).uncropped(), plan._mesh.timetable
-    if timetable.schedules[0] != timetable.decisions:
-        timetable = Timetable(timetable.decisions, is_limit=timetable.is_limit)
-    scheme = dataclasses.replace(scheme_of(plan), mesh=mesh).with_mesh(timetable=timetable)
+    mesh, time_grid = jax.device_get(plan._mesh).uncropped(), plan._mesh.time_grid
+    if time_grid.schedules[0] != time_grid.decisions:
+        time_grid = TimeGrid(time_grid.decisions, is_limit=time_grid.is_limit)
+    scheme = dataclasses.replace(scheme_of(plan), mesh=mesh).with_mesh(time_grid=time_grid)
     check_whole(model, scheme, tables=1)
     values = (
         tabulate(Splitting(), model, scheme) if network is None else network._table(model, scheme)
@@ -50,18 +50,18 @@ def rule_of(table: AnyTable, plan: Plan, network: DQN | None) -> Policy:
     if plan._differences is None:
         return whole_table(table.model, plan, network)[1].rule()
     mesh, scheme = jax.device_get((plan._mesh, plan._differences))
-    found = host_march(table.model, mesh, scheme, padded_shape(mesh.states, mesh.shape))
+    found = solve_backward(table.model, mesh, scheme, padded_shape(mesh.states, mesh.shape))
     values = table_rows(table.model, found.values, found.stops, found.kinds)
     return ValueTable.of(table.model, mesh.uncropped(), scheme, values).rule()
 
 
 def _train_table(table: Any, plan: Plan, network: DQN | None) -> Table:
     """A train covers the padding already. Only other times than the decisions need a sweep."""
-    timetable = table.mesh.timetable
-    if timetable.decisions in timetable.schedules:
+    time_grid = table.mesh.time_grid
+    if time_grid.decisions in time_grid.schedules:
         return table
-    scheme = jax.device_get(scheme_of(plan)).with_mesh(timetable=Timetable(timetable.decisions))
-    backups = trains.Backups(
+    scheme = jax.device_get(scheme_of(plan)).with_mesh(time_grid=TimeGrid(time_grid.decisions))
+    backups = trains.TrainBackups(
         Splitting() if network is None else network._block, table.model, scheme
     )
     return Table.of(table.model, scheme.mesh, trains.sweep(backups).table)
@@ -71,10 +71,10 @@ def stepper_of(model: Model, plan: Plan, substeps: int | None) -> Stepper:
     """By default with twice the sub-steps of the plan, so that the bias is well within eps."""
     mesh = plan._mesh
     roots = roots_of(
-        model, mesh.region, mesh.states, mesh.choices, mesh.timetable.decisions.horizon
+        model, mesh.region, mesh.states, mesh.choices, mesh.time_grid.decisions.horizon
     )
     if substeps is None:
-        steps = 64 if mesh.is_stationary else mesh.timetable.decisions.steps
+        steps = 64 if mesh.is_stationary else mesh.time_grid.decisions.steps
         at_faces = math.ceil(_SUBSTEPS_WITH_FACES / steps / 2) * bool(
             mesh.region.has_ends or roots or model.domain
         )

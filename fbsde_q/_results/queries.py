@@ -12,7 +12,7 @@ from jaxtyping import Float
 
 from .._arrays import AnyArray, floats, is_traced
 from .._batching import map_rows
-from .._bellman.timetable import SLACK, Timetable
+from .._bellman.time_grid import SLACK, TimeGrid
 from .._problem.errors import DomainError, show
 from .._problem.product import Product
 from .._problem.sets import Box, Discrete
@@ -112,16 +112,16 @@ def point(name: str, given: Any, space: Box | Discrete) -> np.ndarray:
 
 
 def times(
-    given: Any, timetable: Timetable, warns: bool = True, stacklevel: int = 4
+    given: Any, time_grid: TimeGrid, warns: bool = True, stacklevel: int = 4
 ) -> tuple[AnyArray, AnyArray]:
     """`given`, and which of its times lie in [0, T]."""
-    t, horizon = numbers("t", given), timetable.decisions.horizon
-    earliest = -SLACK * min(horizon, timetable.decisions.delta * timetable.depth)
+    t, horizon = numbers("t", given), time_grid.decisions.horizon
+    earliest = -SLACK * min(horizon, time_grid.decisions.delta * time_grid.depth)
     inside = (earliest <= t) & (t <= (1 + SLACK) * horizon)
     if not is_traced(t):
         if not inside.all():
             raise DomainError(f"t={t[~inside][0]:.6g} is outside [0, {horizon:.6g}].")
-        if warns and not (covered := timetable.covers(np.asarray(t))).all():
+        if warns and not (covered := time_grid.covers(np.asarray(t))).all():
             warnings.warn(
                 f"eps does not cover t={t[~covered][0]:.6g}, so the answer is only interpolated. "
                 "To cover it, list it in solve's times=, or pass times='all'.",

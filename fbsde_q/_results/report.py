@@ -97,8 +97,8 @@ class Report:
         weights = f", {self.weights:,} weights" if self.weights else ""
         seconds = ", ".join(f"{name} {value:.1f} s" for name, value in self.seconds.items())
         how = "extrapolated" if self.extrapolated else "not extrapolated"
-        is_direct = any(x.plan._differences is not None for x in self.history)
-        of_what = "in the steps and the cells" if is_direct else f"in delta, {how}"
+        uses_differences = any(x.plan._differences is not None for x in self.history)
+        of_what = "in the steps and the cells" if uses_differences else f"in delta, {how}"
         shown = ((k, x) for k, x in self.terms.items() if x > self.error * 1e-9 or x == math.inf)
         terms = [(self._named(name), x) for name, x in shown]
         width = max([10, *(len(name) for name, _ in terms)]) + 2

@@ -41,7 +41,7 @@ class Table(Record):
 
     def policy(self, at: Points) -> Float[AnyArray, "b m"]:
         # At T every action is as good, so the policy stays that of the last decision.
-        rows, weights = self.mesh.timetable.stencil(at.t)
+        rows, weights = self.mesh.time_grid.stencil(at.t)
         rows = rows + (rows[:, :1] - rows) * (rows == len(self.values))
         return self._choice(at, (rows, weights)).policy.T
 
@@ -83,7 +83,7 @@ class Table(Record):
         self, at: Points, stencil: Any = None, slope: int | None = None
     ) -> Float[AnyArray, "actions b"]:
         """Q at each action node or, given an axis as `slope`, its derivative along that axis."""
-        (rows, weights), count = stencil or self.mesh.timetable.stencil(at.t), len(self.values)
+        (rows, weights), count = stencil or self.mesh.time_grid.stencil(at.t), len(self.values)
         q = self.mesh.space.decode(self.values, rows.clip(max=count - 1), at.s, slope)
         inner = add_up(moveaxis((weights * (rows < count))[..., None] * q, 0, -1))
         final = (weights * (rows == count)).sum(axis=1)  # The weight of g, at T.
@@ -105,7 +105,7 @@ class Table(Record):
         return choice.stops(margin=16 * rounding() * size)
 
     def _choice(self, at: Points, stencil: Any = None) -> Choice:
-        rows, weights = stencil = stencil or self.mesh.timetable.stencil(at.t)
+        rows, weights = stencil = stencil or self.mesh.time_grid.stencil(at.t)
         q, s = self.by_action(at, stencil), self.mesh.space.wrapped(at.s)
         choice = choose(self.model, self.mesh.actions, floats(at.t), s, q)
         is_end = ((rows == len(self.values)) & (weights == 1)).any(axis=1)

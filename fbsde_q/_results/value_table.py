@@ -26,11 +26,11 @@ from .._arrays import (
 from .._batching import map_columns, map_rows
 from .._bellman.decision import Choice, at_horizon, stopping_payoff
 from .._bellman.scheme import Mesh
+from .._hjb.geometry import Quotients, correlated
 from .._hjb.hamiltonian import Site
-from .._hjb.lattice import Quotients, correlated
-from .._hjb.march import FiniteDifferences, tabulated
 from .._hjb.maximise import Search
 from .._hjb.step import giving_up
+from .._hjb.time_stepping import FiniteDifferences, tabulated
 from .._problem.choices import Choices
 from .._problem.model import Model
 from .._sde.paths import Policy

@@ -27,7 +27,7 @@ NEAR = 4 / 5**2
 _LINES, _PLACES = 16, 256
 
 
-class Root(NamedTuple):
+class DegenerateBoundary(NamedTuple):
     axis: int
     inward: int  # 1 if the process stays above the face, and -1 if below.
     place: float
@@ -35,7 +35,7 @@ class Root(NamedTuple):
 
 def roots_of(
     model: Model, region: Region, states: Box, actions: Box | Discrete, horizon: float
-) -> tuple[Root, ...]:
+) -> tuple[DegenerateBoundary, ...]:
     """Find the degenerate boundaries, one at most on each side of each axis.
 
     One lies where the variance first vanishes, if it does so more slowly than the squared distance.
@@ -65,7 +65,7 @@ def roots_of(
             near, far = variance(i, place + inward * width * np.array([1e-4, 1e-2]))
             is_reached = end is None or inward * (place - float(end)) >= 0
             if is_reached and 100**0.2 * near < far < 100**1.8 * near:  # Powers of the distance.
-                found.append(Root(i, inward, float(floats(place))))
+                found.append(DegenerateBoundary(i, inward, float(floats(place))))
     return tuple(found)
 
 
@@ -86,7 +86,7 @@ def _first_dip(f: Callable[[np.ndarray], np.ndarray], places: np.ndarray) -> flo
     return float(places[k])
 
 
-def unreflected(region: Region, roots: tuple[Root, ...]) -> Region:
+def unreflected(region: Region, roots: tuple[DegenerateBoundary, ...]) -> Region:
     """Let a degenerate reflecting boundary only clip the state. Mirroring would add a drift."""
     intervals = list(region.intervals)
     for axis, inward, place in roots:

@@ -20,7 +20,7 @@ from jaxtyping import Array, Bool, Float, Int
 from .._arrays import AnyArray, Record
 from .._problem.model import Model, Sparsity
 from .._problem.tracing import Traced
-from .degenerate import NEAR, Root, quadratic_exponential
+from .degenerate import NEAR, DegenerateBoundary, quadratic_exponential
 from .flows import Action, Flows, Scalar, Start
 from .jumps import SEEDS, Clock, jumped
 from .region import State
@@ -49,7 +49,7 @@ class PathStep(Record):
     t: Scalar
     duration: Scalar
     flow_steps: int = eqx.field(static=True)
-    roots: tuple[Root, ...] = eqx.field(static=True)
+    roots: tuple[DegenerateBoundary, ...] = eqx.field(static=True)
     # Under continuous control all jumps come last, so that the next action answers them at once.
     jumps_last: bool = eqx.field(static=True, default=False)
 

@@ -15,7 +15,7 @@ from .._batching import map_rows
 from .._problem.errors import ProblemError, show, show_point
 from .._problem.sets import SLACK, Box
 from .._problem.terms import EventTerm
-from .degenerate import Root
+from .degenerate import DegenerateBoundary
 from .flows import Flows
 from .path_step import PathStep, Segment, normals_needed
 
@@ -46,7 +46,7 @@ class Stepper:
     flows: Flows
     substeps: int
     flow_steps: int
-    roots: tuple[Root, ...]
+    roots: tuple[DegenerateBoundary, ...]
     is_limit: bool = False  # Whether the decisions stand in for continuous control.
 
     def hold(self, t: float, duration: float) -> PathStep:

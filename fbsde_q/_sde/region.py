@@ -98,7 +98,8 @@ class Interval(Record):
         return [end if face in ("open", "constrain") else None for end, face in ends]
 
     def _cut(self, x: AnyArray, moves: AnyArray) -> Any:
-        return (x + moves).clip(*self._natural_ends) - x
+        low, high = self._natural_ends
+        return (x + moves).clip(low, high) - x
 
     def _stop(self, x: Array, kinds: tuple[str, ...]) -> Array:
         for face, end, side in zip(self.faces, (self.low, self.high), (-1, 1), strict=True):

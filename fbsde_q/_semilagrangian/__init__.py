@@ -1,1 +1,1 @@
-"""Value iteration on a tensor grid for `solve`: the sweep on the device, its error, and refinement."""
+"""The semi-Lagrangian scheme on a tensor grid: its step, error estimate and refinement."""

@@ -96,10 +96,10 @@ def _corner_rounding(sampler: Sampler, swept: Estimate, lifetime: float) -> floa
 
 def _between_times(swept: Estimate) -> np.ndarray:
     """The largest error of cubic interpolation in the square root of the phase, at each phase."""
-    timetable = swept.scheme.mesh.timetable
-    roots = np.sqrt(timetable.phases or ())
+    time_grid = swept.scheme.mesh.time_grid
+    roots = np.sqrt(time_grid.phases or ())
     profile = np.zeros_like(roots)
-    for rows in timetable.intervals if timetable.phases else ():
+    for rows in time_grid.intervals if time_grid.phases else ():
         lines, count = swept.iterates.table[rows].reshape(len(rows), -1), len(rows)
         largest = Differences.at(roots[:count], 3).error(lines, 0).largest
         profile[:count] = np.maximum(profile[:count], largest.max(axis=1))

@@ -115,7 +115,7 @@ class _At(NamedTuple):
 
 
 def _cubics(nodes: np.ndarray) -> np.ndarray:
-    """For each cell, the weights of four nodes in the quadratic and cubic terms of its interpolant."""
+    """Return for each cell the weights of four nodes in the square and cubic terms across it."""
     x, cell = nodes.astype(float), np.arange(len(nodes) - 1)
     near = x[(cell - 1).clip(0, len(x) - 4)[:, None] + np.arange(4)]
     shares = (near - x[:-1, None]) / np.diff(x)[:, None]
@@ -179,7 +179,10 @@ def _searched(
         found = jax.vmap(FeasibleSup(feasible, actions), (None, 1, 1), 1)(t, s, table)
         best, policy = found[0], found[1:]
     each = zip(policy, (jnp.asarray(x.nodes)[:, None] for x in actions.axes), strict=True)
-    return [best, *(((a - x[:-1]) / (x[1:] - x[:-1])).clip(0, 1).sum(axis=0) for a, x in each)]
+    return [
+        jnp.asarray(best),
+        *(((a - x[:-1]) / (x[1:] - x[:-1])).clip(0, 1).sum(axis=0) for a, x in each),
+    ]
 
 
 @tiled

@@ -132,8 +132,10 @@ def _in_the_action(
         7, -1
     )
     rises = [x(q) - tile(q) for x in window]
-    found = tuple(sum(row[j] * rise for j, rise in enumerate(rises)) for row in weights[:-1])
-    largest, smooth = largest_error(3, found[:3], found[3:], noise * abs(tile(q)), Cells(*weights[-1, :2]))  # type: ignore[arg-type]
+    found: Any = tuple(sum(row[j] * rise for j, rise in enumerate(rises)) for row in weights[:-1])
+    largest, smooth = largest_error(
+        3, found[:3], found[3:], noise * abs(tile(q)), Cells(*weights[-1, :2])
+    )  # type: ignore[arg-type]
     # Where a flow runs off the grid Q has a kink, for which the padding alone answers.
     lost = functools.reduce(jnp.maximum, (x(errors[OF_PADDING]) for x in window))
     edge = 2 * (lost - tile.wrapped(states)(later_errors[OF_PADDING])).clip(min=0)

@@ -21,7 +21,7 @@ from .._bellman.decision import feasible_nodes
 from .._bellman.scheme import Mesh, Scheme
 from .._bellman.splitting import Splitting
 from .._bellman.sweep import Iterates
-from .._bellman.timetable import Row
+from .._bellman.time_grid import Row
 from .._devices import SideThread
 from .._error.pilot_paths import Approximation
 from .._error.scope import POINTWISE, LocalErrors, Scope
@@ -43,7 +43,7 @@ _LEAST_LOSS = 1e-3
 
 
 class Indicators(NamedTuple):
-    """What one step says of the error. At a time that eps does not cover, only the last is not 0."""
+    """The error at one time. If eps does not cover that time, all but `extremes` are 0."""
 
     terms: Float[np.ndarray, " sources"]  # Where their sum is largest.
     node: np.ndarray  # The entry of that action and state.
@@ -73,7 +73,7 @@ class Estimate:
 
     @property
     def local(self) -> LocalErrors:
-        mesh, covered = self.scheme.mesh, self.scheme.mesh.timetable.covered
+        mesh, covered = self.scheme.mesh, self.scheme.mesh.time_grid.covered
         return LocalErrors(
             mesh.times[covered], mesh.grid.box_axes, self.indicators.by_node[covered]
         )
@@ -129,7 +129,7 @@ def rounded_stages(model: Model, scheme: Scheme) -> int:
 
 def steps_that_count(model: Model, mesh: Mesh) -> float:
     loss = max(float(model.discount) * mesh.delta, _LEAST_LOSS)
-    return 1 / loss if mesh.is_stationary else mesh.timetable.depth
+    return 1 / loss if mesh.is_stationary else mesh.time_grid.depth
 
 
 class _Found(NamedTuple):
@@ -152,7 +152,7 @@ class _Step:
         model, scheme, mesh = plain.model, plain.scheme, plain.mesh
         self.plain, self.grid, self.decide, self.thread = plain, plain.grid, plain.decide, thread
         self.local = LocalError(self.grid, stages := rounded_stages(model, scheme))
-        self.query = QueryError(self.local, scope.has_q and not mesh.timetable.is_limit, stages)
+        self.query = QueryError(self.local, scope.has_q and not mesh.time_grid.is_limit, stages)
         self.chance = outer_product(importance)
         self.asked = np.flatnonzero(outer_product(scope.asked(mesh.grid)))
         self.table, self.iteration_error = empty_table(mesh), cast(float | None, None)
@@ -182,7 +182,7 @@ class _Step:
     def _collected(self, row: Row, found: _Found) -> tuple[Any, ...]:
         """Keep Q at `row`, and return V, the policy, the error of V and the `Indicators`."""
         grid, (later, decision, defects, errors, value, passed) = self.grid, found
-        is_covered = grid.mesh.timetable.covered[row.number]
+        is_covered = grid.mesh.time_grid.covered[row.number]
         queried = self.query(defects, errors, decision) if is_covered else None
         if decision.allowed is not None:
             self._refuse_dead_ends(grid.fetch(decision.value)[0] == -np.inf, row.t)

@@ -33,14 +33,14 @@ _NOTHING = Finish()
 class _Rows(NamedTuple):
     """How to read a table: the entries from one row to the next, those of all, and their period."""
 
-    pitch: Array
-    size: Array
-    period: Array
+    pitch: Any
+    size: Any
+    period: Any
 
     def added(self, term: Callable[[Array], Array], first: Array) -> Array:
         """Add to `first` the `term` at the offset of each row."""
 
-        def add(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        def add(state: tuple[Any, Array]) -> tuple[Any, Array]:
             return state[0] + self.pitch, state[1] + term(state[0])
 
         return jax.lax.while_loop(lambda x: x[0] < self.size, add, (np.int32(0), first))[1]
@@ -100,8 +100,8 @@ class Interpolation:
 class Band:
     """The map u -> `own` u + sum_k weights_k (u(sources_k) - u), for sources along state axis `i`.
 
-    It takes one contiguous read for each diagonal of its matrix, however many sources there are. The
-    matrix is small, and the host assembles it.
+    It takes one contiguous read for each diagonal of its matrix, however many sources there are.
+    The matrix is small, and the host assembles it.
     """
 
     def __init__(
@@ -200,13 +200,13 @@ def _banded(
     u = tile.shifted(margin)(source)
 
     def some_diagonals(offset: Array) -> Array:
-        table, first, total = tile.wrapped(rows.period), jax.lax.div(offset, pitch), 0
+        table, first, total = tile.wrapped(rows.period), jax.lax.div(offset, pitch), jnp.zeros(())
         for j in range(_DIAGONALS_A_PASS):
             weight = table.shifted((first + j) * pitch)(diagonals)
             weight = weight if least is None else jnp.maximum(weight, least[:, None])
             change = tile.shifted(pick(shifts, first + j))(source) - u
             total += jnp.where(weight == 0, 0, weight * change)  # A margin may hold NaN.
-        return total  # type: ignore[return-value]
+        return total
 
     mean = own * u + rows.added(some_diagonals, jnp.zeros_like(u))
     return mean if finish is None else finish(tile, mean, *arguments)

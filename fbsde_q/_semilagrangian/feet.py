@@ -22,7 +22,7 @@ from .tiles import Field, Span, Tile, gathered, pick, tiled
 class Starts:
     """The layout of a table with some feet for each node, under each action if they depend on it.
 
-    Foot k of start j is entry k `pitch` + j. A row runs on for a tile, so that it reads as periodic.
+    Foot k of start j is entry k `pitch` + j. A row runs on for a tile, so it reads as periodic.
     """
 
     def __init__(self, grid: FlatGrid, reads_action: bool) -> None:
@@ -71,7 +71,7 @@ class FeetTable(NamedTuple):
 
 
 def flow_table(flow: Characteristic, starts: Starts, quadrature: int) -> FeetTable:
-    """Tabulate one foot from each start for the drift, or one for each quadrature node of a noise."""
+    """Find the foot of the drift from each start, or that of each quadrature node of a noise."""
     model, part, region = flow.flows.model, flow.part, flow.flows.region
     is_noise, crosses = part.column is not None, reaches_an_exit(model, part)
     nodes, weights = normal_rule(quadrature) if is_noise else np.ones((2, 1))
@@ -176,10 +176,12 @@ def _confined(
     free = jnp.where(is_halted, tile.entries, tile.entries - halted)
     x, moves = pick(x, free), pick(moves, free)
     if is_noise:
-        return jnp.where(is_halted, *confined(interval, x, moves))
-    if variance is None:
+        stopped, mirrored = confined(interval, x, moves)
+    elif variance is not None:
+        stopped, mirrored = damped(interval, x, moves, pick(variance, free))
+    else:
         return moves
-    return jnp.where(is_halted, *damped(interval, x, moves, pick(variance, free)))
+    return jnp.where(is_halted, stopped, mirrored)
 
 
 @tiled

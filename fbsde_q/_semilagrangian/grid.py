@@ -88,7 +88,7 @@ class FlatAxis(NamedTuple):
         return [tile.entries + k * self.stride for k in steps]
 
     def brought_on(self, x: Array, move: Array) -> tuple[Array, Array]:
-        """Shift `x` by whole periods, or else cut `move` short, so that their sum is on the axis."""
+        """Shift `x` by whole periods, or else cut `move` short, to bring their sum on the axis."""
         wraps, start = self.period > 0, self.node(0)
         x -= self.period * ((x + move - start) / jnp.where(wraps, self.period, 1) - 0.5).round()
         return x, jnp.where(wraps, move, move.clip(start - x, self.node(self.size - 1) - x))
@@ -132,8 +132,8 @@ def interpolate(
 class Actions(NamedTuple):
     """The stride from one action to the next, and the entries of them all."""
 
-    stride: Array
-    size: Array
+    stride: Any
+    size: Any
 
     def fold(self, tile: Tile, step: Callable[[Tile, _Carry], _Carry], carry: _Carry) -> _Carry:
         """Pass `carry` through `step` for the states of `tile` under each action in turn."""
@@ -257,7 +257,7 @@ def _workspace(capacity: int, layout: Layout) -> Workspace:
     """A small workspace outlives its solve, which would spend a tenth of its time on new pages."""
     if capacity > CAPACITIES[-1]:
         return Workspace(capacity, layout)
-    return _kept_workspace(capacity, layout, floats(0).dtype, jax.config.jax_default_device)
+    return _kept_workspace(capacity, layout, floats(0).dtype, jax.default_device.value)
 
 
 @functools.lru_cache(maxsize=2)

@@ -92,7 +92,7 @@ class LocalError:
             for j, x in enumerate(mesh.actions.axes)
             if not x.is_discrete
         ]
-        depth = math.inf if mesh.is_stationary else mesh.timetable.depth
+        depth = math.inf if mesh.is_stationary else mesh.time_grid.depth
         share = float(np.clip(_STEPS_OF_ROUNDED_PLACES / depth, 1e-3, 1))
         self.places = []
         for i in mesh.states._moving:

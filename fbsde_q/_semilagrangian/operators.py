@@ -13,12 +13,12 @@ from .._arrays import AnyArray, is_traced
 from .._bellman import sweep as shaped
 from .._bellman.scheme import Scheme
 from .._bellman.splitting import Operator, Splitting, Untied
-from .._bellman.timetable import Row
+from .._bellman.time_grid import Row
 from .._compiling import is_tracing
 from .._devices import fetch
 from .._limits import Tick, no_tick
 from .._problem.model import Model
-from .._spaces.grid import Tensor
+from .._spaces.grid import TensorGrid
 from .sweep import GridBackups, sweep
 
 
@@ -61,7 +61,9 @@ def host_backups(operator: Operator | Untied, model: Model, scheme: Scheme) -> H
 def _is_flat(operator: Operator | Untied, model: Model, scheme: Scheme) -> bool:
     layer = operator.layers if isinstance(operator, Untied) else operator
     is_concrete = not (is_tracing() or is_traced(operator, model, scheme))
-    return isinstance(scheme.mesh.space, Tensor) and isinstance(layer, Splitting) and is_concrete
+    return (
+        isinstance(scheme.mesh.space, TensorGrid) and isinstance(layer, Splitting) and is_concrete
+    )
 
 
 class _Flat:

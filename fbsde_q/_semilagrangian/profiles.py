@@ -3,6 +3,7 @@
 Only the choice of the next grid needs these profiles, so the host finds them when it asks.
 """
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 
@@ -10,7 +11,7 @@ import numpy as np
 from jaxtyping import Float
 from scipy import ndimage
 
-from .._arrays import along, floats
+from .._arrays import along, floats, outer_product
 from .._bellman.decision import feasible_nodes
 from .._error.interpolation import Differences, InterpolationError
 from .._error.scope import Scope
@@ -21,7 +22,7 @@ from .queries import contention
 # The maximum over all the other axes, of each of the two fields of an `InterpolationError`.
 Profile = Float[np.ndarray, "2 nodes"]
 
-# A profile reads as many rows of the sweep as hold about so many numbers, but at least so many rows.
+# A profile reads the rows of the sweep that hold about so many numbers, but at least so many rows.
 _NUMBERS, _FEWEST_ROWS = 10**5, 4
 
 
@@ -32,9 +33,8 @@ class Profiles:
         self.model, self.swept, self.mesh = model, swept, swept.scheme.mesh
         self.stages, n = rounded_stages(model, swept.scheme), len(importance)
         self.importance = [along(floats(x), i, n) for i, x in enumerate(importance)]
-        self.has_q = scope.has_q and not self.mesh.timetable.is_limit
-        asked = math.prod(along(x, i, n) for i, x in enumerate(scope.asked(self.mesh.grid)))
-        self.asked = self.mesh.space.kept(np.asarray(asked)[..., None])
+        self.has_q = scope.has_q and not self.mesh.time_grid.is_limit
+        self.asked = self.mesh.space.kept(outer_product(scope.asked(self.mesh.grid))[..., None])
 
     @property
     def slopes(self) -> Float[np.ndarray, " n"]:
@@ -42,24 +42,28 @@ class Profiles:
         found, chance = [], np.asarray(math.prod(self.importance))
         values = np.stack([v for v, _ in self._later_values()])
         for i, x in enumerate(self.mesh.space.nodes):
-            slope = np.abs(np.diff(values, axis=1 + i)).max(axis=0) / along(
-                np.diff(x), i, chance.ndim
-            )
+            steps = np.abs(np.diff(values, axis=1 + i)).max(axis=0)
+            slope = steps / along(np.diff(x), i, chance.ndim)
             found.append((slope * np.delete(chance, -1, axis=i)).max())
         return np.array(found)
 
-    def of_value(self, i: int) -> Profile:
-        """Add up over the steps the error of V along state `i`, weighted by importance across it."""
+    @functools.cached_property
+    def of_states(self) -> dict[int, tuple[Profile, Profile]]:
+        """For each continuous state, the errors of interpolating V and of a query of Q."""
+        return {i: (self._of_value(i), self._of_q(i)) for i in self.mesh.states._moving}
+
+    def _of_value(self, i: int) -> Profile:
+        """Sum over the steps the error of V along state `i`, weighted by importance across it."""
         known = Differences.of(self.mesh.axes[i], self.stages)
         weight = math.prod(x for j, x in enumerate(self.importance) if j != i)
         each = self._later_values()
         return sum(count * _profile(known.error(v, i), weight, i) for v, count in each)  # type: ignore[return-value]
 
-    def of_q(self, i: int) -> Profile:
+    def _of_q(self, i: int) -> Profile:
         """Find the largest error of a query along state `i`."""
         axis, first = self.mesh.grid.cropped().axes[i], max(self.mesh.box[i][0] - 1, 0)
         known, found = Differences.of(axis, self.stages), np.zeros((2, self.mesh.shape[i]))
-        covered = np.flatnonzero(self.mesh.timetable.covered)
+        covered = np.flatnonzero(self.mesh.time_grid.covered)
         worst = covered[np.argsort(-self.swept.indicators.peaks[covered, i])]
         for k in worst[: max(_NUMBERS // self.swept.iterates.table[0].size, _FEWEST_ROWS)]:
             profile = _profile(known.error(self.swept.iterates.table[k], i), self._wanted(k)[0], i)
@@ -67,6 +71,7 @@ class Profiles:
             np.maximum(part, profile, out=part)
         return found
 
+    @functools.cached_property
     def of_actions(self) -> list[Profile]:
         """Find the largest error along each action axis.
 
@@ -74,14 +79,13 @@ class Profiles:
         """
         axes, n, table = self.mesh.actions.axes, len(self.mesh.shape), self.swept.iterates.table
         found = [np.zeros((2, axis.size)) for axis in axes]
-        steps, cube = (
-            steps_that_count(self.model, self.mesh),
-            (*table.shape[1:-1], *self.mesh.actions.shape),
-        )
+        steps = steps_that_count(self.model, self.mesh)
+        cube = *table.shape[1:-1], *self.mesh.actions.shape
         known = {j: Differences.of(x, self.stages) for j, x in enumerate(axes) if not x.is_discrete}
         for k in self._some_rows(table[0].size):
             errors = {j: x.error(table[k].reshape(cube), n + j) for j, x in known.items()}
-            wanted, is_best = self._wanted(k, sum(x.largest for x in errors.values()))
+            more = sum((x.largest for x in errors.values()), np.zeros(cube, table.dtype))
+            wanted, is_best = self._wanted(k, np.reshape(more, table[k].shape))
             for j, error in errors.items():
                 weight = (wanted * (1 + steps * is_best)).reshape(cube)
                 found[j] = np.maximum(found[j], _profile(error, weight, n + j))
@@ -99,13 +103,9 @@ class Profiles:
             wanted, open_to = wanted * allowed, np.where(allowed, q, -np.inf)
         is_best = open_to == open_to.max(axis=-1, keepdims=True)
         if not self.has_q:
-            value, error = (
-                mesh.space.kept(x[row][..., None])
-                for x in (self.swept.iterates.values, self.swept.errors)
-            )
-            wanted *= contention(
-                value - q, error + np.reshape(more, q.shape if np.ndim(more) else ())
-            )
+            by_state = self.swept.iterates.values, self.swept.errors
+            value, error = (mesh.space.kept(x[row][..., None]) for x in by_state)
+            wanted *= contention(value - q, error + more)
         if self.model.feasible is not None or not self.has_q:
             cube = np.maximum(wanted, is_best).reshape(*q.shape[:-1], *mesh.actions.shape)
             axes = range(cube.ndim if mesh.actions.axes else q.ndim - 1)
@@ -114,14 +114,14 @@ class Profiles:
 
     def _later_values(self) -> Iterator[tuple[np.ndarray, float]]:
         """Yield the V that some rows are backed up from, and for how many rows each stands."""
-        timetable, rows = self.mesh.timetable, self._some_rows(math.prod(self.mesh.shape))
-        counts = np.bincount(np.searchsorted((rows[1:] + rows[:-1]) / 2, np.arange(timetable.size)))
+        time_grid, rows = self.mesh.time_grid, self._some_rows(math.prod(self.mesh.shape))
+        counts = np.bincount(np.searchsorted((rows[1:] + rows[:-1]) / 2, np.arange(time_grid.size)))
         for k, count in zip(rows, counts, strict=True):
-            yield self.swept.iterates.later(timetable.row(k)), count
+            yield self.swept.iterates.later(time_grid.row(k)), count
 
     def _some_rows(self, size: int) -> np.ndarray:
         """Choose rows of that size to read. They lie closer near T, where V changes fastest."""
-        count, last = max(_NUMBERS // size, _FEWEST_ROWS), self.mesh.timetable.size - 1
+        count, last = max(_NUMBERS // size, _FEWEST_ROWS), self.mesh.time_grid.size - 1
         if count > last:
             return np.arange(last + 1)
         return np.unique(last - np.round(last * np.linspace(0, 1, count) ** 1.5).astype(int))

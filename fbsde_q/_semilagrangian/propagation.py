@@ -85,10 +85,8 @@ class _Travel:
     def of_band(stage: BandStage, estimates: Estimates) -> "_Travel":
         found, i = _Travel(stage.grid, estimates, stage.mean.lookup), stage.axis
         x, ends = stage.grid.mesh.space.nodes[i], found._ends(i, lambda i, side: True)
-        weights, moves = (y[-stage.quadrature :] for y in stage.feet)
-        reach = _Reach.of(
-            lambda f: np.tensordot(abs(weights), f(moves), 1), x, np.gradient(x), ends
-        )
+        weights, moves = (np.asarray(y[-stage.quadrature :]) for y in stage.feet)
+        reach = _Reach.of(lambda f: (f(moves).T @ abs(weights)).T, x, np.gradient(x), ends)
         found.reaches[i] = _Reach(*(stage.grid.workspace.table(floats(y.ravel())) for y in reach))
         return found
 
@@ -201,7 +199,7 @@ class TrackedStep(FlatStep):
         super().__init__(*arguments)
         self.estimates = estimates
 
-    def settled(self, carry: Tracked) -> Tracked:
+    def settled(self, carry: Any) -> Any:
         return Tracked(*map(super().settled, carry))
 
     def flow_stage(self, flow: Characteristic) -> TrackedDrift | TrackedNoise:
@@ -284,7 +282,7 @@ def _met(
 
     def along(k: int, corner: Array, stencils: list[Stencil]) -> Array:
         (error, size), stride, (first, (x,)) = errors[k], feet.strides[k], stencils[k]
-        others = [y[:k] + y[k + 1 :] for y in (feet.strides, stencils)]
+        others = feet.strides[:k] + feet.strides[k + 1 :], stencils[:k] + stencils[k + 1 :]
         is_at_an_end = (stride.turn is None) & ((first == 0) | (first == size - 2))
 
         def in_cell(bounds: Array) -> Array:

@@ -53,7 +53,7 @@ class QueryError:
 
 
 def contention(lead: Any, error: Any) -> Any:
-    """Return the share of an action's `error` that passes the `lead` of the best, and so reaches V."""
+    """Return the share of an action's `error` that passes the `lead` of the best and reaches V."""
     return 1 - lead.clip(0, floored(error)) / floored(error)
 
 

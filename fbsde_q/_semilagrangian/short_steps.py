@@ -1,4 +1,4 @@
-"""For continuous control by halving delta: what deciding more often than a level does would gain."""
+"""What deciding more often would gain, when continuous control is solved by halving delta."""
 
 import math
 from itertools import pairwise
@@ -10,7 +10,7 @@ from .._arrays import floats
 from .._bellman.scheme import Scheme
 from .._bellman.splitting import Splitting
 from .._bellman.sweep import Iterates
-from .._bellman.timetable import Row
+from .._bellman.time_grid import Row
 from .._error.extrapolation import SPLITS
 from .._problem.model import Model
 from .operators import host_backups
@@ -22,11 +22,11 @@ def short_step_gain(model: Model, scheme: Scheme, found: Iterates) -> float:
     It is a lower bound on the distance to the limit. While delta is too long to use a brief
     opportunity, such as waiting at a kink of a stopping payoff, halving it leaves V unchanged.
     """
-    timetable, gain = scheme.mesh.timetable, 0.0
-    rows, mesh = timetable.rows, scheme.mesh
-    for duration in np.unique(rows.duration[timetable.covered]):
-        covered = np.flatnonzero(timetable.covered & (rows.duration == duration)).tolist()
-        later: list[Any] = [found.later(timetable.row(k)) for k in covered]
+    time_grid, gain = scheme.mesh.time_grid, 0.0
+    rows, mesh = time_grid.rows, scheme.mesh
+    for duration in np.unique(rows.duration[time_grid.covered]):
+        covered = np.flatnonzero(time_grid.covered & (rows.duration == duration)).tolist()
+        later: list[Any] = [found.later(time_grid.row(k)) for k in covered]
         for end, start in pairwise(SPLITS):
             short = scheme.with_steps(substeps=math.ceil(scheme.steps.substeps * (end - start)))
             backups, length = (

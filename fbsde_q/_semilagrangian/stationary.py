@@ -84,8 +84,8 @@ def stationary_errors(
         carried = np.multiply.outer([*shares, worst[1].item()], np.ones_like(defects[0])) / loss
         return carrying(carried), Errors(*map(grid.put, defects + worst / loss)), unsolved
 
-    # `passed_on` allows that another action may be better. That is a Bellman equation for V plus its
-    # error, so each round is one of Howard's, under the policy that is best for that sum.
+    # `passed_on` allows that another action may be better. That is a Bellman equation for V plus
+    # its error, so each round is one of Howard's, under the policy that is best for that sum.
     errors, unsolved = np.zeros((len(defects), *v.shape), v.dtype), math.inf
     for _ in range(_MOST_ROUNDS):
         now = defects + carried_to_q(errors)

@@ -9,7 +9,7 @@ from jaxtyping import Float
 from .._bellman.scheme import Scheme
 from .._bellman.splitting import Splitting, Untied
 from .._bellman.stationary import Greedy, stationary_value
-from .._bellman.timetable import Row
+from .._bellman.time_grid import Row
 from .._limits import Tick, no_tick
 from .._problem.model import Model
 from .._sde.flows import Flows
@@ -64,7 +64,7 @@ class GridBackups:
 
     def stationary_q(self, v: np.ndarray) -> Field:
         self.tick()
-        return self(self.grid.put(v), self.mesh.timetable.row(0))
+        return self(self.grid.put(v), self.mesh.time_grid.row(0))
 
     def _greedy(self, v: np.ndarray) -> Greedy:
         decision, fetch = self.decide(self.stationary_q(v), 0.0), self.grid.fetch
@@ -92,10 +92,10 @@ def backward(
     `step` takes what the next row left, or `terminal`, to this row's. A row is awaited only once
     the one before it in time is queued, so the device does not wait for the host.
     """
-    later, timetable, results = terminal, grid.mesh.timetable, []
+    later, time_grid, results = terminal, grid.mesh.time_grid, []
     pending: list[Collect] = []
     with grid.side_thread() as thread:
-        for row in map(timetable.row, reversed(range(timetable.size))):
+        for row in map(time_grid.row, reversed(range(time_grid.size))):
             later, collect = step(later if row.depth else terminal, row)
             pending.append(thread.start(collect))
             if len(pending) > 1:
@@ -119,5 +119,5 @@ def sweep(
 
 
 def empty_table(mesh: Any) -> Float[np.ndarray, "rows *box actions"]:
-    shape = mesh.timetable.size, *mesh.space.kept_shape, mesh.actions.size
+    shape = mesh.time_grid.size, *mesh.space.kept_shape, mesh.actions.size
     return np.empty(shape, mesh.actions.nodes.dtype)

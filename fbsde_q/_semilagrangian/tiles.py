@@ -7,6 +7,7 @@ loop whose length is an argument, and so its work follows the size of the grid, 
 """
 
 import collections
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -43,10 +44,11 @@ def pick(field: Any, index: Any) -> Array:
     return field.at[..., index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-class Tile(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Tile:
     """The consecutive entries that a kernel computes in one pass of its loop."""
 
-    start: Array
+    start: Any
     length: int
 
     @property
@@ -140,7 +142,7 @@ class Field:
         array = self.array
         if next(iter(array.devices())).platform != "cpu":  # A CPU shares the array, for nothing.
             array = array[..., : capacity_for(self.size)]
-        return fetch(array)[..., : self.size].copy()
+        return np.array(fetch(array)[..., : self.size])
 
 
 jax.tree_util.register_pytree_node(Field, lambda x: ((x.array,), None), lambda _, x: x[0])
@@ -183,7 +185,8 @@ class _Program(NamedTuple):
 def _built(
     function: Callable[..., Any], span: Span, arguments: Any, static: dict[str, Any]
 ) -> tuple[_Program, Any]:
-    (leaves, tree), length, layout = jax.tree.flatten(arguments), span.tile, span.workspace.layout
+    length, layout, leaves = span.tile, span.workspace.layout, jax.tree.leaves(arguments)
+    tree: Any = jax.tree.structure(arguments)
 
     def one_tile(start: Array, *leaves: Array) -> Any:
         return function(Tile(start, length), *tree.unflatten(leaves), **static)
@@ -191,7 +194,7 @@ def _built(
     traced, shapes = jax.make_jaxpr(one_tile, return_shape=True)(np.int32(0), *leaves)
 
     def run(results: list[Array], bounds: Array, *leaves: Array) -> list[Array]:
-        def step(state: tuple[Array, list[Array]]) -> tuple[Array, list[Array]]:
+        def step(state: tuple[Any, list[Array]]) -> tuple[Any, list[Array]]:
             start, results = state
             tiles = jax.core.eval_jaxpr(traced.jaxpr, traced.consts, start, *leaves)
             # The devices share the work of a tile, and then each has all of it.
@@ -207,7 +210,7 @@ def _built(
     run.__name__ = function.__name__
     shapes, results = jax.tree.flatten(shapes)
     kinds = [((*x.shape[:-1], span.capacity), x.dtype) for x in shapes]
-    placed = {} if layout.mesh is None else {"out_shardings": layout.replicated}
+    placed: Any = {} if layout.mesh is None else {"out_shardings": layout.replicated}
     compiled = jax.jit(run, donate_argnums=0, compiler_options=COMPILER_OPTIONS, **placed)
     return _Program(compiled, kinds, results), traced.jaxpr
 
@@ -219,7 +222,7 @@ def gathered(tile: Tile, values: Array, index: Array) -> Array:
 
 @tiled
 def counted(tile: Tile, stride: Array, size: Array, period: Array) -> Array:
-    """Count to `size` over and over, a step each `stride` entries, and from 0 again each `period`."""
+    """Count to `size` over and over, once each `stride` entries. Start again each `period`."""
     return jax.lax.rem(jax.lax.div(jax.lax.rem(tile.entries, period), stride), size)
 
 

@@ -155,7 +155,7 @@ class BasisSolver(ResidualSolver[BasisSetup, Grown]):
                 "needs a smooth value: at kinks Grid() does better, and with many states "
                 "TensorTrain() or MeshFree(start=s0)."
             )
-        if failure := self.options.refusal(cost, self.timetable.depth):
+        if failure := self.options.refusal(cost, self.time_grid.depth):
             return failure
         tick = self.limits.phase(str(mesh.space))
 

@@ -8,11 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._adapt.planner import Planner, steps_for
 from .._bellman.cost import Cost, passes
 from .._bellman.scheme import Mesh, Scheme
 from .._bellman.sweep import Iterates
-from .._bellman.timetable import Timetable
+from .._bellman.time_grid import TimeGrid
 from .._error.pilot_paths import PilotPaths
 from .._error.preconditions import survey
 from .._error.truncation import NEGLIGIBLE, Truncation
@@ -24,6 +23,7 @@ from .._sde.region import Region
 from .._semilagrangian.budget import Budget, budget_of
 from .._semilagrangian.channels import OF_PADDING, OF_ROUNDING
 from .._semilagrangian.estimate import Estimate, Indicators, estimate
+from .._semilagrangian.planner import Planner, steps_for
 from .._semilagrangian.precision import has_wider_floats, precise_estimate
 from .._semilagrangian.profiles import Profiles
 from .._semilagrangian.short_steps import short_step_gain
@@ -49,7 +49,7 @@ class GridSetup(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class GridSolver(AbstractSolver[GridSetup, Estimate]):
-    timetable: Timetable
+    time_grid: TimeGrid
 
     def start(self, eps: float, seed: GridSetup | None = None) -> GridSetup | Failure:
         """`seed` is the state of a level with a longer delta, to start from."""
@@ -59,25 +59,25 @@ class GridSolver(AbstractSolver[GridSetup, Estimate]):
                 f"hold. Use fewer states. {self._other_ways}"
             )
         known = seed.truncation if seed else None
-        found = survey(self.sampler, self.timetable, eps, known, self.options.scope)
+        found = survey(self.sampler, self.time_grid, eps, known, self.options.scope)
         if isinstance(found, Failure):
             return found
         (pilots, region, truncation), budget = found, seed.budget if seed else None
         planner = self._planner(region)
         if budget:
-            draft = planner.resumed(self.timetable, budget, eps)
+            draft = planner.resumed(self.time_grid, budget, eps)
         else:
-            draft = planner.first(self.timetable, truncation)
+            draft = planner.first(self.time_grid, truncation)
         too_large = self._too_large(planner.cost(draft), "Even the first grid")
-        is_precise = seed.is_precise if seed else self.timetable.decisions.is_stationary
+        is_precise = seed.is_precise if seed else self.time_grid.decisions.is_stationary
         flags = not seed, is_precise and has_wider_floats()
         return too_large or GridSetup(planner.scheme(draft), pilots, truncation, budget, *flags)
 
     def solve(self, setup: GridSetup, eps: float) -> Estimate | Failure:
         """One sweep, which carries its own errors. If it overflows, with more sub-steps."""
         scheme = setup.scheme.with_mesh(penalty=setup.truncation.penalty)
-        bending = self.sampler.stiffness * self.timetable.longest
-        if failure := self.options.refusal(Cost.of(self.model, scheme), self.timetable.depth):
+        bending = self.sampler.stiffness * self.time_grid.longest
+        if failure := self.options.refusal(Cost.of(self.model, scheme), self.time_grid.depth):
             return failure
         for _ in range(_MOST_OVERFLOWS):
             swept = self._swept(scheme, setup)
@@ -156,8 +156,8 @@ class GridSolver(AbstractSolver[GridSetup, Estimate]):
     def _planner(self, region: Region) -> Planner:
         assert isinstance(self.options.representation, Grid)
         degree = DEGREES[self.options.representation.decoder]
-        covers_q = self.options.scope.has_q and not self.timetable.is_limit
-        resources, step = self.limits.resources, self.timetable.longest
+        covers_q = self.options.scope.has_q and not self.time_grid.is_limit
+        resources, step = self.limits.resources, self.time_grid.longest
         return Planner(self.sampler, region, degree, resources, step, covers_q, self.options.breaks)
 
     def _swept(self, scheme: Scheme, setup: GridSetup) -> Estimate:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._bellman.timetable import Timetable
+from .._bellman.time_grid import TimeGrid
 from .._error.extrapolation import Limit, halved, limit_of
 from .._error.scope import Scope
 from .._limits import Failure
@@ -20,7 +20,7 @@ from .._options import Options
 from .._problem.sampler import Sampler
 from .._results.queries import Points, answered
 from .._results.table import AnyTable, table_of
-from .._spaces.grid import Tensor
+from .._spaces.grid import TensorGrid
 from .._spaces.kinds import Grid, TensorTrain
 from .basis import BasisSolver
 from .grid import GridSolver
@@ -110,10 +110,10 @@ class HalvingSolver(AbstractSolver[HalvingSetup, Any]):
         return self._begun(last.halvings + 1, done, limit.share, last.best.state, eps)
 
     def _held(self, halvings: int) -> HeldSolver:
-        timetable = halved(self.sampler, self.options.listed, halvings)
+        time_grid = halved(self.sampler, self.options.listed, halvings)
         # The changes under halving are taken all over the box.
         return held_solver(
-            self.sampler, dataclasses.replace(self.options, scope=Scope()), timetable
+            self.sampler, dataclasses.replace(self.options, scope=Scope()), time_grid
         )
 
     def _begun(
@@ -138,7 +138,7 @@ class HalvingSolver(AbstractSolver[HalvingSetup, Any]):
             return 0.0
         mesh = known.plan._mesh
         s = np.random.default_rng(0).permutation(mesh.space.inside)[:_MOST_COMPARED]
-        at = Points(np.array(mesh.timetable.listed or [0.0])[:, None], s, np.zeros(1))
+        at = Points(np.array(mesh.time_grid.listed or [0.0])[:, None], s, np.zeros(1))
         tables = table, table_of(self.model, known.plan, known.values)
         own, other = (answered(x, "value", at) for x in tables)
         distance = float(np.abs(own - other).max())
@@ -149,14 +149,14 @@ class HalvingSolver(AbstractSolver[HalvingSetup, Any]):
         """The values are compared at the covered times, on the nodes of the last level."""
         mesh = levels[-1].plan._mesh
         s = np.random.default_rng(0).permutation(mesh.space.inside)[:_MOST_COMPARED]
-        if not isinstance(mesh.space, Tensor):  # A sparse grid has no nodes in the corners.
+        if not isinstance(mesh.space, TensorGrid):  # A sparse grid has no nodes in the corners.
             s = np.vstack([s[:1000], self.sampler.draw(2000, 0.3)[1 : 1 + s.shape[1]].T])
-        at = Points(np.array(mesh.timetable.listed or [0.0])[:, None], s, np.zeros(1))
+        at = Points(np.array(mesh.time_grid.listed or [0.0])[:, None], s, np.zeros(1))
         tables = [table_of(self.model, x.plan, x.values) for x in levels[-4:]]
         return limit_of([answered(x, "value", at) for x in tables], [x.error for x in levels])
 
 
-def held_solver(sampler: Sampler, options: Options, timetable: Timetable) -> HeldSolver:
-    """The solver for actions that are held over the decisions of `timetable`."""
+def held_solver(sampler: Sampler, options: Options, time_grid: TimeGrid) -> HeldSolver:
+    """The solver for actions that are held over the decisions of `time_grid`."""
     kinds: dict[type, type[HeldSolver]] = {Grid: GridSolver, TensorTrain: TrainSolver}
-    return kinds.get(type(options.representation), BasisSolver)(sampler, options, timetable)
+    return kinds.get(type(options.representation), BasisSolver)(sampler, options, time_grid)

@@ -9,12 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
-from .._adapt.planner import fewest_substeps, steps_for
 from .._arrays import AnyArray, floats, rounding
 from .._batching import map_rows
 from .._bellman.actions import ActionGrid
 from .._bellman.scheme import Mesh
-from .._bellman.timetable import Timetable
+from .._bellman.time_grid import TimeGrid
 from .._limits import MOST_STEPS, Failure, more_precision
 from .._meshfree.agent import ActionSearch, Agent, Rule
 from .._meshfree.bounds import Simulator
@@ -34,6 +33,7 @@ from .._results.fitted import Regression
 from .._sde.degenerate import roots_of
 from .._sde.flows import Flows
 from .._sde.region import Region
+from .._semilagrangian.planner import fewest_substeps, steps_for
 from .._spaces.kinds import MeshFree
 from .._spaces.path_sample import PathSample
 from .interface import AbstractSolver, History, Level
@@ -101,10 +101,10 @@ class RegressionSolver(AbstractSolver[RegressionSetup, Agent]):
         mean, width, terms = self.limits.recall(
             inputs, lambda: self._terms(simulator, effort, eps, rng)
         )
-        timetable = Timetable(effort.schedule, (0.0,), is_limit=problem.delta is None)
+        time_grid = TimeGrid(effort.schedule, (0.0,), is_limit=problem.delta is None)
         paths: Any = PathSample(tuple(start.tolist()), effort.samples)
         domain = problem.states, problem.actions, result.flows.region
-        mesh = Mesh(*domain, paths, ActionGrid(result.search.tries), timetable)
+        mesh = Mesh(*domain, paths, ActionGrid(result.search.tries), time_grid)
         steps = effort.substeps, result.flow_steps // effort.substeps, 0
         # What the policy loses, and what more frequent decisions gain, can only raise the value.
         value, error = mean + terms["gap"] + terms.get("delta", 0), sum(terms.values())

@@ -7,10 +7,9 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from .._adapt.planner import fewest_substeps, grown_rule, steps_for
 from .._bellman.actions import ActionGrid
 from .._bellman.scheme import Mesh, Scheme
-from .._bellman.timetable import Timetable
+from .._bellman.time_grid import TimeGrid
 from .._error.corners import with_corners
 from .._error.pilot_paths import Approximation, PilotPaths
 from .._error.preconditions import survey
@@ -21,6 +20,7 @@ from .._problem.errors import ProblemError
 from .._problem.sets import Discrete
 from .._sde.quadrature import LARGEST_RULE
 from .._sde.region import Region
+from .._semilagrangian.planner import fewest_substeps, grown_rule, steps_for
 from .interface import AbstractSolver, History, Level, stalled
 
 _Setup = TypeVar("_Setup")
@@ -56,12 +56,12 @@ class Checked(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class ResidualSolver(AbstractSolver[_Setup, _Result]):
-    timetable: Timetable
+    time_grid: TimeGrid
 
     def _surveyed(
         self, eps: float, known: Truncation | None
     ) -> tuple[PilotPaths, Region, Truncation] | Failure:
-        found = survey(self.sampler, self.timetable, eps, known)
+        found = survey(self.sampler, self.time_grid, eps, known)
         if isinstance(found, Failure):
             return found
         if self.sampler.problem.horizon == math.inf and self.sampler.rates.min() <= 0:
@@ -77,14 +77,14 @@ class ResidualSolver(AbstractSolver[_Setup, _Result]):
         if isinstance(actions, Failure):
             return actions
         sets = problem.states, problem.actions, region
-        mesh = Mesh(*sets, space, actions, self.timetable, self.options.breaks)
+        mesh = Mesh(*sets, space, actions, self.time_grid, self.options.breaks)
         steps = steps_for(self._bending, fewest_substeps(self._bending), quadrature=3)
         return Scheme(mesh, steps, self.limits.resources)
 
     def _resumed(self, scheme: Scheme) -> Scheme:
         """From the scheme of a longer delta."""
-        substeps = scheme.steps.substeps * self.timetable.decisions.delta / scheme.mesh.delta
-        return self._stepped(scheme.with_mesh(timetable=self.timetable), math.ceil(substeps))
+        substeps = scheme.steps.substeps * self.time_grid.decisions.delta / scheme.mesh.delta
+        return self._stepped(scheme.with_mesh(time_grid=self.time_grid), math.ceil(substeps))
 
     def _checked(self, swept: Swept, pilots: PilotPaths, last: Truncation, eps: float) -> Checked:
         """Against more sub-steps and quadrature nodes, and for unseen features and the padding."""
@@ -138,7 +138,7 @@ class ResidualSolver(AbstractSolver[_Setup, _Result]):
 
     @property
     def _bending(self) -> float:
-        return self.sampler.stiffness * self.timetable.longest
+        return self.sampler.stiffness * self.time_grid.longest
 
     def _overflow(self, s: np.ndarray) -> Failure:
         """Name a function that is undefined at one of those states, if that is the cause."""

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._adapt.nodes import place_nodes
 from .._arrays import floats, rounding
 from .._bellman.scheme import Scheme
 from .._bellman.splitting import Splitting
@@ -17,11 +16,12 @@ from .._limits import Failure
 from .._lowrank.cross import NotFinite, RankTooHigh
 from .._lowrank.peaks import distance
 from .._lowrank.residual import Residuals, watch
-from .._lowrank.sweep import Backups, short_step_gain, sweep
+from .._lowrank.sweep import TrainBackups, short_step_gain, sweep
 from .._network.train_targets import TrainTargets
 from .._plan import plan_of
 from .._problem.errors import show
 from .._spaces.kinds import TensorTrain
+from .._spaces.placement import place_nodes
 from .._spaces.spline import DEGREE, Spline
 from .._spaces.train import Train, Trains
 from .interface import History, Level
@@ -71,7 +71,7 @@ class TrainSolver(ResidualSolver[TrainSetup, Found]):
         box = self.sampler.problem.states
         # Ranks about double from the first nodes to the last, and high ones are slow to find.
         most = max(self._max_rank // 2, min(self._max_rank, _CHEAP_RANK))
-        decisions = truncation.lifetime / self.timetable.decisions.delta
+        decisions = truncation.lifetime / self.time_grid.decisions.delta
         tolerance = eps / max(decisions, 1) / box.dim
         bare = Trains(
             (),
@@ -84,7 +84,7 @@ class TrainSolver(ResidualSolver[TrainSetup, Found]):
         )
         sizes = [(x, np.full(2, np.ptp(x) / _FIRST_CELLS)) for x in truncation.box.T]
         scheme = self._first(
-            region, _placed(bare, sizes, truncation, not self.timetable.decisions.is_stationary)
+            region, _placed(bare, sizes, truncation, not self.time_grid.decisions.is_stationary)
         )
         return scheme if isinstance(scheme, Failure) else TrainSetup(scheme, pilots, truncation)
 
@@ -107,7 +107,7 @@ class TrainSolver(ResidualSolver[TrainSetup, Found]):
     def estimate(self, setup: TrainSetup, result: Found, eps: float) -> Level:
         scheme, found = result
         mesh, space, table = scheme.mesh, _space(scheme), found.iterates.table
-        (least, most, size), covered = found.extremes, mesh.timetable.covered
+        (least, most, size), covered = found.extremes, mesh.time_grid.covered
         tick, guess = self.limits.phase(f"checking {space}"), _guess(scheme, found)
 
         def gap(reference: Scheme) -> float:
@@ -116,7 +116,7 @@ class TrainSolver(ResidualSolver[TrainSetup, Found]):
                 space=dataclasses.replace(space, max_rank=2 * space.max_rank)
             )
             try:
-                other = sweep(Backups(Splitting(), self.model, roomy, tick), guess).table
+                other = sweep(TrainBackups(Splitting(), self.model, roomy, tick), guess).table
             except (RankTooHigh, NotFinite):
                 return math.inf
             return distance(space, table[covered], other[covered])
@@ -154,7 +154,7 @@ class TrainSolver(ResidualSolver[TrainSetup, Found]):
         return level.state._replace(scheme=scheme, goal=goal, found=None)
 
     def short_step_gain(self, level: Level) -> float:
-        backups = Backups(
+        backups = TrainBackups(
             Splitting(), self.model, level.state.scheme, self.limits.phase("splitting a step")
         )
         try:
@@ -172,14 +172,14 @@ class TrainSolver(ResidualSolver[TrainSetup, Found]):
     ) -> Residuals | Failure:
         mesh, space, has_q = scheme.mesh, _space(scheme), self.options.scope.has_q
         # V and Q as trains and in a table, for this level, its reference and the best one so far.
-        needed = 72 * mesh.timetable.size * (sum(space.shape) + mesh.actions.size) * space.rank**2
+        needed = 72 * mesh.time_grid.size * (sum(space.shape) + mesh.actions.size) * space.rank**2
         if lack := self.limits.lacks(needed):
             return Failure(
-                f"{mesh.timetable.size} steps of {space} need {lack}. Raise max_memory or eps, or "
+                f"{mesh.time_grid.size} steps of {space} need {lack}. Raise max_memory or eps, or "
                 "use MeshFree(start=s0)."
             )
-        tick = self.limits.phase(str(space), None if mesh.is_stationary else mesh.timetable.size)
-        backups = Backups(Splitting(), self.model, scheme, tick)
+        tick = self.limits.phase(str(space), None if mesh.is_stationary else mesh.time_grid.size)
+        backups = TrainBackups(Splitting(), self.model, scheme, tick)
 
         def compute() -> tuple[Any, ...]:
             iterates, *rest = watch(backups, truncation, self.sampler.rates.min(), has_q, guess)

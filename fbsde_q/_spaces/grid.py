@@ -30,7 +30,7 @@ _MOST_CELLS = 10**6
 Located = Mapping[int, Stencil]
 
 
-class Tensor(Record):
+class TensorGrid(Record):
     """The `Space` of a `Grid`."""
 
     axes: tuple[Axis, ...]
@@ -78,14 +78,14 @@ class Tensor(Record):
         index: tuple[Any, ...] = ..., *self._kept, slice(None)
         return values[index]
 
-    def cropped(self) -> "Tensor":
+    def cropped(self) -> "TensorGrid":
         pairs = zip(self.axes, self._kept, strict=True)
         axes = tuple(Axis(axis.nodes[part], axis.period, axis.degree) for axis, part in pairs)
-        return Tensor(axes, tuple((0, axis.size - 1) for axis in axes))
+        return TensorGrid(axes, tuple((0, axis.size - 1) for axis in axes))
 
-    def uncropped(self) -> "Tensor":
+    def uncropped(self) -> "TensorGrid":
         """With its padding counted as part of the box."""
-        return Tensor(self.axes, tuple((0, size - 1) for size in self.shape))
+        return TensorGrid(self.axes, tuple((0, size - 1) for size in self.shape))
 
     def decode(
         self, kept: AnyArray, rows: Int[AnyArray, "b w"], s: AnyArray, slope: int | None = None
@@ -103,7 +103,7 @@ class Tensor(Record):
     def wrapped(self, s: Float[AnyArray, "b n"]) -> Float[AnyArray, "b n"]:
         return stack([axis.wrap(s[:, i]) for i, axis in enumerate(self.axes)], axis=1)
 
-    def refined(self, factor: int) -> "Tensor":
+    def refined(self, factor: int) -> "TensorGrid":
         """With each cell cut into `factor` equal cells."""
         axes, box = [], []
         for axis, (first, last) in zip(self.axes, self.box, strict=True):
@@ -112,7 +112,7 @@ class Tensor(Record):
             edges = np.interp(index, np.arange(old.size), old)
             axes.append(Axis.between(edges, wraps, axis.degree))
             box.append((first * k, axes[-1].size - 1 if wraps else last * k))
-        return Tensor(tuple(axes), tuple(box))
+        return TensorGrid(tuple(axes), tuple(box))
 
     def heights(self, kept: AnyArray) -> Any:
         return kept
@@ -133,7 +133,7 @@ def _product(nodes: Sequence[AnyArray]) -> Float[AnyArray, "count n"]:
     return stack([along(x, i, len(nodes)) for i, x in enumerate(nodes)], -1).reshape(-1, len(nodes))
 
 
-def even_grid(box: Box, cells: int | Sequence[int], padding: int, decoder: str) -> Tensor:
+def even_grid(box: Box, cells: int | Sequence[int], padding: int, decoder: str) -> TensorGrid:
     degree = DEGREES[Grid(decoder).decoder]
     if np.shape(cells) not in ((), (box.dim,)):
         raise ProblemError(f"cells must be one number, or one for each of {box.dim} axes.")
@@ -151,7 +151,7 @@ def even_grid(box: Box, cells: int | Sequence[int], padding: int, decoder: str) 
         unit = np.arange(-before, count + after + 1) / count
         axes.append(Axis.between(low * (1 - unit) + high * unit, wraps, degree))
         ends.append((before, before + count - wraps))
-    return Tensor(tuple(axes), tuple(ends))
+    return TensorGrid(tuple(axes), tuple(ends))
 
 
 def _of_stack(function: Callable[[Array], Array], *s: Array) -> Array:

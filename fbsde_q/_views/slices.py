@@ -42,7 +42,7 @@ def index_of(field: str, given: Any, names: tuple[str, ...]) -> int:
 
 
 def covered_times(solution: Solved) -> np.ndarray:
-    return np.array(solution.plan._mesh.timetable.listed or solution.times)
+    return np.array(solution.plan._mesh.time_grid.listed or solution.times)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import fbsde_q as fq
 from benchmarks import textbook
-from fbsde_q._solvers import direct
+from fbsde_q._solvers import differences
 from tests.helpers import assert_promise, problem, states
 from tests.hjb.cases import (
     black_scholes,
@@ -113,15 +113,15 @@ def test_a_file_knows_its_problem(tmp_path):
 @pytest.mark.parametrize("name", ["european", "perpetual"])
 def test_a_resumed_run_is_an_unbroken_one(name, tmp_path, monkeypatch):
     given = european_put() if name == "european" else textbook.perpetual_put()[0]
-    calls, march, s = [], direct.host_march, states(given, 30)
+    calls, solve, s = [], differences.solve_backward, states(given, 30)
 
     def counted(*arguments):
         calls.append(name)
         if len(calls) == interrupt_at:
             raise KeyboardInterrupt
-        return march(*arguments)
+        return solve(*arguments)
 
-    monkeypatch.setattr(direct, "host_march", counted)
+    monkeypatch.setattr(differences, "solve_backward", counted)
     interrupt_at = None
     unbroken, in_all = fq.solve(given, 1e-3), len(calls)
     interrupt_at = in_all + 3

@@ -5,7 +5,7 @@ import pytest
 from jax.tree_util import Partial
 
 from fbsde_q._spaces.axis import Axis
-from fbsde_q._spaces.grid import Tensor, decode
+from fbsde_q._spaces.grid import TensorGrid, decode
 
 
 def smooth(s):
@@ -21,6 +21,8 @@ def test_order_on_uneven_and_periodic_axes(degree, place, float64):
         circle, line = 2 * np.pi * unit + 0.3 * np.sin(2 * np.pi * unit), (unit + unit**2) / 2
         axes = place([Axis.between(circle, True, degree), Axis.between(line, False, degree)])
         located = {i: axis.locate(points[:, i]) for i, axis in enumerate(axes)}
-        decoded = decode(Tensor(tuple(axes), ()).encode(Partial(smooth))[None], axes, 0, located)
+        decoded = decode(
+            TensorGrid(tuple(axes), ()).encode(Partial(smooth))[None], axes, 0, located
+        )
         errors.append(np.abs(decoded - smooth(points.T)).max())
     assert np.log2(errors[0] / errors[1]) == pytest.approx(degree + 1, abs=0.2)

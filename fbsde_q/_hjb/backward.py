@@ -18,10 +18,10 @@ from .._problem.choices import Choices
 from .._problem.model import Model
 from .._problem.sets import Bounds, Box
 from .._spaces.axis import Axis
+from .geometry import StencilGeometry
 from .howard import ROUNDS, most_rounds
-from .lattice import Lattice
-from .march import FiniteDifferences, row_of, stepped
 from .step import CONTACT, FACES, FAILED, Settings, State, System, TimeStep, open_faces
+from .time_stepping import FiniteDifferences, row_of, stepped
 
 # The steps of one compiled call. Their number then changes no shape.
 _CHUNK = 16
@@ -32,7 +32,7 @@ _LADDERS = {
 }
 
 
-class Marched(NamedTuple):
+class BackwardSolution(NamedTuple):
     """On the whole grid, by rising time."""
 
     values: Float[np.ndarray, "rows *grid"]
@@ -51,9 +51,9 @@ class Marched(NamedTuple):
 class Chunk(NamedTuple):
     """Some steps."""
 
-    state: State  # After the last, as are the `impulses` of `Marched`.
+    state: State  # After the last, as are the `impulses` of `BackwardSolution`.
     impulses: Array
-    rows: list[np.ndarray]  # The first four fields of `Marched`, by falling time.
+    rows: list[np.ndarray]  # The first four fields of `BackwardSolution`, by falling time.
 
 
 def padded_shape(states: Box, shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -62,7 +62,7 @@ def padded_shape(states: Box, shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(sizes[i] if i in states._moving else k for i, k in enumerate(shape))
 
 
-class HostMarch:
+class BackwardStepper:
     def __init__(
         self, model: Model, mesh: Mesh, scheme: FiniteDifferences, shape: tuple[int, ...]
     ) -> None:
@@ -86,7 +86,7 @@ class HostMarch:
             guess = None if scheme.guess is None else _padded(scheme.guess, shape)
             given = model.thinned(scheme.marks), axes, np.array(mesh.shape), settings, *sets
             self.system, self.first = _started(*given, guess, _padded(kinds, shape))
-        inside = self.system.lattice.inside
+        inside = self.system.geometry.inside
         self.inside = np.ones(shape, bool) if inside is None else inside
 
     def chunks(
@@ -117,33 +117,43 @@ class HostMarch:
         return jax.tree.map(lambda x: _padded(x[first:], [size]), self.steps)
 
 
-def host_march(
+def solve_backward(
     model: Model,
     mesh: Mesh,
     scheme: FiniteDifferences,
     shape: tuple[int, ...],
     bounded: Sequence[Sequence[int]] | None = None,
     tick: Tick = no_tick,
-) -> Marched:
+) -> BackwardSolution:
     """On a grid padded to `shape`. It carries bounds if given the nodes to take their largest on.
 
     Those are `bounded` by the first and the last index along each axis.
     """
-    march, found = HostMarch(model, mesh, scheme, shape), []
+    stepper, found = BackwardStepper(model, mesh, scheme, shape), []
     used: tuple[Any, ...] = ..., *map(slice, mesh.shape)
     if scheme.guess is None:
-        g, count = np.asarray(march.first.values[0])[None], len(march.first.fields) - CONTACT
+        g, count = np.asarray(stepper.first.values[0])[None], len(stepper.first.fields) - CONTACT
         found.append(
             [g, np.zeros(g.shape, bool), np.full(g.shape, -1, np.int8), np.zeros((1, count))]
         )
-    for chunk in march.chunks(bounded=bounded, tick=tick):
+    for chunk in stepper.chunks(bounded=bounded, tick=tick):
         found.append(chunk.rows)
     values, stops, kinds, bounds = (np.concatenate(x)[::-1] for x in zip(*found, strict=True))
     state = chunk.state
-    fields = values, stops, kinds, state.motion, state.policy.actions, chunk.impulses, march.inside
+    fields = (
+        values,
+        stops,
+        kinds,
+        state.motion,
+        state.policy.actions,
+        chunk.impulses,
+        stepper.inside,
+    )
     values, stops, kinds, motion, actions, impulses, inside = (np.asarray(x)[used] for x in fields)
     rest = motion / (scheme.times[-1] or 1), actions, impulses, inside
-    return Marched(values, stops, kinds, bounds, *rest, float(state.residual), float(state.excess))
+    return BackwardSolution(
+        values, stops, kinds, bounds, *rest, float(state.residual), float(state.excess)
+    )
 
 
 def _padded(x: Any, sizes: Sequence[int]) -> np.ndarray:
@@ -166,8 +176,8 @@ def _started(
     kinds: Any,
 ) -> tuple[System, State]:
     """Build what all the steps share, on padded `axes` of which `counts` nodes are in use."""
-    lattice = Lattice.of(model, axes, counts)
-    system = System.of(model, lattice, settings, states, choices, is_stationary, precision)
+    geometry = StencilGeometry.of(model, axes, counts)
+    system = System.of(model, geometry, settings, states, choices, is_stationary, precision)
     return system, system.start(guess, kinds, FACES + len(open_faces(states)))
 
 
@@ -175,8 +185,8 @@ def _started(
 def _advanced(
     system: System, box: Any, state: State, steps: TimeStep, count: Any, is_bounded: Any
 ) -> tuple[State, Array, tuple[Array, ...]]:
-    n = len(system.lattice.axes)
-    indices = (along(jnp.arange(size), i, n) for i, size in enumerate(system.lattice.shape))
+    n = len(system.geometry.axes)
+    indices = (along(jnp.arange(size), i, n) for i, size in enumerate(system.geometry.shape))
     in_box = math.prod((box[i, 0] <= k) & (k <= box[i, 1]) for i, k in enumerate(indices))
 
     def row(state: State) -> tuple[Array, ...]:

@@ -10,9 +10,10 @@ import numpy as np
 
 from .._arrays import floats
 from .._bellman.scheme import Mesh
-from .._bellman.timetable import covered_by_default
+from .._bellman.time_grid import covered_by_default
 from .._error.marks import unseen_by_marks
 from .._error.preconditions import unsolvable
+from .._hjb.backward import BackwardSolution, padded_shape, solve_backward
 from .._hjb.diagnosis import (
     PENALTY,
     WITHOUT_LIMIT,
@@ -33,17 +34,16 @@ from .._hjb.estimate import (
     smearing_step,
 )
 from .._hjb.grids import Grids
-from .._hjb.host_march import Marched, host_march, padded_shape
 from .._hjb.layout import grid_of, index_of, mesh_of, nodes_of, times_of, walls_of
-from .._hjb.march import FiniteDifferences, table_rows, tabulated
 from .._hjb.refinement import Solved, refined
 from .._hjb.step import CONTACT, DEAD_ENDS, FACES, FAILED, MARKS, PEAKS, SEARCH, Settings
+from .._hjb.time_stepping import FiniteDifferences, table_rows, tabulated
 from .._limits import Failure
 from .._plan import Plan
 from .._problem.choices import Choices
 from .._problem.errors import show
 from .._problem.sets import Box
-from .._spaces.grid import Tensor
+from .._spaces.grid import TensorGrid
 from .interface import NOT_CONVERGED, AbstractSolver, History, Level, stalled
 
 # The share of eps that policy iteration may leave. In one state it converges at no further cost.
@@ -59,16 +59,16 @@ _RESOLVED = 1.5  # The least order that shows a grid to resolve what the drift c
 _PER_NODE = 28  # The bytes in the tables of this level and of the best.
 
 
-class DirectSetup(NamedTuple):
+class FiniteDifferenceSetup(NamedTuple):
     grids: Grids
     scheme: FiniteDifferences
     shapes: tuple[tuple[int, ...], ...]  # Those that are compiled.
     is_first: bool = False
 
 
-class Marches(NamedTuple):
-    fine: Marched
-    coarse: list[tuple[Index, Marched]]  # The first has every other node, and the bounds.
+class NestedSolutions(NamedTuple):
+    fine: BackwardSolution
+    coarse: list[tuple[Index, BackwardSolution]]  # The first has every other node, and the bounds.
     shapes: tuple[tuple[int, ...], ...]
 
 
@@ -78,8 +78,8 @@ class _State(NamedTuple):
     stranded: Failure | None  # If some states that eps must cover cannot reach an exit.
 
 
-class DirectSolver(AbstractSolver[DirectSetup, Marches]):
-    def start(self, eps: float) -> DirectSetup | Failure:
+class FiniteDifferenceSolver(AbstractSolver[FiniteDifferenceSetup, NestedSolutions]):
+    def start(self, eps: float) -> FiniteDifferenceSetup | Failure:
         sampler = self.sampler
         if failure := unsolvable(sampler, steps=1):
             return failure
@@ -93,9 +93,11 @@ class DirectSolver(AbstractSolver[DirectSetup, Marches]):
         settings = Settings(np.array(1), next(numbers), tuple(chances), walls_of(grids), *numbers)
         guess = np.zeros([len(x) for x in chances]) if scales.horizon == math.inf else None
         scheme = FiniteDifferences(*times_of(grids), settings, guess)
-        return self._admitted(DirectSetup(grids, scheme, self.options.shapes, is_first=True))
+        return self._admitted(
+            FiniteDifferenceSetup(grids, scheme, self.options.shapes, is_first=True)
+        )
 
-    def solve(self, setup: DirectSetup, eps: float) -> Marches | Failure:
+    def solve(self, setup: FiniteDifferenceSetup, eps: float) -> NestedSolutions | Failure:
         """From the coarsest grid to the finest. With no horizon, each starts from the last."""
         (grids, scheme, shapes, is_first), found = setup, []
         states = self.sampler.problem.states
@@ -117,27 +119,29 @@ class DirectSolver(AbstractSolver[DirectSetup, Marches]):
             part = part.moved(whole.axes, mesh.axes)
             shape = small if any(each) else large
             bounded = self._asked_ends(mesh) if {*each} == {1} else None
-            march = functools.partial(host_march, self.model, mesh, part, shape, bounded, tick)
-            marched = self._recalled((mesh, part, bounded), march)
+            compute = functools.partial(
+                solve_backward, self.model, mesh, part, shape, bounded, tick
+            )
+            solved = self._recalled((mesh, part, bounded), compute)
             if not (
-                marched.residual < FAILED and np.isfinite(marched.values[:, marched.inside]).all()
+                solved.residual < FAILED and np.isfinite(solved.values[:, solved.inside]).all()
             ):
                 is_undiscounted = mesh.is_stationary and self.sampler.rates.min() <= 0
                 is_undiscounted &= not (self.model.is_average or self.model.interventions)
-                return NOT_CONVERGED if is_undiscounted else not_converged(mesh, marched)
+                return NOT_CONVERGED if is_undiscounted else not_converged(mesh, solved)
             scheme = scheme.starting_from(
-                marched.values[0], self._kinds(marched), mesh.axes, whole.axes
+                solved.values[0], self._kinds(solved), mesh.axes, whole.axes
             )
-            found.append((index, marched))
+            found.append((index, solved))
         *quarters, half, (_, fine) = found
         if is_first and earns_without_limit(self.model, mesh, part, shape, fine, eps):
             return WITHOUT_LIMIT
         # A discrete axis has no coarser form.
         by_row = dict(zip(rows, quarters, strict=True))
         quarters = [by_row.get(k, half) for k in range(scheme.guess is not None, len(grids.lines))]
-        return Marches(fine, [half, *quarters], tuple(sorted({*shapes, large, small})))
+        return NestedSolutions(fine, [half, *quarters], tuple(sorted({*shapes, large, small})))
 
-    def estimate(self, setup: DirectSetup, result: Marches, eps: float) -> Level:
+    def estimate(self, setup: FiniteDifferenceSetup, result: NestedSolutions, eps: float) -> Level:
         (grids, scheme, *_), (fine, coarse, shapes) = setup, result
         mesh = self._mesh(grids)
         times, n, (half, bounded) = grids.lines[0].x, self.sampler.n, coarse[0]
@@ -233,7 +237,7 @@ class DirectSolver(AbstractSolver[DirectSetup, Marches]):
             kinks=tuple(np.append(x.kinks, x.jumps[:, 0]) for x in grids.features[1:]),
         )
 
-    def refine(self, level: Level, history: History, eps: float) -> DirectSetup | Failure:
+    def refine(self, level: Level, history: History, eps: float) -> FiniteDifferenceSetup | Failure:
         last: _State = level.state
         rounding = level.terms["rounding"]
         if last.stranded and len(history) > 1:
@@ -247,7 +251,7 @@ class DirectSolver(AbstractSolver[DirectSetup, Marches]):
         while True:
             aim = _AIM[n] * max(eps, level.error / stride)
             setup = self._admitted(
-                DirectSetup(*refined(last.solved, errors, eps, aim), level.shapes)
+                FiniteDifferenceSetup(*refined(last.solved, errors, eps, aim), level.shapes)
             )
             if not isinstance(setup, Failure) or stride <= _LEAST_STRIDE:
                 return setup
@@ -262,13 +266,13 @@ class DirectSolver(AbstractSolver[DirectSetup, Marches]):
         ends = [np.flatnonzero(x)[[0, -1]].tolist() for x in masks]
         return [list(x) for x in mesh.box] if self.model.is_average else ends
 
-    def _recalled(self, key: Any, march: Callable[[], Marched]) -> Marched:
-        return Marched(*self.limits.recall(key, lambda: tuple(march())))
+    def _recalled(self, key: Any, compute: Callable[[], BackwardSolution]) -> BackwardSolution:
+        return BackwardSolution(*self.limits.recall(key, lambda: tuple(compute())))
 
-    def _kinds(self, found: Marched) -> np.ndarray | None:
+    def _kinds(self, found: BackwardSolution) -> np.ndarray | None:
         return found.kinds[0] if self.model.interventions else None
 
-    def _compared(self, grid: Tensor, found: Marched) -> np.ndarray:
+    def _compared(self, grid: TensorGrid, found: BackwardSolution) -> np.ndarray:
         """V inside the domain; or the relative value, with the gain at its origin."""
         if not self.model.is_average:
             return found.values if found.inside.all() else np.where(found.inside, found.values, 0)
@@ -293,7 +297,7 @@ class DirectSolver(AbstractSolver[DirectSetup, Marches]):
             is_slow=True,
         )
 
-    def _admitted(self, setup: DirectSetup) -> DirectSetup | Failure:
+    def _admitted(self, setup: FiniteDifferenceSetup) -> FiniteDifferenceSetup | Failure:
         grids, scheme = setup[:2]
         sizes = [len(line.x) for line in grids.lines]
         tries = Choices.of(self.sampler.problem.actions).block(0).shape[-1]

@@ -5,10 +5,11 @@ import math
 
 import numpy as np
 
+from .._bellman import phases
 from .._bellman.actions import ActionGrid
 from .._bellman.cost import Cost, passes
 from .._bellman.scheme import Mesh, Scheme, Steps
-from .._bellman.timetable import Timetable
+from .._bellman.time_grid import TimeGrid
 from .._devices import Resources
 from .._error.interpolation import FEWEST_NODES
 from .._error.truncation import Extent, Truncation, outer
@@ -16,19 +17,19 @@ from .._problem.sampler import Sampler
 from .._problem.sets import Box, Discrete
 from .._sde.quadrature import LARGEST_GAUSS_RULE, LARGEST_RULE
 from .._sde.region import Region
-from .._semilagrangian.budget import Budget
-from .._semilagrangian.channels import (
+from .._spaces.axis import Axis
+from .._spaces.grid import TensorGrid
+from .._spaces.placement import place_nodes
+from . import indicators
+from .budget import Budget
+from .channels import (
     OF_ACTIONS,
     OF_PADDING,
     OF_QUADRATURE,
     OF_ROUNDING,
     OF_SUBSTEPS,
 )
-from .._semilagrangian.precision import has_wider_floats
-from .._spaces.axis import Axis
-from .._spaces.grid import Tensor
-from . import indicators, phases
-from .nodes import place_nodes
+from .precision import has_wider_floats
 
 # Cells a side in the box of the first grid: the most that are cheap, and fewer for more states.
 _FIRST_CELLS = (48, 24, 12, 9, 6, 4)
@@ -47,7 +48,7 @@ _MOST_FLOW_STEPS = 16
 class Draft:
     """A scheme on the host, whose cost can be known before anything is allocated."""
 
-    timetable: Timetable
+    time_grid: TimeGrid
     states: list[tuple[np.ndarray, tuple[int, int]]]
     actions: list[np.ndarray]
     substeps: int
@@ -64,18 +65,18 @@ class Planner:
     covers_q: bool  # Or only the actions that might be best need their nodes.
     breaks: tuple[float, ...]
 
-    def resumed(self, timetable: Timetable, budget: Budget, eps: float) -> Draft:
+    def resumed(self, time_grid: TimeGrid, budget: Budget, eps: float) -> Draft:
         """A draft from a level that was solved with a longer delta, and so decoded less often."""
         scheme = budget.scheme
-        substeps = math.ceil(scheme.steps.substeps * timetable.decisions.delta / scheme.mesh.delta)
+        substeps = math.ceil(scheme.steps.substeps * time_grid.decisions.delta / scheme.mesh.delta)
         if budget.error + budget.shares[: self.sampler.n].sum() > eps:
             finer = self.next(budget, budget.error / 2, stride=8, broadly=False, coarsen=False)
-            return dataclasses.replace(finer, timetable=timetable, substeps=substeps)
+            return dataclasses.replace(finer, time_grid=time_grid, substeps=substeps)
         states = [(x.edges, box) for x, box in zip(scheme.mesh.axes, scheme.mesh.box, strict=True)]
         actions = [axis.edges for axis in scheme.mesh.actions.axes]
-        return Draft(timetable, states, actions, substeps, scheme.steps.quadrature)
+        return Draft(time_grid, states, actions, substeps, scheme.steps.quadrature)
 
-    def first(self, timetable: Timetable, truncation: Truncation) -> Draft:
+    def first(self, time_grid: TimeGrid, truncation: Truncation) -> Draft:
         given, actions = self.sampler.problem.actions, []
         if not isinstance(given, Discrete):
             pairs = zip(
@@ -89,7 +90,7 @@ class Planner:
         for cells in _FIRST_CELLS[int(np.clip(len(self._states._moving), 1, 3)) - 1 :]:
             sizes = [self._first_widths(truncation, i, cells) for i in range(self.sampler.n)]
             states = self._place(sizes, truncation, truncation.box)
-            draft = Draft(timetable, states, actions, substeps, quadrature=3)
+            draft = Draft(time_grid, states, actions, substeps, quadrature=3)
             if self.cost(draft).work < 4 * _CHEAP:
                 break
         return self._with_quadrature(draft, 33)
@@ -124,7 +125,7 @@ class Planner:
         # Far from eps, stop a little short: a near level predicts the last one better.
         if budget.error > stride * eps:
             eps = max(budget.error / stride, min(6, stride / 4) * eps)
-        timetable, spent = phases.refined(scheme.mesh.timetable, budget.between_times, eps, stride)
+        time_grid, spent = phases.refined(scheme.mesh.time_grid, budget.between_times, eps, stride)
         terms, error, eps = budget.peaks.copy(), budget.terms.sum(), eps - spent
         # Terms that peak in different places do not add up, while the grid stays much the same.
         overlap = (error / terms.sum()) ** min(1.5 * eps / error, 1)
@@ -141,7 +142,9 @@ class Planner:
         # The cost is least if they take half the room. Rounding down may give them three quarters.
         most = min(0.75 * room, 0.85 * eps)
         ideal, fewest = np.clip(terms[OF_SUBSTEPS] / np.array([room / 2, most]), 1, 64) ** 0.5
-        substeps = max(int(scheme.steps.substeps * ideal), math.ceil(scheme.steps.substeps * fewest))
+        substeps = max(
+            int(scheme.steps.substeps * ideal), math.ceil(scheme.steps.substeps * fewest)
+        )
         if passes(model, 2) > 1 and not has_wider_floats():
             # Each adds rounding, which would then pass for a need of more.
             affordable = scheme.steps.substeps * max(
@@ -169,7 +172,7 @@ class Planner:
             # Too few quadrature nodes copy a kink where they should smooth it.
             inside = slice(*scheme.mesh.box[i])
             kinks = (indicator.rough & (indicator.error > allowed[i] / 2))[inside]
-            if kinks.any() and timetable.shortest:  # At T, cells are far finer than noise needs.
+            if kinks.any() and time_grid.shortest:  # At T, cells are far finer than noise needs.
                 cells = np.median((spread / widths)[inside][kinks])
                 resolving = max(resolving, math.ceil(5 * cells / math.sqrt(substeps)) | 1)
 
@@ -194,7 +197,7 @@ class Planner:
         keeps = np.transpose(is_padded) & (not coarsen)
         kept = np.where(keeps, budget.estimate.approximation.extent, budget.truncation.box)
         states = self._place(sizes, budget.truncation, kept)
-        draft = Draft(timetable, states, actions, substeps, quadrature)
+        draft = Draft(time_grid, states, actions, substeps, quadrature)
         return self._with_quadrature(draft, min(resolving, LARGEST_RULE))
 
     def _with_quadrature(self, draft: Draft, wanted: int) -> Draft:
@@ -212,13 +215,13 @@ class Planner:
         count = len(given.values) if isinstance(given, Discrete) else 1
         return Cost(
             self.sampler.model,
-            draft.timetable.size,
+            draft.time_grid.size,
             tuple(len(x) - wraps for (x, _), wraps in zip(draft.states, self._wraps, strict=True)),
             tuple(last - first + 1 for _, (first, last) in draft.states),
             count * math.prod(map(len, draft.actions)),
             draft.substeps,
             draft.quadrature,
-            draft.timetable.decisions.is_stationary,
+            draft.time_grid.decisions.is_stationary,
         )
 
     def scheme(self, draft: Draft) -> Scheme:
@@ -229,9 +232,9 @@ class Planner:
             for i, ((x, _), wraps) in pairs
         )
         box = tuple(ends for _, ends in draft.states)
-        nodes = Tensor(axes, box), ActionGrid.product(given, draft.actions)
+        nodes = TensorGrid(axes, box), ActionGrid.product(given, draft.actions)
         mesh = Mesh(
-            self.sampler.problem.states, given, self.region, *nodes, draft.timetable, self.breaks
+            self.sampler.problem.states, given, self.region, *nodes, draft.time_grid, self.breaks
         )
         steps = steps_for(self._bending, draft.substeps, draft.quadrature)
         return Scheme(mesh, steps, self.resources)

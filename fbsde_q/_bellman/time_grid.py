@@ -36,7 +36,7 @@ class Row(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Timetable:
+class TimeGrid:
     """By default, eps holds at the decision times.
 
     Attributes:

@@ -16,12 +16,12 @@ from .._problem.choices import Choices
 from .._problem.model import Model
 from .._problem.sets import Bounds
 from .._spaces.axis import Axis
-from .._spaces.grid import Tensor, resample
+from .._spaces.grid import TensorGrid, resample
 from .carried import carried
 from .edge import extended
 from .events import before_events
+from .geometry import StencilGeometry
 from .howard import solve_step
-from .lattice import Lattice
 from .step import CORRECTION, FAILED, Settings, State, Step, System, TimeStep
 
 # BDF2 starts afresh where a step is so many times as long as the one before.
@@ -83,7 +83,7 @@ def table_rows(model: Model, values: AnyArray, stops: AnyArray, kinds: AnyArray)
     return stack([values, *[stops] * (model.stopping is not None), *flags], axis=-1)
 
 
-def tabulated(model: Model, grid: Tensor) -> Tensor:
+def tabulated(model: Model, grid: TensorGrid) -> TensorGrid:
     """The grid of a table. A policy that moves the state at once looks outside the box too."""
     looks_out = model.interventions or any(x.reads_action for x in model.jumps)
     return grid.uncropped() if looks_out else grid
@@ -94,14 +94,14 @@ def row_of(system: System, state: State) -> tuple[Array, Array, Array]:
     kinds = jnp.full_like(state.stops, -1, jnp.int8)
     if state.moves is not None:
         kinds = jnp.where(state.fixed, kinds, state.moves.kind.astype(jnp.int8))
-    return extended(system.lattice, state.corrected), state.stops, kinds
+    return extended(system.geometry, state.corrected), state.stops, kinds
 
 
-def pure_march(model: Model, mesh: Mesh, scheme: FiniteDifferences) -> Array:
+def differentiable_solve(model: Model, mesh: Mesh, scheme: FiniteDifferences) -> Array:
     """The rows of the table, in JAX's precision. NaN if policy iteration fails."""
-    lattice, model = Lattice.of(model, mesh.axes, mesh.shape), model.thinned(scheme.marks)
+    geometry, model = StencilGeometry.of(model, mesh.axes, mesh.shape), model.thinned(scheme.marks)
     sets = Bounds.of(mesh.states), Choices.of(mesh.choices), scheme.guess is not None
-    system = System.of(model, lattice, scheme.settings, *sets, rounding())
+    system = System.of(model, geometry, scheme.settings, *sets, rounding())
 
     def row(state: State) -> Array:
         return jnp.asarray(

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._semilagrangian.budget import Budget
+from .budget import Budget
 
 _TINY = 1e-300
 
@@ -24,12 +24,11 @@ class Indicator(NamedTuple):
 
 def of_state(budget: Budget, i: int, term: float, spread: np.ndarray, noisy: bool) -> Indicator:
     """`spread` is how far the noise of one step carries the state from each node."""
-    smoothed = 3 if budget.scheme.mesh.timetable.shortest else 1  # At T itself, g keeps its kinks.
+    smoothed = 3 if budget.scheme.mesh.time_grid.shortest else 1  # At T itself, g keeps its kinks.
     axis = budget.scheme.mesh.axes[i]
     x, indicators = axis.edges, budget.estimate.indicators
-    passed_on = budget.profiles.of_value(i)
-    passed_on *= budget.truncation.importance(i, x[: axis.size])
-    queried = budget.profiles.of_q(i)
+    passed_on, queried = budget.profiles.of_states[i]
+    passed_on = passed_on * budget.truncation.importance(i, x[: axis.size])
     padding = [(0, 0), (0, len(x) - axis.size)]
     passed_on, queried = (np.pad(p, padding, "wrap") for p in (passed_on, queried))
 
@@ -41,7 +40,8 @@ def of_state(budget: Budget, i: int, term: float, spread: np.ndarray, noisy: boo
     peak = float(indicators.peaks[:, i].max())
     size, (first, last) = max(peak - queried[0].max(), peak / 4), budget.scheme.mesh.box[i]
     scale, in_box = size / max(defect.max(), _TINY), slice(first, last + 1)
-    # The importance of the padding is only a bound, so the box may be the cause as far as it can be.
+    # The importance of the padding is only a bound. So the box may be the cause too, up to the
+    # size of its own defects.
     scales = np.full(len(x), scale)
     scales[in_box] = max(scale, min(size / max(defect[in_box].max(), _TINY), 1))
     defect *= scales
@@ -54,7 +54,7 @@ def of_state(budget: Budget, i: int, term: float, spread: np.ndarray, noisy: boo
 
 
 def of_actions(budget: Budget, term: float) -> list[Indicator]:
-    profiles = budget.profiles.of_actions()
+    profiles = budget.profiles.of_actions
     total = max(sum(profile[0].max() for profile in profiles), _TINY)
     return [
         _scaled(profile[0], _roughness(profile), 2, 3, profile[0].max() / total * term, hidden)

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from .._arrays import add_up, search, take
-from .lattice import Field, Lattice, Spacing
+from .geometry import Field, Spacing, StencilGeometry
 
 ByMark = Float[Array, "marks *grid"]
 
@@ -27,7 +27,7 @@ class Cell(NamedTuple):
     beyond: ByMark  # How far past the grid: negative below it, and positive above.
 
 
-class Landing(NamedTuple):
+class Destinations(NamedTuple):
     rate: ByMark  # Of the jumps after which the process goes on.
     ends: ByMark  # Of the others.
     paid: ByMark  # The rate of their rewards.
@@ -37,24 +37,24 @@ class Landing(NamedTuple):
 
     @staticmethod
     def of(
-        lattice: Lattice,
+        geometry: StencilGeometry,
         rate: ByMark,
         ends: ByMark,
         paid: ByMark,
         to: Float[Array, "marks n *grid"],
-    ) -> "Landing":
+    ) -> "Destinations":
         corner, cells = jnp.zeros(rate.shape, jnp.int32), {}
-        for i, axis in enumerate(lattice.axes):
-            stride, x, nodes = math.prod(lattice.shape[i + 1 :]), to[:, i], axis.x.ravel()
-            if i in lattice.moving:
+        for i, axis in enumerate(geometry.axes):
+            stride, x, nodes = math.prod(geometry.shape[i + 1 :]), to[:, i], axis.x.ravel()
+            if i in geometry.moving:
                 low, high, *place = _located(axis, x)
                 cells[i] = Cell((stride * (high - low)).astype(jnp.int32), *place)
             else:
                 low = search((nodes[1:] + nodes[:-1]) / 2, x)
             corner += stride * low.astype(jnp.int32)
-        if lattice.inside is not None:
-            cells = {i: _kept_inside(lattice.inside.ravel(), corner, cells, i) for i in cells}
-        return Landing(rate, ends, paid, corner, cells, add_up(rate))
+        if geometry.inside is not None:
+            cells = {i: _kept_inside(geometry.inside.ravel(), corner, cells, i) for i in cells}
+        return Destinations(rate, ends, paid, corner, cells, add_up(rate))
 
     def values(self, u: Field) -> ByMark:
         """`u` where each jump lands."""

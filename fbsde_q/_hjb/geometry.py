@@ -56,7 +56,7 @@ class Quotients(NamedTuple):
     mixed: dict[tuple[int, int], tuple[Field, Field]]
 
 
-class Lattice(Record):
+class StencilGeometry(Record):
     axes: tuple[Spacing, ...]
     # The pairs of axes whose noise may be correlated.
     pairs: tuple[tuple[int, int], ...] = eqx.field(static=True)
@@ -66,10 +66,10 @@ class Lattice(Record):
     inside: Bool[Array, "*grid"] | None = None  # The problem's domain, if it has one.
 
     @staticmethod
-    def of(model: Model, axes: Sequence[Axis], counts: Sequence[Any]) -> "Lattice":
+    def of(model: Model, axes: Sequence[Axis], counts: Sequence[Any]) -> "StencilGeometry":
         each = enumerate(zip(axes, counts, strict=True))
         moving = tuple(i for i, axis in enumerate(axes) if not axis.is_discrete)
-        return Lattice(
+        return StencilGeometry(
             tuple(Spacing.of(*x, i, len(axes)) for i, x in each), correlated(model), moving
         )
 
