@@ -16,6 +16,7 @@ from .._arrays import (
     AnyArray,
     Record,
     add_up,
+    along,
     concatenate,
     floats,
     is_traced,
@@ -53,6 +54,8 @@ class ValueTable(Record):
     mesh: Mesh
     model: Model
     marks: int = eqx.field(static=True)  # The cells of each continuous law.
+    # What `values` lose when `jit` rounds them from float64 to float32. None if they lose nothing.
+    remainders: Float[AnyArray, "rows *box"] | None = None
 
     @staticmethod
     def of(model: Model, mesh: Mesh, scheme: FiniteDifferences, values: AnyArray) -> "ValueTable":
@@ -62,9 +65,12 @@ class ValueTable(Record):
         )
         mesh = dataclasses.replace(mesh, space=space)
         floor = giving_up(model, scheme.settings, mesh.is_stationary)
-        return ValueTable(
-            values, scheme.times, scheme.settings.blocks, floor, mesh, model, scheme.marks
-        )
+        remainders = None
+        if (rounded := floats(values[..., 0])).dtype.itemsize < values.dtype.itemsize:
+            with np.errstate(invalid="ignore"):
+                remainders = floats(values[..., 0] - rounded)
+        rest = scheme.settings.blocks, floor, mesh, model, scheme.marks, remainders
+        return ValueTable(values, scheme.times, *rest)
 
     def value(self, at: Points) -> Float[AnyArray, "b 1"]:
         found = self._choice(at).value - self.gain
@@ -186,13 +192,37 @@ class ValueTable(Record):
         return first[:, None] + np.arange(2), stack(weights, axis=1)
 
     def _decoded(self, at: Points, axes: tuple[int, ...] = (), held: bool = False) -> AnyArray:
-        """The channels, or their derivatives along `axes`. If `held`, T is as the row before it."""
+        """Interpolate the channels, or a derivative along `axes`, in which only channel 0 counts.
+
+        If `held`, the last row before T stands in for the row at T. Otherwise the row at T is
+        left out, for `_going_on` to add.
+        """
         (rows, weights), last = self._stencil(at.t), len(self.times) - 1
-        found = self.mesh.grid.derivative(
-            self.values, rows.clip(max=max(last - held, 0)), at.s, axes
-        )
+        read = rows.clip(max=max(last - held, 0))
+        if axes and self.remainders is not None and self.remainders.dtype == self.values.dtype:
+            found = self._compensated(read, at.s, axes)[..., None]
+        else:
+            found = self.mesh.grid.derivative(self.values, read, at.s, axes)
         weights = weights if held or not last else weights * (rows < last)
         return add_up(moveaxis(weights[..., None] * found, 1, 0))
+
+    def _compensated(self, rows: AnyArray, s: AnyArray, axes: tuple[int, ...]) -> AnyArray:
+        """Differentiate V along `axes` from rounded values and their remainders, as (b, rows).
+
+        On cells of width h, rounding V would add about eps V / h^2 to a second derivative. The
+        weights of a derivative sum to 0, so they are applied to differences of nearby values,
+        which are exact and small enough to take the remainders back.
+        """
+        assert self.remainders is not None
+        n, index, weight = s.shape[1], [], floats(1)
+        for i, axis in enumerate(self.mesh.axes):
+            first, weights = axis.derivative(s[:, i, None], axes.count(i))
+            steps = along(np.arange(len(weights)), i, n + 2)
+            index.append((first + steps - axis.ghosts[0]) % axis.size)
+            weight = weight * stack(weights).reshape(*steps.shape[:n], *first.shape)
+        high, low = self.values[rows, *index, 0], self.remainders[rows, *index]
+        terms = weight * ((high - high[(0,) * n]) + low)
+        return add_up(terms.reshape(-1, *rows.shape))
 
     def _going_on(self, at: Points, axes: tuple[int, ...] = ()) -> AnyArray:
         """V or a derivative, with g itself for the row at T, since no cubic has its kinks."""

@@ -103,6 +103,13 @@ def test_queries_under_jit_are_those_on_the_host(name, t, s):
     assert slope == pytest.approx(float(sol.gradient(t, s[1])[0]), rel=1e-3)
 
 
+@pytest.mark.parametrize("name", ["perpetual", "european", "regulator"])
+def test_jit_does_not_round_away_the_hessian_on_fine_cells(name):
+    sol = solved(name)
+    s = states(sol.plan._mesh, 30)
+    assert_allclose(jax.jit(sol.hessian)(0, s), sol.hessian(0, s), rtol=1e-3, atol=2e-5)
+
+
 @pytest.mark.parametrize(
     "options",
     [
