@@ -1,22 +1,41 @@
-"""Linear solvers. docs/architecture.md says why they are not JAX's."""
+"""Linear solvers: tridiagonal, block tridiagonal and BiCGStab.
 
+docs/architecture.md says why the package does not use JAX's own.
+"""
+
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+import numpy as np
+from jaxtyping import Array, Float
 
 Solve = Callable[[Array], Array]
+Blocks = Float[Array, "rows size size"]
 
 _MOST_ITERATIONS = 200
+_MOST_UNROLLED = 8
+
+
+def is_sequential() -> bool:
+    """Tell whether to loop over the nodes of an axis, which is fastest on a CPU.
+
+    An accelerator launches a kernel for each pass of a loop, so it gets methods of logarithmic
+    depth. Either form is correct on any device. `lax.platform_dependent` would trace both.
+    """
+    return jax.default_backend() == "cpu"
 
 
 def tridiagonal(lower: Array, own: Array, upper: Array) -> Solve:
-    """For systems along the first axis. A CPU factorises them once, and sweeps them all together.
+    """Factorise lower_k x_(k-1) + own_k x_k + upper_k x_(k+1) = b_k, and return a solver.
 
-    That is Thomas's algorithm. Diagonally dominant systems need no pivoting.
+    k is the first axis, and any further axes hold independent systems. A CPU uses the Thomas
+    algorithm. The systems must be diagonally dominant, since there is no pivoting.
     """
+    if not is_sequential():
+        return _cyclic_reduction(lower, own, upper, jnp.multiply, jnp.reciprocal)
 
     def eliminate(ratio: Array, row: tuple[Array, ...]) -> tuple[Array, Array]:
         inverse = 1 / (row[1] - row[0] * ratio)
@@ -26,22 +45,70 @@ def tridiagonal(lower: Array, own: Array, upper: Array) -> Solve:
         x = row[1] - row[0] * x
         return x, x
 
-    none = jnp.zeros_like(own[0])
-    inverse = jax.lax.platform_dependent(
-        cpu=lambda: jax.lax.scan(eliminate, none, (lower, own, upper))[1], default=lambda: own
-    )
+    zero = jnp.zeros_like(own[0])
+    inverse = jax.lax.scan(eliminate, zero, (lower, own, upper))[1]
     down, up = lower * inverse, upper * inverse
 
-    def by_sweeps(b: Array) -> Array:
-        y = jax.lax.scan(substitute, none, (down, b * inverse))[1]
-        return jax.lax.scan(substitute, none, (up, y), reverse=True)[1]
+    def solve(b: Array) -> Array:
+        y = jax.lax.scan(substitute, zero, (down, b * inverse))[1]
+        return jax.lax.scan(substitute, zero, (up, y), reverse=True)[1]
 
-    def by_library(b: Array) -> Array:
-        *bands, b = (jnp.moveaxis(x, 0, -1) for x in (lower, own, upper, b))
-        x = jax.lax.linalg.tridiagonal_solve(bands[0], bands[1], bands[2], b[..., None])
-        return jnp.moveaxis(x[..., 0], -1, 0)
+    return solve
 
-    return lambda b: jax.lax.platform_dependent(b, cpu=by_sweeps, default=by_library)
+
+def block_cyclic_reduction(lower: Blocks, own: Blocks, upper: Blocks) -> Solve:
+    """Factorise a block tridiagonal matrix, and return a solver for b of shape (rows, size)."""
+    times = functools.partial(jnp.matmul, precision="highest")
+    solve = _cyclic_reduction(lower, own, upper, times, jax.vmap(block_inverse))
+    return lambda b: solve(b[..., None])[..., 0]
+
+
+def _cyclic_reduction(
+    lower: Array, own: Array, upper: Array, times: Callable[[Array, Array], Array], invert: Solve
+) -> Solve:
+    """Eliminate all the odd rows at once, and recurse on the tridiagonal system of the even rows.
+
+    The work is linear in the number of rows, and the depth is logarithmic. The entries may be
+    numbers or blocks: `times` multiplies two stacks of entries, and `invert` inverts one stack.
+    """
+    if len(own) == 1:
+        return functools.partial(times, invert(own))
+    inverse, below, above = invert(own[1::2]), lower[::2], upper[::2]
+    left, right = times(inverse, lower[1::2]), times(inverse, upper[1::2])
+
+    def window(x: Array, first: int, count: int = len(below)) -> Array:
+        """Take `count` rows of x from the row `first` on, with zeros past either end."""
+        ends = -first, first + count - len(x), 0
+        return jax.lax.pad(x, jnp.zeros((), x.dtype), [ends, *[(0, 0, 0)] * (x.ndim - 1)])
+
+    def eliminated(even: Array, before: Array, after: Array) -> Array:
+        return even - times(below, window(before, -1)) - times(above, window(after, 0))
+
+    bands = -times(below, window(left, -1)), -times(above, window(right, 0))
+    reduced = _cyclic_reduction(
+        bands[0], eliminated(own[::2], right, left), bands[1], times, invert
+    )
+
+    def solve(b: Array) -> Array:
+        y = times(inverse, b[1::2])
+        even = reduced(eliminated(b[::2], y, y))
+        odd = y - times(left, even[: len(y)]) - times(right, window(even, 1, len(y)))
+        return jnp.stack([even, window(odd, 0)], axis=1).reshape(-1, *b.shape[1:])[: len(b)]
+
+    return solve
+
+
+def block_inverse(block: Array) -> Array:
+    """Invert a matrix. For a small one, Gauss-Jordan elimination is far faster than LAPACK."""
+    if len(block) > _MOST_UNROLLED:
+        return jnp.linalg.inv(block)
+    both = jnp.hstack([block, jnp.eye(len(block))])
+    for k in range(len(block)):  # The block is diagonally dominant, so it needs no pivoting.
+        pivot = both[k] / both[k, k]
+        both = jnp.where(
+            np.arange(len(block))[:, None] == k, pivot, both - both[:, k, None] * pivot
+        )
+    return both[:, len(block) :]
 
 
 class _Krylov(NamedTuple):

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
 from .geometry import Field, StencilGeometry
+from .linear import is_sequential
 
 Nodes = Bool[Array, "*grid"]
 
@@ -41,8 +42,37 @@ def released(
         return freed, left
 
     first = [jnp.where(x >= most, excess * w, 0) for x, w in zip(pulls, widths, strict=True)]
+    if not is_sequential():
+        each = zip(ways, first, widths, strict=True)
+        left = [
+            _by_doubling(geometry, *way, stops, x, _CAUTION * residual * w) for way, x, w in each
+        ]
+        return stops & (jnp.stack(left) > 0).any(axis=0)
     state = jnp.zeros_like(stops), first
     return jax.lax.while_loop(lambda x: (jnp.stack(x[1]) > 0).any(), passed_on, state)[0]
+
+
+def _by_doubling(
+    geometry: StencilGeometry, i: int, step: int, stops: Nodes, excess: Field, change: Field
+) -> Field:
+    """Return the excess left at each node when it is passed on along axis `i`, in log depth.
+
+    Each node of `stops` takes the excess of its neighbour at `step`, if that is positive, and adds
+    its own `change`. This is a prefix scan by pointer doubling: a run of nodes passes on x + total
+    if x > least, and two adjacent runs compose into a run of the same form. Unlike in the loop of
+    `released`, fronts that cross do not block each other, so a few more nodes may be released.
+    """
+
+    def doubled(_: Array, run: tuple[Array, ...]) -> tuple[Array, ...]:
+        source, left, total, least = run
+        given, total_before, least_before = (x.take(source, i, mode="clip") for x in run[1:])
+        left = jnp.where(given > least, given + total, left)
+        least = jnp.maximum(least_before, least - total_before)
+        return source[source], left, total_before + total, least
+
+    source = geometry.axes[i].lower if step < 0 else geometry.axes[i].upper
+    run = source, excess, change, jnp.where(stops, jnp.maximum(-change, 0), jnp.inf)
+    return jax.lax.fori_loop(0, len(source).bit_length(), doubled, run)[1]
 
 
 def contact_error(geometry: StencilGeometry, gap: Field) -> Field:

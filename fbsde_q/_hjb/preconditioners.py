@@ -14,12 +14,11 @@ from jaxtyping import Array
 from .._arrays import along
 from .chain import Chain
 from .geometry import Field, StencilGeometry
-from .linear import Solve, tridiagonal
+from .linear import Solve, block_cyclic_reduction, block_inverse, is_sequential, tridiagonal
 
 # The largest dense blocks: the nodes on a line of two continuous states; the values of the discrete
 # states beside one continuous state; and those values if they are all there is.
 _MOST_ON_A_LINE, _MOST_REGIMES, _MOST_VALUES = 260, 32, 1024
-_MOST_UNROLLED = 8
 
 
 def preconditioner(geometry: StencilGeometry, chain: Chain, is_stationary: bool) -> Solve:
@@ -101,23 +100,14 @@ def _by_regimes(geometry: StencilGeometry, chain: Chain) -> Solve:
             own = own.at[line, row, column].add(-factor * rate * (target == line))
     bands = (0 * chain.decay,) * 2 if i is None else _bands(geometry, chain, i)
     lower, upper = map(by_line, bands)
-
-    def factorise(coupling: Array, entries: tuple[Array, ...]) -> tuple[Array, Array]:
-        inverse = _inverse(entries[1] - entries[0][:, None] * coupling)
-        return inverse * entries[2], inverse
-
-    inverses = jax.lax.scan(factorise, jnp.zeros((size, size)), (lower, own, upper))[1]
-    down, up = inverses * lower[:, None], inverses * upper[:, None]
-
-    def substitute(x: Array, entries: tuple[Array, Array]) -> tuple[Array, Array]:
-        x = entries[1] - (entries[0] * x).sum(axis=1)
-        return x, x
+    if is_sequential():
+        by_rows = _block_thomas(lower, own, upper)
+    else:
+        eye = jnp.eye(size)
+        by_rows = block_cyclic_reduction(lower[..., None] * eye, own, upper[..., None] * eye)
 
     def solve(b: Field) -> Field:
-        y = jax.lax.scan(substitute, 0 * lower[0], (down, (inverses * by_line(b)[:, None]).sum(2)))[
-            1
-        ]
-        x = jax.lax.scan(substitute, 0 * lower[0], (up, y), reverse=True)[1]
+        x = by_rows(by_line(b))
         if i is None:
             return x.reshape(shape)
         return jnp.moveaxis(x.reshape(length, *shape[:i], *shape[i + 1 :]), 0, i)
@@ -125,17 +115,28 @@ def _by_regimes(geometry: StencilGeometry, chain: Chain) -> Solve:
     return solve
 
 
-def _inverse(block: Array) -> Array:
-    """A small one by Gauss and Jordan's elimination, as a call of LAPACK would take far longer."""
-    if len(block) > _MOST_UNROLLED:
-        return jnp.linalg.inv(block)
-    both = jnp.hstack([block, jnp.eye(len(block))])
-    for k in range(len(block)):  # It is diagonally dominant, so it needs no pivoting.
-        pivot = both[k] / both[k, k]
-        both = jnp.where(
-            np.arange(len(block))[:, None] == k, pivot, both - both[:, k, None] * pivot
-        )
-    return both[:, len(block) :]
+def _block_thomas(lower: Array, own: Array, upper: Array) -> Solve:
+    """Factorise by the block Thomas algorithm, where the off-diagonal blocks are diagonal.
+
+    `own` has shape (rows, size, size). `lower`, `upper` and b have shape (rows, size).
+    """
+
+    def factorise(coupling: Array, entries: tuple[Array, ...]) -> tuple[Array, Array]:
+        inverse = block_inverse(entries[1] - entries[0][:, None] * coupling)
+        return inverse * entries[2], inverse
+
+    inverses = jax.lax.scan(factorise, jnp.zeros(own.shape[1:]), (lower, own, upper))[1]
+    down, up = inverses * lower[:, None], inverses * upper[:, None]
+
+    def substitute(x: Array, entries: tuple[Array, Array]) -> tuple[Array, Array]:
+        x = entries[1] - (entries[0] * x).sum(axis=1)
+        return x, x
+
+    def solve(b: Array) -> Array:
+        y = jax.lax.scan(substitute, 0 * lower[0], (down, (inverses * b[:, None]).sum(2)))[1]
+        return jax.lax.scan(substitute, 0 * lower[0], (up, y), reverse=True)[1]
+
+    return solve
 
 
 def _by_blocks(geometry: StencilGeometry, chain: Chain) -> Solve:
@@ -159,6 +160,10 @@ def _by_blocks(geometry: StencilGeometry, chain: Chain) -> Solve:
 
     def dense(block: dict[int, Array]) -> Array:
         return sum(rate[:, None] * columns[step] for step, rate in block.items())  # type: ignore[return-value]
+
+    if not is_sequential():
+        by_rows = block_cyclic_reduction(*map(jax.vmap(dense), (before, own, after)))
+        return lambda b: jnp.moveaxis(by_rows(jnp.moveaxis(b, outer, 0)), 0, outer)
 
     # Padding only adds the identity to a block, so a coarse grid inverts a corner of it, or none.
     corners = np.array([0, size // 4 + 1, size // 2 + 1, size])

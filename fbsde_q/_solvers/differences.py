@@ -35,6 +35,7 @@ from .._hjb.estimate import (
 )
 from .._hjb.grids import Grids
 from .._hjb.layout import grid_of, index_of, mesh_of, nodes_of, times_of, walls_of
+from .._hjb.linear import is_sequential
 from .._hjb.refinement import Solved, refined
 from .._hjb.step import CONTACT, DEAD_ENDS, FACES, FAILED, MARKS, PEAKS, SEARCH, Settings
 from .._hjb.time_stepping import FiniteDifferences, table_rows, tabulated
@@ -301,7 +302,9 @@ class FiniteDifferenceSolver(AbstractSolver[FiniteDifferenceSetup, NestedSolutio
         grids, scheme = setup[:2]
         sizes = [len(line.x) for line in grids.lines]
         tries = Choices.of(self.sampler.problem.actions).block(0).shape[-1]
-        blocks = 2 * min(sizes[1:]) * (sizes[0] == 1 and len(sizes) == 3)
+        # A stationary problem in two states keeps dense blocks. Cyclic reduction keeps more.
+        copies = 2 if is_sequential() else 10
+        blocks = copies * min(sizes[1:]) * (sizes[0] == 1 and len(sizes) == 3)
         marks = sum(len(x.marks.thinned(scheme.marks).values) for x in self.model.jumps)
         # With the arrays of a step.
         each = _PER_NODE * sizes[0] + 8 * (150 + 8 * tries + blocks + 8 * marks * len(sizes))

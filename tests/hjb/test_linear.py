@@ -19,11 +19,11 @@ def dense(lower, own, upper):
     return np.diag(lower[1:], -1) + np.diag(own) + np.diag(upper[:-1], 1)
 
 
-@pytest.mark.parametrize("platform", ["cpu", "default"])
-def test_tridiagonal_systems_are_solved_side_by_side(platform, monkeypatch):
-    monkeypatch.setattr(jax.lax, "platform_dependent", lambda *x, **ways: ways[platform](*x))
-    *matrices, b = bands(40, 3)
-    found = tridiagonal(*map(jnp.asarray, matrices))(jnp.asarray(b))
+@pytest.mark.parametrize(("backend", "rows"), [("cpu", 40), ("gpu", 1), ("gpu", 2), ("gpu", 41)])
+def test_tridiagonal_systems_are_solved_side_by_side(backend, rows, monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: backend)
+    *matrices, b = bands(rows, 3)
+    found = jax.jit(lambda: tridiagonal(*map(jnp.asarray, matrices))(jnp.asarray(b)))()
     for k in range(3):
         matrix = dense(*(x[:, k] for x in matrices))
         assert_allclose(found[:, k], np.linalg.solve(matrix, b[:, k]), rtol=1e-4)
