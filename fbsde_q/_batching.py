@@ -1,5 +1,7 @@
-"""Evaluate JAX code at many points. Points on the host go in padded batches of one size, so that
-another number of them compiles nothing, and their results come back to the host.
+"""Evaluate JAX code at many points.
+
+Points on the host go in padded batches of one size, so that a new number of points needs no new
+compilation. Their results come back to the host.
 """
 
 import functools
@@ -31,7 +33,7 @@ def map_rows(
     batch: int = _HOST_BATCH,
     layout: Layout = _ONE_DEVICE,
 ) -> Any:
-    """`function`, a pytree, of each row of the `columns`. The devices take a batch each."""
+    """Apply the pytree `function` to each row of the `columns`. Each device takes a batch."""
     if not on_host(columns) or is_tracing():
         return _map_rows_on_device(function, columns)
 
@@ -42,14 +44,14 @@ def map_rows(
 
 
 def map_columns(function: Callable[..., Any], *rows: AnyArray, batch: int = _HOST_BATCH) -> Any:
-    """`function`, a pytree that takes and returns arrays with a point in each column."""
+    """Apply the pytree `function`, which takes and returns arrays with a point in each column."""
     if not on_host(rows) or is_tracing():
         return _call(*jax.tree.flatten(function)[::-1], rows)
     return _in_padded_batches(_call, function, rows, batch, -1)
 
 
 def map_elements(function: Callable[..., Any], *arrays: AnyArray) -> Any:
-    """`function`, a pytree that works element by element on arrays that broadcast."""
+    """Apply the elementwise pytree `function` to `arrays`, which broadcast together."""
     if not on_host(arrays) or is_tracing():
         return map_columns(function, *arrays)
     arrays = tuple(np.broadcast_arrays(*arrays))
@@ -58,7 +60,7 @@ def map_elements(function: Callable[..., Any], *arrays: AnyArray) -> Any:
 
 
 def map_product(function: Callable[..., Array], factors: Sequence[AnyArray]) -> AnyArray:
-    """`function`, a pytree, of each combination of one row from every factor."""
+    """Apply the pytree `function` to each combination of one row from every factor."""
     if not on_host(factors):
         return _map_product_on_device(function, factors)
     shape, columns = tuple(map(len, factors)), []
@@ -70,7 +72,7 @@ def map_product(function: Callable[..., Array], factors: Sequence[AnyArray]) -> 
 
 
 def map_in_threads(function: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
-    """For host code that spends its time in NumPy. As in JAX, overflow shows in the result."""
+    """Map NumPy-bound host code over `items` in threads. As in JAX, overflow gives no warning."""
 
     def quietly(item: Any) -> Any:
         with np.errstate(all="ignore"):

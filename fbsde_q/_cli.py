@@ -1,4 +1,4 @@
-"""What the command `fbsde-q` does. `_fbsde_q_command` reads its arguments."""
+"""The subcommands of `fbsde-q`. `_fbsde_q_command` parses their arguments."""
 
 import argparse
 import ast
@@ -30,7 +30,7 @@ _HELD = {"grid": Grid, "chebyshev": Chebyshev, "sparse": SparseGrid, "train": Te
 
 
 def run(given: argparse.Namespace) -> int:
-    """The exit status."""
+    """Run the subcommand, and return the exit status."""
     try:
         with code_cache(given.command != "list" and not given.no_cache):
             {"solve": _solve, "list": _list, "show": _show}[given.command](given)
@@ -72,7 +72,7 @@ def _list(given: argparse.Namespace) -> None:
 
 def _show(given: argparse.Namespace) -> None:
     _check_image(given.plot)
-    with jax.enable_x64():  # That opens a file of either precision.
+    with jax.enable_x64():  # In this mode, a file of either precision opens.
         found = load(given.file)
         if isinstance(found, Solution):
             _present(found, given)
@@ -107,7 +107,7 @@ def _facts(solution: Solution) -> dict[str, Any]:
 
 
 def _arguments(given: list[str]) -> dict[str, Any]:
-    """A value is a Python literal, another number such as inf, or else text."""
+    """Parse NAME=VALUE entries. A value is a Python literal, a number such as inf, or text."""
     found: dict[str, Any] = {}
     for entry in given:
         name, equals, text = (x.strip() for x in entry.partition("="))

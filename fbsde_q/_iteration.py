@@ -48,11 +48,11 @@ class _Tables(eqx.Module):
     def __call__(self, q: ArrayLike) -> Array: ...
 
     def residual(self, q: ArrayLike) -> Array:
-        """J q = B q - q, which a block of the network approximates."""
+        """Return J q = B q - q, which a block of the network approximates."""
         return self(q) - self._checked(q)
 
     def iterates(self, count: int, start: ArrayLike | None = None) -> Iterator[Array]:
-        """Value iteration: `start`, which is 0 by default, and then the next `count` iterates."""
+        """Run value iteration: yield `start`, which is 0 by default, and then `count` iterates."""
         first = jnp.zeros(self.shape) if start is None else self._checked(start)
         steps = range(whole_number("count", count, 0))
         return itertools.accumulate(steps, lambda q, _: self(q), initial=first)
@@ -64,7 +64,7 @@ class _Tables(eqx.Module):
         return table
 
     def _sampled(self, function: Function, *leading: ArrayLike) -> Array:
-        """`function` at each of the `leading` arguments, each state node and each action node."""
+        """Tabulate `function` over the `leading` arguments, the state nodes and the actions."""
         plan, count = self.plan, len(leading)
         clean = tracing.guarded("function", function, tracing.scalar, "tsa"[1 - count :])
 
@@ -76,7 +76,9 @@ class _Tables(eqx.Module):
 
 
 class Bellman(_Tables):
-    """B on the whole grid D_M. It is pure, so it works under `jax.jit`, `vmap` and `grad`.
+    """The Bellman operator B on the whole grid D_M.
+
+    It is pure, so it works under `jax.jit`, `vmap` and `grad`.
 
     A table has the axes `(time, *states, action)`, at `plan.times`, `plan.nodes` and
     `plan.action_nodes`. For a problem that minimises it holds costs, and the sup is an inf.
@@ -108,12 +110,13 @@ class Bellman(_Tables):
         decoder: str = "linear",
         probabilities: ArrayLike = (1.0,),
     ) -> "TransitionBellman":
-        """(B Q)(s, a) = reward(s, a) + gamma E sup Q(transition(s, a), .), as in Appendix E.
+        """Build (B Q)(s, a) = reward(s, a) + gamma E sup Q(transition(s, a), .), of Appendix E.
 
         Args:
             transition: `(s, a) -> (n,)`, or a row for each of the `probabilities`. A state outside
                 the box counts as the nearest inside, or wraps around a periodic axis.
-            cells: as for `Plan.uniform`, and so is `decoder`.
+            cells: as for `Plan.uniform`.
+            decoder: as for `Plan.uniform`.
         """
         frame = Problem(states=states, actions=actions, horizon=1, delta=1)
         plan, n = Plan.uniform(frame, cells, decoder=decoder), states.dim
@@ -157,18 +160,18 @@ class Bellman(_Tables):
         return self._sign * jnp.moveaxis(rows, 1, -1)
 
     def encode(self, function: Function) -> Float[Array, "times *grid actions"]:
-        """E_M: the table of `function(t, s, a)`, which takes one point."""
+        """Apply the encoder E_M: tabulate `function(t, s, a)`, which takes one point."""
         return self._sampled(function, self.plan.times)
 
     def decode(self, q: ArrayLike) -> Function:
-        """D_M: a function like `sol.q`, over the whole grid with its padding."""
+        """Apply the decoder D_M: return a function like `sol.q`, on the whole extended domain."""
         values = self._sign * self._checked(q)
         whole = plan_of(dataclasses.replace(scheme_of(self.plan), mesh=self.plan._mesh.uncropped()))
         return Solution._of(self._sign, self._model, whole, [values], None).q
 
 
 class TransitionBellman(_Tables):
-    """What `Bellman.of_transition` returns. Its tables and functions have no time."""
+    """The operator that `Bellman.of_transition` returns. Its tables and functions have no time."""
 
     plan: Plan
     _model: Model
@@ -183,10 +186,10 @@ class TransitionBellman(_Tables):
         return jnp.moveaxis(self._stage(v[None]), 0, -1)
 
     def encode(self, function: Function) -> Float[Array, "*grid actions"]:
-        """E_M: the table of `function(s, a)`, which takes one point."""
+        """Apply the encoder E_M: tabulate `function(s, a)`, which takes one point."""
         return self._sampled(function)
 
     def decode(self, q: ArrayLike) -> Function:
-        """D_M: a function of (s, a), which takes them as `sol.q` does."""
+        """Apply the decoder D_M: return a function of (s, a), with the shapes of `sol.q`."""
         solution = Solution._of(1, self._model, self.plan, [self._checked(q)[None]], None)
         return Partial(solution.q, 0.0)

@@ -1,4 +1,4 @@
-"""The limits on a solve, and how it says that eps is out of reach."""
+"""The limits on a solve's time and memory, and the failure that says eps is out of reach."""
 
 import dataclasses
 import time
@@ -14,7 +14,7 @@ from ._devices import Resources
 Tick = Callable[..., object]
 # Starts a phase, given its label and its number of steps, if that is known.
 Progress = Callable[[str, int | None], Tick]
-# Given all that a stage depends on and a way to compute it, gives its result. It may know it.
+# recall(inputs, compute) returns compute(), or the result that a checkpoint holds for `inputs`.
 Recall = Callable[[Any, Callable[[], Any]], Any]
 
 MOST_STEPS = 10**6
@@ -22,10 +22,10 @@ MOST_STEPS = 10**6
 
 @dataclasses.dataclass(frozen=True)
 class Failure:
-    """eps is out of reach. `cause` says why, and what to try."""
+    """A result that means eps is out of reach. `cause` says why, and what to try."""
 
     cause: str
-    is_slow: bool = False  # Whether a scheme only converges too slowly, so another may do.
+    is_slow: bool = False  # Whether the scheme only converges too slowly, so another may succeed.
     is_late: bool = False  # Whether only the time has run out.
 
 
@@ -50,7 +50,7 @@ class Limits:
         return time.perf_counter() - self.started
 
     def phase(self, label: str, total: int | None = None) -> Tick:
-        """Start a phase. Its tick moves the progress bar, and may raise `OutOfTime`."""
+        """Start a phase. Return its tick, which advances the bar and may raise `OutOfTime`."""
         advance = self.progress(label, total)
 
         def tick(steps: int = 1) -> None:
@@ -64,7 +64,7 @@ class Limits:
             raise OutOfTime(f"max_seconds={self.max_seconds:g} ran out. Raise it, or raise eps.")
 
     def lacks(self, needed: float, slack: float = 1) -> str | None:
-        """If so many bytes are more than `slack` times the limit, the words for that."""
+        """Describe the shortfall if `needed` bytes exceed `slack` times the memory limit."""
         limit = self.resources.max_memory
         words = f"about {needed / 1e9:.3g} GB, and max_memory is {limit / 1e9:.3g} GB"
         return words if needed > slack * limit else None

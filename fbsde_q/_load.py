@@ -19,11 +19,11 @@ from ._solve import network_for
 
 @names_its_keywords
 def load(path: str | os.PathLike[str], problem: Problem | Make | None = None) -> Solution | Any:
-    """Open what `Solution.save` or `Family.save` wrote. It answers as the original did.
+    """Open a file that `Solution.save` or `Family.save` wrote. It answers as the original did.
 
     Args:
-        problem: if given, it is checked against the file, and stands in for the stored functions.
-            For a family it is `make`.
+        problem: if given, it is checked against the file, and replaces the stored functions. For a
+            family, pass its `make` function.
 
     Raises:
         StorageError: the file is missing, damaged or of a newer format, or of another problem.
@@ -47,7 +47,7 @@ def _trained(saved: Saved) -> DQN:
     assert saved.report is not None
     functions.require(saved.model)
     mesh, eps = saved.plan._mesh, saved.report.eps
-    # The model has the functions. This has the rest.
+    # The model holds the functions, so this problem supplies only the sets and the settings.
     frame = Problem(
         states=mesh.states,
         actions=mesh.choices,
@@ -63,7 +63,7 @@ def _trained(saved: Saved) -> DQN:
 
 
 def _reduced(result: Solution | Family) -> tuple[Any, ...]:
-    """A pickle holds the body of a file. Only this layer can open that, so it registers it."""
+    """Pickle a result as the body of its file, which only this module can open again."""
     return _opened, ((files.FORMAT, result._body), "The pickle")
 
 

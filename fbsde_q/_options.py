@@ -41,8 +41,8 @@ class Options:
     is_all: bool
     uses_differences: bool  # Whether finite differences solve the HJB equation.
     scope: Scope = dataclasses.field(default_factory=Scope)
-    breaks: tuple[float, ...] = ()  # Those of the `Mesh`, with held actions.
-    shapes: tuple[tuple[int, ...], ...] = ()  # The padded grids that solves alike have compiled.
+    breaks: tuple[float, ...] = ()  # The dates of discontinuities, for `Mesh.breaks`.
+    shapes: tuple[tuple[int, ...], ...] = ()  # Padded grid shapes that similar solves compiled.
 
     @staticmethod
     def checked(
@@ -114,7 +114,7 @@ class Options:
         return dataclasses.replace(self, scope=Scope(covers == "q", corners))
 
     def resuming(self, checkpoint: Any, identity: Callable[[], Any], model: Any) -> "Options":
-        """`identity` gives the fingerprint of the problem."""
+        """Add the `checkpoint`, if any. `identity` returns the fingerprint of the problem."""
         if checkpoint is None:
             return self
         if self.limits.resources.layout.spans_processes:
@@ -130,7 +130,7 @@ class Options:
         return max(self.block._targets_share, 0.7 * (self.time_grid is None))
 
     def refusal(self, cost: Cost, depth: int) -> Failure | None:
-        """Of a scheme that the block could not be trained on."""
+        """Return a failure if the grid is too large for the block."""
         memory = self.limits.resources.max_memory
         return self.block._refusal(cost, depth, memory) if self.block else None
 
@@ -158,7 +158,7 @@ def fits_differences(problem: Problem) -> bool:
 
 
 def needs_differences(problem: Problem, is_all: bool) -> str | None:
-    """The first feature in use that continuous control has only by finite differences."""
+    """Name the first feature in use that needs finite differences under continuous control."""
     used = {
         "times='all'": is_all and problem.horizon < math.inf,
         "An unbounded box of actions": not problem.actions._is_bounded,
@@ -200,7 +200,7 @@ def _corners(states: Box, where: Any) -> np.ndarray:
         raise ProblemError(f"where must have points of {states.dim} states each; got {where!r}.")
     wraps, period = np.array(states.boundary)[:, 0] == "periodic", states.high - states.low
     is_beyond = wraps & ((points < states.low) | (points > states.high))
-    if is_box:  # One that goes around the seam takes in the whole period.
+    if is_box:  # A box that wraps around a periodic axis covers the whole period.
         return np.where(is_beyond.any(axis=0), [states.low, states.high], points)[:, None]
     return np.stack([np.where(is_beyond, states.low + (points - states.low) % period, points)] * 2)
 
@@ -220,7 +220,7 @@ def _timetable(problem: Problem, listed: tuple[float, ...] | None, is_all: bool)
 
 
 def _listed(horizon: float, times: Any) -> tuple[float, ...] | None:
-    """None for an infinite horizon, where all times are alike."""
+    """Check and sort `times`. Return None for an infinite horizon, where all times are alike."""
     wanted = f"times must be 'all', or one or more times in [0, {horizon:g}]"
     try:
         listed = np.unique(np.asarray(times, dtype=float))

@@ -1,4 +1,4 @@
-"""The public face of a discretisation: what `solve` chooses, and `solve_fixed` takes as given."""
+"""The public form of a discretisation, which `solve` chooses and `solve_fixed` takes as given."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -38,11 +38,11 @@ class Plan(Record):
     flow_steps: int = eqx.field(static=True)
     quadrature: int = eqx.field(static=True)
     max_memory: int = eqx.field(static=True)
-    # For continuous control: the plan with twice the delta, and the multiple of the difference
-    # between their values that is added to this one's.
+    # For Richardson extrapolation in delta: the plan with twice the delta, and the gain in
+    # V + gain (V - V_coarser).
     _coarser: "Plan | None" = None
     _gain: float = eqx.field(static=True, default=0.0)
-    # For continuous control by finite differences: what stands in for the steps of a decision.
+    # For continuous control by finite differences: the time steps and their settings.
     _differences: FiniteDifferences | None = None
 
     @staticmethod
@@ -58,11 +58,12 @@ class Plan(Record):
         flow_steps: int = 2,
         quadrature: int = 7,
     ) -> "Plan":
-        """A plan of your own, with evenly spaced nodes. Nothing estimates its error.
+        """Build a plan with evenly spaced nodes. Nothing estimates its error.
 
         Args:
-            cells: the cells of the box on every state axis, or a list with an entry an axis.
-            padding: more such cells past each open face. Beyond them V is taken to be flat.
+            cells: the number of cells in the box on every state axis, or a list with one for each.
+            padding: the cells that extend the domain past each open boundary. Beyond them V is
+                taken to be flat.
             actions: the nodes on each axis of a box of actions.
             decoder: as for `Grid`.
         """
@@ -94,12 +95,12 @@ class Plan(Record):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """The number of nodes on each state axis, padding included. On a basis, in all."""
+        """The number of nodes on each axis of the extended domain. On a basis, the total number."""
         return self._mesh.shape
 
     @property
     def nodes(self) -> tuple[AnyArray, ...]:
-        """The nodes of each state axis, padding included. On a basis, of each node."""
+        """The nodes on each axis of the extended domain. On a basis, every node's coordinates."""
         return self._mesh.space.nodes
 
     @property
@@ -123,11 +124,11 @@ class Plan(Record):
 
     @property
     def _weights(self) -> tuple[float, ...]:
-        """With which the error of each part enters the value."""
+        """The weight with which the error of each of `_parts` enters the value."""
         return (1 + self._gain, self._gain)[: len(self._parts)]
 
     def refined(self, factor: int = 2) -> "Plan":
-        """This plan with each cell of each state axis cut into `factor` equal cells."""
+        """Return this plan with each cell of each state axis cut into `factor` equal cells."""
         space = self._mesh.grid.refined(whole_number("factor", factor, 1))
         mesh, coarser = dataclasses.replace(self._mesh, space=space), self._coarser
         differences = self._differences and self._differences.moved(self._mesh.axes, mesh.axes)
@@ -153,13 +154,13 @@ def plan_of(scheme: Scheme) -> Plan:
 
 
 def scheme_of(plan: Plan, layout: Layout | None = None) -> Scheme:
-    """By default, on JAX's one default device."""
+    """Convert `plan` to a scheme. Without a `layout`, it runs on JAX's default device."""
     steps = Steps(plan.substeps, plan.flow_steps, plan.quadrature)
     return Scheme(plan._mesh, steps, Resources(plan.max_memory, layout or Layout.of()))
 
 
 def plan_for(problem: Problem, plan: Plan, layout: Layout | None = None) -> Plan:
-    """`plan`, checked against `problem`. With another horizon or delta it takes their times."""
+    """Check `plan` against `problem`, and return it with the problem's horizon and delta."""
     if not isinstance(plan, Plan):
         raise ProblemError(f"plan must be `sol.plan` or `Plan.uniform(...)`; got {plan!r}.")
     mesh, time_grid = plan._mesh, plan._mesh.time_grid
@@ -192,7 +193,7 @@ def plan_for(problem: Problem, plan: Plan, layout: Layout | None = None) -> Plan
 
 
 def beyond_held_actions(problem: Problem) -> str | None:
-    """The first feature in use that only finite differences have."""
+    """Name the first feature in use that only finite differences support."""
     used = {
         "interventions": problem.interventions,
         "domain": problem.domain is not None,
@@ -204,7 +205,10 @@ def beyond_held_actions(problem: Problem) -> str | None:
 
 
 def check_held(problem: Problem, user: str | None = None) -> None:
-    """Refuse what held actions cannot do, if there is a delta, or a `user` of them is named."""
+    """Raise if piecewise-constant control is needed and does not support a feature in use.
+
+    It is needed if the problem has a delta, or if `user` names what needs it, such as "a network".
+    """
     if (user or problem.delta is not None) and (feature := beyond_held_actions(problem)):
         raise ProblemError(
             f"{feature} is not supported with {user or 'a delta'}. Use delta=None, on Grid(), with "
@@ -213,7 +217,7 @@ def check_held(problem: Problem, user: str | None = None) -> None:
 
 
 def needs_grid(problem: Problem, layout: Layout | None, is_free: bool = False) -> str | None:
-    """The first feature in use that only `Grid` has or, unless it `is_free`, also `MeshFree`."""
+    """Name the first feature in use that needs `Grid`. `is_free` omits those of `MeshFree`."""
     used = {
         "boundary='absorb'": problem.states._exits,
         "boundary='constrain'": problem.states._is_constrained,

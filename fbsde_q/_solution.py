@@ -41,10 +41,10 @@ _MOST_PATHS, _MOST_SUBSTEPS = 10**8, 10**4
 
 
 class Opaque:
-    """Carries the report through JAX's transformations, which need not look inside.
+    """A wrapper that carries the report through JAX transformations as static data.
 
-    `train` gives the network, if the solve has left that for its first use. `fingerprint` is that
-    in the file which the solution came from.
+    `train` returns the network, if its training was put off until first use. `fingerprint`
+    identifies the problem, if the solution was loaded from a file.
     """
 
     def __init__(
@@ -90,51 +90,52 @@ class Solution:
         return Solution(plan, network, table_of(model, plan, values), sign, opaque or _NO_REPORT)
 
     def q(self, t: ArrayLike, s: ArrayLike, a: ArrayLike) -> Float[Array, "..."]:
-        """The value of holding `a` for one step from (t, s), and acting best afterwards.
+        """Return Q: the value of holding `a` for one step from (t, s), then acting optimally.
 
-        eps covers feasible actions only. Under continuous control a step is no time, and Q is V.
+        eps covers feasible actions only. Under continuous control a step takes no time, so Q is V.
         """
         answer = "value" if self.plan._mesh.time_grid.is_limit else "q"
         return self._query(answer, t, s, a, has_action=True)
 
     def value(self, t: ArrayLike, s: ArrayLike) -> Float[Array, "..."]:
-        """The best Q over the feasible actions, or the stopping payoff if that is better."""
+        """Return V: the best Q over the feasible actions, or the stopping payoff if better."""
         return self._query("value", t, s)
 
     def policy(self, t: ArrayLike, s: ArrayLike) -> Float[Array, "... m"]:
-        """A feasible action with the best Q. Its true Q is within twice `error` of the best."""
+        """Return a feasible action with the best Q. Its true Q is within 2 `error` of the best."""
         return self._query("policy", t, s)
 
     def stop(self, t: ArrayLike, s: ArrayLike) -> Bool[Array, "..."]:
-        """Whether to take the stopping payoff. A wrong answer loses at most `error`."""
+        """Return whether to take the stopping payoff. A wrong answer loses at most `error`."""
         return self._query("stop", t, s) > 0
 
     def intervene(self, t: ArrayLike, s: ArrayLike) -> Float[Array, "... n"]:
-        """The state after the best intervention, or `s` where waiting is best.
+        """Return the state after the best intervention, or `s` where waiting is best.
 
-        It may lie past an open face of the box. Another intervention may be best from there.
-        At T it is the one that is best at the last moment.
+        That state may lie past an open boundary of the box, and another intervention may be best
+        from there. At T, the result is that of the last moment before T.
         """
         return self._query("intervene" if self._table.model.interventions else _state, t, s)
 
     def gradient(self, t: ArrayLike, s: ArrayLike) -> Float[Array, "... n"]:
-        """The gradient of the value in the state. eps does not bound its error."""
+        """Return the gradient of the value in the state. eps does not bound its error."""
         return self._query("gradient", t, s)
 
     def hessian(self, t: ArrayLike, s: ArrayLike) -> Float[Array, "... n n"]:
-        """The second derivatives of the value in the state. eps does not bound their error."""
+        """Return the Hessian of the value in the state. eps does not bound its error."""
         flat, n = self._query("hessian", t, s), self.plan._mesh.states.dim
         return flat.reshape(*flat.shape[:-1], n, n)
 
     def z(self, t: ArrayLike, s: ArrayLike) -> Float[Array, "... d"]:
-        """Z of equation 4: the gradient of the value, times the diffusion under the policy.
+        """Return the BSDE's Z: the gradient of the value, times the diffusion under the policy.
 
-        It is a derivative of the decoded Q, so eps does not bound its error.
+        This is Z of the paper's equation 4. It is a derivative of the interpolated Q, so eps does
+        not bound its error.
         """
         return self._query("z", t, s)
 
     def error_at(self, t: ArrayLike, s: ArrayLike) -> Float[Array, "..."]:
-        """The estimate of the error at those points. Where eps holds, it is at most `error`.
+        """Return the error estimate at (t, s). Where eps holds, it is at most `error`.
 
         It varies from point to point on a `Grid`, unless delta was halved. Otherwise it is `error`.
         """
@@ -167,21 +168,21 @@ class Solution:
         keep: int | None = None,
         until: float | None = None,
     ) -> Simulation:
-        """Follow the policy from `s0` at the decision time `t`. Its mean return checks V.
+        """Simulate the policy from `s0` at the decision time `t`. The mean return checks V.
 
         With finite differences any `t` will do, and each action is held for `plan.delta`.
 
         Args:
             s0: one state, or many, of shape (..., n).
-            paths: how many leave each.
+            paths: the number of paths from each state.
             key: a JAX key or a seed.
             policy: another policy to evaluate: `(t, s) -> a` at one point, a constant action, or
                 the `policy` of another solution.
             stop: likewise, another stopping rule: `(t, s) -> bool`.
-            control_variate: take the integral of Z dW off each return. That keeps the mean, and
-                removes most of the variance.
+            control_variate: subtract the integral of Z dW from each return. That keeps the mean,
+                and removes most of the variance.
             substeps: the steps of the SDE in one decision. By default, twice the plan's or more.
-            keep: how many of those to record. By default all, or as many as fit in 256 MB.
+            keep: how many paths to record. By default all, or as many as fit in 256 MB.
             until: with `horizon=inf`, when to cut the paths off. By default, once what is left
                 is about 1e-4 of the return; with `average=True`, after many crossings of the box.
         """
@@ -203,7 +204,7 @@ class Solution:
             raise ProblemError("until is for horizon=inf. These paths run to the horizon.")
         if model.is_average and until is None and self.plan._differences is not None:
             until = simulation.long_run(schedule, float(self.plan._differences.settings.speed))
-        # It is built on first use, which another policy may never come to.
+        # `_rule` is built on first use, so simulating another policy may never build it.
         own = Policy(lambda t, s: self._rule.decide(t, s))
         if model.interventions:
             own = own._replace(intervene=self._rule.intervene)
@@ -219,14 +220,14 @@ class Solution:
     def distribution(
         self, t: float | None = None, start: "ArrayLike | Distribution | None" = None
     ) -> Distribution:
-        """The law of the state under the policy, from the transpose of the solver's operator.
+        """Compute the law of the state under the policy, by the transpose of the solver's step.
 
         eps does not bound its error, but its means converge as eps falls.
 
         Args:
             t: a time. With `horizon=inf`, leave it out for the stationary law.
-            start: the state at time 0, or a distribution. The stationary law needs none, unless
-                there are several. It then starts evenly from the nodes of the box.
+            start: the state at time 0, or a distribution. The stationary law needs no start, unless
+                there are several such laws. By default it starts evenly from the nodes of the box.
         """
         functions.require(model := self._table.model)
         return distribution_of(model, self.plan, t, start, lambda: self._rule)
@@ -241,7 +242,7 @@ class Solution:
         first_action: ArrayLike | None = None,
         key: PRNGKeyArray | int = 0,
     ) -> FBSDE:
-        """The state, Y and Z along sample paths that leave `s0` at time 0 under the policy.
+        """Sample the state, Y and Z along paths that leave `s0` at time 0 under the policy.
 
         Args:
             substeps: the Euler steps between two decisions. Each costs about one sweep.
@@ -257,27 +258,30 @@ class Solution:
 
     @property
     def plot(self) -> Plots:
-        """`plot()` draws an overview. It also has `value`, `policy`, `stopping`,
-        `intervention` and `error`."""
+        """The plots of the solution. `plot()` draws an overview.
+
+        Its methods `value`, `policy`, `stopping`, `intervention` and `error` draw one plot each.
+        """
         return Plots(self)
 
     @names_its_keywords
     def to_xarray(
         self, points: int | Sequence[int] | None = None, *, along: Along = None, at: At = None
     ) -> Any:
-        """An `xarray.Dataset` of the value and the policy, at the covered times on an even grid.
+        """Return an `xarray.Dataset` of the value and policy at the covered times, on an even grid.
 
         It also has `stop` if there is stopping, and `q` for unconstrained `Discrete` actions.
 
         Args:
-            points: how many on every axis, or a list. By default up to 201, and a million in all.
+            points: the number of points on every axis, or a list with one for each. By default up
+                to 201, and a million in all.
             along: the states to vary, by index or by name. By default all.
-            at: where the others stand, as for a plot.
+            at: the values of the other states, as for a plot.
         """
         return dataset_of(self, points, along, at)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one file, which `load` opens. If that fails, an earlier file stays whole."""
+        """Write one file, which `load` opens. If writing fails, an existing file stays intact."""
         solutions.save(path, self._body)
 
     @property
@@ -293,8 +297,9 @@ class Solution:
         """The trained network, or None with `method="grid"`.
 
         With `delta=None` and no `method`, the answers come from finite differences. The network is
-        then trained on first use, to the same eps. It holds actions for a time, so there is none
-        for an unbounded box of actions, or for `times="all"` with a finite horizon.
+        then trained on first use, to the same eps. It uses piecewise-constant control, so there is
+        no network for an unbounded box of actions, `times="all"` with a finite horizon,
+        `interventions`, a `domain`, `average=True` or the boundary `"constrain"`.
         """
         lazy = self._opaque
         if lazy.train is not None and lazy.network is None:
@@ -315,7 +320,7 @@ class Solution:
     def gain(self) -> Float[Array, ""]:
         """With `average=True`, the long-run mean reward, within `error`.
 
-        `value` is then relative to that at the lowest corner of the box.
+        `value` is then the relative value, which is 0 at the lowest corner of the box.
         """
         if not self._table.model.is_average:
             raise ProblemError("gain is the long-run mean reward of a problem with average=True.")
@@ -346,7 +351,7 @@ class Solution:
 
     @property
     def _body(self) -> bytes:
-        """That of its file."""
+        """The body of the file that `save` writes."""
         values, lazy = values_of(self._table_on_the_host), self._opaque
         about = self._sign, self.plan, self._network or lazy.network, self.report, self._table.model
         saved = Saved(*about, values, lazy.train is not None, lazy.errors)
@@ -357,7 +362,7 @@ class Solution:
         return rule_of(self._table, self.plan, self._network)
 
     def _borrowed(self, rule: Any) -> Any:
-        """The rule of a solution reaches past its box, where a query would not."""
+        """Replace a solution's `policy` or `stop` method by its rule, which works past the box."""
         owner = getattr(rule, "__self__", None)
         if not isinstance(owner, Solution):
             return rule
@@ -382,7 +387,7 @@ class Solution:
     @functools.cached_property
     def _table_on_the_host(self) -> AnyTable:
         def whole(x: Any) -> Any:
-            """A row at a time, so that no device ever holds it all."""
+            """Fetch an array spread over processes by time index, so no device holds it all."""
             is_spread = isinstance(x, jax.Array) and not x.is_fully_addressable and x.ndim > 2
             return np.stack([fetch(x[row]) for row in range(len(x))]) if is_spread else x
 

@@ -1,4 +1,4 @@
-"""`solve`, which follows the proof of Theorem 4.4, and `solve_fixed`, which is one pass of it."""
+"""`solve`, which follows the proof of the paper's Theorem 4.4, and `solve_fixed`, its one pass."""
 
 import dataclasses
 import functools
@@ -52,7 +52,7 @@ from ._solvers.regression import RegressionSolver
 from ._spaces.kinds import MeshFree, Representation
 from ._views.progress import progress_bar
 
-# What finite differences may take, where they only check a solve with held actions.
+# The bytes that finite differences may take when they only check a solve that halves delta.
 _REFERENCE_MEMORY = 2 * 10**8
 
 
@@ -76,7 +76,7 @@ def solve(
     checkpoint: str | os.PathLike[str] | None = None,
     throw: bool = True,
 ) -> Solution:
-    """Q, the value and the policy, within `sol.error` <= `eps` of the truth all over the box.
+    """Compute Q, the value and the policy, to within `sol.error` <= `eps` all over the box.
 
     Args:
         eps: the largest absolute error, in the units of the reward.
@@ -89,16 +89,16 @@ def solve(
             `TensorTrain()` or `MeshFree(start)`. With the last, eps holds only for the value at the
             start.
         times: where eps must hold: at the decision times by default, at a list of times, or at
-            `"all"` of [0, T], which takes 7 sweeps or more for each one. With `delta=None` the
-            default is 0, T/4, T/2 and 3T/4.
+            `"all"` of [0, T], which takes 7 sweeps or more a level. With `delta=None` the default
+            is 0, T/4, T/2 and 3T/4.
         covers: with `"value"`, eps covers the value, and Q only at the best action. It is faster.
         where: a `Box` within the states, or points of shape (N, n). eps then holds only there.
         key: a JAX key or a seed, for the training. On a CPU, the same key gives the same result.
         devices: JAX devices to share the work, such as `jax.devices()`, or how many to take.
         max_memory: the bytes that the arrays may take in all. By default 4 GB. On accelerators it
             is most of their memory, up to half of the host's, where the tables are kept.
-        max_seconds: when to give up. It may be passed by one compilation or one step. If eps
-            needs more than that or `max_memory`, the time is spent on the best answer within them.
+        max_seconds: when to give up. The solve may overrun by one compilation or one step. If eps
+            needs more time or memory than these limits, it seeks the best answer within them.
         progress: whether to show a bar. By default it shows on terminals and in notebooks.
         checkpoint: a file that keeps each level of refinement and each round of training as it is
             finished. The same call then resumes from it, with the result of an unbroken run.
@@ -133,14 +133,14 @@ def solve(
 
 
 def network_for(problem: Problem, model: Model, options: Options) -> DQN:
-    """For a solution by finite differences. It keeps the plan that it was trained on."""
+    """Train the DQN for a finite-difference solution. The DQN keeps the plan of its training."""
     solution = _solution(*_solved(problem, model, options), throw=True)
     assert solution.network is not None
     return dataclasses.replace(solution.network, _plan=solution.plan)
 
 
 def best_level(problem: Problem, options: Options) -> tuple[Solution, Level]:
-    """With its solution, even if that misses eps."""
+    """Solve the problem, and return the solution and its best level even if they miss eps."""
     solver, run = _solved(problem, model_of(problem), options)
     solution = _solution(solver, run, throw=False)
     assert run.best is not None
@@ -156,14 +156,14 @@ def _solved(
     solver, eps = _solver_for(problem, model, options), options.eps
     run = _train(_adapt(solver, options.targets_share * eps, _Run()), options)
     if run.failure and run.failure.is_slow and not needs_differences(problem, options.is_all):
-        # Held actions follow the drift exactly, where upwind differences smear what it carries.
+        # Semi-Lagrangian steps follow the drift exactly, while upwind differences add diffusion.
         sampler = Sampler(problem, model, check_time=options.limits.check)
         held = HalvingSolver(sampler, _with_breaks(sampler, options), run.best)
         second = _adapt(held, eps, _Run())
         if second.best and run.best and second.best.error < run.best.error:
             solver, run = held, second
     if run.failure and run.network_error <= eps / 3:
-        # The network is good, as when only rounding is left. The targets must make room.
+        # The network's error is small, perhaps only rounding, so refine the targets to make room.
         run = _train(_adapt(solver, eps - 1.5 * run.network_error, run), options)
     if run.failure and (cause := explosion(solver.sampler)):
         run = run._replace(failure=Failure(cause))
@@ -184,7 +184,7 @@ class _Run(NamedTuple):
         return self.failure.cause if self.failure else None
 
     def adding(self, rounding: float, eps: float) -> "_Run":
-        """With an error that no refinement removes."""
+        """Add a `rounding` error that no refinement removes. Fail if the total exceeds `eps`."""
         if not (rounding and self.best):
             return self
         terms = self.best.terms | {"rounding": self.best.terms.get("rounding", 0) + rounding}
@@ -195,7 +195,7 @@ class _Run(NamedTuple):
 
     @property
     def network_error(self) -> float:
-        """Infinite without a network."""
+        """The error of the trained network, or infinity if there is none."""
         errors = [x.fit.error if x.fit else math.inf for x in self.trained]
         return float(np.dot(self.best.plan._weights, errors)) if self.best and errors else math.inf
 
@@ -245,7 +245,7 @@ def _adapt(solver: AbstractSolver[Any, Any], eps: float, run: _Run) -> _Run:
 
 
 def _train(run: _Run, options: Options) -> _Run:
-    """If the best level is within eps, train a network on it, to within what it leaves."""
+    """Train a network on the best level, if that is within eps, to the rest of the tolerance."""
     level, block, limits = run.best, options.block, options.limits
     if level is None or not level.error <= options.eps:
         return run
@@ -290,7 +290,7 @@ def solve_fixed(
     *,
     devices: Sequence[Any] | int | None = None,
 ) -> Solution:
-    """One pass at the discretisation `plan`, with no refinement and no estimate of its error.
+    """Solve once on the discretisation `plan`, with no refinement and no error estimate.
 
     It is pure, so it works under `jax.jit`, `jax.vmap` and `jax.grad`.
 

@@ -1,7 +1,7 @@
 """The supremum over actions: of the interpolated Q, not only of its values at the nodes.
 
-Along one axis Q is a piecewise cubic, whose maximum in each cell is a root of a quadratic. With
-several axes, Newton's method climbs from the best of some candidates that those maxima give.
+Along one axis Q is a piecewise cubic, whose maximum in each cell is at a root of a quadratic. With
+several axes, those maxima give some candidates, and Newton's method starts from the best.
 """
 
 import functools
@@ -33,7 +33,7 @@ from .._spaces.axis import Axis
 from .climb import LONGEST_STEP, best_of, step_in_box
 
 _MOST_NODES = 2**20
-# One Newton step finds the top of a quadratic. Each further one doubles the digits of any other.
+# One Newton step maximises a quadratic. Otherwise, each step doubles the correct digits.
 _NEWTON_STEPS, _LENGTHS = 4, (1, 1 / 4)
 _BATCH = 2**11  # A grid of one state has few nodes.
 
@@ -46,7 +46,7 @@ class ActionGrid(Record):
 
     @staticmethod
     def product(choices: Box | Discrete, lines: Iterable[np.ndarray]) -> "ActionGrid":
-        """With those nodes on each axis, if `choices` is a box."""
+        """Build the tensor grid with the nodes `lines` on each axis, or list a finite set."""
         if isinstance(choices, Discrete):
             return ActionGrid(floats(choices.values))
         pairs = zip(lines, choices._levels, strict=True)
@@ -79,7 +79,7 @@ class ActionGrid(Record):
     def sup(
         self, q: Float[AnyArray, "actions *b"]
     ) -> tuple[Float[AnyArray, "*b"], Float[AnyArray, "m *b"]]:
-        """The largest value over all actions, and an action that attains it."""
+        """Return the largest interpolated Q over all actions, and an action that attains it."""
         if not self.axes:
             return q.max(axis=0), self.nodes.T[:, q.argmax(axis=0)]
         if not on_host(self, q):  # Flattening would undo the sharding.
@@ -90,7 +90,7 @@ class ActionGrid(Record):
     def decode(
         self, q: Float[AnyArray, "actions *rest"], action: Float[AnyArray, "m *b"]
     ) -> AnyArray:
-        """`q`, whose shape ends as the points' does, at one action a point."""
+        """Interpolate `q` at one action for each point. The points are the last axes of `q`."""
         if not self.axes:
             nearest = abs(moveaxis(action, 0, -1)[..., None, :] - self.nodes).sum(-1).argmin(-1)
             flat = math.prod(q.shape[1:])
@@ -101,7 +101,7 @@ class ActionGrid(Record):
         return q
 
     def decode_error(self, error: Float[AnyArray, "actions *rest"], action: AnyArray) -> AnyArray:
-        """In straight lines. An error can be so steep that a cubic through it would dip to 0."""
+        """Interpolate an error linearly, as a cubic through a steep error could dip to 0."""
         axes = tuple(axis.linear for axis in self.axes)
         return ActionGrid(self.nodes, axes).decode(error, action)
 
@@ -115,9 +115,10 @@ def slice_at(axis: Axis, q: AnyArray, x: AnyArray) -> Any:
 def by_members(
     actions: ActionGrid, q: AnyArray, sup: Callable[..., tuple[Array, Array]]
 ) -> tuple[Array, Array]:
-    """The best over the discrete axes of a `sup` over the continuous ones.
+    """Maximise over the continuous axes with `sup`, for each discrete choice, and take the best.
 
-    That takes their grid, `q` on it, and a function that fills in the rest of an action.
+    `sup` takes the grid of the continuous axes, `q` on that grid, and a function that adds the
+    discrete entries to an action.
     """
     m, moving = len(actions.axes), [j for j, x in enumerate(actions.axes) if not x.is_discrete]
     axes = tuple(actions.axes[j] for j in moving)
@@ -152,10 +153,11 @@ def _sup(actions: ActionGrid, q: AnyArray) -> tuple[Array, Array]:
 
 
 def _start(actions: ActionGrid, q: AnyArray) -> Array:
-    """The best of two candidates for each axis, along which lines of nodes cross any ridge.
+    """Choose the start of Newton's method, as the best of two candidates for each axis.
 
-    One is the best point on those lines. The other interpolates their maxima, and so ranks peaks
-    by their heights between the lines.
+    Any ridge crosses the lines of nodes along some axis. One candidate is the best point on those
+    lines. The other interpolates the lines' maxima, and so ranks peaks by their heights between the
+    lines.
     """
     cube, found = jnp.reshape(q, (*actions.shape, *q.shape[1:])), []
     for j, axis in enumerate(actions.axes):
@@ -172,7 +174,7 @@ def _start(actions: ActionGrid, q: AnyArray) -> Array:
 
 
 def _nested(axes: Sequence[Axis], q: Array, tops: Array | None = None) -> list[Array]:
-    """The argument of max_a1 ... max_am q, one axis at a time. `tops` is the innermost maximum."""
+    """Find the argmax of `q` one axis at a time. `tops`, if given, is the maximum on the last."""
     *outer, last = axes
     if outer and tops is None:
         tops = _line_sup(last.nodes, jnp.moveaxis(q, len(outer), 0))[0]
@@ -183,13 +185,13 @@ def _nested(axes: Sequence[Axis], q: Array, tops: Array | None = None) -> list[A
 
 
 def _polished(actions: ActionGrid, q: AnyArray, start: Array) -> Array:
-    """By Newton's method on the cubic's own derivatives, within the box."""
+    """Improve `start` by Newton's method on the cubic interpolant of `q`, within the box."""
     cube, m = jnp.reshape(q, (*actions.shape, *q.shape[1:])), len(start)
     low, high = (along(actions.nodes[k], 0, start.ndim) for k in (0, -1))
     unit, height = (high - low) / LONGEST_STEP, functools.partial(actions.decode, q)
 
     def improve(_: Array, a: Array) -> Array:
-        # The derivatives up to the second, by the axes that they are along.
+        # The derivatives up to order 2, keyed by the axes of differentiation.
         found: dict[tuple[int, ...], Array] = {(): cube}
         for j, (axis, x) in enumerate(zip(actions.axes, a, strict=True)):
             weights = [axis.dense(*axis.derivative(x, k)) * unit[j] ** k for k in range(3)]
@@ -208,13 +210,13 @@ def _polished(actions: ActionGrid, q: AnyArray, start: Array) -> Array:
 
 
 def _line_sup(nodes: AnyArray, f: Array) -> tuple[Array, Array]:
-    """The maximum along axis 0 of the piecewise cubic through `f`."""
+    """Return the maximum of the piecewise cubic through `f` along axis 0, and its position."""
     best, place = peaks(nodes, f)
     return best.max(axis=0), jnp.take_along_axis(place, best.argmax(axis=0)[None], axis=0)[0]
 
 
 def peaks(nodes: AnyArray, f: Array) -> tuple[Array, Array]:
-    """The height and the place of that cubic's maximum in each cell."""
+    """Return the maximum in each cell of the piecewise cubic through `f`, and its position."""
     nodes = along(nodes, 0, f.ndim)
     h = nodes[1:] - nodes[:-1]
     d1 = (f[1:] - f[:-1]) / h
@@ -230,9 +232,9 @@ def peaks(nodes: AnyArray, f: Array) -> tuple[Array, Array]:
 
 
 def cell_peak(left: Array, right: Array, quadratic: Array, cubic: Array) -> tuple[Array, Array]:
-    """Maximise on [0, 1] the cubic with those end values and two highest coefficients."""
+    """Maximise on [0, 1] the cubic with the given end values and two highest coefficients."""
     linear = (gain := right - left) - quadratic - cubic
-    # Where the maximum is attained does not enter its derivative (the envelope theorem).
+    # By the envelope theorem, the derivative of the maximum needs no derivative of its position.
     b, c, d = jax.lax.stop_gradient((linear, quadratic, cubic))
     denominator = jnp.sqrt(jnp.maximum(c * c - 3 * b * d, 0)) - c
     flat = denominator == 0

@@ -1,9 +1,9 @@
-"""A local maximum over a box of actions, at many points at once, with no derivatives.
+"""Derivative-free local maximisation over a box of actions, at many points at once.
 
-It is a trust-region method: each round fits a quadratic to a stencil and tries its Newton step, so
-a smooth peak or a ridge takes a few rounds, and a kink or a jump leaves a pattern search. A trial
-action that is not feasible is drawn back to the edge of the feasible set, along the line to an
-anchor inside it.
+This is a trust-region method. Each round fits a quadratic on a stencil and tries its Newton step,
+so a smooth peak or a ridge takes a few rounds. At a kink or a discontinuity it becomes a pattern
+search. An infeasible trial action is drawn back to the edge of the feasible set, along the line to
+a feasible point, the anchor.
 """
 
 import functools
@@ -18,16 +18,16 @@ from jaxtyping import Array, Bool, Float
 
 from .._arrays import AnyArray, along, floats
 
-# The values at actions of shape (m, *points), or at several tries, (m, tries, *points).
+# Maps actions of shape (m, *points), or trials of shape (m, tries, *points), to their values.
 Objective = Callable[[Array], Array]
-# Each try, or if it is not feasible, the last feasible point on the way to it from an anchor.
+# Given anchors and trials, replaces each infeasible trial by the last feasible point toward it.
 Retract = Callable[[Array, Array], Array]
 Actions = Float[Array, "m *points"]
 
 _MOST_ROUNDS = 30
 HALVINGS = 30
-_LENGTHS = (1, 1 / 4, 1 / 16)  # Of the Newton step.
-LONGEST_STEP = 64  # In radii.
+_LENGTHS = (1, 1 / 4, 1 / 16)  # The fractions of the Newton step that are tried.
+LONGEST_STEP = 64  # In units of the stencil's radius.
 _SHRINK, _GROW = 16, 4  # The most by which a round changes a radius.
 
 
@@ -39,11 +39,11 @@ class Incumbent(NamedTuple):
 
 
 class Climb(NamedTuple):
-    ends: Float[AnyArray, "2 m"]  # Of the box.
+    ends: Float[AnyArray, "2 m"]  # The low and high corners of the box.
     objective: Objective  # It is -inf where an action is not feasible.
     is_feasible: Objective | None
-    precision: float  # The rounding of the objective, and of the actions that it sees.
-    retract: Retract | None = None  # By default, by bisection at every point.
+    precision: float  # The relative rounding error of the objective and of its actions.
+    retract: Retract | None = None  # The default bisects at every point.
 
     def __call__(
         self,
@@ -53,7 +53,10 @@ class Climb(NamedTuple):
         anchor: Actions | None,
         tolerance: Callable[[Array], Array],
     ) -> Incumbent:
-        """From `a`, which is worth `value`. `tolerance` is the gain to forgo, for a given value."""
+        """Maximise locally from the actions `a`, at which the objective is `value`.
+
+        `tolerance` maps a value to the gain that is too small to pursue.
+        """
         m, ndim = len(a), value.ndim
         low, high = (along(floats(x), 0, 1 + ndim) for x in self.ends)
         offsets = floats(_stencil(m)).reshape(m, -1, *[1] * ndim)
@@ -120,7 +123,7 @@ class Climb(NamedTuple):
 def best_of(
     objective: Objective, tries: Array, best: tuple[Array, Actions]
 ) -> tuple[Array, Actions, Array]:
-    """The better of `best` and the `tries`, and the heights of those."""
+    """Return the best value and action among `best` and `tries`, and the values of `tries`."""
 
     def compared(best: tuple[Array, Actions], a: Actions) -> tuple[tuple[Array, Actions], Array]:
         height = objective(a)
@@ -134,7 +137,7 @@ def best_of(
 def central(
     tries: Float[Array, "m tries *points"], allowed: Bool[Array, "tries *points"]
 ) -> Actions:
-    """An anchor: of the `allowed` tries, the nearest to their mean."""
+    """Choose an anchor: among the `allowed` trial actions, the one nearest to their mean."""
     centre = (tries * allowed).sum(axis=1) / jnp.maximum(allowed.sum(axis=0), 1)
     distance = jnp.where(allowed, abs(tries - centre[:, None]).sum(axis=0), jnp.inf)
     whole = jnp.broadcast_to(tries, (len(tries), *allowed.shape))
@@ -142,7 +145,7 @@ def central(
 
 
 def feasible_end(allowed: Objective, good: Array, bad: Array, halvings: int) -> Array:
-    """Bisect between allowed points and forbidden ones, and return the last that were allowed."""
+    """Bisect between allowed points and forbidden ones, and return the last allowed points."""
 
     def halve(_: Array, ends: tuple[Array, Array]) -> tuple[Array, Array]:
         middle = (ends[0] + ends[1]) / 2
@@ -153,14 +156,14 @@ def feasible_end(allowed: Objective, good: Array, bad: Array, halvings: int) -> 
 
 
 def _stencil(m: int) -> Float[np.ndarray, "m tries"]:
-    """The centre; both ways along each axis; and both ways along a diagonal of each pair."""
+    """List the offsets: 0, +-e_i for each axis, and +-(e_i + e_j) for each pair of axes."""
     axes = list(np.eye(m))
     ways = [*axes, *(x + y for x, y in itertools.combinations(axes, 2))]
     return np.transpose([np.zeros(m), *(sign * way for way in ways for sign in (1, -1))])
 
 
 def _quadratic(heights: Array, at: Actions) -> tuple[list[Array], list[list[Array]]]:
-    """The gradient `at` a point and the Hessian, in radii, of the quadratic through the stencil."""
+    """Fit a quadratic on the stencil. Return its gradient at `at` and its Hessian, in radii."""
     m, ahead, behind = len(at), heights[1::2], heights[2::2]
     bends = ahead + behind - 2 * heights[0]
     curvature = [[bends[i]] * m for i in range(m)]
@@ -175,7 +178,10 @@ def _quadratic(heights: Array, at: Actions) -> tuple[list[Array], list[list[Arra
 def step_in_box(
     slope: list[Array], curvature: list[list[Array]], low: Actions, high: Actions
 ) -> Actions:
-    """By active sets: a Newton step stops at the first bound, and the next goes along it."""
+    """Take a Newton step within [low, high] by the active-set method.
+
+    The step stops at the first bound that it meets, and the next step follows that bound.
+    """
     step, rise = jnp.zeros_like(low), jnp.stack(slope)
     is_held = ((low >= 0) & (rise < 0)) | ((high <= 0) & (rise > 0))
     for _ in slope:
@@ -190,7 +196,10 @@ def step_in_box(
 
 
 def _newton_step(slope: list[Array], curvature: list[list[Array]], is_held: list[Array]) -> Actions:
-    """By Gaussian elimination. Pivots are raised so that the step climbs, and is not too long."""
+    """Solve for the Newton step by Gaussian elimination, with the `is_held` entries fixed.
+
+    The pivots are modified so that the step goes uphill and is not too long.
+    """
     m, b = len(slope), [jnp.where(held, 0, x) for held, x in zip(is_held, slope, strict=True)]
     free = [[-curvature[i][j] * ~(is_held[i] | is_held[j]) for j in range(m)] for i in range(m)]
     for i in range(m):

@@ -1,4 +1,4 @@
-"""The supremum of the decoded Q over the feasible actions, which a predicate defines.
+"""The supremum of the interpolated Q over the feasible actions, which a predicate defines.
 
 Q is tabulated for every action, feasible or not, so it is as smooth at a constraint as elsewhere.
 """
@@ -21,21 +21,24 @@ from .._spaces.axis import Axis
 from .actions import ActionGrid, by_members, peaks, slice_at
 from .climb import central, feasible_end
 
-# A feasible stretch of an axis is found if it holds one of so many even points, or a node.
+# A feasible interval of an axis is found if it holds a node, or one of this many even points.
 _SCAN = 65
 _OUTER_SCAN = 33
-# On an outer axis, about two of these halve the distance to the best action.
+# On an outer axis, about two of these bisections halve the distance to the best action.
 _OUTER_HALVINGS = 30
 _ANCHOR_TRIES = 1024
-# Each pass of so many rays makes a set about three times as round.
+# Each pass, with this many rays, cuts the aspect ratio of the feasible set about threefold.
 _RAYS, _PASSES = 32, 4
-_RETREATS = (0, 2, 32)  # In units of rounding.
+_RETREATS = (0, 2, 32)  # Steps back from the edge of the feasible set, in units of rounding.
 
 Allowed = Callable[[Array], Array]
 
 
 class FeasibleSup(eqx.Module):
-    """At one point: the largest value, which is -inf if nothing is feasible, and its action."""
+    """The supremum of Q over the feasible actions at one point, followed by its action.
+
+    The supremum is -inf if no action is feasible.
+    """
 
     feasible: Traced
     actions: ActionGrid
@@ -65,7 +68,7 @@ def _feasible_sup(actions: ActionGrid, q: Array, allowed: Allowed) -> tuple[Arra
 
 
 def _by_rays(actions: ActionGrid, q: Array, allowed: Allowed, known: Array) -> tuple[Array, Array]:
-    """The best on the edge of a star-shaped feasible set, however thin or sharp it is.
+    """Maximise Q on the edge of a star-shaped feasible set, however thin or sharp the set is.
 
     Bisection finds where a ray from an inner point leaves the set. The rays are spread evenly in
     coordinates in which the set is round.
@@ -108,7 +111,10 @@ def _by_rays(actions: ActionGrid, q: Array, allowed: Allowed, known: Array) -> t
 
 
 def _cholesky(offsets: list[Array]) -> Float[Array, "m m"]:
-    """Of their second moments, written out: LAPACK would take the points one by one."""
+    """Return the Cholesky factor of the second moments of `offsets`.
+
+    The factorisation is written out, because under `vmap` LAPACK would take the points one by one.
+    """
     rest, columns = jnp.array([[(x * y).mean() for x in offsets] for y in offsets]), []
     least = 16 * rounding() * jnp.trace(rest) + rounding() ** 2
     rest += least * jnp.eye(len(offsets))
@@ -121,10 +127,11 @@ def _cholesky(offsets: list[Array]) -> Float[Array, "m m"]:
 def _maximised(
     f: Callable[[Array], tuple[Array, Array]], scan: AnyArray, halvings: int, like: Array
 ) -> tuple[Array, Array]:
-    """The largest first result of `f` along a line, and its second result there.
+    """Maximise the first result of `f` along a line, and return both results at the maximum.
 
-    After the `scan` it halves whichever cell could rise the highest at the slope of a cell beside
-    it. That is Piyavskii's method with local slopes: it drops a peak only once another must win.
+    This is Piyavskii's method with local slopes. After the `scan`, it bisects the cell in which `f`
+    could rise highest at the slope of a neighbouring cell. So it drops a peak only once another
+    must win.
     """
     index = np.arange(len(scan) + halvings)
 
@@ -169,11 +176,11 @@ def _search(axes: Sequence[Axis], q: Array, allowed: Allowed) -> tuple[Array, Ar
 
 
 def _search_line(axis: Axis, q: Array, allowed: Allowed) -> tuple[Array, Array]:
-    """The best lies at a node, at a peak of the cubic, or on the edge of a feasible stretch."""
+    """Maximise along one axis, over the nodes, the cubic's peaks and the feasible set's edges."""
     decode = functools.partial(slice_at, axis, q[:, None])
     scan = jnp.linspace(axis.nodes[0], axis.nodes[-1], _SCAN)
     heights, inside = decode(scan), allowed(scan)
-    # Only the two highest edges are pinned down. An interval has no more.
+    # Only the two highest edges are bisected, as an interval has no more than two.
     edges = jnp.where(inside[1:] != inside[:-1], jnp.maximum(heights[1:], heights[:-1]), -jnp.inf)
     highest = edges.argmax()
     cells = jnp.stack(
@@ -182,7 +189,7 @@ def _search_line(axis: Axis, q: Array, allowed: Allowed) -> tuple[Array, Array]:
 
     ends = scan[cells + ~inside[cells]], scan[cells + inside[cells]]
     edge = feasible_end(allowed, *ends, jnp.finfo(q.dtype).nmant + 1)
-    # Asked again, in other compiled code, the edge itself may round to the wrong side.
+    # Other compiled code may round the edge itself to the infeasible side, so step back from it.
     retreat = jnp.finfo(q.dtype).eps * abs(scan).max() * jnp.sign(ends[0] - ends[1])
     edge = jnp.clip(edge + floats(_RETREATS)[:, None] * retreat, scan[0], scan[-1]).ravel()
     tops, at = peaks(axis.nodes, q)

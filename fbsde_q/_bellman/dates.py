@@ -1,4 +1,4 @@
-"""The dates within one decision at which its step is split: of events, and of jumps in time."""
+"""Split the step of one decision at events, and at discontinuities of the functions in time."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -16,20 +16,20 @@ _Carry = TypeVar("_Carry")
 
 
 class Dates(NamedTuple):
-    """Those from the start of a step until before its end, or up to T."""
+    """The dates within one step. The step includes its start, and includes its end only at T."""
 
     events: Sequence[EventTerm]
-    dates: AnyArray  # All of them, rising.
-    owners: AnyArray  # The event of each, or -1.
-    most: int  # In any one step. A trace needs a fixed count.
+    dates: AnyArray  # The dates of all steps, in increasing order.
+    owners: AnyArray  # The index of each date's event, or -1 for a discontinuity.
+    most: int  # The most dates in any one step, as traced code needs a fixed count.
     start: Any
     end: Any
-    last: Any  # The index of the last in this step.
+    last: Any  # The index of the last date in this step.
     count: Any  # type: ignore[assignment]
 
     @staticmethod
     def of(events: Sequence[EventTerm], mesh: Mesh, t: Any, duration: Any) -> "Dates | None":
-        """None if no step has any."""
+        """Find the dates in the step from `t`. Return None if no step of the mesh has any."""
         decisions, rows = mesh.time_grid.decisions, mesh.time_grid.rows
         slack = SLACK * decisions.horizon
         breaks = np.array(
@@ -60,7 +60,7 @@ class Dates(NamedTuple):
         flow: Callable[[_Carry, Any, Any], _Carry],
         happen: Callable[[_Carry, EventTerm, Any], _Carry],
     ) -> _Carry:
-        """Pass `carry` back through each span of time, and each event between two."""
+        """Pass `carry` backward in time, by `flow` between dates and by `happen` at each event."""
 
         def flowed(carry: _Carry, start: Any, end: Any) -> _Carry:
             return cond(end - start > SLACK * end, lambda: flow(carry, start, end), lambda: carry)

@@ -27,18 +27,18 @@ _SEARCH_BATCH = 2**9
 
 
 class Choice(NamedTuple):
-    """A decision at each of some points."""
+    """The best action and its value at each of some points, with the payoff of stopping there."""
 
-    best: Float[AnyArray, "*b"]  # The value of going on, which is -inf if no action is feasible.
+    best: Float[AnyArray, "*b"]  # The continuation value, or -inf if no action is feasible.
     policy: Float[AnyArray, "m *b"]
-    payoff: Float[AnyArray, "*b"] | None  # Of stopping, if that is allowed.
+    payoff: Float[AnyArray, "*b"] | None  # The stopping payoff, if stopping is allowed.
 
     @property
     def value(self) -> Float[AnyArray, "*b"]:
         return self.best if self.payoff is None else self.best.clip(min=self.payoff)
 
     def stops(self, margin: Any = None) -> Bool[AnyArray, "*b"]:
-        """Where to stop. A tie stops, unless stopping must win by a `margin`."""
+        """Mark where to stop. A tie stops, unless stopping must win by a `margin`."""
         if self.payoff is None:
             return self.best > math.inf
         return self.payoff >= self.best if margin is None else self.payoff > self.best + margin
@@ -64,7 +64,7 @@ def choose(
 def at_horizon(
     model: Model, choice: Choice, is_end: Bool[AnyArray, " b"], g: Float[AnyArray, " b"]
 ) -> Choice:
-    """At T there is no decision: g is paid, whatever is feasible or on offer."""
+    """Replace the choice by g where `is_end`, as neither constraints nor stopping apply at T."""
     is_plain = model.feasible is None and model.stopping is None
     if is_plain or not (is_traced(is_end) or is_end.any()):
         return choice
@@ -81,9 +81,9 @@ class Decision(NamedTuple):
     """A choice at every node of the grid."""
 
     choice: Choice
-    # The nodes that have no feasible action and no payoff, if any. V is extrapolated to them
-    # linearly: only infeasible actions lead there, and their Q must continue the rest smoothly.
-    # Where feasible ones do too, the mesh has a penalty that keeps the policy away.
+    # The nodes that have no feasible action and no stopping payoff, if any. V is extrapolated to
+    # them linearly, so that the Q of the infeasible actions that lead there stays smooth. If
+    # feasible actions lead there too, the mesh has a penalty that keeps the policy away.
     dead: Bool[AnyArray, "*grid"] | None
 
     @staticmethod
@@ -104,11 +104,11 @@ class Decision(NamedTuple):
         return _continued(list(mesh.space.nodes), self.dead, self.choice.value, 1.0, slopes)
 
     def applied(self, mesh: Mesh, q: Held, sloped: bool = True) -> Float[AnyArray, "*grid"]:
-        """The V that this choice makes of another Q."""
+        """Compute V from another `q`, with the policy and the stopping region held fixed."""
         return self.continued(mesh, _applied(mesh.actions, self.choice, q), sloped)
 
     def continued(self, mesh: Mesh, v: Float[AnyArray, "..."], sloped: bool = True) -> AnyArray:
-        """`v` with the dead nodes filled in from the nearest live ones, one axis after another."""
+        """Extrapolate `v` to the dead nodes from the nearest others, one axis after another."""
         if self.dead is None:
             return v
         return _continued(

@@ -1,9 +1,10 @@
-"""Absorbing faces, monitored in continuous time.
+"""Absorbing boundaries, monitored in continuous time.
 
-The other stages continue u oddly past such a face, so its value there drifts away from the exit
-value. This stage ends each sub-step, and pulls it back. By Duhamel's principle a gap that was
-there all along is owed by every path that reaches the face, and one that grew during the sub-step
-in proportion to the time then left. Holding the face fixed in each stage would be of order 1.
+The other stages extend u past such a boundary by odd reflection, so u on the boundary drifts away
+from the exit value. This stage ends each sub-step, and corrects for that gap by Duhamel's
+principle. A gap that lasts the whole sub-step is weighted by the chance of reaching the boundary. A
+gap that grows during it is weighted by the mean fraction of the sub-step that is left after the
+first passage. Fixing the boundary value in each stage instead would give only order 1.
 """
 
 from typing import Any
@@ -22,7 +23,7 @@ from .feet import Held
 
 
 class Approach(Record):
-    """From one point: `first_passage`, and the exit value at both ends of the sub-step."""
+    """A function of one point: `first_passage`, then the exit value at both ends of a sub-step."""
 
     model: Model
     face: Face
@@ -51,7 +52,7 @@ class Exit(Record):
     face: Face
 
     def pull(self, before: Held, after: Held) -> Held:
-        """Return the change to u, given u on the face before and after the other stages."""
+        """Return the correction to u, given u on the boundary before and after the other stages."""
         gap = self.value_at_end - before
         return self.reached * gap + self.left * (self.value_at_start - after - gap)
 
@@ -75,7 +76,7 @@ class Exits(Record):
 
     @formula
     def __call__(self, before: Held, after: Held) -> Held:
-        """`after`, which the other stages made of `before`, with what the exits change."""
+        """Correct `after` for the exits. It is the result of the other stages on `before`."""
         for exit in self.exits:
             n = exit.reached.ndim - 1
             on_face = (_on_face(u, exit.face, n) for u in (before, after))

@@ -79,7 +79,7 @@ class Gather(Record):
 
 
 class Banded(Record):
-    """For noise along one axis that reads no other: a product with its transition matrix."""
+    """The transition matrix of a noise that changes one state and depends on no other."""
 
     matrix: Float[AnyArray, "#actions source target"]
     axis: int = eqx.field(static=True)
@@ -89,7 +89,7 @@ class Banded(Record):
     def of(gather: Gather) -> "Banded":
         ((i, (first, weights)),) = gather.located.items()
         axis = gather.axes[i]
-        # Its axes are the width, the foot, the action and the target.
+        # The axes of `stencil` are the interpolation node, the foot, the action and the target.
         stencil = stack(weights).reshape(len(weights), *first.shape[:2], axis.size)
         width, _, actions, size = stencil.shape
         first = first.reshape(stencil.shape[1:]) - axis.ghosts[0]
@@ -110,15 +110,15 @@ class Banded(Record):
 
 
 class Scattered(Record):
-    """On a basis: values to surpluses, and those to the mean over the feet."""
+    """The expectation on a basis: from values to surpluses, and then to the mean over the feet."""
 
     hierarchise: list[Any]
-    # A product of matrices for each action, or one for all; or none if nothing moves.
+    # Factors of a matrix for each action, or of one for all actions. Empty if no state changes.
     readers: list[list[Any]]
 
     @staticmethod
     def of(feet: Feet, basis: Basis, starts: np.ndarray | None = None) -> "Scattered":
-        """The feet are those of the nodes, or else of `starts`."""
+        """Build the expectation for `feet` that start from the nodes, or from `starts` if given."""
         moves, readers = feet.moves, []
         # Weights whose sum is off 1 by a rounding error would bias each of many stages alike.
         weights = feet.weights.astype(float) / feet.weights.astype(float).sum()
@@ -143,7 +143,7 @@ class Scattered(Record):
 
 
 def is_banded(part: Sparsity, shape: Sequence[int], quadrature: int) -> bool:
-    """Whether the stage can be a matrix product, and is faster as one."""
+    """Say whether the stage can be a matrix product, and is faster as one."""
     if part.column is None or len(part.spans) != 1:
         return False
     size = shape[part.moves[0]]

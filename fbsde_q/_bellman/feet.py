@@ -17,31 +17,33 @@ from .._sde.quadrature import normal_rule
 from .._sde.region import Interval, Region, amended
 from .scheme import Scheme
 
-# Functions of the held action and the state. The action axis has length 1 until a stage reads the
-# action, so that noise is applied once for all actions. A stage also takes a stack of them.
+# A function of the action, which is constant over the step, and of the state. The action axis has
+# length 1 until a stage depends on the action, so that noise is applied once for all actions. A
+# stage also accepts a stack of such functions.
 Held = Float[AnyArray, "#actions *grid"]
 
 
 class Feet(Record):
     """The stage u(s) -> reward + (1 - loss) sum_k weights_k u(s + moves_k), as data.
 
-    Past an absorbing face u is continued oddly, as 2 u(face) - u(mirror image). The moves that stop
-    on the face then come first, and the mirrored ones follow with negative weights.
+    Past an absorbing boundary, u is extended by odd reflection, as 2 u(boundary) - u(mirror image).
+    The moves that stop on the boundary then come first, and the mirrored moves follow with negative
+    weights.
     """
 
     part: Sparsity = eqx.field(static=True)
     weights: Float[AnyArray, "feet ..."]
-    moves: dict[int, Float[AnyArray, "feet #actions *#grid"]]  # Along each axis that it moves.
-    quadrature: int = eqx.field(static=True)  # As many feet, or half as many.
+    moves: dict[int, Float[AnyArray, "feet #actions *#grid"]]  # For each state that changes.
+    quadrature: int = eqx.field(static=True)  # The number of feet, before any are mirrored.
     reward: Held | None
-    loss: Held | None  # 1 less the discount factor, whose own rounding would add up.
+    loss: Held | None  # 1 - the discount factor. Rounding the factor itself would add up.
     layout: Layout = eqx.field(static=True)
-    # The faces (axis, side) past which u goes on in a straight line. Only an action that is not
-    # feasible passes a state constraint, and its Q must continue the others' smoothly.
+    # The boundaries (axis, side) past which u is extrapolated linearly. Only an infeasible action
+    # crosses a state constraint, and its Q must join that of the feasible actions smoothly.
     passable: tuple[tuple[int, int], ...] = eqx.field(static=True, default=())
 
     def of_points(self, part: slice) -> "Feet":
-        """For a space whose nodes are a list."""
+        """Select the feet of a slice of the nodes, in a space whose nodes form a flat list."""
         return jax.tree.map(lambda x: x[..., part] if x.ndim > 1 else x, self)
 
 
@@ -59,7 +61,7 @@ class Characteristic(Record):
         if self.part.column is not None:
             return self.flows.noise(self.part, start, self.duration)
         end, model = self.flows.drift(start, self.steps), self.flows.model
-        if model.exits:  # Then there follows the variance that the noise adds meanwhile.
+        if model.exits:  # Append the variance that the noise adds meanwhile, which `damped` needs.
             return jnp.append(end, length * (model.diffusion(self.t, start.s, a) ** 2).sum(axis=1))
         return end
 
@@ -69,7 +71,7 @@ class Characteristic(Record):
 
 
 def feet_of(flow: Characteristic, scheme: Scheme, actions: Float[AnyArray, "actions m"]) -> Feet:
-    """From every node: one foot for the drift, or one for each quadrature node of a noise."""
+    """Find each node's feet: one for the drift, or one for each quadrature node of a noise."""
     model, part, duration, layout = (
         flow.flows.model,
         flow.part,
@@ -108,7 +110,7 @@ def feet_of(flow: Characteristic, scheme: Scheme, actions: Float[AnyArray, "acti
 
 
 def reaches_an_exit(model: Model, part: Sparsity) -> bool:
-    """Say whether `part` moves a state with noise and an absorbing face, past which u is odd."""
+    """Say whether `part` changes a state that has both noise and an absorbing boundary."""
     noisy = {i for noise in model.noise_parts for i in noise.moves}
     return any(face.axis in noisy & {*part.moves} for face in model.exits)
 
@@ -141,12 +143,15 @@ def _loss(decay: Array) -> Array:
 
 
 def confined(interval: Interval, x: Array, moves: Array) -> Float[Array, "2 ..."]:
-    """The moves that stop on an absorbing face, and those that every face mirrors."""
+    """Stack the moves stopped at an absorbing boundary, and the moves mirrored at the boundary."""
     return jnp.stack([amended(rule, x, moves) for rule in (interval.halt, interval.fold)])
 
 
 def damped(interval: Interval, x: Array, drift: Array, variance: Array) -> Float[Array, "2 ..."]:
-    """Without noise to smooth it, what the drift mirrored would ring at the face. So it halts."""
+    """Confine the drift's moves, but mirror them less as the Peclet number grows.
+
+    Without noise to smooth it, a mirrored drift would make u oscillate at the boundary.
+    """
     halted, mirrored = confined(interval, x, drift)
     floor = 1e-4 * drift**2 + jnp.finfo(drift.dtype).tiny ** 0.4
     peclet = drift**2 / jnp.maximum(variance, floor)

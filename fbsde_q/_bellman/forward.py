@@ -1,8 +1,8 @@
-"""The law of the state under held actions, by the transpose of the Bellman step.
+"""The law of the state under piecewise-constant control, by the transpose of the Bellman step.
 
 With no reward and no discount, the step under the policy is linear in V and in the exit value. Its
-transpose moves the mass that goes on, and gives that which exits. Cubic weights can be negative, so
-it decodes linearly, on nodes and actions that are refined to make up for that.
+transpose advances the surviving mass, and gives the mass that exits. Cubic weights can be negative,
+so the step interpolates linearly, on finer grids of states and actions to make up for that.
 """
 
 import dataclasses
@@ -27,7 +27,7 @@ from .cost import Cost
 from .scheme import Scheme
 from .splitting import Splitting
 
-# Each axis is refined by up to this factor, while there are at most so many (state, action) nodes.
+# Each axis is refined by up to this factor, within this many (state, action) nodes.
 _MOST_FINER, _MOST_NODES = 16, 2**19
 
 
@@ -53,7 +53,10 @@ def finer_for_mass(model: Model, scheme: Scheme) -> Scheme:
 def evolved(
     model: Model, scheme: Scheme, decide: Callable[..., Any], start: np.ndarray, t: float
 ) -> np.ndarray:
-    """The mass at `t`, which may be infinite. `decide` gives the actions, and where to stop."""
+    """Evolve the mass `start` to the time `t`, which may be infinite.
+
+    `decide(t, s)` returns the actions, and where to stop.
+    """
     mesh, points = scheme.mesh, floats(scheme.mesh.grid.points)
     decisions, mass = mesh.time_grid.decisions, np.stack([start, 0 * start])
 
@@ -70,7 +73,7 @@ def evolved(
         return step
 
     if t == math.inf:
-        # The Krylov space of the change lies in the range of I - P, so the sum is the limit.
+        # GMRES keeps its correction in the range of I - P, so it finds the limit from this start.
         step, size = stepper(0.0, mesh.delta), mass.size
         change = linalg.LinearOperator(
             (size, size), lambda x: x - step(x.reshape(mass.shape)).ravel(), dtype=float

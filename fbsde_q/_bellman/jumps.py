@@ -1,8 +1,9 @@
 """The stage of the jumps: u -> exp(length G) u, for G u = sum rate (reward + u(to) - u).
 
-It is the Taylor polynomial of degree 3 in Horner's form, which is monotone while the total rate
-times the length is at most 1. Faster jumps are slowed to that, which more sub-steps then reveal.
-An event is one pass, u + G u, of a sure jump.
+The exponential is replaced by its Taylor polynomial of degree 3, in Horner's form. That is monotone
+while the total rate times the length is at most 1. Faster jumps are slowed to that rate, and the
+comparison with more sub-steps reveals the error. An event is one pass, u + G u, of a jump that is
+certain.
 """
 
 import math
@@ -23,16 +24,16 @@ from .expectation import Gather
 from .feet import Feet, Held
 from .scheme import Scheme
 
-# The length of each pass of Horner's rule, as a share of the stage's.
+# The length of each pass of Horner's rule, as a fraction of the length of the stage.
 HORNER_SHARES = (1 / 3, 1 / 2, 1.0)
 
 
 class JumpTransitions(NamedTuple):
-    """Where the jumps from each node land."""
+    """The destinations, rates and rewards of the jumps from each node."""
 
-    feet: Feet  # Its weights are the rates of those after which the process goes on.
-    rate: Held  # Of them all.
-    paid: Held  # The rate of their rewards.
+    feet: Feet  # The weights are the rates of the jumps that do not end the process.
+    rate: Held  # The total rate of all jumps.
+    paid: Held  # The sum of rate times reward.
     times: tuple[Held, ...]  # The length of each pass.
 
 
@@ -57,7 +58,7 @@ _gather = formula(Gather.of)
 
 
 def cells_for(quadrature: int) -> int:
-    """Of a continuous law of marks. They double with the nodes of the noise."""
+    """Return the number of cells for continuous marks, which grows with the noise's quadrature."""
     return 8 * 2 ** math.ceil(math.log2(max(quadrature - 1, 2)))
 
 

@@ -1,6 +1,7 @@
-"""For `times="all"`: which schedules to sweep.
+"""Choose the schedules to sweep for `times="all"`.
 
-Q is interpolated in the square root of the phase, which is refined like any other axis.
+A schedule's phase is the duration of its last step. Q is interpolated in the square root of the
+phase, which is refined like any other axis.
 """
 
 import numpy as np
@@ -20,7 +21,7 @@ def first(decisions: Schedule) -> TimeGrid:
 def refined(
     time_grid: TimeGrid, profile: np.ndarray, eps: float, stride: float
 ) -> tuple[TimeGrid, float]:
-    """A timetable whose interpolation error is within its share of `eps`, and that error."""
+    """Refine the phases to their share of `eps`. Return the time grid and its expected error."""
     allowed, worst = _SHARE * eps, profile.max(initial=0)
     if worst <= allowed or time_grid.phases is None:
         return time_grid, worst

@@ -1,4 +1,4 @@
-"""A discretisation, by its three jobs: where Q is tabulated, how a step is taken, and on what."""
+"""A discretisation: where Q is tabulated, how a step is taken, and with what memory and devices."""
 
 import dataclasses
 import math
@@ -23,7 +23,7 @@ from .time_grid import TimeGrid
 
 
 class Mesh(Record):
-    """The grid D_M of section 2.3: times, states and actions, and the sets that they stand for."""
+    """The paper's grid D_M (section 2.3) of times, states and actions, with the sets it samples."""
 
     states: Box
     choices: Box | Discrete
@@ -31,9 +31,9 @@ class Mesh(Record):
     space: Space
     actions: ActionGrid
     time_grid: TimeGrid = eqx.field(static=True)
-    # The dates on which a function jumps. A step across one is split there.
+    # The dates at which a function is discontinuous in time. A step is split at each.
     breaks: tuple[float, ...] = eqx.field(static=True, default=())
-    # If feasible actions can reach states with none, V falls by this for each box width into them.
+    # If feasible actions can reach states with none, V falls by this per box width into them.
     penalty: float = eqx.field(static=True, default=0.0)
 
     @property
@@ -72,12 +72,15 @@ class Mesh(Record):
         return self.grid.box
 
     def crop(self, q: Float[AnyArray, "..."]) -> Float[AnyArray, "... actions"]:
-        """What a table keeps of a row, or on a grid of all rows."""
+        """Convert Q to a table's form: on a grid, cropped to the box, and on a basis, as surpluses.
+
+        The action axis comes last. On a grid, `q` may have a leading time axis.
+        """
         chex.assert_shape(q, (..., self.actions.size, *self.shape))
         return self.space.kept(moveaxis(q, -1 - len(self.shape), -1))
 
     def uncropped(self) -> "Mesh":
-        """This mesh with its padding counted as part of the box."""
+        """Return this mesh with the whole extended domain as its box."""
         if not isinstance(self.space, TensorGrid):
             return self
         ends = np.array([x.edges[[0, -1]] for x in jax.device_get(self.axes)]).T
@@ -86,7 +89,7 @@ class Mesh(Record):
 
 
 class Steps(NamedTuple):
-    """How one decision is integrated. `Plan` describes each."""
+    """The step counts with which one decision is integrated. `Plan` describes each."""
 
     substeps: int
     flow_steps: int

@@ -1,13 +1,14 @@
 """The Bellman operator of equation 6 for one decision: semi-Lagrangian, with Strang splitting.
 
 With S_0 the stage of the drift and the reward over a sub-step, S_j that of noise column j over half
-of one, and X the correction for absorbing faces,
+of one, and X the correction for absorbing boundaries,
 
     Q(t, ., a) = (X S_1 ... S_d S_0 S_d ... S_1)^substeps V(t + duration, .).
 
-The stages are composed on the grid, for each held action, so their costs add where a tree's
-multiply. Jumps have a stage on either side of the noise's, and an event splits the step at its
-date. Each term of the generator has a `Sparsity` in `Model.parts`, and its `Feet`.
+The stages are composed on the grid, for each action held constant, so the costs of the individual
+stages add. In a tree of paths they would multiply. Jumps have a stage at both ends of the product,
+and an event splits the step at its date. Each term of the generator has a `Sparsity` in
+`Model.parts`, and its own `Feet`.
 """
 
 import abc
@@ -33,7 +34,7 @@ from .jumps import JumpStage, event_transitions, jump_part, jump_transitions
 from .scheme import Scheme, Steps
 from .stage import Stage
 
-# What passes through the stages: V, shaped (1, *grid), and perhaps more arrays that end likewise.
+# What passes through the stages: V, of shape (1, *grid), or a tree of arrays with those last axes.
 Carry = TypeVar("Carry")
 Backup = Callable[[Any, Any], Any]
 Build = Callable[[Feet, Any], Callable[[Any], Any]]
@@ -43,11 +44,11 @@ class Operator(Protocol):
     """The Bellman operator, or a network's block that stands in for it."""
 
     def backup(self, model: Model, scheme: Scheme, duration: float, chunk: int) -> Backup:
-        """V at t + duration, and t -> Q at t, computed `chunk` actions at a time."""
+        """Build the map (V at t + duration, t) -> Q at t, which takes `chunk` actions at a time."""
 
 
 class Untied(Record):
-    """An operator with other weights in each layer, stacked along the first axis of its arrays."""
+    """An operator with separate weights for each layer, stacked on its arrays' first axis."""
 
     layers: Operator
 
@@ -62,7 +63,7 @@ class Untied(Record):
 
 
 class Splitting(eqx.Module):
-    """The split operator. With diffrax as its integrator it is the exact one.
+    """The Bellman operator by Strang splitting. Its integrator is diffrax, or else a network.
 
     The error estimate of a basis replaces `build`, to pass its test points through the stages.
     """
@@ -109,7 +110,7 @@ class SplitStep(abc.ABC):
         return carry
 
     def steady_stages(self, duration: Any, known: Collection[Any] = ()) -> dict[Any, Any]:
-        """Build the stages that do not depend on the time, but for those `known`."""
+        """Build the stages that do not depend on time, except those whose keys are in `known`."""
         keys = (k for k, part in self.parts.items() if not (part.reads_time or k in known))
         return {k: self._stage(k, 0.0, duration) for k in keys}
 
@@ -150,7 +151,7 @@ class SplitStep(abc.ABC):
                 carry = stage(carry)
             return carry if exits is None else exits(before, carry)
 
-        # The first sub-step gives the carry its action axis, so a JAX loop can only follow it.
+        # The first sub-step adds the action axis to the carry, so it must run before a JAX loop.
         return fold(lambda k, carry: substep(k + 1, carry), self.passes - 1, substep(0, carry))
 
     def _stage(self, key: int | str, start: Any, duration: Any) -> Any:
@@ -193,7 +194,10 @@ class _ShapedStep(SplitStep):
 
 
 class _Backup:
-    """It keeps the stages that read neither the time nor, if they go by chunks, the actions."""
+    """One Bellman step for all actions, which reuses the stages that do not depend on time.
+
+    If the actions are taken in chunks, the stages that depend on the action are rebuilt too.
+    """
 
     def __init__(
         self, flows: Flows, scheme: Scheme, duration: float, chunk: int, kind: Splitting
@@ -225,7 +229,7 @@ class _Backup:
 
 
 def stage_length(model: Model, steps: Steps, part: Sparsity, duration: float) -> tuple[float, int]:
-    """For how long a stage of `part` runs, and in how many steps of its integrator."""
+    """Return the duration of a stage of `part`, and the number of its integrator's steps."""
     count = passes(model, steps.substeps)
     if part.column is None:
         return duration / count, steps.flow_steps * steps.substeps // count

@@ -36,7 +36,7 @@ class Stage(Record):
 
 
 def grid_expectation(feet: Feet, axes: tuple[Axis, ...]) -> Callable[[Held], Held]:
-    """The fastest form for where the feet are."""
+    """Build the expectation as a matrix product if that is faster, and otherwise as a gather."""
     gather = Gather.of(feet, axes)
     is_product = is_banded(feet.part, [axis.size for axis in axes], feet.quadrature)
     return Banded.of(gather) if is_product else gather

@@ -1,8 +1,8 @@
 """An infinite horizon: the fixed point V = max_a (r_a + P_a V), by Howard's policy iteration.
 
-Value iteration gains a digit in 2.3 / (lambda delta) steps. Here each round fixes the greedy policy
-and solves (I - P_a) V = r_a by GMRES, which needs nothing but Bellman steps: SciPy's on the host,
-and JAX's under a transformation.
+Value iteration gains one digit in 2.3 / (lambda delta) steps. Here each round fixes the greedy
+policy and solves (I - P_a) V = r_a by GMRES, which needs nothing but Bellman steps. The GMRES is
+SciPy's on the host, and JAX's under a transformation.
 """
 
 import functools
@@ -22,8 +22,8 @@ from .scheme import Mesh
 
 Value = Float[AnyArray, "*grid"]
 Map = Callable[[Any], Any]
-# For a value: the size of its Bellman residual, in tolerances; and a function that, given a
-# damping, evaluates its greedy policy.
+# Maps V to the size of its Bellman residual, in tolerances, and to a function that takes a damping
+# and evaluates the greedy policy.
 Improve = Callable[[Any], tuple[Any, Map]]
 
 _MOST_ROUNDS = 40
@@ -31,11 +31,11 @@ _MOST_ROUNDS = 40
 _PATIENCE = 2
 # How far GMRES cuts the residual in a round. The next policy would undo a finer answer.
 _REDUCTION = 0.02
-# GMRES keeps this many vectors, or as many as hold that many numbers.
+# GMRES keeps at most this many vectors, and fewer if they would exceed this many numbers.
 _MOST_VECTORS, _MOST_NUMBERS = 150, 2 * 10**7
 _RESTARTS = 4
 _LEAST_DAMPING = 1e-7
-# Under a transformation, V is NaN if its residual stays above this share of it.
+# Under a transformation, V is NaN if its relative residual stays above this.
 _UNSETTLED = 1e-2
 
 
@@ -58,10 +58,11 @@ class _Round(NamedTuple):
 def policy_iteration(
     improve: Improve, start: Any, first_round: int = 0, most_rounds: int = _MOST_ROUNDS
 ) -> tuple[Any, Any]:
-    """Howard's algorithm, which is Newton's method on the Bellman equation: its value and residual.
+    """Solve the Bellman equation by Howard's algorithm. Return V and the size of its residual.
 
-    It ends when the residual is within twice the tolerance, or has stalled within 100 times. The
-    early rounds are damped by an extra discount, as their policy may never end the process.
+    This is Newton's method on that equation. It ends when the residual is within twice the
+    tolerance, or has stalled within 100 times the tolerance. The early rounds are damped by an
+    extra discount, as their policy may never end the process.
     """
 
     def step(last: _Round) -> _Round:
@@ -80,7 +81,7 @@ def policy_iteration(
 def stationary_value(
     greedy: Callable[[np.ndarray], Greedy], mesh: Mesh, guess: Value | None, tolerance: float
 ) -> np.ndarray:
-    """Find the V that a Bellman step leaves as it is, to a relative residual of `tolerance`."""
+    """Find the fixed point V of the Bellman step, to a relative residual of `tolerance`."""
 
     def improve(v: np.ndarray) -> tuple[Any, Map]:
         value, follow = greedy(v)
@@ -99,9 +100,9 @@ def stationary_value(
 
 
 def linear_part(affine: Map, like: Value) -> Map:
-    """w -> P w, from w -> r + P w."""
+    """Return the linear map w -> P w, given the affine map w -> r + P w."""
     offset = fetch(affine(np.zeros_like(like)))
-    # Far larger than the offset, so that subtracting that loses nothing.
+    # Scale w far above the offset, so that subtracting the offset loses no digits.
     large = 100 * float(abs(offset).max()) or 1.0
 
     def linear(w: np.ndarray) -> np.ndarray:
@@ -121,9 +122,9 @@ def policy_evaluation(
     damping: float = 0.0,
     floor: float = 0.0,
 ) -> tuple[np.ndarray, float]:
-    """The x with (1 + damping) x = source + P x, and the largest weighted residual of that.
+    """Solve (1 + damping) x = source + P x. Return x and the largest weighted residual.
 
-    GMRES stops once it has cut the weighted residual by `reduction`, or to `floor`.
+    GMRES stops once it has cut the weighted residual by the factor `reduction`, or to `floor`.
     """
     shape, weights = source.shape, weights.astype(float)
 
@@ -141,7 +142,10 @@ def policy_evaluation(
 
 
 def differentiable_root(residual_of: Map, mesh: Mesh) -> Array:
-    """Find the root, with the derivative that the implicit function theorem gives it; or NaN."""
+    """Find V with residual_of(V) = 0, or return NaN if the iteration does not converge.
+
+    The derivative of V comes from the implicit function theorem.
+    """
 
     def gmres(linear: Map, b: Array, reduction: float = 1e-5, restarts: int = 100) -> Array:
         size = abs(b).max() + jnp.finfo(b.dtype).tiny
@@ -176,7 +180,7 @@ def differentiable_root(residual_of: Map, mesh: Mesh) -> Array:
 
 
 def _scale(mesh: Mesh, v: Value) -> Value:
-    """What a residual is compared with. Far from the box, V may be a million times as large."""
+    """Return the scale of a residual at each node, as V can be far larger outside the box."""
     s, box = mesh.space.points, mesh.states
     is_in = ((floats(box.low) <= s) & (s <= floats(box.high))).all(axis=1).reshape(v.shape)
     size: Any = abs(v)  # mypy cannot type `abs` of either kind of array.

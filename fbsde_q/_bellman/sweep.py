@@ -33,14 +33,14 @@ Whole = Float[Array, "rows actions *grid"]
 
 
 class Iterates(NamedTuple):
-    """What a sweep found."""
+    """The Q and V that a backward sweep computed, at every time index."""
 
     table: Float[np.ndarray, "rows *box actions"]
     terminal: Float[np.ndarray, "*grid"]  # g, or the stationary V.
     values: Float[np.ndarray, "rows *grid"]
 
     def later(self, row: Row) -> Float[np.ndarray, "*grid"]:
-        """V one step after `row`."""
+        """Return V one step after the time of `row`."""
         return self.values[row.number + 1] if row.depth else self.terminal
 
 
@@ -50,10 +50,11 @@ def backward(
     time_grid: TimeGrid,
     tick: Tick = no_tick,
 ) -> Any:
-    """Backward induction. `step` takes what the next row left, or `terminal`, to this row's.
+    """Run backward induction over the time grid, and stack the outputs by time index.
 
-    It also returns an output, and the outputs are stacked by row. Under a JAX transformation this
-    is one scan, whose gradient keeps only the carries. Otherwise the host drives it.
+    `step(carry, row)` returns the next carry and an output. Each schedule starts from `terminal`.
+    Under a JAX transformation this is one scan, whose gradient stores only the carries. Otherwise
+    it is a loop on the host.
     """
     if is_traced(terminal):
 
@@ -78,7 +79,10 @@ def backward(
 
 
 class Backups:
-    """V a step later, and a row -> Q at that row. A step of the usual duration is built once."""
+    """The map (V one step later, row) -> Q at that row's time.
+
+    The stages for a step of the usual duration are built once.
+    """
 
     def __init__(
         self, operator: Operator | Untied, model: Model, scheme: Scheme, is_alone: bool = False
@@ -93,7 +97,7 @@ class Backups:
         self.duration, self.all_usual = float(durations[0]), np.ptp(durations) == 0
         self._backup = functools.lru_cache(maxsize=1)(self._built)
         if is_traced(scheme) and not isinstance(operator, Untied):
-            self._backup(self.duration)  # Outside the loop that is about to be traced.
+            self._backup(self.duration)  # Build it outside the loop that is about to be traced.
 
     def _built(self, duration: float) -> Backup:
         assert not isinstance(self.operator, Untied)
@@ -114,11 +118,11 @@ class Backups:
         return cond(is_usual, lambda: self._backup(self.duration)(v, row.t), built_now)
 
     def placed(self, tree: _Carry) -> _Carry:
-        """Where the operator works."""
+        """Put `tree` where the operator runs, on the host or on the device."""
         return jax.device_get(tree) if on_host(self.mesh) else jax.device_put(tree)
 
     def terminal(self, guess: Value | None = None, tick: Tick = no_tick) -> Value:
-        """What the last row is backed up from: g, or else the stationary V."""
+        """Return the sweep's starting V: g, or with an infinite horizon the fixed point."""
         if not self.mesh.is_stationary:
             return self.mesh.space.encode(self.model.terminal)
 
@@ -136,7 +140,7 @@ class Backups:
         return self.placed(stationary_value(greedy, self.mesh, guess, tolerance=0.0))
 
     def decided(self, q: Held, t: Any) -> Value:
-        """V at the time of `q`."""
+        """Compute V at time `t` from Q at that time."""
         return Decision.of(self.model, self.mesh, t, q).value(self.mesh)
 
 
@@ -147,7 +151,10 @@ def sweep(
     guess: Value | None = None,
     tick: Tick = no_tick,
 ) -> Float[AnyArray, "rows *box actions"]:
-    """Q at every row, on the user's box. Traced for many devices, it may run on past the box."""
+    """Compute Q on the user's box at every time index, by backward induction.
+
+    When traced for several devices, the first state axis may be padded to share it evenly.
+    """
     backups = Backups(operator, model, scheme, is_alone=is_traced(scheme))
 
     def step(v: Value, row: Row) -> tuple[Value, AnyArray]:
@@ -163,7 +170,10 @@ def sweep(
 def iterate(
     operator: Operator | Untied, model: Model, scheme: Scheme, q: Whole, layer: Array | int = 0
 ) -> Whole:
-    """B q at every row at once. Untied weights are those of `layer`, where it has work left."""
+    """Apply the Bellman operator B to `q` at every time index at once.
+
+    An `Untied` operator uses the weights of `layer`, or of a row's own depth if that is smaller.
+    """
     backups, mesh = Backups(operator, model, scheme), scheme.mesh
     g, rows = mesh.space.encode(model.terminal), mesh.time_grid.rows
 

@@ -1,7 +1,8 @@
-"""The time axis of D_M: the times at which Q is tabulated, and its decoding between them.
+"""The time grid of D_M: the times at which Q is tabulated, and the interpolation between them.
 
 Q at a time t depends only on Q at t + delta, t + 2 delta, and so on. Each such chain is a schedule,
-known by its phase: the duration of its last step. A table holds one schedule after another.
+identified by its phase: the duration of its last step. A table holds one schedule after another,
+with a row for each time index.
 """
 
 import dataclasses
@@ -22,28 +23,29 @@ from .._spaces.axis import Axis
 def covered_by_default(
     horizon: float, listed: tuple[float, ...] | None
 ) -> tuple[float, ...] | None:
-    """Under continuous control, eps holds at four even times from 0 unless others are `listed`."""
+    """Return the `listed` times, or the default for continuous control: 0, T/4, T/2 and 3T/4."""
     return listed or (None if horizon == math.inf else tuple(horizon * k / 4 for k in range(4)))
 
 
 class Row(NamedTuple):
-    """One time slice of a table or, with arrays as its fields, all of them."""
+    """One time index of a table. With arrays as its fields, it describes all of them."""
 
     number: Any
     t: Any
     duration: Any
-    depth: Any  # How many decisions follow. The layer of that number makes the row exact.
+    depth: Any  # How many decisions follow. The network's layer of that number makes the row exact.
 
 
 @dataclasses.dataclass(frozen=True)
 class TimeGrid:
-    """By default, eps holds at the decision times.
+    """The times at which Q is tabulated. By default, eps holds at the decision times.
 
     Attributes:
         listed: the times at which eps holds instead.
-        phases: if given, eps holds at all times. They rise from 0, and include that of `decisions`.
-        is_limit: whether `decisions` stand in for continuous control. Only V then counts.
-        is_whole: whether eps holds at all times, by another scheme than that of the `decisions`.
+        phases: if given, eps holds at all times. They increase from 0, and include the phase of
+            `decisions`.
+        is_limit: whether `decisions` approximate continuous control, so that only V counts.
+        is_whole: whether eps holds at all times through a scheme with time steps of its own.
     """
 
     decisions: Schedule
@@ -54,7 +56,7 @@ class TimeGrid:
 
     @functools.cached_property
     def schedules(self) -> tuple[Schedule, ...]:
-        """The one that starts first comes first."""
+        """The schedule of each phase, in order of their first times."""
         base = self.decisions
         found = (
             Schedule(base.horizon, base.delta, base.steps - (phase > base.last_duration), phase)
@@ -68,7 +70,7 @@ class TimeGrid:
 
     @property
     def depth(self) -> int:
-        """How many layers make every row exact."""
+        """The number of steps in the longest schedule, which is the depth that a network needs."""
         return self.schedules[0].steps
 
     @functools.cached_property
@@ -81,18 +83,21 @@ class TimeGrid:
 
     @functools.cached_property
     def covered(self) -> Bool[np.ndarray, " rows"]:
-        """The rows whose error counts. If only T is listed, the last decision stands in."""
+        """A mask of the time indices at which eps must hold.
+
+        If only T is listed, the last decision stands in for it.
+        """
         found = self.covers(self.rows.t)
         return found if found.any() else self.rows.depth == 0
 
     @property
     def longest(self) -> float:
-        """The longest decision."""
+        """The duration of the longest decision."""
         return min(self.decisions.delta, self.decisions.horizon)
 
     @property
     def shortest(self) -> float:
-        """The least time for which the noise has smoothed g, at a row that counts."""
+        """The shortest step at a covered time, which is the least time for noise to smooth g."""
         return float(self.rows.duration[self.covered].min())
 
     def covers(self, t: np.ndarray) -> Bool[np.ndarray, "..."]:
@@ -104,7 +109,10 @@ class TimeGrid:
 
     @functools.cached_property
     def intervals(self) -> list[Int[np.ndarray, " phases"]]:
-        """With `phases`, the rows between which Q is smooth in time: by depth, then by phase."""
+        """The time indices of each interval in which Q is smooth, if there are `phases`.
+
+        The intervals are ordered by depth, and the indices within each by phase.
+        """
         order = np.argsort([schedule.last_duration for schedule in self.schedules])
         steps = np.array([schedule.steps for schedule in self.schedules])
         ends, steps = np.cumsum(steps)[order] - 1, steps[order]
@@ -113,7 +121,7 @@ class TimeGrid:
     def stencil(
         self, t: Float[AnyArray, " b"]
     ) -> tuple[Int[AnyArray, "b w"], Float[AnyArray, "b w"]]:
-        """The rows that decode Q at each time, and their weights. The row `size` stands for T."""
+        """Return the time indices and weights that interpolate Q at `t`. Index `size` means T."""
         if self.decisions.is_stationary:
             return np.zeros((len(t), 1), int), floats(np.ones((len(t), 1)))
         if self.phases is not None:
@@ -124,14 +132,14 @@ class TimeGrid:
         past, gap = t - take(knots, before), take(np.diff(knots), before)
         is_on, is_next = abs(past) <= self._slack, abs(past - gap) <= self._slack
         share = ~is_on * (is_next + ~is_next * past / gap)
-        if is_traced(t):  # Snapping to a row must not lose the slope toward the next.
+        if is_traced(t):  # Snapping to a grid time must not lose the derivative in t.
             share = jax.lax.stop_gradient(share) + (t - jax.lax.stop_gradient(t)) / gap
         width = 2 if is_traced(t) or share.any() else 1
         rows = take(order, before[:, None] + np.arange(width))
         return rows, floats(stack([1 - share, share], axis=1)[:, :width])
 
     def _cubic(self, t: AnyArray, roots: np.ndarray) -> tuple[AnyArray, AnyArray]:
-        """In the root of the phase, because that is how noise smooths a kink in g."""
+        """Return a cubic stencil in sqrt(phase), as noise smooths a kink in g at that rate."""
         base = self.decisions
         depth = ((base.horizon - t - self._slack) // base.delta).clip(0, base.steps - 1)
         root = (base.horizon - t - depth * base.delta).clip(min=0) ** 0.5

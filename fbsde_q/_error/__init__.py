@@ -1,1 +1,1 @@
-"""A posteriori error estimates and the truncated domain. See docs/methods.md."""
+"""A posteriori error estimates and the truncated domain. See docs/accuracy.md."""

@@ -1,4 +1,4 @@
-"""Find where the process stops by itself, or a function becomes undefined, outside the box."""
+"""Find natural boundaries outside the box, and where a function becomes undefined."""
 
 import dataclasses
 
@@ -18,9 +18,9 @@ class Boundary:
     axis: int
     side: int  # 0 below the box, 1 above.
     place: float
-    # Whether the process stays off it by itself, as a price or a variance stays off zero.
+    # Whether the process cannot cross it, as a price or a variance cannot cross zero.
     natural: bool
-    undefined: Columns  # One point past it, for the error message.
+    undefined: Columns  # One point past the boundary, for the error message.
 
 
 def find_boundaries(sampler: Sampler) -> list[Boundary]:
@@ -29,7 +29,7 @@ def find_boundaries(sampler: Sampler) -> list[Boundary]:
     edges = [domain_edge(sampler, *side) for side in sides]
     others = (side for edge, side in zip(edges, sides, strict=True) if edge is None)
     natural = [x for side in others if (x := _natural_boundary(sampler, *side))]
-    # A price needs no boundary at 0, as no node is put past it. A share that ends at 1 needs both.
+    # A price needs no boundary at 0, as no node is put past it. A proportion in [0, 1] needs both.
     shares = {boundary.axis for boundary in natural if boundary.place != 0}
     found = [*filter(None, edges), *(x for x in natural if x.axis in shares)]
     for new in closing_roots(sampler, Region.of(sampler.problem.states, bounds(sampler, found))):
@@ -40,9 +40,9 @@ def find_boundaries(sampler: Sampler) -> list[Boundary]:
 def closing_roots(sampler: Sampler, region: Region) -> list[Boundary]:
     """Find the degenerate boundaries outside the box that the process cannot cross.
 
-    There the noise vanishes like a square root and the drift does not point outward. Those that
-    `region` has already are left out. `domain_edge` misses such a boundary if the user has defined
-    the noise past it, with `abs` or a floor.
+    There the noise vanishes like a square root and the drift does not point outward. Boundaries
+    that `region` already has are left out. `domain_edge` misses such a boundary if the user has
+    defined the noise past it, with `abs` or a floor.
     """
     box, found = sampler.problem.states, []
     for axis, inward, place in roots(sampler, region):
@@ -114,7 +114,7 @@ def domain_edge(sampler: Sampler, axis: int, side: int) -> Boundary | None:
         points[1 + axis] = np.repeat(places, _LINES)
         return points
 
-    # Zero is the usual place for a pole, which the other places would step over.
+    # A pole is usually at zero, which the geometric spacing would step over.
     distances = np.append(width * np.geomspace(1e-4, 1e5, _PLACES - 2), max(-outward * face, 0))
     places, undefined = face + outward * np.sort(np.append(distances, 0)), None
     for _ in range(8):
@@ -127,7 +127,7 @@ def domain_edge(sampler: Sampler, axis: int, side: int) -> Boundary | None:
         places = np.linspace(places[first - 1], places[first], _PLACES)
     assert undefined is not None
 
-    # Stand a little inside, where derivatives are finite too.
+    # Put the boundary a little inside, where the derivatives are finite too.
     gap = abs(places[0] - face)
     inset = max(1e-6 * min(gap, width) or 1e-12 * width, 2 * rounding() * abs(places[0]))
     place = float(places[0] - outward * inset)

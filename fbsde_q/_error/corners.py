@@ -15,12 +15,15 @@ _COUNT = 2 * BATCH
 
 
 def with_corners(truncation: Truncation, sampler: Sampler) -> Truncation:
-    """With more visits. Each is a straight push of the noise, from the faces that it points to."""
+    """Add visits past the corners of the box.
+
+    Each visit follows one fixed direction of the noise, from the boundaries that it points to.
+    """
     if truncation.visits is None or not sampler.model.noise_parts:
         return truncation
     rng, points = np.random.default_rng(0), sampler.draw(_COUNT)
     sigma, horizon = sampler(points).diffusion.astype(float), sampler.problem.horizon
-    # From all of the noises to a few of them.
+    # A direction may combine all the sources of noise, or only a few.
     push = rng.normal(size=sigma.shape[1:]) * (
         rng.random(sigma.shape[1:]) < 1.5 * rng.random(_COUNT)
     )

@@ -5,8 +5,8 @@ The discounted chance that a diffusion gets a distance x is about exp(-I(x)), wi
     I(x) = max_(E >= lambda)  int_0^x (sqrt(h^2 + 2 E sigma^2) - h) / sigma^2  -  (E - lambda) T,
 
 for the outward drift h. The integrand is the p at which h p + sigma^2 p^2 / 2 = E, and each jump
-adds rate (exp(p move) - 1) to that sum. It is taken along lines through the box, each under a few
-fixed actions.
+adds rate (exp(p move) - 1) to the left side. The integral is taken along lines through the box,
+each under a few fixed actions.
 """
 
 import math
@@ -23,12 +23,12 @@ from .._problem.sets import Box, Discrete
 
 LINES, TRIES = 8, 8
 _PLACES = 2048  # On all the lines together, over eight decades of distance.
-_SLOPE_RANGE = 32  # In the logarithm, each way from 1.
-_LARGEST = 1e38  # What an overflow stands for.
+_SLOPE_RANGE = 32  # The bisection for p covers |log p| up to this.
+_LARGEST = 1e38  # This replaces a value that overflows.
 
 
 class Scales(NamedTuple):
-    """Orders of magnitude in the box."""
+    """The typical sizes of the value and of the time scales, in the box."""
 
     value: float
     lifetime: float
@@ -65,7 +65,7 @@ class Scales(NamedTuple):
     ) -> np.ndarray:
         """Integrate I from `x[0]` to each of `x`, which is the last axis of the coefficients.
 
-        `jumps` are the rates and the outward moves of some marks, along a first axis.
+        `jumps` holds the rates and the outward displacements, with the marks along the first axis.
         """
         if self.horizon == math.inf:
             rate, spent = max(self.rate, 1e-3 / self.lifetime), np.array([0.0])
@@ -79,7 +79,7 @@ class Scales(NamedTuple):
             slope = np.where(np.isnan(slope), np.inf, slope)
             if jumps and (jumps[0] * jumps[1]).any():
                 slope = _slope_with_jumps(energies, drift, variance, *jumps)
-            # Both ends of a cell count in their harmonic mean, so one closed end does not close it.
+            # A cell takes the harmonic mean of its two slopes, which is finite if either is.
             cells = abs(np.diff(x)) * 2 / (1 / slope[..., 1:] + 1 / slope[..., :-1])
             cells[..., 1:] = np.where(np.isinf(slope[..., 1:-1]), np.inf, cells[..., 1:])
         total = (np.cumsum(cells, axis=-1) - spent).max(axis=0).clip(0, 1e30)
@@ -87,13 +87,13 @@ class Scales(NamedTuple):
 
 
 class Outlook(NamedTuple):
-    """The user's functions at some places outward from a face."""
+    """The user's functions, sampled on lines that run outward from one boundary of the box."""
 
     points: Float[np.ndarray, "1+n+m lines tries places"]
     drift: Float[np.ndarray, "lines tries places"]  # Outward.
     variance: Float[np.ndarray, "lines tries places"]  # With that of the outward jumps.
     rate_function: Float[np.ndarray, "lines tries places"]
-    # At T, for stopping, and over a lifetime: each under its best action.
+    # The terminal reward, the stopping payoff and a lifetime's reward, each under its best action.
     payoffs: Float[np.ndarray, "kinds lines places"]
 
     @staticmethod
@@ -106,7 +106,7 @@ class Outlook(NamedTuple):
         found, shape = sampler(points.reshape(len(points), -1)), points.shape[1:]
         variance = (found.diffusion[axis].astype(float) ** 2).sum(axis=0).reshape(shape)
         drift = (2 * side - 1) * found.drift[axis].reshape(shape).astype(float)
-        is_inside = (found.domain > 0).all(axis=0)  # Past its edge the process goes no further.
+        is_inside = (found.domain > 0).all(axis=0)  # The process ends at the edge of `domain`.
         drift, variance = (x * is_inside.reshape(shape) for x in (drift, variance))
         rates, moves = (
             np.nan_to_num(x.astype(float)).reshape(-1, *shape)
@@ -128,14 +128,14 @@ class Outlook(NamedTuple):
 
 
 class Beyond(NamedTuple):
-    """The value that a grid would leave out, for each of some places at which it might end."""
+    """The value that truncation would leave out, for each of the `places` where a grid may end."""
 
     axis: int
     side: int
     places: np.ndarray
-    chance: np.ndarray  # Of getting there.
+    chance: np.ndarray  # The chance of reaching each place.
     stake: np.ndarray  # The changes in the payoffs further out, each times its chance.
-    is_noisy: bool  # On the face.
+    is_noisy: bool  # Whether there is noise on the boundary of the box.
 
     @staticmethod
     def of(sampler: Sampler, axis: int, side: int, bound: float) -> "Beyond":
@@ -145,7 +145,7 @@ class Beyond(NamedTuple):
         distances = np.append(0, width * np.geomspace(1e-2, 1e6, count - 1))
         places = face + outward * np.unique(distances.clip(max=outward * (bound - face)))
         found = Outlook.of(sampler, scales, axis, side, places)
-        # A drift that pulls the process back gives it another try in each time of relaxation.
+        # Mean reversion gives the process another try at escaping in each relaxation time.
         tries = math.log(max(scales.lifetime * sampler.stiffness, 1))
         usual, least = (
             np.exp(np.minimum(tries - x, 0))
@@ -172,7 +172,7 @@ class Beyond(NamedTuple):
     def reach(self, tolerance: float, chances: np.ndarray) -> np.ndarray:
         """Find the farthest place that is reached with each of the `chances`.
 
-        None lies past the first place beyond which the stake is at most `tolerance`.
+        No result lies past the first place at which `stake` is at most `tolerance`.
         """
         last = np.count_nonzero(self.stake > tolerance)
         counts = (self.chance >= chances[:, None]).sum(axis=1)
@@ -180,7 +180,7 @@ class Beyond(NamedTuple):
 
 
 def explosion(sampler: Sampler) -> str | None:
-    """Describe a start, if any, from which the drift blows up in time, whatever the action."""
+    """Describe a state from which the drift blows up before T under every action, if any."""
     box, scales = sampler.problem.states, Scales.of(sampler)
     for side, axis in np.argwhere(np.isinf(box._bounds)).tolist():
         face, width = (box.low, box.high)[side][axis], (box.high - box.low)[axis]
@@ -189,7 +189,8 @@ def explosion(sampler: Sampler) -> str | None:
         with np.errstate(all="ignore"):
             pace = np.where(found.drift > 0, 1 / found.drift, np.inf).max(axis=1)
             times = np.cumsum(np.diff(distances) * (pace[:, 1:] + pace[:, :-1]) / 2, axis=1)
-        # Under linear growth each decade takes as long as the last. Here the last takes no time.
+        # Under linear growth, each decade of distance takes equally long. In a blow-up the last
+        # decade takes almost no time.
         explodes = (times[:, -1] < scales.horizon) & (times[:, -32] > 0.99 * times[:, -1])
         for line in np.flatnonzero(explodes)[:1]:
             s = found.points[1 : 1 + box.dim, line, 0, 0]

@@ -18,21 +18,21 @@ from .._problem.schedule import Schedule
 _FIRST_STEPS = 8
 # Smooth problems have order 2, bang-bang control and stopping 1, and a kink at a barrier 1/2.
 _ORDERS = (0.5, 1.0, 2.0)
-# Extrapolation takes two measured orders, and their trend, within this share of one of those.
+# Extrapolation needs two measured orders, and their trend, within this fraction of one of those.
 _STEADY = 0.2
 _SAFETY = 1.25
-# Splitting one decision gets about this share of a gain that is to be had once.
+# Splitting one decision finds about this fraction of a gain that is available only once.
 _SPLIT_SHARE = 0.5
-# When the decisions fall, as shares of the one that they replace.
+# The times of the extra decisions, as fractions of the step that they split.
 SPLITS = (*(0.25**k for k in range(7)), 0)
 
 
 class Limit(NamedTuple):
-    """V is taken to be the last value, plus `gain` times its difference from the one before."""
+    """The extrapolated value V + gain (V - V_before), where V_before has twice the delta."""
 
     gain: float
-    term: float  # How far that is from the limit.
-    order: float  # As measured.
+    term: float  # The estimated distance from that value to the limit.
+    order: float  # The observed order of convergence.
     could_extrapolate: bool = False
     correction: float = 0.0  # The size of what extrapolation adds.
 
@@ -42,20 +42,20 @@ class Limit(NamedTuple):
         return 0.2 if self.gain or not self.could_extrapolate else 0.35
 
     def error(self, errors: Sequence[float]) -> float:
-        """The total error, given the `errors` of the solves."""
+        """Return the total error, given the `errors` of the solves at each delta."""
         return self.term + (1 + self.gain) * errors[-1] + self.gain * sum(errors[-2:-1])
 
     def allowing(self, split_gain: float, noise: float, decisions: float) -> "Limit":
-        """With `term` raised to cover the gain from splitting one of so many `decisions`."""
+        """Raise `term` to cover `split_gain`, the gain from splitting one of the `decisions`."""
         foreseen = self.term + self.correction
-        # A gain that the changes gave no sign of may be there at every decision.
+        # A gain that halving delta did not predict may recur at every decision.
         is_unforeseen = split_gain > 2 * (foreseen + noise)
         times = max(decisions, 1 / _SPLIT_SHARE) if is_unforeseen else 1 / _SPLIT_SHARE
         return self._replace(term=max(self.term, times * split_gain - self.correction))
 
 
 def halved(sampler: Sampler, listed: tuple[float, ...] | None, count: int) -> TimeGrid:
-    """The timetable with delta halved `count` times, from one that resolves drift and discount."""
+    """Return the time grid after `count` halvings of a delta that resolves drift and discount."""
     horizon, rate = sampler.problem.horizon, float(np.abs(sampler.rates).max())
     if horizon == math.inf:
         delta = 1 / max(8 * rate, 4 * sampler.stiffness, 4 / sampler.crossing_time)
@@ -67,13 +67,13 @@ def halved(sampler: Sampler, listed: tuple[float, ...] | None, count: int) -> Ti
 
 
 def limit_of(values: Sequence[AnyArray], errors: Sequence[float]) -> Limit:
-    """The best estimate of the limit, from each solve's values at common points and its error."""
+    """Estimate the limit, from the values of each solve at common points and from its error."""
     changes = np.diff(np.array(values[-4:], float), axis=0)
     if len(changes) < 2:
         return Limit(0, math.inf, math.nan)
     sizes, noise, has_trend = _sizes(changes), sum(errors[-2:]), len(changes) > 2
     orders = -np.diff(np.log2(sizes))
-    # An order that is falling will go on falling, and a single one may be about to.
+    # Assume that a falling order goes on falling, and that a single measurement may fall too.
     coming = 2 * orders[-1] - orders[0] if has_trend else 0
     lasting = min(orders[-1], max(coming, _ORDERS[0]))
     found = [Limit(0, _remainder(sizes, lasting, noise), orders[-1], has_trend)]
@@ -92,10 +92,11 @@ def _sizes(changes: np.ndarray) -> np.ndarray:
 
 
 def _remainder(sizes: np.ndarray, order: float, noise: float) -> float:
-    """The geometric tail d / (2^p - 1) after a last change d, at an order p of 1 at most.
+    """Sum the geometric tail d / (2^p - 1) after the last change d, with the order p at most 1.
 
-    A change within the `noise` of the solves says nothing of the order, which is then 1/2 or more.
-    But if it hardly fell, noise may hide as much again, or the changes may not have peaked yet.
+    A change within the `noise` of the solves says nothing of the order, so p is then at least 1/2.
+    If such a change has hardly fallen, it counts twice: the noise may hide as much again, or the
+    changes may not have peaked yet.
     """
     is_noise = sizes[-1] < noise
     sizes = sizes * (2 if is_noise and order < _ORDERS[0] / 2 else 1)

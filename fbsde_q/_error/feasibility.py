@@ -21,7 +21,8 @@ from .interpolation import FEWEST_NODES
 
 _CANDIDATES = 48
 _HALVINGS = 10
-# To allow for Euler's error, a state with no action is moved this share of a width towards the box.
+# To allow for Euler's error, a state with no feasible action is moved towards the box by this
+# fraction of the box's width.
 _SLACK = 2e-3
 _MOST_CONFIRMED = 512
 

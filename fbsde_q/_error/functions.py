@@ -9,7 +9,7 @@ from .._problem.sampler import Sampler
 from .._problem.tracing import Traced
 from .escape import Scales
 
-# The primitives that are computed by way of each.
+# The primitives that are computed through `log`, and through `exp`.
 _THROUGH = {
     "log": "acosh asinh atanh cbrt digamma erf_inv igamma igammac lgamma log log1p pow",
     "exp": "cosh erf erfc exp exp2 expm1 logistic sinh tanh",
@@ -17,7 +17,7 @@ _THROUGH = {
 
 
 def function_error(sampler: Sampler) -> float:
-    """Each function's relative error, times what a relative change in it moves V by."""
+    """Estimate the error in V, as each function's relative error times V's sensitivity to it."""
     if jax.default_backend() != "tpu":
         return 0.0
     model, found, scales = sampler.model, sampler.in_box, Scales.of(sampler)
@@ -25,7 +25,8 @@ def function_error(sampler: Sampler) -> float:
     sizes = {name: float(abs(x).max(initial=0)) for name, x in payoffs.items()}
     sizes["reward"] = scales.lifetime * float(abs(found.reward).max())
     value = sum(sizes.values())
-    # The others change the pace of the process, and the discount factor is an exponential itself.
+    # The discount factor is itself an exponential. Functions that are not in `sizes` change the
+    # speed of the process.
     total = TPU_ULPS["exp"] * value * bool(np.any(sampler.rates))
     for name, function in model.functions.items():
         if isinstance(function, Traced):

@@ -1,7 +1,8 @@
 """Bound the errors that comparing two quadrature rules for a jump's marks would not reveal.
 
-Both end at the same quantiles, and the errors at two steps in the mark may cancel in their
-difference. So the user's functions are searched for steps, on the finest rule, and for heavy tails.
+Both rules end at the same quantiles, and their errors at two discontinuities in the mark may cancel
+in the difference. So the user's functions are searched, on the finest rule, for discontinuities and
+for heavy tails.
 """
 
 import jax.numpy as jnp
@@ -17,8 +18,8 @@ from .._problem.terms import JumpTerm
 from .escape import Scales
 
 _POINTS = 128
-# The differences of this order add up to 2^(order - 1) times a step, and leave nothing of a smooth
-# integrand. A step costs a rule up to half its height, and the whole height is counted.
+# Differences of this order sum to 2^(order - 1) times the height of a discontinuity, and almost
+# vanish on a smooth integrand. A rule errs by up to half that height, and the whole is counted.
 _ORDER = 8
 # The outermost sixteenth at each end holds at least half as much as all that lies beyond it, for
 # tails down to those of a Pareto law of index 1.05.
@@ -39,9 +40,12 @@ def unseen_by_marks(sampler: Sampler, cells: int) -> float:
 
 
 def _unseen(term: JumpTerm, widths: Array, value: Array, t: Array, s: Array, a: Array) -> Array:
-    """Return the error rates from steps and from tails. A move across the box is worth `value`."""
+    """Return the errors per unit time from discontinuities and from heavy tails.
+
+    A jump across the whole box is taken to change V by `value`.
+    """
     rate, to, reward = term(t, s, a)
-    moves = jnp.tanh((to - s) / widths)  # Far out, the padding counts instead.
+    moves = jnp.tanh((to - s) / widths)  # The "padding" term covers jumps far outside the box.
     terms = rate[:, None] * jnp.column_stack([reward, value * moves])
     noise = abs(terms) + rate[:, None] * jnp.append(0, value * abs(s) / widths)
     rough = abs(jnp.diff(terms, _ORDER, axis=0)) / 2 ** (_ORDER - 1)

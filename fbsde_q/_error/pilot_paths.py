@@ -1,9 +1,9 @@
 """Choose the truncated domain from pilot paths: Euler paths along which the noise is prescribed.
 
 A path is forced in one direction over one interval, by z standard deviations in all. As in large
-deviations, it stands for paths of probability about exp(-z^2 / 2). Most take any first action, as Q
-allows, and then the current policy. The rest explore under arbitrary actions, in case there is a
-reward off the grid that the policy cannot know of.
+deviations theory, it stands for paths of probability about exp(-z^2 / 2). Most paths take an
+arbitrary first action, as Q does, and then follow the current policy. The rest explore under
+arbitrary actions, in case there is a reward off the grid that the policy cannot know of.
 """
 
 import dataclasses
@@ -24,15 +24,16 @@ from .feasibility import Feasibility
 from .scope import Scope
 from .truncation import GROWTH, MARGIN, NEGLIGIBLE, OUTWARD, Extent, Truncation, inner, outer
 
-# Noise levels z, as shares of the largest that the grid must hold. The last looks past the grid.
+# Noise levels z, as fractions of the largest that the grid must hold. The last looks past the grid.
 _LEVELS = np.array([0.0, 0.25, 0.5, 0.75, 1.0, 1.3])
 _LEVEL_ODDS = np.array([3, 1, 1, 1, 4, 1]) / 11
-# With an infinite horizon: the Euler steps of a path.
+# The number of Euler steps in a path, with an infinite horizon.
 _STATIONARY_PIECES = 256
 _SNAPSHOTS = 3
-# The domain goes past the pilot paths if it would leave out so many tolerances.
+# The domain extends past the pilot paths if it would otherwise leave out this many tolerances.
 _FAR = 3
-# The first penalty for a dead end, in ranges of V, and the levels that may still fall into one.
+# A dead end is a state with no feasible action. These are its first penalty, in units of the range
+# of V, and the number of levels in a row on which the policy may still reach one.
 _PENALTY, _CHANCES = 8, 2
 _MOST_WAITING = 64  # The steps whose payoffs may wait for a full batch of projected points.
 
@@ -41,7 +42,7 @@ class Approximation(NamedTuple):
     """The current V and policy. Both take a time index, and states as columns."""
 
     extent: Extent
-    value_range: float  # The range of its values or, with an infinite horizon, of those in the box.
+    value_range: float  # The range of V. With an infinite horizon, only the box counts.
     policy: Callable[[int, np.ndarray], Float[np.ndarray, "m count"]]
     value: Callable[[int, np.ndarray], Float[np.ndarray, " count"]]
 
@@ -51,9 +52,9 @@ class _Walk(NamedTuple):
     visited: Float[np.ndarray, "levels 2 n paths"]
     # Each path's return, and that of its projection onto the grid. Both are 0 if there is no grid.
     payoffs: Float[np.ndarray, "2 paths"]
-    admissible: np.ndarray  # Whether all its actions were feasible.
-    dead_end: Float[np.ndarray, "1+n paths"]  # When and where it found none, or NaN.
-    snapshots: Float[np.ndarray, "1+n snapshots paths"]  # How rare its path was, and its state.
+    admissible: np.ndarray  # Whether all of a path's actions were feasible.
+    dead_end: Float[np.ndarray, "1+n paths"]  # Where a path had no feasible action, or NaN.
+    snapshots: Float[np.ndarray, "1+n snapshots paths"]  # The rarity z so far, and the state.
 
 
 class _Returns:
@@ -71,7 +72,7 @@ class _Returns:
         self.room = BATCH
 
     def add(self, piece: int, points: Columns, here: Coefficients) -> None:
-        """Count the step that starts at `points`, where the functions are `here`."""
+        """Add the payoffs of the step from `points`, where the functions have the values `here`."""
         outside, projected = self._projected(points)
         if len(outside) > self.room or len(self.waiting) == _MOST_WAITING:
             self._settle()
@@ -119,7 +120,7 @@ class PilotPaths:
         self, sampler: Sampler, schedule: Schedule, boundaries: list[Boundary], scope: Scope
     ) -> None:
         self.is_stationary = schedule.is_stationary
-        # With an infinite horizon, discounting makes a late place as rare as a large z does.
+        # With an infinite horizon, discounting makes a late state count like one of large z.
         self.decay = max(float(np.quantile(sampler.rates, 0.1)), 0) * self.is_stationary
         schedule = _finite(sampler, schedule.delta, self.decay) if self.is_stationary else schedule
         self.sampler, self.schedule, self.boundaries = sampler, schedule, boundaries
@@ -139,7 +140,7 @@ class PilotPaths:
             return np.where(rng.random(other.shape) < odds, usual, other)
 
         self.starts = problem.states._draw(rng, BATCH, on_faces=0.8).T
-        # Where eps need not hold, a start is given room on the grid, but little accuracy.
+        # The grid must hold paths that start where eps need not hold, but needs little accuracy.
         self.asked, self.is_aside = self.box, np.zeros(BATCH, bool)
         if scope.corners is not None:
             self.asked = np.stack([scope.corners[0].min(axis=0), scope.corners[1].max(axis=0)])
@@ -164,9 +165,9 @@ class PilotPaths:
         direction = rng.normal(size=(noises, BATCH)) * often(0.3, 1e-6, np.ones((noises, BATCH)))
         self.direction = direction / np.linalg.norm(direction, axis=0)
         self.seen_at = self.first_piece + np.floor(rng.random((_SNAPSHOTS, BATCH)) * left)
-        # Each path reads its steps at its own phase, so that some of them meet a brief event.
+        # Each path samples the functions at its own offset in a step, so some meet a brief event.
         self.phase, self.mark = rng.random(BATCH), rng.integers(2**20, size=BATCH)
-        # For each piece, the snapshots that are taken after it, as indices into `seen_at`.
+        # For each Euler step, the snapshots that are taken after it, as indices into `seen_at`.
         order = np.argsort(self.seen_at.astype(np.int16), axis=None, kind="stable")
         ends = np.searchsorted(self.seen_at.ravel()[order], np.arange(1, self.pieces))
         self.due = np.split(order, ends)
@@ -214,7 +215,7 @@ class PilotPaths:
                 raise fault
             penalty *= 4
 
-        # Infeasible actions need room on the grid, but little accuracy there.
+        # The grid must hold the paths of infeasible actions, but needs little accuracy there.
         rank = np.where(admissible & ~self.is_aside, self.level, len(levels) - 1)
         rarity = np.minimum(np.hypot(levels[rank], levels[:, None] * (self.decay > 0)), levels[-1])
         usual = (rarity <= levels[-2]) | ~admissible | self.is_aside | attracted
@@ -225,11 +226,11 @@ class PilotPaths:
             limit = known + OUTWARD * growth * np.ptp(known, axis=0)
             farthest = inner(farthest, limit)
             growth *= GROWTH**2 if (farthest == limit).any() else 1
-        # So few paths cannot measure a rare or a slow escape, nor what it would meet.
+        # The paths are too few to measure a rare or slow escape, so the rate function does that.
         chances = np.append(np.exp(-np.maximum(levels[:-1] ** 2, 1) / 2), 0)
         for x in self.beyond:
             ends, further = farthest[:, x.side, x.axis], np.maximum if x.side else np.minimum
-            if x.is_noisy:  # A stage of noise crosses a face, however fast the drift leaves it.
+            if x.is_noisy:  # A noise stage crosses the boundary, however strong the inward drift.
                 ends[-1] = further(ends[-1], x.places[:2][-1])
             if x.left_out(ends[-1]) > _FAR * tolerance:
                 further(ends, x.reach(tolerance, chances), out=ends)
@@ -244,7 +245,8 @@ class PilotPaths:
         )
         if approximation is None:
             return truncation
-        # A policy stops short of a flat edge, so a pilot path that comes close is a warning too.
+        # V is flat past the grid, so a policy stops short of the end. A path that comes close
+        # therefore also shows that the grid is too small.
         needed = dataclasses.replace(truncation, farthest=farthest[:1]).extent(MARGIN / 3)
         too_small = (OUTWARD * (needed - grid) > 1e-6 * np.abs(grid)).any()
         shortfall = max(
@@ -279,7 +281,8 @@ class PilotPaths:
                 if self.sampler.model.feasible is not None:
                     now = np.full(BATCH, schedule.times[step])
                     legal, has_none = self.feasibility.nearest(now, s, a)
-                    # A quarter keep an infeasible first action. The last piece may have overshot.
+                    # A quarter of the paths keep an infeasible first action. A dead end is recorded
+                    # at the previous state, as the last Euler step may have overshot.
                     tries = (step <= self.first_step) & (np.arange(BATCH) % 4 == 1)
                     admissible &= ~(tries & (step == self.first_step) & (legal != a).any(axis=0))
                     is_new = has_none & (step > self.first_step) & np.isnan(dead_end[0])
@@ -316,7 +319,7 @@ class PilotPaths:
     def _jumps(self, here: Coefficients, piece: int, dt: float, z: np.ndarray) -> np.ndarray:
         """Draw a step's jumps, from the marks that are no rarer than the path itself.
 
-        Those marks come at their own rates, and one is forced when the path's forcing starts.
+        Each such mark occurs at its own rate, and one is forced when the path's forcing starts.
         """
         rng, rates = np.random.default_rng(piece), np.nan_to_num(here.jump_rate).clip(0)
         is_likely = 2 * rates * dt * self.pieces >= np.exp(-(z**2) / 2)
@@ -379,7 +382,10 @@ class PilotPaths:
 
 
 def _finite(sampler: Sampler, delta: float, decay: float) -> Schedule:
-    """Cut an infinite horizon to what Euler's steps can follow, or to what discounting leaves."""
+    """Replace an infinite horizon by the time that the Euler steps of a path can cover.
+
+    The horizon is shorter still if the discount makes later times negligible.
+    """
     steering = 1 / max(delta, sampler.crossing_time / 8)
     piece = 1 / max(
         _STATIONARY_PIECES * decay / 16, 4 * sampler.stiffness, sampler.jump_rate, steering

@@ -81,9 +81,9 @@ def unsolvable(sampler: Sampler, steps: int) -> Failure | None:
 
 
 def _noise_jump(sampler: Sampler, truncation: Truncation) -> np.ndarray | None:
-    """Find a discontinuity of the noise along a state that it moves, if there is one.
+    """Find a discontinuity of a noise column along a state that the column changes, if any.
 
-    The splitting would then converge, but to a process with another drift.
+    With one, the splitting would converge to a process with the wrong drift.
     """
     extent, lines = truncation.extent(margin=0.0), sampler.draw(4)
     for part in sampler.model.noise_parts:
@@ -97,7 +97,7 @@ def _noise_jump(sampler: Sampler, truncation: Truncation) -> np.ndarray | None:
                     k = (steps - np.minimum(np.roll(steps, 1), np.roll(steps, -1))).argmax()
                     x = x[k : k + 2]
                     rises.append(steps[k])
-                # Only a jump is as high in a cell thousands of times narrower.
+                # Only a discontinuity keeps its height in a cell thousands of times narrower.
                 if rises[1] > max(rises[0] / 2, 1e-4 * np.abs(sigma).max()):
                     return points[:, k]
     return None
@@ -106,8 +106,8 @@ def _noise_jump(sampler: Sampler, truncation: Truncation) -> np.ndarray | None:
 def _degenerate_exit(sampler: Sampler) -> Face | None:
     """Find an absorbing boundary at which a square-root process breaks Feller's condition.
 
-    The process reaches it though the noise vanishes and the drift points away. The scheme would
-    reflect the process there.
+    The process reaches that boundary, though the noise vanishes and the drift points inward. The
+    scheme would reflect the process there.
     """
     box, points = sampler.problem.states, sampler.draw(64)
     for face in sampler.model.exits:

@@ -26,9 +26,9 @@ from .truncation import Truncation
 _COUNT = 16 * BATCH
 _IN_BOX = 3 * _COUNT // 4  # The first test points, which are the same on every level.
 _WHY = "The grid has to cover that point."
-# So many nodes around a test point tell how much of its error the sweep's differences would see.
+# The nodes around a test point that show how much of its error the sweep's differences detect.
 _WIDE = FEWEST_NODES + 5
-_WIDE_IN_TIME = 4  # The cells of a sub-step, and its reference's, that a jump may be misplaced by.
+_WIDE_IN_TIME = 4  # A sub-step and its reference may misplace a discontinuity by this many cells.
 
 
 class _Passed(NamedTuple):
@@ -38,11 +38,11 @@ class _Passed(NamedTuple):
     """
 
     effect: Float[np.ndarray, " points"]  # A bound on the change in Q from the misfit.
-    width: Float[np.ndarray, " points"]  # Of the cell in which that was measured.
-    sensitivities: Float[np.ndarray, " entries"]  # Those that the bound assumes.
+    width: Float[np.ndarray, " points"]  # The width of the cell in which that was measured.
+    sensitivities: Float[np.ndarray, " entries"]  # The sensitivities that the bound assumes.
 
     def carried(self, width: np.ndarray, sensitivities: np.ndarray) -> np.ndarray:
-        """Bound the effects under other sensitivities. A wider cell leaves no finite bound."""
+        """Rescale the bounds to new sensitivities. Where the cell has widened, return infinity."""
         with np.errstate(all="ignore"):
             growth = (sensitivities / self.sensitivities).max(initial=0, where=sensitivities != 0)
             return np.where(width <= self.width, growth * self.effect, np.inf)
@@ -50,13 +50,13 @@ class _Passed(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Unresolved:
-    """By how much unseen features could change Q, at each node of each axis."""
+    """The change in Q that features between the nodes could cause, at each node of each axis."""
 
-    time: np.ndarray  # What the sub-steps pass over.
+    time: np.ndarray  # From features that the sub-steps skip, in time or along the drift.
     states: list[np.ndarray]
     actions: list[np.ndarray]
-    worst: np.ndarray  # The point at which the most is hidden.
-    passed: dict[int, _Passed]  # By row of the test points, for the next level to reuse.
+    worst: np.ndarray  # The test point with the largest hidden error.
+    passed: dict[int, _Passed]  # For the next level. The key is the coordinate's row in `Columns`.
 
 
 class _Lines(NamedTuple):
@@ -66,11 +66,13 @@ class _Lines(NamedTuple):
     at: np.ndarray  # Where each lies on its line.
     nodes: np.ndarray
     degree: int
-    moved: Callable[[np.ndarray, np.ndarray], Columns]  # Some of the points, to other places.
+    # Shifts some of the points along their lines.
+    moved: Callable[[np.ndarray, np.ndarray], Columns]
     counts: Callable[[str], bool] = lambda function: True
-    # How far the noise of a step spreads along the line, at the test points with those indices.
+    # How far one step's noise spreads along the line, given the indices of test points.
     spread: Callable[[np.ndarray], np.ndarray] = lambda k: np.zeros(len(k))
-    # The sweep takes no differences in time, so there a kink or a jump counts, for its cell.
+    # The sweep takes no differences in time, so a kink or a discontinuity in time is counted here,
+    # for the length of its cell.
     is_time: bool = False
 
 
@@ -86,8 +88,8 @@ def probe(
     """Estimate by how much features between the nodes could change Q.
 
     `size` is about the largest |V|, and `slopes` holds V's largest slope along each state. A test
-    point at which the interpolation error changes Q by less than `negligible` is passed over,
-    and so is one in the box at which an `earlier` level found that on a cell at least as wide.
+    point is skipped if its interpolation error changes Q by less than `negligible`. A point in the
+    box is also skipped if an `earlier` level found it negligible on a cell at least as wide.
     """
     mesh, n, steps = scheme.mesh, sampler.n, scheme.steps
     schedule, axes = mesh.time_grid.decisions, getattr(mesh.space, "axes", ())
@@ -139,7 +141,7 @@ def probe(
             if lines.is_time:
                 shown = weight * (sensitivities @ (np.minimum(error, largest) - 2 * smooth).clip(0))
                 np.maximum.at(rough, cell, shown * np.diff(nodes)[cell] / schedule.horizon)
-            # Under noise the sweep counts the mean error, which needs no kink to be recognised.
+            # Where noise spans the cell, the sweep counts the mean error, with or without a kink.
             error -= np.maximum(largest, 16 * smooth * (cells > 1 / 2))
         unseen = weight * (sensitivities @ np.maximum(error, 0))
         for side in (0, 1):
@@ -174,9 +176,9 @@ def probe(
         passed[row] = _Passed(effects[:_IN_BOX], width, sensitivities)
         return profile
 
-    # Runge-Kutta reads each of its steps at the ends and in the middle.
+    # Runge-Kutta evaluates the functions at the ends and in the middle of each step.
     stride = exact.drift * mesh.time_grid.longest / (2 * steps.substeps * steps.flow_steps)
-    # A stride of under two cells passes over nothing that the cells resolve.
+    # A stride of under two cells skips nothing that the cells resolve.
     is_fast = np.zeros(_COUNT, bool)
     for i, x in enumerate(edges):
         widths = 2 * np.diff(x) * bool(axes)
@@ -187,7 +189,8 @@ def probe(
         for nodes in _times_read(scheme):
             (tested,) = np.nonzero((nodes[0] < points[0]) & (points[0] < nodes[-1]))
             lines = along(0, tested, nodes)._replace(is_time=True)
-            time.append(hidden(lines._replace(counts=lambda x: x != "stopping")))  # It is exact.
+            # The stopping payoff is evaluated at the decision times only, so it has no such error.
+            time.append(hidden(lines._replace(counts=lambda x: x != "stopping")))
     states = [hidden_along(1 + i, axis) for i, axis in enumerate(axes)]
     actions = [hidden_along(1 + n + j, axis) for j, axis in enumerate(mesh.actions.axes)]
     return Unresolved(np.concatenate(time), states, actions, worst, passed)
@@ -196,7 +199,7 @@ def probe(
 def _misfit(sampler: Sampler, lines: _Lines, part: slice, known: np.ndarray) -> np.ndarray:
     """Measure by how much more than rounding the interpolants miss the `known` values.
 
-    Those have a row for each entry of the functions, and a column for each line in `part`.
+    `known` has a row for each entry of the functions, and a column for each line in `part`.
     """
     tested, at = lines.tested[part], lines.at[part]
     x = _stencils(lines.nodes, _cells(lines.nodes, at), lines.degree + 1)
@@ -220,9 +223,10 @@ def _stencils(nodes: np.ndarray, cell: np.ndarray, width: int) -> Float[np.ndarr
 
 
 def _times_read(scheme: Scheme) -> list[np.ndarray]:
-    """List the times at which the sweep evaluates the functions, between each two discontinuities.
+    """List the times at which the sweep evaluates the functions, split at discontinuities.
 
-    If there are too few to take differences, list those of its reference with twice the sub-steps.
+    If an interval has too few for taking differences, use twice the sub-steps, as the reference
+    sweep does.
     """
     schedule, found = scheme.mesh.time_grid.decisions, []
     ends = np.unique([schedule.start, *scheme.mesh.breaks, schedule.horizon]).clip(schedule.start)

@@ -1,9 +1,9 @@
 """A residual-based error estimate for a sweep on a sparse or spectral basis.
 
-Test points pass through every stage with the nodes, but no stage reads them. A stage's defect is
-what it computes at a test point, less the interpolant of its nodes there. A step's defects add up
-to its Bellman residual, and Appendix C bounds the error by the discounted sum of the largest
-residuals. Each is weighted by the chance that the process gets there from the box.
+Each stage is also evaluated at test points, which never feed back into the sweep. A stage's defect
+is its result at a test point, less the interpolant of its results at the nodes. A step's defects
+add up to its Bellman residual, and the paper's Appendix C bounds the error by the discounted sum of
+the largest residuals. Each is weighted by the chance of reaching its point from the box.
 """
 
 import dataclasses
@@ -30,7 +30,7 @@ from .._problem.model import Model
 from .._spaces.basis import Basis, applied
 from .residual_points import TestPoints
 
-# The cubic interpolation error is 1/24 of the fourth difference, or at a kink up to this share.
+# The cubic interpolation error is 1/24 of the fourth difference, or up to this fraction at a kink.
 _AT_A_KINK = 1 / 4
 # A safety factor, as the test points may not include the peak of a defect.
 _UNSAMPLED = 1.5
@@ -39,14 +39,17 @@ _UNSAMPLED = 1.5
 class Residuals(NamedTuple):
     iterates: Iterates
     basis: float  # The error that the basis causes.
-    actions: Float[np.ndarray, " m"]  # That of each axis of a box of actions.
+    actions: Float[np.ndarray, " m"]  # The error from each axis of a box of actions.
     scores: Float[np.ndarray, " points"]  # The residuals at each point, added up and not weighted.
 
 
 def watch(
     model: Model, scheme: Scheme, tests: TestPoints, least_rate: float, has_q: bool, tick: Tick
 ) -> Residuals:
-    """Sweep once, and measure the residuals at the test points. `has_q` is that of a `Scope`."""
+    """Sweep once, and measure the Bellman residuals at the test points.
+
+    If `has_q`, the error covers Q at every action, and otherwise only at the best.
+    """
     mesh, basis, time_grid = scheme.mesh, scheme.mesh.space, scheme.mesh.time_grid
     assert isinstance(basis, Basis)
     size, hierarchise, reader = basis.size, basis.hierarchising(), basis.reader(tests.points[None])
@@ -85,7 +88,7 @@ def watch(
         top = _UNSAMPLED * (chance * residual).max()
         passed = [top, *((chance * mesh.actions.decode_error(x, policy)).max() for x in by_axis)]
         carried = np.divide(passed, 1 - gamma) if mesh.is_stationary else gamma * carried + passed
-        # A query takes any action, or else one that might be the best.
+        # A query may take any action if `has_q`, and otherwise only one that might be the best.
         counts = is_inside & (
             has_q | (q[:, size:] + defects + sum(by_axis) + carried.sum() >= best)
         )
@@ -101,7 +104,7 @@ def watch(
 
 
 def reference_gap(model: Model, reference: Scheme, found: Iterates, tick: Tick) -> float:
-    """The sup distance, in the box, from `found` to a reference scheme on the same basis."""
+    """Return the sup distance, in the box, from `found` to the sweep of a `reference` scheme."""
     table, mesh = (
         sweep(Splitting(tick=tick), model, reference, found.terminal, tick),
         reference.mesh,
@@ -112,8 +115,8 @@ def reference_gap(model: Model, reference: Scheme, found: Iterates, tick: Tick) 
 class _Watched:
     """A stage that also sums its outputs, at the nodes and at the test points.
 
-    Decoding is linear, so one decode gives all the defects of a step. A stage is affine, so it
-    reads the test points once a step too, from the mean of its inputs.
+    Interpolation is linear, so interpolating the sum gives all the defects of a step at once. A
+    stage is affine, so the test points are evaluated once a step too, on the mean of its inputs.
     """
 
     def __init__(self, basis: Basis, substeps: int, feet: Feet, wide: Basis) -> None:
@@ -135,7 +138,7 @@ class _Watched:
 
 
 def action_errors(actions: ActionGrid, q: Held) -> list[np.ndarray]:
-    """The interpolation error along each evenly spaced action axis, at each node."""
+    """Estimate the interpolation error along each evenly spaced action axis, at each node."""
     cube, by_axis = q.reshape(*actions.shape, -1), []
     for j in range(len(actions.axes)):
         padding = [(2 * (i == j),) * 2 for i in range(cube.ndim)]

@@ -1,4 +1,8 @@
-"""Test points for the residual on a basis, and greedy, dimension-adaptive choice of new blocks."""
+"""Test points for the residual on a basis, and the greedy, dimension-adaptive refinement.
+
+A block is a group of basis functions that are added together. A candidate is a block that could be
+added next.
+"""
 
 import math
 
@@ -10,28 +14,28 @@ from .truncation import Truncation
 
 # The most nodes of one candidate that are test points.
 _MOST_OF_A_BLOCK = 12
-# A round adds the candidates within this ratio of the best; and at least this share more nodes.
+# A round adds the candidates within this ratio of the best, and tries to grow by this fraction.
 _BAND = 1 / 50
 _LEAST_GROWTH = 0.25
-# A block that varies along one more axis needs so many times the gain. The error of the
-# simpler blocks, times the drift, shows in its residual, and they are the cheaper to mend. Past
-# three axes it stops compounding, or a true product of many would be starved.
+# A block that varies along one more axis needs this many times the gain. Its residual includes the
+# error of the simpler blocks, times the drift, and they are cheaper to refine. The penalty stops
+# growing at three axes, or a true product of many factors would never be refined.
 _AXIS_PENALTY, _MOST_PENALISED = 5, 3
 # The factor on the chance of a place that no pilot path visited.
 _UNSEEN = 0.03
 # How many of the worst points may add blocks of their own, and how many bound the gains.
 _TOP_FEW, _TOP_MANY = 16, 256
-# A candidate's gain is at most so many times the largest residual in its support.
+# A candidate's gain is at most this many times the largest residual in its support.
 _MOST_GAIN = 4
-# A neighbour whose surplus is so many times larger is taken for the cause.
+# A neighbour whose surplus is this many times larger is taken to cause the residual.
 _ROUGHER = 8
 
 
 class TestPoints:
     """The nodes of the candidate blocks, and about `count` random points.
 
-    Each has the `chance` that the process gets there from the worst start in the box, and the
-    `earliest` time at which it can.
+    Each point has the `chance` that the process reaches it from the worst start in the box, and the
+    `earliest` time at which that can happen.
     """
 
     def __init__(self, selection: Selection, truncation: Truncation, count: int) -> None:
@@ -45,7 +49,8 @@ class TestPoints:
         self.owners, self.supports = owners[picked], selection.supports(self.blocks)
         self.spans = np.ascontiguousarray(self.supports.transpose(0, 2, 1))  # Faster by axis.
         points = np.vstack([nodes[picked], *self._random_points(rng, count // 6)])
-        # Outside the box, a product of chances by axis would count corners that no path gets to.
+        # Outside the box, only states that pilot paths visited count. A product of the chances on
+        # each axis would count corners that no path reaches.
         is_in = np.isclose(points, points.clip(*truncation.box), rtol=1e-9, atol=0).all(axis=1)
         visits = truncation.visits
         visits = np.zeros((0, 2 + len(points.T))) if visits is None else visits
@@ -55,11 +60,11 @@ class TestPoints:
         self.earliest, self.chance, self.points = rows[:, 0], rows[:, 1], rows[:, 2:]
 
     def wanted(self, scores: Float[np.ndarray, " points"], excess: float) -> list[Block]:
-        """The blocks to add, so that the error falls by the factor `excess`."""
+        """Choose the blocks to add, so that the error falls by the factor `excess`."""
         own, count = np.zeros(len(self.blocks)), len(self.owners)
         np.maximum.at(own, self.owners, scores[:count])
         orders = np.array([np.count_nonzero(block) for block in self.blocks])
-        # A wide block's surplus may be far from where the process goes. Test points bound it.
+        # A wide block's surplus may lie where the process never goes, so test points cap its gain.
         seen, unseen = self._worst_in_supports(scores * self.chance)
         gains = own * self._importance()
         gains = gains.clip(np.minimum(own, seen), _MOST_GAIN * np.maximum(seen, unseen))
@@ -69,7 +74,7 @@ class TestPoints:
         bar = gains.max(initial=0) * max(_BAND, 0.5 / excess)
         is_early = sizes[order].cumsum() <= growth
         found = [*order[(gains[order] > bar) | (is_early & (gains[order] > bar / 8))]]
-        # A candidate whose surplus is 0 by chance or by symmetry hides those behind it.
+        # A candidate whose surplus is 0 by chance or by symmetry hides the blocks that refine it.
         weighted, depths = (scores * self.chance)[count:], [*map(self.selection.depth, self.blocks)]
         for k in count + np.argsort(-weighted)[:_TOP_FEW]:
             (over,) = np.nonzero(self._contain(self.points[k]))
@@ -83,7 +88,7 @@ class TestPoints:
         return [self.blocks[k] for k in found]
 
     def _neighbours(self, k: int) -> np.ndarray:
-        """The candidates that touch block `k` along one axis. A kink between pollutes both."""
+        """Find the candidates that touch block `k` along one axis, and so may share its kink."""
         differs = self.groups != self.groups[:, k, None]
         (near,) = np.nonzero(differs.sum(axis=0) == 1)
         (low, high), own = self.supports[:, near], self.supports[:, k]
@@ -91,7 +96,7 @@ class TestPoints:
         return near[(differs[:, near].T & touches).any(axis=1)]
 
     def _random_points(self, rng: np.random.Generator, count: int) -> list[np.ndarray]:
-        """Random points in the box, on its faces and corners, and where the basis is finest."""
+        """Draw points in the box, on its boundary and corners, and where the basis is finest."""
         parts = [self.selection.box._draw(rng, count, share) for share in (0, 0.3, 0.8)]
         if self.blocks:
             spans = self.supports[:, rng.integers(len(self.blocks), size=count)]
@@ -100,7 +105,7 @@ class TestPoints:
         return parts
 
     def _importance(self) -> Float[np.ndarray, " blocks"]:
-        """The chance that the process gets into the support of each candidate."""
+        """Estimate the chance that the process enters the support of each candidate."""
         nearest = self.truncation.box.mean(axis=0).clip(*self.supports)
         by_axis = (self.truncation.importance(i, x) for i, x in enumerate(nearest.T))
         found = _UNSEEN * math.prod(by_axis)
@@ -111,7 +116,7 @@ class TestPoints:
         return np.where(meets_box, 1, found)
 
     def _worst_in_supports(self, weighted: np.ndarray) -> tuple[np.ndarray, float]:
-        """The largest of the top residuals in each candidate's support, and a bound on the rest."""
+        """Return the largest top residual in each candidate's support, and a bound on the rest."""
         found, worst = np.zeros(len(self.blocks)), np.argsort(weighted)[-_TOP_MANY:]
         for k in worst:
             found[self._contain(self.points[k])] = weighted[k]

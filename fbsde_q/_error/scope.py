@@ -1,4 +1,4 @@
-"""What eps is asked to cover, and the estimate point by point."""
+"""Where eps must hold, and the pointwise error estimate that `Solution.error_at` returns."""
 
 import dataclasses
 import math
@@ -14,20 +14,20 @@ from .._bellman.time_grid import SLACK
 from .._spaces.axis import Axis
 from .._spaces.grid import TensorGrid
 
-# A defect that passes through zero does so a little apart from its estimate.
+# A safety factor on pointwise errors, as a defect and its estimate have slightly different zeros.
 POINTWISE = 2
 
 
 @dataclasses.dataclass(frozen=True)
 class Scope:
-    """`covers` and `where` of `solve`."""
+    """What eps must cover: the arguments `covers` and `where` of `solve`."""
 
-    has_q: bool = True  # Or Q only at the best action.
+    has_q: bool = True  # If False, eps covers Q only at the best action.
     # The low and the high corners of some boxes, which may be points. None stands for all states.
     corners: Float[np.ndarray, "2 boxes n"] | None = None
 
     def nodes(self, i: int, axis: Axis) -> Bool[np.ndarray, " size"]:
-        """Those of state `i` that end a cell in which eps must hold."""
+        """Mark the nodes of state `i` that bound a cell in which eps must hold."""
         if self.corners is None:
             return np.ones(axis.size, bool)
         edges, (low, high) = axis.edges, self.corners[..., i]
@@ -53,7 +53,10 @@ class Scope:
 
 
 class ErrorTable(Record):
-    """The estimate at nodes of the box. It is linear in between, and the larger of two times."""
+    """The error estimate at the nodes of the box.
+
+    It is interpolated linearly in the state. Between two times it takes the larger value.
+    """
 
     times: Float[AnyArray, " rows"]
     grid: TensorGrid
@@ -66,14 +69,14 @@ class ErrorTable(Record):
 
 
 class LocalErrors(NamedTuple):
-    """The part of a level's error that it knows node by node."""
+    """The part of a refinement level's error that is known node by node."""
 
     times: Float[np.ndarray, " rows"]
     axes: Sequence[Axis]
     values: Float[AnyArray, "rows *box"]
 
     def table(self, scope: Scope, error: float) -> ErrorTable:
-        """With the rest of `error` added everywhere."""
+        """Build the pointwise estimate, with the rest of the total `error` added at every node."""
         n, order = len(self.axes), np.argsort(self.times)
         masks = (along(scope.nodes(i, axis), i, n) for i, axis in enumerate(self.axes))
         is_asked = np.broadcast_to(math.prod(masks), self.values.shape) > 0

@@ -7,7 +7,7 @@ from jaxtyping import Bool, Float
 
 from .._arrays import AnyArray
 
-# Room beyond the farthest pilot path, as a share of its distance from the box.
+# The room beyond the farthest pilot path, as a fraction of that path's distance from the box.
 MARGIN = 0.15
 GROWTH = 2
 # A share of eps too small to plan for.
@@ -21,15 +21,16 @@ Extent = Float[np.ndarray, "2 n"]  # The low ends, then the high ends.
 class Truncation:
     box: Extent
     bounds: Extent
-    levels: Float[np.ndarray, " levels"]  # Of the noise, in standard deviations.
+    levels: Float[np.ndarray, " levels"]  # The noise levels, in standard deviations.
     farthest: Float[np.ndarray, "levels 2 n"]  # The extent of the pilot paths up to each level.
-    # The error of the last grid from being too small. Usually 0.
+    # The error that the last grid had because it was too small. It is usually 0.
     shortfall: float
     lifetime: float  # About how long the process matters.
     # Pilot states outside the box, as rows of (earliest time, chance, state).
     visits: Float[np.ndarray, "count 2+n"] | None = None
-    # Carried between estimates: paths that met a large reward, which keep counting lest the grid
-    # shrink again; a factor on levels and room; and the widths by which a stationary grid may grow.
+    # These carry over between estimates. `attracted` marks paths that met a large reward, which
+    # keep counting so that the grid does not shrink again. `scale` multiplies the noise levels and
+    # the margin. `growth` is by how many of its widths a stationary grid may grow.
     attracted: Bool[np.ndarray, " paths"] | bool = False
     scale: float = 1.0
     growth: float = GROWTH
@@ -41,7 +42,7 @@ class Truncation:
         return dataclasses.replace(self, attracted=False, scale=1.0, growth=GROWTH)
 
     def extent(self, margin: float = MARGIN, room: Extent | float = 0.0) -> Extent:
-        """Return what a grid must cover, with `room` to spare where the process leaves the box."""
+        """Return what a grid must cover, plus `room` where the process leaves the box."""
         far, margin = self.farthest[-1], margin and margin + self.scale - 1
         wanted = far + margin * (far - self.box) + np.where(far == self.box, 0, OUTWARD * room)
         # A state that stays on one side of zero gets no node on the other.

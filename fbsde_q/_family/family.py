@@ -25,12 +25,14 @@ from .._results.family_report import FamilyReport
 from .._results.queries import Points
 from .tables import covered_rows, weighted_table
 
-_STEP = 0.01  # Of the box of parameters. A search finds an action to the root of the rounding.
+# The step of the policy's central difference in p, as a fraction of the parameter box. It is large
+# because a search locates an action only to the square root of the rounding error.
+_STEP = 0.01
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Facts:
-    """JAX's transformations carry these along, and need not look inside."""
+    """The static data of a `Family`, which JAX's transformations pass along without tracing."""
 
     sign: int
     rows: tuple[int, ...]
@@ -41,7 +43,7 @@ class _Facts:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Family:
-    """Q, the value and the policy of every member of a family, from one network.
+    """A network that gives Q, the value and the policy of every member of a family of problems.
 
     In each query `p` has shape (..., d), and its leading axes broadcast against those of the other
     arguments, which are as for a `Solution`. Each new shape is compiled once.
@@ -63,26 +65,29 @@ class Family:
         return Family(jax.device_put(saved.network), saved.plan, saved.model, facts)
 
     def q(self, p: ArrayLike, t: ArrayLike, s: ArrayLike, a: ArrayLike) -> Float[Array, "..."]:
-        """As `Solution.q`, for the member `p`."""
+        """Evaluate Q for the member with parameters `p`, as `Solution.q` does."""
         answer = "value" if self.plan._mesh.time_grid.is_limit else "q"
         return self._facts.sign * self._query(answer, p, t, s, [a])[..., 0]
 
     def value(self, p: ArrayLike, t: ArrayLike, s: ArrayLike) -> Float[Array, "..."]:
-        """As `Solution.value`, for the member `p`."""
+        """Evaluate the value for the member with parameters `p`, as `Solution.value` does."""
         return self._facts.sign * self._query("value", p, t, s, [])[..., 0]
 
     def policy(self, p: ArrayLike, t: ArrayLike, s: ArrayLike) -> Float[Array, "... m"]:
-        """As `Solution.policy`, for the member `p`. Its derivative in `p` is by differences."""
+        """Return the best action for the member with parameters `p`, as `Solution.policy` does.
+
+        The derivative of a continuous action with respect to `p` is a central difference.
+        """
         return self._query("policy", p, t, s, [])
 
     def gain(self, p: ArrayLike) -> Float[Array, "..."]:
-        """With `average=True`, the long-run mean reward of the member `p`."""
+        """Return the long-run mean reward of the member `p`. This needs `average=True`."""
         if not self._model.template.is_average:
             raise ProblemError("gain is the long-run mean reward of a problem with average=True.")
         return self._facts.sign * self._query("gain", p, 0, self.plan._mesh.states.low, [])[..., 0]
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one file, which `load` opens. If that fails, an earlier file stays whole."""
+        """Write the family to one file for `load`. A failed write leaves an earlier file intact."""
         solutions.save(path, self._body)
 
     @property
@@ -114,7 +119,7 @@ class Family:
 
     @property
     def _body(self) -> bytes:
-        """That of its file."""
+        """The bytes that `save` writes after the file's header."""
         saved = SavedFamily(self._facts.sign, self.plan, self.network, self.report, self._model)
         return families.dumped(saved, self._facts.fingerprint)
 
@@ -158,7 +163,8 @@ def _answered(answer: str, rows: tuple[int, ...], family: tuple[Any, ...], *give
         found = getattr(table, answer)
         return found[None] if answer == "gain" else found(Points(t[None], s[None], a[None]))[0]
 
-    # It maps each argument over its own axes only, so members share the decoding of a state.
+    # `vectorize` maps each argument over its own axes only, so members share the interpolation at a
+    # state.
     with jax.default_matmul_precision("highest"):
         return jnp.vectorize(one, signature="(d),(),(n),(m)->(k)")(*given)
 
@@ -170,7 +176,10 @@ def _policy(rows: tuple[int, ...], family: tuple[Any, ...], *given: Array) -> Ar
 
 @_policy.defjvp
 def _policy_and_change(rows: tuple[int, ...], given: Any, changes: Any) -> tuple[Array, Array]:
-    """A search has no derivative, so central differences stand in. A discrete action has none."""
+    """Differentiate the policy, by central differences in p.
+
+    The search over actions cannot be differentiated. A discrete action gets no derivative in p.
+    """
     (family, p, *point), box = given, given[0][0].parameters
     at = functools.partial(_answered, "policy", rows, family)
     found, change = jax.jvp(functools.partial(at, p), tuple(point), tuple(changes[2:]))

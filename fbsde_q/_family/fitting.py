@@ -1,8 +1,9 @@
 """Train a family's network on the targets of some members, by variable projection.
 
-For a given branch the best trunk is a ridge regression. L-BFGS therefore moves the branch alone, on
-the residual of that regression. Between its rounds the entries and the members that are worst gain
-weight, as in Lawson's algorithm, which takes a least-squares fit toward the minimax one.
+For a given branch, the best trunk solves a ridge regression. L-BFGS therefore optimises only the
+branch, to minimise the residual of that regression. Between rounds, the table entries and members
+with the largest errors gain weight. As in Lawson's algorithm, this takes the least-squares fit
+toward the minimax fit.
 """
 
 import math
@@ -22,18 +23,18 @@ from .._network.family import ResidualBranch
 from .._network.optimise import fitted
 
 _ROUNDS, _STEPS = 4, 250
-_ENTRIES = 512  # Those of the table that a round looks at.
-_SCANNED = 2**12  # The points among which the steepest are sought.
+_ENTRIES = 512  # How many table entries one round of training samples.
+_SCANNED = 2**12  # How many random parameters `steepest` scans.
 _BISECTIONS = 8
-_CHUNK = 2**10  # The entries of one matrix product.
-# The regression is as if the branch had this much noise. It keeps the trunk from cancelling.
+_CHUNK = 2**10  # How many table entries one matrix product handles.
+# The ridge acts like noise of this size in the branch. It prevents cancellation in the trunk.
 _RIDGE = 1e-4
-_WEIGHTS = 0.3, 6.0  # The least and the most of a member.
+_WEIGHTS = 0.3, 6.0  # The smallest and the largest weight of a member.
 
 
 class Members(NamedTuple):
     x: Float[np.ndarray, "count d"]  # The parameters, scaled to [-1, 1].
-    targets: Float[np.ndarray, "count entries"]  # NaN where no query of the member reads one.
+    targets: Float[np.ndarray, "count entries"]  # NaN where the member's queries use no entry.
 
     def joined(self, *others: "Members") -> "Members":
         return Members(*map(np.concatenate, zip(self, *others, strict=True)))
@@ -42,7 +43,7 @@ class Members(NamedTuple):
 class Fit(NamedTuple):
     branch: ResidualBranch
     trunk: Float[np.ndarray, "width+1 entries"]
-    weights: Float[np.ndarray, " count"]  # Of the members that it was trained on.
+    weights: Float[np.ndarray, " count"]  # The weight of each training member.
 
     @staticmethod
     def of(branch: ResidualBranch, members: Members, weights: np.ndarray) -> "Fit":
@@ -59,7 +60,7 @@ class Fit(NamedTuple):
     def errors(
         self, members: Members, counted: Bool[np.ndarray, " entries"]
     ) -> tuple[Float[np.ndarray, " count"], Float[np.ndarray, " entries"]]:
-        """The largest of each member, and of each entry."""
+        """Return the largest error of each member and of each entry, over `counted` entries."""
         features, by_member, by_entry = self.branch.on_host(members.x), 0, []
         for k in _chunks(len(counted)):
             gaps = np.fmax(abs(features @ self.trunk[:, k] - members.targets[:, k]), 0) * counted[k]
@@ -70,7 +71,10 @@ class Fit(NamedTuple):
     def steepest(
         self, counted: Bool[np.ndarray, " entries"], count: int, rng: np.random.Generator
     ) -> Float[np.ndarray, "count d"]:
-        """Where it changes fastest. If the value jumps between two members, it guesses there."""
+        """Find the `count` parameter vectors at which the network's output changes fastest.
+
+        If the value is discontinuous between two members, the network is only guessing there.
+        """
         x = rng.uniform(-1, 1, (_SCANNED, len(self.branch.layers[0][0])))
         step = rng.choice([-1, 1], x.shape) * 4 / _SCANNED
         trunk = self.trunk[:, rng.choice(np.flatnonzero(counted), _ENTRIES)]
@@ -80,7 +84,7 @@ class Fit(NamedTuple):
 
         top = np.argsort(change(x - step, x + step))[-count:]
         x, step = x[top], step[top]
-        for _ in range(_BISECTIONS):  # It may be steep over less than a step.
+        for _ in range(_BISECTIONS):  # The steep region may be narrower than a step.
             is_ahead, step = change(x, x + step) > change(x - step, x), step / 2
             x = x + np.where(is_ahead[:, None], step, -step)
         return x.clip(-1, 1)
@@ -95,9 +99,10 @@ def trained(
     rng: np.random.Generator,
     limits: Limits,
 ) -> tuple[Fit, float]:
-    """The fit of the best round, and its largest error. `weights` are of the first members.
+    """Train in rounds, and return the best fit with its largest error.
 
-    It ends early if that error is `enough`.
+    `weights` belong to the first members, and any further members start with weight 1. Training
+    ends early once the error is at most `enough`.
     """
     tick = limits.phase(f"training on {len(members.x)} members", _ROUNDS)
     fit = Fit.of(branch, members, np.append(weights, np.ones(len(members.x) - len(weights))))
@@ -122,7 +127,7 @@ def trained(
 def _projected(
     q: Float[np.ndarray, "members width+1"], y: Float[np.ndarray, "members entries"]
 ) -> Float[np.ndarray, "width+1 entries"]:
-    """Least squares in an orthonormal basis, each entry over the members that have it."""
+    """Solve q x = y by least squares for orthonormal `q`, leaving out NaNs column by column."""
     missing = np.isnan(y)
     found, (some,) = q.T @ np.where(missing, 0, y), np.nonzero(missing.any(0) & ~missing.all(0))
     if len(some):
@@ -136,7 +141,10 @@ def _projected(
 def _components(
     fit: Fit, members: Members, counted: np.ndarray, errors: np.ndarray, rng: np.random.Generator
 ) -> Float[np.ndarray, "members components"]:
-    """The principal components of some entries. Half are drawn evenly, and half by their errors."""
+    """Sample table entries, and return their leading principal components over the members.
+
+    Half of the probability is uniform, and half is proportional to an entry's squared error.
+    """
     squares = counted * (errors.astype(float) ** 2 + 1e-300)
     chances = (counted / counted.sum() + squares / squares.sum()) / 2
     k = rng.choice(len(chances), _ENTRIES, p=chances)
@@ -148,7 +156,10 @@ def _components(
 
 
 def _residuals(branch: ResidualBranch, data: tuple[Array, Array, Array]) -> Array:
-    """By the envelope theorem, the gradient need not pass through the regression."""
+    """Return the residuals of the ridge regression of the targets on the branch's outputs.
+
+    By the envelope theorem, the gradient need not pass through the regression's solution.
+    """
     x, wanted, weights = data
     features, wanted = weights[:, None] * branch(x), weights[:, None] * wanted
     held, ridge = jax.lax.stop_gradient(features), _RIDGE * math.sqrt(len(x))

@@ -1,7 +1,7 @@
-"""Choose the members and the size of a family's network.
+"""Choose the training members and the width of a family's network.
 
-Each round trains a network, and measures it on members that are new to it. If it misses, those
-members join the training, and they lie most densely where it was worst.
+Each round trains a network and tests it on new members, drawn most densely where the error is
+largest. If the error exceeds the budget, the new members join the training set.
 """
 
 import dataclasses
@@ -18,21 +18,23 @@ from .._results.family_report import Round
 from .fitting import Fit, Members, trained
 from .references import corners
 
-# For the members that were not measured, and the states between the nodes.
+# A safety factor for the untested members, and for the states between the nodes.
 MARGIN = 1.5
 _WIDTHS = 24, 32, 48, 64, 96, 128, 192
-_FIRST, _A_UNIT = 32, 6  # The first members for each parameter, and the fewest for each unit.
-# The uniform members of the last test: for each parameter, and at most.
+# The first training set has _FIRST (1 + d) members. Each hidden unit needs _A_UNIT members.
+_FIRST, _A_UNIT = 32, 6
+# How many uniformly drawn members the final test has: per parameter, and at most.
 _UNIFORM, _MOST_UNIFORM = 60, 300
-_SEEDS = 8  # The worst members, about which new ones are drawn.
-_INSIDE = 0.995  # No network is trained on a face, so the corners stay new to all.
-_WORK, _FEWEST = 10**7, 48  # Of one batch of a test.
+_SEEDS = 8  # New members are drawn around this many of the worst ones.
+_INSIDE = 0.995  # Training stays off the box's boundary, so the corners are always held out.
+# The cap on a test batch: _WORK node updates, but never under _FEWEST members.
+_WORK, _FEWEST = 10**7, 48
 _LEAST_ROUNDS, _MOST_MEMBERS = 6, 20_000
 
 
 class Learned(NamedTuple):
-    fit: Fit | None  # The best.
-    worst: np.ndarray | None  # Its worst member, scaled to [-1, 1].
+    fit: Fit | None  # The fit with the smallest test error.
+    worst: np.ndarray | None  # The member with that fit's largest error, scaled to [-1, 1].
     history: tuple[Round, ...]
     failure: Failure | None
 
@@ -41,9 +43,9 @@ class Learned(NamedTuple):
 class Learner:
     solved: Callable[[np.ndarray], Members]
     counted: np.ndarray  # The entries of the targets that eps covers.
-    work: int  # The nodes that one member updates.
+    work: int  # The number of node updates in solving one member.
     d: int
-    budget: float  # For the error with its margin.
+    budget: float  # The largest acceptable error, including `MARGIN`.
     rng: np.random.Generator
     limits: Limits
 
@@ -78,7 +80,7 @@ class Learner:
             return best._replace(failure=Failure(str(unsolved)))
 
     def _fitted(self, branch: ResidualBranch, members: Members, weights: np.ndarray) -> Fit:
-        """One that misses even on its own members is widened, if there are enough of those."""
+        """Train a fit, and widen it if its training error is large and there are enough members."""
         rest = self.counted, 0.2 * self.budget / MARGIN, self.rng, self.limits
         fit, error = trained(branch, members, weights, *rest)
         wider = next((x for x in _WIDTHS if x > branch.width), None)
@@ -87,7 +89,11 @@ class Learner:
         return trained(fit.branch.widened(wider, self.rng), members, fit.weights, *rest)[0]
 
     def _tested(self, fit: Fit, ends: Members, known: int) -> tuple[Members, np.ndarray, int]:
-        """New members; the errors at the `ends` and at those; and how many are uniform."""
+        """Measure the error of `fit` at the corners `ends` and on newly drawn members.
+
+        Returns the new members, the errors (corners first), and the number of members drawn
+        uniformly. `known` is the size of the training set.
+        """
         batches, errors, uniform = [ends], [fit.errors(ends, self.counted)[0]], 0
 
         def measure(batch: Members) -> None:
@@ -96,12 +102,12 @@ class Learner:
 
         def near_the_worst(count: int) -> Members:
             worst = np.vstack([x.x for x in batches])[np.argsort(np.concatenate(errors))[-_SEEDS:]]
-            # From a fraction of the distance between members to twice that.
+            # The perturbations are up to about twice the distance between training members.
             scales = 2 * known ** (-1 / self.d) * self.rng.uniform(0.1, 1, (count, 1))
             moves = scales * self.rng.normal(size=(count, self.d))
             return self.solved((self.rng.choice(worst, count) + moves).clip(-_INSIDE, _INSIDE))
 
-        # The members grow by half, unless they cost far more than a round of training.
+        # The training set grows by half, unless that costs far more than a round of training.
         count = min(known // 6, max(_WORK // self.work, _FEWEST))
         measure(self._spread(count))
         measure(self.solved(fit.steepest(self.counted, _SEEDS, self.rng).clip(-_INSIDE, _INSIDE)))
@@ -114,11 +120,14 @@ class Learner:
         return batches[1].joined(*batches[2:]), np.concatenate(errors), uniform
 
     def _spread(self, count: int) -> Members:
-        """By Chebyshev's density, as a fit is worst near the faces."""
+        """Draw members from the Chebyshev density, because a fit is worst near the boundary."""
         return self.solved(_INSIDE * np.cos(np.pi * self.rng.random((count, self.d))))
 
     def _stalled(self, history: tuple[Round, ...]) -> Failure | None:
-        """If twice the members have not cut the error by a fifth."""
+        """Return a failure if doubling the members has not cut the error by a fifth.
+
+        Reaching `_MOST_MEMBERS` is a failure too.
+        """
         errors = [x.error for x in history]
         before = [x.error for x in history if 2 * x.members <= history[-1].members]
         is_stalled = len(errors) > _LEAST_ROUNDS and min(errors) > 0.8 * min(before, default=np.inf)
@@ -130,7 +139,10 @@ class Learner:
         )
 
     def _too_many(self, count: int) -> Failure | None:
-        """With those of the next test, and a copy of all as they are joined."""
+        """Return a failure if the targets of `count` members do not fit in memory.
+
+        The estimate includes the members of the next test, and the copy made by concatenation.
+        """
         held = (
             2
             * (1.5 * count + _MOST_UNIFORM)

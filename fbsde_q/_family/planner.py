@@ -1,8 +1,9 @@
-"""Choose the plan on which all members are solved, and measure its error on others.
+"""Choose the plan on which all members are solved, and measure its error on new members.
 
-1. `solve` answers the centre and some corners, each on a grid of its own.
-2. Their plans are merged, and scaled until the targets are near enough to those answers.
-3. New members, answered likewise, check the plan. If it fails them, they join the first.
+1. `solve` computes references at the centre and some corners of the parameter box, each on its own
+   grid.
+2. Their plans are merged, and the cells are scaled until the targets are close to the references.
+3. New references check the plan. If the check fails, step 2 is repeated with all the references.
 """
 
 import dataclasses
@@ -26,20 +27,23 @@ from .targets import MemberTargets
 
 # The shares of eps for the error of a reference, and for the gap between it and the targets.
 _REFERENCE, _GAP = 0.4, 0.2
-# `solve` is cautious, so the targets can do with far wider cells. Coarse plans are tried first.
+# The first and the smallest coarsening factor. `solve` is cautious, so the targets can use far
+# wider cells, and coarse plans are tried first.
 _COARSEST_FIRST, _FINEST = 4.0, 0.4
-_ORDER = 2.5  # Of the gap in the cells: between that of differences and that of cubics.
-# The members of a check, beside corners. In one state a solve takes a fraction of a second.
+_ORDER = 2.5  # The gap's order in the cell width: between finite differences (2) and cubics (4).
+# The random members in a check, and the most corners, by the number of continuous states. With one
+# state a solve takes a fraction of a second, so a check can afford more.
 _CHECKED = {1: 12}
 _MOST_SCALINGS, _MOST_CHECKS = 5, 3
 _MOST_MOVES, _MOVE = 3, 0.02
-_WORTH_A_COMPILATION = 1e4  # The work of one member, from which a coarser plan is worth a try.
+# The node updates per member above which a coarser plan is worth compiling.
+_WORTH_A_COMPILATION = 1e4
 
 
 class Shared(NamedTuple):
     targets: MemberTargets
     references: tuple[Reference, ...]
-    gaps: tuple[float, ...]  # One for each of those.
+    gaps: tuple[float, ...]  # For each reference, its largest distance from the targets.
     coarsening: float
 
     @property
@@ -56,7 +60,8 @@ class Planner:
     make: Make
     model: ParametricModel
     options: Options
-    options_for: Callable[[Problem, float, Limits], Options]  # Those of one member's solve.
+    # Builds the options for solving one member.
+    options_for: Callable[[Problem, float, Limits], Options]
 
     def shared(self) -> Shared:
         box, rng = self.model.parameters, self.options.rng
@@ -75,7 +80,7 @@ class Planner:
         return best
 
     def failure(self, shared: Shared) -> Failure:
-        """For a plan whose error has passed its share of eps: the member at which it did."""
+        """Explain why the shared plan exceeds its share of eps, and name the member responsible."""
         box, worst = self.model.parameters, max(shared.references, key=lambda x: x.error)
         if worst.error > _REFERENCE * self.options.eps:
             wanted = f"{_REFERENCE * self.options.eps:.2g}"
@@ -90,10 +95,10 @@ class Planner:
         )
 
     def members(self, targets: MemberTargets, x: np.ndarray) -> Members:
-        """With their targets. `x` is scaled to [-1, 1].
+        """Compute the targets of the members `x`, whose parameters are scaled to [-1, 1].
 
-        Policy iteration can cycle on a coarse grid. If it does for a member that `solve` can
-        answer, a near one stands in.
+        Policy iteration can cycle on a coarse grid. If that happens for a member that `solve` can
+        handle, a nearby member replaces it.
         """
         box, x, counted = self.model.parameters, x.copy(), targets.counted(self.options.scope)
         found = targets(box._at((1 + x) / 2), tick := self.options.limits.phase("targets", len(x)))
@@ -106,12 +111,16 @@ class Planner:
             x[failed] -= _MOVE * np.sign(x[failed]) * self.options.rng.random(x[failed].shape)
             found[failed] = targets(box._at((1 + x[failed]) / 2), tick)
         np.nan_to_num(found, copy=False, posinf=0, neginf=0)
-        if self.model.template.domain is not None:  # Out there they jump as its edge moves.
+        # Targets outside the domain are discontinuous in p, because its boundary shifts with p.
+        if self.model.template.domain is not None:
             found[np.array([*map(targets.unread, box._at((1 + x) / 2))])] = np.nan
         return Members(x, found)
 
     def _unsolved(self, p: np.ndarray) -> ToleranceError:
-        """For a member whose targets are not finite. `solve` raises, if it fails there too."""
+        """Return the error to raise for a member whose targets are not finite.
+
+        If `solve` fails on that member too, its own error is raised here instead.
+        """
         self._reference(p, self.options.eps, ())
         return ToleranceError(
             f"Policy iteration fails for the member {named(self.model.parameters, p)}, on the grid "
@@ -119,11 +128,11 @@ class Planner:
         )
 
     def _eps(self, references: Sequence[Reference]) -> float:
-        """Once a member has missed its share, the rest need be no better."""
+        """Return eps, relaxed if a reference has missed its share: the rest need be no better."""
         return max([self.options.eps, *(x.error / _REFERENCE for x in references)])
 
     def _unseen(self, units: np.ndarray, last: Shared, rng: np.random.Generator) -> np.ndarray:
-        """The corner that promises to be worst, some others, and some members anywhere."""
+        """Choose new references: the corner predicted to be worst, other corners, random points."""
         d, states = units.shape[1], last.targets.plan._mesh.states
         count = _CHECKED.get(len(states._moving) or 1, 3)
         ends = [worst_corner(units, last.gaps), *rng.permutation(corners(d))]
@@ -140,7 +149,7 @@ class Planner:
     def _reference(self, p: np.ndarray, eps: float, known: Sequence[Reference]) -> Reference:
         box, limits, seed = self.model.parameters, self.options.limits, len(known)
         resources = Resources(limits.resources.max_memory, Layout.of())
-        # No one member may take the time of all.
+        # One member may take only a quarter of the remaining time.
         own = Limits(resources, (limits.max_seconds - limits.elapsed) / 4)
         problem = member(self.make, box, p)
         options = self.options_for(problem, eps, own)
@@ -157,12 +166,13 @@ class Planner:
         asked = options.listed, options.is_all, vars(options.scope), repr(options.representation)
         inputs = "reference", p, eps, seed, asked, resources.max_memory
         seconds, found = limits.recall(inputs, solved)
-        if Reference(*found).cause and seconds < limits.max_seconds:  # It may have lacked the time.
+        # A checkpointed reference may have missed its tolerance only for lack of time.
+        if Reference(*found).cause and seconds < limits.max_seconds:
             found = limits.recall((inputs, limits.max_seconds), solved)[1]
         return Reference(*found)
 
     def _scaled(self, references: tuple[Reference, ...], coarsening: float) -> Shared:
-        """The coarsest plan that is near enough to the references, or else the nearest."""
+        """Return the coarsest plan tried that is close to the references, or else the closest."""
         allowed, tried = _GAP * self._eps(references), list[Shared]()
         for _ in range(_MOST_SCALINGS):
             plan = merged([x.plan for x in references], references[0].kinks, coarsening)

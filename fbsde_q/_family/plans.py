@@ -1,4 +1,4 @@
-"""One plan for all members, from the plans that `solve` chose for a few."""
+"""Build one plan for all members from the plans that `solve` chose for a few."""
 
 import dataclasses
 import math
@@ -19,19 +19,21 @@ from .._spaces.axis import Axis
 from .._spaces.grid import TensorGrid
 
 _GRADATION = 0.4
-_FEWEST_NODES = 7  # To which a quadrature rule is cut.
+_FEWEST_NODES = 7  # Coarsening never cuts a quadrature rule below this many nodes.
 
 
 def merged(plans: Sequence[Plan], kinks: Sequence[np.ndarray], coarsening: float) -> Plan:
-    """It reaches as far as any of the `plans`. Its cells are the finest, times the `coarsening`.
+    """Merge `plans` into one plan whose grid covers all of their grids.
 
-    The `kinks` of each state that are nodes of the first plan stay nodes.
+    At each place the cell width is the smallest among the plans, times `coarsening`. The `kinks` of
+    each state that are nodes of the first plan remain nodes.
     """
-    # If finite differences were too slow for one member, actions are held for all.
+    # If finite differences were too slow for one member, all use piecewise-constant controls.
     plans = [x for x in plans if x._differences is None] or plans
     base, meshes = max(plans, key=lambda x: x._mesh.time_grid.size), [x._mesh for x in plans]
     ends = np.array([[axis.edges[[0, -1]] for axis in x.axes] for x in meshes])
-    farthest = (ends * [-1, 1]).argmax(axis=0)  # For each face, the plan that sets its condition.
+    # At each end of an axis, the plan that reaches farthest sets the boundary condition.
+    farthest = (ends * [-1, 1]).argmax(axis=0)
     intervals = (
         Interval(meshes[low].region.intervals[i].low, meshes[high].region.intervals[i].high, faces)
         for i, ((low, high), faces) in enumerate(
@@ -59,7 +61,7 @@ def merged(plans: Sequence[Plan], kinks: Sequence[np.ndarray], coarsening: float
 
 
 def _steps(plans: Sequence[Plan], coarsening: float) -> Steps:
-    """The drift keeps all its steps, which cost little."""
+    """Coarsen the sub-steps and the quadrature, but keep the drift's steps, which are cheap."""
     each = [(x.substeps, x.substeps * x.flow_steps, x.quadrature) for x in plans]
     substeps, flow_steps, quadrature = np.max(each, axis=0).tolist()
     substeps, scaled = math.ceil(substeps / coarsening), math.ceil(quadrature / coarsening) | 1

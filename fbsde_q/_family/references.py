@@ -1,4 +1,4 @@
-"""Members that `solve` answers on their own grids. They choose the shared plan, and check it."""
+"""References: members solved on their own grids, to choose the shared plan and to check it."""
 
 import itertools
 import math
@@ -29,7 +29,7 @@ class Reference(NamedTuple):
 
     p: Float[np.ndarray, " d"]
     plan: Plan
-    kinks: tuple[np.ndarray, ...]  # This and the next are those of its `Level`.
+    kinks: tuple[np.ndarray, ...]  # `kinks` and `shapes` come from the member's `Level`.
     shapes: tuple[tuple[int, ...], ...]
     error: float
     cause: str | None  # Why `solve` missed its tolerance.
@@ -45,7 +45,7 @@ class Reference(NamedTuple):
         return Reference(p, solution.plan, *facts, probes, answers)
 
     def gap(self, targets: MemberTargets, vector: np.ndarray, scope: Scope) -> float:
-        """The largest distance to the answers from this member's targets."""
+        """Return the largest difference at the probes between the answers and targets `vector`."""
         if not np.isfinite(vector[targets.counted(scope)]).all():
             return math.inf
         model, plan = targets.model.at(floats(self.p)), targets.plan
@@ -61,23 +61,30 @@ class Reference(NamedTuple):
 
 
 def corners(d: int) -> Float[np.ndarray, "count d"]:
-    """Of the unit cube."""
+    """Return the 2^d corners of the unit cube."""
     return np.array(list(itertools.product([0.0, 1.0], repeat=d)))
 
 
 def screening_design(d: int) -> Float[np.ndarray, "count d"]:
-    """Corners among which each pair of parameters takes all four pairs of ends equally often."""
+    """Return a two-level orthogonal design: all corners up to d = 3, then Hadamard rows.
+
+    Each pair of parameters takes its four combinations of low and high equally often.
+    """
     return corners(d) if d <= 3 else (1 + linalg.hadamard(8 * (1 + d // 8))[:, -d:]) / 2
 
 
 def worst_corner(units: Float[np.ndarray, "count d"], gaps: Sequence[float]) -> np.ndarray:
-    """By a linear regression of the logarithm of the gaps."""
+    """Predict the corner with the largest gap, by regressing log(gap) on the parameters."""
     logs = np.log(np.clip(gaps, 1e-30, 1e30))
     return 1.0 * (np.linalg.lstsq(units - units.mean(axis=0), logs - logs.mean())[0] > 0)
 
 
 def _probes(plan: Plan, scope: Scope, rng: np.random.Generator) -> Points:
-    """Half are spread as the member's own nodes are, so that they gather at what is narrow."""
+    """Draw the points at which a reference is compared with the targets.
+
+    Half of the states are uniform. The others follow the density of the member's own nodes, so they
+    gather at narrow features.
+    """
     mesh, count = plan._mesh, _PROBES
     low, high = (
         (mesh.states.low, mesh.states.high)
@@ -98,7 +105,7 @@ def _probes(plan: Plan, scope: Scope, rng: np.random.Generator) -> Points:
 
 
 def _answers(table: AnyTable, at: Points, scope: Scope) -> Float[np.ndarray, "kinds probes"]:
-    """The value; the gain, if there is one; and Q at the feasible actions, if eps covers it."""
+    """Evaluate the value, any long-run gain and, if eps covers it, Q at feasible actions."""
     found = [answered(table, "value", at)[:, 0]]
     if table.model.is_average:
         found.append(np.full(len(at.t), table.gain))  # type: ignore[union-attr]

@@ -1,4 +1,4 @@
-"""`solve_family`: a shared plan, targets on it, and a network that is trained on them."""
+"""`solve_family` chooses a shared plan, computes targets on it, and trains a network on them."""
 
 import os
 from collections.abc import Sequence
@@ -32,7 +32,8 @@ from .fitting import Members
 from .learning import MARGIN, Learner
 from .planner import Planner, Shared
 
-# Past this share of eps the targets have missed, and the network need only match their error.
+# If the references and targets use more than this share of eps, the network's budget is half of
+# their error, instead of the rest of eps.
 _MOST_SPENT = 0.85
 
 
@@ -57,10 +58,10 @@ def solve_family(
     checkpoint: str | os.PathLike[str] | None = None,
     throw: bool = True,
 ) -> Family:
-    """One network that gives Q, the value and the policy within `eps`, for any parameters.
+    """Train one network that gives Q, the value and the policy within `eps`, for any parameters.
 
     The keywords are those of `solve`. The network has its own architecture, and its targets are on
-    a `Grid`, so `method` and `block` cannot choose another. `devices` share out the members.
+    a `Grid`, so `method` and `block` cannot choose another. Members are split across `devices`.
 
     Args:
         make: `(p) -> Problem`, for `p` of shape (d,), written with `jax.numpy`. All its problems
@@ -68,7 +69,7 @@ def solve_family(
         parameters: a `Box` of one to eight axes.
 
     Raises:
-        ProblemError: an argument or a member is not valid. It names the member.
+        ProblemError: an argument or a member is not valid. The message names the member.
         ToleranceError: eps is out of reach. Its `.solution` is the best family, or None.
         StorageError: the checkpoint cannot be written or read, or is that of another family.
     """
@@ -108,7 +109,7 @@ def solve_family(
 
 
 def _trained(planner: Planner, shared: Shared) -> tuple[FamilyNetwork, FamilyReport]:
-    """A network on the `shared` plan, to within what that leaves of eps."""
+    """Train a network on the `shared` plan, within the part of eps that the plan leaves."""
     options, box, targets = planner.options, planner.model.parameters, shared.targets
     limits, eps, counted = options.limits, options.eps, targets.counted(options.scope)
     seconds = {"references": limits.elapsed, "targets": 0.0}
@@ -121,7 +122,8 @@ def _trained(planner: Planner, shared: Shared) -> tuple[FamilyNetwork, FamilyRep
     terms = {"references": max(x.error for x in shared.references), "targets": MARGIN * shared.gap}
     spent = sum(terms.values())
     has_room = spent < _MOST_SPENT * eps
-    # The parts of an extrapolation add their errors, and a relative value has that at its origin.
+    # Richardson extrapolation adds the weighted errors of its two solves. With average=True, V is
+    # relative to one node, whose error counts too.
     growth = sum(targets.plan._weights) * (1 + planner.model.template.is_average)
     budget = (eps - spent if has_room else spent / 2) / growth
     found = Learner(solved, counted, targets.work, box.dim, budget, options.rng, limits).learned()

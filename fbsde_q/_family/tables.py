@@ -18,13 +18,14 @@ from .._spaces.grid import TensorGrid
 
 
 def covered_rows(plan: Plan) -> Bool[np.ndarray, " rows"]:
-    """Not the one at T, where g itself answers."""
+    """Mark the time indices that eps covers, except T, where the terminal reward is used."""
     time_grid = plan._mesh.time_grid
     if plan._differences is None:
         return time_grid.covered
     times = np.asarray(plan._differences.times)
     found = time_grid.covers(times) & (times < times[-1])
-    if time_grid.listed and not time_grid.is_whole:  # Not the steps within rounding of one.
+    # Exclude time steps that match a listed time only up to rounding.
+    if time_grid.listed and not time_grid.is_whole:
         found &= np.isin(times, floats(time_grid.listed))
     return found if found.any() else times == 0
 
@@ -36,9 +37,10 @@ def weighted_table(
     trunk: Sequence[AnyArray],
     weights: Float[AnyArray, " k"],
 ) -> Table | ValueTable:
-    """`rows` are the covered ones. A query decodes the trunk first, and then takes the sum.
+    """Return the table sum_k weights[k] trunk_k, which holds only the time indices `rows`.
 
-    So members that are asked at the same states share all the work but one matrix product.
+    A query interpolates the trunk first and takes the sum afterwards. Members queried at the same
+    states therefore share all the work except one matrix product.
     """
 
     def weighted(table: Any) -> Any:
@@ -66,7 +68,7 @@ class _Weighted(TensorGrid):
 
 
 class _Covered(TimeGrid):
-    """With the covered rows only."""
+    """A time grid restricted to the time indices that eps covers."""
 
     @functools.cached_property
     def rows(self) -> Row:

@@ -26,22 +26,30 @@ from .._problem.parametric import ParametricModel
 from .._spaces.grid import TensorGrid
 from .tables import covered_rows
 
-# The nodes of one batch. On a CPU more would leave the cache, and wait for the slowest member.
+# The grid nodes in one batch. On a CPU a larger batch would overflow the cache, and wait longer for
+# its slowest member.
 _HOST_NODES, _ACCELERATOR_NODES = 2**13, 2**22
 _LARGEST_BATCH = 64
-_BYTES_A_NODE = 1200  # Of the arrays in a step of finite differences.
+_BYTES_A_NODE = 1200  # The working memory per node of one finite-difference step.
 
 
 @dataclasses.dataclass(frozen=True)
 class MemberTargets:
-    """A member's targets are one vector: the covered rows of the table of each part of the plan."""
+    """The solver of members on the shared plan, whose results are the training targets.
+
+    A member's targets are one flat vector. It holds the table at the covered times, followed by the
+    coarser plan's table if the value is extrapolated.
+    """
 
     model: ParametricModel
     plan: Plan
     limits: Limits
 
     def __call__(self, p: Float[np.ndarray, "count d"], tick: Tick) -> np.ndarray:
-        """Not finite for a member that has no solution on the plan."""
+        """Solve the members `p`, and return their targets with shape (count, entries).
+
+        The targets are not finite for a member that has no solution on the plan.
+        """
         found, layout = np.empty((len(p), self.size), floats(0).dtype), self.limits.resources.layout
         given = jax.device_put((self.model, self.plan)), self._rows, layout
 
@@ -69,32 +77,32 @@ class MemberTargets:
 
     @property
     def work(self) -> int:
-        """The nodes that a member updates."""
+        """The number of node updates in solving one member."""
         return self._nodes * len(self.plan.times)
 
     @property
     def bytes(self) -> float:
-        """What one member needs while it is solved."""
+        """The memory needed to solve one member."""
         if self.plan._differences is None:
             return Cost.of(self.model.template, scheme_of(self.plan)).pass_memory
         return self._nodes * (_BYTES_A_NODE + 8 * len(self.plan.times))
 
     def tables(self, vectors: Float[np.ndarray, "k entries"]) -> tuple[np.ndarray, ...]:
-        """In the layout of a trunk."""
+        """Reshape flat vectors into the tables of a trunk, with k varying fastest."""
         parts = np.split(vectors.T, np.cumsum([math.prod(x) for x in self.shapes])[:-1])
         return tuple(x.reshape(*y[:-1], -1) for x, y in zip(parts, self.shapes, strict=True))
 
     def counted(self, scope: Scope) -> Bool[np.ndarray, " entries"]:
-        """Those that a query within the `scope` reads."""
+        """Mark the entries on which a query within `scope` depends."""
         grid, n = self.plan._mesh.grid, len(self.plan.shape)
         asked = asked_nodes(scope, grid)
         for mask, (first, _) in zip(asked, grid.box, strict=True):
-            mask[first] |= self.model.template.is_average  # It holds the gain.
+            mask[first] |= self.model.template.is_average  # This node holds the gain.
         near = math.prod(along(np.convolve(x, [1, 1, 1])[1:-1], i, n) for i, x in enumerate(asked))
         return self._entries(np.asarray(near) > 0)
 
     def unread(self, p: Float[np.ndarray, " d"]) -> Bool[np.ndarray, " entries"]:
-        """Those too far outside the member's domain for any stencil within it."""
+        """Mark the entries too far outside the member's domain for any stencil inside to use."""
         grid, domain = jax.device_get(self.plan._mesh.grid), self.model.at(floats(p)).domain
         assert domain is not None
         sizes = [1 if x.is_discrete else 5 for x in grid.axes]
@@ -120,7 +128,7 @@ class MemberTargets:
 
     @property
     def _threads(self) -> int:
-        """The operations of one member are too small for a CPU to share out."""
+        """The number of batches to run at once, since a CPU cannot parallelise one small member."""
         resources = self.limits.resources
         if jax.default_backend() != "cpu" or resources.layout.mesh is not None:
             return 1

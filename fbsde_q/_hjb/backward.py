@@ -1,4 +1,4 @@
-"""The steps from T back to 0, driven by the host, with the bounds that they carry."""
+"""Time stepping from T back to 0, driven by the host, with the error bounds that it carries."""
 
 import functools
 import math
@@ -23,9 +23,10 @@ from .howard import ROUNDS, most_rounds
 from .step import CONTACT, FACES, FAILED, Settings, State, System, TimeStep, open_faces
 from .time_stepping import FiniteDifferences, row_of, stepped
 
-# The steps of one compiled call. Their number then changes no shape.
+# The steps in one compiled call. It is fixed, so the total number of steps changes no shape.
 _CHUNK = 16
-# The sizes to which a continuous axis is padded, by the number of them. Each new shape is compiled.
+# The sizes to which a continuous axis is padded with unused nodes, by the number of continuous
+# axes. There are few, because each new shape is compiled.
 _LADDERS = {
     1: 1 + 1024 * 4 ** np.arange(10),
     **dict.fromkeys((2, 3), 1 + np.outer(2 ** np.arange(20), [16, 20, 24]).ravel()),
@@ -33,25 +34,25 @@ _LADDERS = {
 
 
 class BackwardSolution(NamedTuple):
-    """On the whole grid, by rising time."""
+    """The result of time stepping on the whole grid. Its rows are times, in rising order."""
 
     values: Float[np.ndarray, "rows *grid"]
     stops: Bool[np.ndarray, "rows *grid"]
     kinds: Int[np.ndarray, "rows *grid"]  # The intervention that is taken, or -1.
-    bounds: Float[np.ndarray, "rows bounds"]  # The largest of each.
+    bounds: Float[np.ndarray, "rows bounds"]  # The maximum of each carried error bound.
     # Under the policy, the means of the drift's downward and upward parts, and of the variance.
     motion: Float[np.ndarray, "3 n *grid"]
-    actions: Float[np.ndarray, "m *grid"]  # This and the next are at time 0.
+    actions: Float[np.ndarray, "m *grid"]  # The actions and the impulses are for time 0.
     impulses: Float[np.ndarray, "n *grid"]  # Where each node is moved to.
     inside: Bool[np.ndarray, "*grid"]  # The problem's domain.
-    residual: float  # This and the next are those of the last `State`.
+    residual: float  # `residual` and `excess` are copied from the last `State`.
     excess: float
 
 
 class Chunk(NamedTuple):
-    """Some steps."""
+    """The result of one compiled call, which takes several time steps."""
 
-    state: State  # After the last, as are the `impulses` of `BackwardSolution`.
+    state: State  # `state` and `impulses` are taken after the last of the steps.
     impulses: Array
     rows: list[np.ndarray]  # The first four fields of `BackwardSolution`, by falling time.
 
@@ -92,7 +93,10 @@ class BackwardStepper:
     def chunks(
         self, size: int = _CHUNK, bounded: Any = None, tick: Tick = no_tick
     ) -> Iterator[Chunk]:
-        """Of `size` steps each. With no horizon there is one, which is resumed until it settles."""
+        """Take the time steps, and yield the results in chunks of `size` steps.
+
+        A stationary problem has one step, whose policy iteration is resumed until it converges.
+        """
         state, count, is_stationary = self.first, len(self.steps.t), self.is_stationary
         for k in range(0, count, size):
             before, left = state, min(size, count - k)
@@ -125,9 +129,10 @@ def solve_backward(
     bounded: Sequence[Sequence[int]] | None = None,
     tick: Tick = no_tick,
 ) -> BackwardSolution:
-    """On a grid padded to `shape`. It carries bounds if given the nodes to take their largest on.
+    """Solve from T back to 0, on a grid that is padded to `shape` with unused nodes.
 
-    Those are `bounded` by the first and the last index along each axis.
+    If `bounded` is given, the error bounds are computed too, and maximised over a block of nodes.
+    `bounded` holds the first and the last index of that block along each axis.
     """
     stepper, found = BackwardStepper(model, mesh, scheme, shape), []
     used: tuple[Any, ...] = ..., *map(slice, mesh.shape)

@@ -1,8 +1,8 @@
-"""The functions that follow from V by linear equations under its policy.
+"""The functions that are carried along with V, by linear equations under V's policy.
 
-The variance that makes the differences monotone leaves an error of order 1. Its leading term obeys
-such an equation, and is taken off: a deferred correction. The others bound the errors that a
-coarser grid would share.
+Artificial diffusion leaves an error of order 1. Its leading term obeys such an equation and is
+subtracted from V, which is a deferred correction. The other functions bound errors that a coarser
+grid would share, and that a comparison of grids would therefore miss.
 """
 
 import functools
@@ -22,7 +22,7 @@ from .maximise import Search
 from .obstacle import contact_error
 from .step import CONTACT, CORRECTION, Step, System, open_faces
 
-# A scan is checked against so many times as many actions.
+# The scan over actions is checked against this many times as many actions.
 _AUDIT = 16
 
 # The source of a function, and its values at the fixed nodes.
@@ -30,7 +30,7 @@ Terms = tuple[ArrayLike, ArrayLike]
 
 
 def carried(step: Step, solved: Iterate, bounded: Any) -> Array:
-    """The `fields` of the next state. The bounds stand still unless `bounded`."""
+    """Compute the `fields` of the next state. The error bounds advance only if `bounded`."""
     fields, geometry, decay = step.state.fields, step.geometry, step.decay(solved.found)
     chain, clock = Chain.of(geometry, solved.found, decay, solved.fixed), solved.found.clock
     solve = step.solver(chain, clock, 1e-12, 1e-4)
@@ -64,7 +64,10 @@ def carried(step: Step, solved: Iterate, bounded: Any) -> Array:
 
 
 def _correction(step: Step, solved: Iterate) -> Terms:
-    """The source takes the added variance away. The minmod limiter leaves kinks alone."""
+    """Return the source that cancels artificial diffusion and the jumps' interpolation error.
+
+    The minmod limiter turns the correction off at kinks.
+    """
     geometry, found, total = step.geometry, solved.found, jnp.zeros(())
     for factor, landing in found.jumps:
         total -= factor * interpolation_error(geometry, landing, solved.value)[0]
@@ -80,7 +83,7 @@ def _correction(step: Step, solved: Iterate) -> Terms:
 def interpolation_error(
     geometry: StencilGeometry, landing: Destinations, v: Field
 ) -> tuple[Field, Field]:
-    """What multilinear interpolation adds to the rate of V's change, and the doubt in that."""
+    """Estimate the error of multilinear interpolation in the jump term, and its uncertainty."""
     error, doubt, second = 0.0 * v, 0.0 * v, geometry.differences(v).second
     for i, cell in landing.cells.items():
         (low, high), size = (
@@ -99,7 +102,10 @@ def _minmod(x: Array, y: Array) -> Array:
 
 
 def _contact(step: Step, solved: Iterate) -> Terms:
-    """Between nodes a free boundary may lie, or a jump meet a kink, or a better choice land."""
+    """Bound the error from what lies between the nodes.
+
+    A cell may hide a free boundary, a kink on which a jump lands, or a better target of an impulse.
+    """
     geometry, v, moves = step.geometry, solved.value, solved.moves
     source = sum(k * interpolation_error(geometry, x, v)[1] for k, x in solved.found.jumps)
     if moves is not None:
@@ -121,22 +127,23 @@ def _contact(step: Step, solved: Iterate) -> Terms:
 
 
 def _peaks(step: Step, solved: Iterate) -> Terms:
-    """Where stopping is best, how far its payoff may peak within the step."""
+    """Bound how far the stopping payoff may peak within the time step, where stopping is best."""
     if step.model.stopping is None or step.system.is_stationary:
         return 0, 0
     t, length = step.site.t, 1 / step.now.inverse_length
     middle, end = (step.site._replace(t=t + k * length).at(step.model.stopping) for k in (0.5, 1))
     sag = jnp.maximum(middle - (step.stopping + end) / 2 - step.rounding(middle), 0)
-    is_jump = length < 64 * step.system.precision * t  # Such a step only straddles one.
+    # So short a step only straddles a discontinuity.
+    is_jump = length < 64 * step.system.precision * t
     sag = jnp.where((solved.fixed | step.state.stops) & ~is_jump, sag, 0)
     return step.weight * sag, sag
 
 
 def _search(step: Step, solved: Iterate) -> Terms:
-    """The residual that is allowed, and what a denser scan finds that the search has missed."""
+    """Bound the error from the allowed residual, and from better actions in a denser scan."""
     slack = step.slack(solved.value, solved.found.reward)
     at, blocks = (solved.value, step.geometry.differences(solved.value)), step.settings.blocks
-    # The steps in time take turns at the further blocks.
+    # Each time step checks a different part of the denser scan.
     turns = 1 if step.system.is_stationary else _AUDIT
     first, count = blocks * (1 + step.now.number % turns), blocks * _AUDIT // turns
 
@@ -159,7 +166,7 @@ def _search(step: Step, solved: Iterate) -> Terms:
 
 
 def _marks(step: Step, solved: Iterate) -> Terms:
-    """What the next coarser quadrature of each law would change."""
+    """Estimate the error of the quadrature of marks, by comparing with half as many cells."""
     total: Any = 0
     for term, (factor, landing) in zip(step.jump_terms, solved.found.jumps, strict=False):
         if term.marks.is_continuous:
@@ -175,7 +182,7 @@ def _dead_ends(step: Step, solved: Iterate) -> Terms:
 
 
 def _escapes(step: Step, solved: Iterate, i: int, side: int) -> Terms:
-    """The rate at which the end of the grid holds the state back, times what that might change."""
+    """Bound the error from truncation: the flux that an end reflects, times V's slope past it."""
     found, axis = solved.found, step.geometry.axes[i]
     flux = step.site.flux(found, i, side) + sum(k * overshoot(x, i, side) for k, x in found.jumps)
     if solved.moves is not None:  # An intervention that goes to the end might have gone further.
@@ -189,12 +196,15 @@ def _escapes(step: Step, solved: Iterate, i: int, side: int) -> Terms:
 
 
 def overshoot(landing: Destinations, i: int, side: int) -> Field:
-    """The rate of the jumps past that end of the grid, times how far they go."""
+    """Return the rate of the jumps past one end of the grid, times their distance past that end."""
     return add_up(landing.rate * jnp.maximum((2 * side - 1) * landing.cells[i].beyond, 0))
 
 
 def outer_slope(system: System, v: Field, i: int, side: int) -> Field:
-    """How steeply V may go on past the grid: four times as it does over half of the padding."""
+    """Estimate a bound on the slope of V past one end of the grid.
+
+    The estimate is four times the slope over the outer half of the domain's extension.
+    """
     axis = system.geometry.axes[i]
     on_face, edge = axis.faces[side], system.states.ends[side, i]
     end, width = (axis.x * on_face).sum(), axis.above if side == 0 else axis.below

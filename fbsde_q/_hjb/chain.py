@@ -1,8 +1,8 @@
-"""The Markov chain that approximates the process under a fixed policy, and its linear equations.
+"""The Markov chain that approximates the process under a fixed policy, and its matrix.
 
-Its rates are those of Kushner and Dupuis: central differences along each axis, and the seven-point
-stencil for a covariance. They are not negative wherever the covariance, counted in cells, is
-diagonally dominant. Elsewhere the scheme is still consistent and of order 2.
+The rates are Kushner and Dupuis's: central differences along each axis, and the seven-point stencil
+for a covariance. They are nonnegative wherever the covariance matrix, measured in cells, is
+diagonally dominant. Elsewhere the scheme is not monotone, but is still consistent and of order 2.
 """
 
 import collections
@@ -57,7 +57,7 @@ class Chain(NamedTuple):
 
     @property
     def total_rate(self) -> Field:
-        """The diagonal of A, if the noise is not correlated."""
+        """Return the diagonal of A, leaving out the terms from correlated noise."""
         return sum((down + up for down, up in self.axial.values()), self.decay + self.jump_rate)
 
     def times(self, geometry: StencilGeometry, u: Field) -> Field:
@@ -69,7 +69,7 @@ class Chain(NamedTuple):
         return total
 
     def links(self, geometry: StencilGeometry) -> Iterator[tuple[Array, Array]]:
-        """The flat index of each target, and the rate toward it, both shaped (count, *grid)."""
+        """Yield the flat indices of targets and the rates toward them, both as (count, *grid)."""
         numbers = jnp.arange(self.decay.size).reshape(geometry.shape)
         for offset, rate in self.rates.items():
             yield _neighbour(geometry, numbers, offset)[None], rate[None]

@@ -1,6 +1,6 @@
-"""Jumps on a lattice: V where they land is multilinear in the nodes around that point.
+"""The destinations of jumps on a grid, at which V is interpolated multilinearly.
 
-Those weights are not negative, so the scheme stays monotone.
+The weights are nonnegative, so the scheme stays monotone.
 """
 
 import itertools
@@ -19,18 +19,18 @@ ByMark = Float[Array, "marks *grid"]
 
 
 class Cell(NamedTuple):
-    """Along one continuous axis, where the jumps land."""
+    """The cells in which the jumps land, along one continuous axis."""
 
-    rise: Int[Array, "marks *grid"]  # From the flat index of its lower node to that of its upper.
+    rise: Int[Array, "marks *grid"]  # The flat index of the upper node minus that of the lower.
     share: ByMark
     width: ByMark
     beyond: ByMark  # How far past the grid: negative below it, and positive above.
 
 
 class Destinations(NamedTuple):
-    rate: ByMark  # Of the jumps after which the process goes on.
-    ends: ByMark  # Of the others.
-    paid: ByMark  # The rate of their rewards.
+    rate: ByMark  # The rate of the jumps after which the process continues.
+    ends: ByMark  # The rate of the jumps that end the process.
+    paid: ByMark  # The reward per unit time from both kinds of jump.
     corner: Int[Array, "marks *grid"]  # The flat index of the lowest node of the cell.
     cells: dict[int, Cell]
     total: Field  # The sum of `rate`.
@@ -57,7 +57,7 @@ class Destinations(NamedTuple):
         return Destinations(rate, ends, paid, corner, cells, add_up(rate))
 
     def values(self, u: Field) -> ByMark:
-        """`u` where each jump lands."""
+        """Interpolate `u` at the destination of each jump."""
         flat = u.ravel()
 
         def between(index: Array, cells: list[Cell]) -> Array:
@@ -69,15 +69,15 @@ class Destinations(NamedTuple):
         return between(self.corner, list(self.cells.values()))
 
     def change(self, u: Field) -> Field:
-        """The rate at which the jumps that go on change `u`."""
+        """Return the sum over the marks of rate * (u(destination) - u)."""
         return add_up(self.rate * (self.values(u) - u))
 
     def gain(self, v: Field) -> Field:
-        """Their term in the Hamiltonian."""
+        """Return the jumps' term in the Hamiltonian, including rewards and exits."""
         return self.change(v) + add_up(self.paid - self.ends * v)
 
     def links(self) -> Iterator[tuple[Int[Array, "marks *grid"], ByMark]]:
-        """For each corner of the cell, its flat index and the rate of jumps to it."""
+        """Yield the flat index of each corner of the cell, and the rate of jumps to that corner."""
         for sides in itertools.product((0, 1), repeat=len(self.cells)):
             index, rate = self.corner, self.rate
             for side, cell in zip(sides, self.cells.values(), strict=True):
@@ -88,7 +88,7 @@ class Destinations(NamedTuple):
             yield index, rate
 
     def bends(self, i: int, second: Field) -> tuple[ByMark, ByMark]:
-        """The `second` derivative along axis `i` at both ends of a cell, times its width^2."""
+        """Return the `second` derivative at both ends of each cell on axis `i`, times width^2."""
         cell, ends = self.cells[i], []
         for side in (0, 1):
             on_side = self.cells | {i: cell._replace(share=jnp.full_like(cell.share, side))}
@@ -97,14 +97,17 @@ class Destinations(NamedTuple):
 
 
 def _kept_inside(inside: Array, corner: Array, cells: dict[int, Cell], i: int) -> Cell:
-    """V may jump at the edge of the domain, so a cell across it is read at its inner end."""
+    """Move a destination to the inner node of its cell, if the cell crosses the domain's edge.
+
+    V may be discontinuous at the edge, so it must not be interpolated across.
+    """
     low = corner + sum(x.rise * (x.share > 0.5) for j, x in cells.items() if j != i)
     first, second = (take(inside, low + k) for k in (0, cells[i].rise))
     return cells[i]._replace(share=jnp.where(first == second, cells[i].share, second))
 
 
 def _located(axis: Spacing, x: Array) -> tuple[Any, ...]:
-    """The nodes on either side of `x`, and the last three fields of its `Cell`."""
+    """Return the nodes on either side of `x`, then its cell's `share`, `width` and `beyond`."""
     nodes, last = axis.x.ravel(), axis.is_used.sum() - 1
     if axis.period is None:
         inside = jnp.nan_to_num(x).clip(nodes[0], nodes[last])

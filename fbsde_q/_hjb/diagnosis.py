@@ -1,4 +1,4 @@
-"""What a march says is wrong with the problem itself."""
+"""Faults of the problem itself, as diagnosed from a finite-difference solution."""
 
 import dataclasses
 
@@ -16,7 +16,7 @@ from .grids import Grids
 from .step import DEAD_ENDS, FACES, giving_up
 from .time_stepping import FiniteDifferences
 
-PENALTY = 1e3  # That of a dead end, over the size of the value.
+PENALTY = 1e3  # The cost of a state with no feasible action, as a multiple of the value's scale.
 WITHOUT_LIMIT = Failure(
     "The best action is infinite, and the value grows with it. The value may be infinite, as when "
     "an unbounded action earns without limit. Bound the actions, or give them a cost. If "
@@ -27,7 +27,7 @@ WITHOUT_LIMIT = Failure(
 def check_dead_ends(
     grids: Grids, mesh: Mesh, found: BackwardSolution, bounds: np.ndarray, eps: float
 ) -> None:
-    """Raise if the process cannot keep away from where a function or the policy is undefined."""
+    """Raise if the process cannot avoid states with an undefined function or no feasible action."""
     why = THROUGH_AN_OPEN_FACE
     for side, bound in zip(grids.sides, bounds[FACES:], strict=True):
         if side.edge is not None and side.is_wall and bound > max(eps, 0.01 * grids.scales.value):
@@ -59,7 +59,10 @@ def unreachable(
     found: BackwardSolution,
     asked: list[np.ndarray],
 ) -> Failure | None:
-    """For a problem whose process may give up on an exit, a state from which it does."""
+    """Return a failure that names a state from which the process cannot reach an exit.
+
+    The result is None unless the problem is of the kind that `giving_up` puts a floor under.
+    """
     if (payoff := giving_up(model, scheme.settings, mesh.is_stationary)) == -np.inf:
         return None
     values = np.where(found.inside, found.values[0], np.inf)[np.ix_(*asked)]
@@ -80,7 +83,10 @@ def earns_without_limit(
     found: BackwardSolution,
     eps: float,
 ) -> bool:
-    """Whether V depends on what stands for an infinite action. A singular control's does not."""
+    """Tell whether V depends on the large number that stands for an infinite action.
+
+    The test solves again with a lower cap on the actions. A singular control's value is unchanged.
+    """
     choices = mesh.choices
     if not isinstance(choices, Box) or choices._is_bounded:
         return False

@@ -1,6 +1,7 @@
-"""The truncated domain: how far past each open face the grid goes, and how much each node matters.
+"""The extended domain: how far the grid goes past each open boundary of the box.
 
-The rate function of `escape` only guides the first grid: the march bounds what the cut-off costs.
+The large-deviation rate function of `_error/escape` only guides the first grid, and says how much
+each node matters. Time stepping then bounds the error from the truncation.
 """
 
 import dataclasses
@@ -17,30 +18,30 @@ from .._problem.sampler import BATCH, Sampler
 from .._problem.sets import Box
 
 _STOPS = 64
-# The share of eps that a first cut-off is meant to cost.
+# The share of eps that the first grid's truncation is meant to cost.
 _NEGLIGIBLE = 1e-3
-_LEAST_PADDING = 0.1  # Of the box.
+_LEAST_PADDING = 0.1  # The least extension, as a share of the box's width.
 
 
 class Side(NamedTuple):
-    """An open face."""
+    """The extension of the grid past one open boundary."""
 
     axis: int
     side: int
-    end: float  # Of the grid.
-    edge: Boundary | None  # Past which a function is undefined.
-    # At some places outward from the face, the rate function under typical actions.
+    end: float  # Where the grid ends.
+    edge: Boundary | None  # A limit to the extension, as where a function becomes undefined.
+    # Places from the boundary outward, and the rate function there under typical actions.
     places: Float[np.ndarray, " stops"]
     rate_function: Float[np.ndarray, " stops"]
-    keeps_sign: bool = False  # Whether the process never gets to zero, as a price does not.
+    keeps_sign: bool = False  # Whether the state never reaches zero, like a price.
 
     @property
     def is_wall(self) -> bool:
-        """Whether the grid ends at an edge that the process does not keep off by itself."""
+        """Tell whether the grid ends at an edge that the process does not avoid by itself."""
         return self.edge is not None and not self.edge.natural and self.end == self.edge.place
 
     def further(self, box: Box) -> "Side":
-        """Three times as far: in the logarithm, for a state that keeps its sign."""
+        """Extend the grid three times as far, in the logarithm for a state that keeps its sign."""
         face, outward = self.places[0], 2 * self.side - 1
         width, limit = (
             (box.high - box.low)[self.axis],
@@ -60,12 +61,12 @@ class Side(NamedTuple):
 def first_side(
     sampler: Sampler, scales: Scales, axis: int, side: int, eps: float, roots: list[Boundary]
 ) -> Side:
-    """Far enough for typical actions, and for any actions that can reach a larger reward."""
+    """Extend the grid far enough for typical actions, and for any that reach a larger reward."""
     box, outward = sampler.problem.states, 2 * side - 1
     face, width = (box.low, box.high)[side][axis], (box.high - box.low)[axis]
     edge = _nearest_edge(sampler, axis, side, roots)
     distances: np.ndarray = width * np.geomspace(1e-2, 1e6, _STOPS // 2 + 3)
-    # Zero is the usual end of a state, and an edge another. Either is approached geometrically.
+    # A state often ends at zero or at an edge, so the places approach either one geometrically.
     gap = outward * (edge.place - face) if edge else max(-outward * face, 0)
     near = gap * (1 - np.append(np.geomspace(0.8, 1e-9, _STOPS - len(distances) - 2), 0))
     distances = np.concatenate([[0], distances, near if gap > 0 else []])
@@ -78,7 +79,7 @@ def first_side(
         )
 
     if scales.rate == 0 and scales.horizon == math.inf and sampler.problem._can_exit:
-        # A held action may wander for ever, where a policy makes for the exit.
+        # Under a constant action the process may wander for ever, but a policy heads for the exit.
         scales = scales._replace(rate=1 / scales.lifetime)
     found = Outlook.of(sampler, scales, axis, side, places)
     points, drift, variance, rate_function, best = found
@@ -88,7 +89,8 @@ def first_side(
     at_stake = np.maximum(size * np.exp(-typical), gain * np.exp(-any_action))
     last = np.flatnonzero(at_stake > _NEGLIGIBLE * eps).max(initial=0)
     least = np.searchsorted(abs(places - face), _LEAST_PADDING * width)
-    # No path passes a place with no noise and no drift outward, or gets to one with neither.
+    # With no noise, no path passes a place where the drift is not outward, and no path reaches a
+    # place where the drift is 0.
     stays = ((variance == 0) & (drift <= 0)) | ~sampler.is_feasible(points).reshape(drift.shape)
     shut = np.flatnonzero(stays.all(axis=(0, 1)) & ~variance.any(axis=(0, 1)))
     shut = shut.min(initial=len(places) - 1)
@@ -102,7 +104,11 @@ def first_side(
 
 
 def _nearest_edge(sampler: Sampler, axis: int, side: int, roots: list[Boundary]) -> Boundary | None:
-    """A root that the process can reach needs a node on it. Beside it, the end would reflect."""
+    """Find the nearest degenerate boundary, or else the place past which a function is undefined.
+
+    A degenerate boundary that the process can reach needs a node exactly on it. A grid that ended
+    just short of the boundary would reflect the process.
+    """
     own, outward = [x for x in roots if (x.axis, x.side) == (axis, side)], 2 * side - 1
     root = min(own, key=lambda x: outward * x.place, default=None)
     if root is not None:
@@ -115,7 +121,7 @@ def _nearest_edge(sampler: Sampler, axis: int, side: int, roots: list[Boundary])
 
 
 def _landings(sampler: Sampler, scales: Scales, axis: int, side: int, eps: float) -> float:
-    """The farthest place that one impulse, or one jump that is not too rare, takes the box to."""
+    """Find the farthest destination from the box of one impulse or one likely enough jump."""
     box, points, outward = sampler.problem.states, sampler.draw(BATCH, 0.5), 2 * side - 1
     face, moved = (box.low, box.high)[side][axis], []
     if sampler.model.terms:

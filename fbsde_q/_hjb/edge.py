@@ -1,7 +1,7 @@
-"""The edge of a problem's `domain` on a lattice, by the method of Shortley and Weller.
+"""The edge of a problem's `domain` on a grid, by the Shortley-Weller method.
 
-A link from a node inside to one outside is cut short where it crosses the edge, and the exit value
-is read there. That keeps order 2 on a curved edge.
+A link from a node inside to a node outside is cut short where it crosses the edge, and the exit
+value is evaluated there. That keeps order 2 on a curved edge.
 """
 
 import dataclasses
@@ -18,17 +18,20 @@ from .geometry import Field, StencilGeometry
 
 _HALVINGS = 24
 _SHORTEST = 1e-4  # As a share of the whole link.
-# A cubic in a cell that the edge crosses reads nodes so many links outside.
+# Cubic interpolation in a cell that the edge crosses uses nodes up to this many links outside.
 _LAYERS = 4
 
 
 def cut(geometry: StencilGeometry, level: Callable[[Array], Field]) -> StencilGeometry:
-    """`level` gives the domain's function at points whose first axis is the state."""
+    """Shorten the links that cross the edge of the domain.
+
+    `level` is positive inside the domain. It takes points of shape (n, *grid).
+    """
     points, axes = geometry.points, list(geometry.axes)
     inside = level(points) > 0
     for i, step in itertools.product(geometry.moving, (-1, 1)):
         gap = jnp.broadcast_to(geometry.gap(i, step), inside.shape)
-        # A face's mirror image stands for its one neighbour.
+        # A link to a ghost node stands for the link to the one neighbour inside the grid.
         way = jnp.where(geometry.axes[i].faces[step > 0], -step, step) * gap
 
         def along_link(share: Field, i: int = i, way: Field = way) -> Field:
@@ -48,7 +51,10 @@ def cut(geometry: StencilGeometry, level: Callable[[Array], Field]) -> StencilGe
 def offsets(
     geometry: StencilGeometry, exit_value: Callable[[Array], Field], outer: Field
 ) -> dict[tuple[int, int], Field]:
-    """By (axis, step), the exit value where a link is cut, less the `outer` one at its end."""
+    """Return the exit value where each link is cut, minus the value `outer` at its outer node.
+
+    The keys are (axis, step).
+    """
     assert geometry.inside is not None
     found = {}
     for i, step in itertools.product(geometry.moving, (-1, 1)):
@@ -61,9 +67,10 @@ def offsets(
 
 
 def extended(geometry: StencilGeometry, v: Field) -> Field:
-    """`v`, extrapolated from inside to the nearest nodes outside, so that it has no kink there.
+    """Extrapolate `v` to the nearest nodes outside the domain, so that it has no kink at the edge.
 
-    Each node takes the mean of the polynomials of the highest degree, up to 2, along the axes.
+    Each node extrapolates along every axis, and averages the polynomials that have the highest
+    degree available, which is at most 2.
     """
     if geometry.inside is None or not geometry.moving:
         return v
@@ -84,7 +91,10 @@ def extended(geometry: StencilGeometry, v: Field) -> Field:
 def _from_one_side(
     geometry: StencilGeometry, v: Field, known: Array, i: int, step: int
 ) -> tuple[Field, Array]:
-    """Newton's polynomial through up to three `known` nodes in a row, and how many it has."""
+    """Extrapolate by Newton's polynomial through up to three consecutive `known` nodes.
+
+    Returns the extrapolated value and the number of nodes used.
+    """
     axis, guess, count = geometry.axes[i], jnp.zeros_like(v), jnp.zeros(v.shape, int)
     x, goes_on, distances, divided = axis.x, ~axis.faces[step > 0], list[Array](), list[Array]()
     for k in range(3):

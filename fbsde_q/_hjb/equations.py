@@ -1,4 +1,4 @@
-"""The linear equations of a chain, which evaluate a policy."""
+"""Policy evaluation: the linear system of a Markov chain, and its solver."""
 
 import functools
 
@@ -13,15 +13,15 @@ from .geometry import Field, StencilGeometry
 from .linear import Solve, bicgstab
 from .preconditioners import preconditioner
 
-# With no discount A is singular. The preconditioner has this one, as a share of the usual speed.
+# With no discount A is singular, so the preconditioner gets a discount of this share of the speed.
 _SHIFT = 1e-4
 
 
 class Equations(Record):
-    """A u = b. In one state it is tridiagonal. Otherwise BiCGStab solves it, preconditioned.
+    """The system A u = b, solved directly if tridiagonal and else by preconditioned BiCGStab.
 
-    For the long-run average, the gain is the value at the `origin`. Where time passes it is taken
-    off the reward, which adds a matrix of rank one to A.
+    For the long-run average, the gain is stored as the value at the `origin`. The gain is
+    subtracted from the reward wherever time passes, which adds a matrix of rank one to A.
     """
 
     geometry: StencilGeometry
@@ -56,7 +56,7 @@ class Equations(Record):
             return bicgstab(times, lambda r: adjoint(r)[0], b, least, 0)
 
         times = functools.partial(self.times, chain, clock)
-        if not self.is_differentiable:  # JAX would trace the transposed solver all the same.
+        if not self.is_differentiable:  # `custom_linear_solve` would trace the transpose even so.
             return functools.partial(solve, times)
         return lambda b: jax.lax.custom_linear_solve(times, b, solve, transposed)
 

@@ -1,8 +1,8 @@
-"""The error of a march, by Richardson's comparison with coarser ones.
+"""The error of a finite-difference solution, by Richardson's comparison with coarser grids.
 
-The grid is solved again with every other node, and then with every fourth on one axis at a time.
-The changes give the error, its order and each axis's part in it. The coarse march also carries
-bounds on what all those grids would share: see `step`.
+The problem is solved again on the half grid, which has every other node, and on the quarter grids,
+which have every fourth node along one axis. The changes give the error, its order and each axis's
+share. The solve on the half grid also bounds the errors that all the grids share: see `carried`.
 """
 
 import dataclasses
@@ -22,10 +22,10 @@ from .._spaces.axis import Axis
 from .._spaces.grid import TensorGrid, decode, resample
 
 _SAFETY = 1.5
-# The factor by which halving the cells is trusted to cut the error: order 1/3 to order 1.2. A
-# higher order may show while a lower one is about to take over.
+# The range of factors by which halving the cells is trusted to cut the error: order 1/3 to order
+# 1.2. A higher order may be observed just before a lower-order term takes over.
 _LEAST_RATIO, _MOST_RATIO = 1.25, 2.3
-# The order is measured where the change is largest, and says little of far smaller ones.
+# A local error is at least this share of the largest, since the order is measured only there.
 _LEAST_SHARE = 0.1
 
 Index = tuple[Int[np.ndarray, " nodes"], ...]
@@ -44,11 +44,12 @@ def richardson(
     coarse: Sequence[tuple[Index, np.ndarray]],
     upwind_order: float | None,
 ) -> Change:
-    """From V on the whole grid, and on coarser ones with the nodes of those `Index`es.
+    """Estimate the error of V on the `fine` grid, from its values on coarser grids.
 
-    The first of `coarse` is halved on all axes, and the others once more on one axis each. `wanted`
-    marks on each axis the nodes whose error counts. If the differences are upwind, the order is at
-    most `upwind_order`, whatever shows.
+    Each entry of `coarse` pairs the indices of a grid's nodes with V at those nodes. The first grid
+    is halved on all axes, and each of the others is halved once more on one axis. `wanted` marks,
+    on each axis, the nodes whose error counts. If the differences are upwind, the order is taken to
+    be at most `upwind_order`, whatever order is observed.
     """
 
     def at(index: Index, values: np.ndarray, shared: Index) -> np.ndarray:
@@ -76,8 +77,9 @@ def richardson(
         factor = max(factor, 1 / (max(2**upwind_order, _LEAST_RATIO) - 1))
     error = _SAFETY * size * factor
     if upwind_order is None:
-        # At order 2 the error is a third of the first change, and the second is four times that.
-        # A part of order 1 or more adds at most a third of the defect in that law, node by node.
+        # Let d1 be the change from the fine grid to the half, and d2 the next change. At order 2
+        # the error is d1 / 3 and d2 = 4 d1. A term of another order, if at least 1, adds at most
+        # abs(d2 - 4 d1) / 3.
         defect = abs(second - 4 * (at(*half, common) - fine[np.ix_(*common)])).max()
         error = max(_SAFETY * (first.max() + defect) / 3, error * (ratio < _MOST_RATIO))
     place = np.unravel_index(first.argmax(), first.shape)
@@ -87,7 +89,10 @@ def richardson(
 
 
 def asked_nodes(scope: Scope, grid: TensorGrid) -> list[np.ndarray]:
-    """For each state, the nodes that count. Near ones do too, as a change may pass through 0."""
+    """Mark, along each state axis, the nodes at which the error counts.
+
+    Nodes near the requested ones count too, since the change between grids may pass through 0.
+    """
     found = [np.zeros(size, bool) for size in grid.shape]
     for i, (axis, part) in enumerate(zip(grid.box_axes, grid.in_box, strict=True)):
         found[i][part] = _nearby(scope.nodes(i, axis), 0)
@@ -104,7 +109,11 @@ def local_errors(
     half: tuple[Index, np.ndarray],
     between: Sequence[np.ndarray],
 ) -> LocalErrors:
-    """Richardson's `error` in the shape of the change from the `half` grid, and interpolation's."""
+    """Estimate the error at each node of the box.
+
+    Richardson's `error` is distributed in proportion to the change from the `half` grid, and the
+    interpolation errors `between` the nodes are added.
+    """
     (kept_rows, *kept), n = half[0], len(asked)
     shape = abs(fine[np.ix_(*half[0])] - half[1])[rows[kept_rows]]
     for i, (k, (first, last)) in enumerate(zip(kept, grid.box, strict=True)):
@@ -119,15 +128,16 @@ def local_errors(
 
 
 def _nearby(x: np.ndarray, position: int) -> np.ndarray:
-    """The largest within a sixteenth of an axis, or within two cells of the coarsest grid."""
+    """Take a running maximum, within a sixteenth of the axis or two cells of the coarsest grid."""
     radius = max(8, x.shape[position] // 16)
     return ndimage.maximum_filter1d(x, 2 * radius + 1, position)
 
 
 def smearing_step(mesh: Mesh, motion: np.ndarray) -> float:
-    """The time step past which numerical diffusion outweighs the noise, at most nodes of the box.
+    """Find the time step past which numerical diffusion outweighs the noise at most nodes.
 
-    It is 0 if the cells alone do that, by a Peclet number over 1, and infinite with no drift.
+    Only nodes in the box count. The step is 0 if the cell Peclet number is over 1, and infinite if
+    there is no drift.
     """
     steps = []
     for i, x in enumerate(mesh.space.nodes):
@@ -147,15 +157,17 @@ def interpolation_errors(
     half: Index,
     quarter: Index,
 ) -> list[np.ndarray]:
-    """For each axis, what interpolation may miss beside each node.
+    """Estimate the error of interpolation beside each node, for the time and each state.
 
-    That is twice the sum of the misses still to come, at the rate at which they have fallen from
-    the quarter grid to the half. A kink may hide from both by its place, but not from differences.
+    Interpolating from the quarter grid and from the half grid shows the rate at which the error
+    falls. The estimate is twice the sum of the rest of that geometric series. The position of a
+    kink can hide it from both grids, so divided differences give a second estimate, and the larger
+    one counts.
     """
     found, box = [np.zeros(len(values))], mesh.grid.in_box
     if mesh.time_grid.is_whole and len(values) > 1:
         found[0] = _missed(values[:, *box], inside[box], 0, Axis(times, None, 1), half[0])
-        found[0][:-2] /= 2  # Except at T, where V moves as the root of the time left.
+        found[0][:-2] /= 2  # Near T, V changes like the square root of the time left.
     for i, axis in enumerate(mesh.axes):
         across = *box[:i], slice(None), *box[i + 1 :]
         lines, counts = values[rows][:, *across], inside[across]
@@ -174,7 +186,7 @@ def interpolation_errors(
 
 
 def rounding_error(mesh: Mesh, asked: Sequence[np.ndarray], values: np.ndarray) -> float:
-    """Of the payoffs and of a query's result, and of the states that they are read at."""
+    """Bound the error from rounding the payoffs, a query's result, and the states in both."""
     size = 4 * abs(values).max()
     for i in mesh.states._moving:
         x, part = mesh.space.nodes[i], asked[i]
@@ -184,7 +196,7 @@ def rounding_error(mesh: Mesh, asked: Sequence[np.ndarray], values: np.ndarray) 
 
 
 def date_rounding_error(times: np.ndarray, jumps: np.ndarray, values: np.ndarray) -> float:
-    """The date of a jump is known only to within rounding, and V moves at some rate beside it."""
+    """Bound the error from rounding the dates of discontinuities, by V's rate of change nearby."""
     total = 0.0
     for k in np.searchsorted(times, jumps.min(axis=1)):
         beside = [j for j in (k - 1, k + 1) if 0 <= j < len(times) - 1]
@@ -196,7 +208,7 @@ def date_rounding_error(times: np.ndarray, jumps: np.ndarray, values: np.ndarray
 def edge_error(
     grid: TensorGrid, fine: np.ndarray, half: np.ndarray, index: Index, inside: np.ndarray
 ) -> float:
-    """Beside the domain's edge V is extrapolated. This is how far the half grid misses there."""
+    """Measure how far the half grid misses beside the domain's edge, where V is extrapolated."""
     is_near = inside & ~ndimage.binary_erosion(inside, iterations=2, border_value=1)
     coarse = [
         dataclasses.replace(x, nodes=x.nodes[k]) for x, k in zip(grid.axes, index[1:], strict=True)
@@ -208,7 +220,7 @@ def edge_error(
 def _missed(
     values: np.ndarray, counts: np.ndarray, position: int, axis: Axis, known: np.ndarray
 ) -> np.ndarray:
-    """At each node of an axis, the most by which the `known` nodes alone would miss `values`."""
+    """Return, at each node of an axis, the largest error of interpolation from `known` nodes."""
     lines, counts = (np.moveaxis(x, position, 0) for x in np.broadcast_arrays(values, counts))
     coarse = dataclasses.replace(axis, nodes=axis.nodes[known])
     guess = decode(lines[None, known], [coarse], 0, {0: coarse.locate(axis.nodes)})

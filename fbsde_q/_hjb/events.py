@@ -14,7 +14,7 @@ from .step import CONTACT, CORRECTION, FACES, State, System, open_faces
 
 
 def before_events(system: System, state: State, due: tuple[Array, ...], t: Array) -> State:
-    """The state just before those events that are `due`, given that just after them."""
+    """Apply the events that are `due`, taking the state from just after them to just before."""
     for k, event in reversed(list(enumerate(system.model.events))):
         state = jax.lax.cond(
             due[k], functools.partial(_before, system, event, t), lambda x: x, state
@@ -23,7 +23,7 @@ def before_events(system: System, state: State, due: tuple[Array, ...], t: Array
 
 
 def destinations_of(system: System, event: EventTerm, t: Array) -> Destinations:
-    """As a jump at the rate 1, on the date nearest to `t`."""
+    """Locate an event's destinations as for a jump of rate 1, on its date nearest to `t`."""
     site = system.site(event.nearest(t))
     return site.landing(lambda t, s: site.model.moved(t, event.to(t, s), event.reward(t, s)))
 

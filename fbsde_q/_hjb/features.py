@@ -1,7 +1,7 @@
-"""What the user's functions hold along one axis, before any grid is laid: kinks, jumps and spikes.
+"""The kinks, discontinuities and spikes of the user's functions, found before a grid is laid.
 
-Grids that all step over a spike agree with each other, and so do grids that share the node beside
-a kink. So the functions are sampled along lines, far more densely than a grid would be.
+Grids that all step over a spike agree with each other, and so do grids that share the node beside a
+kink. So the functions are sampled along lines, far more densely than any grid would sample them.
 """
 
 import functools
@@ -23,17 +23,17 @@ from .._problem.tracing import Traced
 from .._spaces.axis import Axis
 
 _MOST_BREAKS, _MOST_GAPS, _ZOOM = 64, 12, 64
-_MOST_DATES, _MOMENT = 2048, 2e-5  # The latter is a share of the horizon.
+_MOST_DATES, _MOMENT = 2048, 2e-5  # _MOMENT is a share of the horizon.
 # What changes the value by less than this share of eps is ignored.
 _NEGLIGIBLE = 0.01
 _DOMAIN_SAMPLES, _CELLS_IN_A_PIECE = 2**18, 8
 
 
 class Features(NamedTuple):
-    places: np.ndarray  # Where a function does something that a coarser sample gave no sign of,
-    widths: np.ndarray  # and the width of a cell that sees it.
+    places: np.ndarray  # Where a function varies in a way that a coarser sample missed.
+    widths: np.ndarray  # The cell width that resolves each of the places.
     kinks: np.ndarray
-    # The two sides of each jump. The function is larger at the first.
+    # The two sides of each discontinuity. The function is larger on the first side.
     jumps: Float[np.ndarray, "count 2"]
 
 
@@ -49,10 +49,11 @@ def features_along(
     reach: Float[np.ndarray, "2 n"],
     eps: float,
 ) -> Features:
-    """`row` is 0 for the time, or 1 plus an axis. The samples are spread as the `nodes` are.
+    """Find the features of the user's functions along one axis.
 
-    Half the lines go through the box, and half through all that is within `reach` of the process.
-    Further ones pass beside the numbers in the functions.
+    `row` is 0 for the time, or 1 plus the index of a state. The samples are spaced like the
+    `nodes`. Half the sampled lines go through the box, and half through the whole region within
+    `reach` of the process. Further lines pass close to the numerical constants in the functions.
     """
     problem = sampler.problem
     choices = len(problem.actions.values) if isinstance(problem.actions, Discrete) else 2
@@ -85,7 +86,7 @@ def features_along(
     noise = 16 * rounding() * (abs(f) + abs(x) * abs(np.gradient(f, axis=1)) / np.gradient(x))
 
     owners, cells = _isolated_bends(x, f, noise, least)
-    # One that moves with the other coordinates cannot be met by a node.
+    # A break whose position depends on the other coordinates cannot be given a node.
     pairs = np.unique([cells, sites[on_line[owners]]], axis=1)
     first, seen = np.unique(cells, return_index=True)[1], np.unique_counts(pairs[0]).counts
     first = first[seen >= min(lines, 2)][:_MOST_BREAKS]
@@ -106,7 +107,7 @@ def features_along(
 
 
 def jumps_in_time(sampler: Sampler, eps: float) -> tuple[float, ...]:
-    """The first moment after each jump in time of a function that a held action's step reads."""
+    """Find the first moment after each discontinuity in time, for piecewise-constant control."""
     if not sampler.model.step_reads_time:
         return ()
     box = sampler.problem.states
@@ -118,9 +119,9 @@ def jumps_in_time(sampler: Sampler, eps: float) -> tuple[float, ...]:
 def pieces_of_domain(
     sampler: Sampler, nodes: Sequence[np.ndarray]
 ) -> list[tuple[np.ndarray, np.ndarray]]:
-    """For each state, places and cell widths that resolve each piece of the domain, and each hole.
+    """Find, for each state, places and cell widths that resolve the domain's pieces and holes.
 
-    The pieces are found on a fine sample, which is spread as the `nodes` are.
+    The pieces are the connected components of a fine sample, which is spaced like the `nodes`.
     """
     states, domain = sampler.problem.states, sampler.model.domain
     assert domain is not None
@@ -150,9 +151,9 @@ def _of_stack(function: Traced, *s: jax.Array) -> jax.Array:
 def _brief_events(
     sampler: Sampler, sampled: Callable[[np.ndarray], np.ndarray], known: np.ndarray, eps: float
 ) -> np.ndarray:
-    """Further dates at which a function jumps, among the numbers in the functions themselves.
+    """Find discontinuities in time that are not yet `known`, by trying the functions' constants.
 
-    No sampling meets an exercise date that is written as `t == 0.3`.
+    No sampling would hit an exercise date that is written as `t == 0.3`.
     """
     horizon, dates = sampler.problem.horizon, _numbers(sampler)
     moment = _MOMENT * horizon
@@ -168,9 +169,10 @@ def _brief_events(
 
 
 def _lines_by_numbers(sampler: Sampler, row: int, reach: np.ndarray) -> tuple[Columns, np.ndarray]:
-    """Two in each of the shortest gaps between those numbers, where a small window would lie.
+    """Place two lines in each of the shortest gaps between the functions' numerical constants.
 
-    With them, a label that lines share if they all but coincide.
+    A narrow window would lie in such a gap. Returns a point on each line, and labels that are equal
+    for lines that nearly coincide.
     """
     numbers, found = _numbers(sampler), sampler.draw(2 * _MOST_GAPS)
     nearest: list[np.ndarray] = []
@@ -194,7 +196,7 @@ def _numbers(sampler: Sampler) -> np.ndarray:
 def _entries(
     sampler: Sampler, scales: Scales, points: Columns
 ) -> Float[np.ndarray, "entries count"]:
-    """The functions, each times about what a unit change in it does to the value."""
+    """Evaluate the user's functions, each scaled by the rough sensitivity of the value to it."""
     found, box = sampler(points), sampler.problem.states
     slope = (scales.value / (box.high - box.low))[:, None]
     noise = slope[..., None] * scales.lifetime**0.5 * found.diffusion
@@ -222,10 +224,10 @@ def _entries(
 def _isolated_bends(
     x: np.ndarray, f: np.ndarray, noise: np.ndarray, least: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The rows of `f`, and the cells, in which its slope changes far more than in those nearby."""
+    """Find the rows of `f` and the cells in which the slope changes far more than nearby."""
     gaps = np.diff(x)
     bends = abs(np.diff(np.diff(f) / gaps))
-    pairs = (bends[:, 1:] + bends[:, :-1]) * gaps[1:-1]  # Those at both ends of each cell.
+    pairs = (bends[:, 1:] + bends[:, :-1]) * gaps[1:-1]  # Sums over both ends of each cell.
     own, inner = pairs[:, 3:-3], slice(4, -5)
     is_peak = (own >= pairs[:, 2:-4]) & (own > pairs[:, 4:-2])
     is_alone = own > 8 * np.maximum(pairs[:, :-6], pairs[:, 6:]) + noise[:, inner]
@@ -236,7 +238,7 @@ def _isolated_bends(
 def _located(
     near: Callable[[np.ndarray], np.ndarray], low: np.ndarray, high: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The kinks and the jumps within those brackets, by sampling ever more closely."""
+    """Locate the kinks and discontinuities in the brackets [low, high], by repeated zooming."""
     each, rises = np.arange(len(low)), []
     for _ in range(3 if rounding() > 1e-10 else 7):
         x = floats(np.linspace(low, high, _ZOOM, axis=1)).astype(float)
@@ -257,9 +259,11 @@ def _located(
 def _surprises(
     x: np.ndarray, f: np.ndarray, noise: np.ndarray, least: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """By hierarchical surpluses: what each halving of the spacing adds to the cubic before it.
+    """Find the places where a finer sample reveals new detail, and cell widths that resolve it.
 
-    They fall with each halving where `f` is smooth, and do not rise at a kink or a jump.
+    The test uses hierarchical surpluses: what each halving of the spacing adds to the cubic
+    interpolant of the coarser sample. Surpluses fall where `f` is smooth and do not rise at a kink
+    or a discontinuity, so a rise marks a spike.
     """
     places, widths, coarser = [np.zeros(0)], [np.zeros(0)], None
     for level in range(4, len(x).bit_length()):

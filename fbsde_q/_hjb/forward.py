@@ -1,7 +1,7 @@
 """Kolmogorov's forward equation under the policy, by the transpose of the solver's own chain.
 
-Mass is held in a vector twice as long as the grid. Its second half is that of the process where
-it has ended, so that none is lost.
+Mass is held in a vector twice as long as the grid. The second half records where the process has
+ended, so that no mass is lost.
 """
 
 import functools
@@ -28,27 +28,27 @@ from .time_stepping import FiniteDifferences
 
 Mass = Float[np.ndarray, " 2*nodes"]
 
-_STEPS = 128  # To a given time, under a stationary policy.
-# The stationary law is the limit of implicit steps that are so many crossings of the box long.
+_STEPS = 128  # The steps taken to reach a finite time under a stationary policy.
+# The stationary law is the limit of implicit steps, each as long as _LONG crossings of the box.
 _LONG, _MOST_LONG_STEPS = 1e4, 500
 
 
 class Transitions(NamedTuple):
-    """Under the policy of one time."""
+    """The chain's transitions under the policy at one time."""
 
     rates: Any  # A sparse matrix, from the column's node to the row's. Its columns sum to 0.
     clock: Mass  # 0 at the nodes that mass leaves at once.
-    events: list[Any]  # Those on that date, each as a sparse matrix of chances.
+    events: list[Any]  # The events at that time, as sparse matrices of probabilities.
 
     def stepper(self, length: float) -> Callable[[Mass], Mass]:
-        """An implicit Euler step. It conserves mass, and keeps it from going negative."""
+        """Factorise an implicit Euler step, which conserves mass and keeps it nonnegative."""
         solve = linalg.splu(
             sparse.csc_array(sparse.diags_array(self.clock) - length * self.rates)
         ).solve
         return lambda mass: self.clock * solve(mass)
 
     def advanced(self, mass: Mass, duration: float, steps: int = 1) -> Mass:
-        """At order 2, by Richardson's extrapolation of each step."""
+        """Advance the mass at order 2, by Richardson extrapolation of each implicit Euler step."""
         whole, half = (self.stepper(duration / steps / k) for k in (1, 2))
         for _ in range(steps):
             mass = 2 * half(half(mass)) - whole(mass)
@@ -58,7 +58,7 @@ class Transitions(NamedTuple):
 def evolved(
     model: Model, mesh: Mesh, scheme: FiniteDifferences, start: np.ndarray, t: float
 ) -> Float[np.ndarray, "*grid"]:
-    """The mass at `t`, which may be infinite, from the mass `start` at time 0."""
+    """Evolve the mass `start` from time 0 to time `t`, which may be infinite."""
     stepper = BackwardStepper(model, mesh, scheme, padded_shape(mesh.states, mesh.shape))
     # Only the policy of each step is kept.
     unused: dict[str, Any] = {"fields": None, "motion": None}

@@ -1,4 +1,4 @@
-"""A tensor grid as finite differences see it: the neighbours of each node, and their distances."""
+"""The stencil geometry of a tensor grid: the neighbours of each node, and their distances."""
 
 import functools
 import itertools
@@ -17,10 +17,10 @@ Field = Float[Array, "*grid"]
 
 
 class Spacing(NamedTuple):
-    """One axis. Its arrays of floats and flags broadcast against the grid.
+    """The neighbours along one axis. Its arrays of floats and flags broadcast against the grid.
 
-    A face has a mirror image of its neighbour outside, so central differences reflect there. Nodes
-    past `count` only pad the axis to a size that is compiled already.
+    The ghost node outside a boundary mirrors the neighbour inside, so central differences reflect
+    there. Nodes that are not `is_used` only pad the axis to a size that is already compiled.
     """
 
     x: Array
@@ -30,7 +30,7 @@ class Spacing(NamedTuple):
     above: Array
     faces: tuple[Array, Array]  # Whether a node is the first, and the last. Neither, if periodic.
     is_used: Array
-    period: Any  # None unless it wraps.
+    period: Any  # None unless the axis is periodic.
 
     @staticmethod
     def of(axis: Axis, count: Any, i: int, n: int) -> "Spacing":
@@ -60,9 +60,8 @@ class StencilGeometry(Record):
     axes: tuple[Spacing, ...]
     # The pairs of axes whose noise may be correlated.
     pairs: tuple[tuple[int, int], ...] = eqx.field(static=True)
-    moving: tuple[int, ...] = eqx.field(
-        static=True
-    )  # The continuous axes. Only jumps cross others.
+    # The continuous axes. Only jumps move along the others.
+    moving: tuple[int, ...] = eqx.field(static=True)
     inside: Bool[Array, "*grid"] | None = None  # The problem's domain, if it has one.
 
     @staticmethod
@@ -86,7 +85,7 @@ class StencilGeometry(Record):
         return functools.reduce(jnp.logical_and, (axis.is_used for axis in self.axes))
 
     def shifted(self, u: Field, i: int, step: int) -> Field:
-        """`u` at the neighbour along axis `i`: the lower for a `step` of -1, or the upper for 1."""
+        """Return `u` at the lower (`step` = -1) or the upper (`step` = 1) neighbour on axis `i`."""
         index = self.axes[i].lower if step < 0 else self.axes[i].upper
         return jnp.take(u, index, axis=i, mode="clip") if step else u
 
@@ -94,7 +93,7 @@ class StencilGeometry(Record):
         return self.axes[i].below if step < 0 else self.axes[i].above
 
     def differences(self, u: Field) -> Quotients:
-        """Central, and of order 2 on a smoothly graded grid."""
+        """Take central differences, which have order 2 on a smoothly graded grid."""
         first, second = {}, {}
         for i, axis in ((i, self.axes[i]) for i in self.moving):
             down = (u - self.shifted(u, i, -1)) / axis.below
@@ -116,9 +115,10 @@ class StencilGeometry(Record):
         return Quotients(first, second, mixed)
 
     def corner_weight(self, i: int, j: int, p: int, q: int) -> Array:
-        """That of one quadrant in a mixed quotient. On a face, reflection leaves no mixed term.
+        """Return the weight of the quadrant (p, q) in the mixed difference of axes i and j.
 
-        Nor is there one beside the edge of the domain. That layer is too thin to cost an order.
+        The weight is 0 on a boundary, where reflection cancels the mixed term. It is also 0 beside
+        the edge of the domain, in a layer that is too thin to lower the order.
         """
         on_face = functools.reduce(jnp.logical_or, (*self.axes[i].faces, *self.axes[j].faces))
         if self.inside is not None:

@@ -16,19 +16,20 @@ from .features import NO_FEATURES, Features, features_along, pieces_of_domain
 from .spacing import NEAREST, Nested, nested
 from .step import open_faces
 
-# By the continuous states: the cells of the box on a first grid, and how fast cells may grow.
+# By the number of continuous states: the cells across the box on a first grid, and how fast the
+# cell width may grow with distance.
 _FIRST_CELLS = {1: 160, 2: 28, 3: 12}
 _GRADATION = {1: 0.12, 2: 0.25, 3: 0.35}
 _OUTER_GRADATION = 0.5
 _FIRST_STEPS, _TIME_GRADATION = 24, 0.4
-# How many times narrower the first cells are at a kink or an exit, and at a jump.
+# How many times narrower the first cells are at a kink or an exit, and at a discontinuity.
 _AT_A_KINK, _AT_A_JUMP = 4, 32
 _AFTER_A_JUMP = 1e-5  # The first step, as a share of the horizon.
 
 
 @dataclasses.dataclass(frozen=True)
 class Grids:
-    """Its lists have an entry for the time, and then one for each state."""
+    """The nodes in time and space. `features` and `lines` list the time first, then each state."""
 
     sampler: Sampler
     scales: Scales
@@ -53,7 +54,8 @@ class Grids:
         grids = blank.laid(wanted, eps, sampled=[0, *(1 + i for i in box._moving)])
         if scales.horizon == math.inf or not any(len(x.jumps) for x in grids.features[1:]):
             return grids
-        # After a jump in g, the first step leaves an error of so low an order that it would hide.
+        # After a discontinuous terminal payoff, the first step's error has so low an order that
+        # comparing grids would miss it. So that step is made tiny.
         x, widths = grids.lines[0].x, grids.lines[0].widths
         widths[-1] = _AFTER_A_JUMP * scales.horizon
         times = grids._line(0, x, widths, grids.features[0])
@@ -65,11 +67,14 @@ class Grids:
         eps: float,
         sampled: Collection[int] = (),
     ) -> "Grids":
-        """With cells of the `wanted` widths at those places. `sampled` axes are searched anew."""
+        """Lay new nodes, given for each axis the places and the cell widths that are `wanted`.
+
+        The axes in `sampled` are searched for features again.
+        """
         features, lines = list(self.features), []
         for row, (x, widths) in enumerate(wanted):
             line = self._line(row, x, widths, features[row])
-            # A second look, among nodes that gather at a spike, finds the jumps within it.
+            # A second search, on nodes that cluster at a spike, finds discontinuities within it.
             for _ in range(2 if row in sampled and (row or self.sampler.model.reads_time) else 0):
                 chance = self.importance(row - 1, line.x) if row else np.ones(len(line.x))
                 found = features[row] = features_along(
@@ -86,7 +91,7 @@ class Grids:
         return dataclasses.replace(self, features=tuple(features), lines=tuple(lines))
 
     def filled(self, shape: tuple[int, ...]) -> "Grids":
-        """With nearly as many nodes as a march on `shape` pays for anyway, and no more."""
+        """Add nodes until the grid nearly fills `shape`, since unused nodes cost just as much."""
         lines = list(self.lines)
         for row, size in enumerate(shape, 1):
             old = self.lines[row]
@@ -104,12 +109,12 @@ class Grids:
 
     @property
     def dimension(self) -> int:
-        """The continuous states, which set the cost of a finer grid. None count as one."""
+        """Count the continuous states, which set the cost of a finer grid. The least is 1."""
         return len(self.sampler.problem.states._moving) or 1
 
     @property
     def dates(self) -> np.ndarray:
-        """The two sides of each date on which a function jumps or an event happens."""
+        """Return the times on both sides of each event and each discontinuity in time."""
         horizon, dates = self.scales.horizon, floats(self.sampler.problem._dates).astype(float)
         after = np.minimum(
             dates + 4 * rounding() * np.maximum(dates, NEAREST * horizon), floats(horizon)
@@ -125,13 +130,13 @@ class Grids:
         return ends
 
     def box(self, i: int, x: np.ndarray) -> tuple[int, int]:
-        """The indices of the faces among the nodes `x`."""
+        """Return the indices of the box's two boundaries among the nodes `x` of axis `i`."""
         box = self.sampler.problem.states
         first, last = (int(abs(x - y[i]).argmin()) for y in (box.low, box.high))
         return first, last
 
     def importance(self, i: int, x: np.ndarray) -> np.ndarray:
-        """Under typical actions."""
+        """Estimate the chance of reaching each of `x` along axis `i`, under typical actions."""
         found = np.ones(len(x))
         for side in (side for side in self.sides if side.axis == i):
             outward = 2 * side.side - 1
@@ -142,14 +147,14 @@ class Grids:
 
     @property
     def upwind_order(self) -> float:
-        """That at which upwind differences carry the functions: 1/2 for a kink, 0 for a jump."""
+        """Return the order of upwind differences: 1/2 with a kink, 0 with a discontinuity, or 2."""
         found = self.features[0 if self.sampler.model.exits else 1 :]
         if self.scales.horizon == math.inf or not any(x.jumps.size + x.kinks.size for x in found):
             return 2
         return 0 if any(x.jumps.size for x in found) else 0.5
 
     def _reach(self) -> np.ndarray:
-        """The box, widened to where the process gets with a chance of one in a thousand."""
+        """Widen the box to where the process gets with a chance of one in a thousand."""
         box = self.sampler.problem.states
         ends = np.array([box.low, box.high], float)
         for side in self.sides:
@@ -160,7 +165,7 @@ class Grids:
         return ends
 
     def _first_times(self) -> tuple[np.ndarray, np.ndarray]:
-        """Steps that grow as the root of the time left, which is how noise smooths a kink in g."""
+        """Space the steps like the root of the time left, which is how noise smooths a kink."""
         horizon = self.scales.horizon
         if horizon == math.inf:
             return np.zeros(1), np.ones(1)
@@ -170,7 +175,7 @@ class Grids:
     def _first_widths(self, i: int) -> tuple[np.ndarray, np.ndarray]:
         box, ends = self.sampler.problem.states, self.extent(i)
         faces, cells = np.array([box.low[i], box.high[i]]), _FIRST_CELLS[self.dimension]
-        # A state that stays above zero through an open face, like a price, is spaced in its log.
+        # A state that stays positive past an open boundary, like a price, is spaced in its log.
         if 0 < ends[0] < faces[0]:
             x = np.geomspace(faces[0], faces[1], 33)
             widths = x * math.log(faces[1] / faces[0]) / cells
@@ -239,7 +244,7 @@ class Grids:
 
 
 def _apart(places: np.ndarray, taken: Sequence[float], distance: float) -> list[float]:
-    """Those `places` that are at least `distance` from each other, and from the `taken`."""
+    """Keep the `places` that are more than `distance` from each other and from those `taken`."""
     found: list[float] = []
     for x in places.tolist():
         if min(abs(x - y) for y in (*taken, *found)) > distance:

@@ -2,8 +2,9 @@
 
 J V is the rate of each jump times its mean gain, E[reward + V(to) - V].
 
-On a grid, each axis gets just enough added variance for its central differences to be monotone.
-Unlike a switch to upwind differences, that is continuous in the action, which the search needs.
+On a grid, each axis gets just enough artificial diffusion to make its central differences monotone.
+Unlike a switch to upwind differences, artificial diffusion is continuous in the action, which the
+search over actions needs.
 """
 
 import functools
@@ -21,7 +22,7 @@ from .._problem.terms import JumpTerm
 from .destinations import Destinations
 from .geometry import Quotients, StencilGeometry, correlated
 
-_BATCHES = 64  # If all the actions must be bisected.
+_BATCHES = 64  # The number of batches in `retracted` if every action must be bisected.
 
 
 class Generator(NamedTuple):
@@ -31,10 +32,11 @@ class Generator(NamedTuple):
     rate: Array
     drift: list[Array]
     variance: list[Array]
-    added: list[Array]  # The numerical variance of each axis.
+    added: list[Array]  # The variance of the artificial diffusion along each axis.
     covariance: dict[tuple[int, int], Array]
     clock: Array  # The rate at which time passes: 1, or 0 during an intervention.
-    # Each with a factor on its rates. Their rewards and their exits are in the first two fields.
+    # Pairs of a factor on the rates and the destinations. The jumps' rewards and their rates of
+    # exit are already in `reward` and `rate`.
     jumps: tuple[tuple[Any, Destinations], ...] = ()
 
     def __call__(self, value: Array, quotients: Quotients) -> Array:
@@ -56,7 +58,7 @@ class Generator(NamedTuple):
         )
 
     def only(self, nodes: Array) -> "Generator":
-        """With all its coefficients 0 at the other nodes."""
+        """Set all coefficients to 0 outside the mask `nodes`."""
         local = jax.tree.map(lambda x: jnp.where(nodes, x, 0), self._replace(jumps=()))
         return local._replace(jumps=tuple((factor * nodes, x) for factor, x in self.jumps))
 
@@ -65,9 +67,10 @@ class Generator(NamedTuple):
         return local._replace(jumps=self.jumps + other.jumps)
 
     def axial_rates(self, geometry: StencilGeometry, i: int) -> tuple[Array, Array]:
-        """Those of the central differences, toward the lower and the upper neighbour."""
+        """Return the central differences' rates toward the lower and the upper neighbour."""
         axis, variance = geometry.axes[i], self.variance[i] + self.added[i]
-        drift = self.drift[i] * ~jnp.logical_or(*axis.faces)  # Its mirror image cancels it.
+        # Reflection cancels the drift at a boundary.
+        drift = self.drift[i] * ~jnp.logical_or(*axis.faces)
         down, up = (
             (variance - drift * axis.above) / axis.below,
             (variance + drift * axis.below) / axis.above,
@@ -76,21 +79,21 @@ class Generator(NamedTuple):
 
 
 class Site(NamedTuple):
-    """Where H is taken: at one time, at the nodes of a lattice or at any points."""
+    """The time and the states at which H is evaluated: the nodes of a grid, or any points."""
 
     model: Model
     t: Array
     s: Float[Array, "n *points"]
     geometry: StencilGeometry | None = None
-    # For each axis and side, whether the drift may not point out of that face.
+    # For each axis and side, whether the drift is forbidden to point out of that boundary.
     walls: Bool[Array, "n 2"] | None = None
-    # For some faces (axis, side), the largest flux through them that an action may cause.
+    # Triples (axis, side, limit) on the flux that an action may cause through a boundary.
     most_flux: tuple[tuple[int, int, Array], ...] = ()
-    # By (axis, step), what V at the edge of the domain is above V at the node past it.
+    # By (axis, step), V where a link crosses the domain's edge, minus V at the node outside.
     offsets: dict[tuple[int, int], Array] | None = None
 
     def at(self, function: Callable[..., Any], a: Float[Array, "m ..."] | None = None) -> Any:
-        """A function of one point (t, s, a), or of (t, s), with the points as its last axes."""
+        """Evaluate a function of (t, s, a) or (t, s) at all points, which are the last axes."""
         shape = self.s.shape[1:]
         t, s = jnp.broadcast_to(self.t, shape).ravel(), self.s.reshape(len(self.s), -1)
         mapped = jax.vmap(lambda *point: function(*point), in_axes=-1, out_axes=-1)
@@ -106,7 +109,10 @@ class Site(NamedTuple):
         return self.at(self.model.feasible, a) > 0
 
     def retracted(self, inside: Array, tries: Array) -> Array:
-        """A `Retract` that bisects only where it must, as at a state constraint few nodes must."""
+        """Move each infeasible action in `tries` toward `inside`, to the edge of the feasible set.
+
+        Only the infeasible actions are bisected, in batches. At a state constraint there are few.
+        """
         is_out, count = ~self.is_feasible(tries).ravel(), self.s[0].size
         size, s = max(is_out.size // _BATCHES, 1), self.s.reshape(len(self.s), -1)
         order = jnp.nonzero(is_out, size=is_out.size + size, fill_value=is_out.size)[0]
@@ -122,7 +128,7 @@ class Site(NamedTuple):
         return jax.lax.fori_loop(0, -(-is_out.sum() // size), batch, bad).reshape(tries.shape)
 
     def generator(self, a: Array) -> Generator:
-        """Without the jumps."""
+        """Return the generator under the actions `a`, without the jumps."""
         found = Generator(*self.at(functools.partial(_coefficients, self.model), a))
         allowed = True if self.model.feasible is None else self.is_feasible(a)
         if self.geometry is not None and self.walls is not None:
@@ -137,7 +143,7 @@ class Site(NamedTuple):
         return found._replace(reward=jnp.where(allowed, found.reward, -jnp.inf))
 
     def upwinded(self, found: Generator) -> Generator:
-        """With the added variance, and with what the links that the domain cuts short are paid."""
+        """Add artificial diffusion and the Shortley-Weller boundary terms."""
         assert self.geometry is not None
         added = list(found.added)
         for i in self.geometry.moving:
@@ -158,19 +164,22 @@ class Site(NamedTuple):
         return [self.landing(functools.partial(self.model.jumped, x), a) for x in terms]
 
     def landing(self, landed: Callable[..., Any], a: Array | None = None) -> Destinations:
-        """From the nodes. `landed` gives at one point what `Model.landed` does."""
+        """Locate jumps from the nodes. `landed` maps one point to the results of `Model.landed`."""
         assert self.geometry is not None
         return Destinations.of(self.geometry, *self.at(landed, a))
 
     def flux(self, found: Generator, i: int, side: int) -> Array:
-        """The rate of the jumps that a face reflects, times their length. It is 0 off the face."""
+        """Return the rate of the chain's moves that a boundary reflects, times their length.
+
+        The flux is 0 at the nodes off that boundary.
+        """
         assert self.geometry is not None
         outward = jnp.maximum((2 * side - 1) * found.drift[i], 0)
         noise = found.variance[i] / self.geometry.gap(i, 1 - 2 * side)
         return jnp.where(self.geometry.axes[i].faces[side], outward + noise, 0)
 
     def exits(self, found: Generator) -> Array:
-        """Whether an action ends the process at once. With no noise, a drift inward escapes."""
+        """Tell where an action ends the process at once. With no noise, inward drift does not."""
         assert self.geometry is not None
         ends = jnp.array(False)
         for i, side, _ in self.model.exits:
@@ -180,7 +189,7 @@ class Site(NamedTuple):
 
 
 def _added_variance(needed: Array, variance: Array) -> Array:
-    """max(needed - variance, 0), with its corner rounded off from above, so that H stays smooth."""
+    """Return max(needed - variance, 0), with its corner smoothed from above to keep H smooth."""
     over = jnp.maximum(needed - 0.75 * variance, 0)
     is_past = over >= variance / 2
     return jnp.where(is_past, needed - variance, over**2 / jnp.where(is_past, 1, variance))

@@ -1,4 +1,4 @@
-"""Howard's policy iteration on the equation of one step: what to do, and where to stop."""
+"""Howard's policy iteration for one time step: which action to take, and where to stop."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -20,11 +20,11 @@ from .step import FAILED, Step
 
 # Later rounds move a free boundary by Howard's rule alone, which cannot cycle.
 _NEWTON_ROUNDS = 6
-# How far a round cuts the residual of its policy. The next policy would undo a finer answer.
+# The factor by which a round cuts its policy's residual. The next policy would undo a finer answer.
 _REDUCTION = 0.05
-# With an infinite horizon the host resumes the iteration after so many, and checks the time.
+# With an infinite horizon, the host checks the time limit after this many rounds, and then resumes.
 ROUNDS = 100
-_BINDING = 1e-4  # A drift that is this share of what the action adds to it counts as 0.
+_BINDING = 1e-4  # A drift counts as 0 if it is below this share of the action's contribution to it.
 
 
 class Iterate(NamedTuple):
@@ -32,22 +32,22 @@ class Iterate(NamedTuple):
     policy: Incumbent
     moves: Moves | None
     fixed: Array  # Where V is the payoff, or the node is not used.
-    found: Generator  # Under the policy.
-    change: Array  # By the last round, in units of rounding.
+    found: Generator  # The coefficients of the equation under the policy.
+    change: Array  # The change in V over the last round, in units of rounding.
     number: Array
 
 
 def most_rounds(shape: tuple[int, ...]) -> int:
-    """A free boundary may move by only one node in a round."""
+    """Return the limit on rounds, which lets a free boundary cross the grid one node at a time."""
     return ROUNDS + sum(shape)
 
 
 def solve_step(step: Step) -> tuple[Iterate, Array]:
-    """The last iterate, and its residual in tolerances."""
+    """Solve one step. Return the last iterate, and its residual as a multiple of the tolerance."""
     if not step.is_differentiable:
         is_resumed = step.system.is_stationary
         last, size = _iterated(step, ROUNDS if is_resumed else most_rounds(step.geometry.shape))
-        if step.model.terms:  # The iteration does not carry the jumps, which are large.
+        if step.model.terms:  # The iteration drops the jumps' large arrays, so rebuild them.
             last = last._replace(found=step.generator(last.policy.actions, last.moves))
         return last, size
     held = Step(*jax.lax.stop_gradient((step.system, step.state, step.now)))
@@ -59,7 +59,7 @@ def solve_step(step: Step) -> tuple[Iterate, Array]:
 
 
 def _on_constraints(step: Step, a: Array) -> Array:
-    """`a`, with the derivative that holds the drift at 0 wherever a state constraint binds."""
+    """Return `a`, with a derivative that keeps the drift at 0 where a state constraint binds."""
     faces, choices = np.array(step.system.states.boundary), step.system.choices
     for i, side in np.argwhere(faces == "constrain") if choices.moving else ():
         across = jax.value_and_grad(lambda t, s, a, i=i: step.model.drift(t, s, a)[i], 2)
@@ -74,7 +74,7 @@ def _on_constraints(step: Step, a: Array) -> Array:
 
 
 def _iterated(step: Step, rounds: int) -> tuple[Iterate, Array]:
-    """It starts from the extrapolation of the last two steps."""
+    """Run at most `rounds` of Howard's algorithm, from V extrapolated from the last two steps."""
     state, geometry, anchor = step.state, step.geometry, step.search(None).anchor()
     guess = state.values[0] + step.ratio * (state.values[0] - state.values[1])
 
@@ -92,13 +92,13 @@ def _iterated(step: Step, rounds: int) -> tuple[Iterate, Array]:
         slack = step.slack(v, found.reward)
         going_on = found(v, quotients) + step.slope(v)
         is_moving = jnp.array(False)
-        # At first, an interpolated guess says less than the interventions that came with it.
+        # The first round keeps the given interventions, which are better than an interpolated V.
         is_kept = (last.number == 0) & (moves is not None and step.system.is_stationary)
         if moves is not None:
             gain, best = step.interventions.best(
                 (v, quotients), moves, step.settings.blocks, allowed
             )
-            # One is taken up only for a gain, so that no cycle of them ever forms.
+            # A new intervention must bring a strict gain, so that no cycle of them forms.
             least = jnp.where(moves.kind >= 0, going_on - slack, jnp.maximum(going_on, 0) + slack)
             least = jnp.where(is_kept, jnp.where(moves.kind < 0, jnp.inf, -jnp.inf), least)
             acts = gain > jnp.where(going_on > -jnp.inf, least, -jnp.inf)
@@ -115,12 +115,12 @@ def _iterated(step: Step, rounds: int) -> tuple[Iterate, Array]:
             slack = step.slack(v, found.reward)
         chain = Chain.of(geometry, found, step.decay(found), jnp.array(False))
         stopping = (step.payoff - v) * chain.total_rate
-        # A tie changes nothing, or rounding would stop and free whole regions in turn.
+        # A tie keeps the last decision, or rounding would stop and free whole regions in turn.
         margin = jnp.where(last.fixed, slack, -slack)
         fixed = ~(going_on > stopping + margin) | ~step.is_live
         counts = step.is_live & ~(fixed & last.fixed)
         residual = jnp.where(counts, abs(jnp.fmax(going_on, stopping)), 0)
-        # What the rounding of V alone would leave may be a stall, but is no failure.
+        # A residual that the rounding of V explains may stall the iteration, but is no failure.
         is_rounding = residual < 4 * rounding() * chain.total_rate * abs(v)
         size = jnp.minimum(residual / slack, jnp.where(is_rounding, FAILED / 2, jnp.inf)).max()
         # A free boundary that is still moving has not stalled, however small its residual.
@@ -137,7 +137,7 @@ def _iterated(step: Step, rounds: int) -> tuple[Iterate, Array]:
             new = step.evaluated(v, found, held, damping, _REDUCTION)
             scale = 4 * rounding() * (abs(new) + abs(new).min(where=counts, initial=jnp.inf))
             change = jnp.where(geometry.is_used & (new != v), abs(new - v) / scale, 0).max()
-            # A round that kept its policy says nothing of how far the best one is.
+            # A round that kept its policy says nothing about convergence.
             change = jnp.where(is_kept, jnp.inf, change)
             return Iterate(
                 new, policy, moves, held, found._replace(jumps=()), change, last.number + 1

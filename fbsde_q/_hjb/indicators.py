@@ -1,7 +1,8 @@
-"""Where the error of a march arises: its local truncation error, weighted by the adjoint.
+"""Refinement indicators: the local truncation error, weighted by the adjoint solution.
 
 The adjoint is the time that the process spends at each node, from starts all over the box. It is
-that of an upwind chain with the policy's mean motion, on a thinned grid. It only steers refinement.
+computed on a thinned grid, for an upwind chain with the policy's mean drift and variance. The
+indicators only steer refinement, and are no part of the reported error.
 """
 
 import itertools
@@ -19,17 +20,18 @@ from .._spaces.axis import Axis
 from .._spaces.grid import TensorGrid
 from .backward import BackwardSolution
 
-# The rows of a march that are looked at: so many, or as many as hold that many numbers. A front
-# that moves further than its width between two of them would be refined in patches.
+# The indicators use at least _FEWEST_ROWS time indices, or as many as hold _MOST_NUMBERS values. A
+# front that moves further than its width between two of those times would be refined in patches.
 _FEWEST_ROWS, _MOST_NUMBERS = 24, 1e5
-_AT_ONCE = 100  # The rate of an impulse, over the usual.
-_MOST_NODES = {1: 512, 2: 48, 3: 18}  # On an axis of the adjoint, by the continuous states.
+_AT_ONCE = 100  # The rate of an impulse, as a multiple of the process's usual speed.
+# The nodes on an axis of the adjoint's grid, by the number of continuous states.
+_MOST_NODES = {1: 512, 2: 48, 3: 18}
 
 
 def occupation(
     found: BackwardSolution, grid: TensorGrid, scales: Scales, sampler: Sampler
 ) -> Float[np.ndarray, "*grid"]:
-    """The discounted time spent in the cell of each node. It adds up to 1."""
+    """Compute the share of discounted time that the process spends in the cell of each node."""
     n, nodes = len(grid.axes), [np.asarray(x, float) for x in grid.nodes]
     if not (moving := sampler.problem.states._moving):
         return np.full(grid.shape, 1 / math.prod(grid.shape))
@@ -61,7 +63,7 @@ def occupation(
     solve = linalg.splu(sparse.csc_array((entries, places))).solve
 
     def start(i: int) -> np.ndarray:
-        """Half is spread over the box, and half is on its faces, from which paths go furthest."""
+        """Put mass over the box, and as much on its boundaries, from which paths go furthest."""
         (first, last), k = grid.box[i], kept[i]
         even = np.gradient(nodes[i][k]) * ((first <= k) & (k <= last))
         return along(even / even.sum() + np.isin(k, [first, last]) / 2, i, n)
@@ -85,7 +87,7 @@ def _jumps(
     scales: Scales,
     sampler: Sampler,
 ) -> list[tuple[np.ndarray, np.ndarray]]:
-    """From the `kept` nodes, the rate and the end of each jump and of the impulses, at time 0."""
+    """Return the rates and destinations of jumps and impulses from the `kept` nodes, at t = 0."""
     if not sampler.model.terms:
         return []
     s = np.stack(np.meshgrid(*map(np.take, nodes, kept), indexing="ij"))
@@ -105,7 +107,7 @@ def marginals(weight: np.ndarray) -> list[np.ndarray]:
 
 
 def importance_of(weight: np.ndarray, grid: TensorGrid) -> tuple[np.ndarray, ...]:
-    """On each axis, about the chance of reaching a node: the share of time spent beyond it."""
+    """Estimate the chance of reaching each node of each axis, by the time spent beyond the node."""
     found = []
     for mass, (first, last) in zip(marginals(weight), grid.box, strict=True):
         found.append(np.ones(len(mass)))
@@ -116,7 +118,7 @@ def importance_of(weight: np.ndarray, grid: TensorGrid) -> tuple[np.ndarray, ...
 def truncation_shares(
     times: np.ndarray, grid: TensorGrid, found: BackwardSolution, weight: np.ndarray
 ) -> list[np.ndarray]:
-    """For the time and each state, about how much of its error the cell at each node causes."""
+    """Estimate each cell's share of the error along its axis, for the time and each state."""
     n, local, smooth = len(grid.axes), [np.ones(1)], [np.ones(1)]
     count = max(_FEWEST_ROWS, int(_MOST_NUMBERS / weight.size))
     rows = np.unique(np.linspace(0, max(len(times) - 2, 0), count).round().astype(int))
@@ -140,7 +142,7 @@ def truncation_shares(
         drift, variance = found.motion[:2, i].sum(axis=0), found.motion[2, i]
         error = third * (drift * h**2 / 3 + variance * skew / 6) + fourth * variance * h**2 / 24
         local.append(marginals(np.nan_to_num(error * weight))[i])
-        # What the correction leaves has no higher derivative to show it.
+        # No higher derivative reveals the error that remains after the deferred correction.
         span = x[last] - x[first] + abs(x - x.clip(x[first], x[last]))
         left = second * (drift + variance / along(span, i, n)) * h**2 / along(span, i, n)
         smooth.append(marginals(np.nan_to_num(left * weight))[i])
@@ -151,7 +153,7 @@ def truncation_shares(
 
 
 def _derivatives(x: np.ndarray, values: np.ndarray, position: int, most: int) -> list[np.ndarray]:
-    """The sizes of those of order 2 to `most` at the nodes, by divided differences."""
+    """Estimate the absolute derivatives of orders 2 to `most`, by divided differences."""
     found, lines, nodes = [], values, np.arange(len(x))
     for k in range(1, most + 1):
         lines = k * np.diff(lines, axis=position) / along(x[k:] - x[:-k], position, values.ndim)

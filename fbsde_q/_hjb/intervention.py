@@ -1,7 +1,8 @@
 """Impulses and pushes, which make the HJB equation a quasi-variational inequality.
 
-Each is a further kind of action, under which no time passes. An impulse is a jump to `to`, and a
-push an upwind drift along its direction. Both leave a node at one high rate, the `pace`.
+Each is a further kind of action, under which no time passes. An impulse is a jump to `to`. A push
+(singular control) is an upwind drift along its direction. Both leave a node at the same high rate,
+the `pace`.
 """
 
 import functools
@@ -21,15 +22,15 @@ from .maximise import Search
 class Moves(NamedTuple):
     """The policy for the interventions."""
 
-    kind: Int[Array, "*grid"]  # Which of them is taken, or -1 to wait.
-    choices: tuple[Incumbent, ...]  # The best for each, whether or not it is taken.
+    kind: Int[Array, "*grid"]  # The index of the intervention that is taken, or -1 to wait.
+    choices: tuple[Incumbent, ...]  # The best choice for each intervention, even if not taken.
 
 
 class Interventions(NamedTuple):
     site: Site
     states: Bounds
     pace: Array
-    cells: Any  # The pace, over about the rate at which impulses come.
+    cells: Any  # The pace divided by the rough rate at which impulses occur.
     precision: float
 
     def start(self) -> Moves:
@@ -40,7 +41,10 @@ class Interventions(NamedTuple):
     def best(
         self, at: tuple[Field, Quotients], last: Moves, blocks: Any, tolerance: Field
     ) -> tuple[Field, Moves]:
-        """The largest residual of an intervention, and which has it. A tie keeps the `last`."""
+        """Find the intervention with the largest residual. Return that residual and the new moves.
+
+        A tie within `tolerance` keeps the `last` intervention.
+        """
         gains, choices = [], []
         for k, term in enumerate(self.site.model.interventions):
             search = self.search(term, at)
@@ -71,7 +75,7 @@ class Interventions(NamedTuple):
         return Search(term.choices, objective, limits, at[0].shape, self.precision)
 
     def taken(self, waiting: Generator, moves: Moves) -> Generator:
-        """`waiting`, but for the nodes at which the `moves` intervene."""
+        """Replace the generator `waiting` by an intervention's, wherever `moves` takes one."""
         found = waiting.only(moves.kind < 0)
         for k, term in enumerate(self.site.model.interventions):
             found = found.plus(self.generator(term, moves.choices[k].actions).only(moves.kind == k))
@@ -107,7 +111,7 @@ class Interventions(NamedTuple):
         return found._replace(reward=jnp.where(is_allowed, found.reward, -jnp.inf))
 
     def destinations(self, moves: Moves | None) -> Array:
-        """Where the impulses that are taken lead, and elsewhere the node itself."""
+        """Return the destination of the impulse at each node, or the node itself if it has none."""
         found = self.site.s
         for k, term in enumerate(self.site.model.interventions):
             if moves is not None and not term.is_push:
@@ -120,7 +124,7 @@ class Interventions(NamedTuple):
 def outcome(
     states: Bounds, term: InterventionTerm, t: Array, s: Array, choice: Array
 ) -> tuple[Array, Array]:
-    """`to` and the reward, which is minus infinity for an impulse past a face `"constrain"`."""
+    """Return an intervention's `to` and reward, which is -inf if an impulse breaks a constraint."""
     to, reward = term(t, s, choice)
     if term.is_push or not states.is_constrained:
         return to, reward

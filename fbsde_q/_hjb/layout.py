@@ -1,4 +1,4 @@
-"""A space-time grid in the forms that a march and a plan take."""
+"""Conversion of `Grids` to the meshes and arrays that time stepping and a plan need."""
 
 from collections.abc import Sequence
 
@@ -16,7 +16,7 @@ from .._spaces.grid import TensorGrid
 from .estimate import Index
 from .grids import Grids
 
-# Simulated decisions for each jump, as far as so many halvings of their length allow.
+# A simulation makes this many decisions for each jump, but halves its step at most so many times.
 _PER_JUMP, _MOST_HALVINGS = 16, 4
 
 
@@ -26,7 +26,10 @@ def nodes_of(grids: Grids) -> list[np.ndarray]:
 
 
 def index_of(grids: Grids, halvings: Sequence[int] | None = None) -> Index:
-    """The nodes that are left on each axis. A periodic one does not hold its first again."""
+    """Index the nodes that remain on each axis, time first, after the given `halvings`.
+
+    A periodic axis leaves out its last node, which repeats the first.
+    """
     wraps = (False, *("periodic" in x for x in grids.sampler.problem.states.boundary))
     each = zip(grids.lines, halvings or [0] * len(wraps), wraps, strict=True)
     return tuple(line.coarse(k)[: -1 if wrap else None] for line, k, wrap in each)
@@ -56,7 +59,7 @@ def mesh_of(grids: Grids, is_all: bool) -> Mesh:
         delta /= 4 if grids.sampler.model.stopping or grids.sampler.model.interventions else 1
     else:
         delta = scales.horizon / 2 ** max(7, steps.bit_length())
-    if grids.sampler.model.jumps:  # A held action cannot answer the first of two jumps.
+    if grids.sampler.model.jumps:  # A constant action cannot react to the first of two jumps.
         often = np.median(grids.sampler.in_box.jump_rate.sum(axis=0))
         delta /= (
             2
@@ -65,7 +68,7 @@ def mesh_of(grids: Grids, is_all: bool) -> Mesh:
     time_grid = TimeGrid(
         Schedule.of(scales.horizon, delta), grids.covered or None, None, True, is_all
     )
-    # Those of the Bellman operator, if a user holds one on this plan.
+    # These nodes are used only if the plan is reused for a problem with a delta.
     actions = (
         ActionGrid.even(problem.actions, 7)
         if problem.actions._is_bounded

@@ -112,7 +112,7 @@ def block_inverse(block: Array) -> Array:
 
 
 class _Krylov(NamedTuple):
-    """In the letters of van der Vorst (1992)."""
+    """The state of BiCGStab, in the notation of van der Vorst (1992)."""
 
     halves: Any
     x: Array
@@ -121,14 +121,15 @@ class _Krylov(NamedTuple):
     v: Array
     rho: Array
     alpha: Array
-    size: Array  # Of the largest residual.
+    size: Array  # The largest absolute entry of `r`.
 
 
 def bicgstab(times: Solve, inverse: Solve, b: Array, tolerance: Array, reduction: float) -> Array:
-    """BiCGStab, until each residual is within `tolerance`, or the largest is cut by `reduction`.
+    """Solve A x = b by preconditioned BiCGStab, where `times` applies A.
 
-    Its two halves share one body, so the preconditioner `inverse` is compiled once, and the
-    iteration can end after either.
+    The iteration stops when every residual is within its `tolerance`, or when the largest has
+    fallen by the factor `reduction`. The two halves of an iteration share one loop body, so the
+    preconditioner `inverse` is compiled once, and the loop can end after either half.
     """
     size = abs(b / tolerance).max()
     unit = tolerance * (size + 1)  # Keeps the inner products within float32.
@@ -152,7 +153,7 @@ def bicgstab(times: Solve, inverse: Solve, b: Array, tolerance: Array, reduction
     def goes_on(last: _Krylov) -> Array:
         return (last.halves < 2 * _MOST_ITERATIONS) & (last.size > goal)
 
-    # What is small at each of many steps may add up, so any residual gets half an iteration.
+    # Small residuals add up over many time steps, so any nonzero b gets half an iteration.
     none, rho = jnp.zeros_like(b), (shadow**2).sum()
     start = _Krylov(0, none, shadow, shadow, none, rho, rho, jnp.where(size > 0, jnp.inf, size))
     return jax.lax.while_loop(goes_on, half, start).x

@@ -1,4 +1,4 @@
-"""The best action at many points at once, with no first-order condition.
+"""Maximisation over the actions at many points at once, with no first-order condition.
 
 A scan of the whole set finds the highest peak. In a box, a trust-region method then climbs it.
 """
@@ -23,11 +23,11 @@ class Search(NamedTuple):
     objective: Objective
     is_feasible: Objective | None
     shape: tuple[int, ...]
-    precision: float  # The rounding of the user's functions, and of the actions that they see.
+    precision: float  # The machine epsilon of the user's functions and of their arguments.
     retract: Retract | None = None
 
     def scan(self, first: Any, count: Any, best: tuple[Array, Actions]) -> tuple[Array, Actions]:
-        """The better of `best` and the actions in `count` blocks from the `first` on."""
+        """Improve `best`, a value and its action, by scanning `count` blocks from block `first`."""
 
         def block(k: Array, best: tuple[Array, Actions]) -> tuple[Array, Actions]:
             return best_of(self.objective, self._spread(self.choices.block(k)), best)[:2]
@@ -35,7 +35,7 @@ class Search(NamedTuple):
         return jax.lax.fori_loop(first, first + count, block, best)
 
     def anchor(self) -> Actions | None:
-        """A point well inside the feasible part of a box: its centre, if that is feasible."""
+        """Find an action well inside the feasible part of a box, or None if no anchor is needed."""
         if self.is_feasible is None or not self.choices.is_box:
             return None
         blocks = self.choices.blocks[: _ANCHOR_TRIES // 8].swapaxes(0, 1)
@@ -57,9 +57,10 @@ class Search(NamedTuple):
         tolerance: Callable[[Array], Array],
         lead: Array | float = 0.0,
     ) -> Incumbent:
-        """From a scan of so many `blocks`, and from the `last`, which has a `lead` in a box.
+        """Find the best actions, starting from the `last` and from a scan of `blocks` blocks.
 
-        `tolerance` is the gain to forgo, for a given value.
+        In a box, another action must beat the last one by more than `lead`. `tolerance` maps a
+        value of the objective to the gain that is too small to pursue.
         """
         none = jnp.full(self.shape, -jnp.inf), last.actions
         if self.choices.is_single:
@@ -83,7 +84,7 @@ class Search(NamedTuple):
         return climb(value, a, radius, anchor, tolerance)
 
     def _by_members(self, last: Incumbent, blocks: Any, tolerance: Any, lead: Any) -> Incumbent:
-        """The best of a search over the continuous axes for each value of the discrete ones."""
+        """Search the continuous axes for each value of the discrete axes, and keep the best."""
         choices = self.choices
         members, moving = jnp.asarray(choices.members, float), np.array(choices.moving)
 

@@ -1,4 +1,4 @@
-"""The free boundary of optimal stopping: where it moves, and what its cells may hide."""
+"""The free boundary of optimal stopping: a Newton step for its position, and its error."""
 
 import itertools
 
@@ -11,18 +11,19 @@ from .linear import is_sequential
 
 Nodes = Bool[Array, "*grid"]
 
-# Newton's step is cut short by this factor, since discounting takes up part of the excess.
+# Newton's step is shortened by this factor, since discounting absorbs part of the excess.
 _CAUTION = 1.3
 
 
 def released(
     geometry: StencilGeometry, stops: Nodes, excess: Field, residual: Field, gap: Field
 ) -> Nodes:
-    """Those of `stops` that the free boundary passes in one Newton step.
+    """Find the nodes of `stops` that the free boundary passes in one Newton step.
 
-    Howard's algorithm frees one layer of nodes a round. The `excess` residual of such a node is
-    the mismatch of slopes at the boundary, and each further cell takes up its own `residual` of it.
-    It is passed on away from the side on which V has risen furthest, by `gap`, above the payoff.
+    Howard's algorithm alone frees one layer of nodes a round. The `excess` residual at a newly
+    freed node measures the mismatch of slopes at the free boundary. The excess is passed from node
+    to node, and each node absorbs its own `residual` times its width, until nothing is left. The
+    excess travels away from the side on which `gap`, the height of V above the payoff, is steepest.
     """
     ways = list(itertools.product(geometry.moving, (-1, 1)))
     if not ways:
@@ -76,9 +77,10 @@ def _by_doubling(
 
 
 def contact_error(geometry: StencilGeometry, gap: Field) -> Field:
-    """How far the payoff may rise above V between the nodes, if V is `gap` above it at them.
+    """Estimate how far the payoff may rise above V between the nodes.
 
-    Beside a free boundary that is an eighth of the second difference of the gap.
+    `gap` is V minus the payoff at the nodes. Beside a free boundary, the estimate is an eighth of
+    the second difference of the gap.
     """
     dip = jnp.zeros_like(gap)
     for i, step in itertools.product(geometry.moving, (-1, 1)):

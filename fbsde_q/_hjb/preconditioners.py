@@ -1,4 +1,7 @@
-"""Approximate inverses of a chain's matrix. A jump that none of them holds adds to the diagonal."""
+"""Approximate inverses of the matrix A of a Markov chain.
+
+A jump that a preconditioner cannot represent contributes only its rate, on the diagonal.
+"""
 
 import collections
 import functools
@@ -16,13 +19,18 @@ from .chain import Chain
 from .geometry import Field, StencilGeometry
 from .linear import Solve, block_cyclic_reduction, block_inverse, is_sequential, tridiagonal
 
-# The largest dense blocks: the nodes on a line of two continuous states; the values of the discrete
-# states beside one continuous state; and those values if they are all there is.
+# Limits on the size of a dense block. They count the nodes on a grid line in two continuous states;
+# the values of the discrete states beside one continuous state; and the values of the discrete
+# states when there is no continuous state.
 _MOST_ON_A_LINE, _MOST_REGIMES, _MOST_VALUES = 260, 32, 1024
 
 
 def preconditioner(geometry: StencilGeometry, chain: Chain, is_stationary: bool) -> Solve:
-    """A time step has a large diagonal, so blocks repay their cost only with no horizon."""
+    """Choose and factorise a preconditioner for the chain's matrix.
+
+    A time step makes the diagonal large. So beside a continuous state, dense blocks repay their
+    cost only in a stationary problem.
+    """
     n, moving = len(geometry.shape), len(geometry.moving)
     regimes = math.prod(k for i, k in enumerate(geometry.shape) if i not in geometry.moving)
     if is_stationary and n == moving == 2 and min(geometry.shape) <= _MOST_ON_A_LINE:
@@ -34,10 +42,11 @@ def preconditioner(geometry: StencilGeometry, chain: Chain, is_stationary: bool)
 
 
 def _bands(geometry: StencilGeometry, chain: Chain, i: int) -> tuple[Field, Field]:
-    """The entries beside the diagonal, along axis `i`."""
+    """Return the subdiagonal and the superdiagonal of A along axis `i`."""
     (down, up), axis, n = chain.axial[i], geometry.axes[i], len(geometry.axes)
     k, (first, last) = along(jnp.arange(down.shape[i]), i, n), axis.faces
-    # A face's mirror image is its one neighbour. What wraps around is left to BiCGStab.
+    # At a boundary, the ghost node mirrors the one neighbour. Entries that wrap around a periodic
+    # axis are left to BiCGStab.
     return (
         -(down + last * up) * (along(axis.lower, i, n) < k),
         -(up + first * down) * (along(axis.upper, i, n) > k),
@@ -45,11 +54,12 @@ def _bands(geometry: StencilGeometry, chain: Chain, i: int) -> tuple[Field, Fiel
 
 
 def _by_lines(geometry: StencilGeometry, chain: Chain, is_stationary: bool) -> Solve:
-    """The approximate factorisation of ADI methods: A is near prod_i (shift + A_i) / shift^(n-1).
+    """Factorise A approximately as in ADI methods, by prod_i (shift + A_i) / shift^(n-1).
 
-    That is exact if only one axis is stiff. Otherwise the shift is Peaceman and Rachford's, the
-    geometric mean of the least and the largest rate. It suits diffusion only. With no horizon,
-    transport keeps its whole diagonal in every factor, so that the iteration follows the flow.
+    A_i is the tridiagonal part along axis i. The product is exact if only one axis is stiff.
+    Otherwise the shift is Peaceman and Rachford's: the geometric mean of the least and the largest
+    rate. That shift suits diffusion only. So in a stationary problem, every factor keeps the whole
+    diagonal of the transport terms, which makes the iteration follow the flow.
     """
     totals, shift = {i: sum(x) for i, x in chain.axial.items()}, chain.decay + chain.jump_rate
     if not totals:
@@ -78,9 +88,9 @@ def _by_lines(geometry: StencilGeometry, chain: Chain, is_stationary: bool) -> S
 
 
 def _by_regimes(geometry: StencilGeometry, chain: Chain) -> Solve:
-    """The block Thomas algorithm along at most one continuous axis.
+    """Factorise A as a block tridiagonal matrix along at most one continuous axis.
 
-    A block has a row for each value of the discrete states, and holds the jumps between them.
+    A block has a row for each value of the discrete states, and holds the jumps between the values.
     """
     shape, i = geometry.shape, next(iter(geometry.moving), None)
     length, stride = (1, 1) if i is None else (shape[i], math.prod(shape[i + 1 :]))
@@ -140,12 +150,15 @@ def _block_thomas(lower: Array, own: Array, upper: Array) -> Solve:
 
 
 def _by_blocks(geometry: StencilGeometry, chain: Chain) -> Solve:
-    """The block Thomas algorithm in two states, with a dense block for each line of the shorter."""
+    """Factorise A in two continuous states as a block tridiagonal matrix.
+
+    Each grid line along the shorter axis is a dense block. A CPU uses the block Thomas algorithm.
+    """
     outer, inner = (0, 1) if geometry.shape[0] >= geometry.shape[1] else (1, 0)
     size, spacing = geometry.shape[inner], geometry.axes[outer]
     eye, k = jnp.eye(size), jnp.arange(len(spacing.lower))[:, None]
     columns = {-1: eye[geometry.axes[inner].lower], 0: eye, 1: eye[geometry.axes[inner].upper]}
-    # The entries of A, by the step to another line and the step along it.
+    # entries[p][q] couples a node to the node that is p lines away and q nodes along the line.
     entries = collections.defaultdict[int, Any](lambda: collections.defaultdict(float))
     entries[0][0] = jnp.moveaxis(sum(chain.rates.values(), chain.decay + chain.jump_rate), outer, 0)
     for offset, rate in chain.rates.items():
@@ -165,7 +178,7 @@ def _by_blocks(geometry: StencilGeometry, chain: Chain) -> Solve:
         by_rows = block_cyclic_reduction(*map(jax.vmap(dense), (before, own, after)))
         return lambda b: jnp.moveaxis(by_rows(jnp.moveaxis(b, outer, 0)), 0, outer)
 
-    # Padding only adds the identity to a block, so a coarse grid inverts a corner of it, or none.
+    # Unused nodes only add the identity to a block, so a coarse grid inverts just a corner of it.
     corners = np.array([0, size // 4 + 1, size // 2 + 1, size])
     counts = spacing.is_used.ravel() * geometry.axes[inner].is_used.sum()
 

@@ -1,4 +1,4 @@
-"""From the errors of one level, the grid and the settings of the next."""
+"""The choice of the next grid and its settings, from the errors on the last grid."""
 
 import dataclasses
 import math
@@ -18,13 +18,17 @@ from .layout import grid_of, index_of, times_of, walls_of
 from .spacing import equidistributed
 from .time_stepping import FiniteDifferences
 
-# In one state a level costs far less than a compilation, so a grid is thinned by up to this to fit.
+# In one state a solve costs far less than a compilation, so a grid is thinned by up to this factor
+# to fit a compiled shape.
 _WORTH_A_TRY = 1.5
-_MARKS = 0.2  # The share of a level's aim for the quadrature of marks.
+_MARKS = 0.2  # The share of the target error that goes to the quadrature of marks.
 
 
 class Solved(NamedTuple):
-    """What refinement needs of a level. Arrays have an entry for the time, and for each state."""
+    """What refinement needs to know about the last solve.
+
+    `discretisation` and `interpolation` have an entry for the time, and then one for each state.
+    """
 
     grids: Grids
     mesh: Mesh
@@ -33,14 +37,14 @@ class Solved(NamedTuple):
     terms: dict[str, float]
     discretisation: np.ndarray
     interpolation: list[np.ndarray]  # At each node.
-    sides: np.ndarray  # The error from each open face.
+    sides: np.ndarray  # The truncation error from each open boundary.
     order: float
 
 
 def refined(
     last: Solved, errors: Sequence[float], eps: float, aim: float
 ) -> tuple[Grids, FiniteDifferences]:
-    """For an error of about `aim`. `errors` are those of all the levels so far."""
+    """Choose a grid and settings for an error of about `aim`, given all the `errors` so far."""
     grids, mesh, old, _, terms = last[:5]
     box = grids.sampler.problem.states
     is_short = last.sides > 0.02 * eps
@@ -49,23 +53,23 @@ def refined(
     )
     grown = {1 + x.axis for x, y in zip(sides, grids.sides, strict=True) if x.end != y.end}
     if grown and terms["padding"] > errors[-1] / 4:
-        aim = errors[-1]  # The other terms may only show what the cut-off has done to V.
+        aim = errors[-1]  # The other terms may only reflect how the truncation has distorted V.
 
     grid = mesh.grid
     weight = occupation(last.fine, grid, grids.scales, grids.sampler)
     shares = truncation_shares(grids.lines[0].x, grid, last.fine, weight)
     others = terms["rounding"] + terms["iteration"] + min(terms.get("marks", 0), _MARKS * aim)
     allowed = _allowances(last, aim - min(others, aim / 2))
-    # A level that helped little was refined in the wrong places.
+    # A refinement that helped little was in the wrong places, so refine everywhere.
     is_broad = len(errors) > 1 and errors[-1] > 0.6 * errors[-2] and not grown
-    # A first grid is too coarse to show the order, and its estimate is already raised for that. In
-    # one state, a level that then falls short costs no compilation.
+    # A first grid is too coarse to show the order, and its estimate is already inflated for that.
+    # So assume order 2 in one state, where a grid that falls short costs no further compilation.
     is_hopeful = len(errors) == 1 and grids.dimension == 1
     wanted, order = [], 2.0 if is_hopeful else float(np.clip(last.order, 1.5, 2))
     for line, share, error, between, most in zip(
         grids.lines, shares, last.discretisation, last.interpolation, allowed, strict=True
     ):
-        if line.depth.min() == 2:  # It is discrete.
+        if line.depth.min() == 2:  # The axis is discrete, or is the time of a stationary problem.
             wanted.append((line.x, line.x))
             continue
         x, widths = line.x[: len(share)], line.widths[: len(share)]
@@ -103,7 +107,7 @@ def refined(
 
 
 def _allowances(last: Solved, total: float) -> np.ndarray:
-    """An equal share of `total` for each axis. What one does not need goes to the others."""
+    """Split the error `total` equally among the axes, and pass on what an axis does not need."""
     errors = last.discretisation + [x.max() for x in last.interpolation]
     needs = np.minimum(4 * errors, total / (np.count_nonzero(errors > 1e-200) or 1))
     is_full = needs < 4 * errors

@@ -1,4 +1,4 @@
-"""Nodes along one axis, by equidistribution, in a form that holds two coarser grids within it."""
+"""Nodes along one axis, placed by equidistribution, with two coarser grids nested among them."""
 
 import math
 from collections.abc import Callable
@@ -10,14 +10,14 @@ from jaxtyping import Int
 from .._arrays import floats, rounding
 from .._spaces.placement import graded
 
-# The most by which one level divides the width of a cell, or multiplies it.
+# The largest factors by which one refinement narrows a cell, and widens it.
 _FINER, _COARSER = 16, 1.5
-# As a share of the axis. A corner this near to zero is rounded as if it were no nearer.
+# A share of the axis. A node nearer than this to zero gets the rounding error of one this far away.
 NEAREST = 1e-9
 
 
 class Nested(NamedTuple):
-    """Nodes, and for each how many halvings of their number it outlasts: 0, 1 or 2."""
+    """The nodes `x`, and how many halvings of the grid each node survives: 0, 1 or 2."""
 
     x: np.ndarray
     depth: Int[np.ndarray, " nodes"]
@@ -27,7 +27,7 @@ class Nested(NamedTuple):
 
     @property
     def widths(self) -> np.ndarray:
-        """At each node, that of the wider cell beside it."""
+        """Return the width of the wider of the two cells beside each node."""
         gaps = np.diff(self.x)
         return np.maximum(np.append(gaps[0], gaps), np.append(gaps, gaps[-1]))
 
@@ -40,10 +40,10 @@ def nested(
     periodic: bool = False,
     least: float = 32,
 ) -> Nested:
-    """Nodes at all the `corners`, and between them at most about `widths` apart at `x`.
+    """Place nodes at all the `corners`, and between them at most about `widths` apart at `x`.
 
-    A width may grow by `gradation` at a place times the distance, and is at `least` so many units
-    of rounding. Corners too near for cells get none.
+    The width may grow with distance at the rate `gradation(x)`, and is at least `least` units of
+    rounding. Two corners that are almost within rounding of each other get no nodes between them.
     """
     corners = np.unique(floats(corners)).astype(float)
     lengths, span = np.diff(corners), np.ptp(corners)
@@ -79,9 +79,10 @@ def nested(
 
 
 def equidistributed(widths: np.ndarray, shares: np.ndarray, cut: float, order: float) -> np.ndarray:
-    """The widths with the fewest cells that cut an error by the factor `cut`.
+    """Find the widths that cut an error by the factor `cut` with the fewest cells.
 
-    The cell at each node causes its share of that error, in proportion to its width to the `order`.
+    The cell at each node causes its share of the error, which scales as its width to the power
+    `order`.
     """
     shares = shares + shares.max() * 1e-12 + 1e-300
     ideal = (shares / shares.max()) ** (-1 / (order + 1))

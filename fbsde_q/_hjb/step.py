@@ -30,32 +30,34 @@ from .intervention import Interventions, Moves
 from .linear import Solve
 from .maximise import Search
 
-# The functions that a step carries beside V: its correction, and then bounds on the errors from: a
-# free boundary between nodes, a payoff that peaks between steps, the search over actions, the
-# quadrature of marks, states with no allowed action, and each open face.
+# Indices of the functions that a step carries beside V. The first is V's deferred correction. The
+# others bound the errors from: a free boundary between nodes, a payoff that peaks between steps,
+# the search over actions, the quadrature of marks, states with no feasible action, and each open
+# boundary.
 CORRECTION, CONTACT, PEAKS, SEARCH, MARKS, DEAD_ENDS, FACES = range(7)
-# Policy iteration has failed if it leaves a residual of so many tolerances.
+# Policy iteration has failed if its residual is this many times the tolerance.
 FAILED = 100
-_MOST_FLUX = 16  # Through an end of the grid, over the usual.
+_MOST_FLUX = 16  # The largest flux through an end of the grid, as a multiple of the usual flux.
 
 
 class Settings(NamedTuple):
     """What a step needs beside its grid."""
 
-    blocks: Int[AnyArray, ""]  # Of the scan over actions.
-    tolerance: Float[AnyArray, ""]  # For the residual in the box, a reward rate.
-    importance: tuple[AnyArray, ...]  # By axis, about the chance that the process gets to a node.
-    walls: Bool[AnyArray, "n 2"]  # The faces past which a function is undefined.
+    blocks: Int[AnyArray, ""]  # The number of blocks in the scan over actions.
+    tolerance: Float[AnyArray, ""]  # The residual allowed in the box, as a reward rate.
+    # For each axis, the approximate chance that the process reaches each node.
+    importance: tuple[AnyArray, ...]
+    walls: Bool[AnyArray, "n 2"]  # The boundaries past which a function is undefined.
     penalty: Float[AnyArray, ""]  # The cost of a state that allows no action, or reaches no exit.
     speed: Float[AnyArray, ""]  # About the rate at which the process crosses the box.
 
 
 class TimeStep(NamedTuple):
-    """One step back in time, to `t`. With all else 0 it is the stationary equation."""
+    """One step back in time, to `t`. With all other fields 0, it is the stationary equation."""
 
     t: Any
     inverse_length: Any
-    ratio: Any  # Its length over that of the step before. With 0 it is an implicit Euler step.
+    ratio: Any  # This step's length over the previous step's. A ratio of 0 gives implicit Euler.
     number: Any
     due: tuple[Any, ...]  # For each event, whether it happens within the step.
 
@@ -69,8 +71,8 @@ class State(NamedTuple):
     stops: Bool[Array, "*grid"]
     # Time integrals under the policy: of the drift's downward and upward parts, and the variance.
     motion: Float[Array, "3 n *grid"]
-    residual: Array  # The largest that policy iteration has left, in tolerances.
-    excess: Array  # The time integral of what it has left beyond the two that it aims for.
+    residual: Array  # The largest residual of any step so far, as a multiple of the tolerance.
+    excess: Array  # The time integral of that multiple's excess over its target of 2.
 
     @property
     def corrected(self) -> Field:
@@ -78,7 +80,7 @@ class State(NamedTuple):
 
 
 class System(Record):
-    """The problem on a lattice."""
+    """The problem on one grid: all that its time steps share."""
 
     model: Model
     geometry: StencilGeometry
@@ -86,9 +88,9 @@ class System(Record):
     states: Bounds
     choices: Choices
     is_stationary: bool = eqx.field(static=True)
-    # The rounding of the user's functions, which keep their own precision.
+    # The machine epsilon of the user's functions, which keep their own precision.
     precision: float = eqx.field(static=True)
-    steady: tuple[Destinations, ...]  # The jumps that read neither the action nor the time.
+    steady: tuple[Destinations, ...]  # The jumps that depend on neither the action nor the time.
 
     @staticmethod
     def of(
@@ -109,7 +111,11 @@ class System(Record):
         return System(model, geometry, settings, states, choices, is_stationary, precision, steady)
 
     def start(self, guess: AnyArray | None, kinds: AnyArray | None, count: int) -> State:
-        """At T, or from a `guess` at V and at the `kinds`. It carries `count` functions."""
+        """Build the first state, from the terminal payoff or from a `guess` at V.
+
+        `kinds` is a guess at the intervention to take at each node, and `count` is the number of
+        carried functions.
+        """
         shape, site = self.geometry.shape, self.site(0.0)
         v = site.at(lambda t, s: self.model.terminal(s)) if guess is None else guess
         v, none = jnp.asarray(v, float), jnp.zeros((3, *site.s.shape))
@@ -122,13 +128,17 @@ class System(Record):
         return State((v, v), fields, policy, moves, stops, stops, none, zero, zero)
 
     def interventions(self, site: Site, weight: Array) -> Interventions:
-        """They cross the grid about as fast as the process does its box, or within a time step."""
+        """Set up the interventions, with the rate at which they leave a node.
+
+        At that rate a push crosses the grid about as fast as the process crosses its box, or within
+        one time step, whose inverse length is `weight`.
+        """
         cells = sum(self.geometry.axes[i].is_used.sum() for i in self.geometry.moving)
         pace = jax.lax.stop_gradient((self.settings.speed + weight) * (1 + cells))
         return Interventions(site, self.states, pace, 1 + cells, self.precision)
 
     def origin(self) -> tuple[Array, ...] | None:
-        """For the long-run average, the node at the lowest corner of the box."""
+        """Return the index of the box's lowest corner for a long-run average, or else None."""
         pairs = zip(self.geometry.axes, self.states.ends[0], strict=True)
         return tuple(abs(x.x - low).argmin() for x, low in pairs) if self.model.is_average else None
 
@@ -138,7 +148,7 @@ class System(Record):
 
 
 class Step:
-    """Where V is above the payoff, H + `slope`(V) = 0."""
+    """The equation of one time step. Where V is above the payoff, H + `slope`(V) = 0."""
 
     def __init__(
         self, system: System, state: State, now: TimeStep, is_differentiable: bool = False
@@ -169,12 +179,13 @@ class Step:
         )
         self.on_fixed = jnp.where(self.payoff > -jnp.inf, self.payoff, -self.settings.penalty)
         n = len(self.geometry.axes)
-        # Where V was the payoff a step ago it may have jumped, which BDF2 would take for a slope.
+        # Where V was the payoff a step ago, V may be discontinuous in time, and BDF2 would mistake
+        # that for a slope.
         self.ratio = now.ratio if self.model.stopping is None else now.ratio * ~state.stops
         self.weight = now.inverse_length * (1 + 2 * self.ratio) / (1 + self.ratio)
         self.memory = now.inverse_length * self.ratio**2 / (1 + self.ratio)
         chance = math.prod(along(x, i, n) for i, x in enumerate(self.settings.importance))
-        # The tolerance is wider where few paths go, by so little that its mean along them stays.
+        # The tolerance is wider where few paths go, but its mean along paths barely grows.
         self.tolerance = jnp.clip(30 * chance, 1e-6, 1) ** -0.5 * self.settings.tolerance
         solved = self.tolerance, self.settings.speed, system.origin(), system.is_stationary
         self.equations = Equations(self.geometry, *solved, is_differentiable)
@@ -186,24 +197,24 @@ class Step:
         )
 
     def waiting(self, a: Array) -> Generator:
-        """Under the actions `a`."""
+        """Return the generator under the actions `a`, with no intervention."""
         return self._controlled(a).jumping(*self.passive)
 
     def generator(self, a: Array, moves: Moves | None) -> Generator:
-        """Under a whole policy."""
+        """Return the generator under the actions `a` and the interventions `moves`."""
         return (
             self.waiting(a) if moves is None else self.interventions.taken(self.waiting(a), moves)
         )
 
     @property
     def jump_terms(self) -> list[JumpTerm]:
-        """In the order of a generator's jumps."""
+        """List the model's jumps in the order in which a generator holds them."""
         return sorted(self.model.jumps, key=lambda x: 0 if x.reads_action else 1 + x.reads_time)
 
     def evaluated(
         self, v: Field, found: Generator, fixed: Array, damping: Any, reduction: float
     ) -> Field:
-        """The value of the policy, as a correction to `v`, which loses few digits in float32."""
+        """Evaluate a policy as a correction to `v`, which loses few digits in float32."""
         v = jnp.where(fixed, self.on_fixed, v)
         chain = Chain.of(self.geometry, found, self.decay(found), fixed)
         known = jnp.where(fixed, 0, found.reward) + found.clock * (self.slope(v) + self.weight * v)
@@ -211,14 +222,17 @@ class Step:
         return v + self.solver(chain, found.clock, damping, reduction)(residual)
 
     def solver(self, chain: Chain, clock: Field, damping: Any, reduction: float) -> Solve:
-        """With no discount, a policy may never end the process. `damping` stands in for one."""
+        """Build a linear solver for the chain, with `damping` as a discount where there is none.
+
+        Without a discount, a policy that never ends the process would make the matrix singular.
+        """
         damping *= self.settings.speed * jnp.where(
             chain.decay > 0, 0, 1 if self.system.is_stationary else clock
         )
         return self.equations.solver(chain._replace(decay=chain.decay + damping), clock, reduction)
 
     def slope(self, v: Field) -> Field:
-        """The time derivative of V, if it is `v` now."""
+        """Return BDF2's time derivative if V is `v` now, less the gain of a long-run average."""
         later, before = self.state.values
         return self.weight * (later - v) + self.memory * (later - before) - self.equations.gain(v)
 
@@ -226,14 +240,14 @@ class Step:
         return found.rate + found.clock * self.weight
 
     def slack(self, v: Field, reward: Field) -> Field:
-        """The residual that policy iteration may leave."""
+        """Return the residual that policy iteration may leave: the tolerance plus rounding."""
         return self.tolerance + self.rounding(reward, self.model.discount * v, self.slope(v))
 
     def search(self, at: tuple[Field, Quotients] | None) -> Search:
         is_feasible = None if self.model.feasible is None else self.site.is_feasible
 
         def objective(a: Array) -> Array:
-            """The least that H can be, or the rounding of a huge action could outbid a gain."""
+            """Return H less its rounding error, so that a huge action cannot win by rounding."""
             assert at is not None
             found = self._controlled(a)
             return found(*at) - self.rounding(found.reward)
@@ -254,14 +268,17 @@ class Step:
         return self.site._replace(s=s).at(self.model.exit_value)
 
     def _exit_value(self) -> Field | float:
-        """On the absorbing faces, where some action leaves."""
+        """Return the exit value on absorbing boundaries where some action exits, and else -inf."""
         if not self.model.exits:
             return -math.inf
         leaves = self.site.exits(self._scanned()).any(axis=0)
         return jnp.where(leaves, self._exit_value_at(self.site.s), -jnp.inf)
 
     def _most_flux(self) -> tuple[tuple[int, int, Array], ...]:
-        """The grid's ends reflect for free, which an unbounded action would exploit."""
+        """Limit the flux through each open end of the grid.
+
+        The ends reflect at no cost, which an unbounded action would exploit.
+        """
         found, limits = self._scanned(), []
         for i, side in open_faces(self.system.states):
             flux = jnp.where(found.reward > -jnp.inf, self.site.flux(found, i, side), jnp.inf)
@@ -270,15 +287,15 @@ class Step:
         return tuple(limits)
 
     def _scanned(self) -> Generator:
-        """Under each action of the first block of a scan."""
+        """Return the generator under each action in the first block of a scan."""
         tries = jnp.asarray(self.system.choices.block(0), float)
         return self.site.generator(tries.reshape(*tries.shape, *[1] * len(self.geometry.axes)))
 
 
 def giving_up(model: Model, settings: Settings, is_stationary: bool) -> Any:
-    """The payoff for never reaching an exit, or minus infinity where that needs no bound.
+    """Return the payoff for never reaching an exit, or -inf if the problem needs no such floor.
 
-    With no noise and no discount, some states may be unable to, and their value is infinite.
+    With no noise and no discount, some states may be unable to exit, and their value is infinite.
     """
     is_sure = not (model.noise_parts or model.jumps or model.varying_discount)
     if not (is_stationary and is_sure and model.exit_value is not None):

@@ -1,4 +1,4 @@
-"""The steps from T back to 0, as one pure function."""
+"""The time steps from T back to 0, as pure functions that JAX can transform."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -24,22 +24,23 @@ from .geometry import StencilGeometry
 from .howard import solve_step
 from .step import CORRECTION, FAILED, Settings, State, Step, System, TimeStep
 
-# BDF2 starts afresh where a step is so many times as long as the one before.
+# BDF2 restarts where a step is this many times as long as the one before.
 _LARGEST_RATIO = 6
 
 
 class FiniteDifferences(Record):
-    """What a plan holds for this scheme, beside the nodes of its grid."""
+    """The part of a plan that is specific to finite differences: time steps and settings."""
 
     times: Float[AnyArray, " rows"]  # From 0 to T, or just 0.
-    restarts: Bool[AnyArray, " rows"]  # Where the functions jump or bend in time.
+    restarts: Bool[AnyArray, " rows"]  # Marks T, and the discontinuities and kinks in time.
     settings: Settings
-    guess: Float[AnyArray, "*grid"] | None  # With an infinite horizon, where to start.
-    marks: int = eqx.field(static=True, default=128)  # The cells of each continuous law.
+    guess: Float[AnyArray, "*grid"] | None  # The first iterate of a stationary problem.
+    # The quadrature cells for each continuous law of marks.
+    marks: int = eqx.field(static=True, default=128)
     kinds: Int[AnyArray, "*grid"] | None = None  # The interventions that go with the guess.
 
     def moved(self, old: Sequence[Axis], new: Sequence[Axis]) -> "FiniteDifferences":
-        """For other nodes."""
+        """Interpolate the importance and the guess from the `old` axes to the `new`."""
         linear = [axis.linear for axis in old]
         each = zip(self.settings.importance, linear, new, strict=True)
         importance = tuple(resample(x, [axis], [wanted]) for x, axis, wanted in each)
@@ -49,7 +50,10 @@ class FiniteDifferences(Record):
     def starting_from(
         self, v: Any, kinds: Any, old: Sequence[Axis], new: Sequence[Axis]
     ) -> "FiniteDifferences":
-        """With an infinite horizon, from V and the interventions on the nodes of `old`."""
+        """Take V and the interventions on the `old` axes as the guess on the `new` axes.
+
+        A problem with a finite horizon has no guess, and is left unchanged.
+        """
         if self.guess is None:
             return self
         nearest = [Axis(x.nodes, None, 0) for x in old]
@@ -59,14 +63,14 @@ class FiniteDifferences(Record):
         )
 
     def steps(self, model: Model) -> TimeStep:
-        """From the last to the first."""
+        """Return all the time steps as arrays, in order from T back to 0."""
         if len(self.times) == 1:
             return TimeStep(self.times, 0 * self.times, 0 * self.times, np.zeros(1, int), ())
         t, restarts = self.times[::-1], self.restarts[::-1]
         lengths = t[:-1] - t[1:]
         ratio = lengths / concatenate([lengths[:1], lengths[:-1]])
-        # Two Euler steps follow a restart. An unbounded action can make V jump in the first, and
-        # BDF2 would take that for a slope.
+        # Two Euler steps follow a restart. An unbounded action can make V discontinuous in the
+        # first step, and BDF2 would mistake that for a slope.
         is_fresh = restarts[:-1] | concatenate([restarts[:1], restarts[:-2]])
         ratio = ratio * (~is_fresh & (ratio < _LARGEST_RATIO))
         is_first, dates = (
@@ -78,19 +82,23 @@ class FiniteDifferences(Record):
 
 
 def table_rows(model: Model, values: AnyArray, stops: AnyArray, kinds: AnyArray) -> AnyArray:
-    """A table's channels: V; whether to stop, if one may; whether to take each intervention."""
+    """Stack a table's channels: V, a flag for stopping if allowed, and a flag per intervention."""
     flags = [kinds == k for k in range(len(model.interventions))]
     return stack([values, *[stops] * (model.stopping is not None), *flags], axis=-1)
 
 
 def tabulated(model: Model, grid: TensorGrid) -> TensorGrid:
-    """The grid of a table. A policy that moves the state at once looks outside the box too."""
+    """Return the grid that a table covers.
+
+    A policy that chooses jumps or interventions needs V outside the box too, so its table covers
+    the extended domain.
+    """
     looks_out = model.interventions or any(x.reads_action for x in model.jumps)
     return grid.uncropped() if looks_out else grid
 
 
 def row_of(system: System, state: State) -> tuple[Array, Array, Array]:
-    """The arguments of `table_rows`."""
+    """Return the values, the stopping flags and the interventions, as `table_rows` takes them."""
     kinds = jnp.full_like(state.stops, -1, jnp.int8)
     if state.moves is not None:
         kinds = jnp.where(state.fixed, kinds, state.moves.kind.astype(jnp.int8))
@@ -98,7 +106,7 @@ def row_of(system: System, state: State) -> tuple[Array, Array, Array]:
 
 
 def differentiable_solve(model: Model, mesh: Mesh, scheme: FiniteDifferences) -> Array:
-    """The rows of the table, in JAX's precision. NaN if policy iteration fails."""
+    """Compute a table's rows in JAX's working precision. They are NaN if policy iteration fails."""
     geometry, model = StencilGeometry.of(model, mesh.axes, mesh.shape), model.thinned(scheme.marks)
     sets = Bounds.of(mesh.states), Choices.of(mesh.choices), scheme.guess is not None
     system = System.of(model, geometry, scheme.settings, *sets, rounding())
@@ -119,7 +127,10 @@ def differentiable_solve(model: Model, mesh: Mesh, scheme: FiniteDifferences) ->
 
 
 def stepped(system: System, state: State, now: TimeStep, bounded: Any = None) -> State:
-    """If `bounded` is None, the step is differentiable. If it is true, the bounds advance."""
+    """Take one step back in time.
+
+    If `bounded` is None, the step is differentiable. If it is true, the error bounds advance too.
+    """
     state = before_events(system, state, now.due, now.t)
     step = Step(system, state, now, is_differentiable=bounded is None)
     solved, residual = solve_step(step)

@@ -1,4 +1,4 @@
-"""Resuming. A solve is deterministic, so it starts again, and reads the stages that it has done.
+"""Checkpoints. A solve is deterministic, so it resumes by restarting and reusing stored stages.
 
 The file is a list of entries: the problem's fingerprint, and then each stage as it is finished.
 """
@@ -24,7 +24,7 @@ _METHOD = 8
 
 class Checkpoint:
     def __init__(self, path: Any, expected: dict[str, Any], model: Model | ParametricModel) -> None:
-        """`expected` is the fingerprint of the problem."""
+        """Open or create the checkpoint of the problem whose fingerprint is `expected`."""
         path = files.path_of(path)
         self.path = path / "checkpoint.fbq" if path.is_dir() else path
         self.stages: dict[str, Any] = {}
@@ -37,7 +37,10 @@ class Checkpoint:
         self.model = _exactly(model)
 
     def __call__(self, inputs: Any, compute: Callable[[], Any]) -> Any:
-        """What `compute` returns: tuples, lists and arrays that follow from `inputs` alone."""
+        """Return the stored result for `inputs`, or else call `compute` and store its result.
+
+        The result must consist of tuples, lists and arrays, and depend only on `inputs`.
+        """
         if self.model is None:
             return compute()
         leaves, tree = jax.tree.flatten((_METHOD, self.model, inputs))
@@ -62,13 +65,16 @@ class Checkpoint:
                 whole = file.tell()
                 try:
                     self.stages.update([schema.loaded(*files.read(file, _KIND))])
-                except StorageError:  # The end, or a stage that a crash or a power cut has spoilt.
+                except StorageError:  # The file ends here, or a crash has corrupted this stage.
                     file.truncate(whole)
                     return
 
 
 def _exactly(model: Model | ParametricModel) -> bytes | None:
-    """A hash of the code and the data. A fingerprint could miss a narrow change."""
+    """Hash the model's code and data, or warn and return None if a function cannot be hashed.
+
+    A fingerprint only samples the functions, so it could miss a change in a small region.
+    """
     programs: dict[str, Any] = {}
     for name, function in model.functions.items():
         try:

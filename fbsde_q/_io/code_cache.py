@@ -1,4 +1,4 @@
-"""Compiled code on disk, for the command. The library itself changes no setting of JAX's."""
+"""An on-disk cache of compiled code, for the command line. The library itself never enables it."""
 
 import contextlib
 import os
@@ -39,7 +39,7 @@ def _own_folder() -> str | None:
     """Prepare a folder in the user's cache, or return None if that fails."""
     folder = platformdirs.user_cache_path("fbsde-q", appauthor=False) / "compiled"
     try:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # What it holds gets executed.
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # Private, since its code is run.
         if not os.access(folder, os.W_OK):
             raise PermissionError(f"{folder} is read-only")
     except OSError as error:
@@ -51,7 +51,7 @@ def _own_folder() -> str | None:
 
 
 def _trim(folder: pathlib.Path) -> None:
-    """Delete the oldest entries that do not fit."""
+    """Delete the oldest entries until the cache is within `_MOST_BYTES`."""
     total = 0
     for entry in sorted(folder.glob("*-cache"), key=lambda x: -x.stat().st_mtime):
         total += entry.stat().st_size

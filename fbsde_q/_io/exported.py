@@ -1,4 +1,4 @@
-"""A function as `jax.export` writes it, which only nearby versions of JAX can read."""
+"""Functions serialised by `jax.export`, which only nearby versions of JAX can read."""
 
 import functools
 import warnings
@@ -20,17 +20,20 @@ _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 _FRAMES = "jax_traceback_in_locations_limit"
 _PAYOFFS = ("terminal", "stopping")
 
-# The function of one point, and one that returns all that is stored.
+# Two functions of one point: the first returns the value, the second also the stored derivatives.
 _Opened = tuple[Callable[..., Array], Callable[..., Any]]
 
 
 class Exported(eqx.Module):
-    """Stands in for a traced function. It is opened on first use, so that the rest still works."""
+    """An exported function that replaces a traced one.
+
+    It is deserialised on first use, so unreadable code breaks only the queries that need it.
+    """
 
     name: str = eqx.field(static=True)
     code: bytes = eqx.field(static=True)  # Empty if the function could not be exported.
-    version: str = eqx.field(static=True, default="")  # Of the jax that wrote it, if known.
-    table: Tabulated | None = None  # It answers in the box, if the code cannot be read.
+    version: str = eqx.field(static=True, default="")  # The version of jax that wrote `code`.
+    table: Tabulated | None = None  # The fallback inside the box, if `code` cannot be read.
 
     @staticmethod
     def of(name: str, function: Traced, table: Tabulated | None) -> "Exported":
@@ -42,7 +45,7 @@ class Exported(eqx.Module):
         return self.opened()[0](*point)
 
     def hessian(self, *point: Array) -> Array:
-        """Of a payoff, in the state. JAX cannot differentiate the stored slopes."""
+        """Return a payoff's stored Hessian in the state. JAX cannot differentiate its Jacobian."""
         if self.table is not None and _opened(self.code) is None:
             return jax.hessian(lambda s: self(*point[:-1], s))(point[-1])
         return self.opened()[1](*point)[2]
@@ -59,7 +62,7 @@ class Exported(eqx.Module):
 
 
 def _export(name: str, function: Traced) -> bytes:
-    """A function of rows of points, which returns their values and Jacobians.
+    """Serialise a batched version of `function` that returns its values and Jacobians.
 
     A payoff also returns its Hessians in the state.
     """
@@ -74,10 +77,10 @@ def _export(name: str, function: Traced) -> bytes:
 
     specs = [jax.ShapeDtypeStruct((rows, *x.shape), x.dtype) for x in function.inputs]
     frames = jax.config.values[_FRAMES]
-    jax.config.update(_FRAMES, 0)  # Or the file would name folders on the user's machine.
+    jax.config.update(_FRAMES, 0)  # Tracebacks would put the user's folder names in the file.
     try:
         made = export.export(jax.jit(jax.vmap(with_slopes)), platforms=_PLATFORMS)(*specs)
-    except Exception as error:  # A callback into Python, for one. The table is still worth saving.
+    except Exception as error:  # For example a Python callback. The table is still worth saving.
         warnings.warn(
             f"{name} cannot be stored, so what needs it will need fq.load(path, problem). {error}",
             stacklevel=2,
@@ -93,7 +96,7 @@ def _opened(code: bytes) -> _Opened | None:
     try:
         made = export.deserialize(bytearray(code))
         made.mlir_module()
-    except Exception:  # JAX has no one exception for code that it cannot read.
+    except Exception:  # JAX has no single exception type for unreadable code.
         return None
 
     @custom_vmap

@@ -1,4 +1,4 @@
-"""A family in a file. Its functions are stored with the parameters as their first input."""
+"""Save and load a family. Its functions are stored with the parameters as their first input."""
 
 import dataclasses
 from typing import Any
@@ -17,7 +17,7 @@ from .solutions import Fingerprint
 
 
 def identity_of(problem: Problem, model: ParametricModel) -> Fingerprint:
-    """That of one member, with the box of parameters. `problem` is any member."""
+    """Fingerprint a family by one member and the parameter box. `problem` is any member."""
     found = fingerprint.of_problem(problem, model.at(example(model.parameters)))
     return found | {"settings": found["settings"] | {"parameters": model.parameters._shape}}
 
@@ -36,7 +36,7 @@ def dumped(saved: SavedFamily, identity: Fingerprint) -> bytes:
 def loaded(stored: dict[str, Any], name: str, make: Any) -> tuple[SavedFamily, Fingerprint]:
     saved, identity = stored["family"], stored["problem"]
     if identity["rounding"] < rounding():
-        # A value is a sum of terms, which may be far larger than itself.
+        # Rounding scales with the trunk's terms, which may be far larger than their sum.
         size = max(np.linalg.norm(x, axis=-1).max() for x in saved.network._trunk)
         report = solutions.with_rounding(saved.report, size, saved.plan._mesh.states, name)[1]
         saved = dataclasses.replace(saved, report=report)
@@ -49,7 +49,10 @@ def loaded(stored: dict[str, Any], name: str, make: Any) -> tuple[SavedFamily, F
 
 
 def _agree(model: ParametricModel, read_back: ParametricModel, plan: Plan) -> bool:
-    """A later JAX might give a primitive a parameter that changes its meaning."""
+    """Check that the translated functions give the same values as the originals.
+
+    A later JAX might give a primitive a parameter that changes its meaning.
+    """
     mesh, p, names = plan._mesh, example(model.parameters), ["discount", *model.template.functions]
     domain = mesh.states, mesh.choices, mesh.time_grid.decisions.horizon
     old, new = (fingerprint.samples(x.at(p), names, *domain) for x in (model, read_back))

@@ -1,4 +1,4 @@
-"""Entries of a file: a line with the format, the size and a checksum, and then the body."""
+"""Read and write file entries: a header line with format, size and checksum, and then the body."""
 
 import contextlib
 import hashlib
@@ -18,7 +18,7 @@ _LONGEST_HEADER = 128
 
 
 class Unknown(Exception):
-    """A file has the record, field or operation that this names, and this release does not."""
+    """A file uses a record, field or operation unknown to this release. The argument names it."""
 
 
 def path_of(given: Any) -> pathlib.Path:
@@ -26,11 +26,15 @@ def path_of(given: Any) -> pathlib.Path:
         raise StorageError(f"The path must be a string or a pathlib.Path; got {given!r}.")
     if "\0" in (text := os.fsdecode(given)):
         raise StorageError(f"The path {text!r} has a null character.")
-    return pathlib.Path(os.path.expanduser(text))  # Unlike pathlib's, it leaves ~old.fbq alone.
+    # Path.expanduser would fail on a name such as ~old.fbq.
+    return pathlib.Path(os.path.expanduser(text))
 
 
 def is_file(path: pathlib.Path) -> bool:
-    """Whether a file is there. Anything else there is an error: a pipe would block, or be lost."""
+    """Return whether a regular file exists at `path`, and raise if anything else is there.
+
+    A pipe, for example, would block a read or be replaced by a write.
+    """
     try:
         if stat.S_ISREG(mode := path.stat().st_mode):
             return True
@@ -40,7 +44,7 @@ def is_file(path: pathlib.Path) -> bool:
 
 
 def check_writable(path: pathlib.Path) -> None:
-    """A rename would replace even a file that its owner has protected."""
+    """Raise if `path` is read-only, because a rename would replace even a protected file."""
     with failing_as("write", path):
         if is_file(path) and not (os.access(path, os.W_OK) and path.stat().st_mode & 0o222):
             raise OSError("it is read-only")
@@ -56,7 +60,10 @@ def failing_as(action: str, path: pathlib.Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def parsing(name: object) -> Iterator[None]:
-    """For a body whose checksum is right, but which fbsde_q may not have written."""
+    """Turn any failure to parse a body into a `StorageError`.
+
+    A correct checksum does not prove that this release of fbsde_q wrote the body.
+    """
     try:
         yield
     except Error:
@@ -77,7 +84,7 @@ def write(file: BinaryIO, kind: str, body: bytes) -> None:
 
 
 def replace(path: pathlib.Path, kind: str, body: bytes) -> None:
-    """Make `path` a file of one entry or, if anything fails, leave it as it was."""
+    """Replace `path` atomically by a file of one entry. A failure leaves it unchanged."""
     check_writable(path)
     with failing_as("write", path):
         target = path.resolve()
@@ -85,7 +92,8 @@ def replace(path: pathlib.Path, kind: str, body: bytes) -> None:
         try:
             with open(draft, "xb") as file:
                 write(file, kind, body)
-            with contextlib.suppress(OSError):  # It may be new, or on a disk that has no modes.
+            # The target may not exist, or its disk may have no permissions.
+            with contextlib.suppress(OSError):
                 shutil.copymode(target, draft)
             os.replace(draft, target)
         finally:
@@ -93,7 +101,7 @@ def replace(path: pathlib.Path, kind: str, body: bytes) -> None:
 
 
 def read(file: BinaryIO, kind: str) -> tuple[int, bytes]:
-    """The format and the body of the next entry."""
+    """Read and verify the next entry, and return its format number and its body."""
     line, name = file.readline(_LONGEST_HEADER), file.name
     if b"fbsde_q ".startswith(line[:8]) and not line.endswith(b"\n") and not file.read(1):
         raise StorageError(f"{name} is cut short: it ends within its header.")

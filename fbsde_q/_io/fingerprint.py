@@ -1,4 +1,4 @@
-"""What tells one problem from another, whatever its code looks like and whichever JAX runs it."""
+"""Fingerprints, which identify a problem by its values, whatever its code or version of JAX."""
 
 import dataclasses
 import math
@@ -19,7 +19,7 @@ from .._problem.problem import Problem
 from .._problem.sets import Box, Discrete
 
 _POINTS = 512
-# In units of rounding. Another processor, or another form of the same formula, differs by less.
+# In units of the rounding error. Another processor, or a rearranged formula, differs by less.
 _TOLERANCE = 64
 
 
@@ -31,7 +31,7 @@ def of(
     delta: float | None,
     sign: int,
 ) -> dict[str, Any]:
-    """The settings, and the functions at points in the box and around it."""
+    """Build a fingerprint: the settings, and samples of the functions in and around the box."""
     settings = {"states": states._shape, "actions": actions._shape, "minimize": sign < 0}
     names = ["discount", *(x for x in model.functions if x != "varying_discount")]
     settings |= {f"{x.name}.times": tuple(x.dates.tolist()) for x in model.events}
@@ -53,7 +53,7 @@ def of_problem(problem: Problem, model: Model) -> dict[str, Any]:
 def samples(
     model: Model, names: Iterable[str], states: Box, actions: Box | Discrete, horizon: float
 ) -> dict[str, np.ndarray]:
-    # Multiples of irrational numbers, since a generator's stream may change with its version.
+    # Use a Kronecker sequence, because a random generator's stream may change with its version.
     steps = np.sqrt(2.5 + np.arange(1 + states.dim + actions.dim) * math.e)
     t, s, a = np.split(np.outer(1 + np.arange(_POINTS), steps) % 1, [1, 1 + states.dim], axis=1)
     around = np.isinf(states._bounds) & (np.arange(_POINTS) % 4 == 0)[:, None, None]
@@ -100,7 +100,10 @@ def agree(old: np.ndarray | None, new: np.ndarray | None, rounding: float) -> bo
 
 @dataclasses.dataclass(frozen=True)
 class _Samples:
-    """For each of the named functions, a mix of its entries and their size."""
+    """A map from a point to two numbers per function: a fixed sum of its outputs, and their size.
+
+    The sum has the weights cos(k), and the size is the 1-norm.
+    """
 
     names: tuple[str, ...]
 

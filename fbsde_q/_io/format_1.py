@@ -15,7 +15,7 @@ _RECORDS = {
     **{"Heads": "field heads", "Scaling": "field scaling", "FourierLayers": "fourier layers"},
     "Branch": "deeponet branch",
 }
-# The fields that have another name now, or None where the plan holds the same.
+# The renamed fields. None drops a field that the plan also holds.
 _FIELDS: dict[str, dict[str, str | None]] = {
     "Saved": {"model": "problem", "tables": "values"},
     "Model": {
@@ -35,12 +35,12 @@ _OF_THE_MESH = ("states", "choices", "region", "space", "actions", "times")
 
 
 def migrated(node: dict[str, Any]) -> Any:
-    """An object of the outline in format 2, given it in format 1 with its children migrated."""
+    """Convert one JSON object from format 1 to format 2. Its children are already converted."""
     if node.keys() != {"record", "fields"}:
         return node
     old, names = node["record"], _FIELDS.get(node["record"], {})
     fields = {new: x for key, x in node["fields"].items() if (new := names.get(key, key))}
-    if old == "Table":  # The rest of it follows from the plan.
+    if old == "Table":  # Its other fields follow from the plan.
         return fields["values"]
     if old == "Plan":
         fields["mesh"] = {"record": "mesh", "fields": {x: fields.pop(x) for x in _OF_THE_MESH}}

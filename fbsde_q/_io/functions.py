@@ -1,4 +1,4 @@
-"""The user's functions in a file: each as a program or, failing that, exported and tabulated."""
+"""Store each of the user's functions as a `Program` or, failing that, exported and tabulated."""
 
 from typing import Any, TypeVar
 
@@ -14,18 +14,18 @@ from .exported import Exported
 from .program import Program, Untranslatable
 from .tabulated import Tabulated
 
-# The share of the solution's error that a payoff's table may be off by. Other functions move only
-# the policy and Z.
+# The tolerance of a payoff's table, as a fraction of the solution's error. The tables of other
+# functions affect only the policy and Z.
 _OF_THE_ERROR = 0.05
 
 _Model = TypeVar("_Model", Model, ParametricModel)
 
 
 def stored(model: Model, mesh: Mesh, error: float, uses_differences: bool) -> Model:
-    """`model` with what a file holds in place of each function."""
+    """Return `model` with each function replaced by the form in which a file stores it."""
     traced = {name: f for name, f in model.functions.items() if isinstance(f, Traced)}
     found: dict[str, Any] = {name: x for name, f in traced.items() if (x := program_of(f))}
-    # A later JAX might give a primitive a parameter that changes its meaning.
+    # Check each translation: a later JAX might add a parameter that changes a primitive's meaning.
     domain = mesh.states, mesh.choices, mesh.time_grid.decisions.horizon
     read_back = model.with_functions({name: x.traced() for name, x in found.items()})
     old, new = (fingerprint.samples(x, found, *domain) for x in (model, read_back))
@@ -55,7 +55,7 @@ def program_of(function: Traced) -> Program | None:
 
 
 def require(model: Model) -> None:
-    """Raise unless the functions themselves are at hand, as is needed outside the box."""
+    """Raise if a function's code cannot be read, since its table is valid only inside the box."""
     for function in jax.tree.leaves(model, is_leaf=lambda x: isinstance(x, Exported)):
         if isinstance(function, Exported):
             function.opened()

@@ -1,4 +1,4 @@
-"""The operations of a stored program, by the public functions of `jax.lax`.
+"""The operations of a stored program, implemented with the public functions of `jax.lax`.
 
 They have the names that JAX's primitives had in jax 0.10. They are part of the file format: an
 entry may be added, but none may change its name, its options or its meaning.
@@ -14,8 +14,8 @@ from jax.dtypes import canonicalize_dtype
 
 
 class Operation(NamedTuple):
-    function: Callable[..., Any]  # Of the operands, and then of the options by name.
-    options: tuple[str, ...] = ()  # The parameters of the primitive that it needs.
+    function: Callable[..., Any]  # Takes the operands, and then the options as keywords.
+    options: tuple[str, ...] = ()  # The primitive's parameters that `function` needs.
 
 
 def _of(function: Callable[..., Any], options: str = "") -> Operation:
@@ -66,7 +66,7 @@ OPERATIONS = {
     "bitcast_convert_type": _of(_typed(lax.bitcast_convert_type), "new_dtype"),
     "dot_general": _of(lax.dot_general, "dimension_numbers"),
     "sort": _of(lambda *x, **options: lax.sort(x, **options), "dimension is_stable num_keys"),
-    # Those that move entries about.
+    # Operations that rearrange or index entries.
     "broadcast_in_dim": _of(lax.broadcast_in_dim, "shape broadcast_dimensions"),
     "concatenate": _of(lambda *x, dimension: lax.concatenate(x, dimension), "dimension"),
     "pad": _of(lax.pad, "padding_config"),

@@ -1,7 +1,7 @@
 """A user's function as data: a list of operations on arrays, which any version of JAX can run.
 
-It is translated from the function's jaxpr. Calls are inlined, and all that is constant is computed
-at once. Running it calls nothing but `OPERATIONS` and loops.
+A program is translated from the function's jaxpr, with calls inlined and constants folded. Running
+it calls only `OPERATIONS`, conditionals and loops.
 """
 
 import enum
@@ -24,7 +24,7 @@ from .operations import OPERATIONS
 
 
 class Untranslatable(Exception):
-    """The function uses the primitive that this names, for which there is no operation."""
+    """A function uses a primitive or type that a program cannot hold. The argument names it."""
 
 
 class Constant(NamedTuple):
@@ -32,7 +32,7 @@ class Constant(NamedTuple):
     dtype: str
 
 
-# A variable by its number: first the inputs, then the results of each instruction in turn.
+# An int numbers a variable: first the inputs, then the results of each instruction in turn.
 Operand = int | Constant
 
 
@@ -43,7 +43,7 @@ class Instruction(NamedTuple):
 
 
 class Program(NamedTuple):
-    inputs: tuple[tuple[tuple[int, ...], str], ...]  # The shape and the type of each.
+    inputs: tuple[tuple[tuple[int, ...], str], ...]  # The shape and dtype of each input.
     instructions: tuple[Instruction, ...]
     outputs: tuple[Operand, ...]
 
@@ -74,13 +74,13 @@ def _array(value: Any, dtype: str) -> Array:
 
 
 def _translated(given: Any, fixed: Sequence[Any] = ()) -> Program:
-    """The first inputs of the jaxpr are `fixed`."""
+    """Translate the jaxpr `given` into a program, with its first inputs set to `fixed`."""
     variables = [x.aval for x in opened(given)[0].invars[len(fixed) :]]
     inputs = tuple((tuple(x.shape), str(x.dtype)) for x in variables)
     instructions: list[Instruction] = []
 
     def inline(closed: Any, arguments: list[Any]) -> list[Any]:
-        """Each value is the number of a variable, or else an array."""
+        """Translate a jaxpr and return its outputs. A value is a variable's number or an array."""
         jaxpr, constants = opened(closed)
         values = [*map(jnp.asarray, constants), *arguments]
         known = dict(zip([*jaxpr.constvars, *jaxpr.invars], values, strict=True))
@@ -112,7 +112,7 @@ def _translated(given: Any, fixed: Sequence[Any] = ()) -> Program:
 def _callee(equation: Any) -> Any:
     if (name := equation.primitive.name) in CALLS:
         return equation.params[CALLS[name]]
-    if name == "call_hi_primitive":  # From jax 0.12 on, as for a search in a table.
+    if name == "call_hi_primitive":  # From jax 0.12 on; a table search is one example.
         specs = [jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in equation.invars]
         expand = functools.partial(equation.primitive.to_lojax, **equation.params)
         return jax.make_jaxpr(expand)(*specs)
@@ -150,7 +150,7 @@ def _options(equation: Any) -> dict[str, Any]:
 
 
 def _plain(option: Any) -> Any:
-    """As JSON holds it."""
+    """Convert a primitive's parameter to a value that JSON can hold."""
     match option:
         case tuple() | list():
             return tuple(map(_plain, option))

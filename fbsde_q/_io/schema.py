@@ -66,8 +66,8 @@ class Saved:
     network: DQN | None
     report: Report | None
     model: Model
-    values: Sequence[Any]  # What `table_of` takes.
-    trains_on_use: bool = False  # Whether the network is apart from the answers.
+    values: Sequence[Any]  # The `values` argument of `table_of`.
+    trains_on_use: bool = False  # Queries do not use the network, so it is trained only on demand.
     errors: ErrorTable | None = None
 
 
@@ -81,7 +81,10 @@ class SavedFamily:
 
 
 def _record(kind: type, same: str = "", **mapped: str) -> tuple[type, dict[str, str]]:
-    """The attribute of `kind` that each field holds: of the `same` name, or as `mapped`."""
+    """Pair `kind` with a map from the file's field names to its attribute names.
+
+    `same` lists the fields that are named like their attributes, and `mapped` gives the others.
+    """
     return kind, {name: name for name in same.split()} | mapped
 
 
@@ -243,7 +246,7 @@ def _stored(record: Any, attribute: str) -> Any:
 
 
 def loaded(version: int, body: bytes) -> Any:
-    """It builds no types but those of `RECORDS`, and raises `Unknown` for any other."""
+    """Decode a body. Only the records in `RECORDS` are built, and any other raises `Unknown`."""
     arrays = np.load(io.BytesIO(body), allow_pickle=False)
 
     def built(node: Any) -> Any:

@@ -1,4 +1,4 @@
-"""A solution in a file, or in bytes."""
+"""Save and load a solution, as a file or as bytes."""
 
 import dataclasses
 from typing import Any
@@ -15,14 +15,14 @@ from . import files, fingerprint, functions, schema
 from .schema import Saved
 
 _KIND = "solution"
-# The roundings of V that a query amounts to, with those of its position.
+# A query's rounding error, including that of its position, in units of V's rounding error.
 _ROUNDINGS = 16
 
 Fingerprint = dict[str, Any]
 
 
 def dumped(saved: Saved, identity: Fingerprint | None) -> bytes:
-    """`identity` is that of the file which the solution came from, if it came from one."""
+    """Serialise a solution. If it was loaded from a file, `identity` is that file's fingerprint."""
     plan, mesh = saved.plan, saved.plan._mesh
     times = mesh.time_grid.decisions.horizon, None if mesh.time_grid.is_limit else mesh.delta
     identity = identity or fingerprint.of(
@@ -38,7 +38,7 @@ def save(path: Any, body: bytes) -> None:
 
 
 def read(path: Any) -> tuple[int, bytes]:
-    """The format and the body."""
+    """Read a file of one entry, and return its format number and its body."""
     with files.failing_as("read", path := files.path_of(path)):
         files.is_file(path)
         with open(path, "rb") as file:
@@ -65,7 +65,7 @@ def loaded(stored: dict[str, Any], name: str, problem: Any) -> tuple[Saved, Fing
 
 
 def _narrowed(saved: Saved, name: str) -> Saved:
-    """A float64 solution under float32, with the rounding that this adds to its error."""
+    """Add float32 rounding to the error estimates of a solution that was saved in float64."""
     if (report := saved.report) is None:
         return saved
     # A mesh-free solution has no table.
@@ -76,7 +76,10 @@ def _narrowed(saved: Saved, name: str) -> Saved:
 
 
 def with_rounding(report: Any, size: float, box: Box, name: str) -> tuple[float, Any]:
-    """What float32 adds to the error of values of that `size`, and the report with it."""
+    """Return the error that float32 adds to values of magnitude `size`, and the updated report.
+
+    Raises `StorageError` if the total exceeds eps or, if eps was missed anyway, twice the error.
+    """
     # Far from zero, a position is rounded by a larger share of the box.
     remoteness = np.max(np.maximum(-box.low, box.high) / (box.high - box.low), initial=1)
     extra = float(_ROUNDINGS * rounding() * size * remoteness)

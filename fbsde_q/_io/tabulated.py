@@ -1,4 +1,4 @@
-"""A function on the box as a table, for one that no program can hold, such as a callback."""
+"""An interpolation table for a function that no `Program` can hold, such as a callback."""
 
 import math
 
@@ -17,13 +17,13 @@ from .._problem.tracing import Traced
 from .._spaces.axis import Axis
 from .._spaces.grid import TensorGrid
 
-_SIZES = 2**9, 2**12, 2**15, 2**18  # Of the tables that are tried.
+_SIZES = 2**9, 2**12, 2**15, 2**18  # The numbers of nodes to try, in turn.
 _TESTS = 2**13
 _OF_ITS_SIZE = 1e-4
 
 
 class Tabulated(Record):
-    """Cubic in those entries of the point that the function reads."""
+    """A piecewise cubic interpolant in the entries of (t, s, a) on which the function depends."""
 
     entries: tuple[int, ...] = eqx.field(static=True)
     grid: TensorGrid
@@ -34,9 +34,10 @@ class Tabulated(Record):
     def of(
         function: Traced, arguments: str, mesh: Mesh, tolerance: float | None
     ) -> "Tabulated | None":
-        """The smallest that is within `tolerance` at test points, if any is.
+        """Return the smallest table that is within `tolerance` at random test points, or None.
 
-        `arguments` are some of "tsa". With no tolerance, it is a share of the function's size.
+        `arguments` holds the letters of "tsa" that the function takes. The default tolerance is
+        `_OF_ITS_SIZE` times the function's largest magnitude.
         """
         if "a" in arguments and not mesh.choices._is_bounded:
             return None

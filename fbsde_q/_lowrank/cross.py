@@ -1,12 +1,13 @@
-"""Cross approximation: a tensor train from the values of a function along a few lines of nodes.
+"""Cross approximation: build a tensor train from a function's values on a few lines of nodes.
 
-Core k is read off the values at (rows) x (all nodes of axis k) x (columns), where a row fixes the
-axes before k and a column those after it. The columns are those that span a similar train, and
-random ones. An SVD then sets the rank, and the next rows are those of about the largest volume, as
-in Oseledets and Tyrtyshnikov's TT-cross. Both are oversampled, so one pass is enough.
+Core k is computed from the values at (rows) x (all nodes of axis k) x (columns), where a row fixes
+the axes before k and a column fixes the axes after k. Some columns are chosen to span a similar
+train, and others are random. An SVD sets the rank, and the next rows are chosen for nearly maximal
+volume, as in Oseledets and Tyrtyshnikov's TT-cross. Rows and columns are both oversampled, so one
+pass is enough.
 
-The function is weighted by a product of one weight an axis. That changes no rank, and spends no
-accuracy on far corners to which the process does not go.
+The function is multiplied by a product of one-dimensional weights. This changes no rank, and avoids
+spending accuracy on far corners that the process does not reach.
 """
 
 import numpy as np
@@ -15,18 +16,18 @@ from scipy import linalg
 
 from .._spaces.train import Function, Train, Trains
 
-# Rows and columns outnumber the rank by this share of it, and by at least the margin.
+# Rows and columns exceed the rank by this fraction of the rank, and by at least the margin.
 _OVERSAMPLING, _MARGIN = 0.4, 3
 
 Index = Int[np.ndarray, "count axes"]
 
 
 class RankTooHigh(Exception):
-    """Cancels a sweep. It holds the axis after which the rank passes its limit."""
+    """A rank exceeds its limit, which cancels the sweep. The argument is the core's axis."""
 
 
 class NotFinite(Exception):
-    """Cancels a sweep. It holds the states at which a value is not finite."""
+    """A value is not finite, which cancels the sweep. The argument holds the states at fault."""
 
 
 def cross(
@@ -37,9 +38,10 @@ def cross(
     rng: np.random.Generator,
     noise: float,
 ) -> Train:
-    """`function` at the nodes of `space` and so many actions. It should resemble `like`.
+    """Approximate `function` by a tensor train, on the nodes of `space` and `actions` actions.
 
-    No rank is spent on what is under `noise` times its size.
+    `like` is a train of a similar function, and supplies the first columns. Without one, an extra
+    pass builds it. Components under `noise` times the function's magnitude are dropped.
     """
     if like is None:
         like = cross(function, space, actions, _constant(space), rng, noise)
@@ -121,13 +123,19 @@ def _weight(weights: list[np.ndarray], index: Index) -> Float[np.ndarray, " coun
 
 
 def _drawn(space: Trains, actions: int, count: int, rng: np.random.Generator) -> Index:
-    """Nodes near visits, and of the box: many on its faces, where polynomials are largest."""
+    """Draw random nodes: up to half near `space.visits`, and the rest in the box.
+
+    Many lie on the boundary of the box, where polynomials are largest.
+    """
     s = np.vstack([rng.permutation(space.visits)[: count // 2], space.box._draw(rng, count, 0.5)])
     return nearest(space, s[:count], rng.integers(actions, size=count))
 
 
 def _leading(q: np.ndarray, values: np.ndarray, tolerance: float) -> np.ndarray:
-    """The fewest singular vectors of `values`, projected on `q`, that leave `tolerance` at most."""
+    """Project `values` on `q`, and return the leading left singular vectors of the result.
+
+    The rank is the smallest that leaves no entry of the truncation error above `tolerance`.
+    """
     projected = np.tensordot(q.T, values, 1)
     u, sizes, v = np.linalg.svd(projected.reshape(-1, values.shape[-1]), full_matrices=False)
     u, left = u.reshape(*projected.shape[:2], -1), np.tensordot(q, projected, 1)
@@ -141,7 +149,7 @@ def _leading(q: np.ndarray, values: np.ndarray, tolerance: float) -> np.ndarray:
 def _largest_volume(
     matrix: Float[np.ndarray, "rows rank"], count: int
 ) -> Int[np.ndarray, " count"]:
-    """So many rows, chosen greedily by QR with column pivoting, a rank's worth at a time."""
+    """Choose `count` rows of nearly maximal volume by pivoted QR, `rank` rows at a time."""
     order, done = np.arange(len(matrix)), 0
     while done < min(count, len(matrix)):
         order[done:] = order[done:][linalg.qr(matrix[order[done:]].T, mode="r", pivoting=True)[1]]
@@ -150,7 +158,7 @@ def _largest_volume(
 
 
 def _spanning_columns(train: Train, space: Trains) -> list[Index]:
-    """For each core, the nodes of the later axes at which the rest of `train` spans the most."""
+    """Choose for each core the nodes of the later axes at which `train` has maximal volume."""
     columns, basis, found = np.arange(len(train.last))[:, None], train.last, []
     for k in reversed(range(len(train.cores))):
         chosen = _largest_volume(np.linalg.qr(basis)[0], basis.shape[1])

@@ -1,7 +1,8 @@
-"""The largest weighted value of a function of many states: random points, and then a line search.
+"""Estimate the weighted maximum of a function of many states, by sampling and line searches.
 
-Errors along many axes add up only at a few points, which no random point is near. So lines of
-points are drawn through the worst points, and their best moves are tried together.
+Errors along many axes add up only at a few points, which random sampling misses. The search
+therefore scans each axis through the worst samples, and then combines the best moves along the
+axes.
 """
 
 from collections.abc import Callable
@@ -12,19 +13,19 @@ from jaxtyping import Float
 
 from .._spaces.train import Function, Trains, combination
 
-# The lines go through so many of the worst points, and so many others.
+# The lines pass through this many of the worst samples, and this many others.
 _WORST, _OTHERS = 3, 2
-_CUTS = 4  # Of each cell. A kink may lie anywhere in one.
+_CUTS = 4  # The test points per cell on a line. A kink may lie anywhere in a cell.
 _SAMPLES = 2**10
 # A safety factor, as a local search may not find the highest peak.
 UNSAMPLED = 1.5
 
-# For an axis, the chance that the process gets to each of some places.
+# Maps an axis and positions on it to the probability that the process reaches each position.
 Importance = Callable[[int, np.ndarray], np.ndarray]
 
 
 class Sample(NamedTuple):
-    points: Float[np.ndarray, "count n+1"]  # The last entry is the number of an action.
+    points: Float[np.ndarray, "count n+1"]  # The state, and then the index of an action.
     chance: Float[np.ndarray, " count"]
 
     @staticmethod
@@ -44,13 +45,13 @@ class Sample(NamedTuple):
 
 class Peak(NamedTuple):
     height: float
-    worst: Sample  # The highest first.
-    sampled: np.ndarray  # The weighted sizes at the points that were given.
-    # By axis and cell: how far the function strays from the chord between the two ends.
+    worst: Sample  # The points with the largest values, in decreasing order.
+    sampled: np.ndarray  # The weighted absolute values at the given sample.
+    # For each axis and cell, the function's largest distance from its chord across the cell.
     bumps: list[np.ndarray]
 
     def plus(self, other: "Peak") -> "Peak":
-        """A bound on that of the sum of two functions, from the same sample."""
+        """Bound the peak of the sum of two functions that were searched from the same sample."""
         lower, higher = sorted((self, other), key=lambda x: x.height)
         sampled, bumps = self.sampled + other.sampled, list(map(np.add, self.bumps, other.bumps))
         return Peak(self.height + other.height, higher.worst + lower.worst, sampled, bumps)
@@ -67,7 +68,7 @@ def peak(
         for x in space.axes
     ]
     lines.append(np.arange(actions))
-    # Each move's chance, over that of its anchor.
+    # The probability of reaching each point of a line, relative to the line's starting point.
     odds = [
         importance(i, x) / np.maximum(importance(i, start.points[:, i, None]), 1e-30)
         for i, x in enumerate(lines[:n])
@@ -80,7 +81,8 @@ def peak(
     values = Sample(moved.reshape(-1, n + 1), start.chance.repeat(len(axis))).weighted(function)
     by_axis = np.split(values.reshape(len(anchors), -1), np.flatnonzero(np.diff(axis)) + 1, axis=1)
     bumps = [_bumps(x, odd) for x, odd in zip(by_axis[:n], odds, strict=False)]
-    # Outside the box, a product of chances by axis would count corners that no path gets to.
+    # Combine moves only inside the box. Outside it, a product of per-axis probabilities would count
+    # corners that no path reaches.
     ends = zip(lines, space.box.low, space.box.high, strict=False)
     in_box = [*(np.isclose(x, x.clip(low, high)) for x, low, high in ends), True]
     alone = Sample(moved.reshape(-1, n + 1), (start.chance[:, None] * np.hstack(odds)).ravel())
@@ -90,7 +92,7 @@ def peak(
             np.where(keeps, sign * x, -np.inf) for x, keeps in zip(by_axis, in_box, strict=True)
         ]
         tops = np.transpose([x[y.argmax(axis=1)] for x, y in zip(lines, heights, strict=True)])
-        # The best move of each anchor, its best two, and so on.
+        # From each starting point, try its best move, its best two together, and so on.
         order = np.argsort(-np.transpose([x.max(axis=1) for x in heights])).argsort()
         points = np.where(
             order[:, None] <= np.arange(n + 1)[:, None], tops[:, None], start.points[:, None]
@@ -98,7 +100,8 @@ def peak(
         tried += Sample(points.reshape(-1, n + 1), start.chance.repeat(n + 1))
     found = abs(tried.weighted(function))
     order = np.argsort(-found)
-    # A point that moved into the padding is not kept, or it would drift into such a corner.
+    # Drop the one move that was free to leave the box, or later searches would drift into such a
+    # corner.
     worst = tried.at(order[order != len(anchors)][: n + 1])
     return Peak(UNSAMPLED * float(found.max()), worst, sampled, bumps)
 
@@ -110,7 +113,7 @@ def _bumps(values: np.ndarray, odds: np.ndarray) -> Float[np.ndarray, " cells"]:
 
 
 def largest(function: Function, space: Trains, actions: int) -> float:
-    """About the sup norm over the box."""
+    """Estimate the sup norm of `function` over the box, with the safety factor `UNSAMPLED`."""
 
     def in_box(i: int, x: np.ndarray) -> np.ndarray:
         slack = 1e-6 * (space.box.high[i] - space.box.low[i])
@@ -121,7 +124,7 @@ def largest(function: Function, space: Trains, actions: int) -> float:
 
 
 def distance(space: Trains, first: np.ndarray, second: np.ndarray) -> float:
-    """That between two tables, in the sup norm over the box and the rows."""
+    """Estimate the sup-norm distance between two tables of trains, over the box and all times."""
 
     def apart(*rows: np.ndarray) -> float:
         x, y = map(space.unpacked, rows)

@@ -1,7 +1,8 @@
 """The residual-based error estimate of `_error.residual`, for a sweep on tensor trains.
 
-Appendix C bounds the error by the discounted sum of each step's largest Bellman residual, weighted
-by the chance that the process gets there. At a node, a residual comes from the ranks alone.
+The paper's Appendix C bounds the error by the discounted sum of each step's largest Bellman
+residual. A residual is weighted by the probability that the process reaches its point. At a node
+the splines interpolate exactly, so the residual there comes only from truncating the ranks.
 """
 
 import math
@@ -19,7 +20,8 @@ from .cross import nearest, places
 from .peaks import UNSAMPLED, Peak, Sample, peak
 from .sweep import Step, TrainBackups, sweep
 
-# The test points of a step. The first step must find what is narrow in g and the other functions.
+# The test points per step. The first step has more, to find narrow features of g and the other
+# functions.
 _SAMPLES, _FIRST_SAMPLES = 3 * 2**8, 3 * 2**11
 _SCATTERED = 2**17
 _AT_NODES = 2**8
@@ -29,13 +31,11 @@ _MOST_PIVOTS = 2
 class Residuals(NamedTuple):
     iterates: Iterates
     nodes: float  # The error that the splines cause.
-    rank: float  # The error that the crosses cause and, with no horizon, the iteration.
-    actions: Float[np.ndarray, " m"]  # That of each axis of a box of actions.
-    bumps: list[np.ndarray]  # By axis, the share of each cell in `nodes`.
+    rank: float  # The error from cross approximation and, with no horizon, from the iteration.
+    actions: Float[np.ndarray, " m"]  # The interpolation error along each action axis.
+    bumps: list[np.ndarray]  # For each axis, the contribution of each cell to `nodes`.
     worst: Float[np.ndarray, "count n+1"]  # Where the residuals were largest.
-    extremes: Float[
-        np.ndarray, " 3"
-    ]  # The least and the largest V, and the largest |Q| in the box.
+    extremes: Float[np.ndarray, " 3"]  # min V, max V, and max |Q| in the box.
 
     @property
     def error(self) -> float:
@@ -43,7 +43,7 @@ class Residuals(NamedTuple):
 
 
 def _scattered(step: Step, space: Trains, actions: int, rng: np.random.Generator) -> Sample:
-    """The worst of very many points, evenly spread over the box."""
+    """Sample the box uniformly in batches, and return each batch's point of largest residual."""
     count, found = min(_SCATTERED, _FIRST_SAMPLES * 2**space.box.dim // 4), []
     for _ in range(-(-count // _FIRST_SAMPLES)):
         s = space.box._draw(rng, _FIRST_SAMPLES)
@@ -59,12 +59,16 @@ def watch(
     has_q: bool,
     guess: Train | None,
 ) -> Residuals:
-    """Sweep once, and measure the residuals. `has_q` is that of a `Scope`."""
+    """Run one backward sweep, and estimate its error from the residual of each step.
+
+    `has_q` says whether eps covers Q at every action, or only at the best one.
+    """
     mesh, space, rng = backups.mesh, backups.space, np.random.default_rng(backups.space.shape)
     count, actions = mesh.actions.size, mesh.actions
     visits = np.zeros((0, 2 + space.box.dim)) if truncation.visits is None else truncation.visits
     visits = visits[(visits[:, 2:] == visits[:, 2:].clip(*space.extent)).all(axis=1)]
-    errors: list[tuple[np.ndarray, np.ndarray]] = []  # Those passed on, and those of a query alone.
+    # For each step: the errors that propagate to earlier times, and those that affect only a query.
+    errors: list[tuple[np.ndarray, np.ndarray]] = []
     peaks: list[Peak] = []
     extremes = []
 
@@ -86,11 +90,11 @@ def watch(
 
     def measure(step: Step) -> None:
         sample, gamma = test_points(step), math.exp(-least_rate * step.row.duration)
-        # The drift carries the error of V elsewhere, so the two parts may meet at their worst.
+        # The drift transports the error of V, so the two peaks may coincide. Add their heights.
         parts = step.of_value, step.of_stages
         first, second = (peak(x, space, count, sample, truncation.importance) for x in parts)
         peaks.append(found := first.plus(second))
-        # What the splines do not explain is put down to the ranks.
+        # Attribute to the ranks whatever interpolation error does not explain.
         explained = UNSAMPLED * sum(x.max() for x in found.bumps)
         rank = max(UNSAMPLED * found.sampled[-_AT_NODES:].max(), found.height - explained)
         q = np.broadcast_to(step.q.by_action(sample.points[:, :-1]), (count, len(sample.points)))
@@ -99,7 +103,7 @@ def watch(
         passed = np.hstack([found.height - rank, rank, *chosen, *found.bumps])
         earlier = gamma * errors[-1][0] if step.row.depth else 0 * passed
         carried = passed / (1 - gamma) if mesh.is_stationary else earlier + passed
-        # A query takes any action, or else one that might be the best.
+        # Count every action if eps covers Q, and otherwise only those that might be the best.
         is_inside = sample.chance == 1
         counts = is_inside & (
             has_q | (q + sum(by_axis) + carried[: 2 + len(by_axis)].sum() >= best)

@@ -1,4 +1,4 @@
-"""The stages of the Strang splitting of `_bellman.splitting`, at any points and on a train."""
+"""The stages of the Strang splitting in `_bellman.splitting`, applied to tensor trains."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -23,12 +23,12 @@ _BATCH = 2**10
 
 States = Float[np.ndarray, "b n"]
 Actions = Int[np.ndarray, " b"]
-# A stage at some points: what it makes of a train there.
+# A stage at fixed points: it maps a train u to the values of (stage u) at those points.
 Reading = Callable[[Train], Float[np.ndarray, " b"]]
 
 
 class Flow(NamedTuple):
-    """u -> reward + discount * E u(foot), for the drift or for one column of the noise."""
+    """The stage u -> reward + discount * E u(foot), for the drift or one column of the noise."""
 
     characteristic: Characteristic
     scheme: Scheme
@@ -59,7 +59,7 @@ class Flow(NamedTuple):
         return lambda u: move[:, n] + factor * u(s + move[:, :n], a)
 
     def spread(self, s: States, a: Actions) -> tuple[np.ndarray, Float[np.ndarray, "feet b n"]]:
-        """The weights and the feet of the noise's quadrature."""
+        """Return the noise's quadrature weights, and the feet of its characteristics from `s`."""
         nodes, weights = normal_rule(self.scheme.steps.quadrature)
         moves = self._moves(nodes * self.characteristic.duration**0.5, s, a)
         feet = np.tile(s.astype(float), (len(nodes), 1, 1))
@@ -79,7 +79,10 @@ class Flow(NamedTuple):
 
 
 class Separable:
-    """Noises of one axis each, which read no other and no action. They multiply the cores."""
+    """The stage of all noises that change one state and depend on no other state or action.
+
+    Each acts on one core of a train as a matrix, so this stage needs no cross approximation.
+    """
 
     def __init__(self, flows: Sequence[Flow], splines: Sequence[Spline], inside: States) -> None:
         self.flows = {flow.part.moves[0]: flow for flow in flows}
@@ -99,7 +102,7 @@ class Separable:
         return [x.coefficients(self._mean(i, np.asarray(x.axis.nodes))) for i, x in each]
 
     def _mean(self, i: int, x: np.ndarray) -> Float[np.ndarray, "b size"]:
-        """Of each B-spline of axis `i`, after the noise from `x`."""
+        """Return the expectation of each B-spline of axis `i` after the noise, starting at `x`."""
         x, repeats = np.unique(x, return_inverse=True)
         if i not in self.flows:
             return self.splines[i].reader(x)[repeats]
@@ -113,7 +116,7 @@ Stage = Flow | Separable
 
 
 def substep(flows: Flows, scheme: Scheme, start: float, duration: float) -> list[Stage]:
-    """The stages of the sub-step from `start`, in a step of that `duration`."""
+    """List the stages of the sub-step that begins at `start`, in a step of length `duration`."""
     space: Any = scheme.mesh.space
     drift, *noises = (Flow.of(flows, scheme, x, start, duration) for x in flows.model.parts)
     alone = {x.part.moves: x for x in noises if len(x.part.spans) == 1 and not x.part.reads_action}

@@ -1,4 +1,7 @@
-"""Value iteration with V and Q as tensor trains. Each stage, and each decision, is one cross."""
+"""Value iteration with V and Q as tensor trains.
+
+Each decision, and each stage that is not separable, takes one cross approximation.
+"""
 
 import dataclasses
 import functools
@@ -28,17 +31,19 @@ from .cross import cross, nearest, places
 from .peaks import largest
 from .stages import Actions, Separable, Stage, States, substep
 
-# A payoff is rounded whole, but of a step only what it changes.
+# The noise floor of a cross, in rounding errors. Rounding affects the whole of a payoff, but only
+# the increment of a step.
 _ROUNDINGS_OF_A_PAYOFF, _ROUNDINGS_OF_A_STEP = 4, 1 / 4
-# Anderson's acceleration: the iterates that it mixes, and those that may bring no progress.
+# Anderson acceleration: how many iterates it mixes, how many in a row may bring no progress, and
+# the limit on all iterations.
 _MEMORY, _PATIENCE, _MOST_ITERATIONS = 6, 10, 500
 
 
 class Step(NamedTuple):
-    """One Bellman step. `trains` has V, and then what each stage made of the one before."""
+    """One Bellman step. `trains` holds V, and then the output of each stage in turn."""
 
     row: Row
-    exact: Function  # What V stands for: g, or the decision on a Q.
+    exact: Function  # The function that V approximates: g, or the decision rule applied to Q.
     stages: list[Stage]
     trains: list[Train]
 
@@ -47,13 +52,13 @@ class Step(NamedTuple):
         return self.trains[-1]
 
     def backed_up(self, s: States, a: Actions) -> np.ndarray:
-        """The sum of what each stage makes of its input, at those points."""
+        """Apply each stage exactly to its input train at (s, a), and sum the results."""
         readings = {k: x.at(s, a) for k, x in {id(x): x for x in self.stages}.items()}
         pairs = zip(self.stages, self.trains, strict=False)
         return np.sum([readings[id(x)](u) for x, u in pairs], axis=0)
 
     def residual(self, s: States, a: Actions) -> np.ndarray:
-        """The sum of what every cross and every spline gets wrong at those points."""
+        """Return the summed errors of all the step's crosses and splines at (s, a)."""
         return self.of_value(s, a) + self.of_stages(s, a)
 
     def of_value(self, s: States, a: Actions) -> np.ndarray:
@@ -65,7 +70,7 @@ class Step(NamedTuple):
 
 @dataclasses.dataclass
 class TrainBackups:
-    """The steps of one sweep. A cross starts from the result of the last of its kind."""
+    """The Bellman steps of one sweep. Each cross starts from the last result of the same kind."""
 
     operator: Splitting | Untied
     model: Model
@@ -79,7 +84,7 @@ class TrainBackups:
         self.steady: dict[float, list[Stage]] = {}
 
     def steps(self, guess: Train | None = None) -> Iterator[Step]:
-        """From the last row to the first. With no horizon, the iteration starts from `guess`."""
+        """Yield the steps backward in time or, with no horizon, the fixed point from `guess`."""
         time_grid, step = self.mesh.time_grid, None
         if self.mesh.is_stationary:
             yield self._fixed_point(guess)
@@ -93,12 +98,12 @@ class TrainBackups:
         return map_rows(self.model.terminal, floats(s)).astype(float)
 
     def decision(self, step: Step) -> Function:
-        """V at the time of `step`."""
+        """Return V at the time of `step`: the maximum of Q over actions, or any stopping payoff."""
         t, q = step.row.t, step.q
 
         def value(s: States, a: Actions) -> AnyArray:
             by_action = np.broadcast_to(q.by_action(s), (self.mesh.actions.size, len(s)))
-            # In float32 the sup is taken of what is left past the best node, to keep its digits.
+            # Subtract the best node's value before maximising, to avoid losing digits in float32.
             top, s = by_action.max(axis=0), floats(s)
             choice = choose(
                 self.model, self.mesh.actions, t + 0 * s[:, 0], s, floats(by_action - top)
@@ -130,7 +135,7 @@ class TrainBackups:
         return Step(row, exact, stages, trains)
 
     def stages(self, row: Row) -> list[Stage]:
-        """The step is split where a function jumps in time."""
+        """List the stages of the step at `row`, split where a function is discontinuous in time."""
         operator: Any = self.operator
         is_tied = not isinstance(operator, Untied)
         integrator = (operator if is_tied else operator.layer(row.depth)).integrator
@@ -145,9 +150,10 @@ class TrainBackups:
         return [x for span in reversed(spans) for x in substep(flows, self.scheme, *span)]
 
     def _fixed_point(self, guess: Train | None) -> Step:
-        """V = max_a Q, by Anderson's acceleration.
+        """Solve the stationary equation V = max_a Q by Anderson acceleration.
 
-        It may also add a constant to V, whose effect is known: that is the slowest mode.
+        The constant is the slowest mode, and adding c to V is known to add gamma c to Q. A constant
+        shift is therefore one more unknown in the least-squares problem.
         """
         row, s = self.mesh.time_grid.row(0), self.space.inside
         a = np.zeros(len(s), int)
@@ -193,7 +199,10 @@ def sweep(
     guess: Train | None = None,
     watch: Callable[[Step], None] = lambda step: None,
 ) -> Iterates:
-    """Q at every row. `values` has the V from which each row was backed up."""
+    """Compute Q at every time index, and call `watch` on each step.
+
+    The result's `values` holds the V from which each Q was backed up, which is one step later.
+    """
     tables, values = [], []
     for step in backups.steps(guess):
         watch(step)
@@ -204,7 +213,10 @@ def sweep(
 
 
 def short_step_gain(backups: TrainBackups, found: Iterates) -> float:
-    """As that of `_error.extrapolation`, which says what it is for."""
+    """Find the most that V gains from splitting one decision at ever earlier moments.
+
+    This is the tensor-train version of `_semilagrangian.short_steps`, which explains its purpose.
+    """
     space, time_grid, gain = backups.space, backups.mesh.time_grid, 0.0
     substeps = backups.scheme.steps.substeps
     shorter = [

@@ -27,12 +27,13 @@ from .ascent import ascend
 from .continuation import BATCH, Continuation
 
 _MOST_STEPS = 30
-# With up to so many actions, the ascent starts from the best of some spread over their box.
+# With at most _MOST_SCANNED action axes, the ascent starts from the best of the centre and _SCAN
+# random actions.
 _MOST_SCANNED, _SCAN = 4, 12
 
 
 class ActionSearch(Record):
-    """How to maximise Q over actions: the best of `tries`, then gradient ascent if in a `box`."""
+    """A search for the best action: take the best of `tries`, then ascend within any `box`."""
 
     tries: Float[Array, "tries m"]
     box: Float[Array, "2 m"] | None
@@ -53,7 +54,7 @@ class ActionSearch(Record):
 
 
 class Rule(NamedTuple):
-    """The time, duration and fit of one decision or, stacked on a first axis, of them all."""
+    """The time, duration and fit of one decision, or of all decisions stacked on a first axis."""
 
     t: Scalar
     duration: Scalar
@@ -65,7 +66,7 @@ class Rule(NamedTuple):
 
 
 class Move(NamedTuple):
-    """One step of a path, and (`drifted`) the same step under the drift alone."""
+    """One step of a path. The `drifted` fields describe the same step without noise."""
 
     s: State
     gain: Scalar  # The reward, less the control variates.
@@ -74,20 +75,20 @@ class Move(NamedTuple):
     drifted_gain: Scalar
     drifted_factor: Scalar
     shock: State  # sigma dW.
-    hedge: Scalar  # Z dW, as of the end of the step.
-    bend: Scalar  # The term of second order, or 0 if it is not used.
-    level: Scalar  # The fit about which that is taken.
+    hedge: Scalar  # The control variate Z dW, valued at the end of the step.
+    bend: Scalar  # The second-order Ito-Taylor term of C, or 0 if it is not used.
+    level: Scalar  # C at `drifted`, about which `bend` expands, or 0 if that is not used.
 
 
 class Agent(Record):
     flows: Flows
     search: ActionSearch
     rule: Rule
-    flow_steps: int = eqx.field(static=True)  # In a decision.
-    roots: tuple[DegenerateBoundary, ...] = eqx.field(
-        static=True, default=()
-    )  # Only noisy steps need them.
-    layout: Layout = eqx.field(static=True, default=Layout())  # Its devices share the paths.
+    flow_steps: int = eqx.field(static=True)  # The drift's ODE steps per decision.
+    # Only steps with noise need the degenerate boundaries.
+    roots: tuple[DegenerateBoundary, ...] = eqx.field(static=True, default=())
+    # The paths are split across its devices.
+    layout: Layout = eqx.field(static=True, default=Layout())
 
     @property
     def model(self) -> Model:
@@ -104,7 +105,10 @@ class Agent(Record):
         return gain + factor * self.rule.fit(self.model, y, a)
 
     def choice(self, s: State) -> Choice:
-        """The action carries no derivative, and by the envelope theorem the value needs none."""
+        """Maximise Q over the actions at `s`, and evaluate any stopping payoff.
+
+        No derivative passes through the action. By the envelope theorem, the value needs none.
+        """
         (agent, state), search = jax.lax.stop_gradient((self, s)), self.search
         a = search.tries[0]
         if len(search.tries) > 1:
@@ -117,11 +121,12 @@ class Agent(Record):
         return Choice(self.q(s, a), a, None if stopping is None else stopping(self.rule.t, s))
 
     def move(self, s: State, a: Action, normals: Array) -> Move:
-        """One step, with the control variate Z dW taken off its reward.
+        """Take one step of a path, and subtract the control variate Z dW from its reward.
 
-        If an action scales the noise, the next term of the Ito-Taylor expansion is too. A
-        choice with hindsight would exploit it, and it would hide the action's effect from a fit.
-        Both have mean 0.
+        If the noise depends on the action, the second-order Ito-Taylor term is subtracted too, with
+        the weight `fit.trust`. Otherwise the dual bound's choice in hindsight would exploit that
+        term, and its noise would hide the action's effect from the regression. Both terms have mean
+        0.
         """
         t, duration, fit = self.rule
         segment = self._path_step(len(normals))(s, a, normals)
@@ -150,7 +155,7 @@ class Agent(Record):
         )
 
     def choices(self, s: States) -> Choice:
-        """For rows of states on the host. The policy has a row for each."""
+        """Apply `choice` to each row of the host array `s`. The policy has shape (paths, m)."""
         found = map_rows(Partial(Agent.choice, self), s, batch=BATCH, layout=self.layout)
         if found.payoff is not None:
             _check("stopping", s, found.payoff)

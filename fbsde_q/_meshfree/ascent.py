@@ -13,7 +13,7 @@ _PROBE = 1e-2
 
 class Maximum(NamedTuple):
     place: Array
-    gain: Array  # Over the start.
+    gain: Array  # The increase over the value at the start.
     remaining: Array  # Estimated further gain, from the gradient and the least curvature met.
 
 
@@ -40,10 +40,11 @@ def ascend(
     most_steps: int,
     nonmonotone: bool = False,
 ) -> Maximum:
-    """Find a local maximum, until the estimated remaining gain is under `tolerance`.
+    """Climb toward a local maximum until the estimated remaining gain is under `tolerance`.
 
-    The step length |dx|^2 / (-dx . dg) is exact on an isotropic quadratic. On a narrow ridge it is
-    fast only if the value may fall at times, which `nonmonotone` allows down to the first value.
+    The step length |dx|^2 / (-dx . dg) is exact on an isotropic quadratic. On a narrow ridge the
+    method is fast only if some steps may lower the value. `nonmonotone` accepts any step that
+    stays above the starting value.
     """
     low, high = box
 
@@ -58,7 +59,7 @@ def ascend(
         return (state.best.slope * move(state.best, state.now.longest)).sum()
 
     def crossing(slope: Array) -> Array:
-        """The length that takes the steepest entry across the box."""
+        """Return the step length that takes the steepest coordinate across the whole box."""
         return 1 / (abs(slope).max() + jnp.finfo(slope.dtype).tiny ** 0.5)
 
     def step(state: _State) -> _State:

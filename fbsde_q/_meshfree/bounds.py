@@ -29,7 +29,9 @@ _CHUNK = 2**20
 _PATHWISE_BATCH, _PATHWISE_STEPS = 64, 100
 # With no noise the bound is attained, so an ascent that ends a little short needs a margin.
 _ASCENT_MARGIN = 1.1
-_REGRET_STEP = 1 / 4  # Of the box. Over a shorter one, the noise of the jumps would swamp the bend.
+# The spacing of the actions in `_regret`, as a fraction of the box. With a smaller spacing, the
+# noise of the jumps would swamp the curvature.
+_REGRET_STEP = 1 / 4
 # The times within the first decision at which to try stopping, as shares of it.
 _EARLY_TIMES = np.append(0, np.geomspace(2**-15, 1, 16))
 
@@ -38,8 +40,8 @@ Value = Callable[[States], AnyArray]
 
 
 class Paths(NamedTuple):
-    returns: Samples  # Less Z dW.
-    ends: States  # Where each stopped, or was at the horizon.
+    returns: Samples  # With the control variate Z dW subtracted.
+    ends: States  # The state at which each path stopped or reached the horizon.
 
 
 class Simulator(NamedTuple):
@@ -50,7 +52,10 @@ class Simulator(NamedTuple):
 
     @property
     def has_regret(self) -> bool:
-        """Whether the actions are judged a step at a time, as no ascent can take a whole path."""
+        """Whether the policy is judged by its one-step regret instead of by `control_dual`.
+
+        Gradient ascent over a whole path is not possible with discrete actions or with jumps.
+        """
         search = self.agent.search
         return search.has_choice and (search.box is None or bool(self.agent.model.jumps))
 
@@ -60,9 +65,10 @@ class Simulator(NamedTuple):
         return float(self.agent.at(0).values(self._starts(1))[0])
 
     def paths(self, count: int, seed: int, drawn: int, taken: int, every: int = 1) -> Paths:
-        """In `taken` sub-steps, with a decision once in `every` steps.
+        """Simulate `count` paths, with `taken` sub-steps per step and `every` steps per decision.
 
-        Calls with the same seed and `drawn` sub-steps follow the same Brownian paths.
+        The noise is drawn for `drawn` sub-steps, so calls with the same `seed` and `drawn` follow
+        the same Brownian paths.
         """
         rng, size = np.random.default_rng(seed), max(_CHUNK // len(self.start), 2**12)
         sizes = np.diff([*range(0, count, size), count])
@@ -70,7 +76,7 @@ class Simulator(NamedTuple):
         return Paths(*map(np.concatenate, zip(*parts, strict=True)))
 
     def mean_return(self, count: int, seed: int) -> float:
-        """Of paths whose draws are spread evenly among neighbours. It has no bias."""
+        """Estimate the policy's mean return without bias, from one run of array-RQMC."""
         k, rng = self.substeps, np.random.default_rng(seed)
         return float(self._paths(count, rng, k, k, 1, together=True).returns.mean())
 
@@ -102,7 +108,7 @@ class Simulator(NamedTuple):
             if taken < drawn:
                 grouped = noise.reshape(len(going), taken, -1, noise.shape[-1])
                 sums = grouped.sum(2) * (taken / drawn) ** 0.5
-                # What follows the Brownian motion seeds the jumps, which must stay the same.
+                # The normals after the Brownian ones seed the jumps, which must stay the same.
                 is_brownian = np.arange(sums.shape[2]) < agent.model.noises
                 noise = np.where(is_brownian, sums, grouped[:, :, 0])
             move = agent.moves(s, a, noise)
@@ -113,7 +119,7 @@ class Simulator(NamedTuple):
         return Paths(totals, ends)
 
     def stopping_dual(self, count: int, inner: int, seed: int) -> Samples:
-        """Samples of the duality gap of the stopping rule, and of the actions if it `has_regret`.
+        """Sample the duality gap of the stopping rule, plus the actions' regret if `has_regret`.
 
         The martingale is that of the fitted value, by nested simulation with `inner` samples.
         """
@@ -143,9 +149,11 @@ class Simulator(NamedTuple):
         return np.maximum(best, penalised) - np.where(np.isnan(taken), penalised, taken) + regret
 
     def early_stopping_dual(self, count: int, inner: int, seed: int) -> Samples:
-        """The dual bound on stopping before the second decision, with the payoff's martingale.
+        """Sample the dual bound on stopping before the second decision.
 
-        If only a short wait pays, as at a kink, the policy stops at once however delta is halved.
+        The penalty is the martingale part of the payoff. This detects a gain that refinement
+        misses: if only a short wait pays, as at a kink, the policy stops at once even after delta
+        is halved.
         """
         rng, first, s = np.random.default_rng(seed), self.agent.at(0), self._starts(count)
         a, factors, penalised = first.choices(s).policy, np.ones(count), first.payoffs(0, s)
@@ -161,7 +169,7 @@ class Simulator(NamedTuple):
         return best
 
     def control_dual(self, count: int, seed: int) -> Samples:
-        """Samples of the duality gap for a box of actions, which are optimised on each path."""
+        """Sample the duality gap for a box of actions, by optimising each path in hindsight."""
         rng, s, steps = np.random.default_rng(seed), self._starts(count), []
         for agent in self._agents:
             choice, noise = agent.choices(s), normals(agent.model, rng, count, self.substeps)
@@ -186,7 +194,7 @@ class Simulator(NamedTuple):
     def _nested_q(
         self, agent: Agent, value: Value, s: States, inner: int, seed: int, a: Actions
     ) -> Samples:
-        """Q by simulation of one step, in antithetic pairs."""
+        """Estimate Q at each (s, a) from `inner` simulations of one step, in antithetic pairs."""
         rng, size, found = np.random.default_rng(seed), max(_CHUNK // (inner * s.shape[1]), 1), []
         for k in range(0, len(s), size):
             rows = [x[k : k + size].repeat(inner, axis=0) for x in (s, a)]
@@ -203,9 +211,10 @@ class Simulator(NamedTuple):
 def _regret(
     q: Callable[[Actions], Samples], search: ActionSearch, policy: Actions
 ) -> tuple[Samples, Samples]:
-    """Q at the policy, and how much more other actions give.
+    """Return Q at the policy's action, and the regret max_a Q - Q(policy).
 
-    In a box, that is the sum over its axes of the rise of a parabola through three actions.
+    For a box of actions, a parabola is fitted through three actions along each axis, and the gains
+    of the parabolas are summed.
     """
     if search.box is None:
         means = np.array([q(np.tile(a, (len(policy), 1))) for a in search.tries])
@@ -214,7 +223,7 @@ def _regret(
     (low, high), mean, lost = np.asarray(search.box), q(policy), np.zeros(len(policy))
     for j, step in enumerate(_REGRET_STEP * (high - low)):
         x = policy[:, j]
-        # One step each way or, beside a face, two steps inward.
+        # Take one step each way or, next to a bound, one and two steps inward.
         moves = [np.where(x - step < low[j], 2, -1), np.where(x + step > high[j], -2, 1)]
         u, v = (
             q(floats(policy + np.outer(k * step, np.arange(len(low)) == j))) - mean for k in moves
@@ -228,6 +237,7 @@ def _regret(
 
 
 def _pathwise_gain(agent: Agent, start: Array, actions: Array, stops: Array, noise: Array) -> Array:
+    """Estimate the gain in one path's penalised return from choosing its actions in hindsight."""
     model, search = agent.model, agent.search
 
     def total(actions: Array) -> Array:

@@ -1,8 +1,12 @@
 """The continuation value C(y, a) = E V(y + noise), where y is the end of the drift's flow.
 
-The noise of a step has already been averaged in it, so Q takes one flow and one evaluation. It is
-linear in features, their products, and the hidden units of a small network. Saved solutions hold
-its weights, so a change to the terms takes a new record.
+C already averages over the noise of a step, so Q takes one flow and one evaluation of C. C is
+linear in its terms: features, their products, and the hidden units of a small network. Saved
+solutions hold the weights, so a change to the terms needs a new record in `_io.schema`.
+
+The features are of two kinds. "Shared" features summarise the whole state, such as the payoffs, the
+mean and soft maxima. "Single" entries are the individual coordinates of the state, and of the
+action if the noise depends on it.
 """
 
 import dataclasses
@@ -22,38 +26,39 @@ from .._problem.sets import Box
 
 BATCH = 2**11
 WIDTH = 32
-# Up to so many entries, all their products are features. Beyond, only their squares.
+# With up to this many single entries, all pairwise products are terms. With more, only squares are.
 _MOST_CROSSED = 24
-# The soft maximum is taken at so many temperatures, each half the one before.
+# The soft maximum is taken at this many temperatures, each half the one before.
 _TEMPERATURES = 5
 _POOLED = 2 + 2 * _TEMPERATURES  # The mean, the mean square, and the soft maxima and minima.
-_MOST_REGIMES = 16  # A discrete state with more values is taken for a quantity.
+_MOST_REGIMES = 16  # A discrete state with more values is treated as a number, not a category.
 
 
 class Continuation(Record):
     t: Float[Array, ""]  # The end of the step.
-    pooled: Float[Array, " 2"]  # The centre and the spread of all states together.
-    turns: Float[Array, " periodic"]  # Radians for a unit of each periodic state.
+    pooled: Float[Array, " 2"]  # The mean and standard deviation of all states together.
+    turns: Float[Array, " periodic"]  # Radians per unit of each periodic state.
     centre: Float[Array, " features"]
-    # Single entries of the state come last. Where the value is symmetric, theirs is 0.
+    # The single entries come last. Their scale is 0 if the shared features explain the value.
     scale: Float[AnyArray, " features"]
     mlp: Perceptron
     weights: Float[AnyArray, " terms"]
     # An upper bound, which keeps the search over actions from exploiting extrapolation.
     ceiling: Float[Array, ""]
     wrapping: tuple[int, ...] = eqx.field(static=True)
-    shared: int = eqx.field(static=True)  # How many features treat all states alike.
+    shared: int = eqx.field(static=True)  # The number of shared features.
     # The values of each discrete state, or None for a continuous one. Empty if none is discrete.
     levels: tuple[tuple[float, ...] | None, ...] = eqx.field(static=True, default=())
-    # The weight of its second derivatives in a control variate. At a kink they are mostly noise.
+    # The weight of the second-order control variate. At a kink, C's Hessian is mostly noise.
     trust: Any = None
-    # If an action scales the noise, the feature that is its variance. By Ito's formula C is about
-    # affine in that, so the units of both hidden layers are terms alone and times it.
+    # If the noise depends on the action, the index of the feature that holds its variance. By Ito's
+    # formula C is nearly affine in the variance, so each unit of both hidden layers gives two
+    # terms: the unit itself, and the unit times the variance.
     variance: int | None = eqx.field(static=True, default=None)
 
     @staticmethod
     def blank(model: Model, box: Box, a: AnyArray, rng: np.random.Generator) -> "Continuation":
-        """The fit that is 0 everywhere."""
+        """Return a fit that is 0 everywhere, with a randomly initialised network."""
         (wrapping,) = np.nonzero(np.array(box.boundary)[:, 0] == "periodic")
         turns, zero = floats(2 * np.pi / (box.high - box.low)[wrapping]), floats(0)
         empty, axes = Perceptron(rng=rng, zero_last=False), tuple(wrapping.tolist())
@@ -80,7 +85,7 @@ class Continuation(Record):
         return jnp.concatenate(self._parts(model, y, a))
 
     def terms(self, features: Float[Array, "*b features"]) -> Float[Array, "*b terms"]:
-        """1, the shared features, the hidden units, the single entries, and their products."""
+        """Stack 1, the shared features, the hidden units, the single entries and their products."""
         x = (features - self.centre) * self.scale
         *first, hidden = self.mlp.units(squashed(x))
         if self.variance is not None:
@@ -89,7 +94,7 @@ class Continuation(Record):
         shared, single = x[..., : self.shared], x[..., self.shared :]
         size, products = single.shape[-1], single**2
         if size <= _MOST_CROSSED:
-            # Each entry times those up to half way round: all pairs, and no gather.
+            # Cyclic shifts by up to half the length give all pairs without a gather.
             doubled = jnp.concatenate([single, single], -1)
             shifts = (single * doubled[..., k : k + size] for k in range(size // 2 + 1))
             products = jnp.concatenate(list(shifts), -1)[..., : size * (size + 1) // 2]
@@ -97,11 +102,11 @@ class Continuation(Record):
 
     @property
     def units(self) -> int:
-        """How many of the terms are of the hidden units."""
+        """The number of terms that come from hidden units."""
         return WIDTH if self.variance is None else 4 * WIDTH
 
     def continuous(self, y: Float[AnyArray, "*b n"]) -> Any:
-        """The states that are pooled: the continuous ones, if there are any."""
+        """Select the states to pool: the continuous ones, or all of them if none is continuous."""
         axes = [i for i, x in enumerate(self.levels) if x is None]
         return y[..., np.array(axes)] if axes else y
 
@@ -131,7 +136,7 @@ def _scales_noise(model: Model) -> bool:
 
 
 def _soft_maxima(p: Float[Array, "rows n"]) -> Float[Array, "rows temperatures"]:
-    """log sum exp(beta p) / beta at several beta: symmetric features, from mean to maximum."""
+    """Compute log sum exp(beta p) / beta for several beta, as features between mean and maximum."""
     top = jax.lax.stop_gradient(p.max(axis=1, keepdims=True))
     beta = floats(2.0 ** np.arange(-1, _TEMPERATURES - 1))
     powers = itertools.accumulate(

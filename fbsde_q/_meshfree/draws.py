@@ -13,7 +13,7 @@ from .._problem.model import Model
 from .._sde.path_step import normals_needed
 
 _BITS = 30
-# With more Brownian increments in a step, a short run of Sobol points is no better than chance.
+# With more Brownian increments per step, a short Sobol sequence is no better than random draws.
 _MOST_EVEN = 8
 
 Normals = Float[np.ndarray, "count substeps normals"]
@@ -24,13 +24,17 @@ def normals(model: Model, rng: np.random.Generator, count: int, substeps: int) -
 
 
 def is_even(model: Model, substeps: int) -> bool:
+    """Return whether a step has few enough Brownian increments for quasi-Monte Carlo."""
     return 0 < substeps * model.noises <= _MOST_EVEN
 
 
 def in_runs(
     model: Model, rng: np.random.Generator, runs: int, length: int, substeps: int
 ) -> Normals:
-    """Independent runs. The Brownian increments of each are Sobol points with a digital shift."""
+    """Draw normals for `runs` independent runs of `length` paths each.
+
+    If `is_even`, the Brownian increments of a run are Sobol points with a random digital shift.
+    """
     found = normals(model, rng, runs * length, substeps)
     if is_even(model, substeps):
         points = _sobol(substeps * model.noises, (length - 1).bit_length())[:length]
@@ -43,7 +47,7 @@ def in_runs(
 def among_neighbours(
     model: Model, rng: np.random.Generator, x: np.ndarray, substeps: int
 ) -> Normals:
-    """For the rows of `x`, so that the draws of nearby rows are spread evenly (array-RQMC)."""
+    """Draw normals for the rows of `x`, spread evenly among nearby rows (array-RQMC)."""
     found = in_runs(model, rng, 1, len(x), substeps)
     if is_even(model, substeps):
         spread = x.std(axis=0, dtype=float)

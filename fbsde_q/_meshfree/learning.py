@@ -18,9 +18,10 @@ from .continuation import BATCH
 from .draws import among_neighbours, normals
 from .regression import Samples, regress
 
-# A state that has no noise is spread at the start by this share of the box, to give it a slope.
+# A state without noise starts spread over this fraction of the box, so that its slope can be
+# fitted.
 _NOISELESS_SPREAD = 0.03
-# The paths explore at scales from the usual one down to so many times less.
+# Each path's scale of exploration is log-uniform, from the widest down to this many times less.
 _SCALES = 10
 
 
@@ -30,26 +31,30 @@ class Effort(NamedTuple):
     schedule: Schedule
     substeps: int
     samples: int
-    steps: int  # Of training, for each decision.
+    steps: int  # The network's training steps per decision.
 
 
 def learn(
     old: Agent, box: Box, start: np.ndarray, effort: Effort, rng: np.random.Generator, tick: Tick
 ) -> Rule:
-    """The rules of all decisions. `old` has those of any schedule, perhaps a single blank one."""
+    """Fit the rule of every decision, by one round of approximate policy iteration.
+
+    `old` is the previous policy. It may have another schedule, or only a single blank rule.
+    """
     times = list(zip(*map(floats, (effort.schedule.times, effort.schedule.durations)), strict=True))
     visited, rules, later = _sample(old, box, start, effort, times, rng, tick), [], None
     fit = old.at(len(old.rule.t) - 1).rule.fit
     for t, duration in reversed(times):
         s, a = visited.pop()
         noise = among_neighbours(old.model, rng, np.hstack([s, a]), effort.substeps)
-        # Z comes from the fit of the step after. The last step has none, so it goes twice.
+        # Z comes from the fit of the following step. The last step has none, so it is fitted twice.
         for _ in range(1 + (later is None)):
             fit = dataclasses.replace(fit, trust=floats(0))
             move = old.following(Rule(t, duration, fit)).moves(s, a, noise)
             value = old.terminal(move.s) if later is None else later.choices(move.s).value
             targets = (move.gain + move.factor * value - move.drifted_gain) / move.drifted_factor
-            # By least squares, so that a rough fit cannot feed its noise to the next.
+            # Weight the second-order control variate by least squares, so that a rough fit cannot
+            # pass its noise on to the next.
             bend = move.bend.astype(float)
             trust = floats(np.clip((targets - move.level) @ bend / (bend @ bend or 1), 0, 1))
             fit, targets = dataclasses.replace(fit, trust=trust), targets - trust * move.bend
@@ -72,7 +77,10 @@ def _sample(
     rng: np.random.Generator,
     tick: Tick,
 ) -> list[tuple[States, Actions]]:
-    """States and actions at each decision, under the old policy with exploration. None stops."""
+    """Sample states and actions at each decision, under the old policy with exploration.
+
+    No path stops early.
+    """
     count, search, found = effort.samples, old.search, []
     s, is_blank = floats(np.tile(start, (count, 1))), not old.rule.fit.weights.any()
     first = old.following(Rule(*times[0], old.at(0).rule.fit))
@@ -101,7 +109,9 @@ def _sample(
 
 
 def _exploration(agent: Agent, start: np.ndarray, noise: AnyArray, steps: int) -> float:
-    """The share of the box of actions to explore, or the chance of another discrete action.
+    """Return the scale of exploration, as a fraction of the box of actions.
+
+    For discrete actions, twice the scale is the probability of taking a random action.
 
     In many dimensions, exploration is limited to moving the state about as far as the noise does.
     """

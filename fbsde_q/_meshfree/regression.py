@@ -25,7 +25,7 @@ from .continuation import BATCH, Continuation, squashed
 
 _MINIBATCH = 256
 _RATE = 6e-3
-# An F-test: single entries are kept if they explain so many times the variance that noise would.
+# An F-test: single entries are kept if they explain this many times the variance that noise would.
 _SIGNIFICANT = 3
 _RIDGE = 1e-7
 _CHUNK = 2**15
@@ -36,7 +36,7 @@ class Samples(NamedTuple):
     a: Float[AnyArray, "count m"]
     shock: Float[AnyArray, "count n"]  # sigma dW.
     targets: Float[AnyArray, " count"]  # The value after the step, less `hedge`.
-    hedge: Float[AnyArray, " count"]  # Z dW by an earlier fit.
+    hedge: Float[AnyArray, " count"]  # Z dW according to an earlier fit.
 
 
 def regress(
@@ -74,7 +74,7 @@ def regress(
 def _linearised(
     fit: Continuation, model: Model, y: Array, a: Array, shock: Array
 ) -> tuple[Array, Array]:
-    """The features, and their change to first order."""
+    """Return the features at (y, a), and their directional derivative in y along `shock`."""
     features, change = jax.jvp(lambda y: fit.features(model, y, a), (y,), (shock,))
     return features, jnp.nan_to_num(change, posinf=0, neginf=0)
 
@@ -84,7 +84,11 @@ def _sum(fit: Continuation, weights: Array, features: Array) -> Array:
 
 
 def _row(fit: Continuation, scale: Array, features: Array, change: Array) -> Array:
-    """Each term plus its Z dW. Single entries are at `scale`, seen by the network or not."""
+    """Return one row of the design matrix: each term plus its derivative along sigma dW.
+
+    The linear and quadratic terms of the single entries use `scale`, even where `fit.scale` hides
+    those entries from the network.
+    """
     first, other = 1 + fit.shared + fit.units, dataclasses.replace(fit, scale=scale)
 
     def terms(features: Array) -> Array:
@@ -113,10 +117,11 @@ class _NormalEquations:
             self.gram += rows.T @ rows / self.count
 
     def solve(self, used: np.ndarray) -> tuple[np.ndarray, float]:
-        """Ridge regression on the `used` terms: the weights, and the mean squared residual."""
+        """Solve a ridge regression on the `used` terms, for weights and a mean squared residual."""
         matrix, right = self.gram[:-1, :-1][np.ix_(used, used)], self.gram[:-1, -1][used]
         weights, variance, square = np.zeros(len(used)), self.gram[-1, -1], 0.0
-        # A weight is expected to be no larger than the targets. The first pass finds their noise.
+        # The ridge is a prior that weights are no larger than the targets. The first pass estimates
+        # the noise of the targets.
         for _ in range(2):
             ridge = _RIDGE + square / (variance or 1) / self.count
             weights[used] = np.linalg.solve(matrix + ridge * np.eye(len(right)), right)
@@ -133,7 +138,7 @@ def _train(mlp: Perceptron, inputs: AnyArray, targets: Array, steps: Any, seed: 
         return jnp.mean((mlp(inputs[rows])[:, 0] - targets[rows]) ** 2)
 
     def step(k: Array, carry: tuple[Perceptron, Any]) -> tuple[Perceptron, Any]:
-        # The samples are independent, so any run of them is a fair batch.
+        # The samples are independent, so any consecutive slice is a valid minibatch.
         first = jax.random.randint(jax.random.fold_in(jax.random.key(seed), k), (), 0, len(inputs))
         gradient = jax.grad(loss)(carry[0], (first + jnp.arange(_MINIBATCH)) % len(inputs))
         update, state = optimiser.update(gradient, carry[1])

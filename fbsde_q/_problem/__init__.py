@@ -1,1 +1,1 @@
-"""What the user states, and the checked form of it that the solver reads."""
+"""The problem as the user states it, and the checked and traced form that the solvers use."""

@@ -1,4 +1,4 @@
-"""Faults of jumps and interventions that show only in their values."""
+"""Checks of jumps and interventions that need the values of their functions, not just shapes."""
 
 import functools
 import itertools
@@ -23,13 +23,17 @@ from .terms import InterventionTerm
 from .tracing import trace
 
 _POINTS, _MOST_NUMBERS = 2**9, 2**22
-# A landing may miss a member of a discrete set by this share of its size: a few sums' rounding.
+# A destination may miss a member of a discrete set by this relative error, to allow for rounding.
 _OFF = 1e-5
 _LONGEST_CYCLE, _MOST_PATHS = 4, 2**14
 
 
 def check_terms(sampler: Sampler) -> None:
-    """At random points of the box, which take each value of the discrete states in turn."""
+    """Raise for a negative rate, a destination outside the discrete sets, or a free cycle.
+
+    The checks run at random points of the box, which take each value of the discrete states in
+    turn.
+    """
     model, problem, n = sampler.model, sampler.problem, sampler.n
     if not model.terms:
         return
@@ -71,7 +75,7 @@ def check_terms(sampler: Sampler) -> None:
 
 
 def _points(sampler: Sampler) -> Columns:
-    """With feasible actions, in the domain."""
+    """Draw random points (t, s, a), and keep the feasible ones that lie in the domain."""
     states = sampler.problem.states
     members = states._members if isinstance(states, Product) else np.zeros((1, 0))
     points = sampler.draw(_POINTS * math.ceil(max(4 * len(members), _POINTS) / _POINTS), 0.3)
@@ -83,7 +87,7 @@ def _points(sampler: Sampler) -> Columns:
 def _check_landings(
     states: Box, name: str, points: Columns, to: np.ndarray, advice: str = ""
 ) -> None:
-    """`to` has the axes (point, mark, state)."""
+    """Raise if a destination is outside the discrete sets. `to` has shape (points, marks, n)."""
     size = np.abs([states.low, states.high]).max(axis=0)
     with np.errstate(invalid="ignore"):
         is_off = (abs(states._snapped(to) - to) > _OFF * size).any(axis=2)
@@ -123,7 +127,7 @@ def _check_cycles(
         with np.errstate(invalid="ignore"):
             gain = earned[:, -1:] + reward[:, None] - earned
             is_free = gain >= -_OFF * abs(np.diff(earned)).sum(axis=1, keepdims=True)
-        # An impulse that goes nowhere for nothing is no move at all.
+        # An impulse that leaves the state unchanged is a free cycle only if it earns a reward.
         is_free[:, -1] = reward > 0
         for k, start in np.argwhere(is_back & is_free & (~is_back[:, -1:] | (reward > 0)[:, None]))[
             :1

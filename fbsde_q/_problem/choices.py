@@ -14,9 +14,9 @@ from .product import Product
 from .sets import Box, Discrete
 
 MOST_BLOCKS = 256
-# An infinite end of a box stands for this.
+# An infinite end of a box of actions is replaced by this number.
 LARGEST_ACTION = 1e8
-# The points on each axis of the first block of a scan, by the number of continuous axes.
+# The number of points per axis in the first block of a scan, by the number of continuous axes.
 _FIRST_BLOCK = {1: 9, 2: 5, 3: 3}
 _MOST_LISTED_EXAMPLES, _BOX_EXAMPLES = 17, 9
 
@@ -25,13 +25,13 @@ class Choices(Record):
     """The product of a box and a finite set. Either may have no axes."""
 
     ends: Float[AnyArray, "2 continuous"]
-    # Points of the box: an even grid with its corners, and then Sobol points.
+    # Trial points in equal batches: a uniform grid that includes the corners, then Sobol points.
     blocks: Float[AnyArray, "blocks continuous tries"]
     members: Float[AnyArray, "count discrete"]
-    examples: Float[AnyArray, "few m"]  # Some points, from end to end.
+    examples: Float[AnyArray, "few m"]  # A few actions that span the set.
     moving: tuple[int, ...] = eqx.field(static=True)  # The continuous axes.
     is_bounded: bool = eqx.field(static=True)
-    # The numbers of each part of the user's set, and its boundary and names, which a file holds.
+    # The bounds or values of each part of the user's set, then its boundary and names, for saving.
     numbers: tuple[AnyArray, ...]
     labels: tuple[tuple[Any, Any], ...] = eqx.field(static=True)
 
@@ -79,12 +79,15 @@ class Choices(Record):
 
     @property
     def box(self) -> "Choices":
-        """Keep the continuous axes alone, for a search over them."""
+        """The continuous axes alone, for a search over them."""
         moving = tuple(range(len(self.moving)))
         return dataclasses.replace(self, members=self.members[:1, :0], moving=moving)
 
     def block(self, k: Any) -> Float[AnyArray, "m tries"]:
-        """Pair each member with each point of one block. The blocks repeat in a cycle."""
+        """Return the k-th batch of trial actions: each discrete member with each point of a block.
+
+        The blocks repeat cyclically, so `k` may exceed their number.
+        """
         if not self.moving:
             return self.members.T
         points = take(self.blocks, k % len(self.blocks))
@@ -93,7 +96,7 @@ class Choices(Record):
         return self.joined(points[:, None], self.members.T[..., None]).reshape(self.dim, -1)
 
     def joined(self, moving: AnyArray, member: AnyArray) -> Any:
-        """Join continuous and discrete coordinates, which are the first axis of each."""
+        """Merge continuous and discrete coordinates into actions, along the first array axis."""
         order = np.argsort([*self.moving, *sorted({*range(self.dim)} - {*self.moving})])
         rows = [*moving, *member]
         return stack([rows[k] for k in order])

@@ -1,4 +1,4 @@
-"""State constraints, as a constraint on the action: only those that keep the process inside."""
+"""State constraints, expressed as a constraint on the action: it must keep the process inside."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -14,16 +14,17 @@ from .terms import JumpTerm
 
 Function = Callable[..., Array]
 
-_FLOW_STEPS = 4  # Of Runge-Kutta's method, over one held action.
+_FLOW_STEPS = 4  # The number of Runge-Kutta steps between two decisions.
 
 
 def keeping_inside(
     problem: Any, given: Mapping[str, Function], jumps: Sequence[JumpTerm]
 ) -> Function:
-    """The user's `feasible`, if `given` has one, and the faces `"constrain"`.
+    """Combine the user's `feasible`, if `given` has one, with the `"constrain"` boundaries.
 
-    On such a face there may be no noise across it, and no drift outward. No jump may land past it,
-    and a held action may neither flow past it, nor have a noise that lasts up to it.
+    On such a boundary, a feasible action has no noise across it and no outward drift. No jump may
+    land beyond it. Under piecewise-constant control, the flow of the drift must also stay inside
+    until the next decision, and the action's noise across the boundary must vanish there.
     """
     box, drift = problem.states, given["drift"]
     is_closed = np.transpose(box.boundary) == "constrain"
@@ -57,7 +58,8 @@ def keeping_inside(
             allowed &= box._keeps(jump.thinned(FEW_CELLS)(t, s, a)[1]).all()
         if problem.delta is not None:
             allowed &= flows_inside(t, s, a)
-            for side, i in np.argwhere(is_closed).tolist():  # Held noise reaches any face.
+            # Between two decisions, the noise can carry the state to a boundary at any distance.
+            for side, i in np.argwhere(is_closed).tolist():
                 on_face = s.at[i].set((low, high)[side][i])
                 allowed &= (given["diffusion"](t, on_face, a)[i] == 0).all()
         return allowed.astype(float)

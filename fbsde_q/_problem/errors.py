@@ -1,4 +1,4 @@
-"""The package's exceptions, and helpers that word them."""
+"""The package's exceptions, and helpers that check arguments and format messages."""
 
 import difflib
 import functools
@@ -36,7 +36,7 @@ class StorageError(Error):
 
 
 class ToleranceError(Error):
-    """`solve` could not reach eps. `solution` is the best that it found, or None."""
+    """`solve` could not reach eps. `solution` is the best solution that it found, or None."""
 
     def __init__(self, message: str, solution: Any = None) -> None:
         super().__init__(message)
@@ -54,7 +54,7 @@ def not_one_of(field: str, got: object, choices: Collection[str]) -> str:
 
 
 def names_its_keywords(function: Callable[_P, _R]) -> Callable[_P, _R]:
-    """Answer a misspelt keyword with the valid ones."""
+    """Make `function` reject a misspelt keyword with an error that lists the valid keywords."""
     valid = [name for name in inspect.signature(function).parameters if name != "self"]
     field = f"A keyword of {function.__qualname__.removesuffix('.__init__')}"
 
@@ -69,7 +69,10 @@ def names_its_keywords(function: Callable[_P, _R]) -> Callable[_P, _R]:
 
 
 def raises_only_its_own(function: Callable[_P, _R]) -> Callable[_P, _R]:
-    """For what no check foresees, such as a callback that raises, or a device out of memory."""
+    """Make `function` turn any unforeseen exception into an `Error`.
+
+    Examples are a callback that raises and a device that runs out of memory.
+    """
 
     @functools.wraps(function)
     def guarded(*args: _P.args, **kwargs: _P.kwargs) -> _R:
@@ -85,7 +88,7 @@ def raises_only_its_own(function: Callable[_P, _R]) -> Callable[_P, _R]:
 
 
 def number(field: str, value: Any, *, zero_ok: bool = False) -> float:
-    """`value` as a finite float above zero, or at zero if that is allowed."""
+    """Return `value` as a finite float, or raise. It must be positive, or zero if `zero_ok`."""
     wanted = f"{field} must be a finite number {'of 0 or more' if zero_ok else 'above 0'}"
     try:
         result = float(value)
@@ -111,7 +114,7 @@ def flag(field: str, value: Any) -> bool:
 
 
 def device_list(devices: Any) -> list[Any] | None:
-    """From a list of devices, one device, or how many of `jax.devices()` to take."""
+    """Return a list of devices, given a list, one device, or how many of `jax.devices()` to use."""
     if isinstance(devices, int | np.integer):
         return jax.devices()[: whole_number("devices", devices, 1, jax.device_count())]
     if devices is None:
@@ -127,9 +130,9 @@ def device_list(devices: Any) -> list[Any] | None:
 
 
 def generator(key: Any) -> np.random.Generator:
-    """Random numbers on the host, from a JAX key of either style or from a seed."""
+    """Return a NumPy random generator, given a JAX key (typed or raw) or an integer seed."""
     if key is None or isinstance(key, int | np.integer):
-        return np.random.default_rng([0, int(key or 0) % 2**32])  # The data of that seed's key.
+        return np.random.default_rng([0, int(key or 0) % 2**32])  # As jax.random.key(seed) gives.
     is_array = isinstance(key, jax.Array)
     if is_array and key.shape == () and jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key):
         return np.random.default_rng(np.asarray(jax.random.key_data(key)))

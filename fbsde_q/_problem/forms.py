@@ -1,4 +1,4 @@
-"""Each function of a problem in a clean form: fixed inputs, one shape, and faults by its name."""
+"""Wrap each function of a problem to have fixed inputs, one output shape, and errors by name."""
 
 import functools
 import math
@@ -24,14 +24,14 @@ _PAYOFFS = ("reward", "terminal", "stopping", "exit_value")
 class Form(NamedTuple):
     function: Function
     inputs: tuple[tracing.Shape, ...]
-    is_payoff: bool  # Whether `minimize` reads it as a cost.
+    is_payoff: bool  # Whether `minimize=True` treats the result as a cost.
 
 
 def forms_of(problem: Any) -> dict[str, Form]:
-    """Those that the problem has, by name.
+    """Return the wrapped form of each function that the problem has, by name.
 
-    A jump's are of (t, s, a, mark), and an intervention's of (t, s, choice), whether or not the
-    user's own take the last.
+    The functions of a `Jump` take (t, s, a, mark), and the functions of an intervention take (t, s,
+    choice), whether or not the user's own functions take the last argument.
     """
     states, count = problem.states, len(problem.states._moving)
     rows = functools.partial(_on_moving, states, tracing.vector)
@@ -95,7 +95,7 @@ def named_terms(problem: Any) -> dict[str, Any]:
 
 
 def switched(states: Box, chain: Switching) -> tuple[Discrete, slice]:
-    """The part of the states that `chain` moves, and its axes."""
+    """Return the `Discrete` part of the states that `chain` changes, and the axes of that part."""
     names, axis = states.names or (), chain.axis
     if isinstance(axis, str) and axis not in names:
         unnamed = f"The axis of Switching is {axis!r}, but the states have no names."
@@ -108,7 +108,7 @@ def switched(states: Box, chain: Switching) -> tuple[Discrete, slice]:
 
 
 def _zeros(shape: tracing.Shape, *point: Array) -> np.ndarray:
-    """Not a JAX array, which under `jax.jit` would not be seen to be zero."""
+    """Return NumPy zeros. Under `jax.jit`, a JAX array could not be recognised as zero."""
     return np.zeros(shape)
 
 
@@ -119,7 +119,7 @@ def _called(states: Box, function: Function, arguments: list[str], *point: Array
 
 
 def _on_moving(states: Box, shaped: Callable[..., Array], name: str, value: Array) -> Array:
-    """The user gives a row for each continuous axis. A discrete one gets zeros."""
+    """Check that `value` has a row for each continuous axis, and add zero rows for the others."""
     moving = states._moving
     if len(moving) == states.dim:
         return shaped(states.dim, name, value)

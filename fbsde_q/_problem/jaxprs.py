@@ -1,4 +1,4 @@
-"""Read jaxprs: their equations at any depth, and a key that tells one computation from another."""
+"""Inspect jaxprs: their equations at any depth, and a cache key that identifies a computation."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -15,7 +15,7 @@ CALLS = {
 
 
 def opened(jaxpr: Any) -> tuple[Any, list[Any]]:
-    """A jaxpr, which may be closed, and its constants."""
+    """Split a jaxpr, which may be closed, into an open jaxpr and its constants."""
     return getattr(jaxpr, "jaxpr", jaxpr), list(getattr(jaxpr, "consts", ()))
 
 
@@ -32,7 +32,7 @@ def primitives(jaxpr: Any) -> Iterator[str]:
 
 
 def pruned(jaxpr: Any) -> Any:
-    """Without the equations that its outputs do not need."""
+    """Remove the equations that have no effects and that the outputs do not need."""
     needed, kept = {x for x in jaxpr.outvars if not isinstance(x, Literal)}, []
     for equation in reversed(jaxpr.eqns):
         if equation.effects or not needed.isdisjoint(equation.outvars):
@@ -50,10 +50,10 @@ def bound(equation: Any, operands: Sequence[Any]) -> list[Any]:
 
 
 def scan_counts(equation: Any) -> tuple[int, int]:
-    """Count the operands of a scan that stay fixed, and those that it carries."""
+    """Count the constant operands of a scan, and the operands in its carry."""
     inner = opened(equation.params["jaxpr"])[0]
     pairs = (equation.invars, inner.invars), (equation.outvars, inner.outvars)
-    # What is not scanned over has the same shape inside the loop.
+    # An operand that is not scanned over has the same shape inside the loop.
     whole, carried = (
         sum(x.aval.shape == y.aval.shape for x, y in zip(*pair, strict=True)) for pair in pairs
     )
@@ -65,10 +65,11 @@ def is_key(x: Any) -> bool:
 
 
 def identity(jaxpr: Any) -> Any:
-    """Equal only for jaxprs that compute the same. What it cannot read equals nothing else.
+    """Return a key that is equal for two jaxprs only if they compute the same function.
 
-    The rule of a `custom_jvp` is a new object in every trace, so the first two derivatives that the
-    rules give stand in for it. Those are all that a gradient of `solve_fixed` takes.
+    A jaxpr that holds a tracer or an unhashable object gets a key that equals no other. The rule of
+    a `custom_jvp` is a new object in every trace, so the key uses the first two derivatives of the
+    jaxpr instead. A gradient of `solve_fixed` takes no higher derivative.
     """
     if "custom_jvp_call" not in primitives(jaxpr):
         return _key(jaxpr)
@@ -84,7 +85,7 @@ def identity(jaxpr: Any) -> Any:
     twice = slope(slope(lambda *x: jax.core.eval_jaxpr(jaxpr, [], *x)))
     try:
         return _key(jaxpr), _key(jax.make_jaxpr(twice)(*specs))
-    except Exception:  # It has no derivative.
+    except Exception:  # The jaxpr cannot be differentiated.
         return object()
 
 
@@ -93,7 +94,7 @@ def _is_fixed(x: Any) -> bool:
 
 
 def _hashes(x: Any) -> bool:
-    """An object may have a `__hash__` that fails on what it holds."""
+    """Tell whether `x` can be hashed. Its `__hash__` may exist and still fail on its contents."""
     try:
         hash(x)
     except TypeError:
@@ -124,4 +125,4 @@ def _key(x: Any) -> Any:
         return object()
     if hasattr(x, "__array__") and not isinstance(x, type):
         return x.dtype, x.shape, np.asarray(jax.random.key_data(x) if is_key(x) else x).tobytes()
-    return repr(x) if isinstance(x, int | float) else x  # Python takes 0, 0.0 and -0.0 for one.
+    return repr(x) if isinstance(x, int | float) else x  # In Python, 0 == 0.0 == -0.0.

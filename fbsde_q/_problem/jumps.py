@@ -20,14 +20,15 @@ Function = Callable[..., Any]
 Given = Function | ArrayLike
 
 _MOST_DATES = 2048
-# A row of a generator may be off 0 by this share of its rates, as one typed to four digits is.
+# The relative tolerance on the sum of a generator's row. It admits rates typed to four digits.
 _ROW_SLACK = 1e-4
 
 
 class Jump(eqx.Module):
-    """At `rate(t, s, a)` the state becomes `to(t, s, a)`, and `reward(t, s, a)` is paid.
+    """A Poisson jump of intensity `rate(t, s, a)`, to `to(t, s, a)`, which pays `reward(t, s, a)`.
 
-    The drift is not compensated. Where the rate is above 0, `to` must land in the discrete sets.
+    The drift is not compensated. Where the rate is positive, each discrete coordinate of `to` must
+    belong to its `Discrete` set.
 
     Args:
         marks: the law of a random mark: a frozen `scipy.stats` law, or `(values, probabilities)`.
@@ -46,10 +47,10 @@ class Jump(eqx.Module):
 
 
 class Switching(eqx.Module):
-    """A Markov chain on a discrete axis, given by its name or its index.
+    """A continuous-time Markov chain on the discrete `axis`, which is a name or an index.
 
-    `generator[i][j]` is the rate from the i-th value of that `Discrete` to the j-th, and each row
-    sums to 0. It may be a function `(t, s, a) -> (k, k)`.
+    `generator[i][j]` is the rate from the i-th value of that `Discrete` set to the j-th, and each
+    row sums to 0. `generator` may also be a function `(t, s, a) -> (k, k)`.
     """
 
     axis: int | str = eqx.field(static=True)
@@ -72,9 +73,10 @@ class Switching(eqx.Module):
 
 
 class Event(eqx.Module):
-    """On each of the dates `times`, the state becomes `to(t, s)`, and `reward(t, s)` is paid.
+    """A scheduled jump: at each of `times`, the state becomes `to(t, s)` and earns `reward(t, s)`.
 
-    The value on a date is that just before its event. At T, the event comes before `terminal`.
+    The value function on such a date is the value just before the event. An event at the horizon T
+    happens before `terminal` is paid.
     """
 
     times: tuple[float, ...] = eqx.field(static=True)
@@ -93,7 +95,7 @@ class Event(eqx.Module):
 
 
 class Impulse(eqx.Module):
-    """The right to move to `to(t, s)` at once, for `reward(t, s)`.
+    """Impulse control: the option to move the state to `to(t, s)` at once, for `reward(t, s)`.
 
     A reward of minus infinity marks a move that is not allowed.
 
@@ -113,7 +115,7 @@ class Impulse(eqx.Module):
 
 
 class Push(eqx.Module):
-    """Singular control: the right to move along `direction(t, s)`, for `reward(t, s)` a unit.
+    """Singular control: the option to move along `direction(t, s)`, for `reward(t, s)` per unit.
 
     Like the drift, `direction` has a row for each `Box` axis.
     """
@@ -127,7 +129,7 @@ class Push(eqx.Module):
 
 
 def listed(field: str, given: Any, kinds: Sequence[type]) -> tuple[Any, ...]:
-    """A list of those `kinds`, or one alone."""
+    """Return `given`, which is a list, one object or None, as a tuple of objects of `kinds`."""
     found = () if given is None else given if isinstance(given, list | tuple) else (given,)
     for x in (x for x in found if not isinstance(x, tuple(kinds))):
         names = ", ".join(kind.__name__ for kind in kinds)
@@ -136,7 +138,7 @@ def listed(field: str, given: Any, kinds: Sequence[type]) -> tuple[Any, ...]:
 
 
 def check_generator(name: str, rates: np.ndarray | Array) -> None:
-    """`rates` may have leading axes."""
+    """Raise unless `rates`, of shape (..., k, k), holds generators of Markov chains."""
     rates = np.asarray(rates, float).reshape(-1, *rates.shape[-2:])
     for k, i, j in np.argwhere(rates * (1 - np.eye(rates.shape[1])) < 0)[:1]:
         raise ProblemError(f"{name} has the negative rate {rates[k, i, j]:.6g} at [{i}][{j}].")

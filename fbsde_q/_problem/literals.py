@@ -1,7 +1,8 @@
-"""Turn the floats that are written in a jaxpr into its arguments.
+"""Turn the float literals of a jaxpr into its arguments.
 
-A function with other floats then has the same jaxpr, and reuses its compiled code. A float stays
-in the code only inside a primitive that is not rebuilt here, such as a custom derivative rule.
+A function that differs only in those floats then has the same jaxpr, and reuses the compiled code.
+A literal stays in the code only inside a primitive that this module does not rebuild, such as a
+custom derivative rule.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,7 +15,7 @@ from jax.extend.core import Literal
 
 from .jaxprs import bound, opened, scan_counts
 
-# It maps the values of all the lifted floats, and some operands, to results.
+# A function from the values of all the lifted floats, and a list of operands, to a list of results.
 _Rebuilt = Callable[[Sequence[Any], Sequence[Any]], Sequence[Any]]
 
 _INLINED = {"jit": "jaxpr", "remat2": "jaxpr", "closed_call": "call_jaxpr"}

@@ -1,8 +1,8 @@
-"""The law of a jump's mark, as a quadrature rule.
+"""The distribution of a jump's mark, as a quadrature rule.
 
-A continuous law is read at its quantiles Phi(u), for evenly spaced u, with the normal density as
-the weight. That is the trapezoidal rule, so it converges geometrically on a smooth integrand and
-at order 2 across a kink, and every other node makes the next coarser rule.
+A continuous distribution is sampled at its quantiles Phi(u), for evenly spaced u, with the normal
+density as the weight. This is the trapezoidal rule in u, so it converges geometrically on a smooth
+integrand and at order 2 across a kink. Every second node gives the next coarser rule.
 """
 
 from typing import Any
@@ -19,7 +19,7 @@ from .._arrays import AnyArray, Record, is_traced
 from .errors import ProblemError
 from .sets import finite
 
-# The scores u run so far each way, which leaves out a chance of 1e-15.
+# The largest |u|. The tails beyond it have a probability of 1e-15.
 _FARTHEST = 8
 FEW_CELLS, MOST_CELLS = 16, 2**11
 _MOST_VALUES, _TAIL = 4096, 1e-12
@@ -39,7 +39,7 @@ class Marks(Record):
                 values = np.where(u < 0, given.ppf(ndtr(u)), given.isf(ndtr(-u)))
             if not np.isfinite(values[abs(u) < 5]).all():
                 raise ProblemError(f"marks has no finite quantiles. Check {law.name}'s parameters.")
-            # Some laws cannot find their farthest quantiles. The last one found stands in.
+            # SciPy fails on the extreme quantiles of some laws. The last finite one replaces them.
             known = np.isfinite(values)
             weights = np.exp(-(u**2) / 2)
             return Marks(np.interp(u, u[known], values[known]), weights / weights.sum(), True)
@@ -53,7 +53,10 @@ class Marks(Record):
         return _listed(*given)
 
     def thinned(self, cells: int) -> "Marks":
-        """A continuous law with so many cells, which must divide its own. Others stay whole."""
+        """Coarsen a continuous rule to `cells` cells, which must divide its present number.
+
+        A discrete distribution is returned unchanged.
+        """
         if not self.is_continuous:
             return self
         kept = slice(None, None, max((len(self.values) - 1) // cells, 1))
@@ -61,7 +64,7 @@ class Marks(Record):
 
     @property
     def few(self) -> "Marks":
-        """Some marks from end to end, for where only the range and the rough shape matter."""
+        """A few marks that span the range, for uses that need only the rough distribution."""
         if self.is_continuous or len(self.values) <= FEW_CELLS + 1:
             return self.thinned(FEW_CELLS)
         picked = np.linspace(0, len(self.values) - 1, FEW_CELLS + 1).round().astype(int)
@@ -70,7 +73,7 @@ class Marks(Record):
         return Marks(self.values[picked], weights, False)
 
     def drawn(self, chance: Array, weights: Array) -> Array:
-        """The mark at the quantile `chance`. A listed one is drawn by `weights`."""
+        """Return the mark at the quantile `chance`. Discrete marks are weighted by `weights`."""
         if self.is_continuous:
             u = jnp.linspace(-_FARTHEST, _FARTHEST, len(self.values))
             return jnp.interp(ndtri(chance), u, self.values)
@@ -83,7 +86,7 @@ NO_MARKS = Marks(np.zeros(1), np.ones(1), False)
 
 
 def _support(law: Any) -> tuple[np.ndarray, np.ndarray]:
-    if hasattr(law.dist, "xk"):  # It was made from a list.
+    if hasattr(law.dist, "xk"):  # The law was built from a list of values.
         values = law.dist.xk + (law.support()[0] - law.dist.xk[0])
         return values, law.dist.pk
     low, high = law.ppf(_TAIL), law.isf(_TAIL)

@@ -1,4 +1,4 @@
-"""The problem in the form that the solver reads: traced, maximising, its structure known."""
+"""The problem as the solvers use it: traced, posed as a maximisation, and with known sparsity."""
 
 import dataclasses
 import functools
@@ -36,24 +36,27 @@ FUNCTIONS = {
 
 @dataclasses.dataclass(frozen=True)
 class Sparsity:
-    """What one part of the SDE, its drift or a column of its noise, moves and reads."""
+    """Which states one part of the SDE changes (`moves`), and which it depends on (`reads`).
+
+    A part is the drift or one column of the diffusion.
+    """
 
     column: int | None  # None for the drift, which also collects the reward.
     moves: tuple[int, ...]
     reads: tuple[int, ...]
     reads_action: bool
     reads_time: bool
-    # What its flow adds up beside the state: the reward and, if it varies, the discount rate.
+    # The number of integrals along the flow: of the reward and, if it varies, of the discount rate.
     integrals: int = 1
 
     @property
     def spans(self) -> tuple[int, ...]:
-        """The state axes along which the feet of its characteristics differ."""
+        """The state axes that the part changes or depends on. Its flow ignores all others."""
         return tuple(sorted({*self.moves, *self.reads}))
 
     @property
     def is_multiplicative(self) -> bool:
-        """Whether it reads a state that it moves. Only then do Ito and Stratonovich differ."""
+        """Whether it depends on a state that it changes, as Ito's correction is 0 otherwise."""
         return bool({*self.moves} & {*self.reads})
 
 
@@ -73,11 +76,11 @@ class Model(Record):
     drift_part: Sparsity = eqx.field(static=True)
     noise_parts: tuple[Sparsity, ...] = eqx.field(static=True)
     exits: tuple[Face, ...]
-    # What the chance of an exit, and its value, read.
+    # What the probability of an exit and the exit value depend on.
     exit_part: Sparsity = eqx.field(static=True)
-    # Whether the stopping payoff, the constraint or an intervention may read the time.
+    # Whether the stopping payoff, the constraint or an intervention may depend on the time.
     decision_reads_time: bool = eqx.field(static=True, default=True)
-    # Or the derivative in Ito's correction must come from differences.
+    # If False, the derivative in Ito's correction must come from finite differences.
     noise_has_slopes: bool = eqx.field(static=True, default=True)
     domain: Traced | None = None
     jumps: tuple[JumpTerm, ...] = ()
@@ -87,7 +90,7 @@ class Model(Record):
 
     @property
     def terms(self) -> tuple[JumpTerm | EventTerm | InterventionTerm, ...]:
-        """All that moves the state at once."""
+        """The jumps, events and interventions: all that changes the state instantly."""
         return (*self.jumps, *self.events, *self.interventions)
 
     @property
@@ -96,12 +99,12 @@ class Model(Record):
 
     @property
     def functions(self) -> dict[str, Any]:
-        """All that it has, by name."""
+        """All the functions of the model, by name."""
         found = {name: f for name in FUNCTIONS if (f := getattr(self, name)) is not None}
         return found | {f"{x.name}.{f}": getattr(x, f) for x in self.terms for f in x.FUNCTIONS}
 
     def with_functions(self, new: dict[str, Any]) -> "Model":
-        """With those in place of the ones of the same names."""
+        """Return a copy in which the functions in `new` replace the functions of the same names."""
 
         def renewed(term: Any) -> Any:
             own = {f: new[name] for f in term.FUNCTIONS if (name := f"{term.name}.{f}") in new}
@@ -113,7 +116,7 @@ class Model(Record):
         return dataclasses.replace(self, **{x: new[x] for x in FUNCTIONS if x in new}, **groups)
 
     def thinned(self, cells: int) -> "Model":
-        """With so many cells for each continuous law of marks."""
+        """Return a copy whose quadrature rules for continuous marks have `cells` cells."""
         return dataclasses.replace(self, jumps=tuple(x.thinned(cells) for x in self.jumps))
 
     @property
@@ -128,11 +131,11 @@ class Model(Record):
 
     @property
     def reads_time(self) -> bool:
-        """Whether any function may."""
+        """Whether any function may depend on the time."""
         return self.step_reads_time or self.decision_reads_time or bool(self.events)
 
     def levels(self, s: Array) -> Float[Array, " ways"]:
-        """For each absorbing face and for the domain, a function that is above 0 inside."""
+        """Evaluate a function, positive inside, for each absorbing boundary and for the domain."""
         faces = [
             (1 - 2 * side) * (s[axis] - place) - SLACK * abs(place)
             for axis, side, place in self.exits
@@ -140,7 +143,7 @@ class Model(Record):
         return jnp.array([*faces, *([] if self.domain is None else [self.domain(s)])], float)
 
     def exit_at(self, t: Array, s: Array) -> tuple[Array, Array]:
-        """Whether the process ends on landing at `s`, and what that pays."""
+        """Return whether the process ends on arriving at `s`, and the exit value if so, or 0."""
         ends = ~(self.levels(s) > 0).all()
         return ends, jnp.where(ends, 0.0 if self.exit_value is None else self.exit_value(t, s), 0)
 
@@ -152,10 +155,14 @@ class Model(Record):
         reward: Array,
         is_continuous: bool = False,
     ) -> tuple[Array, ...]:
-        """By mark: the rates of going on and of ending, that of the payoffs, and the landing.
+        """Split the rate of each mark into a part that continues and a part that exits.
 
-        A node of a continuous law stands for a cell, of which a share may lie past an exit. V may
-        jump there, and to count the whole cell on one side would leave order 1.
+        Returns four arrays by mark: the rate of continuing, the rate of exiting, the rate at which
+        rewards and exit values are paid, and the destination.
+
+        A node of a continuous distribution represents a cell, which may lie partly beyond an exit.
+        V may be discontinuous there, so counting the whole cell on one side would give only order
+        1.
         """
         rate = jnp.maximum(rate, 0)
         ends, paid = jax.vmap(self.exit_at, (None, 0))(t, to)
@@ -166,7 +173,7 @@ class Model(Record):
             share = jnp.clip(0.5 - level / jnp.where(width > 0, width, 1), 0, 1)
             ends = jnp.where((width > 0) & jnp.isfinite(share), share, ends)
             paid = jnp.where(ends > 0, ends * jax.vmap(self.exit_value, (None, 0))(t, to), 0)
-            # What goes on lands in the middle of its own part of the cell.
+            # The continuing part lands at the midpoint of its own portion of the cell.
             to += jnp.nan_to_num((ends * (ends < 1) * jnp.sign(rise) / 2)[:, None] * stride)
         return rate * (1 - ends), rate * ends, jnp.where(rate > 0, rate * (reward + paid), 0), to
 
@@ -174,11 +181,11 @@ class Model(Record):
         return self.landed(t, *term(t, s, a), term.marks.is_continuous)
 
     def moved(self, t: Array, to: Array, reward: Array) -> tuple[Array, ...]:
-        """`landed`, for one sure move."""
+        """Apply `landed` to a single transition that is certain to happen."""
         return self.landed(t, jnp.ones(1), to[None], reward[None])
 
     def rate(self, t: Array, s: Array, a: Array) -> Array:
-        """The discount rate at a point."""
+        """Return the discount rate at a point."""
         return self.discount if self.varying_discount is None else self.varying_discount(t, s, a)
 
 
@@ -186,7 +193,7 @@ def model_of(problem: Problem) -> Model:
     if not isinstance(problem, Problem):
         raise ProblemError(f"problem must be a Problem; got {problem!r}.")
     if isinstance(problem.discount, float) and problem.discount < 0:
-        # The estimates count on a constant rate to shrink errors, and on no function to do so.
+        # The error estimates assume that a constant rate damps errors. A function need not.
         rate = as_function("discount", problem.discount)
         problem = eqx.tree_at(lambda x: x.discount, problem, rate)
     n, exits = problem.states.dim, tuple(problem.states._exits)
@@ -208,7 +215,7 @@ def model_of(problem: Problem) -> Model:
         )
 
     def reads(*names: str) -> int:
-        """All the functions of a jump or an intervention go by its name."""
+        """Join the masks of the named functions. A term's name selects all of its functions."""
         return union(
             np.array([union(x) for k, x in masks.items() if k.split(".")[0] in names], object)
         )
@@ -239,7 +246,7 @@ def model_of(problem: Problem) -> Model:
     columns, varies = enumerate(masks["diffusion"].T), "discount" in traced
     normals = [face.axis for face in exits]
     crossing = union(masks["drift"][normals]) | union(masks["diffusion"][normals])
-    # How the drift meets an exit depends on the noise across it.
+    # The drift's treatment of an absorbing boundary depends on the noise across that boundary.
     drifting = reads("reward", "discount") | crossing
     deciding = reads("stopping", "feasible", *(x.name for x in interventions))
     return Model(

@@ -1,4 +1,4 @@
-"""The model of a whole family: `make`, traced once with its parameters left open."""
+"""The model of a family of problems: `make`, traced once with its parameters as arguments."""
 
 import dataclasses
 from collections.abc import Callable
@@ -24,9 +24,10 @@ _MOST_PARAMETERS = 8
 
 
 class ParametricModel(Record):
-    """Each function of the `template` takes the parameters first.
+    """A `Model` whose functions, in `template`, take the parameters p as a first argument.
 
-    Its discount and its listed marks are those of one member. `constants` gives them for any.
+    The template has the discount and the discrete marks of one member of the family. `constants(p)`
+    gives them for any member.
     """
 
     parameters: Box
@@ -57,7 +58,7 @@ class ParametricModel(Record):
             )
             for name, f in outline.functions.items()
         }
-        # These hold numbers that no parameter may change, of which the outline has only shapes.
+        # These fields hold numbers that no parameter may change. `outline` has only their shapes.
         fixed = {x: getattr(one, x) for x in ("exits", "events", "interventions")}
         template = _with_constants(
             dataclasses.replace(outline, **fixed), one.discount, [x.marks for x in one.jumps]
@@ -102,7 +103,7 @@ def checked_box(parameters: Any) -> Box:
 
 
 def example(parameters: Box) -> Float[np.ndarray, " d"]:
-    """A member near the centre, where no parameter is likely to be 0 or equal to another."""
+    """Return parameters near the centre, where none is likely to be 0 or equal to another."""
     return floats(parameters._at(0.4 + 0.2 * (np.sqrt(2.5 + np.arange(parameters.dim)) % 1)))
 
 
@@ -126,7 +127,7 @@ def member(make: Make, parameters: Box, p: AnyArray) -> Problem:
 
 
 def _check_indices(make: Make, p: np.ndarray) -> None:
-    """NumPy refuses an index that is out of range, where JAX would take the nearest entry."""
+    """Raise if `make` indexes `p` out of range. NumPy detects that, where JAX clamps the index."""
     try:
         make(p)  # type: ignore[arg-type]
     except Exception as error:

@@ -24,33 +24,35 @@ _MOST_CONSTRAINED = 3
 
 
 class Problem(eqx.Module):
-    """Control ds = drift dt + diffusion dW, holding each action for a time `delta`.
+    """A stochastic optimal control problem for the SDE ds = drift dt + diffusion dW.
 
-    The aim is the largest expected sum of discounted `reward` up to `horizon`, and `terminal`
-    there. Each function takes one point, with `s` of shape (n,) and `a` of shape (m,), and is
-    written with `jax.numpy`. A function that is left out is zero.
+    The control maximises the expected discounted integral of `reward` up to `horizon`, plus the
+    discounted `terminal` there. Each function takes one point, with `s` of shape (n,) and `a` of
+    shape (m,), and is written with `jax.numpy`. An omitted `drift`, `diffusion`, `reward`,
+    `terminal` or `exit_value` is zero.
 
     Args:
         drift: `(t, s, a) -> (n,)`.
         diffusion: `(t, s, a) -> (n, d)`, in Ito's sense, for d independent Brownian motions.
-        reward: `(t, s, a) -> ()`, a rate.
-        terminal: `(s) -> ()`.
+        reward: `(t, s, a) -> ()`, the reward per unit of time.
+        terminal: `(s) -> ()`, the payoff at the horizon.
         stopping: `(t, s) -> ()`, a payoff that may be taken at any decision, ending the process.
-        exit_value: `(t, s) -> ()`, the payoff on reaching an absorbing face, or leaving `domain`.
+        exit_value: `(t, s) -> ()`, the payoff at an absorbing boundary or on leaving `domain`.
         feasible: `(t, s, a) -> bool`, the actions that are allowed at a decision.
-        domain: `(s) -> ()`. The process ends where it is 0 or less.
+        domain: `(s) -> ()`. The process ends where this function is 0 or less.
         jumps: a list of `Jump`, `Switching` and `Event`.
         interventions: a list of `Impulse` and `Push`.
-        states: the box in which answers are wanted, and what its faces do; or a `Discrete` set, or
-            a list of both. `s` joins the parts in order. `drift` and `diffusion` have a row for
-            each axis of a `Box`.
-        actions: likewise. Leave it out if there is nothing to choose.
+        states: the `Box` in which answers are wanted, with its boundary conditions; or a `Discrete`
+            set, or a list of both. `s` concatenates the parts in order. `drift` and `diffusion`
+            have a row for each axis of a `Box`.
+        actions: a `Box`, a `Discrete` set, or a list of both. Omit it if there is no control.
         horizon: the final time T, or `math.inf` if no function depends on the time.
-        delta: the time between decisions. The last step is short if it does not divide T. With
-            None, control is continuous.
+        delta: the time between decisions, over which the action is held (piecewise-constant
+            control). The last step is shorter if `delta` does not divide T. With None, control is
+            continuous.
         discount: the rate lambda in exp(-lambda t), or a rate `(t, s, a) -> ()`.
-        minimize: read every reward and payoff as a cost. Results keep their sign.
-        average: with `horizon=inf` and no discount, aim for the best long-run mean reward.
+        minimize: treat every reward and payoff as a cost. Results keep their sign.
+        average: with `horizon=inf` and no discount, optimise the long-run average reward.
     """
 
     drift: Function | None
@@ -128,7 +130,7 @@ class Problem(eqx.Module):
 
     @property
     def _sign(self) -> int:
-        """What turns the solver's values, which it maximises, into the user's and back."""
+        """The factor between the user's values and the solver's, which are always maximised."""
         return -1 if self.minimize else 1
 
     @property

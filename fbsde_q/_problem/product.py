@@ -21,10 +21,11 @@ _MOST_MEMBERS = 10**6
 
 
 class Product(Box):
-    """The product of some `parts`. As a `Box` it is their hull, with the face `"discrete"`.
+    """The Cartesian product of `parts`, each a `Box` or a `Discrete` set.
 
-    A grid on it has a node at each level of each discrete axis. Where that makes more nodes than a
-    `Discrete` part has members, each extra node is a copy of the nearest member.
+    As a `Box` it is their bounding box, in which a discrete axis has the boundary `"discrete"`. A
+    grid on it has a node at each distinct value of each discrete axis. If that gives more nodes
+    than a `Discrete` part has members, each extra node is a copy of the nearest member.
     """
 
     parts: tuple[Part, ...] = eqx.field(static=True)
@@ -58,7 +59,7 @@ class Product(Box):
 
     @property
     def _members(self) -> Float[np.ndarray, "count discrete"]:
-        """The values that the discrete axes take together."""
+        """All combinations of the members of the `Discrete` parts."""
         return _combinations([x for x in self.parts if isinstance(x, Discrete)])
 
     @property
@@ -97,7 +98,10 @@ class Product(Box):
 
 
 def product_of(field: str, given: Any) -> Part:
-    """A set, or a list of them. It is a `Product` only if it has both kinds of axis."""
+    """Combine a set, or a list of sets, into one set.
+
+    The result is a `Product` if it has both continuous and discrete axes, or any discrete states.
+    """
     parts = given if isinstance(given, list | tuple) else [given]
     if not parts or not all(isinstance(part, Part) for part in parts):
         raise ProblemError(
@@ -112,7 +116,7 @@ def product_of(field: str, given: Any) -> Part:
         )
     if not listed:
         return _joined(parts, letter)
-    if field == "states" or len(listed) < len(parts):  # A grid on the states needs their hull.
+    if field == "states" or len(listed) < len(parts):  # A grid on the states needs a bounding box.
         for levels in (x for part in listed for x in _levels_of(part) if x is not None):
             if len(np.unique(floats(levels))) < len(levels):
                 raise ProblemError(f"Some Discrete {field} differ only by rounding; got {given!r}.")
@@ -143,7 +147,10 @@ def _combinations(parts: Sequence[Discrete]) -> np.ndarray:
 
 @functools.lru_cache(maxsize=256)
 def _levels_of(part: Part) -> tuple[np.ndarray | None, ...]:
-    """An axis with one value gets a second, as a grid needs a cell."""
+    """Return the distinct values of each discrete axis, and None for each continuous axis.
+
+    An axis with one value gets a second, because a grid needs at least one cell.
+    """
     if isinstance(part, Box):
         return (None,) * part.dim
     found = map(np.unique, part.values.T)

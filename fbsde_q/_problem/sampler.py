@@ -20,7 +20,7 @@ from .problem import Problem
 from .product import Product
 from .sets import Face
 
-# One size for every call, so that it compiles once.
+# Every call has this many points, so that the evaluation compiles once.
 BATCH = 2**12
 _LINES = 15
 _OF_TERMS = {
@@ -31,7 +31,7 @@ _OF_TERMS = {
     "intervention_reward": "The reward of an intervention",
 }
 
-# A column a point: its time, then its state, then its action.
+# Each column is a point: its time, then its state, then its action.
 Columns = Float[np.ndarray, "1+n+m count"]
 
 
@@ -43,14 +43,14 @@ class Coefficients(NamedTuple):
     # These have no rows if the problem has no such function.
     discount: Float[np.ndarray, "#one count"]
     stopping: Float[np.ndarray, "#one count"]
-    # At the nearest point of each absorbing face and, with a domain, at the point itself.
+    # At the nearest point of each absorbing boundary and, with a domain, at the point itself.
     exit_value: Float[np.ndarray, "exits count"]
     domain: Float[np.ndarray, "#one count"]
     # For a few marks of each jump. An event counts as a jump, at the mean rate of its dates.
     jump_rate: Float[np.ndarray, "jumps count"]
     jump_move: Float[np.ndarray, "jumps n count"]
     jump_reward: Float[np.ndarray, "jumps count"]
-    # For a few choices of each intervention. A push moves nowhere.
+    # For a few choices of each intervention. The move of a push is recorded as 0.
     intervention_move: Float[np.ndarray, "choices n count"]
     intervention_reward: Float[np.ndarray, "choices count"]
 
@@ -87,7 +87,7 @@ class Sampler:
         allows_forbidden: bool = False,
         check_time: Callable[[], None] = lambda: None,
     ) -> None:
-        """With `allows_forbidden`, a reward of minus infinity, which forbids an action, gives 0."""
+        """Set up the sampler. With `allows_forbidden`, a reward of -inf (forbidden) gives 0."""
         self.allows_forbidden, self.check_time = allows_forbidden, check_time
         self.problem, self.model, self.n = problem, model, problem.states.dim
         self._drawn = functools.cache(functools.partial(_drawn, problem))
@@ -115,7 +115,7 @@ class Sampler:
 
     @functools.cached_property
     def _arguments(self) -> tuple[Any, list[Array]]:
-        """Flatten the model and move it to the device once, which costs more than a batch does."""
+        """The flattened model on the device, cached as moving it costs more than a batch does."""
         leaves, tree = jax.tree.flatten((self.model, self.problem.horizon))
         return tree, jax.device_put(leaves)
 
@@ -154,14 +154,17 @@ class Sampler:
         return map_rows(self.model.feasible, t[:, 0], s, a) > 0
 
     def volatility(self, axis: int, x: np.ndarray) -> np.ndarray:
-        """Measure the median size of the noise along `axis`, with that state at each of `x`."""
+        """Return the median volatility along `axis`, with that state set to each value in `x`."""
         points = np.tile(self.draw(_LINES), len(x))
         points[1 + axis] = np.repeat(x, _LINES)
         size = np.linalg.norm(self(points).diffusion[axis].astype(float), axis=0)
         return np.median(np.nan_to_num(size).reshape(len(x), _LINES), axis=1)
 
     def layer(self, face: Face) -> float:
-        """Find the least width sigma^2 / (2 b) of an exit's boundary layer, for inward drift b."""
+        """Find the least width sigma^2 / (2 b) of the boundary layer at an absorbing boundary.
+
+        Here b is the inward drift. The width is infinite if no sample has both b > 0 and noise.
+        """
         points = self.draw(BATCH // 8, on_faces=0.3)
         points[1 + face.axis] = face.place
         found = self(points)
@@ -241,7 +244,7 @@ def _rows(entries: np.ndarray) -> np.ndarray:
 
 @functools.partial(jit, static_argnums=0)
 def _evaluate(tree: Any, leaves: list[Array], points: AnyArray) -> tuple[Array, _Packing]:
-    """Evaluate all the functions on a batch. One array goes each way, as transfers are dear."""
+    """Evaluate all the functions on a batch. Transfers are slow, so one array goes each way."""
     model, horizon = tree.unflatten(leaves)
     n = model.terminal.inputs[0].shape[0]
 

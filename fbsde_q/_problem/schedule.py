@@ -1,4 +1,4 @@
-"""When decisions are taken."""
+"""The decision times of a piecewise-constant control."""
 
 import dataclasses
 import itertools
@@ -10,9 +10,9 @@ import numpy as np
 
 @dataclasses.dataclass(frozen=True)
 class Schedule:
-    """Decisions `delta` apart, of which the last is `last_duration` before `horizon`.
+    """`steps` decisions, `delta` apart, of which the last is `last_duration` before `horizon`.
 
-    With an infinite horizon all decisions are alike, and one stands for them.
+    With an infinite horizon all decisions are alike, so the schedule has one step.
     """
 
     horizon: float
@@ -22,7 +22,7 @@ class Schedule:
 
     @staticmethod
     def of(horizon: float, delta: float) -> "Schedule":
-        """The schedule whose first decision is at time 0."""
+        """Return the schedule whose first decision is at time 0."""
         if horizon == math.inf:
             return Schedule(horizon, delta, 1, delta)
         ratio = horizon / delta
@@ -47,7 +47,10 @@ class Schedule:
         return np.round(self.start + self.delta * np.arange(self.steps), digits)
 
     def intervals(self, first: int = 0) -> Iterator[tuple[float, float]]:
-        """The time and the duration of each decision from the `first` on, perhaps without end."""
+        """Iterate over the time and the duration of each decision, from the index `first` on.
+
+        With an infinite horizon the iterator starts at time 0 and never ends.
+        """
         if self.is_stationary:
             return ((k * self.delta, self.delta) for k in itertools.count())
         return zip(self.times[first:].tolist(), self.durations[first:].tolist(), strict=True)
@@ -58,6 +61,6 @@ class Schedule:
 
 
 def most_within(dates: np.ndarray, length: float) -> int:
-    """Count the most `dates` that a span of time of that `length` can hold."""
+    """Return the largest number of `dates` that lie in any time interval of that `length`."""
     dates = np.sort(dates)
     return int((np.searchsorted(dates, dates + length) - np.arange(len(dates))).max(initial=0))

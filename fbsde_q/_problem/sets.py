@@ -14,18 +14,18 @@ from .errors import ProblemError, names_its_keywords, not_one_of, show
 
 _FACES = ("open", "reflect", "absorb", "periodic", "constrain")
 _MOST_SHOWN = 16
-# Times and faces are matched to within float32 rounding, whatever the working precision.
+# Times and boundaries are matched to within float32 rounding, whatever the working precision.
 SLACK = 4 * float(np.finfo(np.float32).eps)
 
 
 class Face(NamedTuple):
     axis: int
-    side: int  # 0 for the low face, 1 for the high one.
-    place: float  # Compiled code takes it as an argument.
+    side: int  # 0 for the lower boundary, 1 for the upper one.
+    place: float  # The boundary's coordinate, which compiled code takes as an argument.
 
 
 def _flattened(face: Face) -> tuple[list[Any], tuple[int, int]]:
-    # Equinox would compile a Python float in.
+    # Equinox would treat a Python float as static, and compile again for each value.
     place = np.float64(face.place) if type(face.place) is float else face.place
     return [place], (face.axis, face.side)
 
@@ -48,7 +48,7 @@ class Bounds(Record):
         return any("constrain" in faces for faces in self.boundary)
 
     def keeps(self, s: Any) -> Any:
-        """Tell whether points, with the state as their last axis, pass no face `"constrain"`."""
+        """Tell whether points of shape (..., n) lie within every `"constrain"` boundary."""
         slack = SLACK * stack([abs(x) for x in self.ends]).max(axis=0)
         below, above = np.where(np.transpose(self.boundary) == "constrain", 0, np.inf)
         low, high = self.ends[0] - slack - below, self.ends[1] + slack + above
@@ -56,19 +56,19 @@ class Bounds(Record):
 
 
 class Box(eqx.Module):
-    """The points between `low` and `high`, with a rule for each face.
+    """The points between `low` and `high`, with a boundary condition at each end of each axis.
 
-    `boundary` is one word for all axes, or a list with an entry an axis. An entry is a word or
-    a `(low face, high face)` pair of words:
+    `boundary` is one word for all axes, or a list with one entry per axis. An entry is a word, or
+    a `(lower, upper)` pair of words:
 
-    - `"open"`: answers are wanted inside the box, and the state may leave it.
+    - `"open"`: answers are wanted inside the box, but the state may leave the box.
     - `"reflect"`: the process reflects, in continuous time.
-    - `"absorb"`: the process ends when it first gets there, with the problem's `exit_value`.
+    - `"absorb"`: the process ends when it first hits the boundary, and `exit_value` is paid.
     - `"periodic"`: the process wraps around.
     - `"constrain"`: only actions that keep the process inside are allowed.
 
-    A box of actions may have infinite ends, for `delta=None`. `names`, a string an axis, labels
-    plots and datasets.
+    A box of actions may have infinite ends if `delta=None`. `names` has one string per axis, and
+    labels plots and datasets.
     """
 
     _low: tuple[float, ...] = eqx.field(static=True)
@@ -112,18 +112,18 @@ class Box(eqx.Module):
 
     @property
     def _shape(self) -> tuple[Any, ...]:
-        """All but the names."""
+        """Everything that defines the box except its names, for comparisons."""
         return self._low, self._high, self.boundary
 
     @property
     def _bounds(self) -> np.ndarray:
-        """The lowest and highest points that the faces allow, as rows."""
+        """The lowest and highest states that the boundaries allow, with shape (2, n)."""
         is_open = np.array(self.boundary).T == "open"
         return np.where(is_open, [[-np.inf], [np.inf]], [self.low, self.high])
 
     @property
     def _exits(self) -> list[Face]:
-        """The absorbing faces."""
+        """The absorbing boundaries."""
         found = np.argwhere(np.array(self.boundary) == "absorb").tolist()
         return [Face(axis, side, (self._low, self._high)[side][axis]) for axis, side in found]
 
@@ -134,7 +134,7 @@ class Box(eqx.Module):
 
     @property
     def _levels(self) -> list[np.ndarray | None]:
-        """The rising values of each discrete axis, and None for each other."""
+        """The sorted values of each discrete axis, and None for each continuous axis."""
         return [None] * self.dim
 
     @property
@@ -142,28 +142,29 @@ class Box(eqx.Module):
         return Bounds.of(self).is_constrained
 
     def _keeps(self, s: Any) -> Any:
-        """Whether points, with the state as their last axis, are past no face `"constrain"`."""
+        """Tell whether points of shape (..., n) lie within every `"constrain"` boundary."""
         return Bounds.of(self).keeps(s)
 
     def _snapped(self, s: Any) -> Any:
-        """Points with their discrete coordinates moved to the nearest member."""
+        """Round the discrete coordinates of points to the nearest member. A `Box` has none."""
         return s
 
     def _padded(self, low: np.ndarray, high: np.ndarray) -> "Box":
-        """With its open faces moved to those places."""
+        """Return the extended domain: the box with its open boundaries moved to `low`, `high`."""
         low, high = np.where(np.isinf(self._bounds), [low, high], [self.low, self.high])
         return Box(low, high, list(self.boundary), names=self.names)
 
     def _draw(self, rng: np.random.Generator, count: int, on_faces: float = 0.0) -> np.ndarray:
-        """Uniform points. Each coordinate is on a face with probability `on_faces`."""
+        """Draw uniform points, and put each coordinate on a boundary with chance `on_faces`."""
         unit = rng.random((count, self.dim))
         unit = np.where(rng.random(unit.shape) < on_faces, unit.round(), unit)
         return self._at(unit)
 
     def _at(self, unit: np.ndarray, reach: float = 10.0) -> np.ndarray:
-        """The points at those shares of the way from `low` to `high`.
+        """Map points of the unit cube onto the box.
 
-        An infinite end stands `reach` away, and the points thin out toward it geometrically.
+        An infinite end is replaced by one at the distance `reach`, and the spacing of the points
+        grows geometrically toward it.
         """
         has_low, has_high = np.isfinite([self.low, self.high])
         low, high = np.where(has_low, self.low, 0), np.where(has_high, self.high, 0)
@@ -213,7 +214,7 @@ class Discrete(eqx.Module):
 
     @property
     def _shape(self) -> tuple[Any, ...]:
-        """All but the names."""
+        """Everything that defines the set except its names, for comparisons."""
         return self._values
 
     _is_bounded: ClassVar[bool] = True
@@ -253,7 +254,7 @@ def _names(given: Any, dim: int) -> tuple[str, ...] | None:
 def _faces(boundary: Any, dim: int) -> tuple[tuple[str, str], ...]:
     entries = list(boundary) if isinstance(boundary, list | tuple) else [boundary] * dim
     if dim == 1 and len(entries) == 2 and isinstance(boundary, tuple):
-        entries = [boundary]  # With one axis, a bare pair can only mean its two faces.
+        entries = [boundary]  # With one axis, a bare pair can only mean its two ends.
     if len(entries) != dim:
         raise ProblemError(
             f"boundary has {len(entries)} entries, but the box has {dim} axes. Give one of "

@@ -1,8 +1,8 @@
-"""Sparsity detection: which inputs each output entry can depend on, read from the jaxpr.
+"""Sparsity detection: find from the jaxpr which inputs each output entry can depend on.
 
-The fast paths rest on this, so it errs one way only: a primitive that it does not know makes
-every output depend on every input. So does one that holds a computation of its own, or reads a
-mutable array. Each entry is tracked as a mask of bits.
+The fast paths rely on the result, so the analysis is conservative. Every output of an unknown
+primitive is taken to depend on every input. The same holds for a primitive that contains its own
+computation, or that reads a mutable array. The dependencies of each entry are a bit mask.
 """
 
 import functools
@@ -17,7 +17,7 @@ from jax.extend.core import Literal
 from .jaxprs import CALLS, bound, inner_jaxprs, opened
 from .tracing import Traced
 
-# STRAY marks the result of a constant index that is out of range, which JAX lets pass.
+# STRAY marks the result of a constant index that is out of range, for which JAX raises no error.
 NONZERO, TIME, ACTION, STRAY = 1, 2, 4, 8
 
 _KEEP_ZERO = {"add", "add_any", "sub", "neg", "abs", "sqrt", "square", "convert_element_type"}
@@ -27,7 +27,7 @@ _ELEMENTWISE = _KEEP_ZERO | {
     *("integer_pow", "le", "log", "log1p", "logistic", "lt", "max", "min", "mul", "ne", "not"),
     *("or", "pow", "rem", "round", "rsqrt", "select_n", "sign", "sin", "sinh", "tan", "tanh"),
 }
-# Primitives that only move entries about, and which of their operands hold those entries.
+# Primitives that only rearrange entries, and which of their operands hold those entries.
 _MOVES = {
     **dict.fromkeys(("broadcast_in_dim", "concatenate", "copy", "pad", "reshape"), slice(None)),
     **dict.fromkeys(("rev", "slice", "split", "squeeze", "stack", "tile"), slice(None)),
@@ -66,7 +66,10 @@ def state_bit(axis: int) -> int:
 
 
 def dependence(function: Traced, n: int) -> np.ndarray:
-    """The mask of each entry of a function of s, or of (t, s, a, mark) in part; 0 if it is 0."""
+    """Return the dependency mask of each output entry. A mask of 0 means that the entry is 0.
+
+    `function` takes s alone, or the first two or more of (t, s, a, mark).
+    """
     masks = (TIME, [state_bit(axis) for axis in range(n)], ACTION, 0)[len(function.inputs) == 1 :]
     each = zip(function.inputs, masks, strict=False)
     inputs = [_Entries(np.full(x.shape, np.array(y, object) | NONZERO, object)) for x, y in each]
@@ -80,7 +83,7 @@ def union(masks: np.ndarray) -> int:
 
 
 class _Entries(NamedTuple):
-    mask: Any  # Python integers, which hold any number of states.
+    mask: Any  # Python integers, so that there is a bit for any number of states.
     value: Any = None  # The array itself, if it is a known constant.
 
 
@@ -96,7 +99,7 @@ def _constant(value: Any) -> _Entries:
 
 
 def _run(jaxpr: Any, captured: Sequence[Any], inputs: list[_Entries], point: int) -> list[_Entries]:
-    """`point` is the mask of all the function's arguments."""
+    """Propagate masks through a jaxpr. `point` joins the masks of the function's arguments."""
     known = dict(zip(jaxpr.constvars, map(_constant, captured), strict=True))
     known |= zip(jaxpr.invars, inputs, strict=True)
 
@@ -158,7 +161,7 @@ def _on_host(equation: Any, values: list[Any]) -> list[Any]:
 
 
 def _is_stray(equation: Any, values: list[Any]) -> bool:
-    """Whether it is plain indexing, at a known place that the array does not have."""
+    """Tell whether the equation is plain indexing with a known index that is out of range."""
     name, given = equation.primitive.name, equation.params
     if name == "dynamic_slice":
         places = zip(values[1:], equation.invars[0].aval.shape, given["slice_sizes"], strict=True)

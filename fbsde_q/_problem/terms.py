@@ -1,4 +1,4 @@
-"""Jumps and interventions in the form that the solvers read: traced, and maximising."""
+"""Jumps and interventions as the solvers use them: traced, and posed as a maximisation."""
 
 import dataclasses
 from typing import Any, ClassVar
@@ -16,7 +16,10 @@ from .tracing import Traced
 
 
 class JumpTerm(Record):
-    """Its functions are of (t, s, a, mark). A `Switching` has a mark for each value of its axis."""
+    """A traced `Jump` or `Switching`, whose functions take (t, s, a, mark).
+
+    A `Switching` has one mark for each value of its axis.
+    """
 
     FUNCTIONS: ClassVar = ("rate", "to", "reward")
 
@@ -32,11 +35,11 @@ class JumpTerm(Record):
         return dataclasses.replace(self, marks=self.marks.thinned(cells))
 
     def sampled(self, t: Array, s: Array, a: Array) -> tuple[Array, ...]:
-        """Its functions, at a few marks."""
+        """Evaluate the rates, destinations and rewards at a few marks."""
         return dataclasses.replace(self, marks=self.marks.few)(t, s, a)
 
     def rates(self, t: Array, s: Array, a: Array) -> Array:
-        """That of each listed mark, or of a whole continuous law."""
+        """Return the rate of each discrete mark, or the one total rate of continuous marks."""
         if self.marks.is_continuous:
             return jnp.maximum(self.rate(t, s, a, jnp.zeros(())), 0)[None]
         return jnp.maximum(self(t, s, a)[0], 0)
@@ -44,7 +47,10 @@ class JumpTerm(Record):
     def __call__(
         self, t: Array, s: Array, a: Array
     ) -> tuple[Float[Array, " marks"], Float[Array, "marks n"], Float[Array, " marks"]]:
-        """The rate of each mark, where it leads, and its reward. What cannot happen stays at s."""
+        """Return the rate, the destination and the reward of each mark.
+
+        A mark that cannot occur gets the destination `s` and the reward 0.
+        """
 
         def one(mark: Array, weight: Array) -> tuple[Array, Array, Array]:
             rate, to, reward = (f(t, s, a, mark) for f in (self.rate, self.to, self.reward))
@@ -57,7 +63,7 @@ class JumpTerm(Record):
 
 
 class EventTerm(Record):
-    """Its functions are of (t, s)."""
+    """A traced `Event`, whose functions take (t, s)."""
 
     FUNCTIONS: ClassVar = ("to", "reward")
 
@@ -65,21 +71,24 @@ class EventTerm(Record):
     to: Traced
     reward: Traced
     dates: Float[AnyArray, " count"]
-    # The most dates that one decision can hold, if that is known. A trace needs a fixed count.
+    # The most dates between two decisions, if that is known. Traced code needs a fixed count.
     most_in_a_step: int | None = eqx.field(static=True, default=None)
 
     def sampled(self, t: Array, s: Array, a: Array) -> tuple[Array, ...]:
-        """Its functions, on the nearest date."""
+        """Evaluate the destination and the reward on the date nearest to `t`."""
         return self.to(self.nearest(t), s), self.reward(self.nearest(t), s)
 
     def nearest(self, t: Array) -> Array:
-        """The date that is nearest to `t`."""
+        """Return the date that is nearest to `t`."""
         dates = jnp.asarray(self.dates, float)
         return dates[abs(dates - t).argmin()]
 
 
 class InterventionTerm(Record):
-    """Its functions are of (t, s, choice). For a push, `to` is the direction."""
+    """A traced `Impulse` or `Push`, whose functions take (t, s, choice).
+
+    For a push, `to` is the direction.
+    """
 
     FUNCTIONS: ClassVar = ("to", "reward")
 
@@ -90,23 +99,23 @@ class InterventionTerm(Record):
     is_push: bool = eqx.field(static=True)
 
     def __call__(self, t: Array, s: Array, choice: Array) -> tuple[Array, Array]:
-        """`to` and the reward. What is not allowed goes nowhere."""
+        """Return `to` and the reward. A forbidden choice leaves the state unchanged."""
         reward = self.reward(t, s, choice)
         return jnp.where(reward > -jnp.inf, self.to(t, s, choice), s * (not self.is_push)), reward
 
     def sampled(self, t: Array, s: Array, a: Array) -> tuple[Array, ...]:
-        """Its functions, at a few choices. The reward of one that is not allowed reads as 0."""
+        """Evaluate `to` and the reward at a few choices. A forbidden choice gets the reward 0."""
         to, reward = jax.vmap(self, (None, None, 0))(t, s, jnp.asarray(self.examples))
         return to, jnp.where(reward == -jnp.inf, 0, reward)
 
     @property
     def examples(self) -> Float[AnyArray, "count k"]:
-        """List some choices, from end to end."""
+        """A few choices that span the set."""
         return floats(self.choices.examples)
 
 
 def switching_functions(generator: Any, part: Discrete, axes: slice) -> dict[str, Any]:
-    """Those of a jump whose mark is the number of the value that it leads to."""
+    """Express a `Switching` as the functions of a jump whose mark indexes the next value."""
     values = floats(part.values)
 
     def rate(t: Array, s: Array, a: Array, mark: Array) -> Array:

@@ -1,7 +1,8 @@
-"""Turn a user's function into code and data, checking it on the way.
+"""Trace a user's function into code and data, and check it.
 
-Compiled kernels are cached by the code alone. New lambdas with the same body, other floats in that
-body, or new values in captured arrays therefore compile nothing, and never meet a stale answer.
+Compiled kernels are cached by the code alone, and take the data as arguments. So a new lambda with
+the same body, other floats in that body, or new values in captured arrays need no compilation, and
+never give a stale result.
 """
 
 import weakref
@@ -25,8 +26,8 @@ from .literals import lifted
 Shape = tuple[int, ...]
 
 
-# One object for all jaxprs that are alike, so that they compare at once. It lives for as long as a
-# model or a compiled program holds it.
+# Equivalent jaxprs share one object, so that comparing them is fast. The object lives for as long
+# as a model or a compiled program holds it.
 _codes: weakref.WeakValueDictionary[Any, UserCode] = weakref.WeakValueDictionary()
 
 
@@ -34,19 +35,19 @@ class Traced(eqx.Module):
     """A function of one point, as a jaxpr whose first inputs are the values in `captured`."""
 
     code: UserCode = eqx.field(static=True)
-    # The floats that were written in the function. As one leaf, they cost a call one transfer.
+    # The function's float literals. They are one array, so that a call needs only one transfer.
     scalars: Float[AnyArray, " count"]
     arrays: list[Array]
 
     def __call__(self, *args: Array) -> Array:
-        """It computes in the precision that it was traced in, and returns the working one."""
+        """Evaluate the function in the precision of its trace, and cast to the working one."""
         pairs = zip((*self.captured, *args), self.code.jaxpr.invars, strict=True)
         given = (x if x.dtype == to.aval.dtype else x.astype(to.aval.dtype) for x, to in pairs)
         return jnp.asarray(jax.core.eval_jaxpr(self.code.jaxpr, [], *given)[0]).astype(float)
 
     @property
     def captured(self) -> list[Any]:
-        """List the values of the jaxpr's inputs before the point: the floats, then the arrays."""
+        """The jaxpr's inputs that come before the point: the floats, then the arrays."""
         if isinstance(self.scalars, jax.core.Tracer):
             # A zero tangent times an infinite slope, as of x ** y in y, would give NaN.
             scalars = jnp.unstack(jax.lax.stop_gradient(self.scalars)) if len(self.scalars) else ()
@@ -57,18 +58,18 @@ class Traced(eqx.Module):
 
     @property
     def inputs(self) -> list[Any]:
-        """The shapes and types of the point."""
+        """The shape and the dtype of each of the function's own arguments."""
         return [x.aval for x in self.code.jaxpr.invars[len(self.scalars) + len(self.arrays) :]]
 
     @property
     def has_true_slopes(self) -> bool:
-        """Whether forward differentiation works, and follows from the values alone."""
+        """Whether forward-mode differentiation works and surely agrees with the values."""
         marks = "custom_jvp", "custom_vjp", "stop_gradient", "callback", "ffi"
         return not any(mark in name for name in primitives(self.code.jaxpr) for mark in marks)
 
     @property
     def numbers(self) -> np.ndarray:
-        """Those that are written in its code, or that it captured."""
+        """The literals in the function's code and the values that it captured, as a flat array."""
         atoms = (x for equation in self.code.jaxpr.eqns for x in equation.invars)
         arrays = [*(x.val for x in atoms if isinstance(x, Literal)), self.scalars, *self.arrays]
         return np.concatenate([[], *(np.ravel(x) for x in arrays if not is_key(x))]).real
@@ -81,7 +82,7 @@ def trace(
     with jax.default_matmul_precision("highest"):  # For the products in the user's own code.
         closed = jax.make_jaxpr(lambda *args: function(*args))(*specs)
     closed, scalars = lifted(edit(closed.jaxpr), closed.consts)
-    with jax.ensure_compile_time_eval():  # Under `jax.jit` too, a zero must be seen to be zero.
+    with jax.ensure_compile_time_eval():  # Zeros must stay recognisable, even under `jax.jit`.
         arrays = [jnp.array(constant) for constant in closed.consts]
     # JAX reuses its copy of a NumPy array, even a stale one, for as long as a jaxpr holds on to it.
     given, count = closed.jaxpr.invars, len(scalars)
@@ -102,14 +103,14 @@ def as_function(name: str, given: Any, dtype: type | None = float) -> Callable[.
             return Partial(_constant, jnp.asarray(given, dtype=dtype))
         except (TypeError, ValueError):
             raise ProblemError(f"{name} must be a function or a constant; got {given!r}.") from None
-    # A module stays as it is, so that its arrays are leaves; a plain function becomes static.
+    # An equinox module is kept, so that its arrays are leaves. A plain function becomes static.
     return Partial(given) if jax.tree_util.all_leaves([given]) else given
 
 
 def guarded(
     name: str, function: Any, shaped: Callable[[str, Array], Array], arguments: Sequence[str]
 ) -> Callable[..., Array]:
-    """`function`, returning floats in the clean shape and failing in the user's terms."""
+    """Wrap `function` to return floats in the standard shape, and to explain its failures."""
 
     def call(*args: Array) -> Array:
         try:

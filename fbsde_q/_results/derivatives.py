@@ -19,12 +19,12 @@ from .queries import Points
 
 
 def derivative(function: Traced, order: int) -> Callable[..., Array]:
-    """Of a function of one point, in its last argument."""
+    """Return the derivative of order 0, 1 or 2 of `function` in its last argument, the state."""
     return Partial((_itself, _gradient, _hessian)[order], function)
 
 
 def where_stopped(table: Any, at: Points, going_on: AnyArray, order: int) -> AnyArray:
-    """The derivatives `going_on`, with those of the payoff where stopping is best."""
+    """Replace the derivatives `going_on` by the stopping payoff's wherever stopping is best."""
     if table.model.stopping is None:
         return going_on
     stops, s = table.stop(at), floats(table.mesh.space.wrapped(at.s))
@@ -33,9 +33,9 @@ def where_stopped(table: Any, at: Points, going_on: AnyArray, order: int) -> Any
 
 
 def differenced(function: Callable[[Points], AnyArray], mesh: Mesh, at: Points) -> AnyArray:
-    """The derivatives of a query along each state, by differences of order 2 that stay in the box.
+    """Differentiate a query along each state, by second-order differences that stay in the box.
 
-    They count the change in the best action, which a derivative at a fixed action leaves out.
+    Unlike a derivative at a fixed action, the differences include the change in the best action.
     """
     box, columns = mesh.states, []
     for i, (low, high) in enumerate(zip(box.low.tolist(), box.high.tolist(), strict=True)):
@@ -43,7 +43,7 @@ def differenced(function: Callable[[Points], AnyArray], mesh: Mesh, at: Points) 
             columns.append(0 * function(at))
             continue
         x, step = at.s[:, i], rounding() ** (1 / 3) * (high - low)
-        # Within a cell, a derivative shows only the interpolant.
+        # Step by a whole cell, since a shorter step would only differentiate the interpolant.
         if isinstance(mesh.space, TensorGrid):
             knots = mesh.axes[i].extended(0, 1)
             cell = (search(knots, mesh.axes[i].wrap(x)) - 1).clip(0, len(knots) - 2)

@@ -28,15 +28,16 @@ from .._spaces.grid import TensorGrid
 from .._views import plots
 from . import queries
 
-# The mass at an end of the padded grid from which a user should know that it was held back there.
+# Warn if more than this probability mass is held back at an end of the extended domain.
 _CUT_OFF = 1e-3
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Distribution:
-    """A law on the nodes of the solver's grid, which go past an open face of the box.
+    """A probability distribution of the state, on the nodes of the solver's grid.
 
-    Mass that has stopped or left stays where it did so.
+    The grid extends past any open boundary of the box. The mass of paths that have stopped or
+    exited stays where they ended.
 
     Attributes:
         points: of shape (count, n): the nodes that have mass.
@@ -49,7 +50,7 @@ class Distribution:
     _nodes: tuple[np.ndarray, ...]
 
     def expect(self, f: Callable[..., Any]) -> Any:
-        """The mean of `f(s)`, a function of one point in `jax.numpy`, which may return an array."""
+        """Return the mean of `f(s)`, a `jax.numpy` function of one state. It may be an array."""
         clean = tracing.guarded("f", tracing.as_function("f", f), lambda name, x: x, "s")
         values = map_rows(tracing.trace(clean, ((self._box.dim,),)), floats(self.points))
         mean = np.tensordot(self.weights, values, 1)
@@ -57,9 +58,9 @@ class Distribution:
 
     @names_its_keywords
     def plot(self, state: int | str = 0, *, ax: Any = None) -> Any:
-        """Draw the law of one state, by index or by name. It returns the axes.
+        """Plot the marginal distribution of one state, by index or by name, and return the axes.
 
-        A continuous state has a density for each value of the discrete ones, if those are few.
+        A continuous state gets one density for each value of the discrete states, if there are few.
         """
         return plots.marginal(self, state, ax)
 
@@ -86,7 +87,7 @@ def distribution_of(
         mass = held.evolved(model, finer, rule().decide, _deposited(mesh, *_start(mesh, start)), t)
     else:
         mass = evolved(model, mesh, scheme, _deposited(mesh, *_start(mesh, start)), t)
-    mass = mass.clip(0) / mass.clip(0).sum()  # Extrapolation in time leaves traces below 0.
+    mass = mass.clip(0) / mass.clip(0).sum()  # Extrapolation in time leaves small negative masses.
     _warn_if_cut_off(mesh, mass)
     points = mesh.states._snapped(np.asarray(mesh.grid.points, float))
     kept = np.flatnonzero(mass)
@@ -94,7 +95,7 @@ def distribution_of(
 
 
 def _start(mesh: Mesh, start: Any) -> tuple[np.ndarray, np.ndarray]:
-    """By default, even on the nodes of the box."""
+    """Return the initial points and weights. The default is uniform on the nodes of the box."""
     if isinstance(start, Distribution):
         points = start.points
         if (
@@ -112,7 +113,10 @@ def _start(mesh: Mesh, start: Any) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _deposited(mesh: Mesh, points: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """The transpose of multilinear interpolation, which keeps the mass and the mean."""
+    """Spread point masses onto the grid, by the transpose of multilinear interpolation.
+
+    This preserves the total mass and the mean.
+    """
     mass, shares = np.zeros(mesh.shape), []
     for axis, x in zip(mesh.axes, points.T, strict=True):
         first, parts = axis.linear.locate(x)

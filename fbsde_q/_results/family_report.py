@@ -7,13 +7,13 @@ _CONFIDENCE = 0.95
 
 
 class Round(NamedTuple):
-    """One network, as `family.report.history` lists it."""
+    """One round of training, as `family.report.history` lists it."""
 
-    members: int  # That it was trained on.
+    members: int  # The number of training members.
     width: int
-    held_out: int  # The other members on which its error was measured.
+    held_out: int  # The number of other members on which the error was measured.
     uniform: int  # How many of those were drawn uniformly.
-    error: float  # Against the targets, with the margin.
+    error: float  # The largest error against the targets, times the safety factor.
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -21,11 +21,11 @@ class FamilyReport:
     """The error estimate and the history of `solve_family`. Print it for a summary.
 
     Attributes:
-        terms: the error by source. `"references"` is that of the members that `solve` answered,
-            `"targets"` the gap between those answers and the shared grid's, and `"network"` the
-            gap between that grid and the network. They add up to `error`.
+        terms: the error by source. `"references"` is the error of the members that `solve` solved
+            on their own grids, `"targets"` is their gap to the shared grid's solutions, and
+            `"network"` is the gap between that grid and the network. They add up to `error`.
         where: the parameters at which the network is worst.
-        references: how many members `solve` answered.
+        references: how many members `solve` solved on their own grids.
         history: each round of training, with its `members`, `width`, `held_out` and `error`.
         seconds: the time spent on `"references"`, `"targets"` and `"training"`.
         cause: why eps was not reached, or None.
@@ -48,7 +48,7 @@ class FamilyReport:
 
     @property
     def coverage(self) -> float:
-        """With 95% confidence, at least this share of the parameters is within `error`."""
+        """The fraction of the parameter box that is within `error`, as a 95% lower bound."""
         count = self._kept.uniform
         return (1 - _CONFIDENCE) ** (1 / count) if count else 0.0
 

@@ -1,4 +1,4 @@
-"""The forward-backward SDE of equations 1, 4, 7 and 8, along sample paths.
+"""The forward-backward SDE of the paper's equations 1, 4, 7 and 8, along sample paths.
 
 Between two decisions Y is the value of holding the action until the next one. That is a Bellman
 backup of a shorter duration, and Z is its gradient times the diffusion.
@@ -31,12 +31,15 @@ from .table import Table
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class FBSDE:
-    """Sample paths of (s, Y, Z). `actions`, `increments` and `z` hold for the step after a time.
+    """Sample paths of the forward-backward SDE (s, Y, Z).
+
+    Entry k of `actions`, `increments` and `z` belongs to the step that starts at `times[k]`.
 
     Attributes:
-        increments: those of the Brownian motion W.
-        residual: Y_u - Y_0 + the integrals up to u of (r - lambda Y) du - Z dW. Equations 4 and 7
-            say that it is 0. What is left is Euler's error, which falls as the root of the step.
+        increments: the increments of the Brownian motion W.
+        residual: Y_u - Y_0 + the integrals up to u of (r - lambda Y) du - Z dW. It is 0 by the
+            paper's equations 4 and 7, up to Euler's error, which falls as the square root of the
+            time step.
     """
 
     times: Float[np.ndarray, " steps+1"]
@@ -83,7 +86,7 @@ def sample(
         for q, t in zip(at_nodes, schedule.times[1:], strict=True)
     ]
     later.append(backups.terminal())
-    # A table of one row answers at any time.
+    # A stationary time grid makes a table with one time index valid at any time.
     one_row = dataclasses.replace(
         mesh, time_grid=TimeGrid(Schedule.of(math.inf, mesh.delta)), breaks=()
     )

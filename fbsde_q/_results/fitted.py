@@ -25,7 +25,7 @@ _BATCH = 2**8
 
 
 class Regression(Record):
-    """The fit of each decision."""
+    """The fitted continuation value of each decision, and what is needed to evaluate it."""
 
     rules: Rule
     search: ActionSearch
@@ -41,7 +41,7 @@ class Regression(Record):
 
 
 class Fitted(Record):
-    """Piecewise constant in time: between two decisions it answers as at the earlier."""
+    """A mesh-free solution's queries. Between two decisions it uses the earlier decision's fit."""
 
     values: Regression
     mesh: Mesh

@@ -1,4 +1,4 @@
-"""Where the interventions of a table's policy lead, at any point."""
+"""The destinations and rewards of a policy's interventions, at any state."""
 
 import functools
 from typing import Any
@@ -15,12 +15,13 @@ from .._problem.sets import Bounds
 from .._problem.terms import InterventionTerm
 from .queries import Points
 
-# A push takes steps of this share of the grid. It halves one that would leave its region.
+# A push is integrated in _STEPS steps of this fraction of the grid's extent. A step that would
+# leave the region where pushing is best is halved.
 _STRIDE, _STEPS = 1 / 32, 96
 
 
 def intervened(table: Any, t: Array, s: Float[Array, "n b"]) -> Float[Array, "n+1 b"]:
-    """The state after the best intervention, and then its reward."""
+    """Return the state after the best intervention, with its reward as a last row."""
     table, t, s = jax.lax.stop_gradient((table, t, s))
     kinds, found = table.kinds(Points(t, s.T, s.T)), jnp.vstack([s, 0 * t])
     for k, term in enumerate(table.model.interventions):
@@ -48,7 +49,10 @@ def _best_impulse(table: Any, term: InterventionTerm, site: Site) -> tuple[Array
 
 
 def _pushed(table: Any, term: InterventionTerm, k: int, site: Site) -> tuple[Array, Array]:
-    """By the midpoint rule, to just past the end of the region in which it is best."""
+    """Integrate push `k` by the midpoint rule, to just past the region where it is best.
+
+    Returns the final state and the accumulated reward.
+    """
     ends = jnp.stack([x[jnp.array([0, -1])] for x in table.mesh.space.nodes], axis=1)[..., None]
     carry, none = jax.vmap(table.mesh.region.clip, -1, -1), jnp.zeros((1, len(site.t)))
 

@@ -1,4 +1,4 @@
-"""The policy for simulation. Paths leave the box, so Q is recomputed on the padded grid."""
+"""The policy for simulation. Paths leave the box, so Q is recomputed on the extended domain."""
 
 import dataclasses
 import math
@@ -25,12 +25,15 @@ from .fitted import Fitted
 from .table import AnyTable, Table
 from .value_table import ValueTable
 
-# At a face the paths have weak order 1, and take at least so many sub-steps in all.
+# At a boundary the paths have only weak order 1, so they take at least this many sub-steps in all.
 _SUBSTEPS_WITH_FACES = 256
 
 
 def whole_table(model: Model, plan: Plan, network: DQN | None) -> tuple[Scheme, Table]:
-    """The scheme on the whole padded grid, with the decision times first, and its Q."""
+    """Recompute Q on the whole extended domain, and return the scheme and the table.
+
+    The scheme's first time indices are the decision times.
+    """
     mesh, time_grid = jax.device_get(plan._mesh).uncropped(), plan._mesh.time_grid
     if time_grid.schedules[0] != time_grid.decisions:
         time_grid = TimeGrid(time_grid.decisions, is_limit=time_grid.is_limit)
@@ -56,7 +59,10 @@ def rule_of(table: AnyTable, plan: Plan, network: DQN | None) -> Policy:
 
 
 def _train_table(table: Any, plan: Plan, network: DQN | None) -> Table:
-    """A train covers the padding already. Only other times than the decisions need a sweep."""
+    """Return Q at the decision times, with a new sweep only if `table` lacks those times.
+
+    A tensor train already covers the extended domain.
+    """
     time_grid = table.mesh.time_grid
     if time_grid.decisions in time_grid.schedules:
         return table
@@ -68,7 +74,10 @@ def _train_table(table: Any, plan: Plan, network: DQN | None) -> Table:
 
 
 def stepper_of(model: Model, plan: Plan, substeps: int | None) -> Stepper:
-    """By default with twice the sub-steps of the plan, so that the bias is well within eps."""
+    """Build the time stepper for simulated paths.
+
+    By default it takes at least twice the plan's sub-steps, so that its bias is well within eps.
+    """
     mesh = plan._mesh
     roots = roots_of(
         model, mesh.region, mesh.states, mesh.choices, mesh.time_grid.decisions.horizon

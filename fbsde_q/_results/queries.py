@@ -21,7 +21,7 @@ _BATCH = 2**12
 
 
 class Points(NamedTuple):
-    """Where a query is asked."""
+    """The times, states and actions at which a query is evaluated."""
 
     t: Float[AnyArray, " b"]
     s: Float[AnyArray, "b n"]
@@ -33,7 +33,10 @@ class Points(NamedTuple):
 
 
 def answered(table: Any, answer: str | Callable[..., AnyArray], at: Points) -> AnyArray:
-    """A method or a function of a table, in batches, at points whose leading shapes broadcast."""
+    """Evaluate a query in batches, at points whose leading shapes broadcast.
+
+    `answer` is the name of a method of `table`, or a function of (table, points).
+    """
     try:
         shape = np.broadcast_shapes(at.t.shape, at.s.shape[:-1], at.a.shape[:-1])
     except ValueError:
@@ -76,7 +79,10 @@ def numbers(name: str, given: Any) -> AnyArray:
 
 
 def points(name: str, given: Any, space: Box | Discrete) -> tuple[AnyArray, AnyArray]:
-    """`given` with shape (..., dim), and which of its points lie in `space`."""
+    """Return `given` with shape (..., dim), and a mask of the points that lie in `space`.
+
+    A point outside `space` raises `DomainError`, unless it is traced.
+    """
     x = numbers(name, given)
     if space.dim == 1 and x.shape[-1:] != (1,):
         x = x[..., None]
@@ -114,7 +120,11 @@ def point(name: str, given: Any, space: Box | Discrete) -> np.ndarray:
 def times(
     given: Any, time_grid: TimeGrid, warns: bool = True, stacklevel: int = 4
 ) -> tuple[AnyArray, AnyArray]:
-    """`given`, and which of its times lie in [0, T]."""
+    """Return `given` as an array, and a mask of the times that lie in [0, T].
+
+    Unless it is traced, a time outside raises `DomainError`. If `warns`, a time that eps does not
+    cover gives a warning.
+    """
     t, horizon = numbers("t", given), time_grid.decisions.horizon
     earliest = -SLACK * min(horizon, time_grid.decisions.delta * time_grid.depth)
     inside = (earliest <= t) & (t <= (1 + SLACK) * horizon)

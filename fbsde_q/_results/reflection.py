@@ -16,7 +16,7 @@ _POINTS, _ACTIONS = 16, 32
 
 
 def warn_if_exploited(sampler: Sampler, table: Any, eps: float) -> None:
-    """Warn if the policy chooses, for a gain, to drive into a boundary that no noise crosses."""
+    """Warn if the policy earns more by driving into a reflecting boundary of a noiseless state."""
     box, n = sampler.problem.states, sampler.n
     for i, side in np.argwhere(np.array(box.boundary) == "reflect").tolist():
         if isinstance(table, Fitted) or any(i in x.moves for x in sampler.model.noise_parts):
@@ -38,7 +38,7 @@ def warn_if_exploited(sampler: Sampler, table: Any, eps: float) -> None:
             at.s + inward * (box.high - box.low) / 4 * (np.arange(n) == i),
         )
         near, far = (answered(table, "value", at._replace(s=s))[:, 0] for s in (at.s, further))
-        # If the state is a burden, as a queue is, the face takes nothing off it.
+        # If the value falls inward, as for a queue, being pushed back is no gain.
         is_given = has_choice & (inward * found.drift[i] < 0) & (far >= near - eps)
         pays = (found.reward - honest) * Scales.of(sampler).lifetime > eps
         for k in np.flatnonzero(is_given & pays & ~answered(table, "stop", at)[:, 0])[:1]:

@@ -26,11 +26,11 @@ class Attempt:
 
 
 class Layer(NamedTuple):
-    """One layer of the network, measured as in Appendix C."""
+    """The errors of one layer of the network, measured as in the paper's Appendix C."""
 
-    defect: float  # Its block against the Bellman operator, on the layer's own input.
-    error: float  # Its output against the exact iterate, on the box.
-    bound: float  # What the defects so far allow that error to be.
+    defect: float  # The block's distance from the Bellman operator, on the layer's own input.
+    error: float  # The output's distance from the exact iterate, on the box.
+    bound: float  # The bound on `error` that follows from the defects up to this layer.
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -48,13 +48,14 @@ class Report:
         layers: the `defect`, `error` and `bound` of each layer of the network.
         operator_error: the block's largest error on inputs around the iterates that it was not
             trained on (Lemma 4.3). None without a network.
-        memorised_error: what a block that had only memorised the iterates would make of those.
+        memorised_error: the error, on the same inputs, of a block that had only memorised the
+            iterates.
         order: for continuous control, the measured order of convergence: in delta or, with finite
             differences, in the steps and the cells.
         extrapolated: whether the value is extrapolated from the last two deltas.
         scope: in words, what `error` holds for.
         simulated: with `MeshFree`, the policy's mean return, and three standard errors of it.
-        bounds: with `MeshFree`, the least and the most that the value at the start can be.
+        bounds: with `MeshFree`, a lower and an upper bound on the value at the start.
     """
 
     method: str
@@ -77,7 +78,7 @@ class Report:
     def _trained(
         self, network: DQN, error: float, found: LayerErrors | None, contraction: float, plan: Plan
     ) -> "Report":
-        """With a network that is `error` from its targets."""
+        """Add a trained network to the report. `error` is its distance from its targets."""
         ended = self.history[-1].ended
         seconds = {"targets": ended, "training": self.seconds["targets"] - ended}
         terms = self.terms | {"network": error}
@@ -115,14 +116,14 @@ class Report:
         return "\n".join(lines)
 
     def details(self) -> str:
-        """The summary, with a table of the levels of refinement and one of the network's layers."""
+        """Return the summary, with tables of the refinement levels and the network's layers."""
         levels = [f"{x.error:.1e}  {x.seconds:>7.1f}  {x.plan!r}" for x in self.history]
         numbered = (f"{number:>5}  {level}" for number, level in enumerate(levels, 1))
         lines = [repr(self), "", "level  error    seconds  plan", *numbered]
         return "\n".join([*lines, *self._network_lines()])
 
     def _named(self, text: Any) -> str:
-        """`text` with the user's names for the axes, if they have any."""
+        """Replace the axis numbers in `text` by the user's names for the axes, if there are any."""
         mesh = self.history[-1].plan._mesh
         names = {"s": mesh.states.names, "a": mesh.choices.names}
 

@@ -22,26 +22,28 @@ from . import queries
 
 # The bytes that the recorded paths may take, unless `keep` says how many to record.
 _MOST_RECORDED = 2**28
-# With an infinite horizon: the share of a return that may be left out, and the most decisions.
+# With an infinite horizon: the fraction of a return that may be cut off, and the limit on
+# decisions.
 _TAIL = 1e-4
 _MOST_DECISIONS = 10**5
-# A long-run average lasts for so many crossings of the box, or decisions if that is shorter.
+# A long-run average is simulated for this many crossing times of the box, or this many decisions if
+# that is shorter.
 _CROSSINGS, _MOST_AVERAGED = 64, 2**14
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Simulation:
-    """Paths at the decision times. One that has ended keeps its last state and action.
+    """Simulated paths, recorded at the decision times.
 
-    From starts of shape (..., n), each array but `times` has those leading axes too, and so do
-    `mean` and `stderr`.
+    A path that has ended keeps its last state and action. If the starts have shape (..., n), then
+    `mean`, `stderr` and every array except `times` have the same leading axes.
 
     Attributes:
         times: of shape (steps + 1,).
         states: of shape (kept, steps + 1, n), for the first `kept` paths.
         actions: of shape (kept, steps, m). Each is held from its time to the next.
         returns: of shape (paths,): what each path earned, discounted, in the problem's own sign.
-            With `average=True`, that is divided by the time.
+            With `average=True`, it is divided by the simulated time.
         ends: of shape (paths,): when each path stopped, left the box, or reached the last time.
     """
 
@@ -66,9 +68,9 @@ class Simulation:
 
     @names_its_keywords
     def plot(self, state: int | str = 0, *, paths: int = 30, ax: Any = None) -> Any:
-        """Draw a state, by index or by name, or an action, by name, along the first `paths`.
+        """Plot one state or action along the first `paths` paths, and return the axes.
 
-        It returns the axes.
+        `state` is the index or name of a state, or the name of an action.
         """
         return plots.sample_paths(self, state, paths, ax)
 
@@ -133,7 +135,7 @@ def long_run(schedule: Schedule, speed: float) -> float:
 
 
 def starting_at(schedule: Schedule, t: Any) -> Schedule:
-    """Decisions as far apart, from any time `t` on."""
+    """Return a schedule with the same delta and horizon whose first decision is at `t`."""
     if (t := number("t", t, zero_ok=True)) >= schedule.horizon:
         raise ProblemError(f"t must be before the horizon, {schedule.horizon:g}; got {t:g}.")
     left = Schedule.of(schedule.horizon - t, schedule.delta)
@@ -167,7 +169,10 @@ def _is_over(batch: PathBatch, before: np.ndarray, times: list[float], until: fl
 def overruled(
     own: Policy, policy: Any, stop: Any, model: Model, n: int, choices: Box | Discrete
 ) -> Policy:
-    """`own`, with the user's `policy` and `stop`: each a function of one point, or a `Policy`."""
+    """Return the policy `own`, overridden by the user's `policy` and `stop` where given.
+
+    Each of the two is a function of one point (t, s), a `Policy`, or None.
+    """
     if stop is not None and model.stopping is None:
         raise ProblemError("stop needs a problem with a stopping payoff.")
     acting = _rule("policy", policy, functools.partial(tracing.vector, choices.dim), n, 0)

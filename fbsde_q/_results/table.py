@@ -23,7 +23,7 @@ from .value_table import ValueTable
 
 
 class Table(Record):
-    """Q at the nodes. Each answer has one row per point, in the sign of a maximisation."""
+    """A table of Q at the nodes. Queries return one row per point, signed as for maximisation."""
 
     values: Float[AnyArray, "rows *box actions"]
     mesh: Mesh
@@ -40,7 +40,7 @@ class Table(Record):
         return self._choice(at).value[:, None]
 
     def policy(self, at: Points) -> Float[AnyArray, "b m"]:
-        # At T every action is as good, so the policy stays that of the last decision.
+        # At T all actions are equally good, so keep the policy of the last decision.
         rows, weights = self.mesh.time_grid.stencil(at.t)
         rows = rows + (rows[:, :1] - rows) * (rows == len(self.values))
         return self._choice(at, (rows, weights)).policy.T
@@ -49,7 +49,10 @@ class Table(Record):
         return self._stops(self._choice(at))[:, None]
 
     def gradient(self, at: Points) -> Float[AnyArray, "b n"]:
-        """That of Q at the best action, by the envelope theorem, unless a constraint moves it."""
+        """Return the gradient of V, which by the envelope theorem is that of Q at the best action.
+
+        With a constraint on the actions, or an extrapolated value, V is differenced instead.
+        """
         if self.model.feasible is not None or isinstance(self, Extrapolated):
             return differenced(self.value, self.mesh, at)[:, 0]
         return where_stopped(self, at, self._held_gradient(at._replace(a=self.policy(at))).T, 1)
@@ -62,13 +65,13 @@ class Table(Record):
         return z if self.model.stopping is None else z * ~self.stop(at)
 
     def held_z(self, at: Points) -> Float[AnyArray, "b d"]:
-        """The gradient of Q in the state, times the diffusion."""
+        """Return Z = grad_s Q . sigma at the given actions, which need not be the best."""
         sigma = map_rows(self.model.diffusion, floats(at.t), self.mesh.space.wrapped(at.s), at.a)
         gradient = self._held_gradient(at)
         return add_up(gradient[..., None] * moveaxis(sigma, 1, 0))
 
     def rule(self) -> Policy:
-        """The greedy policy, for simulating paths. The table must be on the host."""
+        """Return the greedy policy, for simulating paths. The table must be on the host."""
 
         def decide(t: float, s: AnyArray) -> tuple[Any, Any]:
             at = Points.at(t, s, s)
@@ -82,7 +85,7 @@ class Table(Record):
     def by_action(
         self, at: Points, stencil: Any = None, slope: int | None = None
     ) -> Float[AnyArray, "actions b"]:
-        """Q at each action node or, given an axis as `slope`, its derivative along that axis."""
+        """Interpolate Q at each action node, or its derivative along the state axis `slope`."""
         (rows, weights), count = stencil or self.mesh.time_grid.stencil(at.t), len(self.values)
         q = self.mesh.space.decode(self.values, rows.clip(max=count - 1), at.s, slope)
         inner = add_up(moveaxis((weights * (rows < count))[..., None] * q, 0, -1))
@@ -98,7 +101,11 @@ class Table(Record):
         return stack([self.mesh.actions.decode(x, at.a.T) for x in slopes])
 
     def _stops(self, choice: Choice) -> Bool[AnyArray, " b"]:
-        """Where both are worth nothing, rounding must not decide. With no horizon, a tie stops."""
+        """Decide where to stop.
+
+        Stopping must win by more than the rounding error, or rounding would decide where both
+        choices are worth 0. With a single time index, as with no horizon, a tie stops.
+        """
         if choice.payoff is None or len(self.values) == 1:
             return choice.stops()
         size = abs(self.mesh.space.heights(self.values[0])).max()
@@ -128,7 +135,7 @@ AnyTable = Table | ValueTable | Fitted
 
 
 def table_of(model: Model, plan: Plan, values: Sequence[Any]) -> AnyTable:
-    """The table of a solution, from the `values` found on each part of `plan`."""
+    """Build a solution's table from `values`, one for `plan` and one for any coarser plan."""
     if isinstance(values[0], Regression):
         return Fitted(values[0], plan._mesh, model)
     if plan._differences is not None:

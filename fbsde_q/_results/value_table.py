@@ -1,4 +1,4 @@
-"""V at the nodes of a finite-difference grid, and all that follows from it at any point."""
+"""V at the nodes of a finite-difference grid, and the queries that it answers at any point."""
 
 import dataclasses
 import itertools
@@ -45,21 +45,24 @@ _NEAR = 0.9
 
 
 class ValueTable(Record):
-    """It is cubic in each state and linear in time. Under continuous control Q is V."""
+    """V, interpolated cubically in each state and linearly in time.
 
-    values: Float[AnyArray, "rows *box channels"]  # Those of `table_rows`.
+    Under continuous control Q equals V, so the table has no axis for the actions.
+    """
+
+    values: Float[AnyArray, "rows *box channels"]  # `table_rows` defines the channels.
     times: Float[AnyArray, " rows"]
-    blocks: Int[AnyArray, ""]  # Of the scan over actions.
+    blocks: Int[AnyArray, ""]  # The number of blocks in the scan over actions.
     floor: Float[AnyArray, ""] | float  # A value near this stands for minus infinity.
     mesh: Mesh
     model: Model
-    marks: int = eqx.field(static=True)  # The cells of each continuous law.
+    marks: int = eqx.field(static=True)  # The quadrature cells for each continuous law of marks.
     # What `values` lose when `jit` rounds them from float64 to float32. None if they lose nothing.
     remainders: Float[AnyArray, "rows *box"] | None = None
 
     @staticmethod
     def of(model: Model, mesh: Mesh, scheme: FiniteDifferences, values: AnyArray) -> "ValueTable":
-        # Nodes as precise as the values, or the weights of a second derivative would be noise.
+        # The nodes must be as precise as the values, or a second derivative would be mostly noise.
         space = jax.tree.map(
             lambda x: x.astype(values.dtype), tabulated(model, mesh.grid).cropped()
         )
@@ -83,14 +86,15 @@ class ValueTable(Record):
 
     @property
     def gain(self) -> Any:
-        """The long-run average is held as V at the lowest corner of the box."""
+        """Return the long-run average reward, which is stored as V at the box's lowest corner."""
         if not self.model.is_average:
             return 0
-        corner = floats(self.mesh.states.low[None]) + 0 * self.mesh.axes[0].nodes[0]  # As traced.
+        # Adding 0 times a node makes the corner a tracer whenever the table is traced.
+        corner = floats(self.mesh.states.low[None]) + 0 * self.mesh.axes[0].nodes[0]
         return self._going_on(Points.at(0, corner, corner))[0]
 
     def kinds(self, at: Points) -> Int[AnyArray, " b"]:
-        """Which intervention is best, or -1 if none is."""
+        """Return the index of the best intervention, or -1 where waiting is best."""
         flags = self._decoded(at, held=True)[:, -len(self.model.interventions) :]
         return (flags.sum(axis=1) > 0.5) * (1 + flags.argmax(axis=1)) - 1
 
@@ -98,7 +102,7 @@ class ValueTable(Record):
         return self._intervened(at)[:, :-1]
 
     def on_landing(self, t: Array, s: Float[Array, "n *b"]) -> Float[Array, "*b"]:
-        """V, or the exit value, at any state that a jump may lead to."""
+        """Evaluate V at the destinations of jumps, or the exit value where a jump exits."""
         t, rows = jnp.broadcast_to(t, s.shape[1:]).ravel(), s.reshape(len(s), -1).T
         going_on = jnp.asarray(self._going_on(Points(t, rows, rows)))
         return jax.vmap(_unless_ended, (None, 0, 0, 0))(self.model, t, rows, going_on).reshape(
@@ -111,7 +115,7 @@ class ValueTable(Record):
         return ((self._decoded(at, held=True)[:, 1] > 0.5) & (at.t < self._horizon))[:, None]
 
     def policy(self, at: Points) -> Float[AnyArray, "b m"]:
-        """The action that maximises the Hamiltonian, with the derivatives of the interpolated V."""
+        """Maximise the Hamiltonian over the actions, with the interpolated V's derivatives."""
         if (choices := Choices.of(self.mesh.choices)).is_single:
             return self.mesh.actions.nodes + 0 * at.s[:, :1]
         n, s = at.s.shape[1], self.mesh.states._snapped(self.mesh.space.wrapped(at.s))
@@ -122,7 +126,7 @@ class ValueTable(Record):
             *correlated(self.model),
         ]
         local = stack([self._decoded(at, axes, held=True)[:, 0] for axes in orders])
-        # A table has its own shape, so it is left out where it would only cost a compilation.
+        # Each shape of table costs a compilation, so the table is passed only if jumps need it.
         table = self if any(x.reads_action for x in self.model.jumps) else None
         best = Partial(_best_actions, self.model.thinned(self.marks), choices, self.blocks, table)
         return map_columns(best, floats(at.t), floats(s.T), floats(local), batch=_SEARCH_BATCH).T
@@ -149,7 +153,7 @@ class ValueTable(Record):
         )
 
     def rule(self) -> Policy:
-        """For paths, from a table on the host."""
+        """Build the policy that simulated paths follow. The table must be on the host."""
 
         def decide(t: float, s: AnyArray) -> tuple[Any, Any]:
             at = Points.at(t, s, s)
@@ -225,7 +229,10 @@ class ValueTable(Record):
         return add_up(terms.reshape(-1, *rows.shape))
 
     def _going_on(self, at: Points, axes: tuple[int, ...] = ()) -> AnyArray:
-        """V or a derivative, with g itself for the row at T, since no cubic has its kinks."""
+        """Interpolate V, or its derivative along `axes`.
+
+        At T the terminal payoff itself replaces the table, since a cubic would smooth its kinks.
+        """
         (rows, weights), found = self._stencil(at.t), self._decoded(at, axes)[:, 0]
         final = weights[:, -1] * (rows[:, -1] == len(self.times) - 1)
         if len(self.times) == 1 or not (is_traced(final) or final.any()):
@@ -253,18 +260,23 @@ def _best_actions(
     s: Array,
     local: Array,
 ) -> Array:
-    """`local` has V, then its first, its second and its mixed derivatives."""
+    """Maximise H at each point. `local` stacks V and its first, second and mixed derivatives."""
     model, table, t, s, local = jax.lax.stop_gradient((model, table, t, s, local))
     n, site, value = len(s), Site(model, t, s), local[0]
     mixed = {pair: (x, x) for pair, x in zip(correlated(model), local[1 + 2 * n :], strict=True)}
     quotients = Quotients(
         dict(enumerate(local[1 : 1 + n])), dict(enumerate(local[1 + n : 1 + 2 * n])), mixed
     )
-    value = value if model.varying_discount else 0 * value  # Then it would only add rounding.
+    # A constant discount's term would only add rounding error.
+    value = value if model.varying_discount else 0 * value
     is_feasible = None if model.feasible is None else site.is_feasible
 
     def objective(a: Array) -> Array:
-        """The most that H can be. Where a singular control acts, all rates tie but for rounding."""
+        """Return H plus its rounding error, which is an upper bound on H.
+
+        Where a singular control acts, all rates tie except for rounding. The bound then picks the
+        rate with the largest absolute reward.
+        """
         found = site.generator(a)
         doubt = 4 * rounding() * jnp.nan_to_num(abs(found.reward), posinf=0)
         total = found(value, quotients) + doubt

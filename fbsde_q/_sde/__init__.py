@@ -1,1 +1,1 @@
-"""The SDE under a held action: its flows, by diffrax, and the quadrature of its noise."""
+"""The SDE under piecewise-constant control: its flows, its quadrature and its sample paths."""

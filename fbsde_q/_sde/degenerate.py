@@ -1,8 +1,8 @@
-"""Handle degenerate boundaries, where the noise vanishes like a square root, as a variance's does.
+"""Handle degenerate boundaries, where the noise vanishes like a square root, as in a CIR process.
 
 There the flow along the noise is not unique, and the splitting is biased however short its steps.
-So near such a face the state takes Andersen's quadratic-exponential step instead: a variable on
-the right side of the face, with the mean and the variance that the noise gives it.
+So near such a boundary the state takes Andersen's quadratic-exponential step instead. That step
+stays on the correct side of the boundary, and matches the mean and the variance of the noise.
 """
 
 import functools
@@ -21,15 +21,15 @@ from .._problem.model import Model
 from .._problem.sets import Box, Discrete
 from .region import Interval, Region
 
-# A step is near if its variance is this share of the squared distance. The flow of a square root
-# would reach the face only at 5 deviations.
+# A state is near the boundary if the step's variance exceeds this fraction of the squared distance.
+# At that ratio, the flow of a square root reaches the boundary at 5 standard deviations.
 NEAR = 4 / 5**2
 _LINES, _PLACES = 16, 256
 
 
 class DegenerateBoundary(NamedTuple):
     axis: int
-    inward: int  # 1 if the process stays above the face, and -1 if below.
+    inward: int  # 1 if the process stays above the boundary, and -1 if below.
     place: float
 
 
@@ -38,7 +38,8 @@ def roots_of(
 ) -> tuple[DegenerateBoundary, ...]:
     """Find the degenerate boundaries, one at most on each side of each axis.
 
-    One lies where the variance first vanishes, if it does so more slowly than the squared distance.
+    Such a boundary lies where the variance first vanishes, provided that the variance falls more
+    slowly than the squared distance to that place.
     """
     rng, found = np.random.default_rng(0), []
     t = floats(rng.random(_LINES) * (horizon if horizon < np.inf else 0))
@@ -64,7 +65,8 @@ def roots_of(
                 place = exact if abs(place - exact) < 1e-5 * width else place
             near, far = variance(i, place + inward * width * np.array([1e-4, 1e-2]))
             is_reached = end is None or inward * (place - float(end)) >= 0
-            if is_reached and 100**0.2 * near < far < 100**1.8 * near:  # Powers of the distance.
+            # The variance must grow as the distance to a power between 0.2 and 1.8.
+            if is_reached and 100**0.2 * near < far < 100**1.8 * near:
                 found.append(DegenerateBoundary(i, inward, float(floats(place))))
     return tuple(found)
 
@@ -87,7 +89,7 @@ def _first_dip(f: Callable[[np.ndarray], np.ndarray], places: np.ndarray) -> flo
 
 
 def unreflected(region: Region, roots: tuple[DegenerateBoundary, ...]) -> Region:
-    """Let a degenerate reflecting boundary only clip the state. Mirroring would add a drift."""
+    """Make each degenerate reflecting boundary clip the state, as mirroring would add a drift."""
     intervals = list(region.intervals)
     for axis, inward, place in roots:
         old, side = intervals[axis], int(inward < 0)

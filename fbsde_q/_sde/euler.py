@@ -1,4 +1,4 @@
-"""Euler-Maruyama paths of the SDE of equation 1, for held actions and given increments."""
+"""Euler-Maruyama paths of the SDE (the paper's equation 1), for fixed actions and increments."""
 
 from typing import Any
 
@@ -23,9 +23,9 @@ def follow(
     actions: Float[AnyArray, "paths m"],
     increments: Float[Array, "paths steps d"],
 ) -> tuple[Float[Array, "paths steps n"], Float[Array, "paths steps 2"]]:
-    """The state after each Euler step, and the rates of reward and of discount at its start.
+    """Return the state after each Euler step, and the reward and discount rates at its start.
 
-    Euler's is the one solver of diffrax that converges to Ito's solution for any noise.
+    Euler's method is the only solver in diffrax that converges to Ito's solution for any noise.
     """
     solver, sigma = diffrax.Euler(), model.diffusion
 

@@ -1,11 +1,11 @@
-"""The characteristics: the ODE flows into which the held-action SDE splits.
+"""The characteristics: the ODE flows into which the SDE splits while the action is constant.
 
 The generator is L = L_0 + L_1 + ... + L_d, with L_0 = h . grad for the drift and
 L_j = sigma_j' hess sigma_j / 2 for each column of the noise. Composing their semigroups
 symmetrically has weak order 2 for any noise, commuting or not. exp(dt L_j) is the mean over the
 flow along sigma_j for a time N(0, dt), with half of Ito's correction before and half after: the
-Ninomiya-Victoir scheme (see docs/methods.md). The correction stays out of the drift, where it
-would push a square-root process through zero.
+Ninomiya-Victoir scheme (see docs/methods.md). The correction is not added to the drift, because
+there it would push a square-root process through zero.
 """
 
 from collections.abc import Callable
@@ -40,11 +40,11 @@ class Start(eqx.Module):
 
 class Integrator(Protocol):
     def __call__(self, field: Field, part: Sparsity, start: Start) -> Move:
-        """y(1), where y' = field(u, y) and y(0) = 0."""
+        """Return y(1), where y' = field(u, y) and y(0) = 0."""
 
 
 class _ClassicalRungeKutta(diffrax.AbstractERK):
-    """Order 4 in four evaluations. Along the noise, a lower order would cost a weak order."""
+    """The classical RK4 method. A lower order along the noise would reduce the weak order."""
 
     tableau: ClassVar = diffrax.ButcherTableau(
         a_lower=(np.array([0.5]), np.array([0.0, 0.5]), np.array([0.0, 0.0, 1.0])),
@@ -59,18 +59,18 @@ class _ClassicalRungeKutta(diffrax.AbstractERK):
 
 
 class Diffrax(eqx.Module):
-    """The integrator of the exact operator.
+    """The integrator of the exact (not learned) Bellman operator: one RK4 step by diffrax.
 
-    It calls `step` itself, because `diffeqsolve` adds a host callback and compiles more slowly.
+    It calls `step` directly, because `diffeqsolve` adds a host callback and compiles more slowly.
     """
 
     def __call__(self, field: Field, part: Sparsity, start: Start) -> Move:
         zero, one = jnp.zeros((), start.s.dtype), jnp.ones((), start.s.dtype)
         origin = jnp.zeros(start.s.size + part.integrals, start.s.dtype)
         if not (part.is_multiplicative or part.column is None):
-            return field(zero, origin)  # Constant along its own flow.
+            return field(zero, origin)  # The field is constant along its own flow.
         term = diffrax.ODETerm(lambda u, y, _: field(jnp.asarray(u), y))
-        solver = _ClassicalRungeKutta(scan_kind="bounded")  # It has derivatives of both modes.
+        solver = _ClassicalRungeKutta(scan_kind="bounded")  # Allows forward and reverse mode.
         return solver.step(term, zero, one, origin, None, None, False)[0]
 
 
@@ -93,7 +93,7 @@ class Flows(eqx.Module):
         return jax.lax.fori_loop(0, steps, step, jnp.zeros(n + part.integrals, start.s.dtype))
 
     def noise(self, part: Sparsity, start: Start, duration: Scalar) -> State:
-        """How far one column of the noise moves the state, before boundary conditions apply."""
+        """Return the displacement by one column of the noise, before boundary conditions apply."""
 
         def column(s: State) -> State:
             return self.model.diffusion(start.t, self.region.fold(s), start.a)[:, part.column]
@@ -101,11 +101,12 @@ class Flows(eqx.Module):
         def correction(s: State) -> State:
             if not part.is_multiplicative:
                 return jnp.zeros_like(s)
-            if not self.model.noise_has_slopes:  # A step of this order keeps the weak order.
+            if not self.model.noise_has_slopes:
+                # A central difference with a step of order sqrt(duration) keeps the weak order.
                 step = column(s) * jnp.sqrt(duration) / 16
                 change = column(s + step) - column(s - step)
                 return -2 * jnp.sqrt(duration) * jnp.nan_to_num(change, posinf=0, neginf=0)
-            # Where a root is floored at zero, its derivative is 0 times infinity.
+            # Where a square root is floored at zero, its derivative is 0 times infinity.
             derivative = jax.jvp(column, (s,), (column(s),))[1]
             return -duration / 4 * jnp.nan_to_num(derivative, posinf=0, neginf=0)
 
@@ -115,7 +116,7 @@ class Flows(eqx.Module):
         return move + correction(start.s + move)
 
     def field(self, part: Sparsity, start: Start) -> Field:
-        """The vector field of `part`, scaled so that its flow ends at u = 1."""
+        """Return the vector field of `part`, scaled so that its flow ends at u = 1."""
 
         def noise(u: Scalar, move: Move) -> Move:
             s = self.region.fold(start.s + move[:-1])
@@ -125,7 +126,7 @@ class Flows(eqx.Module):
         def drift(u: Scalar, move: Move) -> Move:
             n = start.s.size
             s = self.region.clip(start.s + move[:n])
-            # Stay just inside the step, so that a switch at a decision time costs no accuracy.
+            # Stay just inside the step, so a discontinuity at a decision time costs no accuracy.
             inset = 4 * jnp.finfo(s.dtype).eps * (start.t + start.length)
             t = start.t + jnp.clip(u * start.length, inset, start.length - inset)
             point = t, s, start.a

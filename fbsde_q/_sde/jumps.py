@@ -1,7 +1,8 @@
-"""The jumps of one path over a time in which nothing else moves it, by Gillespie's algorithm.
+"""Simulate the jumps of one path, with no drift or noise between them, by Gillespie's algorithm.
 
-They fall when the integral of their rate passes the arrivals of a Poisson clock of rate 1. One
-clock runs through a whole decision, so that paths with other sub-steps meet nearly the same jumps.
+A jump occurs when the integral of the total rate passes an arrival of a Poisson clock of rate 1.
+One clock runs from one decision to the next, so that paths with different sub-steps see nearly the
+same jumps.
 """
 
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from jaxtyping import Array, Float
 from .._problem.model import Model
 from .region import Region, State
 
-# The normal numbers that seed them.
+# The number of standard normal draws that seed a clock.
 SEEDS = 2
 _MOST_JUMPS = 10**4
 
@@ -21,7 +22,7 @@ _MOST_JUMPS = 10**4
 class Clock(NamedTuple):
     key: Array
     arrivals: Array
-    spent: Array  # The integral of the rate since the last.
+    spent: Array  # The integral of the rate since the last arrival.
 
     @staticmethod
     def of(seeds: Float[Array, " 2"]) -> "Clock":

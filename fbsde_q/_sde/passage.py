@@ -4,14 +4,16 @@ import jax.numpy as jnp
 from jax.scipy.stats import norm
 from jaxtyping import Array
 
-# Under this ratio of drift to noise the general formula cancels, and one for no drift takes over.
+# Below this ratio of drift to noise the general formula suffers cancellation, so the formula for
+# zero drift is used instead.
 _WEAK_DRIFT = 0.03
 
 
 def first_passage(distance: Array, drift: Array, variance: Array) -> tuple[Array, Array]:
-    """The chance of reaching a face within a step, and the mean share of the step left after it.
+    """Return the probability of hitting a boundary within a step, and the mean time left after.
 
-    `drift`, which counts inward, and `variance` are those of the whole step.
+    The time left is E[max(1 - tau, 0)], for the hitting time tau as a fraction of the step.
+    `drift`, which is positive inward, and `variance` are totals over the step.
     """
     tiny = jnp.finfo(distance.dtype).tiny ** 0.4
     spread = jnp.sqrt(jnp.maximum(variance, (1e-6 * (distance + abs(drift)) + tiny) ** 2))
@@ -31,6 +33,6 @@ def first_passage(distance: Array, drift: Array, variance: Array) -> tuple[Array
         jnp.exp(-near * jnp.clip(b, -1, 1)) * driftless,
         beyond + returned + x / jnp.where(is_weak, 1, b) * (beyond - returned),
     )
-    # With no noise, a drift away from the face leaves it at once.
+    # With no noise, a path that drifts away from the boundary never hits it.
     escapes = (variance == 0) & (drift > 0)
     return jnp.where(escapes, 0, beyond + returned), jnp.where(escapes, 0, left)

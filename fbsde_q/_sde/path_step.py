@@ -1,10 +1,11 @@
-"""One step of one path under a held action, by the Ninomiya-Victoir scheme.
+"""One step of one path under a constant action, by the Ninomiya-Victoir scheme.
 
-A sub-step is half the drift, the noise, and the other half of the drift, by the flows that the
-Bellman operator uses. Every other one takes the noise columns in reverse, which gives weak order
-2. `degenerate` has the step beside a face at which the noise fades. Exits through absorbing
-faces or the edge of the domain within a sub-step are sampled from the Brownian bridge. The jumps of
-two sub-steps come between them, which is Strang's splitting again.
+A sub-step applies half the drift, the noise, and the other half of the drift, with the flows that
+the Bellman operator uses. Every second sub-step takes the noise columns in reverse order, which
+gives weak order 2. Near a degenerate boundary, the step in `degenerate` replaces the noise's flow.
+Exits within a sub-step, through an absorbing boundary or the edge of the domain, are sampled from
+the Brownian bridge. The jumps of each pair of sub-steps are applied between the two, which is
+Strang splitting again.
 """
 
 import dataclasses
@@ -25,7 +26,7 @@ from .flows import Action, Flows, Scalar, Start
 from .jumps import SEEDS, Clock, jumped
 from .region import State
 
-# The random numbers that decide whether and when a path meets a face.
+# The number of normal draws that decide whether and when a path hits one boundary.
 _EXIT_NORMALS = 3
 
 
@@ -39,7 +40,7 @@ class Segment(NamedTuple):
 
 
 def normals_needed(model: Model) -> int:
-    """For one sub-step. Those of the Brownian motion come first."""
+    """Count the normal draws that one sub-step needs. The Brownian increments come first."""
     ways_out = len(model.exits) + (model.domain is not None)
     return model.noises + _EXIT_NORMALS * ways_out + SEEDS * bool(model.jumps)
 
@@ -50,7 +51,7 @@ class PathStep(Record):
     duration: Scalar
     flow_steps: int = eqx.field(static=True)
     roots: tuple[DegenerateBoundary, ...] = eqx.field(static=True)
-    # Under continuous control all jumps come last, so that the next action answers them at once.
+    # Under continuous control all jumps come last, so the next action responds to them at once.
     jumps_last: bool = eqx.field(static=True, default=False)
 
     def __call__(self, s: State, a: Action, normals: Float[Array, "substeps normals"]) -> Segment:
@@ -94,20 +95,20 @@ class PathStep(Record):
         return jax.lax.scan(substep, (first, clock), (np.arange(len(normals)), normals))[0][0]
 
     def drifted(self, t: Scalar, s: State, a: Action, length: Scalar) -> tuple[State, Array, Array]:
-        """The end of the drift's flow, the discounted reward and the discount factor."""
+        """Return the end of the drift's flow, the discounted reward and the discount factor."""
         move, n = self.flows.drift(Start(t, s, a, length), self.flow_steps), s.size
         decay = move[n + 1] if move.size > n + 1 else self.flows.model.discount * length
         return self.flows.region.confine(s + move[:n]), move[n], jnp.exp(-decay)
 
     def shock(self, t: Scalar, s: State, a: Action, dw: Array) -> State:
-        """sigma dW. If no two columns move one state, that takes n products and not n d."""
+        """Compute sigma dW, in n products instead of n d if the columns share no state."""
         model = self.flows.model
         if len(groups := _commuting(model.noise_parts, s.size)) != 1:
             return jnp.matmul(model.diffusion(t, s, a), dw, precision="highest")
         return _Merged(model.diffusion, jnp.asarray(groups[0]))(t, s, a)[:, 0] * dw[groups[0]]
 
     def _split_step(self, start: Start, dw: Array, reverse: Array) -> tuple[State, Array, Array]:
-        """Strang splitting: half the drift, the noise, half the drift. Absorption is ignored."""
+        """Apply half the drift, the noise and half the drift (Strang), ignoring absorption."""
 
         def half(carry: tuple[Any, ...], t: Scalar) -> tuple[State, Array, Array]:
             s, gain, factor = self.drifted(t, carry[0], start.a, start.length / 2)
@@ -121,7 +122,7 @@ class PathStep(Record):
         return half((jnp.where(is_near, matched, s), *integrals), middle)
 
     def _beside_roots(self, start: Start, dw: Array) -> tuple[Bool[AnyArray, " n"], State]:
-        """Which states are near a degenerate face, and where the noise takes those."""
+        """Find the states near a degenerate boundary, and take their quadratic-exponential step."""
         s, tiny = start.s, jnp.finfo(start.s.dtype).tiny ** 0.4
         is_near: Any = np.zeros(s.size, bool)
         for axis, inward, place in self.roots:
@@ -130,7 +131,7 @@ class PathStep(Record):
             distance = jnp.maximum(inward * (start.s[axis] - place), 0)
             ratio = jnp.minimum(variance / jnp.maximum(distance, tiny) ** 2, 1 / tiny)
             factor = quadratic_exponential(ratio, inward * (row * dw).sum() / jnp.sqrt(variance))
-            # Between two such faces, the nearer one counts.
+            # If an axis has two degenerate boundaries, the nearer one applies.
             others = (abs(start.s[axis] - x.place) for x in self.roots if x.axis == axis)
             is_its = (ratio > NEAR) & (abs(start.s[axis] - place) <= jnp.min(jnp.stack([*others])))
             is_its &= (np.arange(s.size) == axis) & (inward * (start.s[axis] - place) >= 0)
@@ -158,7 +159,7 @@ class PathStep(Record):
         return jax.lax.scan(flow, start.s, jnp.where(reverse, groups[::-1], groups))[0]
 
     def _first_exit(self, start: Start, end: State, draws: Array) -> tuple[Scalar, Array, State]:
-        """The share of the sub-step that the path lasts, whether it leaves, and where it ends."""
+        """Return the fraction of the sub-step before an exit, whether one occurs, and the end."""
         model, region = self.flows.model, self.flows.region
         levels = model.levels
 
@@ -173,7 +174,7 @@ class PathStep(Record):
         variance = (jnp.matmul(normals(start.s), sigma, precision="highest") ** 2).sum(
             1
         ) * start.length
-        # A degenerate face is reached by the step itself.
+        # A degenerate boundary needs no bridge, as the quadratic-exponential step can land on it.
         faded = {(x.axis, x.inward < 0) for x in self.roots}
         variance *= np.array([(x.axis, x.side) not in faded for x in model.exits] + [True])[
             : len(before)
@@ -183,7 +184,7 @@ class PathStep(Record):
         share = jnp.minimum(shares.min(), 1)
         wraps = np.array(["periodic" in interval.faces for interval in region.intervals])
         there = jnp.where(wraps, end, start.s + share * (end - start.s))
-        # Newton's method takes it to the edge. One step is exact for a face, but for rounding.
+        # Project onto the boundary by Newton's method. On a flat one, a step is exact to rounding.
         for _ in range(2):
             normal = normals(there)[first]
             there -= jnp.nan_to_num(
@@ -193,7 +194,7 @@ class PathStep(Record):
 
 
 class _Merged(eqx.Module):
-    """Columns of the diffusion that share no state, merged. `columns` gives each state's own."""
+    """Diffusion columns that share no state, as one column. State i uses column `columns[i]`."""
 
     diffusion: Traced
     columns: Int[Array, " n"]
@@ -205,7 +206,10 @@ class _Merged(eqx.Module):
 
 
 def _commuting(parts: tuple[Sparsity, ...], n: int) -> Int[np.ndarray, "groups n"]:
-    """Groups of columns that can flow at once. Each gives the column that moves a state, or -1."""
+    """Group the noise columns so that the columns of a group share no state, and so commute.
+
+    Entry (g, i) of the result is the column of group g that changes state i, or -1 if none does.
+    """
     groups: list[tuple[set[int], np.ndarray]] = []
     for part in parts:
         fitting = [group for group in groups if group[0].isdisjoint(part.spans)]
@@ -218,9 +222,10 @@ def _commuting(parts: tuple[Sparsity, ...], n: int) -> Int[np.ndarray, "groups n
 
 
 def _bridge_passage(before: Array, after: Array, variance: Array, *draws: Array) -> Array:
-    """When a bridge between two distances from a face first meets it, as a share; or infinity.
+    """Sample when a Brownian bridge first hits a boundary, as a fraction u of the step, or inf.
 
-    share / (1 - share) is inverse Gaussian, and is drawn by Michael, Schucany and Haas's method.
+    `before` and `after` are the distances from the boundary at the two ends. u / (1 - u) is inverse
+    Gaussian, and is drawn by Michael, Schucany and Haas's method.
     """
     tiny = jnp.finfo(before.dtype).tiny ** 0.4
     returns = (variance > 0) & (variance * jnp.log(ndtr(draws[0])) <= -2 * before * after)

@@ -1,4 +1,4 @@
-"""Monte Carlo paths under a policy, a decision at a time. Only their current states are held."""
+"""Monte Carlo paths under a policy, a decision at a time. Only the current states are stored."""
 
 import dataclasses
 import math
@@ -22,16 +22,18 @@ from .path_step import PathStep, Segment, normals_needed
 States = Float[AnyArray, "paths n"]
 Actions = Float[AnyArray, "paths m"]
 
-# The paths in one compiled call, and in one draw of random numbers.
+# The number of paths in one compiled call, and in one draw of random numbers.
 BATCH = 2**10
 _CHUNK = 2**13
-_MOST_AT_ONCE = 16  # The interventions at one decision.
+_MOST_AT_ONCE = 16  # The most interventions in a row at one decision.
 
 
 class Policy(NamedTuple):
-    """`decide` gives the actions and where to stop. `z` gives Z, for a control variate.
+    """The functions of the time and the states that control a simulation.
 
-    `intervene` gives each state after its intervention, with the reward in a last column.
+    `decide` returns the actions, and which paths stop. `z` returns Z = sigma' grad V, for a control
+    variate. `intervene` returns each state after its intervention, with the reward in an extra last
+    column.
     """
 
     decide: Callable[[float, States], tuple[Actions, Bool[np.ndarray, " paths"]]]
@@ -41,13 +43,13 @@ class Policy(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Stepper:
-    """`PathStep` for rows of paths on the host."""
+    """A driver on the host that applies `PathStep` to many paths, one per row."""
 
     flows: Flows
     substeps: int
     flow_steps: int
     roots: tuple[DegenerateBoundary, ...]
-    is_limit: bool = False  # Whether the decisions stand in for continuous control.
+    is_limit: bool = False  # Whether the decisions approximate continuous control.
 
     def hold(self, t: float, duration: float) -> PathStep:
         return PathStep(
@@ -75,7 +77,10 @@ def check_finite(t: float, s: States, a: Actions, ends: States, gains: AnyArray)
 
 
 class PathBatch:
-    """Paths from some starts, taken in turn. One that has ended keeps its last state and action."""
+    """A batch of paths, in which path k begins at start k modulo the number of starts.
+
+    A path that has ended keeps its last state and action.
+    """
 
     def __init__(self, stepper: Stepper, box: Box, m: int, starts: np.ndarray, each: int) -> None:
         self.stepper, self.model, self.box = stepper, stepper.flows.model, box
@@ -92,12 +97,16 @@ class PathBatch:
         return np.flatnonzero(self.ends == np.inf)
 
     def step(self, policy: Policy, t: float, duration: float, rng: np.random.Generator) -> None:
-        """With `policy.z`, the martingale of equation 4 is taken off the returns."""
+        """Advance the paths from one decision to the next.
+
+        With `policy.z`, the martingale term Z dW of the paper's equation 4 is subtracted from the
+        returns, as a control variate.
+        """
         for rows in _chunks(self.going):
             rows, now = self._decided(policy, rows, t), t
             for date, event in self._due(t, t + duration):
                 rows, now = self._held(policy, rows, now, date - now, rng), date
-                # Under continuous control, the last moment before an event may be the one to act.
+                # Under continuous control, it may be best to act just before an event.
                 if self.stepper.is_limit and date > t:
                     rows = self._decided(policy, rows, date)
                 rows = self._happened(event, rows, date)
@@ -111,7 +120,10 @@ class PathBatch:
             self._end(rows, t, map_rows(self.model.terminal, self.s[rows], batch=BATCH), "terminal")
 
     def _decided(self, policy: Policy, rows: np.ndarray, t: float) -> np.ndarray:
-        """Intervene, stop or act. This and the next four return the rows that go on."""
+        """Intervene, then stop or choose an action.
+
+        This method and the next four return the rows of the paths that continue.
+        """
         rows = self._intervened(policy, rows, t)
         self.a[rows], stops = policy.decide(t, self.s[rows])
         if self.model.stopping is None or not stops.any():
@@ -138,7 +150,7 @@ class PathBatch:
         return rows[~segment.has_left]
 
     def _intervened(self, policy: Policy, rows: np.ndarray, t: float) -> np.ndarray:
-        if self.model.domain is not None:  # A start may lie outside it.
+        if self.model.domain is not None:  # A path may start outside the domain.
             rows = self._landed(rows, t, self.s[rows], 0)
         moving = rows
         for _ in range(_MOST_AT_ONCE if policy.intervene else 0):
@@ -165,7 +177,7 @@ class PathBatch:
         return rows[~ends]
 
     def _due(self, start: float, end: float) -> list[tuple[float, EventTerm]]:
-        """The events from `start` until before `end`, to within rounding."""
+        """List the events with dates in [start, end), to within rounding, in order of date."""
         dates = ((t, x) for x in self.model.events for t in x.dates.tolist())
         due = ((max(t, start), x) for t, x in dates if start <= t * (1 + SLACK) < end)
         return sorted(due, key=lambda x: x[0])

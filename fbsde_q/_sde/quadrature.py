@@ -6,18 +6,18 @@ import numpy as np
 from numpy.polynomial import hermite_e
 from scipy.special import ndtri
 
-# Up to here Gauss-Hermite is the better rule even across a kink.
+# Up to this many nodes, Gauss-Hermite is the better rule even across a kink.
 LARGEST_GAUSS_RULE = 7
 LARGEST_RULE = 4097
 
 
 @functools.cache
 def normal_rule(size: int) -> tuple[np.ndarray, np.ndarray]:
-    """Nodes, and positive weights that sum to 1. From 3 nodes on, five moments are exact.
+    """Return nodes, and positive weights that sum to 1. With 3 or more, five moments are exact.
 
-    Across a kink the error of Gauss-Hermite falls only as 1 / size. Larger rules are therefore
-    midpoint rules in the quantiles of a normal twice as wide, whose error falls as 1 / size^2.
-    Their nodes form no lattice, so the errors of two stages in a row do not reinforce each other.
+    Small rules are Gauss-Hermite, whose error across a kink falls only as 1 / size. Larger rules
+    are midpoint rules in the quantiles of a normal twice as wide, whose error falls as 1 / size^2.
+    Their nodes are unevenly spaced, so the errors of successive stages do not reinforce each other.
     """
     if size <= LARGEST_GAUSS_RULE:
         nodes, weights = hermite_e.hermegauss(size)

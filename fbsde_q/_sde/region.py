@@ -17,31 +17,38 @@ _MIRRORS = ("reflect", "absorb")
 
 
 def amended(rule: Callable[[Array], Array], x: Array, move: Array) -> Array:
-    """The move from `x` to `rule(x + move)`. Where the rule changes nothing, no digit is lost."""
+    """Return `rule(x + move) - x`, or exactly `move` where the rule changes nothing."""
     end = rule(x + move)
     return jnp.where(end == x + move, move, end - x)
 
 
 class Centring(NamedTuple):
-    """A shift of the moves from one node, and then factors on the upward and the downward ones."""
+    """A correction that gives the displacements from one node a mean of zero.
+
+    `shift` is subtracted first. Then `factors` scale the upward and the downward displacements.
+    """
 
     shift: Any
     factors: tuple[Any, Any] | None
 
 
 class Interval(Record):
-    """One axis, ended by faces that are not open or by natural boundaries, or else by None."""
+    """The range of one state, with its boundary conditions in `faces`.
+
+    An end is a boundary of the box that is not open, or a natural boundary that the process cannot
+    pass. It is None where the state is unbounded.
+    """
 
     low: AnyArray | None
     high: AnyArray | None
     faces: tuple[str, str] = eqx.field(static=True)
 
     def clip(self, x: Array) -> Array:
-        """The boundary rule of the drift: wrap if periodic, else project onto the interval."""
+        """Apply the drift's boundary rule: wrap if periodic, else project onto the interval."""
         return self._wrap(x, periods=1) if "periodic" in self.faces else self._stop(x, self.faces)
 
     def fold(self, x: Array) -> Array:
-        """The boundary rule of the noise: as `clip`, but reflected in the faces."""
+        """Apply the noise's boundary rule: mirror at reflecting and absorbing ends, then clip."""
         if all(face in _MIRRORS for face in self.faces):
             x = self._wrap(x, periods=2)
         for face, end, side in zip(self.faces, (self.low, self.high), (-1, 1), strict=True):
@@ -50,21 +57,21 @@ class Interval(Record):
         return self.clip(x)
 
     def carry(self, x: Array) -> Array:
-        """As `clip`, but on through absorbing faces and constraints, which others attend to."""
+        """Apply `clip`, except at absorbing and constrained ends, which the caller handles."""
         return self.clip(x) if "periodic" in self.faces else self._stop(x, ("open", "reflect"))
 
     def confine(self, x: Array) -> Array:
-        """As `clip`, but on through absorbing faces."""
+        """Apply `clip`, except at absorbing ends."""
         return self._stop(self.carry(x), ("constrain",))
 
     def passed(self, x: Array) -> Array:
-        """As `fold`, but on through absorbing faces."""
+        """Apply `fold`, except at absorbing ends."""
         ends = zip((self.low, self.high), self.faces, strict=True)
         (low, below), (high, above) = ((None, "open") if x[1] == "absorb" else x for x in ends)
         return Interval(low, high, (below, above)).fold(x)
 
     def halt(self, x: Array) -> Array:
-        """As `fold`, but stopped on the absorbing faces."""
+        """Apply `fold`, but stop at an absorbing end instead of mirroring."""
         return self.fold(self._stop(x, ("absorb",)))
 
     @property
@@ -72,7 +79,7 @@ class Interval(Record):
         return "periodic" not in self.faces and (self.low is not None or self.high is not None)
 
     def centring(self, x: AnyArray, mean: Callable[[Callable[[Any], Any]], Any]) -> Centring:
-        """Find how to make the moves from `x` average zero within the natural boundaries.
+        """Find how to give the moves from `x` a mean of zero within the natural boundaries.
 
         An Ito integral has mean 0. Enforcing that keeps the step consistent for non-smooth noise.
         `mean(f)` is the quadrature of a function of the move.
@@ -80,7 +87,7 @@ class Interval(Record):
         shift = mean(lambda move: move)
         if all(end is None for end in self._natural_ends):
             return Centring(shift, None)
-        # A boundary cuts the moves towards it short, so those away from it shrink to match.
+        # A boundary truncates the moves towards it, so the moves away from it shrink to match.
         rise = mean(lambda move: self._cut(x, move - shift).clip(min=0))
         fall = mean(lambda move: -self._cut(x, move - shift).clip(max=0))
         least = rise.clip(max=fall)
@@ -121,7 +128,10 @@ class Region(Record):
 
     @staticmethod
     def of(box: Box, bounds: np.ndarray | None = None) -> "Region":
-        """Within `bounds`, the lowest and highest states. By default only the faces bound it."""
+        """Build the region within `bounds`, the lowest and highest states, of shape (2, n).
+
+        By default, the only bounds are the boundaries of `box` that are not open.
+        """
         low, high = (
             [floats(x) if np.isfinite(x) and i in box._moving else None for i, x in enumerate(ends)]
             for ends in (box._bounds if bounds is None else bounds)

@@ -27,12 +27,14 @@ from .._spaces.selection import Selection
 from .interface import History, Level
 from .residual import ResidualSolver, Swept
 
-# Random test points of a sweep, each with all actions: to steer by, and for the estimate.
+# The random test points of a sweep: few to guide refinement, and many for the final estimate. Each
+# is tested with all actions, so the number of (point, action) pairs is limited too.
 _FEW, _MANY, _MOST_PAIRS = 1200, 10_200, 40_000
-# Beside so many nodes, all those points cost little, and so do many feet along single axes.
+# Past this many nodes, the many test points cost little more. Nor does a quadrature rule of this
+# size, if each noise involves one axis.
 _LARGE, _FULL_RULE = 2**13, 17
 _NEAR = 2  # Within this factor of the goal, the next sweep is likely to be the last.
-_MOST_ROUNDS = 12  # Of growth, in one level.
+_MOST_ROUNDS = 12  # The most times that the basis grows in one level.
 
 
 class BasisSetup(NamedTuple):
@@ -40,9 +42,9 @@ class BasisSetup(NamedTuple):
     pilots: PilotPaths
     truncation: Truncation
     selection: Selection
-    goal: float = math.inf  # For the error that the basis causes.
+    goal: float = math.inf  # The goal for the error that the basis causes.
     last: float = math.inf  # That error, in the sweep before.
-    grown: "Grown | None" = None  # In the state of a level, what its sweep found.
+    grown: "Grown | None" = None  # The result of the sweep, once this is a `Level.state`.
 
 
 class Grown(NamedTuple):
@@ -54,7 +56,7 @@ class Grown(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class BasisSolver(ResidualSolver[BasisSetup, Grown]):
     def start(self, eps: float, seed: BasisSetup | None = None) -> BasisSetup | Failure:
-        """`seed` is the state of a level with a longer delta, to start from."""
+        """Build the first setup, or continue from `seed`, a level's state at a longer delta."""
         problem, kind = self.sampler.problem, self.options.representation
         found = self._surveyed(eps, seed.truncation if seed else None)
         if isinstance(found, Failure):
@@ -74,7 +76,7 @@ class BasisSolver(ResidualSolver[BasisSetup, Grown]):
         return BasisSetup(scheme, pilots, truncation, selection)
 
     def solve(self, setup: BasisSetup, eps: float) -> Grown | Failure:
-        """Cheap sweeps add basis functions until the goal is met, or they have had their rounds."""
+        """Sweep and add basis functions in turn, until the goal is met or the rounds run out."""
         scheme, truncation, goal = setup.scheme, setup.truncation, setup.goal
         enough = min(_MOST_PAIRS / scheme.mesh.actions.size, _FEW * self.sampler.n**2)
         count, many = _FEW, int(np.clip(enough, _FEW + 6, _MANY))
@@ -132,14 +134,18 @@ class BasisSolver(ResidualSolver[BasisSetup, Grown]):
         return short_step_gain(self.model, level.state.scheme, level.targets[0].iterates)
 
     def _with_full_rule(self, scheme: Scheme) -> Scheme:
-        """Few feet would copy the joins of the elements into Q, at the cost of more nodes."""
+        """Use many quadrature nodes, if the basis is factored and each noise involves one axis.
+
+        With few, the kinks between elements would be copied into Q, which would then need more
+        nodes.
+        """
         space, parts = scheme.mesh.space, self.model.noise_parts
         if isinstance(space, Basis) and space.is_factored and {len(x.spans) for x in parts} == {1}:
             return scheme.with_steps(quadrature=max(scheme.steps.quadrature, _FULL_RULE))
         return scheme
 
     def _is_price(self, i: int) -> bool:
-        """Whether its noise shrinks in proportion to it, so that its logarithm suits it better."""
+        """Say whether the noise of state `i` is proportional to it, which suits a log scale."""
         low = self.sampler.problem.states.low[i]
         if low <= 0 or "periodic" in self.sampler.problem.states.boundary[i]:
             return False

@@ -47,29 +47,31 @@ from .._problem.sets import Box
 from .._spaces.grid import TensorGrid
 from .interface import NOT_CONVERGED, AbstractSolver, History, Level, stalled
 
-# The share of eps that policy iteration may leave. In one state it converges at no further cost.
+# By the number of continuous states, the share of eps that policy iteration may leave. In one state
+# a tighter tolerance costs nothing.
 _ITERATION = {1: 0.005, 2: 0.02, 3: 0.02}
-# The share of eps that a level aims for, and the most by which it tries to cut the error. In more
-# states a near miss costs another compilation.
+# The share of eps that a refinement aims for, and the largest factor by which it tries to cut the
+# error. In two or three states the aim is lower, since a near miss costs another compilation.
 _AIM, _STRIDE = {1: 0.75, 2: 0.6, 3: 0.6}, {1: 100, 2: 30, 3: 8}
-# A padded shape serves a smaller grid while that wastes fewer node updates than compiling takes.
+# A compiled shape is reused for a smaller grid if that wastes fewer node updates than this.
 _WORTH_A_COMPILATION = 2e6
 _LEAST_STRIDE = 2
-_LIKELY = 0.05  # As the importance of a node.
-_RESOLVED = 1.5  # The least order that shows a grid to resolve what the drift carries.
-_PER_NODE = 28  # The bytes in the tables of this level and of the best.
+_LIKELY = 0.05  # A node is likely to be reached if its importance is above this.
+_RESOLVED = 1.5  # A lower observed order means that the grid smears what the drift transports.
+_PER_NODE = 28  # The bytes for each node in the tables of this solve and of the best so far.
 
 
 class FiniteDifferenceSetup(NamedTuple):
     grids: Grids
     scheme: FiniteDifferences
-    shapes: tuple[tuple[int, ...], ...]  # Those that are compiled.
+    shapes: tuple[tuple[int, ...], ...]  # The padded shapes that are already compiled.
     is_first: bool = False
 
 
 class NestedSolutions(NamedTuple):
     fine: BackwardSolution
-    coarse: list[tuple[Index, BackwardSolution]]  # The first has every other node, and the bounds.
+    # The first is the half grid, whose solve carries the error bounds.
+    coarse: list[tuple[Index, BackwardSolution]]
     shapes: tuple[tuple[int, ...], ...]
 
 
@@ -99,7 +101,10 @@ class FiniteDifferenceSolver(AbstractSolver[FiniteDifferenceSetup, NestedSolutio
         )
 
     def solve(self, setup: FiniteDifferenceSetup, eps: float) -> NestedSolutions | Failure:
-        """From the coarsest grid to the finest. With no horizon, each starts from the last."""
+        """Solve on the quarter grids, the half grid and the whole grid, in that order.
+
+        In a stationary problem, each solve starts from the previous solution.
+        """
         (grids, scheme, shapes, is_first), found = setup, []
         states = self.sampler.problem.states
         rows = [0] * (scheme.guess is None) + [1 + i for i in states._moving]
@@ -162,7 +167,8 @@ class FiniteDifferenceSolver(AbstractSolver[FiniteDifferenceSetup, NestedSolutio
         order = grids.upwind_order if upwind else None
         change = richardson([counted, *asked], values, others, order)
         if upwind and len(times) > 1:
-            # What all the grids have smeared away by a covered time still shows on its way there.
+            # A feature that every grid has smeared away by a covered time is still visible at the
+            # times that are stepped through first.
             on_the_way = smears & (times[counted][0] < times) & (times < times[-1])
             likely = (np.asarray(x) > _LIKELY for x in scheme.settings.importance)
             wanted = [np.asarray(counted | on_the_way), *likely]
@@ -274,7 +280,10 @@ class FiniteDifferenceSolver(AbstractSolver[FiniteDifferenceSetup, NestedSolutio
         return found.kinds[0] if self.model.interventions else None
 
     def _compared(self, grid: TensorGrid, found: BackwardSolution) -> np.ndarray:
-        """V inside the domain; or the relative value, with the gain at its origin."""
+        """Return the values that are compared between grids: V inside the domain, and 0 outside.
+
+        For a long-run average they are the relative values, with the gain stored at the origin.
+        """
         if not self.model.is_average:
             return found.values if found.inside.all() else np.where(found.inside, found.values, 0)
         origin = 0, *(first for first, _ in grid.box)
@@ -286,7 +295,7 @@ class FiniteDifferenceSolver(AbstractSolver[FiniteDifferenceSetup, NestedSolutio
         return mesh_of(grids, self.options.is_all)
 
     def _too_slow(self, level: Level, history: History, eps: float) -> Failure | None:
-        """If even order 2 would need more nodes than there is memory for."""
+        """Return a failure if even convergence at order 2 would need more memory than there is."""
         last: _State = level.state
         values, finer = last.solved.fine.values, (last.solved.discretisation.sum() / eps) ** 0.5
         lack = self.limits.lacks(_PER_NODE * values.size * finer**values.ndim)
@@ -299,6 +308,7 @@ class FiniteDifferenceSolver(AbstractSolver[FiniteDifferenceSetup, NestedSolutio
         )
 
     def _admitted(self, setup: FiniteDifferenceSetup) -> FiniteDifferenceSetup | Failure:
+        """Return the setup if it fits in memory, and otherwise a failure."""
         grids, scheme = setup[:2]
         sizes = [len(line.x) for line in grids.lines]
         tries = Choices.of(self.sampler.problem.actions).block(0).shape[-1]
@@ -306,7 +316,7 @@ class FiniteDifferenceSolver(AbstractSolver[FiniteDifferenceSetup, NestedSolutio
         copies = 2 if is_sequential() else 10
         blocks = copies * min(sizes[1:]) * (sizes[0] == 1 and len(sizes) == 3)
         marks = sum(len(x.marks.thinned(scheme.marks).values) for x in self.model.jumps)
-        # With the arrays of a step.
+        # The bytes for each node: the tables, and the working arrays of one step.
         each = _PER_NODE * sizes[0] + 8 * (150 + 8 * tries + blocks + 8 * marks * len(sizes))
         if lack := self.limits.lacks(math.prod(sizes[1:]) * each):
             return Failure(
@@ -319,7 +329,7 @@ class FiniteDifferenceSolver(AbstractSolver[FiniteDifferenceSetup, NestedSolutio
 def _padded(
     states: Box, shape: tuple[int, ...], steps: int, known: Sequence[tuple[int, ...]]
 ) -> tuple[int, ...]:
-    """The shape to compile for a grid: a known one that is not far too large, or the next up."""
+    """Choose the padded shape for a grid: a compiled one that wastes little, or else a new one."""
     own = padded_shape(states, shape)
     best = min((x for x in known if min(np.subtract(x, shape)) >= 0), key=math.prod, default=own)
     waste = (math.prod(best) - math.prod(own)) * max(steps, 16)

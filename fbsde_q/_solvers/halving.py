@@ -1,7 +1,7 @@
-"""Continuous control as the limit of held actions: delta is halved, with Richardson extrapolation.
+"""Continuous control as the limit of piecewise-constant control, with Richardson extrapolation.
 
-Each level is one level of the solver for held actions. Once that is accurate enough for its delta,
-the next takes half the delta, and starts from its grid.
+Each level is one level of an inner solver, which holds each action for delta. Once that is accurate
+enough, the next level halves delta and starts from the same grid.
 """
 
 import collections
@@ -32,24 +32,26 @@ HeldSolver = GridSolver | BasisSolver | TrainSolver
 _MOST_HALVINGS = 12
 # The most states at which the values of two deltas are compared.
 _MOST_COMPARED = 2**13
-# A solve whose distance to the limit is so many times its error will do to measure the order.
+# A solve is accurate enough to measure the order if its distance from the limit is this many times
+# its error.
 _FAR = 15
-# The first delta to count takes at most so many sub-steps, and is chosen to take about so many.
+# The most sub-steps that the first delta may need, and how many a replacement should need.
 _MOST_SUBSTEPS, _USUAL_SUBSTEPS = 8, 4
 
 
 class HalvingSetup(NamedTuple):
     halvings: int
-    inner: Any  # The setup of the solver for held actions; in the state of a level, its level.
+    inner: Any  # The inner solver's setup, or its `Level` once this is in a `Level.state`.
     done: tuple[Level, ...]  # The best level of each longer delta.
-    share: float  # Of eps, for the error at this delta.
-    best: Level | None = None  # At this delta.
+    share: float  # The fraction of eps for the error at this delta.
+    best: Level | None = None  # The best level at this delta.
     is_enough: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
 class HalvingSolver(AbstractSolver[HalvingSetup, Any]):
-    # By finite differences. Halved deltas share their dates, so all may miss the same event.
+    # A solution by finite differences, as a check. All the halved deltas share their decision
+    # times, so all may miss the same event.
     reference: Level | None
 
     def start(self, eps: float) -> HalvingSetup | Failure:
@@ -125,7 +127,7 @@ class HalvingSolver(AbstractSolver[HalvingSetup, Any]):
         return self._admitted(HalvingSetup(halvings, inner, done, share), seed, eps)
 
     def _admitted(self, setup: HalvingSetup, seed: Any, eps: float) -> HalvingSetup | Failure:
-        """Skip first deltas that need many sub-steps. Shorter ones cost no more, and are nearer."""
+        """Shorten a first delta that needs many sub-steps, which is more accurate at no cost."""
         substeps = setup.inner.scheme.steps.substeps
         if setup.done or substeps <= _MOST_SUBSTEPS:
             return setup
@@ -133,7 +135,7 @@ class HalvingSolver(AbstractSolver[HalvingSetup, Any]):
         return self._begun(halvings, (), setup.share, seed, eps)
 
     def _shown_error(self, table: AnyTable, eps: float) -> float:
-        """What the distance from the reference shows the error to be, on the reference's nodes."""
+        """Estimate the error from the distance to the reference, at the reference's nodes."""
         if (known := self.reference) is None:
             return 0.0
         mesh = known.plan._mesh
@@ -146,7 +148,7 @@ class HalvingSolver(AbstractSolver[HalvingSetup, Any]):
         return distance + known.error if known.error < eps / 2 else 2 * (distance - known.error)
 
     def _limit(self, levels: Sequence[Level]) -> Limit:
-        """The values are compared at the covered times, on the nodes of the last level."""
+        """Estimate the limit from the values at the covered times, on the last level's nodes."""
         mesh = levels[-1].plan._mesh
         s = np.random.default_rng(0).permutation(mesh.space.inside)[:_MOST_COMPARED]
         if not isinstance(mesh.space, TensorGrid):  # A sparse grid has no nodes in the corners.
@@ -157,6 +159,6 @@ class HalvingSolver(AbstractSolver[HalvingSetup, Any]):
 
 
 def held_solver(sampler: Sampler, options: Options, time_grid: TimeGrid) -> HeldSolver:
-    """The solver for actions that are held over the decisions of `time_grid`."""
+    """Return the solver for piecewise-constant control, with decisions on `time_grid`."""
     kinds: dict[type, type[HeldSolver]] = {Grid: GridSolver, TensorTrain: TrainSolver}
     return kinds.get(type(options.representation), BasisSolver)(sampler, options, time_grid)

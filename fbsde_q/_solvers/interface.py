@@ -31,17 +31,17 @@ History = tuple[Attempt, ...]
 
 @dataclasses.dataclass(frozen=True)
 class Level:
-    """One solve, with its estimated error.
+    """One level of refinement: a solve on one discretisation, with its estimated error.
 
     Attributes:
-        values: what `table_of` takes, one entry for `plan` and one for any coarser plan in it.
-        targets: for each of those, what a network could be trained on.
-        state: whatever the solver needs to refine it.
+        values: the arrays for `table_of`, one for `plan` and one for any coarser plan within it.
+        targets: for each entry of `values`, the targets on which a network could be trained.
+        state: whatever the solver needs to refine this level.
         facts: further fields of the `Report`.
-        own_terms: those that the history shows, if `terms` count earlier levels too.
+        own_terms: this level's own error terms, for the history, if `terms` include earlier levels.
         local: the part of the error that is known node by node, if any is.
-        kinks: for each state, the nodes that sit on a kink or a jump of a function, if any must.
-        shapes: the padded grids of finite differences that are compiled so far.
+        kinks: for each state, the nodes that must stay on a kink or a discontinuity of a function.
+        shapes: the padded grid shapes for which finite differences have been compiled so far.
     """
 
     plan: Plan
@@ -83,7 +83,7 @@ class AbstractSolver(abc.ABC, Generic[_Setup, _Result]):
 
     @abc.abstractmethod
     def refine(self, level: Level, history: History, eps: float) -> _Setup | Failure:
-        """The setup to try after `level`, which is the last of `history`."""
+        """Choose the setup to try after `level`, which is the last entry of `history`."""
 
     @property
     def model(self) -> Model:
@@ -100,12 +100,12 @@ def largest(level: Level) -> str:
 
 
 def stalled(level: Level, history: History, rounding: float, eps: float) -> Failure | None:
-    """Why further levels would not help, if the last ones show that."""
+    """Return a failure if the last levels show that more refinement would not help."""
     errors = [attempt.error for attempt in history]
     is_stalled = len(errors) >= _MOST_LEVELS or (
         len(errors) > _PATIENCE + 1 and min(errors[-_PATIENCE:]) > 0.8 * min(errors[1:-_PATIENCE])
     )
-    # With no horizon, errors as large as the values feed on themselves, and inflate all terms.
+    # With an infinite horizon, errors as large as the values feed back, and inflate all terms.
     mesh = level.plan._mesh
     is_sound = (
         not mesh.is_stationary or level.error < abs(mesh.space.heights(level.values[0])).max() / 10

@@ -42,9 +42,9 @@ _FIRST_SAMPLES, _MOST_SAMPLES = 2**12, 2**20
 _FIRST_TRAINING, _MOST_TRAINING = 300, 8000
 _FIRST_DECISIONS, _MOST_DECISIONS = 8, 2**10
 _PATHS, _DUAL_PATHS = 2**12, 2**9
-# The most paths for a bound, for each one that was fitted. Past that, a better fit is cheaper.
+# The most paths for a bound, per path in the fit. Past that, a better fit is cheaper.
 _MOST_PATHS_PER_SAMPLE = 64
-_RARE = 30 / _PATHS  # A chance that the first paths meet too seldom to show its variance.
+_RARE = 30 / _PATHS  # The first paths meet a rarer jump too seldom to measure its variance.
 _MOST_ROUNDS, _PATIENCE = 10, 2
 # At order 1/2, the changes still to come as delta halves are 2.4 times the last.
 _TAIL_FACTOR = 2.5
@@ -152,7 +152,7 @@ class RegressionSolver(AbstractSolver[RegressionSetup, Agent]):
             raise ProblemError(str(fault)) from None
 
     def _rng(self, number: int, purpose: str) -> np.random.Generator:
-        """Each stage has its own, so that it can be skipped on resuming."""
+        """Return a generator for one stage alone, so that a resumed solve can skip other stages."""
         return np.random.default_rng([self.seed, number, *purpose.encode()])
 
     def _learned(self, old: Agent, effort: Effort, number: int, again: int) -> Rule:
@@ -168,14 +168,14 @@ class RegressionSolver(AbstractSolver[RegressionSetup, Agent]):
     def _terms(
         self, simulator: Simulator, effort: Effort, eps: float, rng: np.random.Generator
     ) -> tuple[float, float, dict[str, float]]:
-        """The policy's mean return, its half-width, and what makes up the error."""
+        """Estimate the policy's mean return, its confidence half-width, and the error terms."""
         seeds, most = iter(rng.integers(2**31, size=64)), _MOST_PATHS_PER_SAMPLE * effort.samples
         k, search = effort.substeps, simulator.agent.search
         scale = (effort.samples / _FIRST_SAMPLES) ** 0.5
         gap, inner = 0.0, 2 * round(64 * scale)
         if self.model.stopping is not None or simulator.has_regret:
             outer = round(_DUAL_PATHS * scale**0.33)
-            # Fewer samples only loosen the bound, and an eighth of them often do.
+            # Fewer samples only loosen the bound, and an eighth of the inner ones often suffice.
             is_noisy = simulator.has_regret and not is_even(self.model, k)
             cheap = [] if is_noisy else [(outer // 2, inner // 8 * 2)]
             for counts in (*cheap, (outer, inner)):
@@ -184,7 +184,7 @@ class RegressionSolver(AbstractSolver[RegressionSetup, Agent]):
         if search.box is not None and not simulator.has_regret:
             gap += upper_limit(simulator.control_dual(_DUAL_PATHS, next(seeds)))
         terms, count = {"gap": gap / 2}, _PATHS
-        while True:  # Differences on the same Brownian paths, until their noise matters little.
+        while True:  # Compare on common Brownian paths, with more until the noise is small.
             seed = next(seeds)
             pair = [simulator.paths(count, seed, 2 * k, taken) for taken in (k, 2 * k)]
             (usual, finer), unseen = (x.returns for x in pair), unseen_change(*pair)
@@ -202,11 +202,12 @@ class RegressionSolver(AbstractSolver[RegressionSetup, Agent]):
             count = min(math.ceil(1.3 * count * min(noise / room, 4) ** 2), most // 8)
         if "delta" in terms and self.model.stopping is not None:
             early = upper_limit(simulator.early_stopping_dual(_DUAL_PATHS, inner, next(seeds)))
-            # A term is half a range, and so few stopping times get about half of the gain or more.
+            # A term is half the width of a range. These few stopping times find about half of the
+            # gain or more, so it is not halved.
             terms["delta"] = max(terms["delta"], early - usual.mean())
         terms["rounding"] = rounding() * float(abs(usual).mean()) * (4 + effort.schedule.steps**0.5)
         rest = sum(terms.values())
-        # With regret, the noise of the returns shows again in their distance from the fit.
+        # With regret, the sampling noise counts a second time, in the "fit" term.
         share = 0.3 if simulator.has_regret else 0.9
         wanted = max(share * (eps - rest), eps / 20) if rest < eps else rest / 4
         rare = _rare_variance(self.sampler)
@@ -237,7 +238,7 @@ class RegressionSolver(AbstractSolver[RegressionSetup, Agent]):
 
 
 def _rare_variance(sampler: Sampler) -> float:
-    """What the jumps that few paths meet add to the variance of a return, by the payoffs."""
+    """Estimate the variance that rare jumps add to a return, from their effect on the payoffs."""
     if not sampler.model.jumps:
         return 0.0
     points, horizon, total = sampler.draw(64), sampler.problem.horizon, 0.0
@@ -257,7 +258,10 @@ def _rare_variance(sampler: Sampler) -> float:
 
 
 def _probe(problem: Problem, model: Model, s: np.ndarray, a: AnyArray) -> tuple[Region, float]:
-    """The region, with any natural boundary at 0; the spectral radius of the drift's Jacobian."""
+    """Return the region, and the spectral radius of the drift's Jacobian at `s`.
+
+    A nonnegative state gets a natural boundary at 0 if a function is undefined below 0.
+    """
     box, bounds = problem.states, problem.states._bounds
     width = box.high - box.low
     below = np.where(np.eye(len(s), dtype=bool), -1e-3 * width, s)

@@ -1,4 +1,4 @@
-"""What the solvers on a basis and on a tensor train share: all but the space of the states."""
+"""The error checks and the refinement that the basis and tensor-train solvers share."""
 
 import dataclasses
 import math
@@ -28,15 +28,15 @@ _Result = TypeVar("_Result")
 
 # The factor by which a level tries to cut the error.
 _STRIDE = 30
-# On a space so many times too coarse, the other terms say little of what they will be.
+# If the state space's error is this many times the aim, the other terms are unreliable.
 _STALE = 20
-# The shares of eps that these terms may take. The space has the rest.
+# The shares of eps that these terms may take. The approximation in the states has the rest.
 _SHARES = {"substeps": 0.35, "quadrature": 0.08, "actions": 0.12}
 _FEWEST_ACTIONS, _MOST_ACTIONS = 5, 2**12
 
 
 class Swept(NamedTuple):
-    """What the checks need to know of a sweep."""
+    """The results of a sweep that the error checks need."""
 
     scheme: Scheme
     table: np.ndarray
@@ -82,12 +82,16 @@ class ResidualSolver(AbstractSolver[_Setup, _Result]):
         return Scheme(mesh, steps, self.limits.resources)
 
     def _resumed(self, scheme: Scheme) -> Scheme:
-        """From the scheme of a longer delta."""
+        """Adapt a scheme with a longer delta to this solver's time grid."""
         substeps = scheme.steps.substeps * self.time_grid.decisions.delta / scheme.mesh.delta
         return self._stepped(scheme.with_mesh(time_grid=self.time_grid), math.ceil(substeps))
 
     def _checked(self, swept: Swept, pilots: PilotPaths, last: Truncation, eps: float) -> Checked:
-        """Against more sub-steps and quadrature nodes, and for unseen features and the padding."""
+        """Estimate the error terms of the actions, sub-steps, quadrature and extended domain.
+
+        They come from sweeps with more sub-steps and more quadrature nodes, from probes between the
+        nodes, and from pilot paths.
+        """
         scheme, table, extent, size, spread, by_action, _ = swept
         mesh, (substeps, _, quadrature) = scheme.mesh, scheme.steps
 
@@ -106,7 +110,7 @@ class ResidualSolver(AbstractSolver[_Setup, _Result]):
         slopes = spread / np.ptp(extent, axis=0)
         hidden = probe(self.sampler, scheme, truncation, slopes, size, NEGLIGIBLE * eps)
         by_action = by_action + [x.max() for x in hidden.actions]
-        # An error is twice its change under doubling at order 1, which a face may not yet show.
+        # At order 1, an error is twice its change under doubling. A boundary may delay that order.
         splitting = (3 if mesh.region.has_ends else 2) * gap(substeps=2 * substeps)
         fuller = min(2 * quadrature - 1, LARGEST_RULE)
         terms = {
@@ -120,7 +124,7 @@ class ResidualSolver(AbstractSolver[_Setup, _Result]):
     def _refined(
         self, level: Level, history: History, own: float, by_action: np.ndarray, eps: float
     ) -> tuple[Scheme, float] | Failure:
-        """The next scheme, and the goal for the error of its space, which is now `own`."""
+        """Return the next scheme, and the goal for its state space's error, which is now `own`."""
         terms, aim = level.terms, max(level.error / _STRIDE, eps)
         aim = eps if aim < 8 * eps else aim
         failure = stalled(level, history, terms["rounding"], eps)
@@ -128,7 +132,7 @@ class ResidualSolver(AbstractSolver[_Setup, _Result]):
         if isinstance(finer, Failure):
             return finer
         if own > _STALE * aim:
-            return finer, 2 * aim  # Measure the other terms again, before the dearest rounds.
+            return finer, 2 * aim  # Measure the other terms again before the costliest rounds.
         rest = min(sum(terms[name] for name in _SHARES), aim * sum(_SHARES.values()))
         return finer, 0.95 * aim - rest - min(terms["rounding"], aim / 4)
 
@@ -138,10 +142,11 @@ class ResidualSolver(AbstractSolver[_Setup, _Result]):
 
     @property
     def _bending(self) -> float:
+        """The fastest rate of the drift or the discount, times the longest decision."""
         return self.sampler.stiffness * self.time_grid.longest
 
     def _overflow(self, s: np.ndarray) -> Failure:
-        """Name a function that is undefined at one of those states, if that is the cause."""
+        """Raise if a function is undefined at one of the states `s`, or else report an overflow."""
         everywhere = self.sampler.draw(len(s), on_faces=0.3)
         everywhere[1 : 1 + s.shape[1]] = s.T
         self.sampler.checked(everywhere, f"{self._name} has to cover that point.")
@@ -150,7 +155,7 @@ class ResidualSolver(AbstractSolver[_Setup, _Result]):
     def _finer(
         self, scheme: Scheme, terms: dict[str, float], own: float, by_axis: np.ndarray, aim: float
     ) -> Scheme | Failure:
-        """With more actions, quadrature nodes and sub-steps, where their terms call for them."""
+        """Add action nodes, quadrature nodes and sub-steps where their errors are too large."""
         # A coarse space makes Q look rough in every other way too.
         pollution = 0.75 * own
         if sum(max(terms[name] - pollution, 0) for name in _SHARES) <= sum(_SHARES.values()) * aim:
@@ -168,7 +173,7 @@ class ResidualSolver(AbstractSolver[_Setup, _Result]):
             return actions
         quadrature = grown_rule(quadrature, excess("quadrature", terms["quadrature"]))
         scheme = scheme.with_mesh(actions=actions).with_steps(quadrature=quadrature)
-        # More sub-steps also bring more quadrature nodes, which are the cheaper way to get those.
+        # The sub-step term includes quadrature error, which more quadrature nodes cut more cheaply.
         splitting = max(terms["substeps"] - 2 * terms["quadrature"], terms["substeps"] / 8)
         more = np.clip(excess("substeps", splitting), 1, 400) ** 0.5
         return self._stepped(scheme, math.ceil(substeps * more))

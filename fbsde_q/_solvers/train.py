@@ -1,4 +1,4 @@
-"""Value iteration on tensor trains, with the nodes and the ranks that the residual asks for."""
+"""Value iteration on tensor trains, with the nodes and the ranks adapted to the residual."""
 
 import dataclasses
 import math
@@ -30,17 +30,17 @@ from .residual import Checked, ResidualSolver, Swept
 _FIRST_CELLS = 6
 _CHEAP_RANK = 25
 _MOST_ROUNDS = 4
-# A cross divides by the weights, so what it cuts off far out must not swamp the values there.
+# The cross approximation divides by the weights, so tiny ones would amplify its truncation error.
 _LEAST_WEIGHT = 1e-4
-# The drift can take any one state far, but seldom all at once. So far places weigh this much less.
+# The drift can take any one state far, but seldom all at once. This factor weights far nodes.
 _FAR_WEIGHT = 1 / 3
 # The share of the goal for the ranks, which cost less than nodes do for the same gain.
 _RANK_SHARE = 0.4
-# Of the goal. A tenth more nodes cost far less than another round.
+# Aim at this fraction of the goal, as a tenth more nodes cost far less than another round.
 _AIM = 0.6
-# A cell is cut into this many at most, at a time: at a kink the error falls more slowly.
+# A round cuts a cell into at most this many, since at a kink the error falls more slowly.
 _MOST_CUTS = 3
-# Likewise for the tolerance: coarse nodes make the ranks look worse than they are.
+# A round cuts the tolerance by at most this factor, as coarse nodes inflate the error of the ranks.
 _LEAST_CUT = 0.1
 _MOST_PIVOTS, _MOST_VISITS = 12, 2**9
 
@@ -49,9 +49,9 @@ class TrainSetup(NamedTuple):
     scheme: Scheme
     pilots: PilotPaths
     truncation: Truncation
-    goal: float = math.inf  # For the error that the nodes and the ranks cause.
-    guess: Train | None = None  # With no horizon, the last V.
-    # In the state of a level, what its sweep and its checks found.
+    goal: float = math.inf  # The goal for the error that the nodes and the ranks cause.
+    guess: Train | None = None  # The last V, with an infinite horizon.
+    # The results of the sweep and its checks, once this is a `Level.state`.
     found: tuple[Residuals, Checked] | None = None
 
 
@@ -61,7 +61,7 @@ Found = tuple[Scheme, Residuals]
 @dataclasses.dataclass(frozen=True)
 class TrainSolver(ResidualSolver[TrainSetup, Found]):
     def start(self, eps: float, seed: TrainSetup | None = None) -> TrainSetup | Failure:
-        """`seed` is the state of a level with a longer delta, to start from."""
+        """Build the first setup, or continue from `seed`, a level's state at a longer delta."""
         found = self._surveyed(eps, seed.truncation if seed else None)
         if isinstance(found, Failure):
             return found
@@ -89,7 +89,7 @@ class TrainSolver(ResidualSolver[TrainSetup, Found]):
         return scheme if isinstance(scheme, Failure) else TrainSetup(scheme, pilots, truncation)
 
     def solve(self, setup: TrainSetup, eps: float) -> Found | Failure:
-        """Cheap sweeps refine the space, until the goal is met or they have had their rounds."""
+        """Sweep and refine the space in turn, until the goal is met or the rounds run out."""
         scheme, guess, last = setup.scheme, setup.guess, None
         for _ in range(_MOST_ROUNDS):
             found = self._residuals(scheme, setup.truncation, guess)
@@ -111,7 +111,7 @@ class TrainSolver(ResidualSolver[TrainSetup, Found]):
         tick, guess = self.limits.phase(f"checking {space}"), _guess(scheme, found)
 
         def gap(reference: Scheme) -> float:
-            # Near its limit, the rank may pass it by chance.
+            # A rank that is near max_rank may exceed it by chance in the reference sweep.
             roomy = reference.with_mesh(
                 space=dataclasses.replace(space, max_rank=2 * space.max_rank)
             )
@@ -211,10 +211,10 @@ def _guess(scheme: Scheme, found: Residuals) -> Train | None:
 
 
 def _grown(scheme: Scheme, found: Residuals, truncation: Truncation, goal: float) -> Scheme:
-    """With the nodes and the tolerance that should bring the error to `goal`."""
+    """Refine the nodes and the rank tolerance, so that the error should fall to `goal`."""
     space, aim = _space(scheme), _AIM * goal
     cut = np.clip(_RANK_SHARE * aim / max(found.rank, 1e-300), _LEAST_CUT, 1)
-    # Each axis gets an equal share, but for what others do not need of theirs.
+    # The axes get equal shares of the error, and what one does not need goes to the others.
     tops = np.array([x.max() for x in found.bumps])
     scale = max(found.nodes, 1e-300) / max(tops.sum(), 1e-300)
     bars = np.geomspace(1 / len(tops), 1, 32) * (aim - min(found.rank, _RANK_SHARE * aim)) / scale
@@ -224,7 +224,7 @@ def _grown(scheme: Scheme, found: Residuals, truncation: Truncation, goal: float
         cuts = np.clip((bumps / bar) ** (1 / DEGREE), 1, _MOST_CUTS)
         widths, x = np.diff(axis.edges) / cuts, axis.edges
         sizes.append((np.hstack([x[0], (x[1:] + x[:-1]) / 2, x[-1]]), np.pad(widths, 1, "edge")))
-    # An old pivot stays, or the next cross would lose what it has found.
+    # Keep the old pivots, or the next cross approximation would lose what they found.
     pivots = np.vstack([found.worst, space.pivots])[:_MOST_PIVOTS]
     space = dataclasses.replace(space, pivots=pivots, tolerance=float(cut * space.tolerance))
     return scheme.with_mesh(space=_placed(space, sizes, truncation, not scheme.mesh.is_stationary))
@@ -236,9 +236,10 @@ def _placed(
     truncation: Truncation,
     continues: bool,
 ) -> Trains:
-    """With cells of those widths at those places, over all that `truncation` asks for.
+    """Place the spline nodes over the extent that `truncation` asks for.
 
-    With no horizon a spline stays flat past its ends, so that the iteration contracts.
+    `sizes` has, for each axis, some positions and the cell widths wanted there. With an infinite
+    horizon `continues` is False, so a spline is flat past its ends and the iteration contracts.
     """
     box, splines, weights = truncation.box, [], []
     extent = truncation.extent(room=np.ptp(box, axis=0) / _FIRST_CELLS)

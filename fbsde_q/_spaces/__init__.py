@@ -1,1 +1,1 @@
-"""Encoders E_M, which sample a function, and decoders D_M, which rebuild it."""
+"""Function spaces, with encoders E_M that sample a function and decoders D_M that interpolate."""

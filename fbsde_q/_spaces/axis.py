@@ -12,7 +12,7 @@ from jaxtyping import Float, Int
 
 from .._arrays import AnyArray, Record, along, floats, search, take
 
-# The first of the knots that a point is interpolated from, and the weight of each.
+# The index of the first knot in each point's stencil, and the weight of each knot in the stencil.
 Stencil = tuple[Int[AnyArray, "*b"], list[Float[AnyArray, "*b"]]]
 
 
@@ -48,31 +48,34 @@ class Axis(Record):
 
     @property
     def edges(self) -> np.ndarray:
-        """The ends of the cells, on the host: the nodes and, if they wrap, the first again."""
+        """The cell edges, on the host: the nodes and, if periodic, the first plus the period."""
         nodes = np.asarray(self.nodes, dtype=float)
         return nodes if self.period is None else np.append(nodes, nodes[0] + float(self.period))
 
     @property
     def ghosts(self) -> tuple[int, int]:
-        """How many wrapped nodes a stencil can need, before the first node and after the last."""
+        """How many periodic ghost nodes a stencil can need, before and after the real nodes."""
         return (0, 0) if self.period is None else (self.degree // 2, self.degree // 2 + 1)
 
     def extended(self, before: int, after: int) -> Float[AnyArray, " knots"]:
-        """The nodes, continued around the period if there is one."""
+        """Return the nodes, with that many ghost nodes at each end if the axis is periodic."""
         if self.period is None:
             return self.nodes
         turns, index = divmod(np.arange(-before, self.size + after), self.size)
         return take(self.nodes, index) + self.period * turns.astype(self.nodes.dtype)
 
     def wrap(self, x: Float[AnyArray, "*b"]) -> Float[AnyArray, "*b"]:
-        """`x` brought onto the axis: around it if it is periodic, or else to its nearer end."""
+        """Bring `x` onto the axis: wrap it if the axis is periodic, or else clip it."""
         if self.period is not None:
             return x - self._whole_periods(x)
         end = x.clip(self.nodes[0], self.nodes[-1])
-        return x + (end - x) * (end != x)  # Unlike `end`, this has the whole derivative on a face.
+        return x + (end - x) * (end != x)  # Unlike `end`, this has derivative 1 on a boundary.
 
     def locate(self, x: Float[AnyArray, "*b"], move: AnyArray | None = None) -> Stencil:
-        """The stencil at `x`, or at a `move` from nodes `x`. Past the ends it extends flat."""
+        """Return the stencil at `x`, or at `x + move` for nodes `x`.
+
+        Beyond the ends of the axis, the interpolant is constant.
+        """
         if self.is_discrete:
             x = x if move is None else x + move
             nearest = search((self.nodes[1:] + self.nodes[:-1]) / 2, x)
@@ -84,7 +87,7 @@ class Axis(Record):
         return first, [1 - total, *weights]
 
     def continued(self, stencil: Stencil, x: AnyArray, move: AnyArray, side: int) -> Stencil:
-        """The `stencil` of a `move` from `x`, going on past one end along the chord of its cell."""
+        """Amend the `stencil` at `x + move` to extrapolate linearly beyond the end `side`."""
         (first, weights), (end, inner) = stencil, (-1, -2) if side else (0, 1)
         cells = (((x - self.nodes[end]) + move) / (self.nodes[end] - self.nodes[inner])).clip(min=0)
         weights = list(weights)
@@ -92,7 +95,7 @@ class Axis(Record):
         return first, weights
 
     def derivative(self, x: Float[AnyArray, "*b"], order: int) -> Stencil:
-        """As `locate`, with the weights of the derivative of that order, by the product rule."""
+        """Return the stencil of the interpolant's derivative of that `order`, at `x`."""
         if order == 0:
             return self.locate(x)
         if self.is_discrete:
@@ -112,7 +115,7 @@ class Axis(Record):
         return first, [-sum(weights[1:], weights[0]), *weights]
 
     def dense(self, first: AnyArray, weights: list[AnyArray]) -> Float[AnyArray, "size *b"]:
-        """A stencil as the weight of every node at each point."""
+        """Expand a stencil into the weight of every node at each point."""
         offset = along(np.arange(self.size), 0, 1 + first.ndim) - first
         offset = offset if self.period is None else (offset + self.ghosts[0]) % self.size
         return functools.reduce(operator.add, ((offset == j) * w for j, w in enumerate(weights)))
@@ -138,7 +141,7 @@ class Axis(Record):
 
 
 def lagrange_weights(gaps: list[Any], near: list[Any]) -> list[Any]:
-    """Return the weight of each of the nodes `near` but the first, at those distances past them."""
+    """Return Lagrange's weight for each node of `near` but the first. `gaps[k]` is x - near[k]."""
     return [_lagrange(gaps, near, j, {j}) for j in range(1, len(near))]
 
 

@@ -1,8 +1,9 @@
-"""Sparse-grid (Smolyak) interpolation in a hierarchical basis, local or spectral (section 5.2.1).
+"""Sparse-grid (Smolyak) interpolation in a hierarchical basis, local or spectral.
 
-u = sum_j c_j phi_j, where each phi_j is a product over the axes and its surplus c_j is u less the
-interpolant by the earlier functions, at its node. On the host all of this is in float64, because a
-sum over hundreds of functions would magnify rounding.
+This is section 5.2.1 of the paper. u = sum_j c_j phi_j, where each phi_j is a product over the
+axes. The hierarchical surplus c_j is u minus the interpolant by the earlier functions, at the node
+of phi_j. The host computes in float64, because a sum over hundreds of functions would magnify
+rounding.
 """
 
 import functools
@@ -24,14 +25,14 @@ from .line import BRANCHES, Line
 from .products import Products, products_of
 
 _SAMPLES = 2**11
-# With more entries a row, a sparse matrix is no faster to apply than its factors, and far larger.
+# With more entries per row, a sparse matrix is no faster to apply than its factors, and far larger.
 _MOST_FILL = 1000
 # A safety factor on a maximum that is taken over a sample of the box.
 _UNSAMPLED = 1.25
 
 
 class Ellpack(Record):
-    """A sparse matrix with as many entries in every row (the ELLPACK format)."""
+    """A sparse matrix with the same number of entries in every row (the ELLPACK format)."""
 
     index: Int[AnyArray, "width rows"]
     weights: Float[AnyArray, "width rows"]
@@ -46,25 +47,28 @@ class Ellpack(Record):
 
 
 def applied(matrices: list[Any], values: Float[AnyArray, "size channels"]) -> AnyArray:
-    """The product with each in turn."""
+    """Multiply `values` by each of the `matrices` in turn, starting with the first."""
     return functools.reduce(lambda x, matrix: matrix @ x, matrices, values)
 
 
 class Basis(Record):
     """The `Space` of `Chebyshev` and of `SparseGrid`.
 
-    A choice of one slot on each axis is a subspace. At a point it has one function, or none.
+    A slot is a set of functions of one axis with disjoint supports (see `Line`). A choice of one
+    slot on each axis is a subspace. At any point, at most one function of a subspace is nonzero.
     """
 
     lines: tuple[Line, ...]
-    # The nodes. The error estimate appends test points, to have their feet computed too.
+    # The nodes. The error estimate appends test points, so that characteristics start there too.
     points: Float[AnyArray, "points n"]
-    hierarchise: tuple[Ellpack, ...]  # From values to surpluses, an axis at a time.
+    hierarchise: tuple[Ellpack, ...]  # From values to surpluses, one axis at a time.
     # Each node's child along each axis and branch, or `size` if it has none.
     children: Int[AnyArray, " size+1*n*4"]
-    # By depth: each subspace's parent in the wave before, and the slot that it adds to that.
+    # The tree of subspaces, one array per depth: the index of each subspace's parent at the depth
+    # before, and the slot in which the subspace differs from that parent.
     waves: tuple[Int[AnyArray, "2 subspaces"], ...]
-    factors: Int[AnyArray, "order subspaces"]  # Slots are numbered through all the axes.
+    # The non-constant slots of each subspace. Slots are numbered consecutively through all axes.
+    factors: Int[AnyArray, "order subspaces"]
     box: Box
     name: str = eqx.field(static=True)
 
@@ -138,19 +142,19 @@ class Basis(Record):
         return _UNSAMPLED * float(np.max([np.abs(matrix @ row).max() for row in rows]))
 
     def hierarchising(self) -> list[Any]:
-        """The matrices that take values at the nodes to surpluses."""
+        """Return the matrices that, applied in turn, take values at the nodes to surpluses."""
         if on_host(self):
             return [host_basis.csr(x.index, x.weights, self.size) for x in self.hierarchise]
         return list(self.hierarchise)
 
     @property
     def products(self) -> Products:
-        """Its form on the host."""
+        """The basis in the form that the host uses for sum factorisation."""
         return products_of(self)
 
     @property
     def is_factored(self) -> bool:
-        """Whether the host evaluates it by sum factorisation."""
+        """Whether the host evaluates the basis by sum factorisation."""
         return len(self.lines) > 1 and self.factors.shape[1] > _MOST_FILL and self.fill > _MOST_FILL
 
     def reader(
@@ -159,7 +163,10 @@ class Basis(Record):
         weights: Float[AnyArray, " feet"] | None = None,
         slope: int | None = None,
     ) -> Any:
-        """The evaluation matrix, from surpluses to the weighted sums of the values at `s`."""
+        """Build the evaluation matrix, from surpluses c to sum_k weights[k] u(s[k]).
+
+        If `slope` is an axis, the matrix evaluates the derivative of u along that axis.
+        """
         if on_host(self, s) and self.is_factored:
             return self.products.reader(np.asarray(s), weights, slope)
         if on_host(self, s):
@@ -172,7 +179,10 @@ class Basis(Record):
         return Ellpack(*self.entries(index, values, self.factors, len(s), weights, slope))
 
     def descend(self, codes: Int[AnyArray, "slots b"], waves: Sequence[Any]) -> list[AnyArray]:
-        """The node of each subspace at each point, from the root down, by each slot's branch."""
+        """Find the node of each subspace at each point, by descending the tree from its root.
+
+        `codes` gives the branch to take for each slot. The result has one array per depth.
+        """
         found = [0 * codes[:1]]
         for parents, slots in waves:
             places = take(found[-1], parents) * (BRANCHES * len(self.lines)) + take(codes, slots)
@@ -188,7 +198,7 @@ class Basis(Record):
         weights: AnyArray | None,
         slope: int | None,
     ) -> tuple[AnyArray, AnyArray]:
-        """The columns and entries of `reader`, for `count` quadrature nodes."""
+        """Return the column indices and the entries of `reader`, for `count` quadrature nodes."""
         exists = index < self.size  # A subspace with no node at a point weighs 0.
         if slope is not None:  # Only the subspaces that vary along that axis have a slope.
             ends = [0, *itertools.accumulate(line.branches.shape[1] for line in self.lines)]
@@ -202,7 +212,7 @@ class Basis(Record):
 
     @property
     def fill(self) -> float:
-        """About how many functions are not zero at a point."""
+        """The approximate number of basis functions that are nonzero at a point."""
         return self.products.fill if on_host(self) else self.factors.shape[1]
 
     def __str__(self) -> str:

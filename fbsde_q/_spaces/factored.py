@@ -1,8 +1,8 @@
 """An evaluation matrix that is applied by sum factorisation, on the host.
 
 With the axes split in two halves, u(s) = sum_pq left_p(s) C_pq right_q(s), which is a dense matrix
-product for a batch of points. The set of functions is downward closed, so with its fullest rows and
-columns first C is a staircase, and a few rectangular panels cover it.
+product for a batch of points. The set of functions is downward closed. So when the fullest rows and
+columns of C come first, its nonzero entries form a staircase that a few rectangular panels cover.
 """
 
 import functools
@@ -12,14 +12,14 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
-# A further panel costs about as much as so many more entries of C.
+# The overhead of one more panel is about the cost of this many entries of C.
 _PANEL = 1500
 
 
 class Factors(NamedTuple):
     """The products over one half of the axes, at a batch of points."""
 
-    values: list[Float[np.ndarray, "functions b"]]  # Those of each axis.
+    values: list[Float[np.ndarray, "functions b"]]  # The 1-D functions of each axis.
     members: list[Int[np.ndarray, " products"]]
 
     def __call__(self) -> Float[np.ndarray, "products b"]:
@@ -31,7 +31,7 @@ class Batch(NamedTuple):
     points: Int[np.ndarray, " b"]
     left: Factors
     right: Factors
-    panels: list[Int[np.ndarray, "columns rows"]]  # The function of each entry of C, or -1.
+    panels: list[Int[np.ndarray, "columns rows"]]  # The basis index of each entry of C, or -1.
 
     def __call__(self, padded: Float[np.ndarray, "channels size+1"]) -> np.ndarray:
         left, right, start = self.left(), self.right(), 0
@@ -45,7 +45,10 @@ class Batch(NamedTuple):
 
 
 def panels(row: np.ndarray, column: np.ndarray, functions: np.ndarray) -> list[np.ndarray]:
-    """For `functions` at those entries of C. A new one starts where the width has halved."""
+    """Cover C with rectangular panels, given the `row` and `column` of each of the `functions`.
+
+    A new panel starts where the width has halved, if that saves enough entries.
+    """
     table = np.full((column.max() + 1, row.max() + 1), -1, np.int32)
     table[column, row] = functions
     widths, found = np.zeros(table.shape[1], int), []
@@ -60,7 +63,7 @@ def panels(row: np.ndarray, column: np.ndarray, functions: np.ndarray) -> list[n
 
 
 class Factored(NamedTuple):
-    """The sum of the `batches`."""
+    """An evaluation matrix with `rows` rows, stored as the sum of the `batches`."""
 
     batches: list[Batch]
     rows: int

@@ -1,4 +1,4 @@
-"""Functions on a tensor grid: the encoder E_M and the decoder D_M of section 2.3.
+"""Functions on a tensor grid: the encoder E_M and the decoder D_M of the paper's section 2.3.
 
 E_M samples a function at the nodes. D_M is the tensor product of the interpolation along each axis,
 of order 2 (multilinear) or 4 (cubic).
@@ -23,7 +23,7 @@ from .._problem.sets import Box
 from .axis import Axis, Stencil
 from .kinds import DEGREES, Grid
 
-# The Lebesgue constant of cubic interpolation, in an inner cell of an even grid.
+# The Lebesgue constant of cubic interpolation, in an inner cell of a uniform grid.
 _LEBESGUE = 1.25
 _MOST_CELLS = 10**6
 
@@ -67,7 +67,7 @@ class TensorGrid(Record):
         return tuple(Axis(axis.nodes[part], axis.period, axis.degree) for axis, part in pairs)
 
     def starts(self, spans: tuple[int, ...]) -> tuple[list[AnyArray], list[AnyArray]]:
-        """One node stands for all, along an axis that the flow neither moves nor reads."""
+        """Implement `Space.starts`. Along an axis outside `spans`, one node serves for all."""
         factors = [x if i in spans else x[:1] for i, x in enumerate(self.nodes)]
         return factors, [along(x, i, len(factors)) for i, x in enumerate(factors)]
 
@@ -84,7 +84,7 @@ class TensorGrid(Record):
         return TensorGrid(axes, tuple((0, axis.size - 1) for axis in axes))
 
     def uncropped(self) -> "TensorGrid":
-        """With its padding counted as part of the box."""
+        """Return the same grid, with the whole extended domain counted as its box."""
         return TensorGrid(self.axes, tuple((0, size - 1) for size in self.shape))
 
     def decode(
@@ -95,7 +95,7 @@ class TensorGrid(Record):
     def derivative(
         self, kept: AnyArray, rows: Int[AnyArray, "b w"], s: AnyArray, axes: tuple[int, ...]
     ) -> Float[AnyArray, "b w channels"]:
-        """Of some rows of a table, once along each of the `axes`."""
+        """Interpolate some `rows` of a table at `s`, differentiating once along each of `axes`."""
         located = {i: x.derivative(s[:, i, None], axes.count(i)) for i, x in enumerate(self.axes)}
         # The first axis may have been padded, to divide evenly among devices.
         return decode(kept[:, : self.axes[0].size], self.axes, rows, located)
@@ -104,7 +104,7 @@ class TensorGrid(Record):
         return stack([axis.wrap(s[:, i]) for i, axis in enumerate(self.axes)], axis=1)
 
     def refined(self, factor: int) -> "TensorGrid":
-        """With each cell cut into `factor` equal cells."""
+        """Return the grid with each cell of a continuous axis cut into `factor` equal cells."""
         axes, box = [], []
         for axis, (first, last) in zip(self.axes, self.box, strict=True):
             old, wraps, k = axis.edges, axis.period is not None, 1 if axis.is_discrete else factor
@@ -122,7 +122,7 @@ class TensorGrid(Record):
 
     @property
     def _kept(self) -> tuple[slice, ...]:
-        """The nodes that decoding inside the box reads: its own, and one more on each side."""
+        """The nodes needed to interpolate in the box: the box's own, and one more on each side."""
         return tuple(slice(max(first - 1, 0), last + 2) for first, last in self.box)
 
     def __str__(self) -> str:
@@ -159,7 +159,7 @@ def _of_stack(function: Callable[[Array], Array], *s: Array) -> Array:
 
 
 def resample(values: Float[AnyArray, "..."], old: Sequence[Axis], new: Sequence[Axis]) -> AnyArray:
-    """`values` on the nodes of `old`, decoded at those of `new`."""
+    """Interpolate `values` from the nodes of the `old` axes to the nodes of the `new` axes."""
     n = len(old)
     for i, (axis, wanted) in enumerate(zip(old, new, strict=True)):
         lines = moveaxis(values, i - n, 0)[None]
@@ -176,8 +176,8 @@ def decode(
 ) -> AnyArray:
     """Interpolate `values[layer]`, of shape (*grid, *channels), at the `located` points.
 
-    `located` maps an axis to what its `locate` returned. Along an axis that it leaves out, the
-    points are the nodes themselves, and the shapes of the index arrays must end as the grid's.
+    `located` maps an axis to what its `locate` returned. Along any other axis the points are
+    the nodes themselves, and the index arrays must then have the grid's axes as their last axes.
     """
     n = len(axes)
     channels = values.shape[1 + n :]
@@ -212,7 +212,10 @@ def decode(
 
 
 def decode_by_products(values: AnyArray, axes: Sequence[Axis], located: Located) -> AnyArray:
-    """As `decode`, with no gather. `values` and the points end in the axes (action, *grid)."""
+    """Interpolate as `decode` does, but by dense tensor contractions instead of gathers.
+
+    The last axes of `values` and of the points are (action, *grid).
+    """
     n = len(axes)
     points = list(range(1 + n))
     sources = [0, *(1 + n + i if i in located else 1 + i for i in range(n))]

@@ -1,9 +1,10 @@
 """The hierarchical basis of one axis: a tree of functions that is built on demand.
 
-Each function is 1 at its own node and 0 at the nodes of those before it. The first three are the
-quadratics through the centre and the faces of the box. Past an open face come ever wider elements,
-each begun by a ramp. Their functions vanish in the box, so what is lost far out stays far out.
-An element is refined either locally, by piecewise polynomials, or as a whole, by doubling its
+Each function is 1 at its own node and 0 at the nodes of all earlier functions. The first three span
+the quadratics, with nodes at the centre and the ends of the box. Beyond an open boundary, the
+extended domain consists of ever wider elements, each of which starts with a linear ramp function.
+Their functions vanish in the box, so errors far outside do not affect the interpolant inside. An
+element is refined either locally, by piecewise polynomials, or as a whole, by doubling its
 Chebyshev or Fourier nodes.
 """
 
@@ -20,7 +21,7 @@ from .._arrays import rounding
 from . import host_basis
 from .line import Line
 
-# How much wider each element of the padding is than the one before.
+# How much wider each element of the extended domain is than the one before.
 _WIDENING = 1.5
 _MOST_MODES = 512
 _MOST_FUNCTIONS = 4096
@@ -31,9 +32,9 @@ Span = tuple[float, float]
 
 class Function(NamedTuple):
     node: float
-    core: Span  # Outside it, but within its support, it goes on along its tangent.
+    core: Span  # Outside the core, but within its support, the function follows its tangent.
     support: Span
-    zeros: tuple[float, ...]  # Of the polynomial that it is in its core, unless it has `modes`.
+    zeros: tuple[float, ...]  # The roots of its polynomial in the core, unless it has `modes`.
     modes: np.ndarray | None
     parent: int
     branch: int
@@ -42,7 +43,7 @@ class Function(NamedTuple):
 
 @dataclasses.dataclass
 class Group:
-    """Functions that join a basis together."""
+    """A set of functions that are added to a basis together."""
 
     functions: list[int]
     parent: int
@@ -52,7 +53,7 @@ class Group:
 
 
 class Part(NamedTuple):
-    """A subset of the functions, tabulated. Each array has an entry a function."""
+    """A subset of the functions, tabulated. Each array has one entry per function."""
 
     line: Line
     nodes: np.ndarray
@@ -66,7 +67,10 @@ class Hierarchy:
     def __init__(
         self, box: Span, bounds: Span, extent: Span, degree: int | None, wraps: bool, is_log: bool
     ) -> None:
-        """`degree` is None for a spectral basis. `bounds` hold the process, and so all nodes."""
+        """Start the tree with the constant function. `degree` is None for a spectral basis.
+
+        The process never leaves `bounds`, so all nodes lie there. `extent` is the extended domain.
+        """
         self.degree, self.wraps, self.is_log = degree, wraps, is_log
         self.box, self.bounds, self.extent = map(self.warped, (box, bounds, extent))
         self.functions: list[Function] = []
@@ -84,7 +88,7 @@ class Hierarchy:
         return np.exp(y) if self.is_log else y
 
     def children(self, number: int) -> list[int]:
-        """The child groups whose supports meet the truncated domain."""
+        """Return the child groups of a group whose supports meet the extended domain."""
         group, (low, high) = self.groups[number], self.extent
         if group.children is None:
             is_full = len(self.functions) > _MOST_FUNCTIONS
@@ -95,7 +99,7 @@ class Hierarchy:
         return self.functions[self.groups[number].functions[0]].support
 
     def frame(self) -> list[int]:
-        """The coarsest groups that span the box and each element of the padding."""
+        """Return the coarsest groups that span the box and each element outside it."""
         found, layer = [0], self.children(0)
         while layer:
             found += layer
@@ -151,7 +155,10 @@ class Hierarchy:
         return [self._group(made, root, children)]
 
     def _ramp(self, group: int, parent: int, side: int, start: float, width: float) -> list[int]:
-        """The next element of the padding. It stops half way to a bound that paths do not near."""
+        """Add the next element outside the box, and return its group, if there is room for it.
+
+        The element goes at most half way to a bound that the extended domain does not come near.
+        """
         outward, room = 2 * side - 1, abs(self.bounds[side] - start)
         if room <= self._finest(start):
             return []
@@ -169,7 +176,11 @@ class Hierarchy:
     def _bubble(
         self, group: int, parent: int, branch: int, span: Span, earlier: tuple[float, ...]
     ) -> int:
-        """The function at the middle of `span`. It also vanishes at the last `earlier` nodes."""
+        """Add the bubble function whose node is the middle of `span`, and return its group.
+
+        Its polynomial vanishes at the ends of `span` and, as the degree allows, at the last of the
+        `earlier` nodes.
+        """
         node, beyond = sum(span) / 2, [x for x in earlier if x not in span]
         zeros = (*span, *beyond[::-1])[: self.degree or 2]
         made = self._function(node, span, span, zeros, parent, branch)
@@ -179,7 +190,7 @@ class Hierarchy:
     def _halves(
         self, group: int, parents: list[int], span: Span, earlier: tuple[float, ...]
     ) -> list[int]:
-        """The next level of `span`: a function in each half, or twice as many spectral ones."""
+        """Refine `span`: add a function in each half, or double the number of spectral nodes."""
         (low, high), count = span, 4 * len(parents)
         if (high - low) / count <= self._finest(low) or count > _MOST_MODES:
             return []
@@ -226,7 +237,7 @@ def _sorted(x: float, y: float) -> Span:
 def _pieces(
     f: Function, origins: np.ndarray, widths: np.ndarray, middles: np.ndarray
 ) -> np.ndarray:
-    """The coefficients of `f` in some cells, in powers of the share of the cell."""
+    """Return the coefficients of `f` in each cell, in powers of (x - origin) / width."""
     anchors, found = origins.clip(*f.core), np.zeros((max(2, 1 + len(f.zeros)), len(origins)))
     found[0] = 1
     for zero in f.zeros:
@@ -249,7 +260,7 @@ def _modes(used: list[Function], owners: np.ndarray) -> tuple[np.ndarray | None,
 
 @functools.cache
 def _spectral(count: int, wraps: bool) -> tuple[np.ndarray, np.ndarray]:
-    """The new nodes of a level with `count` cells, and the modes of their cardinal functions."""
+    """Return the nodes that are new at `count` cells, and their cardinal functions' modes."""
     even = np.arange(count + (not wraps)) / count
     shares = even if wraps else (1 - np.cos(np.pi * even)) / 2
     return shares[1::2], np.linalg.inv(host_basis.modes(shares, len(shares), wraps))[1::2]

@@ -1,4 +1,4 @@
-"""A `Basis` evaluated on the host: in float64, as SciPy's sparse matrices."""
+"""Evaluate a `Basis` on the host, in float64, with SciPy's sparse matrices."""
 
 from typing import Any
 
@@ -11,13 +11,13 @@ from .._arrays import AnyArray
 from .._batching import map_in_threads
 from .line import BRANCHES, Line, fourier_angles
 
-# The entries of a matrix that are built at a time, so that they stay in cache.
+# The number of matrix entries that are built at a time, so that they stay in cache.
 _CHUNK = 2**18
 NEGLIGIBLE = 1e-14
 
 
 def csr(index: Int[AnyArray, "width rows"], weights: AnyArray, columns: int) -> sparse.csr_array:
-    """The matrix with those entries in each row, without the zeros."""
+    """Convert a matrix from the ELLPACK format to CSR, and drop its negligible entries."""
     index, weights = np.ascontiguousarray(index.T), np.ascontiguousarray(weights.T)
     kept = ~(abs(weights) <= NEGLIGIBLE)
     starts, found = np.append(0, kept.sum(axis=1).cumsum()), np.flatnonzero(kept)
@@ -26,14 +26,14 @@ def csr(index: Int[AnyArray, "width rows"], weights: AnyArray, columns: int) -> 
 
 
 def modes(share: np.ndarray, count: int, wraps: bool) -> Float[np.ndarray, "count b"]:
-    """The first Fourier modes or Chebyshev polynomials, on [0, 1]."""
+    """Evaluate the first `count` Fourier modes or Chebyshev polynomials on [0, 1]."""
     if wraps:
         return np.cos(fourier_angles(share, count))
     return chebyshev.chebvander(2 * share - 1, count - 1).T
 
 
 def slots(line: Line, x: np.ndarray, slope: bool = False) -> tuple[Any, Any]:
-    """The cell of each point, and as in `Line.__call__` the value or the slope of each slot."""
+    """Return the cell of each point, and each slot's value or slope as in `Line.__call__`."""
     cell, share, values = line.polynomials(_warped(line, x), slope)
     if line.modes is not None and line.spectral is not None:
         near = np.where(abs(share.real - 0.5) <= 1, share, 0)
@@ -51,7 +51,7 @@ def _warped(line: Line, x: np.ndarray) -> AnyArray:
 
 
 def reader(basis: Any, s: np.ndarray, weights: Any, slope: int | None) -> sparse.csr_array:
-    """As `Basis.reader`, formed by descending the hierarchy."""
+    """Build the matrix of `Basis.reader` in the CSR format, by descending the hierarchy."""
     (count, size, _), codes, rows = s.shape, [], []
     for i, line in enumerate(basis.lines):
         x, repeats = np.unique(s[..., i].astype(float), return_inverse=True)
@@ -68,7 +68,7 @@ def reader(basis: Any, s: np.ndarray, weights: Any, slope: int | None) -> sparse
         index = np.concatenate(basis.descend(own, waves))
         index, entries = basis.entries(index, values, factors, count, weights, slope)
         found = csr(index, entries, basis.size)
-        # A product adds up repeated entries, and needs no sorting to do so.
+        # Multiplying by the identity sums duplicate entries without sorting them.
         return found @ sparse.eye_array(basis.size, format="csr") if count > 1 else found
 
     step = max(_CHUNK // (count * basis.factors.shape[1]), 64)
@@ -76,7 +76,10 @@ def reader(basis: Any, s: np.ndarray, weights: Any, slope: int | None) -> sparse
 
 
 def _active(basis: Any, used: Bool[np.ndarray, " slots"]) -> tuple[list[Any], np.ndarray]:
-    """The waves and factors of the subspaces with only these slots. Near nodes they are few."""
+    """Restrict `waves` and `factors` to the subspaces whose slots are all `used`.
+
+    For points near the nodes, few subspaces remain.
+    """
     lives = used[basis.factors].all(axis=0) | (np.arange(basis.factors.shape[1]) == 0)
     parts = np.split(lives, np.cumsum([1, *(wave.shape[1] for wave in basis.waves)]))
     waves = []

@@ -11,7 +11,7 @@ DEGREES = {"cubic": 3, "linear": 1}
 
 
 class Representation(eqx.Module):
-    """A way to hold a function of the state."""
+    """A way to represent a function of the state."""
 
 
 class Grid(Representation):
@@ -19,7 +19,8 @@ class Grid(Representation):
 
     Args:
         decoder: `"cubic"` is of order 4. `"linear"` (multilinear) is of order 2 and needs far more
-            nodes, but is monotone: the operator on the grid contracts exactly as in Lemma 3.1.
+            nodes, but is monotone: the operator on the grid contracts exactly as in Lemma 3.1 of
+            the paper.
     """
 
     decoder: str = eqx.field(static=True)
@@ -34,8 +35,8 @@ class Grid(Representation):
 class Chebyshev(Representation):
     """Chebyshev polynomials, with Fourier modes on periodic axes. For smooth problems only.
 
-    The error then falls geometrically with the degree. Products that the value does not need are
-    left out, as in Smolyak's rule.
+    The error then falls geometrically with the degree. Products of polynomials that the value
+    function does not need are left out, as in Smolyak's rule.
     """
 
 
@@ -43,7 +44,7 @@ class SparseGrid(Representation):
     """A locally adaptive hierarchical basis. For smooth problems of up to about six states.
 
     Args:
-        degree: of its piecewise polynomials, from 2 to 7. The order is one more.
+        degree: the degree of the piecewise polynomials, from 2 to 7. The order is `degree + 1`.
     """
 
     degree: int = eqx.field(static=True)
@@ -56,12 +57,13 @@ class SparseGrid(Representation):
 class TensorTrain(Representation):
     """A low-rank tensor train of splines. For smooth problems of up to about twenty states.
 
-    Its cost grows with a power of the number of states. The ranks stay lowest if states that are
-    coupled stand next to each other.
+    Its cost grows with a power of the number of states. The ranks stay lowest if coupled states
+    are next to each other in `s`.
 
     Args:
-        max_rank: the solve ends as soon as a rank passes this or, on the first coarse nodes, both
-            25 and half of this. The time grows as the fourth power of the rank.
+        max_rank: the largest rank allowed. The solve ends as soon as a rank exceeds it or, on the
+            first coarse nodes, exceeds both 25 and `max_rank / 2`. The time grows as the fourth
+            power of the rank.
     """
 
     max_rank: int = eqx.field(static=True)
@@ -72,12 +74,13 @@ class TensorTrain(Representation):
 
 
 class MeshFree(Representation):
-    """Small networks, fitted backward on paths from one state. For any number of states.
+    """Least-squares Monte Carlo with small networks. For any number of states.
 
-    eps then applies to the value at that state at time 0, and to nothing else.
+    The networks are fitted backward in time, on paths from one state. eps then applies only to the
+    value at that state at time 0.
 
     Args:
-        start: that state, in the box.
+        start: the state at which the paths start. It must lie in the box.
     """
 
     start: tuple[float, ...] = eqx.field(static=True)

@@ -10,21 +10,22 @@ from jaxtyping import Array, Float, Int
 from .._arrays import AnyArray, Record, search, take
 
 BRANCHES = 4  # The most children that a function has along one axis.
-# Small enough that a complex step gives the derivative to rounding, as a share of the box.
+# The complex step, as a fraction of a cell. It is small enough to give the derivative to rounding.
 _STEP = 1e-9
 
 
 class Line(Record):
-    """Functions whose supports do not overlap share a slot, so a point has one function a slot.
+    """The basis functions of one axis, tabulated by cell and by slot.
 
-    The `breaks` cut the axis into cells, of which the first and the last have no end. In a cell
-    each function is a polynomial of low degree or, if it is spectral, a sum of modes.
+    A slot is a set of functions with disjoint supports, so at most one function per slot is nonzero
+    at a point. The `breaks` cut the axis into cells, of which the first and the last are unbounded.
+    In a cell each function is a polynomial of low degree or, if it is spectral, a sum of modes.
     """
 
     breaks: Float[AnyArray, " cells-1"]
     origins: Float[AnyArray, " cells"]
     widths: Float[AnyArray, " cells"]
-    powers: Float[AnyArray, "degree+1 cells slots"]  # Of the share of the cell.
+    powers: Float[AnyArray, "degree+1 cells slots"]  # Coefficients in (x - origin) / width.
     branches: Int[AnyArray, "cells slots"]  # Which child of its parent each function is.
     modes: Float[AnyArray, "functions modes"] | None
     spectral: Int[AnyArray, "cells slots"] | None  # The row of `modes`. Row 0 is zero.
@@ -32,7 +33,7 @@ class Line(Record):
     is_log: bool = eqx.field(static=True)
 
     def __call__(self, x: Float[Array, " b"], slope: bool) -> tuple[AnyArray, AnyArray]:
-        """The branch, and the value or the slope, of each slot. Both have shape (slots, b)."""
+        """Return the branch, and the value or the slope, of each slot. Both are (slots, b)."""
         y = jnp.log(jnp.maximum(x, jnp.finfo(jnp.float32).tiny)) if self.is_log else self.wrapped(x)
         cell, share, values = self.polynomials(y, slope)
         if self.modes is not None and self.spectral is not None:
@@ -47,9 +48,9 @@ class Line(Record):
         return x - period * ((x - low) // period) if self.wraps else x
 
     def polynomials(self, y: AnyArray, slope: bool) -> tuple[AnyArray, AnyArray, AnyArray]:
-        """The cell of each point, the share of that cell, and the polynomial of each slot there.
+        """Return each point's cell, its local coordinate, and each slot's polynomial there.
 
-        For a `slope` the share takes an imaginary step (complex-step differentiation).
+        For a `slope`, the coordinate takes an imaginary step (complex-step differentiation).
         """
         cell = search(self.breaks[:-1], y) + (y > self.breaks[-1])
         share = (y - take(self.origins, cell)) / take(self.widths, cell)
@@ -68,7 +69,7 @@ class Line(Record):
 
 
 def _chebyshev(share: Array, count: int) -> Float[Array, "count b"]:
-    """T_0, T_1, ... on [0, 1]. Each pass doubles the degree: T_(n+k) = 2 T_n T_k - T_(n-k)."""
+    """Evaluate T_0, T_1, ... on [0, 1], doubling the degree by T_(n+k) = 2 T_n T_k - T_(n-k)."""
     found = jnp.stack([jnp.ones_like(share), 2 * share - 1])
     while len(found) < count:
         found = jnp.concatenate([found, 2 * found[-1] * found[1:] - found[-2::-1]])
@@ -80,6 +81,6 @@ def _fourier(share: Array, count: int) -> Float[Array, "count b"]:
 
 
 def fourier_angles(share: AnyArray, count: int) -> Float[AnyArray, "count b"]:
-    """Their cosines are 1, and then the cosine and the sine of each frequency, with period 1."""
+    """Return angles whose cosines are the Fourier modes 1, cos(2 pi x), sin(2 pi x), and so on."""
     k = np.arange(count)[:, None]
     return 2 * math.pi * ((k + 1) // 2) * share - math.pi / 2 * (k % 2 == 0) * (k > 0)

@@ -1,4 +1,4 @@
-"""What a mesh-free plan has in place of nodes."""
+"""The starting state and the number of paths, which a mesh-free plan has in place of nodes."""
 
 import equinox as eqx
 

@@ -9,7 +9,7 @@ import numpy as np
 from .._arrays import rounding
 from .._error.interpolation import FEWEST_NODES
 
-# How much wider a cell may be than its neighbour. Cubic stencils stay well conditioned.
+# A cell may be this fraction wider than its neighbour, which keeps cubic stencils well conditioned.
 _GRADATION = 0.3
 _SAMPLES_A_CELL = 16
 
@@ -19,19 +19,20 @@ Span = tuple[float, float]
 def place_nodes(
     x: np.ndarray, widths: np.ndarray, box: Span, extent: Span, periodic: bool, multiple: int = 1
 ) -> tuple[np.ndarray, tuple[int, int]]:
-    """Place cell edges over `extent`, about `widths` apart at `x`. Return the box's indices too.
+    """Place cell edges over `extent`, with spacings of about `widths` at the points `x`.
 
-    The box gets as many more cells as make the number of nodes a multiple of `multiple`.
+    Returns the edges, and the indices of the first and last nodes in `box`. The box gets extra
+    cells if needed, to make the number of nodes a multiple of `multiple`.
     """
     corners = [extent[0], *box, extent[1]]
     pads = [(face, abs(face - end)) for face, end in zip(box, extent, strict=True) if face != end]
     samples = _samples(x, corners)
     allowed = np.interp(samples, x, widths, left=np.inf, right=np.inf)
-    if extent[0] > 0:  # New padding shrinks towards zero, where a function may have a pole.
+    if extent[0] > 0:  # New outer cells shrink towards zero, where a function may have a pole.
         allowed = np.where(samples < x[0], samples / 2, allowed)
     inside = (box[0] <= samples) & (samples <= box[1])
     allowed[inside] = np.minimum(allowed[inside], (box[1] - box[0]) / (FEWEST_NODES - 1))
-    for face, pad in pads:  # A thin pad is one cell, which its neighbours must not dwarf.
+    for face, pad in pads:  # A thin extension is one cell, which its neighbours must not dwarf.
         allowed[samples == face] = np.minimum(allowed[samples == face], 2 * pad)
     # Keep nodes apart in floating point.
     finest = 64 * rounding() * np.maximum(np.abs(samples), 1e-3 * np.ptp(box))
@@ -56,7 +57,7 @@ def _samples(x: np.ndarray, corners: list[float]) -> np.ndarray:
     spread = np.geomspace(1e-6, 1, 64)
     beyond = [x[0] + (low - x[0]) * spread, x[-1] + (high - x[-1]) * spread]
     beyond += [np.geomspace(low, x[0], 64)] if min(low, x[0]) > 0 else []
-    # A box far smaller than the cells around it must not lend them its density.
+    # Sample outward geometrically, or a tiny box would impose its density on the cells around it.
     steps = (box[1] - box[0]) * 4.0 ** np.arange(40)
     for face, outward in zip(box, (-1, 1), strict=True):
         gaps = outward * (x - face)
@@ -76,4 +77,5 @@ def graded(
     ramp = np.cumsum(gradation * np.diff(x, prepend=x[0]))
     from_left = np.minimum.accumulate(widths - ramp) + ramp
     from_right = np.minimum.accumulate((widths + ramp)[::-1])[::-1] - ramp
-    return np.minimum(from_left, from_right).clip(widths.min())  # A vast ramp swallows them.
+    # If `ramp` is huge, cancellation can lose the widths, so they are bounded below.
+    return np.minimum(from_left, from_right).clip(widths.min())

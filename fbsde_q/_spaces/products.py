@@ -14,7 +14,7 @@ from . import host_basis
 from .factored import Batch, Factored, Factors, panels
 from .line import BRANCHES
 
-# The points that stay in cache together; and those whose axes are evaluated in one call.
+# How many points stay in cache together, and at how many the 1-D functions are evaluated per call.
 _BATCH, _CHUNK = 2**8, 2**11
 _KNOWN: dict[int, "Products"] = {}
 
@@ -36,7 +36,10 @@ class Half(NamedTuple):
 
 
 def column_keys(index: Int[np.ndarray, "axes size"]) -> Int[np.ndarray, " size"]:
-    """Numbers in the order of the columns, and equal only if they are. They sort far faster."""
+    """Give each column an integer key that sorts as the columns do, but far faster.
+
+    Two keys are equal only if their columns are equal.
+    """
     keys = np.zeros(index.shape[1], np.int64)
     for row in index:
         if keys.max() > 2**31:
@@ -46,7 +49,7 @@ def column_keys(index: Int[np.ndarray, "axes size"]) -> Int[np.ndarray, " size"]
 
 
 def products_of(basis: Any) -> "Products":
-    """Found once for a basis, which as a pytree cannot hold them itself."""
+    """Return the `Products` of a basis, from a cache, as a pytree cannot store them itself."""
     if (key := id(basis.children)) not in _KNOWN:
         _KNOWN[key] = Products(basis)
         weakref.finalize(basis.children, _KNOWN.pop, key)
@@ -54,7 +57,11 @@ def products_of(basis: Any) -> "Products":
 
 
 class Products:
-    """`index` has the function of each axis in each product. They are numbered by their `nodes`."""
+    """The functions of a `Basis`, each as a product of one 1-D function per axis.
+
+    `index[i, j]` is the factor of basis function j along axis i. The 1-D functions of an axis are
+    numbered in the order of their `nodes`.
+    """
 
     def __init__(self, basis: Any) -> None:
         self.lines = basis.lines
@@ -71,13 +78,16 @@ class Products:
         weights: Any = None,
         slope: int | None = None,
     ) -> Factored:
-        """As `Basis.reader`. A batch has points in nearby cells, so that it sees few functions."""
+        """Build the matrix of `Basis.reader` in factored form.
+
+        Each batch takes points from nearby cells, so that few functions are nonzero on it.
+        """
         if not s.size:
             return Factored([], 0)
         s, weights = np.asarray(s, float), np.ones(1) if weights is None else weights
         cells = [host_basis.cells(*x) for x in zip(self.lines, s[len(s) // 2].T, strict=True)]
         order = spatial.KDTree(np.transpose(cells), _BATCH // 2).indices
-        # Feet that differ along one axis only are summed in its factor.
+        # Quadrature points that differ along only one axis are summed in that axis's factor.
         differ = np.flatnonzero((s != s[0]).any(axis=(0, 1)))
         groups = np.split(np.arange(len(s)), len(s) if len(differ) > 1 else 1)
         summed, batches = int(max(differ, default=0)), list[Batch]()
@@ -87,16 +97,18 @@ class Products:
         return Factored(batches, len(order))
 
     def unidirectional(self, i: int, feet: Any, weights: Any) -> list[sparse.csr_array]:
-        """The factors of the `reader` of nodes that move along axis `i`, whatever their others are.
+        """Factor `reader` into one sparse matrix per axis (the unidirectional principle).
 
-        That axis comes first. Along the rest a node sees only its ancestors, which all exist.
+        This applies when the nodes are displaced along axis `i` alone, by amounts that do not
+        depend on their other coordinates. The factor of axis `i` comes first. Along the other axes,
+        the value at a node depends only on the node's ancestors, which are all in the basis.
         """
         firsts = np.unique(self.index[i], return_index=True)[1]
         rest = (x for j, x in enumerate(self._dehierarchise) if j != i)
         return [self._along(i, feet[:, firsts], weights), *rest]
 
     def _along(self, i: int, feet: Feet, weights: np.ndarray) -> sparse.csr_array:
-        """From surpluses along axis `i` to the weighted sum at the `feet` of each of its nodes."""
+        """Build the matrix from surpluses along axis `i` to weighted sums at each node's `feet`."""
         table, own = self._values(i, feet, weights), self.index[i]
         line = np.unique(column_keys(np.delete(self.index, i, 0)), return_inverse=True)[1]
         on_line = sparse.csr_array((np.ones(len(own)), (np.arange(len(own)), line)))
@@ -113,13 +125,13 @@ class Products:
 
     @functools.cached_property
     def _dehierarchise(self) -> list[sparse.csr_array]:
-        """From surpluses to values at the nodes, an axis at a time."""
+        """The matrices that take surpluses to values at the nodes, one axis at a time."""
         return [self._along(i, x[None], np.ones(1)) for i, x in enumerate(self.nodes)]
 
     def _values(
         self, i: int, feet: Feet, weights: np.ndarray, slope: bool = False
     ) -> Float[np.ndarray, "functions b"]:
-        """The weighted sum over the `feet` of each function of axis `i`."""
+        """Return the weighted sum over the `feet` of each function of axis `i`."""
         x, repeats = np.unique(feet, return_inverse=True)
         cell, values = host_basis.slots(self.lines[i], x, slope)
         values[abs(values) <= host_basis.NEGLIGIBLE] = 0
@@ -138,7 +150,7 @@ class Products:
             yield self._batch(points[k : k + _BATCH], [x[:, k : k + _BATCH] for x in values])
 
     def _batch(self, points: np.ndarray, values: list[np.ndarray]) -> Batch:
-        """With only the functions that are not zero at all the `points`, and the constant."""
+        """Build a batch from the constant and the functions that are nonzero at some point."""
         seen = [np.asarray(x.any(axis=1)) for x in values]
         for x, root in zip(seen, self.index[:, 0], strict=True):
             x[root] = True
@@ -161,7 +173,7 @@ class Products:
 
 
 def _owners(basis: Any) -> list[Int[np.ndarray, "slots cells"]]:
-    """For each axis, the node of the function in each slot and cell; or the size of the basis."""
+    """Return, by axis, the node of the function in each slot and cell, or `basis.size` if none."""
     tables = [line.branches.T for line in basis.lines]
     cells, counts = max(x.shape[1] for x in tables), np.cumsum([len(x) for x in tables])
     padded = (np.pad(x, [(0, 0), (0, cells - x.shape[1])]) for x in tables)

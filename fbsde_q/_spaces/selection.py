@@ -13,13 +13,16 @@ from .hierarchy import Hierarchy, Part
 from .line import BRANCHES
 from .products import column_keys
 
-# A group of functions on each axis. It stands for all their products.
+# The number of one group of functions on each axis. The block is all products of those functions.
 Block = tuple[int, ...]
 
 
 @dataclasses.dataclass(frozen=True)
 class Selection:
-    """A downward-closed set of blocks: with each, its parents along every axis (Smolyak's rule)."""
+    """A downward-closed set of blocks, as in Smolyak's rule.
+
+    With each block, the set contains that block's parent along every axis.
+    """
 
     axes: Sequence[Hierarchy]
     box: Box
@@ -28,7 +31,7 @@ class Selection:
 
     @staticmethod
     def first(axes: Sequence[Hierarchy], box: Box, name: str) -> "Selection":
-        """Quadratics along each axis, and their products in pairs."""
+        """Return the initial set: quadratics along each axis, and their products in pairs."""
         pairs = itertools.combinations(range(len(axes)), 2)
         extent = np.array([axis.unwarped(np.array(axis.extent)) for axis in axes]).T
         lines = Selection(axes, box, name).covering(extent)
@@ -39,7 +42,7 @@ class Selection:
         return self.axes[0].degree is None
 
     def covering(self, extent: Float[np.ndarray, "2 n"]) -> "Selection":
-        """With the elements that span `extent`."""
+        """Add the elements that span `extent`. This also sets the `extent` of each axis."""
         for axis, span in zip(self.axes, extent.T, strict=True):
             axis.extent = axis.warped(span)
         origin = (0,) * len(self.axes)
@@ -49,7 +52,11 @@ class Selection:
         return dataclasses.replace(self, blocks=self.blocks | self._closure(blocks))
 
     def candidates(self) -> list[Block]:
-        """The children of the blocks. If they are many, only those that have all their parents."""
+        """List the children of the blocks that are not in the set yet.
+
+        If they are many, or the basis is spectral, only children whose parents are all in the set
+        are listed.
+        """
         known = [{k: x.children(k) for k in {b[i] for b in self.blocks}} for i, x in self._each]
         found = {
             _with(block, i, child)
@@ -66,13 +73,13 @@ class Selection:
         return np.stack([x.reshape(-1, 2).T for x in spans], axis=-1)
 
     def nodes(self, blocks: Sequence[Block]) -> tuple[Float[np.ndarray, "nodes n"], np.ndarray]:
-        """The nodes of the `blocks`, and the index of the block that each belongs to."""
+        """Return the nodes of the `blocks`, and the index of the block that each belongs to."""
         index, owners = self._functions(blocks)
         places = (x.unwarped(np.array([f.node for f in x.functions])) for x in self.axes)
         return np.stack([x[k] for x, k in zip(places, index.T, strict=True)], axis=1), owners
 
     def count(self, blocks: Iterable[Block]) -> Int[np.ndarray, " blocks"]:
-        """The number of nodes in each block."""
+        """Count the nodes in each block."""
         columns = np.array(list(blocks), int).reshape(-1, len(self.axes)).T
         sizes = (np.array([len(group.functions) for group in x.groups]) for x in self.axes)
         return np.prod([x[k] for x, k in zip(sizes, columns, strict=True)], axis=0)
@@ -81,7 +88,7 @@ class Selection:
         return sum(axis.groups[k].depth for axis, k in zip(self.axes, block, strict=True))
 
     def basis(self) -> Basis:
-        """Tabulate the basis. Its hierarchisation is one sparse matrix an axis."""
+        """Tabulate the basis. Its hierarchisation is one sparse matrix per axis."""
         columns = self._functions(sorted(self.blocks))[0].T
         used, ranks = zip(*(np.unique(x, return_inverse=True) for x in columns), strict=True)
         parts = [axis.part(x.tolist()) for axis, x in zip(self.axes, used, strict=True)]
@@ -116,7 +123,7 @@ class Selection:
     def _functions(self, blocks: Sequence[Block]) -> tuple[Int[np.ndarray, "nodes n"], np.ndarray]:
         index, owners = np.array(blocks, int).reshape(-1, len(self.axes)), np.arange(len(blocks))
         for i, axis in self._each:
-            # The functions of a group are numbered in a row.
+            # The functions of a group are numbered consecutively.
             firsts, sizes = np.array([(x.functions[0], len(x.functions)) for x in axis.groups]).T
             counts = sizes[index[:, i]]
             within = np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
@@ -130,7 +137,7 @@ def _with(block: Block, axis: int, entry: int) -> Block:
 
 
 def _along(index: np.ndarray, axis: int, wanted: Int[np.ndarray, "count nodes"]) -> np.ndarray:
-    """The node that has the `wanted` function on `axis`, and is the same otherwise; or -1."""
+    """Find the nodes that differ from each node only in having `wanted` on `axis`, or else -1."""
     line = np.unique(column_keys(np.delete(index.T, axis, 0)), return_inverse=True)[1]
     table = np.full((line.max() + 1, index[:, axis].max() + 1), -1, np.int32)
     table[line, index[:, axis]] = np.arange(len(index))
@@ -138,7 +145,7 @@ def _along(index: np.ndarray, axis: int, wanted: Int[np.ndarray, "count nodes"])
 
 
 def _subspaces(parts: list[Part], index: np.ndarray) -> tuple[tuple[np.ndarray, ...], np.ndarray]:
-    """The `waves` and the `factors` of a `Basis`."""
+    """Compute the `waves` and the `factors` of a `Basis`."""
     slots = np.stack([part.slots[k] for part, k in zip(parts, index.T, strict=True)], axis=1)
     above = [dict(zip(x.slots.tolist(), x.slots[x.parents].tolist(), strict=True)) for x in parts]
     firsts = np.cumsum([0, *map(len, above)])

@@ -1,4 +1,4 @@
-"""What the sweep and the solution ask of a representation."""
+"""The interface that the backward sweep and the solution need from a representation."""
 
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -10,9 +10,10 @@ from .._arrays import AnyArray
 
 
 class Space(Protocol):
-    """A space of functions of the state, with its encoder E_M and its decoder D_M (section 2.3).
+    """A space of functions of the state, with the encoder E_M and the decoder D_M.
 
-    A sweep holds values at the nodes. A table holds what is `kept` of them.
+    See section 2.3 of the paper. A sweep works on values at the nodes. A solution's table stores
+    what `kept` makes of them: the values in and beside the box, or the coefficients in a basis.
     """
 
     @property
@@ -34,18 +35,21 @@ class Space(Protocol):
         """The nodes in the user's box."""
 
     def starts(self, spans: tuple[int, ...]) -> tuple[list[AnyArray], list[AnyArray]]:
-        """For a flow that differs along `spans`: factors whose product is its starts; and each
-        coordinate of those, shaped to broadcast."""
+        """Return the starting points of a flow that changes or depends on the axes `spans`.
+
+        The first list has factors whose Cartesian product is the set of points. The second has each
+        coordinate of the points, shaped to broadcast.
+        """
 
     def encode(self, function: Callable[[Array], Array]) -> Float[AnyArray, "*shape"]:
-        """E_M: the values of `function` at the nodes."""
+        """Apply E_M: return the values of `function` at the nodes."""
 
     def kept(
         self, values: Float[AnyArray, "*shape actions"]
     ) -> Float[AnyArray, "*kept actions"]: ...
 
     def cropped(self) -> "Space":
-        """The space that decodes what is kept."""
+        """Return the space that decodes the result of `kept`."""
 
     def decode(
         self,
@@ -54,13 +58,13 @@ class Space(Protocol):
         s: Float[AnyArray, "b n"],
         slope: int | None = None,
     ) -> Float[AnyArray, "b w actions"]:
-        """D_M of some rows of a table or, given an axis as `slope`, its derivative."""
+        """Apply D_M to some `rows` of a table at `s`, or differentiate along the axis `slope`."""
 
     def wrapped(self, s: Float[AnyArray, "b n"]) -> Float[AnyArray, "b n"]:
-        """Where the user's functions are read for `s`."""
+        """Return the states at which to evaluate the user's functions for a query at `s`."""
 
     def heights(self, kept: AnyArray) -> Any:
-        """The entries of a table that have about the size of its function."""
+        """Return the entries of a table whose magnitude is about that of the function."""
 
     def largest(self, kept: Float[np.ndarray, "... actions"]) -> float:
-        """About the sup norm, over the box, of what that decodes to."""
+        """Estimate the sup norm, over the box, of the function that `kept` represents."""

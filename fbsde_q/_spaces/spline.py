@@ -13,10 +13,11 @@ DEGREE = 5
 
 
 class Spline(Record):
-    """A basis of as many B-splines as `axis` has nodes. Past its ends a function is flat.
+    """A basis with one B-spline per node of `axis`. Beyond the ends, a function is constant.
 
-    If it `continues`, the host takes it on along the parabola through that end and two inner
-    points. A flow from a far corner of the nodes may leave them, and a kink there costs rank.
+    If `continues` is set, the host instead extrapolates along the parabola through the end and two
+    inner points. A flow from a far corner of the grid may leave the grid, and a kink at its end
+    would raise the rank of a tensor train.
     """
 
     axis: Axis
@@ -40,9 +41,10 @@ class Spline(Record):
         return self.axis.size
 
     def locate(self, x: Float[AnyArray, " b"], slope: bool = False) -> Stencil:
-        """The B-splines that are not 0 at `x`, or their slopes, by de Boor's recurrence.
+        """Evaluate the B-splines that are nonzero at `x`, or their slopes (de Boor's recurrence).
 
-        Their numbers run on from the first, modulo `size`.
+        Returns the index of the first, and all their values. The indices are consecutive modulo
+        `size`.
         """
         x = self.axis.wrap(x)
         cell = (search(self.knots, x) - 1).clip(DEGREE, len(self.knots) - DEGREE - 2)
@@ -59,7 +61,7 @@ class Spline(Record):
         return cell - DEGREE, values
 
     def reader(self, x: Float[AnyArray, " b"], slope: bool = False) -> Float[np.ndarray, "b size"]:
-        """On the host, the matrix from coefficients to the values at `x`."""
+        """Build, on the host, the matrix from coefficients to the values or slopes at `x`."""
         first, weights = self.locate(np.asarray(x, float), slope)
         found, starts = np.zeros((len(x), self.size)), np.arange(len(x)) * self.size
         for k, weight in enumerate(weights):
@@ -77,6 +79,6 @@ class Spline(Record):
         return found
 
     def coefficients(self, values: Float[np.ndarray, "size *rest"]) -> np.ndarray:
-        """Of the spline that has those values at the nodes."""
+        """Solve for the coefficients of the spline that takes `values` at the nodes."""
         collocation = self.reader(np.asarray(self.axis.nodes))
         return np.linalg.solve(collocation, values.reshape(self.size, -1)).reshape(values.shape)

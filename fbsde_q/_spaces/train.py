@@ -1,7 +1,8 @@
-"""Tensor trains (section 5.2.2; Oseledets): u(s, a) = G_1(s_1) G_2(s_2) ... G_n(s_n) g(a).
+"""Oseledets's tensor trains: u(s, a) = G_1(s_1) G_2(s_2) ... G_n(s_n) g(a).
 
-Each G_i is a matrix of splines, and g has a column for each action node. With ranks up to r and K
-nodes an axis, that takes n K r^2 numbers, where a grid takes K^n.
+See section 5.2.2 of the paper. Each G_i is a matrix of splines, and g has a column for each action
+node. With ranks up to r and K nodes per axis, a train takes n K r^2 numbers, where a grid takes
+K^n.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,18 +18,18 @@ from .._problem.sets import Box
 from .axis import Axis
 from .spline import Spline
 
-# The entries of the matrices G_i(s_i) that are held at a time, so that they stay in cache.
+# How many entries of the matrices G_i(s_i) are held at a time, so that they stay in cache.
 _CHUNK = 2**17
 _SAMPLES = 2**11
 
-# A function of states and of the numbers of action nodes.
+# A function of states and of the indices of action nodes.
 Function: TypeAlias = "Callable[[np.ndarray, np.ndarray], Any] | Train"
 # A train in a table: the matrices of all cores, padded to one rank, and then the columns of g.
 Packed = Float[AnyArray, "slices rank rank"]
 
 
 class Train(NamedTuple):
-    """One function, on the host and in float64. If it reads no action, g has one column."""
+    """One tensor train, on the host in float64. g has one column if u does not depend on a."""
 
     splines: Sequence[Spline]
     cores: list[Float[np.ndarray, "size left right"]]  # The coefficients of each G_i.
@@ -48,11 +49,14 @@ class Train(NamedTuple):
         return [spline.reader(s[:, i], i == slope) for i, spline in enumerate(self.splines)]
 
     def read(self, readers: Sequence[Any], a: Int[np.ndarray, " b"]) -> Float[np.ndarray, " b"]:
-        """With one linear functional of each axis at each point: a value, a slope or a mean."""
+        """Contract the train with `readers`, which give a linear functional per axis and point.
+
+        A functional may be a value, a slope or a mean.
+        """
         return np.einsum("pr,pr->p", self._product(readers), self.last[a % len(self.last)])
 
     def gradient(self, s: Float[np.ndarray, "b n"]) -> Float[np.ndarray, "b n"]:
-        """At the first action. The products on either side of each core are shared."""
+        """Return the gradient at the first action, reusing the partial products of the cores."""
         values, slopes = (
             [
                 _matrices(x.reader(y, slope), core)
@@ -80,7 +84,7 @@ def _matrices(reader: Any, core: np.ndarray) -> Float[np.ndarray, "b left right"
 
 
 def combination(terms: Sequence[tuple[Train, float]], constant: float = 0.0) -> Function:
-    """The sum of some multiples of trains on the same splines."""
+    """Return the function `constant + sum(c * u for u, c in terms)`, for trains on one basis."""
 
     def function(s: np.ndarray, a: np.ndarray) -> np.ndarray:
         readers = terms[0][0].readers(s)
@@ -103,10 +107,10 @@ class Trains(Record):
     """The `Space` of `TensorTrain`, and all that a cross approximation in it needs.
 
     Attributes:
-        weights: by axis, how much an error counts at each node. It is 1 in the box.
-        pivots: points, with the number of an action last, that every cross looks at.
-        visits: states outside the box that the process gets to, some of which it looks at.
-        tolerance: the weighted error that may be cut off between two cores.
+        weights: for each axis, the weight of an error at each node. The weight is 1 in the box.
+        pivots: points that every cross approximation samples. The last column indexes an action.
+        visits: states outside the box that the process reaches. A cross samples some of them.
+        tolerance: the weighted error allowed in truncating the rank between two cores.
     """
 
     splines: tuple[Spline, ...]
@@ -116,7 +120,7 @@ class Trains(Record):
     visits: Float[np.ndarray, "visits n"]
     tolerance: float = eqx.field(static=True)
     max_rank: int = eqx.field(static=True)
-    rank: int = eqx.field(static=True, default=1)  # The largest that a sweep took.
+    rank: int = eqx.field(static=True, default=1)  # The largest rank that a sweep used.
 
     @property
     def axes(self) -> tuple[Axis, ...]:
@@ -136,7 +140,7 @@ class Trains(Record):
 
     @property
     def inside(self) -> Float[np.ndarray, "count n"]:
-        """A sample of the box, as its nodes are too many."""
+        """Random points of the box, because the grid has too many nodes to list."""
         return self.box._draw(np.random.default_rng(0), _SAMPLES, on_faces=0.5)
 
     def cropped(self) -> "Trains":
@@ -153,7 +157,7 @@ class Trains(Record):
         return kept[..., sum(self.shape) :, :, :]
 
     def unpacked(self, kept: Packed) -> Train:
-        """Without the padding of its ranks."""
+        """Convert a packed train to a `Train`, and drop the zeros that pad its ranks."""
         *cores, last = np.split(np.asarray(kept, float), np.cumsum(self.shape))
         ranks = [1, *(1 + np.flatnonzero(x.any(axis=(0, 1))).max(initial=0) for x in cores)]
         cores = [x[:, :i, :j].copy() for x, i, j in zip(cores, ranks, ranks[1:], strict=False)]
@@ -184,5 +188,5 @@ class Trains(Record):
 
 
 def _times(vector: Any, matrix: AnyArray) -> AnyArray:
-    """By sums, which an accelerator does not round as it does a matrix product."""
+    """Multiply a vector by a matrix elementwise, as an accelerator's matmul loses precision."""
     return add_up(moveaxis(vector[..., None] * matrix, -2, 0))

@@ -1,1 +1,1 @@
-"""Ways to look at a solution: plots, HTML and xarray. They know it only by its queries."""
+"""Views of a solution: plots, HTML and xarray. They get its values only through its queries."""

@@ -10,7 +10,7 @@ from .._problem.errors import ProblemError, whole_number
 from .._problem.sets import Discrete
 from .slices import Along, At, Slice, Solved, at_members, covered_times, names_of, optional
 
-# By default: the most points on an axis, and at all times together.
+# The default limits on the points: per axis, and in total over all times.
 _MOST_ON_AN_AXIS, _MOST_POINTS = 201, 10**6
 _MOST_BYTES = 2 * 10**9
 _OWN_NAMES = ("t", "value", "policy", "stop", "q", "action", "choice", "choices")

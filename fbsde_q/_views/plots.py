@@ -1,4 +1,4 @@
-"""Plots. Names are the user's text, so none is read as mathematics."""
+"""Plots. Axis names are the user's text, so matplotlib must not parse them as mathematics."""
 
 from collections.abc import Callable
 from typing import Any
@@ -22,23 +22,24 @@ from .slices import (
 )
 
 _TEXT = {"parse_math": False, "usetex": False}
-_POINTS = {1: 401, 2: 161}  # On each axis, by the number of axes.
+_POINTS = {1: 401, 2: 161}  # The points per axis, by the number of plotted axes.
 _MOST_LINES, _MOST_TIMES, _MOST_ACTIONS, _MOST_FIXED, _MOST_TICKS = 4, 200, 3, 3, 7
-_MOST_REGIMES = 10  # The values of a discrete state that get a line each.
+_MOST_REGIMES = 10  # A discrete state with up to this many values gets one line per value.
 _BACKDROP = {"color": "white", "pad": 0.5}
 _STOP_COLOURS = "#f0f0f0", "#d9774b"
 
 
 class Plots:
-    """`sol.plot`. Call it for an overview, or call one of its methods for one picture.
+    """The plots of a solution, `sol.plot`. Call it for an overview, or a method for one plot.
 
     The methods return matplotlib axes, and share these arguments.
 
     Args:
-        t: a time or, along one state, several. By default the first, or a few.
+        t: one time, or several for a plot along one state. By default the first covered time for
+            two states, and a spread of covered times for one.
         along: one or two states, by index or by name. By default the first two.
-        at: where the other states stand: a whole state, or a dict by index or by name. By default
-            the centre of the box.
+        at: the values of the other states: a whole state, or a dict by index or by name. By
+            default the centre of the box.
         ax: the axes to draw on. By default a new figure.
     """
 
@@ -49,14 +50,14 @@ class Plots:
     def __call__(
         self, t: ArrayLike | None = None, *, along: Along = None, at: At = None, ax: Any = None
     ) -> Any:
-        """A figure of the value, the policy, any stopping or intervention, and the error.
+        """Return a figure of the value, the policy, any stopping or intervention, and the error.
 
-        Given `ax`, it draws the value alone.
+        If `ax` is given, only the value is drawn.
         """
         if ax is not None:
             return self.value(t, along=along, at=at, ax=ax).figure
         solution, choices = self._solution, self._solution.plan._mesh.choices
-        Slice.of(solution, along, at, 2)  # Any fault shows before there is a figure.
+        Slice.of(solution, along, at, 2)  # Validate the arguments before opening a figure.
         has_choice = not isinstance(choices, Discrete) or len(choices.values) > 1
         actions = range(min(choices.dim, _MOST_ACTIONS) * has_choice)
         panels: list[tuple[Callable[..., Any], dict[str, Any]]] = [(self.value, {})]
@@ -77,7 +78,7 @@ class Plots:
     def value(
         self, t: ArrayLike | None = None, *, along: Along = None, at: At = None, ax: Any = None
     ) -> Any:
-        """The value: lines along one state, or colours over two."""
+        """Plot the value, as lines along one state or as a colour map over two."""
         return self._field(self._solution.value, "value", False, t, along, at, ax)
 
     @names_its_keywords
@@ -90,7 +91,7 @@ class Plots:
         at: At = None,
         ax: Any = None,
     ) -> Any:
-        """One entry of the best action, by index or by name. It is blank where to stop is best."""
+        """Plot one entry of the best action, by index or by name, except where stopping is best."""
         solution = self._solution
         names = names_of(solution.plan._mesh.choices, "a")
         j = index_of("action", action, names)
@@ -104,9 +105,10 @@ class Plots:
     def intervention(
         self, t: ArrayLike | None = None, *, along: Along = None, at: At = None, ax: Any = None
     ) -> Any:
-        """How far the best intervention moves the state: 0 where waiting is best.
+        """Plot how far the best intervention moves the state, which is 0 where waiting is best.
 
-        That is the change in the one state that any of them moves, or else the distance.
+        If only one state changes, the plot shows its signed change, and otherwise the Euclidean
+        distance.
         """
         solution = self._solution
         if not solution._table.model.interventions:
@@ -123,7 +125,7 @@ class Plots:
     def stopping(
         self, t: ArrayLike | None = None, *, along: Along = None, at: At = None, ax: Any = None
     ) -> Any:
-        """Where to stop: over time and one state, or over two states at one time."""
+        """Plot the stopping region, over time and one state, or over two states at one time."""
         solution, cut = self._solution, Slice.of(self._solution, along, at, 2)
         if solution._table.model.stopping is None:
             raise ProblemError("The problem has no stopping payoff, so it has no stopping region.")
@@ -147,7 +149,7 @@ class Plots:
 
     @names_its_keywords
     def error(self, *, ax: Any = None) -> Any:
-        """The error budget: each term of the estimate, and their sum against eps."""
+        """Plot each term of the error estimate, and their sum against eps."""
         report = self._solution.report
         if report is None:
             raise ProblemError("solve_fixed makes no estimate of the error. Use solve.")
@@ -222,7 +224,7 @@ class Plots:
 
 
 def sample_paths(run: Any, entry: Any, count: int, ax: Any) -> Any:
-    """`run` is a `Simulation`."""
+    """Plot one state or action along the first `count` paths of the `Simulation` `run`."""
     box, names = run._box, (*names_of(run._box, "s"), *names_of(run._choices, "a"))
     i, count = index_of("state", entry, names), whole_number("paths", count, 1)
     states, actions = (x[..., :count, :, :] for x in (run.states, run.actions))
@@ -245,7 +247,7 @@ def sample_paths(run: Any, entry: Any, count: int, ax: Any) -> Any:
 
 
 def marginal(law: Any, state: Any, ax: Any) -> Any:
-    """`law` is a `Distribution`."""
+    """Plot the marginal distribution of one state under the `Distribution` `law`."""
     box, names = law._box, names_of(law._box, "s")
     i, ax = index_of("state", state, names), _axes(ax)
     x, discrete = (
@@ -272,7 +274,8 @@ def marginal(law: Any, state: Any, ax: Any) -> Any:
         lines = {k: ax.plot(x, y)[0] for k, y in densities.items()}
         if len(lines) > 1:
             _legend(ax, lines)
-        # The padding goes far out, and an atom on a face would flatten all the rest.
+        # Limit both axes: the extended domain is wide, and a point mass on a boundary would flatten
+        # the rest of the density.
         low, high = np.searchsorted(total.cumsum(), [1e-4, 1 - 1e-4]) + np.array([-1, 1])
         ax.set_xlim(x[max(low, 0)], x[min(high, len(x) - 1)])
         if (top := max(y[2:-2].max() for y in densities.values())) > 0:

@@ -11,7 +11,10 @@ from .._problem.errors import flag
 
 @contextmanager
 def progress_bar(wanted: bool | None) -> Iterator[Progress]:
-    """By default the bar shows only where someone can watch it."""
+    """Yield a function that starts each phase of a progress bar.
+
+    By default the bar is shown only in a terminal or a notebook.
+    """
     if wanted is None:
         wanted = "ipykernel" in sys.modules or sys.stderr.isatty()
     if not flag("progress", wanted):

@@ -13,7 +13,7 @@ from .._problem.product import Product
 from .._problem.sets import Box, Discrete
 from .._spaces.path_sample import PathSample
 
-# What a view is given: a `Solution`, which imports the views.
+# A `Solution`. That class imports the views, so it cannot be imported here.
 Solved = Any
 Along = int | str | Sequence[int | str] | None
 At = Mapping[int | str, float] | Sequence[float] | None
@@ -53,7 +53,11 @@ class Slice:
 
     @staticmethod
     def of(solution: Solved, along: Along, at: At, most: int) -> "Slice":
-        """By default along the first axes that `at` does not name, through the centre."""
+        """Build a slice along at most `most` axes, from the user's `along` and `at`.
+
+        By default it runs along the first axes that `at` does not name, preferring continuous ones.
+        It passes through the centre of the box, or through the start of a mesh-free solution.
+        """
         box, space = solution.plan._mesh.states, solution.plan._mesh.space
         centre = (box.low + box.high) / 2
         through = np.array(space.start if isinstance(space, PathSample) else box._snapped(centre))
@@ -110,13 +114,13 @@ class Slice:
 
 
 def _values(box: Box, i: int) -> np.ndarray:
-    """Those of a discrete axis."""
+    """Return the sorted values of the discrete axis `i`."""
     assert isinstance(box, Product)
     return np.unique(box._members[:, i - sum(k < i for k in box._moving)])
 
 
 def at_members(query: Any, box: Box, s: np.ndarray, *more: Any, t: Any) -> np.ndarray:
-    """A query on a slice. It is NaN at a mix of discrete values that is not in the set."""
+    """Evaluate `query` at `s`, with NaN at combinations of discrete values outside the set."""
     nearest = box._snapped(s)
     found, is_member = np.asarray(query(t, nearest, *more)), np.isclose(nearest, s).all(axis=-1)
     if is_member.all():
