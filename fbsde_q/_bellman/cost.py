@@ -107,11 +107,11 @@ class Cost:
                 loads += nodes * feet * 4 ** len(part.moves)
             flows = 100 * self._points(part) * (self.actions if part.reads_action else 1)
             loads += flows if part.reads_time else flows / (steps * repeats)
-        loads += 4 * nodes * self._marks * 4 ** len(self.model.drift_part.moves)
+        loads += 4 * nodes * self.marks * 4 ** len(self.model.drift_part.moves)
         return (loads * repeats + 40 * nodes) * steps
 
     @property
-    def _marks(self) -> int:
+    def marks(self) -> int:
         return sum(
             len(x.marks.thinned(cells_for(self.quadrature)).values) for x in self.model.jumps
         )
@@ -122,7 +122,7 @@ class Cost:
 
     def _stage_bytes(self, reading_action: bool) -> int:
         is_read = any(x.reads_action for x in self.model.jumps) == reading_action
-        floats = is_read * math.prod(self.shape) * self._marks * (9 * len(self.shape) + 3)
+        floats = is_read * math.prod(self.shape) * self.marks * (9 * len(self.shape) + 3)
         for part in self.model.parts:
             if part.reads_action == reading_action:
                 # A stencil and its diagnostics an axis, and the foot while it is built.

@@ -134,7 +134,7 @@ class Band:
         if actions > 1:
             self.lookup = _numbered(grid.continued, grid.action, np.int32(size), self.lookup)
         pitch, count = period + work.tile, np.int32(actions * size)
-        span = work.span(len(steps) * pitch, row=pitch, share=2)
+        span = work.span(len(steps) * pitch, row=pitch, room=2)
         self.diagonals = _spread(span, work.table(matrix), self.lookup, np.int32(pitch), count)
         rows = _Rows(*map(np.int32, (_DIAGONALS_A_PASS * pitch, span.size, period)))
         self.shifts = work.table((steps * stride + grid.states.size).astype(np.int32))

@@ -19,24 +19,21 @@ from .._arrays import floats
 from .._bellman.scheme import Mesh
 from .._devices import Layout, Resources, SideThread
 from .._spaces.axis import Axis, lagrange_weights
+from .memory import capacity_of
 from .tiles import (
     CAPACITIES,
     Field,
     Span,
     Tile,
     Workspace,
-    capacity_for,
     counted,
     gathered,
     pick,
-    tile_length,
     tiled,
 )
 
 _Carry = TypeVar("_Carry")
 
-# About the numbers that a sweep and its estimate hold for each entry of their capacity.
-NUMBERS_AN_ENTRY = 100
 # With fewer entries than this, a kernel takes less time than its call from Python.
 _WORTH_A_THREAD = 2**14
 NO_PERIOD = np.iinfo(np.int32).max
@@ -242,17 +239,6 @@ def _corner(tile: Tile, home: Array, axes: list[tuple[Array, Array]]) -> Array:
     return tile(home) - sum(tile(coordinate) * stride for coordinate, stride in axes)
 
 
-def capacity_of(shape: Sequence[int], size: int, resources: Resources) -> int:
-    """Choose the capacity for `size` entries. It is generous, so that finer grids share it."""
-    affordable = resources.max_memory / 2 / (NUMBERS_AN_ENTRY * floats(0).itemsize)
-    usual = CAPACITIES[1 if len(shape) == 1 else 2]
-    capacity = max((x for x in CAPACITIES if x <= min(usual, affordable)), default=CAPACITIES[0])
-    # A band needs a margin on either side, of up to N entries.
-    while capacity < size + 2 * math.prod(shape) + 3 * tile_length(capacity, resources.layout):
-        capacity = capacity_for(capacity + 1)
-    return capacity
-
-
 def _workspace(capacity: int, layout: Layout) -> Workspace:
     """A small workspace outlives its solve, which would spend a tenth of its time on new pages."""
     if capacity > CAPACITIES[-1]:
@@ -260,6 +246,6 @@ def _workspace(capacity: int, layout: Layout) -> Workspace:
     return _kept_workspace(capacity, layout, floats(0).dtype, jax.default_device.value)
 
 
-@functools.lru_cache(maxsize=2)
+@functools.lru_cache(maxsize=1)
 def _kept_workspace(capacity: int, layout: Layout, *settings: Any) -> Workspace:
     return Workspace(capacity, layout)

@@ -57,8 +57,11 @@ class Defects(NamedTuple):
         rounding = self.unit * (abs(q) + at_state(self.places))
         # Where a flow runs off the grid Q has a kink, for which the padding alone answers.
         edge = 2 * (carried[OF_PADDING] - at_state(self.later[OF_PADDING])).clip(min=0)
-        changes = (abs(at_pair(x) - q) - rounding - edge for x in (self.finer, self.fuller))
-        finer, fuller, in_a = *(x.clip(min=0) for x in changes), at_pair(self.in_actions)
+        changes = [(abs(at_pair(x) - q) - edge).clip(min=0) for x in (self.finer, self.fuller)]
+        finer, fuller = ((x - rounding).clip(min=0) for x in changes)
+        # What rounding may explain could still be the sub-steps, and then has their factor.
+        rounding = jnp.maximum(rounding, self.factor * (changes[0] - finer))
+        in_a = at_pair(self.in_actions)
 
         # References and other actions interpolate at other points, and more sub-steps change the
         # quadrature too. The part of a difference that this explains goes to its cause.

@@ -21,16 +21,18 @@ from .._arrays import floats
 from .._compiling import COMPILER_OPTIONS, Programs
 from .._devices import Layout, fetch
 
-# A kernel is compiled again for each capacity. Past these, each is twice the one before.
-CAPACITIES = (2**12, 2**16, 2**20)
-
+# A kernel is compiled again for each capacity, so a small array takes one of only these.
+CAPACITIES = (2**12, 2**16, 2**19)
+# Up to here a larger capacity is a power of two. Past it, memory counts for more than compiling.
+_LARGE = 2**21
 
 # Arrays that are free, the oldest first: another thread may not have finished reading the newest.
 Spare = collections.deque[Array]
 
 
 def capacity_for(size: int) -> int:
-    return next((x for x in CAPACITIES if x >= size), 1 << (size - 1).bit_length())
+    step = 1 << ((size - 1).bit_length() - 3 * (size > _LARGE))
+    return next((x for x in CAPACITIES if x >= size), -(-size // step) * step)
 
 
 def tile_length(capacity: int, layout: Layout) -> int:
@@ -81,15 +83,15 @@ class Workspace:
         self.tile = tile_length(capacity, layout)
         self.spare: dict[Any, Spare] = collections.defaultdict(Spare)
 
-    def span(self, size: int, *, row: int = 0, origin: int = 0, share: float = 1) -> "Span":
-        """Describe results of `size` entries, in arrays of at least a `share` of the capacity.
+    def span(self, size: int, *, row: int = 0, origin: int = 0, room: int = 1) -> "Span":
+        """Describe results of `size` entries, with `room` for as many of the usual arrays.
 
-        No tile runs on from one `row` of entries into the next. The first goes to `origin`.
+        No tile runs on from one `row` of entries into the next. The first entry goes to `origin`.
         """
-        needed, least = origin + size + 2 * self.tile, int(share * self.capacity)
+        needed, usual = origin + size + 2 * self.tile, room * min(self.capacity, CAPACITIES[-1])
         bounds = self.put(np.array([size, row or size, origin], np.int32))
         return Span(
-            self, size, bounds, least if needed <= least else capacity_for(needed), self.tile
+            self, size, bounds, usual if needed <= usual else capacity_for(needed), self.tile
         )
 
     def put(self, tree: Any) -> Any:

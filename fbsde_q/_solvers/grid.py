@@ -23,6 +23,7 @@ from .._sde.region import Region
 from .._semilagrangian.budget import Budget, budget_of
 from .._semilagrangian.channels import OF_PADDING, OF_ROUNDING
 from .._semilagrangian.estimate import Estimate, Indicators, estimate
+from .._semilagrangian.memory import memory_of
 from .._semilagrangian.planner import Planner, steps_for
 from .._semilagrangian.precision import has_wider_floats, precise_estimate
 from .._semilagrangian.profiles import Profiles
@@ -139,7 +140,7 @@ class GridSolver(AbstractSolver[GridSetup, Estimate]):
             is_late = limits.elapsed + pace * cost.work > limits.max_seconds
             # The more a prediction costs, the less it is trusted.
             is_rash = cost.work > max(12 * work, 1e9) and stride > _STRIDES[-1]
-            if not (limits.lacks(cost.least_memory) or is_late or is_rash):
+            if not (limits.lacks(memory_of(cost, limits.resources)) or is_late or is_rash):
                 more = passes(self.model, draft.substeps) / passes(self.model, level.plan.substeps)
                 widens = can_widen and more * budget.peaks[OF_ROUNDING] > _MOST_ROUNDING * eps
                 found = last._replace(scheme=planner.scheme(draft), truncation=budget.truncation)
@@ -177,7 +178,7 @@ class GridSolver(AbstractSolver[GridSetup, Estimate]):
         return Estimate(scheme, Iterates(*iterates), policies, errors, Indicators(*found), left)
 
     def _too_large(self, cost: Cost, subject: str, slack: float = 1) -> Failure | None:
-        if lack := self.limits.lacks(cost.least_memory, slack):
+        if lack := self.limits.lacks(memory_of(cost, self.limits.resources), slack):
             return Failure(
                 f"{subject} ({cost}) needs {lack}. Raise max_memory or eps, or use a smaller box, "
                 f"fewer states or a larger delta. {self._other_ways}"

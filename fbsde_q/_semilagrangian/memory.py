@@ -1,0 +1,61 @@
+"""The memory of a sweep that estimates its error, known before anything is allocated."""
+
+import math
+from collections.abc import Sequence
+
+from .._arrays import floats
+from .._bellman.cost import Cost
+from .._bellman.expectation import is_banded
+from .._devices import Resources
+from .channels import rows_of_errors
+from .tiles import CAPACITIES, capacity_for, tile_length
+
+# The step itself, one with twice the sub-steps, and one with twice the quadrature nodes.
+_FEET_OF_NOISE, _FEET_OF_DRIFT = 1 + 1 + 2, 2
+
+
+def capacity_of(shape: Sequence[int], size: int, resources: Resources) -> int:
+    """Choose the capacity for `size` entries. It is generous, so that finer grids share it."""
+    each = sum(_fields(len(shape))) * floats(0).itemsize
+    most = min(CAPACITIES[1 if len(shape) == 1 else 2], resources.max_memory / 4 / each)
+    capacity = max((x for x in CAPACITIES if x <= most), default=CAPACITIES[0])
+    # A band needs a margin on either side, of up to N entries.
+    while capacity < size + 2 * math.prod(shape) + 3 * tile_length(capacity, resources.layout):
+        capacity = capacity_for(capacity + 1)
+    return capacity
+
+
+def memory_of(cost: Cost, resources: Resources) -> int:
+    """Estimate the bytes of the fields and the tables on the device, and of the results."""
+    n, states, model = len(cost.shape), math.prod(cost.shape), cost.model
+    least = min(capacity_of(cost.shape, cost.size, resources), CAPACITIES[-1])
+
+    def held(entries: int) -> int:
+        return capacity_for(max(entries, least))
+
+    def table(feet: int, reads_action: bool, axes: int) -> int:
+        """Each axis has a start, a move and two stencils, which are seven numbers."""
+        return (4 + 9 * axes) * held(feet * (cost.size if reads_action else states))
+
+    of_pairs, of_states = _fields(n)
+    numbers = of_pairs * held(cost.size + states) + of_states * held(2 * states)
+    crossing = 1 + bool(model.exits)
+    for part in model.parts:
+        feet, copies = (
+            (1, _FEET_OF_DRIFT) if part.column is None else (cost.quadrature, _FEET_OF_NOISE)
+        )
+        if not is_banded(part, cost.shape, cost.quadrature):
+            numbers += copies * table(crossing * feet, part.reads_action, len(part.moves))
+        else:  # At worst its matrix is full.
+            period = cost.size if part.reads_action else math.prod(cost.shape[part.moves[0] :])
+            numbers += copies * held(min(2 * cost.shape[part.moves[0]], 8 * feet) * period)
+    if model.jumps:
+        numbers += _FEET_OF_NOISE * table(cost.marks, any(x.reads_action for x in model.jumps), n)
+    # The table of Q is held beside the best one so far. V, its error and the policy are kept too.
+    kept = 2 * math.prod(size + 2 for size in cost.box_shape) * cost.actions + 8 * states
+    return (numbers + cost.steps * kept) * cost.itemsize
+
+
+def _fields(n: int) -> tuple[int, int]:
+    """Count the fields that are alive at a time: those with actions, and those without."""
+    return 5 * rows_of_errors(n) + 5 * n + 25, 5 * rows_of_errors(n) + 20 * n + 20
