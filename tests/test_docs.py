@@ -4,6 +4,7 @@ import re
 import subprocess
 import sys
 
+import matplotlib.pyplot as plt
 import pytest
 
 ROOT = pathlib.Path(__file__).parents[1]
@@ -19,7 +20,8 @@ SLOW = {"calibration.md": pytest.mark.slow}
 @pytest.mark.parametrize(
     "name", [pytest.param(x, marks=SLOW.get(x, ())) for x in sorted(PROGRAMS) if PROGRAMS[x]]
 )
-def test_the_examples_run(name, capfd, tmp_path, monkeypatch):
+def test_the_examples_run(name, capfd, tmp_path, monkeypatch, request):
+    request.addfinalizer(lambda: plt.close("all"))
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", os.path.dirname(sys.executable), prepend=os.pathsep)
     names = {}

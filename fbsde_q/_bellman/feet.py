@@ -93,7 +93,7 @@ def feet_of(flow: Characteristic, scheme: Scheme, actions: Float[AnyArray, "acti
     moves = {}
     for i in part.moves:
         interval, x = intervals[i], places[i]
-        free = _centred(interval, x, ends[i], weights) if is_noise else ends[i]
+        free = centred(interval, x, ends[i], weights) if is_noise else ends[i]
         if is_noise and interval.has_ends:
             pair = map_elements(Partial(confined, interval), x, free)
         elif "absorb" in interval.faces:
@@ -122,7 +122,7 @@ def passable_faces(region: Region, part: Sparsity) -> tuple[tuple[int, int], ...
 
 
 @formula
-def _centred(interval: Interval, x: AnyArray, moves: AnyArray, weights: AnyArray) -> AnyArray:
+def centred(interval: Interval, x: AnyArray, moves: AnyArray, weights: AnyArray) -> AnyArray:
     weights = along(weights, 0, moves.ndim)
     return interval.centred(x, moves, interval.centring(x, lambda f: add_up(weights * f(moves))))
 

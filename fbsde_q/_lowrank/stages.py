@@ -10,7 +10,7 @@ from jaxtyping import Float, Int
 
 from .._arrays import floats
 from .._batching import map_elements, map_rows
-from .._bellman.feet import Characteristic, confined
+from .._bellman.feet import Characteristic, centred, confined
 from .._bellman.scheme import Scheme
 from .._bellman.splitting import stage_length
 from .._problem.model import Sparsity
@@ -65,7 +65,7 @@ class Flow(NamedTuple):
         feet = np.tile(s.astype(float), (len(nodes), 1, 1))
         for i in self.part.moves:
             interval, x = self.scheme.mesh.region.intervals[i], floats(s[:, i])
-            move = interval.centred(x, moves[..., i], floats(weights))
+            move = centred(interval, x, moves[..., i], floats(weights))
             if interval.has_ends:
                 move = map_elements(Partial(confined, interval), x, move)[-1]
             feet[..., i] += move

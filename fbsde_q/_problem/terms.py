@@ -72,7 +72,8 @@ class EventTerm(Record):
     reward: Traced
     dates: Float[AnyArray, " count"]
     # The most dates between two decisions, if that is known. Traced code needs a fixed count.
-    most_in_a_step: int | None = eqx.field(static=True, default=None)
+    # It only shortens a loop, so a file leaves it out.
+    most_in_a_step: int | None = eqx.field(static=True, default=None, metadata={"stored": False})
 
     def sampled(self, t: Array, s: Array, a: Array) -> tuple[Array, ...]:
         """Evaluate the destination and the reward on the date nearest to `t`."""

@@ -1,6 +1,7 @@
 """The interpolation error of a field along one axis of a flat grid, from its high differences."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp

@@ -43,13 +43,16 @@ _LEAST_LOSS = 1e-3
 
 
 class Indicators(NamedTuple):
-    """The error at one time. If eps does not cover that time, all but `extremes` are 0."""
+    """The error at one time. If eps does not cover that time, the first four fields are 0."""
 
     terms: Float[np.ndarray, " sources"]  # Where their sum is largest.
     node: np.ndarray  # The entry of that action and state.
     peaks: Float[np.ndarray, " sources"]  # The largest of each.
     by_node: Float[np.ndarray, "*box"]  # The error, also where eps need not hold.
     extremes: Float[np.ndarray, " 2"]  # The least and the largest V.
+    # At each action, the largest interpolation error in the action that V meets outside the box,
+    # weighted by importance. The table does not reach there.
+    past_box: Float[np.ndarray, " actions"]
 
     @property
     def error(self) -> np.ndarray:
@@ -141,6 +144,8 @@ class _Found(NamedTuple):
     errors: Errors  # Of Q.
     value: Field
     passed: Errors  # Of V.
+    action: Field  # The number of the action that those come from.
+    in_action: Field  # The interpolation error in the action there.
 
 
 class _Step:
@@ -155,6 +160,7 @@ class _Step:
         self.query = QueryError(self.local, scope.has_q and not mesh.time_grid.is_limit, stages)
         self.chance = outer_product(importance)
         self.asked = np.flatnonzero(outer_product(scope.asked(mesh.grid)))
+        self.outside = np.flatnonzero(outer_product(Scope().asked(mesh.grid)) == 0)
         self.table, self.iteration_error = empty_table(mesh), cast(float | None, None)
 
         self.tracked = plain.like(scheme, functools.partial(TrackedStep, self.local.in_states))
@@ -174,14 +180,15 @@ class _Step:
             step = self.plain, self.local, v.u, decision, defects, errors
             defects, errors, self.iteration_error = stationary_errors(*step, self.chance)
         passed, action = self.local.decided(q.u, errors, decision)
-        rows = self.local.shared_out(passed, self.local.by_source(defects, action))
-        found = _Found(v.u, decision, defects, errors, value, passed)
+        rows, in_action = self.local.by_source(defects, action)
+        rows = self.local.shared_out(passed, rows)
+        found = _Found(v.u, decision, defects, errors, value, passed, action, in_action)
         tracked = Tracked(value, self.decide.extended(decision, rows, is_sloped=False))
         return tracked, functools.partial(self._collected, row, found)
 
     def _collected(self, row: Row, found: _Found) -> tuple[Any, ...]:
         """Keep Q at `row`, and return V, the policy, the error of V and the `Indicators`."""
-        grid, (later, decision, defects, errors, value, passed) = self.grid, found
+        grid, (later, decision, defects, errors, value, passed, *_) = self.grid, found
         is_covered = grid.mesh.time_grid.covered[row.number]
         queried = self.query(defects, errors, decision) if is_covered else None
         if decision.allowed is not None:
@@ -189,16 +196,26 @@ class _Step:
         q = grid.fetch(defects.q)
         self.table[row.number] = grid.mesh.crop(q)
         heights = np.stack([q.max(axis=0), grid.fetch(later)[0]])
-        indicators = self._indicators(queried, np.array([heights.min(), heights.max()]))
+        extremes = np.array([heights.min(), heights.max()])
+        indicators = Indicators._make([*self._of_queries(queried), extremes, self._past_box(found)])
         policy = self.decide.fetch_policy(decision)
         return grid.fetch(value)[0], policy, grid.fetch(passed.inner)[0], indicators
 
-    def _indicators(self, queried: Queried | None, extremes: np.ndarray) -> Indicators:
+    def _past_box(self, found: _Found) -> np.ndarray:
+        by_action = floats(np.zeros(self.grid.mesh.actions.size))
+        if self.local.in_actions:
+            action = np.nan_to_num(found.action.fetch()[self.outside]).round().astype(int)
+            weighted = (self.chance.ravel() * found.in_action.fetch())[self.outside]
+            np.fmax.at(by_action, action.clip(0, len(by_action) - 1), floats(weighted))
+        return by_action
+
+    def _of_queries(self, queried: Queried | None) -> tuple[np.ndarray, ...]:
+        """Return the first four fields of `Indicators`."""
         mesh = self.grid.mesh
         if queried is None:
             none = floats(np.zeros(len(mesh.shape) + len(SOURCES)))
             in_box = floats(np.zeros(mesh.shape)[mesh.grid.in_box])
-            return Indicators(none, np.array(0), none, in_box, extremes)
+            return none, np.array(0), none, in_box
         error, action, rows = (x.fetch() for x in queried)
         in_box, asked = error.reshape(mesh.shape)[mesh.grid.in_box], error[self.asked]
         terms, worst = floored(rows[OF_STATES:, self.asked]), asked.argmax()
@@ -208,7 +225,7 @@ class _Step:
             terms = factor * asked * (terms / terms.sum(axis=0))
         state = self.asked[worst]
         node = np.array(int(np.nan_to_num(action[state])) * error.size + state)
-        return Indicators(terms[:, worst], node, terms.max(axis=1), in_box, extremes)
+        return terms[:, worst], node, terms.max(axis=1), in_box
 
     def _refuse_dead_ends(self, is_dead: np.ndarray, t: float) -> None:
         mesh, feasible = self.grid.mesh, self.plain.model.feasible

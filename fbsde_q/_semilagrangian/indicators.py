@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+from scipy import ndimage
 
 from .budget import Budget
 
@@ -54,7 +55,15 @@ def of_state(budget: Budget, i: int, term: float, spread: np.ndarray, noisy: boo
 
 
 def of_actions(budget: Budget, term: float) -> list[Indicator]:
-    profiles = budget.profiles.of_actions
+    """Locate the error along each action axis. What the box cannot explain lies outside it."""
+    profiles, actions = budget.profiles.of_actions, budget.scheme.mesh.actions
+    unexplained = max(term - sum(profile[0].max() for profile in profiles), 0)
+    outside = budget.estimate.indicators.past_box.sum(axis=0, dtype=float).reshape(actions.shape)
+    outside *= min(unexplained / max(outside.max(), _TINY), 1)
+    for j, axis in enumerate(actions.axes):
+        line = np.moveaxis(outside, j, 0).reshape(axis.size, -1).max(axis=1)
+        added = ndimage.maximum_filter1d(line, 3) * (not axis.is_discrete)
+        profiles = [*profiles[:j], profiles[j] + [added, 0 * added], *profiles[j + 1 :]]
     total = max(sum(profile[0].max() for profile in profiles), _TINY)
     return [
         _scaled(profile[0], _roughness(profile), 2, 3, profile[0].max() / total * term, hidden)

@@ -131,8 +131,8 @@ class LocalError:
 
     def by_source(
         self, defects: Defects, action: Field, decoding: Sequence[Field] = (), noise: Any = None
-    ) -> Field:
-        """Return the rows of the errors of Q, at one `action` for each state.
+    ) -> tuple[Field, Field]:
+        """Return the rows of the errors of Q, and its `in_actions`, at one `action` a state.
 
         A query adds the errors of `decoding` along each state axis, and a relative `noise`.
         """
@@ -164,7 +164,7 @@ def _added_up(tile: Tile, defects: Defects, states: Array) -> Errors:
 @tiled
 def _by_source(
     tile: Tile, defects: Defects, action: Array, stride: Array, decoding: list[Array], noise: Array
-) -> Array:
+) -> tuple[Array, Array]:
     entry = tile(action).round().astype(jnp.int32) * stride + tile.entries
 
     def at_pair(field: Array) -> Array:
@@ -174,7 +174,9 @@ def _by_source(
     for i, x in enumerate(decoding):
         terms[i] += at_pair(x)
     terms[OF_ROUNDING] += noise * abs(at_pair(defects.q))
-    return in_rows(len(defects.carried), list(enumerate(terms, OF_STATES)))
+    return in_rows(len(defects.carried), list(enumerate(terms, OF_STATES))), at_pair(
+        defects.in_actions
+    )
 
 
 @tiled

@@ -1,6 +1,7 @@
 """Error propagation through the stages of a step: e <- E[e + interpolation error] at the feet."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -181,15 +182,10 @@ def _defects_at_feet(
     mean: Interpolation, u: Field, estimates: Estimates, most_kink: Array | None
 ) -> dict[int, Field]:
     """Estimate the error of `mean(u)` from interpolating along each continuous axis."""
-    grid, source, found = mean.grid, with_margin(mean.grid, u, mean.grid.span(u)), {}
-    errors = {
-        k: (x.largest(u, source), grid.axes[i].size)
-        for k, i in enumerate(mean.table.moves)
-        if (x := estimates[i])
-    }
-    if errors:
-        found = _met(grid.span(mean.span, u), errors, mean.located(u, is_linear=True), most_kink)
-    return {i: found[k] for k, i in enumerate(mean.table.moves) if k in found}
+    grid, source = mean.grid, with_margin(mean.grid, u, mean.grid.span(u))
+    errors = [x.largest(u, source) if (x := estimates[i]) else None for i in mean.table.moves]
+    found = _met(grid.span(mean.span, u), errors, mean.located(u, is_linear=True), most_kink)
+    return {i: x for i, x in zip(mean.table.moves, found, strict=True) if x is not None}
 
 
 class TrackedStep(FlatStep):
@@ -269,34 +265,23 @@ def _with_defects(
 
 @tiled
 def _met(
-    tile: Tile,
-    errors: dict[int, tuple[InterpolationError, Array]],
-    feet: Located,
-    most_kink: Array | None,
-) -> dict[int, Array]:
-    """Read the interpolation error along some of the axes, each with its size, at the feet.
+    tile: Tile, errors: list[InterpolationError | None], feet: Located, most_kink: Array | None
+) -> list[Array | None]:
+    """Read at the feet the interpolation error along each axis that is continuous.
 
     Across a cell the error follows 4 x (1 - x), at a kink too. A step of several passes incurs the
     extra error at a kink once, which `most_kink` shares out.
     """
 
-    def along(k: int, corner: Array, stencils: list[Stencil]) -> Array:
-        (error, size), stride, (first, (x,)) = errors[k], feet.strides[k], stencils[k]
-        others = feet.strides[:k] + feet.strides[k + 1 :], stencils[:k] + stencils[k + 1 :]
-        is_at_an_end = (stride.turn is None) & ((first == 0) | (first == size - 2))
-
-        def in_cell(bounds: Array) -> Array:
-            # The bounds at both of its nodes hold, but only an end node knows of its end cell.
-            ends = [interpolate(bounds, corner + stride.offset(first + j), *others) for j in (0, 1)]
-            return jnp.where(is_at_an_end, jnp.maximum(*ends), jnp.minimum(*ends))
-
-        share, largest = abs(4 * x * (1 - x)), in_cell(error.largest)
+    def along(k: int, error: InterpolationError, corner: Array, stencils: list[Stencil]) -> Array:
+        largest, smooth = (interpolate(y, corner, feet.strides, stencils) for y in error)
+        share = abs(4 * math.prod(stencils[k].weights))
         if most_kink is None:
             return share * largest
-        smooth = in_cell(error.smooth)
-        return share * smooth + share.clip(max=most_kink) * (largest - smooth)
+        return share * smooth + jnp.minimum(share, most_kink) * (largest - smooth)
 
-    return {k: feet.mean(tile, functools.partial(along, k)) for k in errors}
+    each = (x and functools.partial(along, k, x) for k, x in enumerate(errors))
+    return [feet.mean(tile, read) if read else None for read in each]
 
 
 def _as_fresh(rows: int, defects: dict[int, Array]) -> Array:

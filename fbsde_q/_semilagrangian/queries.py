@@ -37,7 +37,9 @@ class QueryError:
         wanted = self._wanted(q, errors.inner, decision)
         total = _of_a_query(grid.pairs, q, errors, decoding, self.noise, wanted)
         worst, action = best_node(grid.states, total, grid.zeros, None, grid.actions)
-        return Queried(worst, action, self.local.by_source(defects, action, decoding, self.noise))
+        return Queried(
+            worst, action, self.local.by_source(defects, action, decoding, self.noise)[0]
+        )
 
     def _wanted(self, q: Field, error: Field, decision: Decision) -> Field | None:
         """Return the share of each node's error that counts, spread to the corners of its cells."""

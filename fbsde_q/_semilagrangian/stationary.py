@@ -38,7 +38,7 @@ def stationary_errors(
     grid, decide, mesh, q = backups.grid, backups.decide, backups.mesh, step_defects.q
     box: tuple[Any, ...] = (..., *mesh.grid.in_box)
     v, defects = grid.fetch(later)[0], np.stack(list(map(grid.fetch, step_errors)))
-    own_rows = local.by_source(step_defects, local.decided(q, step_errors, decision)[1])
+    own_rows = local.by_source(step_defects, local.decided(q, step_errors, decision)[1])[0]
     by_source = grid.fetch(own_rows)[OF_STATES:OF_PADDING]
     # A place where V is far larger than in the box must be as much rarer.
     largest = float(abs(v[box]).max()) or 1.0

@@ -84,7 +84,8 @@ def test_the_schema_names_every_field_and_no_class():
         assert name not in classes
         assert not any(field.startswith("_") for field in fields)
         if dataclasses.is_dataclass(kind):
-            needed = {x.name for x in dataclasses.fields(kind) if not callable(x.default)}
+            stored = (x for x in dataclasses.fields(kind) if x.metadata.get("stored", True))
+            needed = {x.name for x in stored if not callable(x.default)}
             assert needed <= {*fields.values()}
         else:
             assert {*kind._fields} == {*fields.values()}

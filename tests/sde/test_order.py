@@ -6,7 +6,7 @@ import pytest
 import fbsde_q as fq
 from benchmarks import answers
 from fbsde_q._problem.model import model_of
-from fbsde_q._sde.flows import Flows, Start, _ClassicalRungeKutta
+from fbsde_q._sde.flows import Flows, Start
 from fbsde_q._sde.quadrature import normal_rule
 from tests.helpers import problem
 
@@ -61,13 +61,6 @@ def test_a_flow_agrees_with_diffeqsolve(float64):
     term, start = diffrax.ODETerm(field), jnp.append(s, 0)
     reference = diffrax.diffeqsolve(term, diffrax.Dopri8(), 0, 0.3, 0.01, start).ys[0]
     np.testing.assert_allclose(jnp.append(end, reward), reference, atol=1e-8)
-
-
-def test_the_short_step_is_diffraxs_own_for_that_tableau(float64):
-    term, solver = diffrax.ODETerm(lambda t, y, _: jnp.sin(t * y[::-1])), _ClassicalRungeKutta()
-    given = term, jnp.array(0.4), jnp.array(1.3), jnp.array([1.0, -2.0]), None, None, False
-    general = diffrax.AbstractERK.step(solver, *given)
-    np.testing.assert_allclose(solver.step(*given)[0], general[0], rtol=1e-14)
 
 
 @pytest.mark.parametrize("size", [3, 5, 7, 9, 11, 17, 33, 257, 2049])

@@ -1,0 +1,34 @@
+"""The estimate of the interpolation error, on arrays."""
+
+import numpy as np
+import pytest
+
+from fbsde_q._error.interpolation import Differences
+from fbsde_q._spaces.axis import Axis
+
+pytestmark = pytest.mark.usefixtures("float64")
+
+
+def errors(function, x):
+    """Return the true error in each inner cell, and the estimate at each inner node."""
+    values, inside = function(x), np.linspace(x[:-1], x[1:], 41)
+    first, weights = Axis.between(x, False, 3).locate(inside)
+    cubic = sum(weight * values[first + j] for j, weight in enumerate(weights))
+    true = abs(cubic - function(inside)).max(axis=0)
+    return true[1:-1], Differences.at(x, 3).error(values, 0).largest[1:-1]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_cell_that_is_wider_than_its_neighbours_has_a_larger_error(seed):
+    x = np.cumsum(np.random.default_rng(seed).uniform(0.8, 1.25, 40))
+    true, found = errors(lambda x: (x - 20) ** 4, x)
+    # The estimate reads the node polynomial at three points of a cell, which are near its top.
+    assert (true <= 1.01 * np.minimum(found[:-1], found[1:])).all()
+    assert found.max() <= 1.01 * true.max()
+
+
+@pytest.mark.parametrize("function", [abs, np.sign], ids=["kink", "discontinuity"])
+def test_the_largest_error_is_found_wherever_in_a_cell_it_lies(function):
+    for place in np.linspace(0.02, 0.98, 25):
+        true, found = errors(function, np.arange(-20.0, 20) + place)
+        assert true.max() <= found.max() <= 16 * true.max()

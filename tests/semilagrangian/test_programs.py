@@ -1,0 +1,119 @@
+"""What a solve compiles, how often it calls the device, and what an accelerator is given."""
+
+import collections
+import contextlib
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import fbsde_q as fq
+from fbsde_q._bellman.cost import Cost
+from fbsde_q._compiling import Programs
+from fbsde_q._devices import Layout
+from fbsde_q._plan import scheme_of
+from fbsde_q._problem.model import model_of
+from fbsde_q._semilagrangian import tiles
+from fbsde_q._semilagrangian.memory import memory_of
+from tests.helpers import compilations, problem
+from tests.semilagrangian.test_step import EVERYTHING
+
+
+def steering(k):
+    return problem(
+        drift=lambda t, s, a: a - k * jnp.sin(s),
+        diffusion=lambda t, s, a: 0.3 * k,
+        reward=lambda t, s, a: -(s @ s + a @ a),
+        terminal=lambda s: -jnp.abs(s[0]),
+        states=fq.Box([-1], [k]),
+        actions=fq.Box([-2 * k], [2]),
+        horizon=k,
+        delta=k / 10,
+    )
+
+
+@contextlib.contextmanager
+def launches():
+    """Count the calls of each kernel, and keep the shapes of its arguments."""
+    calls, arguments, get = collections.Counter(), {}, Programs.get
+
+    def recorded(programs, *key):
+        program = get(programs, *key)
+        if not isinstance(program, tiles._Program):
+            return program
+
+        def run(*given):
+            calls[program.run] += 1
+            if program.run not in arguments:
+                arguments[program.run] = jax.tree.map(jax.typeof, given)
+            return program.run(*given)
+
+        return program._replace(run=run)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Programs, "get", recorded)
+        yield calls, arguments
+
+
+def test_a_solve_takes_few_programs_and_few_calls():
+    with launches() as (calls, _):
+        sol = fq.solve(steering(1.0), 1e-3, method="grid")
+    steps = sum(len(x.plan.times) * x.plan.substeps for x in sol.report.history)
+    assert len(sol.report.history) > 1
+    assert len(calls) <= 26
+    assert calls.total() <= 60 * steps
+
+
+def test_other_numbers_and_finer_grids_compile_nothing():
+    first = fq.solve(steering(1.0), 1e-2, method="grid")
+    with compilations() as compiled:
+        second = fq.solve(steering(1.25), 1e-3, method="grid")
+    assert compiled == []
+    assert second.plan.shape > first.plan.shape
+
+
+def test_a_discrete_set_of_any_size_takes_the_same_programs():
+    def solved(count):
+        actions = fq.Discrete(jnp.linspace(-1, 1, count))
+        given = problem(reward=lambda t, s, a: -((a - 0.5) ** 2), actions=actions, delta=0.5)
+        with launches() as (calls, _):
+            assert fq.solve(given, 1e-2, method="grid").policy(0, [0]) == pytest.approx(0.5)
+        return calls
+
+    assert solved(5) == solved(501)
+
+
+def test_every_kernel_lowers_for_an_accelerator():
+    with launches() as (_, arguments):
+        fq.solve(EVERYTHING, 10, method="grid")
+    assert len(arguments) > 20
+    for run, given in arguments.items():
+        shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), given)
+        for platform in ("cuda", "tpu"):
+            text = run.trace(*shapes).lower(lowering_platforms=(platform,)).as_text()
+            products = re.findall(r"stablehlo\.dot_general.*", text)
+            assert all("HIGHEST, HIGHEST" in line for line in products)
+            assert not re.search(r"callback|stablehlo\.(send|recv|infeed|outfeed)|xf64", text)
+
+
+@pytest.mark.parametrize("capacity", [*tiles.CAPACITIES, 2**25])
+def test_an_accelerator_takes_a_field_in_a_few_tiles(capacity, monkeypatch):
+    monkeypatch.setattr(Layout, "platform", "gpu")
+    assert capacity / tiles.tile_length(capacity, Layout()) <= 8
+
+
+def test_a_sweep_stays_within_the_memory_that_it_claims(monkeypatch):
+    held, blank = {}, tiles.Workspace.blank
+
+    def counted(workspace, kind):
+        array = blank(workspace, kind)
+        held[array.unsafe_buffer_pointer()] = array.nbytes  # A kernel's result takes its place.
+        return array
+
+    monkeypatch.setattr(tiles.Workspace, "blank", counted)
+    monkeypatch.setattr("fbsde_q._semilagrangian.grid._workspace", tiles.Workspace)
+    sol = fq.solve(EVERYTHING, 10, method="grid")
+    scheme = scheme_of(sol.plan)
+    claimed = memory_of(Cost.of(model_of(EVERYTHING), scheme), scheme.resources)
+    assert claimed / 4 < sum(held.values()) <= claimed

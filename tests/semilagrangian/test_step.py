@@ -1,0 +1,61 @@
+"""The step on flat arrays, against the one on arrays in the shape of the grid."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import fbsde_q as fq
+from fbsde_q._bellman.splitting import Splitting
+from fbsde_q._error.scope import Scope
+from fbsde_q._limits import no_tick
+from fbsde_q._plan import scheme_of
+from fbsde_q._problem.model import model_of
+from fbsde_q._semilagrangian import grid
+from fbsde_q._semilagrangian.estimate import estimate
+from fbsde_q._semilagrangian.operators import tabulate
+from fbsde_q._semilagrangian.tiles import CAPACITIES, capacity_for
+from tests.bellman.test_operator import ROTATING
+from tests.helpers import problem
+
+EVERYTHING = problem(
+    drift=lambda t, s, a: a - s,
+    diffusion=lambda t, s, a: 0.3 + 0.1 * a,
+    reward=lambda t, s, a: jnp.sin(3 * s + t) - a**2,
+    stopping=lambda t, s: s - 0.5,
+    exit_value=lambda t, s: 0.2 * t,
+    jumps=[
+        fq.Jump(2.0, lambda t, s, a, z: s + z, marks=([-0.3, 0.2], [0.4, 0.6])),
+        fq.Event([0.13], lambda t, s: 0.9 * s, reward=0.1),
+    ],
+    states=fq.Box([-1], [1], ("absorb", "open")),
+    actions=fq.Box([-1], [1]),
+    horizon=0.25,
+    discount=0.5,
+)
+
+
+@pytest.mark.parametrize("given", [ROTATING, EVERYTHING], ids=["two states", "every stage"])
+def test_both_steps_give_the_same_q(given):
+    model, plan = model_of(given), fq.Plan.uniform(given, 12, padding=4, substeps=2)
+    flat = tabulate(Splitting(), model, scheme_of(plan))
+    np.testing.assert_allclose(flat, fq.solve_fixed(given, plan)._table.values, atol=1e-5)
+
+
+def test_side_threads_change_nothing(monkeypatch):
+    given = fq.gallery.merton()
+    scheme = scheme_of(fq.Plan.uniform(given, 40, padding=10))
+
+    def swept():
+        found = estimate(model_of(given), scheme, Scope(), [np.ones(scheme.mesh.shape)], no_tick)
+        return found.iterates.table, found.indicators.terms, found.indicators.by_node
+
+    alone = swept()
+    monkeypatch.setattr(grid, "_WORTH_A_THREAD", 0)
+    for x, y in zip(alone, swept(), strict=True):
+        np.testing.assert_array_equal(x, y)
+
+
+def test_a_large_capacity_wastes_at_most_a_quarter():
+    sizes = np.geomspace(3e6, 1e9, 200).astype(int).tolist()
+    assert all(size <= capacity_for(size) <= 1.25 * size for size in sizes)
+    assert {capacity_for(size) for size in range(1, CAPACITIES[-1], 999)} == {*CAPACITIES}
