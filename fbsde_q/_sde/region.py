@@ -1,7 +1,7 @@
 """The domain of the process, and the boundary conditions on a step that leaves it."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -105,7 +105,7 @@ class Interval(Record):
         return [end if face in ("open", "constrain") else None for end, face in ends]
 
     def _cut(self, x: AnyArray, moves: AnyArray) -> Any:
-        low, high = self._natural_ends
+        low, high = cast(Any, self._natural_ends)
         return (x + moves).clip(low, high) - x
 
     def _stop(self, x: Array, kinds: tuple[str, ...]) -> Array:

@@ -13,7 +13,6 @@ from jaxtyping import Array
 from .._arrays import floats
 from .._bellman.feet import Characteristic
 from .._bellman.jumps import slowed
-from .._error.interpolation import InterpolationError
 from .channels import FRESH, OF_PADDING, OF_STATES, rows_of_errors
 from .differences import StateError
 from .expectation import Band, Finish, Interpolation, Located, with_margin
@@ -121,11 +120,11 @@ class TrackedDrift:
     def __init__(self, stage: FlowStage, estimates: Estimates, passes: int) -> None:
         self.stage, self.grid, table = stage, stage.mean.grid, stage.mean.table
         self.travel = _Travel.of_table(table, estimates, lambda *face: face not in table.passable)
-        self.most_kink = None if passes == 1 else self.grid.workspace.put(floats(1 / passes))
+        self.passes = passes
 
     def __call__(self, tracked: Tracked) -> Tracked:
         (u, errors), mean = tracked, self.stage.mean
-        defects = _defects_at_feet(mean, u, self.travel.estimates, self.most_kink)
+        defects = _defects_at_feet(mean, u, self.travel.estimates, self.passes)
         given = defects, self.travel.overshoot(u), mean.table.loss, mean.rows.period
         return Tracked(self.stage(u), mean(errors, Finish(_discounted, given), is_linear=True))
 
@@ -173,18 +172,25 @@ class TrackedJumps:
     def __call__(self, tracked: Tracked) -> Tracked:
         stage, travel, mean = self.stage, self.travel, self.stage.mean
         u, errors = (self.grid.spread(x, mean.span) for x in tracked)
-        defects = _defects_at_feet(mean, u, travel.estimates, None)
+        defects = _defects_at_feet(mean, u, travel.estimates)
         given = errors, defects, travel.overshoot(u), stage.rate, mean.rows.period, stage.length
         return Tracked(stage(u), mean(errors, Finish(_jumped, given), is_linear=True))
 
 
 def _defects_at_feet(
-    mean: Interpolation, u: Field, estimates: Estimates, most_kink: Array | None
+    mean: Interpolation, u: Field, estimates: Estimates, passes: int = 1
 ) -> dict[int, Field]:
-    """Estimate the error of `mean(u)` from interpolating along each continuous axis."""
+    """Estimate the error of `mean(u)` from interpolating along each continuous axis.
+
+    A step of several `passes` incurs the extra error at a kink once, so each pass bears a share.
+    """
     grid, source = mean.grid, with_margin(mean.grid, u, mean.grid.span(u))
     errors = [x.largest(u, source) if (x := estimates[i]) else None for i in mean.table.moves]
-    found = _met(grid.span(mean.span, u), errors, mean.located(u, is_linear=True), most_kink)
+    span, feet = grid.span(mean.span, u), mean.located(u, is_linear=True)
+    found = [x and grid.zeros for x in errors]
+    found = _met(span, found, [x and x.largest for x in errors], feet, floats([0, 1 / passes]))
+    if passes > 1:
+        found = _met(span, found, [x and x.smooth for x in errors], feet, floats([1 / passes, 1]))
     return {i: x for i, x in zip(mean.table.moves, found, strict=True) if x is not None}
 
 
@@ -265,23 +271,22 @@ def _with_defects(
 
 @tiled
 def _met(
-    tile: Tile, errors: list[InterpolationError | None], feet: Located, most_kink: Array | None
+    tile: Tile, totals: list[Array | None], errors: list[Array | None], feet: Located, part: Array
 ) -> list[Array | None]:
-    """Read at the feet the interpolation error along each axis that is continuous.
+    """Add to the total of each continuous axis its interpolation error, read at the feet.
 
-    Across a cell the error follows 4 x (1 - x), at a kink too. A step of several passes incurs the
-    extra error at a kink once, which `most_kink` shares out.
+    Across a cell the error follows 4 x (1 - x), at a kink too. Only the `part` of that factor
+    between two bounds counts.
     """
 
-    def along(k: int, error: InterpolationError, corner: Array, stencils: list[Stencil]) -> Array:
-        largest, smooth = (interpolate(y, corner, feet.strides, stencils) for y in error)
-        share = abs(4 * math.prod(stencils[k].weights))
-        if most_kink is None:
-            return share * largest
-        return share * smooth + jnp.minimum(share, most_kink) * (largest - smooth)
+    def along(k: int, corner: Array, stencils: list[Stencil]) -> Array:
+        share = abs(4 * math.prod(stencils[k].weights)).clip(*part) - part[0]
+        return share * interpolate(errors[k], corner, feet.strides, stencils)  # type: ignore[arg-type]
 
-    each = (x and functools.partial(along, k, x) for k, x in enumerate(errors))
-    return [feet.mean(tile, read) if read else None for read in each]
+    return [
+        None if total is None else tile(total) + feet.mean(tile, functools.partial(along, k))
+        for k, total in enumerate(totals)
+    ]
 
 
 def _as_fresh(rows: int, defects: dict[int, Array]) -> Array:

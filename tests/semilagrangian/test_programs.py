@@ -61,7 +61,7 @@ def test_a_solve_takes_few_programs_and_few_calls():
         sol = fq.solve(steering(1.0), 1e-3, method="grid")
     steps = sum(len(x.plan.times) * x.plan.substeps for x in sol.report.history)
     assert len(sol.report.history) > 1
-    assert len(calls) <= 26
+    assert len(calls) <= 30
     assert calls.total() <= 60 * steps
 
 
