@@ -6,9 +6,7 @@ compilation. Their results come back to the host.
 
 import functools
 import math
-import os
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -23,7 +21,6 @@ from ._devices import Layout
 # Points evaluated at a time. On CPU a batch that stays in cache is 3 to 4 times faster.
 _HOST_BATCH = 2**12
 _ACCELERATOR_BATCH = 2**20
-_MOST_THREADS = 4  # More would only wait for the interpreter.
 _ONE_DEVICE = Layout()
 
 
@@ -69,17 +66,6 @@ def map_product(function: Callable[..., Array], factors: Sequence[AnyArray]) -> 
         columns.append(np.broadcast_to(factor[index], (*shape, *each)).reshape(-1, *each))
     results = map_rows(function, *columns)
     return results.reshape(*shape, *results.shape[1:])
-
-
-def map_in_threads(function: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
-    """Map NumPy-bound host code over `items` in threads. As in JAX, overflow gives no warning."""
-
-    def quietly(item: Any) -> Any:
-        with np.errstate(all="ignore"):
-            return function(item)
-
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
-        return list(pool.map(quietly, items))
 
 
 def _in_padded_batches(

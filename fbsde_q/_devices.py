@@ -1,12 +1,10 @@
-"""Where the work runs. Many devices split the first state axis between them, or the paths."""
+"""The devices that a solve runs on, how they share its arrays, and its memory limit."""
 
 import dataclasses
-import functools
 import math
 import os
 import sys
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
@@ -57,7 +55,7 @@ class Layout:
 
     @property
     def multiple(self) -> int:
-        """What the first state axis has a multiple of. 1, 2 and 4 devices so get the same grid."""
+        """A divisor of the nodes on the first state axis, the same for 1, 2 and 4 devices."""
         return math.lcm(4, self.count)
 
     def split(self, x: AnyArray, axis: int | None) -> AnyArray:
@@ -68,20 +66,20 @@ class Layout:
         return jax.lax.with_sharding_constraint(x, NamedSharding(self.mesh, spec))
 
     def dealt(self, rows: AnyArray) -> AnyArray:
-        """`rows` from the host, in equal shares."""
+        """Send `rows` from the host to the devices, in equal shares."""
         return (
             rows if self.mesh is None else jax.device_put(rows, NamedSharding(self.mesh, _spec(0)))
         )
 
     def evened(self, x: AnyArray, axis: int) -> AnyArray:
-        """`x` split along `axis`, with its last entry repeated until the shares are equal."""
+        """Split `x` along `axis`, repeating its last entry until the shares are equal."""
         extra = [(0, -size % self.count * (i == axis)) for i, size in enumerate(x.shape)]
         return x if self.mesh is None else self.split(jnp.pad(x, extra, "edge"), axis)
 
     def share_out(
         self, function: Callable[[AnyArray], AnyArray], rows: AnyArray, axis: int
     ) -> AnyArray:
-        """`function(rows)`, whose `axis` follows `rows`, with each device taking its share."""
+        """Compute `function(rows)` with a share on each device. Its `axis` follows `rows`."""
         if self.mesh is None or len(rows) < self.count:
             return function(rows)
         shared = jax.shard_map(
@@ -92,20 +90,20 @@ class Layout:
 
 @dataclasses.dataclass(frozen=True)
 class Resources:
-    """What a sweep may use. It works by chunks to stay within `max_memory` bytes."""
+    """The bytes and the devices that a sweep may use."""
 
     max_memory: int
     layout: Layout
 
 
-def default_memory(devices: int = 1) -> int:
-    """On an accelerator the stages live on the devices, but the tables on the host."""
+def default_memory() -> int:
+    """Choose `max_memory`. Each accelerator holds every field, and the host holds the tables."""
     limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
-    return min(int(0.8 * limit) * devices, host_memory()) if limit else _DEFAULT_HOST_MEMORY
+    return min(int(0.8 * limit), host_memory()) if limit else _DEFAULT_HOST_MEMORY
 
 
 def host_memory() -> int:
-    """Half of what the machine has, and at least the default."""
+    """Return half of the machine's memory, or the default if that is more."""
     if sys.platform == "win32":
         return _DEFAULT_HOST_MEMORY
     return max(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 2, _DEFAULT_HOST_MEMORY)
@@ -116,49 +114,10 @@ def _spec(axis: int) -> PartitionSpec:
 
 
 def fetch(tree: _Tree) -> _Tree:
-    """On the host. Every process must call it, if an array is spread over several."""
+    """Copy arrays to the host. If one is spread over several processes, each must call this."""
 
     def whole(x: Any) -> Any:
         is_spread = isinstance(x, jax.Array) and not x.is_fully_addressable
         return multihost_utils.process_allgather(x, tiled=True) if is_spread else x
 
     return jax.device_get(jax.tree.map(whole, tree))
-
-
-class SideThread:
-    """A thread that runs calls in their order. If none is wanted, each runs when it is awaited.
-
-    On a CPU, XLA runs the programs of one thread one after another, and a small one on one core.
-    """
-
-    def __init__(self, is_wanted: bool) -> None:
-        self._pool = ThreadPoolExecutor(1) if is_wanted else None
-
-    def __enter__(self) -> "SideThread":
-        return self
-
-    def __exit__(self, *failure: object) -> None:
-        if self._pool is not None:
-            self._pool.shutdown(cancel_futures=True)
-
-    def start(self, function: Callable[[], _Tree]) -> Callable[[], _Tree]:
-        """Start a call, and return a function that waits for its result."""
-        if self._pool is None:
-            return function
-        return self._pool.submit(_with_these_settings(), function).result
-
-
-def in_threads(function: Callable[[Any], _Tree], inputs: Sequence[Any]) -> list[_Tree]:
-    with ThreadPoolExecutor(len(inputs)) as pool:
-        return list(pool.map(functools.partial(_with_these_settings(), function), inputs))
-
-
-def _with_these_settings() -> Callable[..., Any]:
-    """Return a way to call a function in another thread. JAX keeps its settings by thread."""
-    is_double, device = jnp.result_type(float) == jnp.float64, jax.default_device.value
-
-    def run(function: Callable[..., Any], *args: Any) -> Any:
-        with jax.enable_x64(is_double), jax.default_device(device):
-            return function(*args)
-
-    return run

@@ -137,9 +137,7 @@ class Options:
 
 def checked_limits(devices: Any, max_memory: Any, max_seconds: Any, progress: Progress) -> Limits:
     layout = Layout.of(device_list(devices))
-    memory = (
-        default_memory(layout.count) if max_memory is None else number("max_memory", max_memory)
-    )
+    memory = default_memory() if max_memory is None else number("max_memory", max_memory)
     seconds = math.inf if max_seconds in (None, math.inf) else number("max_seconds", max_seconds)
     if seconds < math.inf and layout.spans_processes:
         raise ProblemError(

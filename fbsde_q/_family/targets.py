@@ -16,7 +16,7 @@ from .._bellman.cost import Cost
 from .._bellman.splitting import Splitting
 from .._bellman.sweep import sweep
 from .._compiling import filter_jit
-from .._devices import Layout, fetch, in_threads
+from .._devices import Layout, fetch
 from .._error.scope import Scope
 from .._hjb.estimate import asked_nodes
 from .._hjb.time_stepping import differentiable_solve, tabulated
@@ -24,6 +24,7 @@ from .._limits import Limits, Tick
 from .._plan import Plan, scheme_of
 from .._problem.parametric import ParametricModel
 from .._spaces.grid import TensorGrid
+from .._threads import map_in_threads
 from .tables import covered_rows
 
 # The grid nodes in one batch. On a CPU a larger batch would overflow the cache, and wait longer for
@@ -56,7 +57,7 @@ class MemberTargets:
         def solved(members: np.ndarray) -> np.ndarray:
             # A last batch is filled with copies, so that it has the compiled shape.
             batches = np.resize(members, (-(-len(members) // self._batch), self._batch, p.shape[1]))
-            each = in_threads(lambda x: fetch(_targets(*given, x)), list(batches))
+            each = map_in_threads(lambda x: fetch(_targets(*given, x)), batches)
             return np.concatenate(each)[: len(members)]
 
         for start in range(0, len(p), size := self._batch * self._threads):

@@ -22,13 +22,13 @@ from .._bellman.scheme import Mesh, Scheme
 from .._bellman.splitting import Splitting
 from .._bellman.sweep import Iterates
 from .._bellman.time_grid import Row
-from .._devices import SideThread
 from .._error.pilot_paths import Approximation
 from .._error.scope import POINTWISE, LocalErrors, Scope
 from .._limits import Tick
 from .._problem.errors import ProblemError, show
 from .._problem.model import Model
 from .._spaces.grid import resample
+from .._threads import SideThread
 from .channels import OF_STATES, SOURCES, rows_of_errors
 from .decision import Decision
 from .local import Defects, Errors, LocalError

@@ -17,20 +17,11 @@ from jaxtyping import Array
 
 from .._arrays import floats
 from .._bellman.scheme import Mesh
-from .._devices import Layout, Resources, SideThread
+from .._devices import Resources
 from .._spaces.axis import Axis, lagrange_weights
+from .._threads import SideThread
 from .memory import capacity_of
-from .tiles import (
-    CAPACITIES,
-    Field,
-    Span,
-    Tile,
-    Workspace,
-    counted,
-    gathered,
-    pick,
-    tiled,
-)
+from .tiles import Field, Span, Tile, Workspace, counted, gathered, pick, tiled
 
 _Carry = TypeVar("_Carry")
 
@@ -145,7 +136,7 @@ class FlatGrid:
     def __init__(self, mesh: Mesh, resources: Resources) -> None:
         self.mesh = mesh = jax.device_get(mesh)
         capacity, size = capacity_of(mesh.shape, mesh.size, resources), math.prod(mesh.shape)
-        self.workspace = work = _workspace(capacity, resources.layout)
+        self.workspace = work = Workspace(capacity, resources.layout)
         self.states, self.pairs = work.span(size), work.span(mesh.size)
         # A periodic table runs on for a tile, and so do the fields that it is computed from.
         self.continued = work.span(mesh.size + work.tile)
@@ -237,15 +228,3 @@ class FlatGrid:
 @tiled
 def _corner(tile: Tile, home: Array, axes: list[tuple[Array, Array]]) -> Array:
     return tile(home) - sum(tile(coordinate) * stride for coordinate, stride in axes)
-
-
-def _workspace(capacity: int, layout: Layout) -> Workspace:
-    """A small workspace outlives its solve, which would spend a tenth of its time on new pages."""
-    if capacity > CAPACITIES[-1]:
-        return Workspace(capacity, layout)
-    return _kept_workspace(capacity, layout, floats(0).dtype, jax.default_device.value)
-
-
-@functools.lru_cache(maxsize=1)
-def _kept_workspace(capacity: int, layout: Layout, *settings: Any) -> Workspace:
-    return Workspace(capacity, layout)

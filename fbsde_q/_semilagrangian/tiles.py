@@ -10,6 +10,7 @@ import collections
 import dataclasses
 import functools
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import jax
@@ -20,6 +21,7 @@ from jaxtyping import Array
 from .._arrays import floats
 from .._compiling import COMPILER_OPTIONS, Programs
 from .._devices import Layout, fetch
+from .._threads import Backlog, in_background
 
 # A kernel is compiled again for each capacity, so a small array takes one of only these.
 CAPACITIES = (2**12, 2**16, 2**19)
@@ -79,9 +81,9 @@ class Workspace:
     """
 
     def __init__(self, capacity: int, layout: Layout) -> None:
-        self.capacity, self.layout, self.dtype = capacity, layout, floats(0).dtype
-        self.tile = tile_length(capacity, layout)
-        self.spare: dict[Any, Spare] = collections.defaultdict(Spare)
+        self.capacity, self.layout, self.tile = capacity, layout, tile_length(capacity, layout)
+        self.settings = layout, floats(0).dtype, jax.default_device.value
+        self.backlog, self.spare = Backlog(), _spare_arrays(capacity, self.settings)
 
     def span(self, size: int, *, row: int = 0, origin: int = 0, room: int = 1) -> "Span":
         """Describe results of `size` entries, with `room` for as many of the usual arrays.
@@ -114,6 +116,17 @@ class Workspace:
             return jax.device_put(np.zeros(*kind), self.layout.replicated, may_alias=False)
 
 
+def _spare_arrays(capacity: int, settings: Any) -> dict[Any, Spare]:
+    """Small arrays outlive their solve, which would spend a tenth of its time on new pages."""
+    is_small = capacity <= CAPACITIES[-1]
+    return _kept_arrays(capacity, settings) if is_small else collections.defaultdict(Spare)
+
+
+@functools.lru_cache(maxsize=1)
+def _kept_arrays(capacity: int, settings: Any) -> dict[Any, Spare]:
+    return collections.defaultdict(Spare)
+
+
 class Span(NamedTuple):
     """The entries that a kernel computes."""
 
@@ -128,19 +141,22 @@ class Field:
     """A flat array on the device whose first `size` entries are in use.
 
     A kernel receives the bare array. When the field is dropped, its workspace takes the array back.
+    While its own kernel is in the `backlog`, the array is only a shape and a type.
     """
 
-    __slots__ = "_spare", "array", "size"
+    __slots__ = "array", "backlog", "size", "spare"
 
-    def __init__(self, array: Array, size: int, spare: Spare | None) -> None:
-        self.array, self.size, self._spare = array, size, spare
+    def __init__(self, array: Any, size: int, backlog: Backlog) -> None:
+        self.array, self.size, self.backlog = array, size, backlog
+        self.spare: Spare | None = None
 
     def __del__(self) -> None:
-        if self._spare is not None:
-            self._spare.append(self.array)
+        if self.spare is not None:
+            self.spare.append(self.array)
 
     def fetch(self) -> np.ndarray:
         """Copy the entries in use to the host."""
+        self.backlog.work_off()
         array = self.array
         if next(iter(array.devices())).platform != "cpu":  # A CPU shares the array, for nothing.
             array = array[..., : capacity_for(self.size)]
@@ -154,41 +170,52 @@ def tiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """Turn `function(tile, *arguments)` into a kernel `(span, *arguments)` that returns fields.
 
     The function returns a pytree of arrays whose last axis is the tile. Its keyword arguments are
-    static. The kernel does not wait for the device.
+    static. The kernel waits neither for the device nor for the compiler.
     """
     programs = Programs()
 
     @functools.wraps(function)
     def kernel(span: Span, *arguments: Any, **static: Any) -> Any:
-        work, (leaves, tree) = span.workspace, jax.tree.flatten(arguments)
-        settings = span.capacity, span.tile, work.layout, work.dtype, *static.items()
+        work = span.workspace
+        is_in_turn, (leaves, tree) = not work.backlog, jax.tree.flatten(arguments)
+        settings = span.capacity, span.tile, work.settings, *static.items()
         program = programs.get(
-            tree, leaves, settings, lambda: _built(function, span, arguments, static)
+            tree, leaves, settings, lambda: _built(function, span, tree, leaves, static)
         )
-        results = program.run(list(map(work.blank, program.kinds)), span.bounds, *leaves)
-        # A table much larger than the fields is rare, and would hold on to its memory.
-        is_reused = span.capacity <= 2 * work.capacity
-        return program.tree.unflatten(
-            [
-                Field(x, span.size, work.spare[kind] if is_reused else None)
-                for x, kind in zip(results, program.kinds, strict=True)
-            ]
-        )
+        results = [Field(x, span.size, work.backlog) for x in program.results]
+        if is_in_turn and program.compiled.done():
+            _launch(program, span, leaves, results)
+        else:
+            held = jax.tree.leaves(arguments, is_leaf=lambda x: isinstance(x, Field))
+            work.backlog.add(
+                program.compiled, lambda: _launch(program, span, jax.tree.leaves(held), results)
+            )
+        return program.tree.unflatten(results)
 
     return kernel
 
 
 class _Program(NamedTuple):
-    run: Callable[..., list[Array]]
-    kinds: list[tuple[tuple[int, ...], Any]]  # The shape and the type of each result.
+    traced: jax.stages.Traced
+    compiled: Future[jax.stages.Compiled]
+    results: list[jax.ShapeDtypeStruct]
     tree: Any
 
 
+def _launch(program: _Program, span: Span, leaves: list[Any], results: list[Field]) -> None:
+    work, kinds = span.workspace, [(x.shape, x.dtype) for x in program.results]
+    arrays = program.compiled.result()(list(map(work.blank, kinds)), span.bounds, *leaves)
+    # A table much larger than the fields is rare, and would hold on to its memory.
+    is_reused = span.capacity <= 2 * work.capacity
+    for field, array, kind in zip(results, arrays, kinds, strict=True):
+        field.array, field.spare = array, work.spare[kind] if is_reused else None
+
+
 def _built(
-    function: Callable[..., Any], span: Span, arguments: Any, static: dict[str, Any]
+    function: Callable[..., Any], span: Span, tree: Any, leaves: list[Any], static: dict[str, Any]
 ) -> tuple[_Program, Any]:
-    length, layout, leaves = span.tile, span.workspace.layout, jax.tree.leaves(arguments)
-    tree: Any = jax.tree.structure(arguments)
+    """Trace the loop over the tiles, and start to compile it."""
+    length, layout = span.tile, span.workspace.layout
 
     def one_tile(start: Array, *leaves: Array) -> Any:
         return function(Tile(start, length), *tree.unflatten(leaves), **static)
@@ -210,11 +237,15 @@ def _built(
         return jax.lax.while_loop(lambda x: x[0] < bounds[0], step, (np.int32(0), results))[1]
 
     run.__name__ = function.__name__
-    shapes, results = jax.tree.flatten(shapes)
-    kinds = [((*x.shape[:-1], span.capacity), x.dtype) for x in shapes]
+    shapes, structure = jax.tree.flatten(shapes)
+    results = [
+        jax.ShapeDtypeStruct((*x.shape[:-1], span.capacity), x.dtype, sharding=layout.replicated)
+        for x in shapes
+    ]
     placed: Any = {} if layout.mesh is None else {"out_shardings": layout.replicated}
-    compiled = jax.jit(run, donate_argnums=0, compiler_options=COMPILER_OPTIONS, **placed)
-    return _Program(compiled, kinds, results), traced.jaxpr
+    jitted = jax.jit(run, donate_argnums=0, compiler_options=COMPILER_OPTIONS, **placed)
+    loop = jitted.trace(results, span.bounds, *leaves)
+    return _Program(loop, in_background(loop.lower().compile), results, structure), traced.jaxpr
 
 
 @tiled

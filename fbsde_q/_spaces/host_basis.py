@@ -8,7 +8,7 @@ from numpy.polynomial import chebyshev
 from scipy import sparse
 
 from .._arrays import AnyArray
-from .._batching import map_in_threads
+from .._threads import map_in_threads
 from .line import BRANCHES, Line, fourier_angles
 
 # The number of matrix entries that are built at a time, so that they stay in cache.

@@ -4,13 +4,11 @@ import collections
 import contextlib
 import re
 
-import jax
 import jax.numpy as jnp
 import pytest
 
 import fbsde_q as fq
 from fbsde_q._bellman.cost import Cost
-from fbsde_q._compiling import Programs
 from fbsde_q._devices import Layout
 from fbsde_q._plan import scheme_of
 from fbsde_q._problem.model import model_of
@@ -35,29 +33,20 @@ def steering(k):
 
 @contextlib.contextmanager
 def launches():
-    """Count the calls of each kernel, and keep the shapes of its arguments."""
-    calls, arguments, get = collections.Counter(), {}, Programs.get
+    """Count the calls of each kernel's traced program."""
+    calls, launch = collections.Counter(), tiles._launch
 
-    def recorded(programs, *key):
-        program = get(programs, *key)
-        if not isinstance(program, tiles._Program):
-            return program
-
-        def run(*given):
-            calls[program.run] += 1
-            if program.run not in arguments:
-                arguments[program.run] = jax.tree.map(jax.typeof, given)
-            return program.run(*given)
-
-        return program._replace(run=run)
+    def counted(program, *given):
+        calls[program.traced] += 1
+        launch(program, *given)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Programs, "get", recorded)
-        yield calls, arguments
+        patch.setattr(tiles, "_launch", counted)
+        yield calls
 
 
 def test_a_solve_takes_few_programs_and_few_calls():
-    with launches() as (calls, _):
+    with launches() as calls:
         sol = fq.solve(steering(1.0), 1e-3, method="grid")
     steps = sum(len(x.plan.times) * x.plan.substeps for x in sol.report.history)
     assert len(sol.report.history) > 1
@@ -77,7 +66,7 @@ def test_a_discrete_set_of_any_size_takes_the_same_programs():
     def solved(count):
         actions = fq.Discrete(jnp.linspace(-1, 1, count))
         given = problem(reward=lambda t, s, a: -((a - 0.5) ** 2), actions=actions, delta=0.5)
-        with launches() as (calls, _):
+        with launches() as calls:
             assert fq.solve(given, 1e-2, method="grid").policy(0, [0]) == pytest.approx(0.5)
         return calls
 
@@ -85,13 +74,12 @@ def test_a_discrete_set_of_any_size_takes_the_same_programs():
 
 
 def test_every_kernel_lowers_for_an_accelerator():
-    with launches() as (_, arguments):
+    with launches() as calls:
         fq.solve(EVERYTHING, 10, method="grid")
-    assert len(arguments) > 20
-    for run, given in arguments.items():
-        shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), given)
+    assert len(calls) > 20
+    for program in calls:
         for platform in ("cuda", "tpu"):
-            text = run.trace(*shapes).lower(lowering_platforms=(platform,)).as_text()
+            text = program.lower(lowering_platforms=(platform,)).as_text()
             products = re.findall(r"stablehlo\.dot_general.*", text)
             assert all("HIGHEST, HIGHEST" in line for line in products)
             assert not re.search(r"callback|stablehlo\.(send|recv|infeed|outfeed)|xf64", text)
@@ -112,7 +100,7 @@ def test_a_sweep_stays_within_the_memory_that_it_claims(monkeypatch):
         return array
 
     monkeypatch.setattr(tiles.Workspace, "blank", counted)
-    monkeypatch.setattr("fbsde_q._semilagrangian.grid._workspace", tiles.Workspace)
+    monkeypatch.setattr(tiles, "_kept_arrays", tiles._kept_arrays.__wrapped__)
     sol = fq.solve(EVERYTHING, 10, method="grid")
     scheme = scheme_of(sol.plan)
     claimed = memory_of(Cost.of(model_of(EVERYTHING), scheme), scheme.resources)

@@ -1,0 +1,91 @@
+"""Work on other threads of the host. XLA and NumPy release Python's lock while they run."""
+
+import collections
+import functools
+import os
+import threading
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+_Result = TypeVar("_Result")
+
+_THREADS = min(os.cpu_count() or 1, 4)  # More would only wait for the interpreter.
+# A caller that ran further ahead than so many calls would check `max_seconds` too early.
+_LONGEST_BACKLOG = 500
+_background = ThreadPoolExecutor(_THREADS)
+
+
+def in_background(function: Callable[[], _Result]) -> Future[_Result]:
+    """Start a call that waits for no other."""
+    return _background.submit(_with_these_settings(), function)
+
+
+def map_in_threads(function: Callable[[Any], _Result], items: Iterable[Any]) -> list[_Result]:
+    """Map `function` over `items` on several cores. As in JAX, overflow gives no warning."""
+    quiet = np.errstate(all="ignore")(function)
+    with ThreadPoolExecutor(_THREADS) as pool:
+        return list(pool.map(functools.partial(_with_these_settings(), quiet), items))
+
+
+class SideThread:
+    """A thread that runs calls in their order. If none is wanted, each runs when it is awaited.
+
+    On a CPU, XLA runs the programs of one thread one after another, and a small one on one core.
+    """
+
+    def __init__(self, is_wanted: bool) -> None:
+        self._pool = ThreadPoolExecutor(1) if is_wanted else None
+
+    def __enter__(self) -> "SideThread":
+        return self
+
+    def __exit__(self, *failure: object) -> None:
+        if self._pool is not None:
+            self._pool.shutdown(cancel_futures=True)
+
+    def start(self, function: Callable[[], _Result]) -> Callable[[], _Result]:
+        """Start a call, and return a function that waits for its result."""
+        if self._pool is None:
+            return function
+        return self._pool.submit(_with_these_settings(), function).result
+
+
+class Backlog:
+    """Calls that must run in their order, each once its program has compiled in the background.
+
+    Meanwhile the caller goes on to trace the next programs, and so they all compile side by side.
+    """
+
+    def __init__(self) -> None:
+        self._calls = collections.deque[tuple[Future[Any], Callable[[], None]]]()
+        self._lock = threading.Lock()
+
+    def __bool__(self) -> bool:
+        return bool(self._calls)
+
+    def add(self, program: Future[Any], call: Callable[[], None]) -> None:
+        self._calls.append((program, call))
+        self.work_off(left=_LONGEST_BACKLOG)
+
+    def work_off(self, left: int = 0) -> None:
+        """Run the calls that are ready, and wait for more until at most so many are `left`."""
+        with self._lock:
+            while self._calls and (len(self._calls) > left or self._calls[0][0].done()):
+                self._calls[0][1]()
+                self._calls.popleft()  # Not sooner, or another thread would miss its results.
+
+
+def _with_these_settings() -> Callable[..., Any]:
+    """Return a way to call a function in another thread. JAX keeps its settings by thread."""
+    is_double, device = jnp.result_type(float) == jnp.float64, jax.default_device.value
+
+    def run(function: Callable[..., Any], *args: Any) -> Any:
+        with jax.enable_x64(is_double), jax.default_device(device):
+            return function(*args)
+
+    return run
