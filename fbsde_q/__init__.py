@@ -23,7 +23,8 @@ from ._results.fbsde import FBSDE
 from ._results.report import Attempt, Layer, Report
 from ._results.simulation import Simulation
 from ._solution import Solution
-from ._solve import solve, solve_fixed
+from ._solve import solve
+from ._solve_fixed import solve_fixed
 from ._spaces.kinds import Chebyshev, Grid, MeshFree, Representation, SparseGrid, TensorTrain
 from ._views.plots import Plots
 

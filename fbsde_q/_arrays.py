@@ -1,11 +1,8 @@
 """The boundary between NumPy on the host and JAX on the device.
 
-A new grid shape costs seconds to compile, which is more than a sweep of a small grid takes, so the
-host drives small solves with NumPy arrays. A function of the package is one of three kinds:
-
-- JAX code, which the host calls through `kernel` or `_batching`;
-- host code, in NumPy and SciPy;
-- a formula on `AnyArray`, which calls neither library: only operators, methods and this file.
+Each round of a basis has new shapes, and so may each query of a solution. Compiling for them would
+take longer than computing, so they run on the host. A formula that JAX code needs too is written
+once, on `AnyArray`. It calls neither library: only operators, methods and this file.
 """
 
 import functools
@@ -72,27 +69,27 @@ def formula(function: Callable[_P, _R]) -> Callable[_P, _R]:
 
 
 def floats(x: Any) -> Any:
-    """`x` in JAX's working precision: on the host, unless it is a JAX array already."""
+    """Cast `x` to JAX's working precision. It stays on the host unless it is a JAX array."""
     return (np.asarray if on_host(x) else jnp.asarray)(x, canonicalize_dtype(float))
 
 
 def in_float64() -> Any:
-    """A context, which does nothing on a TPU. The user's functions keep their own precision."""
+    """Enter float64, except on a TPU. The user's functions keep their own precision."""
     return jax.enable_x64(jax.default_backend() != "tpu")
 
 
 def rounding() -> float:
-    """The machine epsilon of that precision. `jnp.finfo(float)` is always that of float64."""
+    """Return the working precision's machine epsilon. `jnp.finfo(float)` is always float64's."""
     return float(np.finfo(canonicalize_dtype(float)).eps)
 
 
 def function_rounding() -> float:
-    """The relative error of the user's functions, in which `exp` and `log` may be the worst."""
+    """Return the relative error of the user's functions. On a TPU, `log` is the worst."""
     return rounding() * (TPU_ULPS["log"] if jax.default_backend() == "tpu" else 1)
 
 
 def along(vector: AnyArray, axis: int, ndim: int) -> Any:
-    """`vector`, shaped to broadcast along `axis` of an array with `ndim` axes."""
+    """Reshape `vector` to broadcast along `axis` of an array with `ndim` axes."""
     return vector.reshape([-1 if i == axis % ndim else 1 for i in range(ndim)])
 
 
@@ -107,7 +104,7 @@ def moveaxis(x: AnyArray, source: int, destination: int) -> Any:
 
 
 def stack(arrays: Sequence[AnyArray], axis: int = 0) -> Any:
-    """The `arrays`, broadcast against each other, along a new axis."""
+    """Broadcast the `arrays` against each other, and stack them along a new axis."""
     if on_host(arrays):
         return np.stack(np.broadcast_arrays(*arrays), axis)
     return jnp.stack(jnp.broadcast_arrays(*arrays), axis)
@@ -118,7 +115,7 @@ def concatenate(arrays: Sequence[AnyArray], axis: int = 0) -> Any:
 
 
 def add_up(terms: AnyArray) -> Any:
-    """The sum over the first axis."""
+    """Sum over the first axis, in a form that XLA's faulty fusion leaves alone."""
     if isinstance(terms, np.ndarray):
         return terms.sum(axis=0)
     if 0 < len(terms) <= _MOST_UNROLLED:
@@ -127,14 +124,14 @@ def add_up(terms: AnyArray) -> Any:
 
 
 def take(rows: AnyArray, index: AnyArray | int) -> Any:
-    """`rows[index]` without the bounds checks, which cost more than the load."""
+    """Return `rows[index]` without the bounds checks, which cost more than the load."""
     if on_host(rows, index):
         return rows.take(index, axis=0, mode="clip")
     return jnp.asarray(rows).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def search(knots: AnyArray, x: AnyArray) -> Any:
-    """How many of the rising `knots` lie at or below each `x`."""
+    """Count how many of the rising `knots` lie at or below each `x`."""
     if on_host(knots, x):
         return knots.searchsorted(x, side="right")
     # Half the work of jnp.searchsorted, which carries both ends of each interval.
@@ -149,7 +146,7 @@ def search(knots: AnyArray, x: AnyArray) -> Any:
 
 
 def fold(step: Callable[[Any, _R], _R], count: int, carry: _R) -> _R:
-    """`step(k, carry)` for each k under `count`. A trace holds the step once."""
+    """Apply `step(k, carry)` for each k under `count`. Under a trace it is one JAX loop."""
     if is_traced(carry) and count > 0:
         return jax.lax.fori_loop(0, count, step, carry)
     for k in range(count):

@@ -2,7 +2,7 @@
 
 import dataclasses
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -68,6 +68,11 @@ class Limits:
         limit = self.resources.max_memory
         words = f"about {needed / 1e9:.3g} GB, and max_memory is {limit / 1e9:.3g} GB"
         return words if needed > slack * limit else None
+
+
+def has_stalled(recent: Sequence[float], earlier: Sequence[float]) -> bool:
+    """Tell whether the `recent` errors have failed to cut the `earlier` ones by a fifth."""
+    return bool(earlier) and min(recent) > 0.8 * min(earlier)
 
 
 def more_precision() -> str:

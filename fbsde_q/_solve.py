@@ -1,39 +1,25 @@
-"""`solve`, which follows the proof of the paper's Theorem 4.4, and `solve_fixed`, its one pass."""
+"""`solve`, which follows the proof of the paper's Theorem 4.4."""
 
 import dataclasses
 import functools
 import math
 import os
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PRNGKeyArray
 from numpy.typing import ArrayLike
 
-from ._arrays import AnyArray, is_traced
-from ._bellman.scheme import Scheme
-from ._bellman.splitting import Splitting
-from ._bellman.sweep import sweep
-from ._compiling import filter_jit
-from ._devices import Layout, Resources
 from ._error.escape import explosion
 from ._error.functions import function_error
-from ._error.scope import Scope
-from ._hjb.features import jumps_in_time
-from ._hjb.time_stepping import differentiable_solve
 from ._io import fingerprint
-from ._limits import Failure, Limits, OutOfTime, more_precision
+from ._limits import Failure, Limits
 from ._network.block import Block
 from ._network.dqn import DQN
-from ._network.training import Training, train
-from ._options import Options, checked_limits, fits_differences, needs_differences
-from ._plan import Plan, check_held, plan_for, scheme_of
+from ._options import Options, checked_limits, needs_differences
 from ._problem.errors import (
-    ProblemError,
     ToleranceError,
-    device_list,
     flag,
     names_its_keywords,
     raises_only_its_own,
@@ -43,17 +29,13 @@ from ._problem.problem import Problem
 from ._problem.sampler import Sampler
 from ._problem.sets import Box
 from ._results.reflection import warn_if_exploited
-from ._results.report import Attempt, Report
+from ._results.report import Report
 from ._solution import Opaque, Solution
-from ._solvers.differences import FiniteDifferenceSolver
-from ._solvers.halving import HalvingSolver, held_solver
-from ._solvers.interface import AbstractSolver, History, Level, largest
-from ._solvers.regression import RegressionSolver
-from ._spaces.kinds import MeshFree, Representation
+from ._solvers.adaptive import Run, refine_until, train_network
+from ._solvers.choice import by_halving_delta, solver_for
+from ._solvers.interface import AbstractSolver, Level
+from ._spaces.kinds import Representation
 from ._views.progress import progress_bar
-
-# The bytes that finite differences may take when they only check a solve that halves delta.
-_REFERENCE_MEMORY = 2 * 10**8
 
 
 @names_its_keywords
@@ -96,7 +78,7 @@ def solve(
         key: a JAX key or a seed, for the training. On a CPU, the same key gives the same result.
         devices: JAX devices to share the work, such as `jax.devices()`, or how many to take.
         max_memory: the bytes that the arrays may take in all. By default 4 GB. On accelerators it
-            is most of their memory, up to half of the host's, where the tables are kept.
+            is most of one's memory, up to half of the host's, where the tables are kept.
         max_seconds: when to give up. The solve may overrun by one compilation or one step. If eps
             needs more time or memory than these limits, it seeks the best answer within them.
         progress: whether to show a bar. By default it shows on terminals and in notebooks.
@@ -147,116 +129,28 @@ def best_level(problem: Problem, options: Options) -> tuple[Solution, Level]:
     return solution, run.best
 
 
-def _solved(
-    problem: Problem, model: Model, asked: Options
-) -> tuple[AbstractSolver[Any, Any], "_Run"]:
-    """Solve to a share of eps, and train the network to within the rest."""
+def _solved(problem: Problem, model: Model, asked: Options) -> tuple[AbstractSolver[Any, Any], Run]:
+    """Survey the problem, refine the targets to a share of eps, and train to within the rest."""
     inexact = function_error(Sampler(problem, model, asked.uses_differences))
     options = dataclasses.replace(asked, eps=max(asked.eps - inexact, asked.eps / 2))
-    solver, eps = _solver_for(problem, model, options), options.eps
-    run = _train(_adapt(solver, options.targets_share * eps, _Run()), options)
-    if run.failure and run.failure.is_slow and not needs_differences(problem, options.is_all):
-        # Semi-Lagrangian steps follow the drift exactly, while upwind differences add diffusion.
-        sampler = Sampler(problem, model, check_time=options.limits.check)
-        held = HalvingSolver(sampler, _with_breaks(sampler, options), run.best)
-        second = _adapt(held, eps, _Run())
-        if second.best and run.best and second.best.error < run.best.error:
-            solver, run = held, second
+    solver, eps = solver_for(problem, model, options), options.eps
+
+    run = refine_until(solver, options.targets_share * eps, Run())
+    if run.failure and run.failure.is_slow:
+        solver, run = by_halving_delta(solver, run)
+
+    run = train_network(run, options)
     if run.failure and run.network_error <= eps / 3:
         # The network's error is small, perhaps only rounding, so refine the targets to make room.
-        run = _train(_adapt(solver, eps - 1.5 * run.network_error, run), options)
+        run = train_network(refine_until(solver, eps - 1.5 * run.network_error, run), options)
+
     if run.failure and (cause := explosion(solver.sampler)):
         run = run._replace(failure=Failure(cause))
     return dataclasses.replace(solver, options=asked), run.adding(inexact, asked.eps)
 
 
-class _Run(NamedTuple):
-    """What the adaptive loop has found, and why it ended early if it did."""
-
-    best: Level | None = None
-    last: Level | None = None
-    history: History = ()
-    failure: Failure | None = None
-    trained: tuple[Training, ...] = ()  # One for each of the best level's targets.
-
-    @property
-    def cause(self) -> str | None:
-        return self.failure.cause if self.failure else None
-
-    def adding(self, rounding: float, eps: float) -> "_Run":
-        """Add a `rounding` error that no refinement removes. Fail if the total exceeds `eps`."""
-        if not (rounding and self.best):
-            return self
-        terms = self.best.terms | {"rounding": self.best.terms.get("rounding", 0) + rounding}
-        error = sum(terms.values()) + (self.network_error if self.trained else 0)
-        failure = Failure(f"Rounding alone is {terms['rounding']:.2g}. {more_precision()}")
-        best = dataclasses.replace(self.best, terms=terms)
-        return self._replace(best=best, failure=self.failure or (failure if error > eps else None))
-
-    @property
-    def network_error(self) -> float:
-        """The error of the trained network, or infinity if there is none."""
-        errors = [x.fit.error if x.fit else math.inf for x in self.trained]
-        return float(np.dot(self.best.plan._weights, errors)) if self.best and errors else math.inf
-
-
-def _solver_for(problem: Problem, model: Model, options: Options) -> AbstractSolver[Any, Any]:
-    direct = FiniteDifferenceSolver(Sampler(problem, model, True), options)
-    sampler = Sampler(problem, model, check_time=options.limits.check)
-    if options.uses_differences:
-        return direct
-    if isinstance(options.representation, MeshFree):
-        return RegressionSolver(sampler, options, int(options.rng.integers(2**31)))
-    options = _with_breaks(sampler, options)
-    if options.time_grid is not None:
-        return held_solver(sampler, options, options.time_grid)
-    if not fits_differences(problem):
-        return HalvingSolver(sampler, options, None)
-    resources = Resources(min(options.limits.resources.max_memory, _REFERENCE_MEMORY), Layout.of())
-    limits = dataclasses.replace(options.limits, resources=resources)
-    whole = dataclasses.replace(options, limits=limits, scope=Scope())
-    direct = dataclasses.replace(direct, options=whole)
-    return HalvingSolver(sampler, options, _adapt(direct, options.eps / 5, _Run()).best)
-
-
-def _with_breaks(sampler: Sampler, options: Options) -> Options:
-    return dataclasses.replace(options, breaks=jumps_in_time(sampler, options.eps))
-
-
-def _adapt(solver: AbstractSolver[Any, Any], eps: float, run: _Run) -> _Run:
-    """Solve, estimate and refine, until the error is within `eps` or the solver gives up."""
-    best, level, history = run[:3]
-    try:
-        while level is None or not level.error <= eps:
-            setup = solver.start(eps) if level is None else solver.refine(level, history, eps)
-            began = solver.limits.elapsed
-            result = setup if isinstance(setup, Failure) else solver.solve(setup, eps)
-            if isinstance(result, Failure):
-                return _Run(best, level, history, result)
-            level, now = solver.estimate(setup, result, eps), solver.limits.elapsed
-            terms = level.own_terms or level.terms
-            plan = dataclasses.replace(level.plan, _coarser=None, _gain=0.0)
-            history = (*history, Attempt(plan, sum(terms.values()), terms, now - began, now))
-            best = best if best is not None and best.error < level.error else level
-    except OutOfTime as late:
-        cause = f"{late} {largest(best)}" if best else str(late)
-        return _Run(best, level, history, Failure(cause, is_late=True))
-    return _Run(best, level, history)
-
-
-def _train(run: _Run, options: Options) -> _Run:
-    """Train a network on the best level, if that is within eps, to the rest of the tolerance."""
-    level, block, limits = run.best, options.block, options.limits
-    if level is None or not level.error <= options.eps:
-        return run
-    budget = (options.eps - level.error) / sum(level.plan._weights)
-    trained = tuple(train(block, x, budget, options.rng, limits) for x in level.targets if block)
-    failure = next((x.failure for x in trained if x.failure), None)
-    return run._replace(failure=failure, trained=trained)
-
-
 def _solution(
-    solver: AbstractSolver[Any, Any], run: _Run, throw: bool, train: Callable[[], DQN] | None = None
+    solver: AbstractSolver[Any, Any], run: Run, throw: bool, train: Callable[[], DQN] | None = None
 ) -> Solution:
     level, sampler, elapsed = run.best, solver.sampler, solver.limits.elapsed
     if level is None:
@@ -280,55 +174,3 @@ def _solution(
         missed = f"eps={report.eps:g} was not reached; the best error is {report.error:.2g}."
         raise ToleranceError(f"{missed} {report._named(run.cause)}", solution)
     return solution
-
-
-@names_its_keywords
-def solve_fixed(
-    problem: Problem,
-    plan: Plan,
-    network: DQN | None = None,
-    *,
-    devices: Sequence[Any] | int | None = None,
-) -> Solution:
-    """Solve once on the discretisation `plan`, with no refinement and no error estimate.
-
-    It is pure, so it works under `jax.jit`, `jax.vmap` and `jax.grad`.
-
-    Args:
-        plan: `sol.plan` of an earlier solve on the same states and actions, or `Plan.uniform(...)`.
-        network: `sol.network` of an earlier solve, to stand in for the Bellman operator.
-        devices: as for `solve`. Each holds its share of the table.
-    """
-    model, layout = model_of(problem), Layout.of(device_list(devices))
-    plan = plan_for(problem, plan, layout)
-    if not isinstance(network, DQN | None):
-        raise ProblemError(f"network must be `sol.network` of an earlier solve; got {network!r}.")
-    if network is not None:
-        check_held(problem, "a network")
-        plan = network._held(plan)
-    if plan._differences is not None:
-        rows = _compiled_solve(model, plan._mesh, plan._differences)
-        _check_settled(rows, plan)
-        return Solution._of(problem._sign, model, plan, [rows], None)
-    parts = zip(plan._parts, (network, network and (network._coarser or network)), strict=False)
-    values = [_one_pass(model, scheme_of(part, layout), x) for part, x in parts]
-    if plan._mesh.is_stationary:
-        _check_settled(values[0], plan)
-    return Solution._of(problem._sign, model, plan, values, network)
-
-
-def _check_settled(values: AnyArray, plan: Plan) -> None:
-    if not is_traced(values) and jnp.isnan(values).any():
-        raise ToleranceError(
-            f"Policy iteration does not converge on {plan!r}. The value may be infinite, or the "
-            "plan may not suit the problem. With no discount, a Plan.uniform may need "
-            "decoder='linear'."
-        )
-
-
-_compiled_solve = filter_jit(differentiable_solve)
-
-
-@filter_jit
-def _one_pass(model: Model, scheme: Scheme, network: DQN | None) -> AnyArray:
-    return sweep(Splitting(), model, scheme) if network is None else network._table(model, scheme)

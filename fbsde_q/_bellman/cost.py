@@ -25,12 +25,14 @@ _FACTORED_FILL, _PANEL_SHARE = 200, 1 / 150
 
 
 def passes(model: Model, substeps: int) -> int:
-    """How often a step passes its stages. If there is only one, sub-steps are inside its flow."""
+    """Count the passes of a step through its stages. A lone drift has its sub-steps in its flow."""
     return substeps if model.noise_parts or model.exits or model.jumps else 1
 
 
 @dataclasses.dataclass(frozen=True)
 class Cost:
+    """The sizes of a scheme. Its bytes are those of a sweep on arrays in the shape of the space."""
+
     model: Model
     steps: int
     shape: tuple[int, ...]
@@ -78,7 +80,7 @@ class Cost:
         return 3 * stages // _OPERATORS + (2 * self.steps + 4) * self.size * self.itemsize
 
     def chunk(self, max_memory: int, is_alone: bool = False) -> int:
-        """How many actions to back up at a time: in a solve, or in a sweep that `is_alone`."""
+        """Choose how many actions to back up at a time. A sweep that `is_alone` has no estimate."""
         room = max_memory - self._fixed_bytes
         if is_alone and self.pass_memory <= max_memory:
             room = self.actions * self._bytes_per_action
@@ -155,7 +157,7 @@ class Cost:
 
 @dataclasses.dataclass(frozen=True)
 class BasisCost(Cost):
-    """Its stages are sparse matrices, with 12 bytes an entry."""
+    """The cost on a basis, whose stages are sparse matrices with 12 bytes an entry."""
 
     fill: float
 

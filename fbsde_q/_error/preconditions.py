@@ -27,9 +27,9 @@ def survey(
     """Check the problem. Return its pilot paths, its region and, unless `known`, its truncation."""
     if failure := unsolvable(sampler, time_grid.decisions.steps):
         return failure
-    if (bending := sampler.stiffness * time_grid.longest) > MOST_STEPS:
+    if (needed := sampler.stiffness * time_grid.longest) > MOST_STEPS:
         return Failure(
-            f"drift or discount is so fast that one decision needs {bending:.2g} steps, and the "
+            f"drift or discount is so fast that one decision needs {needed:.2g} steps, and the "
             f"limit is {MOST_STEPS:.0e}. Use a smaller delta, or rescale the problem."
         )
     boundaries = find_boundaries(sampler)

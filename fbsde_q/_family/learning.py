@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._arrays import floats
-from .._limits import Failure, Limits, OutOfTime
+from .._limits import Failure, Limits, OutOfTime, has_stalled
 from .._network.family import ResidualBranch
 from .._problem.errors import ToleranceError
 from .._results.family_report import Round
@@ -130,7 +130,7 @@ class Learner:
         """
         errors = [x.error for x in history]
         before = [x.error for x in history if 2 * x.members <= history[-1].members]
-        is_stalled = len(errors) > _LEAST_ROUNDS and min(errors) > 0.8 * min(before, default=np.inf)
+        is_stalled = len(errors) > _LEAST_ROUNDS and has_stalled(errors, before)
         if not is_stalled and history[-1].members < _MOST_MEMBERS:
             return None
         return Failure(

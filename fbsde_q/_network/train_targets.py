@@ -6,9 +6,9 @@ import numpy as np
 
 from .._bellman.splitting import Splitting
 from .._limits import Tick
-from .._lowrank.cross import NotFinite, RankTooHigh
-from .._lowrank.peaks import distance, largest
-from .._lowrank.sweep import TrainBackups, sweep
+from .._smooth.cross import NotFinite, RankTooHigh
+from .._smooth.peaks import distance, largest
+from .._smooth.train_sweep import TrainBackups, sweep
 from .._spaces.train import Train, Trains, combination, packed
 from .targets import AMPLITUDE, Sites, Targets
 

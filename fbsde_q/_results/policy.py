@@ -12,7 +12,6 @@ from .._bellman.splitting import Splitting
 from .._bellman.time_grid import TimeGrid
 from .._hjb.backward import padded_shape, solve_backward
 from .._hjb.time_stepping import table_rows
-from .._lowrank import sweep as trains
 from .._network.dqn import DQN
 from .._plan import Plan, scheme_of
 from .._problem.model import Model
@@ -20,6 +19,7 @@ from .._sde.degenerate import roots_of
 from .._sde.flows import Flows
 from .._sde.paths import Policy, Stepper
 from .._semilagrangian.operators import tabulate
+from .._smooth import train_sweep
 from .._spaces.train import Trains
 from .fitted import Fitted
 from .table import AnyTable, Table
@@ -67,10 +67,10 @@ def _train_table(table: Any, plan: Plan, network: DQN | None) -> Table:
     if time_grid.decisions in time_grid.schedules:
         return table
     scheme = jax.device_get(scheme_of(plan)).with_mesh(time_grid=TimeGrid(time_grid.decisions))
-    backups = trains.TrainBackups(
+    backups = train_sweep.TrainBackups(
         Splitting() if network is None else network._block, table.model, scheme
     )
-    return Table.of(table.model, scheme.mesh, trains.sweep(backups).table)
+    return Table.of(table.model, scheme.mesh, train_sweep.sweep(backups).table)
 
 
 def stepper_of(model: Model, plan: Plan, substeps: int | None) -> Stepper:

@@ -24,8 +24,8 @@ class Budget:
     profiles: Profiles
     truncation: Truncation
     hidden: Unresolved
-    peaks: np.ndarray  # By channel. They lie in different places, so their sum is too large.
-    terms: np.ndarray  # Where the error is largest.
+    peaks: np.ndarray  # The largest of each term. They lie in different places.
+    terms: np.ndarray  # The terms at the node where their sum is largest.
     # With `times="all"`, the interpolation error in time at each phase. Otherwise empty.
     between_times: np.ndarray
     where: str
@@ -44,7 +44,7 @@ class Budget:
 
     @property
     def shares(self) -> np.ndarray:
-        """The error, split as the peaks are. Refinement must mind the other places too."""
+        """The error, split in the proportions of the peaks, which may lie at other nodes."""
         return self.peaks * self.terms.sum() / (self.peaks.sum() or 1)
 
     @property
@@ -82,7 +82,7 @@ def budget_of(
 
 
 def _corner_rounding(sampler: Sampler, swept: Estimate, lifetime: float) -> float:
-    """Rounding moves a corner of the feasible set by as much more as that set is thin."""
+    """Estimate the error from rounding a corner of the feasible set. A thin set magnifies it."""
     mesh = swept.scheme.mesh
     if sampler.model.feasible is None or len(mesh.actions.axes) < 2:
         return 0.0
@@ -95,7 +95,7 @@ def _corner_rounding(sampler: Sampler, swept: Estimate, lifetime: float) -> floa
 
 
 def _between_times(swept: Estimate) -> np.ndarray:
-    """The largest error of cubic interpolation in the square root of the phase, at each phase."""
+    """Estimate at each phase the error of cubic interpolation in the phase's square root."""
     time_grid = swept.scheme.mesh.time_grid
     roots = np.sqrt(time_grid.phases or ())
     profile = np.zeros_like(roots)

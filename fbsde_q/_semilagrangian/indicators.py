@@ -16,7 +16,7 @@ class Indicator(NamedTuple):
     rough: np.ndarray  # Whether there is a kink.
 
     def widths(self, x: np.ndarray, allowed: float, stride: float, coarsen: bool) -> np.ndarray:
-        """h (allowed / error)^(1 / order) at each edge `x`, with the change in h limited."""
+        """Return h (allowed / error)^(1 / order) at each edge `x`, with a limit on the change."""
         excess = np.maximum(self.error / allowed, 1e-30)
         # Errors add up along a path, so cells grow only where their error is far below `allowed`.
         finer = np.where(excess > 1, excess ** (1 / self.order), np.minimum(30 * excess, 1) ** 0.25)
@@ -24,7 +24,7 @@ class Indicator(NamedTuple):
 
 
 def of_state(budget: Budget, i: int, term: float, spread: np.ndarray, noisy: bool) -> Indicator:
-    """`spread` is how far the noise of one step carries the state from each node."""
+    """Locate the error along state `i`, where one step's noise has the deviation `spread`."""
     smoothed = 3 if budget.scheme.mesh.time_grid.shortest else 1  # At T itself, g keeps its kinks.
     axis = budget.scheme.mesh.axes[i]
     x, indicators = axis.edges, budget.estimate.indicators
@@ -86,13 +86,13 @@ def _scaled(
 
 
 def _roughness(profile: np.ndarray) -> np.ndarray:
-    """0 where the error is that of a smooth function, and 1 at a kink."""
+    """Return 0 where the error is that of a smooth function, and 1 at a kink."""
     largest, smooth = np.maximum(profile, _TINY)
     return np.clip(np.log2(largest / smooth / 2) / 2, 0, 1)
 
 
 def _moving_average(x: np.ndarray, y: np.ndarray, radius: np.ndarray) -> np.ndarray:
-    """The mean of `y` within `radius` of each node, or within its own cell if that is wider."""
+    """Average `y` within `radius` of each node, or within its own cell if that is wider."""
     area = np.append(0, np.cumsum(np.diff(x) * (y[1:] + y[:-1]) / 2))
     radius = np.maximum(radius, np.gradient(x) / 2)
     low, high = np.maximum(x - radius, x[0]), np.minimum(x + radius, x[-1])

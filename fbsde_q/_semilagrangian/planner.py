@@ -62,11 +62,11 @@ class Planner:
     degree: int
     resources: Resources
     step: float  # The longest decision.
-    covers_q: bool  # Or only the actions that might be best need their nodes.
+    covers_q: bool  # If not, only the actions that might be best need to be resolved.
     breaks: tuple[float, ...]
 
     def resumed(self, time_grid: TimeGrid, budget: Budget, eps: float) -> Draft:
-        """A draft from a level that was solved with a longer delta, and so decoded less often."""
+        """Adapt the grid of a level that had a longer delta, and so interpolated less often."""
         scheme = budget.scheme
         substeps = math.ceil(scheme.steps.substeps * time_grid.decisions.delta / scheme.mesh.delta)
         if budget.error + budget.shares[: self.sampler.n].sum() > eps:
@@ -85,7 +85,7 @@ class Planner:
             actions = [x if levels is None else levels for x, levels in pairs]
         # A stage holds at most two jumps, so more than one must be rare.
         substeps = max(
-            fewest_substeps(self._bending), math.ceil(self.sampler.jump_rate * self.step)
+            fewest_substeps(self._step_stiffness), math.ceil(self.sampler.jump_rate * self.step)
         )
         for cells in _FIRST_CELLS[int(np.clip(len(self._states._moving), 1, 3)) - 1 :]:
             sizes = [self._first_widths(truncation, i, cells) for i in range(self.sampler.n)]
@@ -116,7 +116,7 @@ class Planner:
     def next(
         self, budget: Budget, eps: float, stride: float, broadly: bool, coarsen: bool
     ) -> Draft:
-        """A draft that should reach eps, unless that is more than `stride` times further.
+        """Draft a scheme that should reach eps, or else cut the error by the factor `stride`.
 
         With `broadly`, an axis whose term is too large is refined all along, not only where the
         profiles point. With `coarsen`, needless nodes may go, and needless padding.
@@ -127,7 +127,7 @@ class Planner:
             eps = max(budget.error / stride, min(6, stride / 4) * eps)
         time_grid, spent = phases.refined(scheme.mesh.time_grid, budget.between_times, eps, stride)
         terms, error, eps = budget.peaks.copy(), budget.terms.sum(), eps - spent
-        # Terms that peak in different places do not add up, while the grid stays much the same.
+        # Terms that peak in different places do not add up, if the grid stays much the same.
         overlap = (error / terms.sum()) ** min(1.5 * eps / error, 1)
         # A coarse grid makes Q look rough in every other way too.
         pollution = max(budget.shares[:n].sum() - eps, 0) / 10
@@ -146,14 +146,14 @@ class Planner:
             int(scheme.steps.substeps * ideal), math.ceil(scheme.steps.substeps * fewest)
         )
         if passes(model, 2) > 1 and not has_wider_floats():
-            # Each adds rounding, which would then pass for a need of more.
+            # Each sub-step adds rounding, which the estimate would take for a need of more.
             affordable = scheme.steps.substeps * max(
                 eps / 2 / max(terms[OF_ROUNDING], eps / 1e3), 1
             )
             substeps = min(substeps, math.ceil(affordable))
         room -= min(terms[OF_SUBSTEPS] * (scheme.steps.substeps / substeps) ** 2, most)
         allowed = _shares(terms, room)
-        # Every round decodes again.
+        # Every pass interpolates again.
         allowed[:n] *= (passes(model, scheme.steps.substeps) / passes(model, substeps)) ** 0.5
 
         sizes, resolving = [], 0
@@ -201,7 +201,7 @@ class Planner:
         return self._with_quadrature(draft, min(resolving, LARGEST_RULE))
 
     def _with_quadrature(self, draft: Draft, wanted: int) -> Draft:
-        """With as many of the `wanted` quadrature nodes as cost little, as in a matrix product."""
+        """Add as many of the `wanted` quadrature nodes as cost little. In a band they are free."""
         affordable = 2 * _CHEAP + 1.3 * self.cost(draft).work
         while wanted > draft.quadrature and self.sampler.model.has_quadrature:
             fuller = dataclasses.replace(draft, quadrature=wanted)
@@ -236,11 +236,11 @@ class Planner:
         mesh = Mesh(
             self.sampler.problem.states, given, self.region, *nodes, draft.time_grid, self.breaks
         )
-        steps = steps_for(self._bending, draft.substeps, draft.quadrature)
+        steps = steps_for(self._step_stiffness, draft.substeps, draft.quadrature)
         return Scheme(mesh, steps, self.resources)
 
     @property
-    def _bending(self) -> float:
+    def _step_stiffness(self) -> float:
         """The drift's fastest rate times one decision. Runge-Kutta is stable up to 2.8 a step."""
         return self.sampler.stiffness * self.step
 
@@ -270,18 +270,20 @@ class Planner:
         return [placed(i) for i in range(len(sizes))]
 
 
-def fewest_substeps(bending: float) -> int:
-    return max(1, math.ceil(bending / 2 / _MOST_FLOW_STEPS))
+def fewest_substeps(step_stiffness: float) -> int:
+    return max(1, math.ceil(step_stiffness / 2 / _MOST_FLOW_STEPS))
 
 
-def steps_for(bending: float, substeps: int, quadrature: int) -> Steps:
-    """With enough Runge-Kutta steps for a drift whose fastest rate, times delta, is `bending`."""
-    flow_steps = int(np.clip(math.ceil(bending / substeps / _RATE_A_STEP), 1, _MOST_FLOW_STEPS))
+def steps_for(step_stiffness: float, substeps: int, quadrature: int) -> Steps:
+    """Choose the Runge-Kutta steps. `step_stiffness` is the drift's fastest rate times delta."""
+    flow_steps = int(
+        np.clip(math.ceil(step_stiffness / substeps / _RATE_A_STEP), 1, _MOST_FLOW_STEPS)
+    )
     return Steps(substeps, flow_steps, quadrature)
 
 
 def _shares(terms: np.ndarray, budget: float) -> np.ndarray:
-    """What each term may be. What one does not need of its share goes to the others."""
+    """Split the error `budget` among the terms. What one does not need goes to the others."""
     weights = np.ones_like(terms)
     weights[[OF_ACTIONS, OF_SUBSTEPS, OF_QUADRATURE, OF_ROUNDING, OF_PADDING]] = 0.8, 0, 0.7, 0, 0.2
     units = np.geomspace(budget / weights.sum(), 5 * budget, 64)
@@ -291,7 +293,7 @@ def _shares(terms: np.ndarray, budget: float) -> np.ndarray:
 
 
 def grown_rule(size: int, excess: float) -> int:
-    """The size of a quadrature rule whose error should be smaller by the factor `excess`."""
+    """Choose the size of a quadrature rule whose error is smaller by the factor `excess`."""
     if excess <= 1:
         return size
     grown = min(math.ceil(size * min(1.2 * excess**0.5, 8)) | 1, LARGEST_RULE)

@@ -54,7 +54,7 @@ def precise_estimate(
 
 
 def _cast(tree: _Tree) -> _Tree:
-    """To JAX's working precision."""
+    """Cast the floats of `tree` to JAX's working precision."""
 
     def cast(x: Any) -> Any:
         is_float = hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jnp.floating)

@@ -12,14 +12,14 @@ from .._bellman.cost import Cost
 from .._bellman.scheme import Scheme
 from .._bellman.sweep import Iterates
 from .._error.pilot_paths import PilotPaths
-from .._error.residual import Residuals, reference_gap, watch
-from .._error.residual_points import TestPoints
 from .._error.truncation import Truncation
 from .._limits import Failure
 from .._network.targets import BasisTargets
 from .._plan import plan_of
 from .._problem.errors import show
 from .._semilagrangian.short_steps import short_step_gain
+from .._smooth.basis_residual import Residuals, reference_gap, watch
+from .._smooth.residual_points import TestPoints
 from .._spaces.basis import Basis
 from .._spaces.hierarchy import Hierarchy
 from .._spaces.kinds import SparseGrid

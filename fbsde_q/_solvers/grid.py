@@ -43,7 +43,7 @@ class GridSetup(NamedTuple):
     scheme: Scheme
     pilots: PilotPaths
     truncation: Truncation
-    budget: Budget | None  # Of the level before.
+    budget: Budget | None  # The error budget of the level before.
     may_coarsen: bool
     is_precise: bool  # Whether to sweep in float64, though JAX works in float32.
 
@@ -53,7 +53,7 @@ class GridSolver(AbstractSolver[GridSetup, Estimate]):
     time_grid: TimeGrid
 
     def start(self, eps: float, seed: GridSetup | None = None) -> GridSetup | Failure:
-        """`seed` is the state of a level with a longer delta, to start from."""
+        """Survey the problem and lay a first grid, or adapt the `seed` from a longer delta."""
         if self.limits.lacks(4 * 4 ** len(self.sampler.problem.states._moving)):
             return Failure(
                 f"Even 4 nodes on each axis make 4^{self.sampler.n}, which max_memory cannot "
@@ -75,9 +75,9 @@ class GridSolver(AbstractSolver[GridSetup, Estimate]):
         return too_large or GridSetup(planner.scheme(draft), pilots, truncation, budget, *flags)
 
     def solve(self, setup: GridSetup, eps: float) -> Estimate | Failure:
-        """One sweep, which carries its own errors. If it overflows, with more sub-steps."""
+        """Sweep once, propagating the errors. If the values overflow, try more sub-steps."""
         scheme = setup.scheme.with_mesh(penalty=setup.truncation.penalty)
-        bending = self.sampler.stiffness * self.time_grid.longest
+        stiffness = self.sampler.stiffness * self.time_grid.longest
         if failure := self.options.refusal(Cost.of(self.model, scheme), self.time_grid.depth):
             return failure
         for _ in range(_MOST_OVERFLOWS):
@@ -86,7 +86,8 @@ class GridSolver(AbstractSolver[GridSetup, Estimate]):
                 return NOT_CONVERGED if swept.iteration_error == np.inf else swept
             self._check_nodes(scheme.mesh)
             substeps, _, quadrature = scheme.steps
-            scheme = dataclasses.replace(scheme, steps=steps_for(bending, 4 * substeps, quadrature))
+            steps = steps_for(stiffness, 4 * substeps, quadrature)
+            scheme = dataclasses.replace(scheme, steps=steps)
         return Failure(
             f"The values overflow, even with {substeps} sub-steps. The process or its reward may "
             "grow without bound: shorten the horizon, or reflect at the faces."
@@ -102,7 +103,7 @@ class GridSolver(AbstractSolver[GridSetup, Estimate]):
         return Level(plan_of(scheme), (result.iterates.table,), *facts, local=result.local)
 
     def refine(self, level: Level, history: History, eps: float) -> GridSetup | Failure:
-        """The finest scheme that the limits allow, of those that the strides give."""
+        """Cut the error by the largest of the `_STRIDES` that the limits allow."""
         last: GridSetup = level.state
         assert last.budget is not None
         budget, planner, limits = last.budget, self._planner(last.scheme.mesh.region), self.limits

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any, Generic, TypeVar
 
 from .._error.scope import LocalErrors
-from .._limits import Failure, Limits, more_precision
+from .._limits import Failure, Limits, has_stalled, more_precision
 from .._network.targets import Targets
 from .._options import Options
 from .._plan import Plan
@@ -102,9 +102,8 @@ def largest(level: Level) -> str:
 def stalled(level: Level, history: History, rounding: float, eps: float) -> Failure | None:
     """Return a failure if the last levels show that more refinement would not help."""
     errors = [attempt.error for attempt in history]
-    is_stalled = len(errors) >= _MOST_LEVELS or (
-        len(errors) > _PATIENCE + 1 and min(errors[-_PATIENCE:]) > 0.8 * min(errors[1:-_PATIENCE])
-    )
+    recent, earlier = errors[-_PATIENCE:], errors[1:-_PATIENCE]
+    is_stalled = len(errors) >= _MOST_LEVELS or has_stalled(recent, earlier)
     # With an infinite horizon, errors as large as the values feed back, and inflate all terms.
     mesh = level.plan._mesh
     is_sound = (

@@ -14,7 +14,7 @@ from .._batching import map_rows
 from .._bellman.actions import ActionGrid
 from .._bellman.scheme import Mesh
 from .._bellman.time_grid import TimeGrid
-from .._limits import MOST_STEPS, Failure, more_precision
+from .._limits import MOST_STEPS, Failure, has_stalled, more_precision
 from .._meshfree.agent import ActionSearch, Agent, Rule
 from .._meshfree.bounds import Simulator
 from .._meshfree.continuation import Continuation
@@ -133,7 +133,7 @@ class RegressionSolver(AbstractSolver[RegressionSetup, Agent]):
             samples = min(4 * effort.samples, _MOST_SAMPLES)
             finer = finer._replace(samples=samples, steps=min(2 * effort.steps, _MOST_TRAINING))
         recent, earlier = errors[-_PATIENCE:], errors[:-_PATIENCE]
-        is_stalled = len(earlier) > 1 and min(recent) > 0.8 * min(earlier)
+        is_stalled = len(earlier) > 1 and has_stalled(recent, earlier)
         if is_stalled or finer == effort or len(errors) >= _MOST_ROUNDS:
             return Failure(
                 "More samples have stopped helping. The largest term is "

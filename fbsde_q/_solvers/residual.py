@@ -10,7 +10,6 @@ import numpy as np
 from .._bellman.actions import ActionGrid
 from .._bellman.scheme import Mesh, Scheme
 from .._bellman.time_grid import TimeGrid
-from .._error.corners import with_corners
 from .._error.pilot_paths import Approximation, PilotPaths
 from .._error.preconditions import survey
 from .._error.probes import Unresolved, probe
@@ -21,6 +20,7 @@ from .._problem.sets import Discrete
 from .._sde.quadrature import LARGEST_RULE
 from .._sde.region import Region
 from .._semilagrangian.planner import fewest_substeps, grown_rule, steps_for
+from .._smooth.corners import with_corners
 from .interface import AbstractSolver, History, Level, stalled
 
 _Setup = TypeVar("_Setup")
@@ -78,7 +78,7 @@ class ResidualSolver(AbstractSolver[_Setup, _Result]):
             return actions
         sets = problem.states, problem.actions, region
         mesh = Mesh(*sets, space, actions, self.time_grid, self.options.breaks)
-        steps = steps_for(self._bending, fewest_substeps(self._bending), quadrature=3)
+        steps = steps_for(self._step_stiffness, fewest_substeps(self._step_stiffness), quadrature=3)
         return Scheme(mesh, steps, self.limits.resources)
 
     def _resumed(self, scheme: Scheme) -> Scheme:
@@ -141,7 +141,7 @@ class ResidualSolver(AbstractSolver[_Setup, _Result]):
         return type(self.options.representation).__name__
 
     @property
-    def _bending(self) -> float:
+    def _step_stiffness(self) -> float:
         """The fastest rate of the drift or the discount, times the longest decision."""
         return self.sampler.stiffness * self.time_grid.longest
 
@@ -179,7 +179,7 @@ class ResidualSolver(AbstractSolver[_Setup, _Result]):
         return self._stepped(scheme, math.ceil(substeps * more))
 
     def _stepped(self, scheme: Scheme, substeps: int) -> Scheme:
-        steps = steps_for(self._bending, substeps, scheme.steps.quadrature)
+        steps = steps_for(self._step_stiffness, substeps, scheme.steps.quadrature)
         return dataclasses.replace(scheme, steps=steps)
 
     def _actions(self, counts: list[int]) -> ActionGrid | Failure:

@@ -13,13 +13,13 @@ from .._bellman.sweep import Iterates
 from .._error.pilot_paths import PilotPaths
 from .._error.truncation import Truncation, inner, outer
 from .._limits import Failure
-from .._lowrank.cross import NotFinite, RankTooHigh
-from .._lowrank.peaks import distance
-from .._lowrank.residual import Residuals, watch
-from .._lowrank.sweep import TrainBackups, short_step_gain, sweep
 from .._network.train_targets import TrainTargets
 from .._plan import plan_of
 from .._problem.errors import show
+from .._smooth.cross import NotFinite, RankTooHigh
+from .._smooth.peaks import distance
+from .._smooth.train_residual import Residuals, watch
+from .._smooth.train_sweep import TrainBackups, short_step_gain, sweep
 from .._spaces.kinds import TensorTrain
 from .._spaces.placement import place_nodes
 from .._spaces.spline import DEGREE, Spline

@@ -8,8 +8,8 @@ import math
 
 import numpy as np
 
+from .._error.truncation import Truncation
 from .._problem.sampler import BATCH, Sampler
-from .truncation import Truncation
 
 _COUNT = 2 * BATCH
 

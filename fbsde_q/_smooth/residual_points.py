@@ -9,8 +9,8 @@ import math
 import numpy as np
 from jaxtyping import Bool, Float
 
+from .._error.truncation import Truncation
 from .._spaces.selection import Block, Selection
-from .truncation import Truncation
 
 # The most nodes of one candidate that are test points.
 _MOST_OF_A_BLOCK = 12

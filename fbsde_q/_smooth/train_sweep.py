@@ -29,7 +29,7 @@ from .._sde.flows import Flows
 from .._spaces.train import Function, Train, Trains, combination, packed
 from .cross import cross, nearest, places
 from .peaks import largest
-from .stages import Actions, Separable, Stage, States, substep
+from .train_stages import Actions, Separable, Stage, States, substep
 
 # The noise floor of a cross, in rounding errors. Rounding affects the whole of a payoff, but only
 # the increment of a step.

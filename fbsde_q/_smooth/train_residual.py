@@ -1,4 +1,4 @@
-"""The residual-based error estimate of `_error.residual`, for a sweep on tensor trains.
+"""The residual-based error estimate of `_smooth.basis_residual`, for a sweep on tensor trains.
 
 The paper's Appendix C bounds the error by the discounted sum of each step's largest Bellman
 residual. A residual is weighted by the probability that the process reaches its point. At a node
@@ -13,12 +13,12 @@ from jaxtyping import Float
 
 from .._arrays import floats
 from .._bellman.sweep import Iterates
-from .._error.residual import action_errors
 from .._error.truncation import Truncation
 from .._spaces.train import Train, Trains
+from .basis_residual import action_errors
 from .cross import nearest, places
 from .peaks import UNSAMPLED, Peak, Sample, peak
-from .sweep import Step, TrainBackups, sweep
+from .train_sweep import Step, TrainBackups, sweep
 
 # The test points per step. The first step has more, to find narrow features of g and the other
 # functions.

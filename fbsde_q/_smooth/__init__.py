@@ -1,0 +1,1 @@
+"""Schemes for smooth values: tensor trains, and the residual estimate for them and for bases."""

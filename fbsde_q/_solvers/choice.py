@@ -1,0 +1,62 @@
+"""Which scheme solves a problem."""
+
+import dataclasses
+from typing import Any
+
+from .._devices import Layout, Resources
+from .._error.scope import Scope
+from .._hjb.features import jumps_in_time
+from .._options import Options, fits_differences, needs_differences
+from .._problem.model import Model
+from .._problem.problem import Problem
+from .._problem.sampler import Sampler
+from .._spaces.kinds import MeshFree
+from .adaptive import Run, refine_until
+from .differences import FiniteDifferenceSolver
+from .halving import HalvingSolver, held_solver
+from .interface import AbstractSolver
+from .regression import RegressionSolver
+
+# The bytes that finite differences may take when they only check a solve that halves delta.
+_REFERENCE_MEMORY = 2 * 10**8
+
+
+def solver_for(problem: Problem, model: Model, options: Options) -> AbstractSolver[Any, Any]:
+    """Choose the scheme, and find the dates on which the user's functions are discontinuous."""
+    direct = FiniteDifferenceSolver(Sampler(problem, model, True), options)
+    sampler = Sampler(problem, model, check_time=options.limits.check)
+    if options.uses_differences:
+        return direct
+    if isinstance(options.representation, MeshFree):
+        return RegressionSolver(sampler, options, int(options.rng.integers(2**31)))
+    options = _with_breaks(sampler, options)
+    if options.time_grid is not None:
+        return held_solver(sampler, options, options.time_grid)
+    if not fits_differences(problem):
+        return HalvingSolver(sampler, options, None)
+    resources = Resources(min(options.limits.resources.max_memory, _REFERENCE_MEMORY), Layout.of())
+    limits = dataclasses.replace(options.limits, resources=resources)
+    whole = dataclasses.replace(options, limits=limits, scope=Scope())
+    direct = dataclasses.replace(direct, options=whole)
+    return HalvingSolver(sampler, options, refine_until(direct, options.eps / 5, Run()).best)
+
+
+def by_halving_delta(
+    solver: AbstractSolver[Any, Any], run: Run
+) -> tuple[AbstractSolver[Any, Any], Run]:
+    """Solve again with piecewise-constant control, and return the better of the two runs.
+
+    Semi-Lagrangian steps follow the drift exactly, while upwind differences add diffusion.
+    """
+    problem, options = solver.sampler.problem, solver.options
+    if needs_differences(problem, options.is_all):
+        return solver, run
+    sampler = Sampler(problem, solver.model, check_time=options.limits.check)
+    held = HalvingSolver(sampler, _with_breaks(sampler, options), run.best)
+    second = refine_until(held, options.eps, Run())
+    is_better = second.best and run.best and second.best.error < run.best.error
+    return (held, second) if is_better else (solver, run)
+
+
+def _with_breaks(sampler: Sampler, options: Options) -> Options:
+    return dataclasses.replace(options, breaks=jumps_in_time(sampler, options.eps))
