@@ -11,7 +11,7 @@ import gc
 import itertools
 import os
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 import equinox as eqx
@@ -26,15 +26,21 @@ _R = TypeVar("_R")
 # On CPU, jaxlib 0.10.2 can silently get a sum of broadcast products wrong, in a fusion that has
 # faults in 0.11.0 too. Only an outermost jit can turn it off, so `add_up` also keeps out of it.
 _HAS_FAULTY_FUSION = (0, 10, 2) <= jaxlib.version.__version_info__ < (0, 11, 2)
-COMPILER_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": ""} if _HAS_FAULTY_FUSION else {}
-# XLA's older code generator, and no splitting of a reduction into three kernels. Each saves about a
-# third of the time to compile a finite-difference step, and neither slows it.
-_QUICK_OPTIONS: dict[str, Any] = {
+_SAFE_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": ""} if _HAS_FAULTY_FUSION else {}
+
+# XLA's options on a CPU, for programs that take longer to compile than to run. Each set saves a
+# fifth to a half of the compile time, and does not slow the programs that it is named for.
+FOR_STENCILS: dict[str, Any] = {"xla_backend_optimization_level": 1}
+# XLA's older code generator is the quicker one, but its code for a gather is half as fast.
+FOR_ELEMENTWISE = FOR_STENCILS | {"xla_cpu_use_fusion_emitters": False}
+FOR_MANY_KERNELS: dict[str, Any] = {
     "xla_cpu_use_fusion_emitters": False,
+    # A sum stays one kernel. It adds up its terms one by one, which suits float64 only.
     "xla_disable_hlo_passes": "tree_reduction_rewriter",
     # Each part of the code is copied for a thread of its own. The default is 32 parts.
     "xla_cpu_parallel_codegen_split_count": min(2 * (os.cpu_count() or 1), 32),
 }
+
 _UNTRACED = get_opaque_trace_state()
 # The room for all programs, in equations of their jaxprs. On a CPU, four equations take about one
 # memory map and 50 kB.
@@ -59,13 +65,12 @@ def jit(
     function: Callable[_P, _R],
     static_argnums: int | Sequence[int] = (),
     donate_argnums: int | Sequence[int] = (),
-    has_many_kernels: bool = False,
+    on_cpu: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> Callable[_P, _R]:
     """Compile `function`, as `jax.jit` does. The `options` must not describe its arguments.
 
-    A program that `has_many_kernels` is compiled in a quicker way on a CPU. That way adds up the
-    terms of a sum one by one, so it suits float64 only.
+    `on_cpu` has further options for the compiler, such as `FOR_ELEMENTWISE`.
     """
     static, donated = ([x] if isinstance(x, int) else x for x in (static_argnums, donate_argnums))
     programs = Programs()
@@ -77,12 +82,10 @@ def jit(
 
         flat.__name__ = flat.__qualname__ = getattr(function, "__name__", "program")
         numbered = tree.unflatten(range(len(leaves)))[0] if donated else ()
-        is_quick = has_many_kernels and jax.default_backend() == "cpu"
-        settings = COMPILER_OPTIONS | (_quick_options() if is_quick else {})
         run = jax.jit(
             flat,
             donate_argnums=jax.tree.leaves([numbered[k] for k in donated]),
-            compiler_options=None if is_nested else settings,
+            compiler_options=None if is_nested else compiler_options(on_cpu, jax.default_backend()),
             **options,
         )
         return run, run.trace(*leaves).jaxpr  # The call reuses this trace.
@@ -97,14 +100,19 @@ def jit(
     return functools.wraps(function)(call)
 
 
+def compiler_options(on_cpu: Mapping[str, Any] | None, platform: str) -> dict[str, Any]:
+    wanted = on_cpu.items() if on_cpu and platform == "cpu" else ()
+    return _SAFE_OPTIONS | {name: value for name, value in wanted if _is_known(name, value)}
+
+
 @functools.cache
-def _quick_options() -> dict[str, Any]:
-    """Try the options on an empty program, since a later XLA may have dropped one."""
+def _is_known(option: str, value: Any) -> bool:
+    """Try an option on an empty program, since a later XLA may have dropped it."""
     try:
-        jax.jit(lambda: None).lower().compile(_QUICK_OPTIONS)
+        jax.jit(lambda: None).lower().compile({option: value})
     except jax.errors.JaxRuntimeError:
-        return {}
-    return _QUICK_OPTIONS
+        return False
+    return True
 
 
 def filter_jit(function: Callable[_P, _R]) -> Callable[_P, _R]:

@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from .._arrays import along, floats, in_float64, rounding
 from .._bellman.scheme import Mesh
-from .._compiling import jit
+from .._compiling import FOR_MANY_KERNELS, jit
 from .._limits import Tick, no_tick
 from .._problem.choices import Choices
 from .._problem.model import Model
@@ -167,7 +167,7 @@ def _padded(x: Any, sizes: Sequence[int]) -> np.ndarray:
     return x.astype(jnp.result_type(float)) if x.dtype.kind == "f" else x
 
 
-@functools.partial(jit, static_argnums=(6, 7), has_many_kernels=True)
+@functools.partial(jit, static_argnums=(6, 7), on_cpu=FOR_MANY_KERNELS)
 def _started(
     model: Model,
     axes: list[Axis],
@@ -186,7 +186,7 @@ def _started(
     return system, system.start(guess, kinds, FACES + len(open_faces(states)))
 
 
-@functools.partial(jit, has_many_kernels=True)
+@functools.partial(jit, on_cpu=FOR_MANY_KERNELS)
 def _advanced(
     system: System, box: Any, state: State, steps: TimeStep, count: Any, is_bounded: Any
 ) -> tuple[State, Array, tuple[Array, ...]]:

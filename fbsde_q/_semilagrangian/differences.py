@@ -20,7 +20,7 @@ from .._error.interpolation import (
 from .channels import OF_PADDING
 from .expectation import Band
 from .grid import FlatAxis, FlatGrid
-from .tiles import Field, Tile, pick, tiled
+from .tiles import Field, Tile, pick, tiled, tiled_stencil
 
 # No noise averages the interpolation error in the action, so its smooth term needs a margin.
 _IN_THE_ACTION = 1.25
@@ -98,7 +98,7 @@ def _largest(
     return largest_error(degree, *triples, noise * abs(tile(u)), Cells(*map(tile, cells)))  # type: ignore[call-arg, arg-type]
 
 
-@tiled
+@tiled_stencil
 def _mean(
     tile: Tile, u: Array, second: Array, lower: Array, axis: FlatAxis, noise: Array, *, degree: int
 ) -> Array:

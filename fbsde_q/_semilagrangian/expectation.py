@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, Int
 from .._arrays import floats
 from .feet import FeetTable
 from .grid import FlatAxis, FlatGrid, Stencil, Stride, interpolate
-from .tiles import Field, Span, Tile, gathered, pick, tiled
+from .tiles import Field, Span, Tile, copied, pick, tiled, tiled_stencil
 
 # The diagonals of a band that one pass over a tile adds up.
 _DIAGONALS_A_PASS = 8
@@ -151,7 +151,7 @@ class Band:
 
 def with_margin(grid: FlatGrid, u: Field, span: Span) -> Field:
     """Copy `u` to N entries further on, so that each diagonal of a band can read a slice of it."""
-    return gathered(grid.after_margin(span), u, grid.home(u))
+    return copied(grid.after_margin(span), grid.spread(u, span))
 
 
 @tiled
@@ -174,7 +174,7 @@ def _located(
     return Stencil(stencil.first, tuple(weights[1:])), linear
 
 
-@tiled
+@tiled_stencil
 def _interpolated(
     tile: Tile, u: Array, feet: Located, arguments: tuple[Any, ...], *, finish: Any
 ) -> Array:
@@ -182,7 +182,7 @@ def _interpolated(
     return mean if finish is None else finish(tile, mean, *arguments)
 
 
-@tiled
+@tiled_stencil
 def _banded(
     tile: Tile,
     source: Array,

@@ -19,7 +19,7 @@ from .expectation import Band, Finish, Interpolation, Located, with_margin
 from .feet import FeetTable
 from .grid import FlatAxis, FlatGrid, Stencil, interpolate
 from .stages import BandStage, ExitStage, FlatStep, FlowStage, JumpStage
-from .tiles import Field, Tile, pick, tiled
+from .tiles import Field, Tile, pick, tiled, tiled_stencil
 
 # The cubic interpolation error grows as 1/12 of the distance from a node, up to 3/128.
 _FULL_TRAVEL = 12 * 3 / 128
@@ -269,7 +269,7 @@ def _with_defects(
     return tile(errors) + _as_fresh(len(errors), added)
 
 
-@tiled
+@tiled_stencil
 def _met(
     tile: Tile, totals: list[Array | None], errors: list[Array | None], feet: Located, part: Array
 ) -> list[Array | None]:

@@ -19,7 +19,7 @@ import numpy as np
 from jaxtyping import Array
 
 from .._arrays import floats
-from .._compiling import COMPILER_OPTIONS, Programs
+from .._compiling import FOR_ELEMENTWISE, FOR_STENCILS, Programs, compiler_options
 from .._devices import Layout, fetch
 from .._threads import Backlog, in_background
 
@@ -166,7 +166,7 @@ class Field:
 jax.tree_util.register_pytree_node(Field, lambda x: ((x.array,), None), lambda _, x: x[0])
 
 
-def tiled(function: Callable[..., Any]) -> Callable[..., Any]:
+def tiled(function: Callable[..., Any], on_cpu: Any = FOR_ELEMENTWISE) -> Callable[..., Any]:
     """Turn `function(tile, *arguments)` into a kernel `(span, *arguments)` that returns fields.
 
     The function returns a pytree of arrays whose last axis is the tile. Its keyword arguments are
@@ -179,9 +179,11 @@ def tiled(function: Callable[..., Any]) -> Callable[..., Any]:
         work = span.workspace
         is_in_turn, (leaves, tree) = not work.backlog, jax.tree.flatten(arguments)
         settings = span.capacity, span.tile, work.settings, *static.items()
-        program = programs.get(
-            tree, leaves, settings, lambda: _built(function, span, tree, leaves, static)
-        )
+
+        def build() -> tuple[_Program, Any]:
+            return _built(function, span, tree, leaves, static, on_cpu)
+
+        program = programs.get(tree, leaves, settings, build)
         results = [Field(x, span.size, work.backlog) for x in program.results]
         if is_in_turn and program.compiled.done():
             _launch(program, span, leaves, results)
@@ -193,6 +195,10 @@ def tiled(function: Callable[..., Any]) -> Callable[..., Any]:
         return program.tree.unflatten(results)
 
     return kernel
+
+
+# For a kernel that spends its time reading the stencils of a field.
+tiled_stencil = functools.partial(tiled, on_cpu=FOR_STENCILS)
 
 
 class _Program(NamedTuple):
@@ -212,7 +218,7 @@ def _launch(program: _Program, span: Span, leaves: list[Any], results: list[Fiel
 
 
 def _built(
-    function: Callable[..., Any], span: Span, tree: Any, leaves: list[Any], static: dict[str, Any]
+    function: Callable[..., Any], span: Span, tree: Any, leaves: list[Any], static: Any, on_cpu: Any
 ) -> tuple[_Program, Any]:
     """Trace the loop over the tiles, and start to compile it."""
     length, layout = span.tile, span.workspace.layout
@@ -243,9 +249,15 @@ def _built(
         for x in shapes
     ]
     placed: Any = {} if layout.mesh is None else {"out_shardings": layout.replicated}
-    jitted = jax.jit(run, donate_argnums=0, compiler_options=COMPILER_OPTIONS, **placed)
+    options = compiler_options(on_cpu, layout.platform)
+    jitted = jax.jit(run, donate_argnums=0, compiler_options=options, **placed)
     loop = jitted.trace(results, span.bounds, *leaves)
     return _Program(loop, in_background(loop.lower().compile), results, structure), traced.jaxpr
+
+
+@tiled
+def copied(tile: Tile, values: Array) -> Array:
+    return tile(values)
 
 
 @tiled
