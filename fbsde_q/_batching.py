@@ -15,7 +15,7 @@ import numpy as np
 from jaxtyping import Array
 
 from ._arrays import AnyArray, on_host, take
-from ._compiling import filter_jit, is_tracing, jit
+from ._compiling import FOR_STENCILS, filter_jit, is_tracing, jit
 from ._devices import Layout
 
 # Points evaluated at a time. On CPU a batch that stays in cache is 3 to 4 times faster.
@@ -86,7 +86,7 @@ def _in_padded_batches(
     return jax.tree.map(lambda *pieces: part(np.concatenate(pieces, axis), 0, count), *results)
 
 
-@functools.partial(jit, static_argnums=0)
+@functools.partial(jit, static_argnums=0, on_cpu=FOR_STENCILS)
 def _map_batch(tree: Any, leaves: list[Array], rows: Sequence[AnyArray]) -> Any:
     function = tree.unflatten(leaves)
     return jax.vmap(lambda *point: function(*point))(*rows)

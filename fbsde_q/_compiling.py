@@ -115,10 +115,12 @@ def _is_known(option: str, value: Any) -> bool:
     return True
 
 
-def filter_jit(function: Callable[_P, _R]) -> Callable[_P, _R]:
+def filter_jit(
+    function: Callable[_P, _R], on_cpu: Mapping[str, Any] | None = None
+) -> Callable[_P, _R]:
     """Compile `function`, with all but the arrays held static, as `equinox.filter_jit` does."""
 
-    @jit
+    @functools.partial(jit, on_cpu=on_cpu)
     @functools.wraps(function)
     def on_arrays(parts: Any) -> Any:
         args, kwargs = _joined(*parts)

@@ -81,7 +81,9 @@ class KernelBlock(Block):
             for fitted in zip(*runs, strict=True):
                 mlps = dict(zip(parts, fitted, strict=True))
                 if start := tuple(mlps[x] for x in inexact):
-                    trained = targets.fitted(bellman_residuals, start, shares, _BELLMAN_STEPS)
+                    trained = targets.fitted(
+                        bellman_residuals, start, shares, _BELLMAN_STEPS, is_brief=True
+                    )
                     mlps.update(zip(inexact, trained, strict=True))
                 yield Splitting(Kernel(tuple(mlps.values()), frames, parts))
 

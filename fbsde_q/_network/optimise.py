@@ -13,7 +13,7 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float
 
 from .._arrays import AnyArray, floats, in_float64
-from .._compiling import filter_jit
+from .._compiling import FOR_ELEMENTWISE, filter_jit
 from .._devices import Layout, fetch
 from .._limits import Recall
 
@@ -34,6 +34,7 @@ def fitted(
     layout: Layout,
     recall: Recall,
     is_wide: bool = False,
+    is_brief: bool = False,
 ) -> _Weights:
     """Train for at most `steps` steps, and return the weights on the host.
 
@@ -45,7 +46,8 @@ def fitted(
     def train() -> list[Array]:
         with in_float64() if is_wide else contextlib.nullcontext():
             start, given = jax.tree.map(_floated, (weights, data))
-            return fetch(jax.tree.leaves(descend(residuals, start, given, np.array(steps), layout)))
+            found = descend(residuals, start, given, np.array(steps), layout, is_brief)
+            return fetch(jax.tree.leaves(found))
 
     found = recall((leaves, jax.tree.leaves(data), steps), train)
     return jax.tree.unflatten(tree, map(floats, found))
@@ -69,8 +71,19 @@ class _Search(NamedTuple):
     memory: optax.OptState
 
 
-@filter_jit
 def descend(
+    residuals: Callable[[_Weights, Any], Array],
+    weights: _Weights,
+    data: Any,
+    steps: AnyArray,
+    layout: Layout,
+    is_brief: bool = False,
+) -> _Weights:
+    """Run `_descent`. If it `is_brief`, its code compiles in half the time and is half as fast."""
+    return (_brief_descent if is_brief else _long_descent)(residuals, weights, data, steps, layout)
+
+
+def _descent(
     residuals: Callable[[_Weights, Any], Array],
     weights: _Weights,
     data: Any,
@@ -123,3 +136,6 @@ def descend(
     first = _Search(start, infinity, *line, none, none, lbfgs.init(start))
     with jax.default_matmul_precision("highest"):
         return eqx.combine(unravel(jax.lax.while_loop(goes_on, turn, first).x), fixed)
+
+
+_brief_descent, _long_descent = filter_jit(_descent, FOR_ELEMENTWISE), filter_jit(_descent)

@@ -38,10 +38,16 @@ class Targets:
     layer: int | None = None  # With untied weights, the one layer to train.
 
     def fitted(
-        self, residuals: Callable[[_Weights, Any], Array], weights: _Weights, data: Any, steps: int
+        self,
+        residuals: Callable[[_Weights, Any], Array],
+        weights: _Weights,
+        data: Any,
+        steps: int,
+        is_brief: bool = False,
     ) -> _Weights:
         """Run one round of training, and return the weights."""
-        return fitted(residuals, weights, data, steps, self.scheme.resources.layout, self.recall)
+        layout = self.scheme.resources.layout
+        return fitted(residuals, weights, data, steps, layout, self.recall, is_brief=is_brief)
 
     @property
     def rows(self) -> Int[np.ndarray, " rows"]:

@@ -53,7 +53,7 @@ def test_the_queries():
 def test_the_training_step_and_the_forward_pass(block, monkeypatch):
     descend, given = optimise.descend, fq.gallery.merton(delta=1)
 
-    def lowered_not_run(residuals, weights, data, steps, layout):
+    def lowered_not_run(residuals, weights, data, steps, layout, is_brief):
         assert_portable(lambda *x: descend(residuals, *x, layout), weights, data, steps)
         lowered.append(residuals)
         return weights
