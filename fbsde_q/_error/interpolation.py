@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from .._arrays import AnyArray, floats
 from .._spaces.axis import Axis
@@ -30,8 +30,9 @@ class _Constants(NamedTuple):
 
 
 _BY_DEGREE = {1: _Constants(1 / 8, 3 / 8, (1, 2)), 3: _Constants(3 / 128, 45 / 128, (8 / 3, 3))}
-# A kink may sit on a curve, or between uneven cells.
+# A kink may sit on a curve.
 _MARGIN = 1.5
+_SHARES = np.array([0.25, 0.5, 0.75])  # The places in a cell at which its shape is examined.
 
 
 class InterpolationError(NamedTuple):
@@ -46,6 +47,10 @@ class Cells(NamedTuple):
 
     stretch: Any  # The factor on the error of a cell that is wider than the rest of its stencil.
     is_end: Any  # 1 at the two end nodes, and else 0.
+    # Uneven cells change the smoothness indicator. These factors restore it, at a kink and at a
+    # discontinuity, to what it would be on even cells.
+    at_kink: Any
+    at_step: Any
 
 
 def largest_error(
@@ -61,8 +66,8 @@ def largest_error(
     # A cell's two differences add up to the same, wherever in the cell a kink lies.
     kink = (abs(own + below).clip(min=abs(own + above)) / 2).clip(max=low)
     # This power just bounds the error at a kink that noise has smoothed, by any amount.
-    roughness = (((ratio / constants.kink_ratio[0]).clip(max=1) ** 2) ** 2) ** 2
-    step = (3 * (ratio - constants.kink_ratio[1])).clip(0, 1) * low
+    roughness = (((cells.at_kink * ratio / constants.kink_ratio[0]).clip(max=1) ** 2) ** 2) ** 2
+    step = (3 * (cells.at_step * ratio - constants.kink_ratio[1])).clip(0, 1) * low
     smooth = constants.smooth * low * cells.stretch
     largest = smooth + constants.kink * (_MARGIN * roughness * kink + step)
     # An end cell has a one-sided stencil, and a kink in it shows at a single node.
@@ -106,14 +111,21 @@ class Differences(NamedTuple):
 
     @staticmethod
     def at(
-        x: Float[np.ndarray, "nodes ..."], degree: int, stages: int = 1, ghosts: int = 0
+        x: Float[np.ndarray, " nodes"], degree: int, stages: int = 1, ghosts: int = 0
     ) -> "Differences":
         """Prepare them for values at `x` that have been through so many `stages`."""
         stencils = {k: _stencil(x, k) for k in {2, degree + 1, degree + 3}}
-        is_end = np.zeros_like(x)
-        is_end[[0, -1]] = 1
-        cells = Cells(_stretch(x, degree), is_end)
+        even, own = (_least_indicators(y, degree) for y in (np.arange(len(x)), x))
+        # Near an end a node has fewer distinct differences, so one may vanish by chance.
+        factors = even / own.clip(even / 8, even)
+        cells = Cells(_stretch(x, degree), _is_end(x), *factors.astype(x.dtype))
         return Differences(stencils, cells, relative_noise(stages), degree, ghosts)
+
+    def within(self, nodes: Int[np.ndarray, "width ..."]) -> "Differences":
+        """Restrict them to many runs of consecutive `nodes` at once."""
+        stencils = {k: x[:, nodes[:-k]] for k, x in self.stencils.items()}
+        cells = Cells(*(x[nodes] for x in self.cells))
+        return self._replace(stencils=stencils, cells=cells._replace(is_end=_is_end(cells.is_end)))
 
     def by_node(self, order: int) -> tuple[np.ndarray, np.ndarray]:
         """Return for each node, as a column, the nodes of its difference and their weights."""
@@ -147,6 +159,27 @@ def relative_noise(stages: int) -> Any:
     return floats(np.finfo(floats(0).dtype).eps * 2 * stages**0.5)
 
 
+def _is_end(like: np.ndarray) -> np.ndarray:
+    found = np.zeros_like(like)
+    found[[0, -1]] = 1
+    return found
+
+
+def _least_indicators(x: np.ndarray, degree: int) -> Float[np.ndarray, "2 nodes"]:
+    """Find at each node the least smoothness indicator of a kink beside it, and of a step."""
+    x, own = x.astype(float), np.arange(len(x))
+    cell = (own - np.arange(2)[:, None]).clip(0, len(x) - 2)
+    places = x[cell] + _SHARES[:, None, None] * np.diff(x)[cell]
+
+    def size(order: int) -> np.ndarray:
+        first = (own + np.arange(-1, 2)[:, None] - order // 2).clip(0, len(x) - order - 1)
+        gaps = x[first + np.arange(order + 1)[:, None, None]] - places[..., None, None, :]
+        rises = np.diff([abs(gaps), np.sign(gaps)], axis=-3)
+        return abs((_stencil(x, order)[:, first] * rises).sum(axis=-3)).max(axis=-2)
+
+    return (size(degree + 3) / size(degree + 1)).min(axis=(1, 2))
+
+
 def _stretch(x: np.ndarray, degree: int) -> np.ndarray:
     """Compare the node polynomial in the cells beside each node with that on even nodes.
 
@@ -154,15 +187,15 @@ def _stretch(x: np.ndarray, degree: int) -> np.ndarray:
     """
     count, order = len(x), degree + 1
     y, first = x.astype(float), (np.arange(count - 1) - degree // 2).clip(0, count - order)
-    cell, shares = np.arange(count - 1), (0.25, 0.5, 0.75)
+    cell = np.arange(count - 1)
 
     def polynomial(nodes: np.ndarray) -> np.ndarray:
-        inside = (nodes[cell] + share * np.diff(nodes, axis=0) for share in shares)
+        inside = (nodes[cell] + share * np.diff(nodes, axis=0) for share in _SHARES)
         return np.max(
             [abs(math.prod(z - nodes[first + j] for j in range(order))) for z in inside], 0
         )
 
-    by_cell = (polynomial(y).T / polynomial(np.arange(count))).T
+    by_cell = polynomial(y) / polynomial(np.arange(count))
     by_node = np.maximum(*(by_cell.take(np.arange(count) - k, 0, mode="clip") for k in (0, 1)))
     scales = ((y[order:] - y[:-order]) / order) ** order
     windows = (np.arange(count) - order // 2 + k for k in (-1, 0, 1))

@@ -135,9 +135,10 @@ def probe(
         top, cell, cells, weight = (x[kept] for x in (top, cell, cells, weight))
         error, rough = error[:, top], np.zeros(len(nodes))
         if top.size and len(nodes) >= FEWEST_NODES:
-            x = _stencils(nodes, cell, min(len(nodes), _WIDE))
+            near = _stencils(np.arange(len(nodes)), cell, min(len(nodes), _WIDE))
+            x, known = nodes[near], Differences.at(nodes, degree).within(near[:, None])
             u = np.stack([sampler.checked_rows(lines.moved(tested[top], y), _WHY)[used] for y in x])
-            largest, smooth = (m.max(0) for m in Differences.at(x[:, None], degree).error(u, 0))
+            largest, smooth = (m.max(0) for m in known.error(u, 0))
             if lines.is_time:
                 shown = weight * (sensitivities @ (np.minimum(error, largest) - 2 * smooth).clip(0))
                 np.maximum.at(rough, cell, shown * np.diff(nodes)[cell] / schedule.horizon)

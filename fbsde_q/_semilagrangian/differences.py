@@ -71,7 +71,7 @@ class ActionError:
         for k, (order, step) in enumerate((x, y) for x in (4, 6) for y in (-1, 0, 1)):
             nodes, weights = (x[:, (own + step).clip(0, own[-1])] for x in known.by_node(order))
             table[own, k, nodes - first] = weights
-        table[:, -1, :2] = np.transpose(known.cells)
+        table[:, -1, : len(Cells._fields)] = np.transpose(known.cells)
         self.grid, self.span = grid, work.span(grid.pairs.size, row=grid.states.size)
         self.tables = grid.action_axes[j], work.table(table.ravel()), work.put(floats(known.noise))
 
@@ -134,9 +134,8 @@ def _in_the_action(
     )
     rises = [x(q) - tile(q) for x in window]
     found: Any = tuple(sum(row[j] * rise for j, rise in enumerate(rises)) for row in weights[:-1])
-    largest, smooth = largest_error(
-        3, found[:3], found[3:], noise * abs(tile(q)), Cells(*weights[-1, :2])
-    )  # type: ignore[arg-type]
+    cells = Cells(*weights[-1, : len(Cells._fields)])
+    largest, smooth = largest_error(3, found[:3], found[3:], noise * abs(tile(q)), cells)  # type: ignore[arg-type]
     # Where a flow runs off the grid Q has a kink, for which the padding alone answers.
     lost = functools.reduce(jnp.maximum, (x(errors[OF_PADDING]) for x in window))
     edge = 2 * (lost - tile.wrapped(states)(later_errors[OF_PADDING])).clip(min=0)

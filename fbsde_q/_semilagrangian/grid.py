@@ -136,7 +136,7 @@ class FlatGrid:
     def __init__(self, mesh: Mesh, resources: Resources) -> None:
         self.mesh = mesh = jax.device_get(mesh)
         capacity, size = capacity_of(mesh.shape, mesh.size, resources), math.prod(mesh.shape)
-        self.workspace = work = Workspace(capacity, resources.layout)
+        self.workspace = work = Workspace(*capacity, resources.layout)
         self.states, self.pairs = work.span(size), work.span(mesh.size)
         # A periodic table runs on for a tile, and so do the fields that it is computed from.
         self.continued = work.span(mesh.size + work.tile)

@@ -14,24 +14,31 @@ from .tiles import CAPACITIES, capacity_for, tile_length
 _FEET_OF_NOISE, _FEET_OF_DRIFT = 1 + 1 + 2, 2
 
 
-def capacity_of(shape: Sequence[int], size: int, resources: Resources) -> int:
-    """Choose the capacity for `size` entries. It is generous, so that finer grids share it."""
-    each = sum(_fields(len(shape))) * floats(0).itemsize
-    most = min(CAPACITIES[1 if len(shape) == 1 else 2], resources.max_memory / 4 / each)
-    capacity = max((x for x in CAPACITIES if x <= most), default=CAPACITIES[0])
-    # A band needs a margin on either side, of up to N entries.
-    while capacity < size + 2 * math.prod(shape) + 3 * tile_length(capacity, resources.layout):
-        capacity = capacity_for(capacity + 1)
-    return capacity
+def capacity_of(shape: Sequence[int], size: int, resources: Resources) -> tuple[int, bool]:
+    """Choose the capacity for `size` entries, and say whether memory is tight.
+
+    Unless it is, the capacity is generous, so that finer grids share it.
+    """
+
+    def grown(capacity: int, is_tight: bool) -> int:
+        # A band needs a margin on either side, of up to N entries.
+        while capacity < size + 2 * math.prod(shape) + 3 * tile_length(capacity, resources.layout):
+            capacity = capacity_for(capacity + 1, is_tight)
+        return capacity
+
+    affordable = resources.max_memory / 4 / (sum(_fields(len(shape))) * floats(0).itemsize)
+    most = min(CAPACITIES[1 if len(shape) == 1 else 2], affordable)
+    generous = grown(max((x for x in CAPACITIES if x <= most), default=CAPACITIES[0]), False)
+    return (generous, False) if generous <= affordable else (grown(1, True), True)
 
 
 def memory_of(cost: Cost, resources: Resources) -> int:
     """Estimate the bytes of the fields and the tables on the device, and of the results."""
     n, states, model = len(cost.shape), math.prod(cost.shape), cost.model
-    least = min(capacity_of(cost.shape, cost.size, resources), CAPACITIES[-1])
+    capacity, is_tight = capacity_of(cost.shape, cost.size, resources)
 
     def held(entries: int) -> int:
-        return capacity_for(max(entries, least))
+        return capacity_for(max(entries, min(capacity, CAPACITIES[-1])), is_tight)
 
     def table(feet: int, reads_action: bool, axes: int) -> int:
         """Each axis has a start, a move and two stencils, which are seven numbers."""
@@ -58,4 +65,4 @@ def memory_of(cost: Cost, resources: Resources) -> int:
 
 def _fields(n: int) -> tuple[int, int]:
     """Count the fields that are alive at a time: those with actions, and those without."""
-    return 5 * rows_of_errors(n) + 5 * n + 25, 5 * rows_of_errors(n) + 20 * n + 20
+    return 5 * rows_of_errors(n) + 7 * n + 25, 5 * rows_of_errors(n) + 20 * n + 20

@@ -32,9 +32,10 @@ _LARGE = 2**21
 Spare = collections.deque[Array]
 
 
-def capacity_for(size: int) -> int:
+def capacity_for(size: int, is_tight: bool = False) -> int:
+    """Round a size up to a capacity. If memory `is_tight`, any power of two will do."""
     step = 1 << ((size - 1).bit_length() - 3 * (size > _LARGE))
-    return next((x for x in CAPACITIES if x >= size), -(-size // step) * step)
+    return next((x for x in CAPACITIES if x >= size and not is_tight), -(-size // step) * step)
 
 
 def tile_length(capacity: int, layout: Layout) -> int:
@@ -80,7 +81,8 @@ class Workspace:
     proportion to its capacity.
     """
 
-    def __init__(self, capacity: int, layout: Layout) -> None:
+    def __init__(self, capacity: int, is_tight: bool, layout: Layout) -> None:
+        self.capacity_for = functools.partial(capacity_for, is_tight=is_tight)
         self.capacity, self.layout, self.tile = capacity, layout, tile_length(capacity, layout)
         self.settings = layout, floats(0).dtype, jax.default_device.value
         self.backlog, self.spare = Backlog(), _spare_arrays(capacity, self.settings)
@@ -93,7 +95,7 @@ class Workspace:
         needed, usual = origin + size + 2 * self.tile, room * min(self.capacity, CAPACITIES[-1])
         bounds = self.put(np.array([size, row or size, origin], np.int32))
         return Span(
-            self, size, bounds, usual if needed <= usual else capacity_for(needed), self.tile
+            self, size, bounds, usual if needed <= usual else self.capacity_for(needed), self.tile
         )
 
     def put(self, tree: Any) -> Any:
@@ -103,7 +105,7 @@ class Workspace:
     def table(self, values: np.ndarray, capacity: int | None = None) -> Array:
         """Send an array from the host, with its last axis padded to a capacity."""
         values, size = floats(values) if values.dtype.kind == "f" else values, values.shape[-1]
-        capacity = capacity or capacity_for(max(size, min(self.capacity, CAPACITIES[1])))
+        capacity = capacity or self.capacity_for(max(size, min(self.capacity, CAPACITIES[1])))
         padded = np.zeros((*values.shape[:-1], capacity), values.dtype)
         padded[..., :size] = values
         return self.put(padded)

@@ -81,7 +81,7 @@ def test_the_loss_has_one_shape_for_every_grid_and_number_of_steps(monkeypatch):
         fq.solve(fq.gallery.warped_lq(), eps)
     assert found[0].scheme.mesh.shape != found[-1].scheme.mesh.shape
 
-    def recorded(self, residuals, weights, data, steps):
+    def recorded(self, residuals, weights, data, steps, is_brief):
         shapes.append(jax.tree.map(np.shape, (weights, data)))
         return weights
 

@@ -32,3 +32,20 @@ def test_the_largest_error_is_found_wherever_in_a_cell_it_lies(function):
     for place in np.linspace(0.02, 0.98, 25):
         true, found = errors(function, np.arange(-20.0, 20) + place)
         assert true.max() <= found.max() <= 16 * true.max()
+
+
+@pytest.mark.parametrize("function", [abs, np.sign], ids=["kink", "discontinuity"])
+def test_the_largest_error_is_found_on_graded_cells(function):
+    rng = np.random.default_rng(0)
+    for _ in range(200):
+        turns = np.sign(np.sin(rng.uniform(0, 7) + rng.uniform(0.2, 1.5) * np.arange(17)))
+        x = np.cumsum(np.exp(np.cumsum(rng.uniform(0, 0.3) * turns)))
+        true, found = errors(function, x - rng.uniform(x[8], x[9]))
+        assert true.max() <= found.max()
+
+
+def test_runs_of_nodes_have_the_differences_of_their_axis():
+    x = np.cumsum(np.random.default_rng(0).uniform(0.8, 1.25, 40))
+    known, values, runs = Differences.at(x, 3), abs(x - 20), np.arange(13)[:, None] + [12, 14]
+    found = known.within(runs).error(values[runs], 0).largest
+    np.testing.assert_allclose(found[4:-4], known.error(values, 0).largest[runs[4:-4]], atol=1e-12)
