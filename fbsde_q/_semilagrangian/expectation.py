@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, Int
 from .._arrays import floats
 from .feet import FeetTable
 from .grid import FlatAxis, FlatGrid, Stencil, Stride, interpolate
+from .memory import ROOM_OF_A_BAND
 from .tiles import Field, Span, Tile, copied, pick, tiled, tiled_stencil
 
 # The diagonals of a band that one pass over a tile adds up.
@@ -125,18 +126,21 @@ class Band:
             entries.ravel(), (weights * is_used[numbers]).ravel(), len(steps) * actions * size
         )
 
-        # Each diagonal is spread over one period of the entries, and a tile more.
         self.grid, self.span = grid, grid.pairs if actions > 1 else grid.states
-        self.lookup, period = (
-            grid.axes[i].coordinate,
-            grid.pairs.size if actions > 1 else size * stride,
-        )
+        self.lookup, period = grid.axes[i].coordinate, size * stride
         if actions > 1:
             self.lookup = _numbered(grid.continued, grid.action, np.int32(size), self.lookup)
-        pitch, count = period + work.tile, np.int32(actions * size)
-        span = work.span(len(steps) * pitch, row=pitch, room=2)
-        self.diagonals = _spread(span, work.table(matrix), self.lookup, np.int32(pitch), count)
-        rows = _Rows(*map(np.int32, (_DIAGONALS_A_PASS * pitch, span.size, period)))
+            period = grid.pairs.size
+        # A kernel is fastest if each diagonal is spread over one period of the entries, and a tile
+        # more. A wide band has no room for that, so its kernel looks up each weight.
+        pitch, count = period + work.tile, actions * size
+        self.diagonals: Any = work.table(matrix), self.lookup
+        if len(steps) * pitch + 2 * work.tile <= ROOM_OF_A_BAND * work.capacity:
+            span = work.span(len(steps) * pitch, row=pitch, room=ROOM_OF_A_BAND)
+            self.diagonals = _spread(span, *self.diagonals, np.int32(pitch), np.int32(count)), None
+        else:
+            pitch = count
+        rows = _Rows(*map(np.int32, (_DIAGONALS_A_PASS * pitch, len(steps) * pitch, period)))
         self.shifts = work.table((steps * stride + grid.states.size).astype(np.int32))
         self.rows, self.pitch, self.own = work.put((rows, np.int32(pitch), floats(own)))
 
@@ -187,7 +191,7 @@ def _banded(
     tile: Tile,
     source: Array,
     margin: Array,
-    diagonals: Array,
+    diagonals: tuple[Array, Array | None],
     shifts: Array,
     rows: _Rows,
     pitch: Array,
@@ -197,12 +201,17 @@ def _banded(
     *,
     finish: Any,
 ) -> Array:
-    u = tile.shifted(margin)(source)
+    u, (matrix, lookup) = tile.shifted(margin)(source), diagonals
+
+    def weights(offset: Array) -> Array:
+        if lookup is None:
+            return tile.wrapped(rows.period).shifted(offset)(matrix)
+        return pick(matrix, offset + tile(lookup))
 
     def some_diagonals(offset: Array) -> Array:
-        table, first, total = tile.wrapped(rows.period), jax.lax.div(offset, pitch), jnp.zeros(())
+        first, total = jax.lax.div(offset, pitch), jnp.zeros(())
         for j in range(_DIAGONALS_A_PASS):
-            weight = table.shifted((first + j) * pitch)(diagonals)
+            weight = weights((first + j) * pitch)
             weight = weight if least is None else jnp.maximum(weight, least[:, None])
             change = tile.shifted(pick(shifts, first + j))(source) - u
             total += jnp.where(weight == 0, 0, weight * change)  # A margin may hold NaN.

@@ -11,7 +11,9 @@ from .channels import rows_of_errors
 from .tiles import CAPACITIES, capacity_for, tile_length
 
 # The step itself, one with twice the sub-steps, and one with twice the quadrature nodes.
-_FEET_OF_NOISE, _FEET_OF_DRIFT = 1 + 1 + 2, 2
+_FEET_OF_NOISE, _FEET_OF_DRIFT = (1, 1, 2), (1, 1)
+# The most that the diagonals of a band may take, in arrays of the usual capacity.
+ROOM_OF_A_BAND = 2
 
 
 def capacity_of(shape: Sequence[int], size: int, resources: Resources) -> tuple[int, bool]:
@@ -48,16 +50,16 @@ def memory_of(cost: Cost, resources: Resources) -> int:
     numbers = of_pairs * held(cost.size + states) + of_states * held(2 * states)
     crossing = 1 + bool(model.exits)
     for part in model.parts:
-        feet, copies = (
-            (1, _FEET_OF_DRIFT) if part.column is None else (cost.quadrature, _FEET_OF_NOISE)
-        )
-        if not is_banded(part, cost.shape, cost.quadrature):
-            numbers += copies * table(crossing * feet, part.reads_action, len(part.moves))
-        else:  # At worst its matrix is full.
-            period = cost.size if part.reads_action else math.prod(cost.shape[part.moves[0] :])
-            numbers += copies * held(min(2 * cost.shape[part.moves[0]], 8 * feet) * period)
+        of_noise = [k * cost.quadrature for k in _FEET_OF_NOISE]
+        for feet in _FEET_OF_DRIFT if part.column is None else of_noise:
+            if is_banded(part, cost.shape, cost.quadrature):  # At worst its matrix is full.
+                size, lines = cost.shape[part.moves[0]], cost.actions if part.reads_action else 1
+                numbers += ROOM_OF_A_BAND * capacity + held(min(2 * size, 8 * feet) * size * lines)
+            else:
+                numbers += table(crossing * feet, part.reads_action, len(part.moves))
     if model.jumps:
-        numbers += _FEET_OF_NOISE * table(cost.marks, any(x.reads_action for x in model.jumps), n)
+        reads_action = any(x.reads_action for x in model.jumps)
+        numbers += sum(table(k * cost.marks, reads_action, n) for k in _FEET_OF_NOISE)
     # The table of Q is held beside the best one so far. V, its error and the policy are kept too.
     kept = 2 * math.prod(size + 2 for size in cost.box_shape) * cost.actions + 8 * states
     return (numbers + cost.steps * kept) * cost.itemsize

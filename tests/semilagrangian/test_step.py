@@ -10,7 +10,7 @@ from fbsde_q._error.scope import Scope
 from fbsde_q._limits import no_tick
 from fbsde_q._plan import scheme_of
 from fbsde_q._problem.model import model_of
-from fbsde_q._semilagrangian import grid
+from fbsde_q._semilagrangian import expectation, grid
 from fbsde_q._semilagrangian.estimate import estimate
 from fbsde_q._semilagrangian.operators import tabulate
 from fbsde_q._semilagrangian.tiles import CAPACITIES, capacity_for
@@ -53,6 +53,15 @@ def test_side_threads_change_nothing(monkeypatch):
     monkeypatch.setattr(grid, "_WORTH_A_THREAD", 0)
     for x, y in zip(alone, swept(), strict=True):
         np.testing.assert_array_equal(x, y)
+
+
+def test_a_band_with_no_room_looks_up_the_same_weights(monkeypatch):
+    given = fq.gallery.uncertain_volatility()
+    arguments = Splitting(), model_of(given), scheme_of(fq.Plan.uniform(given, 24, padding=8))
+    spread = tabulate(*arguments)
+    monkeypatch.setattr(expectation, "ROOM_OF_A_BAND", 0)
+    monkeypatch.setattr(expectation, "_spread", None)
+    np.testing.assert_allclose(tabulate(*arguments), spread, atol=1e-5)
 
 
 def test_a_large_capacity_wastes_at_most_a_quarter():
