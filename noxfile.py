@@ -18,12 +18,19 @@ VERSIONS = {
 
 @nox.session
 def check(session):
-    """ruff on everything, mypy on the source, the tests, and the notebook with the quick suite."""
-    session.install("-e", ".[test]", "mypy", "ruff", "nbclient", "ipykernel")
+    """ruff on everything, mypy on the source, and the quick tests."""
+    session.install("-e", ".[test]", "mypy", "ruff")
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
     session.run("mypy")
     session.run("pytest", "-n", "auto", "--dist=worksteal", "-m", "not slow", *session.posargs)
+
+
+@nox.session
+def long(session):
+    """The tests that `check` leaves out, and the notebook with the quick suite."""
+    session.install("-e", ".[test]", "nbclient", "ipykernel")
+    session.run("pytest", "-n", "auto", "--dist=worksteal", "-m", "slow", *session.posargs)
     session.run("jupyter-execute", "notebooks/colab.ipynb", env={"FBSDE_Q_SOURCE": ".."})
 
 

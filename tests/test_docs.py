@@ -46,6 +46,12 @@ def test_the_examples_run(name, capfd, tmp_path, monkeypatch, request):
             assert all(0 <= sol.error <= sol.report.eps for sol in made)
 
 
+def test_the_list_of_long_tests_names_only_tests_that_exist():
+    for line in (ROOT / "tests/long.txt").read_text().splitlines()[1:]:
+        file, name = line.partition("[")[0].split("::")
+        assert f"def {name}(" in (ROOT / "tests" / file).read_text()
+
+
 def test_ci_runs_the_commands_of_the_readme():
     install, test = (code.strip() for language, code in BLOCKS["README.md"] if language == "sh")
     assert (ROOT / ".ci/run").read_text().splitlines()[-1] == test
