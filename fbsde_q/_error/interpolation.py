@@ -154,9 +154,9 @@ class Differences(NamedTuple):
         return padded[:-2], padded[1:-1], padded[2:]
 
 
-def relative_noise(stages: int) -> Any:
+def relative_noise(stages: int, dtype: Any = None) -> Any:
     """Return the relative rounding error of values that have been through so many `stages`."""
-    return floats(np.finfo(floats(0).dtype).eps * 2 * stages**0.5)
+    return floats(np.finfo(dtype or floats(0).dtype).eps * 2 * stages**0.5)
 
 
 def _is_end(like: np.ndarray) -> np.ndarray:

@@ -1,7 +1,7 @@
 """Sweep in float64 where float32 would round too often.
 
 Rounding adds up over thousands of sub-steps, as with an infinite horizon. The user's functions stay
-in float32, as their own rounding does not grow with the number of steps, and so does the result.
+in float32, as their own rounding does not grow with the number of steps, and so does Q's table.
 """
 
 from collections.abc import Sequence
@@ -49,8 +49,10 @@ def precise_estimate(
         extra += _OF_PLACES * rounding() * slopes.max() * np.abs(x).max()
     indicators.terms[:, OF_ROUNDING] += extra
     indicators.peaks[:, OF_ROUNDING] += extra
-    narrowed = _cast((found.iterates, found.policies, found.errors, indicators))
-    return Estimate(scheme, *narrowed, found.iteration_error)
+    # V stays in float64. Refinement must see the small differences that add up over many steps.
+    iterates = found.iterates._replace(table=_cast(table))
+    narrowed = _cast((found.policies, found.errors, indicators))
+    return Estimate(scheme, iterates, *narrowed, found.iteration_error)
 
 
 def _cast(tree: _Tree) -> _Tree:

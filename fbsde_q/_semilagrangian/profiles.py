@@ -13,7 +13,7 @@ from scipy import ndimage
 
 from .._arrays import along, floats, outer_product
 from .._bellman.decision import feasible_nodes
-from .._error.interpolation import Differences, InterpolationError
+from .._error.interpolation import Differences, InterpolationError, relative_noise
 from .._error.scope import Scope
 from .._problem.model import Model
 from .estimate import Estimate, rounded_stages, steps_that_count
@@ -54,7 +54,8 @@ class Profiles:
 
     def _of_value(self, i: int) -> Profile:
         """Sum over the steps the error of V along state `i`, weighted by importance across it."""
-        known = Differences.of(self.mesh.axes[i], self.stages)
+        noise = relative_noise(self.stages, self.swept.iterates.values.dtype)
+        known = Differences.of(self.mesh.axes[i], self.stages)._replace(noise=noise)
         weight = math.prod(x for j, x in enumerate(self.importance) if j != i)
         each = self._later_values()
         return sum(count * _profile(known.error(v, i), weight, i) for v, count in each)  # type: ignore[return-value]

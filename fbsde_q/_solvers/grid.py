@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._arrays import floats
 from .._bellman.cost import Cost, passes
 from .._bellman.scheme import Mesh, Scheme
 from .._bellman.sweep import Iterates
@@ -98,7 +99,11 @@ class GridSolver(AbstractSolver[GridSetup, Estimate]):
         profiles = Profiles(self.model, result, scope, _importance(setup.truncation, scheme.mesh))
         budget = budget_of(profiles, setup.pilots, setup.truncation, eps, setup.budget)
         state = setup._replace(scheme=scheme, truncation=budget.truncation, budget=budget)
-        found = result.iterates, budget.truncation.importance, self.limits.recall
+        found = (
+            Iterates(*map(floats, result.iterates)),
+            budget.truncation.importance,
+            self.limits.recall,
+        )
         facts = budget.named_terms, budget.where, state, (Targets(self.model, scheme, *found),)
         return Level(plan_of(scheme), (result.iterates.table,), *facts, local=result.local)
 
