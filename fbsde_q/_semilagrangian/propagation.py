@@ -280,7 +280,7 @@ def _met(
     """
 
     def along(k: int, corner: Array, stencils: list[Stencil]) -> Array:
-        share = abs(4 * math.prod(stencils[k].weights)).clip(*part) - part[0]
+        share = jnp.abs(4 * math.prod(stencils[k].weights)).clip(*part) - part[0]
         return share * interpolate(errors[k], corner, feet.strides, stencils)  # type: ignore[arg-type]
 
     return [
