@@ -76,20 +76,24 @@ class Climb(NamedTuple):
 
         def improve(state: tuple[Any, ...]) -> tuple[Any, ...]:
             old, a, radius, _, number = state
-            base, inward = a, a[:, None][:, :0]
+            base, on_ray = a, a[:, None][:, :0]
             if anchor is not None and self.is_feasible is not None:
                 # Past the edge of the feasible set, the objective of retracted actions is smooth.
                 ray = jnp.nan_to_num((a - anchor) / abs((a - anchor) / radius).max(axis=0))
-                is_on_edge = ~self.is_feasible(jnp.clip(a + ray / 512, low, high))
-                base = jnp.clip(a + 4 * ray * is_on_edge, low, high)
-                inward = a[:, None] - lengths**2 * ray[:, None]
+                far = a + _onward(a - anchor, low + radius - a, high - radius - a, least=4 * ray)
+                is_on_edge, is_clear = (
+                    ~self.is_feasible(jnp.clip(x, low, high)) for x in (a + ray / 512, far)
+                )
+                outside = jnp.where(is_clear, far, a + 4 * ray)  # The set may not be convex.
+                base = jnp.where(is_on_edge, jnp.clip(outside, low, high), a)
+                on_ray = jnp.hstack([a[:, None] - lengths**2 * ray[:, None], far[:, None]])
             centre = jnp.clip(base, low + radius, high - radius)
             tries = admitted(centre[:, None] + radius[:, None] * offsets)
             value, near, heights = best_of(self.objective, tries, (old, a))
             slope, curvature = _quadratic(heights, (base - centre) / radius)
             step = step_in_box(slope, curvature, (low - base) / radius, (high - base) / radius)
             tries = base[:, None] + lengths * (radius * step)[:, None]
-            tries = admitted(jnp.concatenate([tries, inward], axis=1))
+            tries = admitted(jnp.concatenate([tries, on_ray], axis=1))
             value, new, _ = best_of(self.objective, tries, (value, near))
             # For a concave function, the second differences bound what a smaller stencil can gain.
             bends, allowed = [abs(curvature[i][i]) for i in range(m)], tolerance(value)
@@ -118,6 +122,15 @@ class Climb(NamedTuple):
         state = value, a, jnp.minimum(radius, first), jnp.array(True), 0
         found = jax.lax.while_loop(lambda x: x[3] & (x[4] < _MOST_ROUNDS), improve, state)
         return Incumbent(*found[1:3])
+
+
+def _onward(move: Actions, low: Actions, high: Actions, least: Actions) -> Actions:
+    """Shorten `move` to fit in [low, high], but not below `least`, which is parallel to it.
+
+    In a thin set a ray from the anchor grazes the edge, so a short move would not get clear of it.
+    """
+    share = jnp.where(move == 0, 1, jnp.maximum(low / move, high / move)).min(axis=0).clip(0, 1)
+    return jnp.where(abs(share * move) > abs(least), share * move, least)
 
 
 def best_of(
