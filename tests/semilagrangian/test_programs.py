@@ -70,7 +70,9 @@ def test_a_discrete_set_of_any_size_takes_the_same_programs():
             assert fq.solve(given, 1e-2, method="grid").policy(0, [0]) == pytest.approx(0.5)
         return calls
 
-    assert solved(5) == solved(501)
+    few, many = solved(5), solved(501)
+    assert few.keys() == many.keys()
+    assert many.total() <= 1.1 * few.total()  # Two threads may both fill a table that they share.
 
 
 def test_every_kernel_lowers_for_an_accelerator():
