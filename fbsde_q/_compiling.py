@@ -30,7 +30,10 @@ _SAFE_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": ""} if _HAS_FAULTY_FUSI
 
 # XLA's options on a CPU, for programs that take longer to compile than to run. Each set saves a
 # fifth to a half of the compile time, and does not slow the programs that it is named for.
-FOR_STENCILS: dict[str, Any] = {"xla_backend_optimization_level": 1}
+FOR_STENCILS: dict[str, Any] = {
+    "xla_backend_optimization_level": 1,
+    "xla_disable_hlo_passes": "cse_barrier_expander",  # It would fuse across `stored`.
+}
 # XLA's older code generator is the quicker one, but its code for a gather is half as fast.
 FOR_ELEMENTWISE = FOR_STENCILS | {"xla_cpu_use_fusion_emitters": False}
 FOR_MANY_KERNELS: dict[str, Any] = {
@@ -107,9 +110,9 @@ def compiler_options(on_cpu: Mapping[str, Any] | None, platform: str) -> dict[st
 
 @functools.cache
 def _is_known(option: str, value: Any) -> bool:
-    """Try an option on an empty program, since a later XLA may have dropped it."""
+    """Try an option on a tiny program, since a later XLA may have dropped it."""
     try:
-        jax.jit(lambda: None).lower().compile({option: value})
+        jax.jit(jax.lax.optimization_barrier).lower(0).compile({option: value})
     except jax.errors.JaxRuntimeError:
         return False
     return True

@@ -1,16 +1,18 @@
-"""Work on other threads of the host. XLA and NumPy release Python's lock while they run."""
+"""Work on several cores of the host. XLA and NumPy release Python's lock while they run."""
 
 import collections
 import functools
+import itertools
 import os
-import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxlib.xla_client import execution_stream_id
 
 _Result = TypeVar("_Result")
 
@@ -18,6 +20,7 @@ _THREADS = min(os.cpu_count() or 1, 4)  # More would only wait for the interpret
 # A caller that ran further ahead than so many calls would check `max_seconds` too early.
 _LONGEST_BACKLOG = 500
 _background = ThreadPoolExecutor(_THREADS)
+_streams = itertools.count(1)
 
 
 def in_background(function: Callable[[], _Result]) -> Future[_Result]:
@@ -32,27 +35,12 @@ def map_in_threads(function: Callable[[Any], _Result], items: Iterable[Any]) -> 
         return list(pool.map(functools.partial(_with_these_settings(), quiet), items))
 
 
-class SideThread:
-    """A thread that runs calls in their order. If none is wanted, each runs when it is awaited.
+def out_of_order() -> AbstractContextManager[None]:
+    """Let a program that is launched in this context run on any free core once its inputs exist.
 
-    On a CPU, XLA runs the programs of one thread one after another, and a small one on one core.
+    On a CPU, XLA runs the programs of one stream one after another, and each thread is a stream.
     """
-
-    def __init__(self, is_wanted: bool) -> None:
-        self._pool = ThreadPoolExecutor(1) if is_wanted else None
-
-    def __enter__(self) -> "SideThread":
-        return self
-
-    def __exit__(self, *failure: object) -> None:
-        if self._pool is not None:
-            self._pool.shutdown(cancel_futures=True)
-
-    def start(self, function: Callable[[], _Result]) -> Callable[[], _Result]:
-        """Start a call, and return a function that waits for its result."""
-        if self._pool is None:
-            return function
-        return self._pool.submit(_with_these_settings(), function).result
+    return execution_stream_id(next(_streams))
 
 
 class Backlog:
@@ -63,7 +51,6 @@ class Backlog:
 
     def __init__(self) -> None:
         self._calls = collections.deque[tuple[Future[Any], Callable[[], None]]]()
-        self._lock = threading.Lock()
 
     def __bool__(self) -> bool:
         return bool(self._calls)
@@ -74,10 +61,8 @@ class Backlog:
 
     def work_off(self, left: int = 0) -> None:
         """Run the calls that are ready, and wait for more until at most so many are `left`."""
-        with self._lock:
-            while self._calls and (len(self._calls) > left or self._calls[0][0].done()):
-                self._calls[0][1]()
-                self._calls.popleft()  # Not sooner, or another thread would miss its results.
+        while self._calls and (len(self._calls) > left or self._calls[0][0].done()):
+            self._calls.popleft()[1]()
 
 
 def _with_these_settings() -> Callable[..., Any]:

@@ -28,7 +28,6 @@ from .._limits import Tick
 from .._problem.errors import ProblemError, show
 from .._problem.model import Model
 from .._spaces.grid import resample
-from .._threads import SideThread
 from .channels import OF_STATES, SOURCES, rows_of_errors
 from .decision import Decision
 from .local import Defects, Errors, LocalError
@@ -115,10 +114,9 @@ def estimate(
         guess = floats(resample(earlier.iterates.terminal, earlier.scheme.mesh.axes, mesh.axes))
     plain = GridBackups(Splitting(), model, scheme, tick)
     grid, g = plain.grid, plain.terminal(guess, tolerance)
-    with grid.side_thread() as thread:
-        step = _Step(plain, scope, importance, thread)
-        exact = no_errors(grid.states, rows=rows_of_errors(len(mesh.shape)))
-        rows = backward(step, Tracked(g, exact), grid, tick)
+    step = _Step(plain, scope, importance)
+    exact = no_errors(grid.states, rows=rows_of_errors(len(mesh.shape)))
+    rows = backward(step, Tracked(g, exact), grid, tick)
     values, policies, errors, indicators = jax.tree.map(lambda *x: np.stack(x), *rows)
     iterates = Iterates(step.table, grid.fetch(g)[0], values)
     return Estimate(scheme, iterates, policies, errors, indicators, step.iteration_error)
@@ -151,11 +149,9 @@ class _Found(NamedTuple):
 class _Step:
     """A Bellman step with its errors, and reference schemes with more sub-steps or quadrature."""
 
-    def __init__(
-        self, plain: GridBackups, scope: Scope, importance: Sequence[np.ndarray], thread: SideThread
-    ) -> None:
+    def __init__(self, plain: GridBackups, scope: Scope, importance: Sequence[np.ndarray]) -> None:
         model, scheme, mesh = plain.model, plain.scheme, plain.mesh
-        self.plain, self.grid, self.decide, self.thread = plain, plain.grid, plain.decide, thread
+        self.plain, self.grid, self.decide = plain, plain.grid, plain.decide
         self.local = LocalError(self.grid, stages := rounded_stages(model, scheme))
         self.query = QueryError(self.local, scope.has_q and not mesh.time_grid.is_limit, stages)
         self.chance = outer_product(importance)
@@ -171,10 +167,9 @@ class _Step:
 
     def __call__(self, v: Tracked, row: Row) -> tuple[Tracked, Collect]:
         """Queue the step to `row`, whose results are the fields of an `Estimate` at that row."""
-        references = self.thread.start(lambda: [backup(v.u, row) for backup in self.references])
-        q = self.tracked(v, row)
+        q, references = self.tracked(v, row), [backup(v.u, row) for backup in self.references]
         decision = self.decide(q.u, row.t)
-        value, defects = self.decide.value(decision), self.local.defects(v, q, *references())
+        value, defects = self.decide.value(decision), self.local.defects(v, q, *references)
         errors = self.local.errors(defects)
         if self.grid.mesh.is_stationary and np.isfinite(value.fetch()).all():
             step = self.plain, self.local, v.u, decision, defects, errors

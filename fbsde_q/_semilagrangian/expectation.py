@@ -15,10 +15,10 @@ from .._arrays import floats
 from .feet import FeetTable
 from .grid import FlatAxis, FlatGrid, Stencil, Stride, interpolate
 from .memory import ROOM_OF_A_BAND
-from .tiles import Field, Span, Tile, copied, pick, tiled, tiled_stencil
+from .tiles import Field, Span, Tile, copied, pick, stored, tiled, tiled_stencil
 
 # The diagonals of a band that one pass over a tile adds up.
-_DIAGONALS_A_PASS = 8
+_DIAGONALS_A_PASS = 4
 
 
 class Finish(NamedTuple):
@@ -80,7 +80,7 @@ class Interpolation:
             sides = tuple(side for k, side in table.passable if k == i)
             feet = axis, starts.states(table.feet)[i], moves
             own, linear = _located(starts.span(table.feet), *feet, degree=line.degree, sides=sides)
-            self.strides.append(Stride(axis.stride, None if line.period is None else axis.size))
+            self.strides.append(self.grid.stride(i))
             self.stencils.append(own)
             self.linear.append(linear)
         counts = starts.pitch, table.feet * starts.pitch, starts.count
@@ -166,7 +166,7 @@ def _located(
 
     Past the ends on the given `sides`, u goes on along the chord of the last cell.
     """
-    start, move = jax.lax.optimization_barrier(axis.brought_on(tile(x), tile(moves)))
+    start, move = stored(axis.brought_on(tile(x), tile(moves)))
     below = axis.knot_below(start + move)
     stencil, linear = (axis.stencil(below, start, move, k) for k in (degree, min(degree, 1)))
     weights = stencil.weights
@@ -183,7 +183,7 @@ def _interpolated(
     tile: Tile, u: Array, feet: Located, arguments: tuple[Any, ...], *, finish: Any
 ) -> Array:
     mean = feet.mean(tile, lambda corner, stencils: interpolate(u, corner, feet.strides, stencils))
-    return mean if finish is None else finish(tile, mean, *arguments)
+    return mean if finish is None else finish(tile, stored(mean), *arguments)
 
 
 @tiled_stencil

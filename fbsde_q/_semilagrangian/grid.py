@@ -19,14 +19,11 @@ from .._arrays import floats
 from .._bellman.scheme import Mesh
 from .._devices import Resources
 from .._spaces.axis import Axis, lagrange_weights
-from .._threads import SideThread
 from .memory import capacity_of
-from .tiles import Field, Span, Tile, Workspace, counted, gathered, pick, tiled
+from .tiles import Field, Span, Tile, Workspace, counted, gathered, pick, pick_run, tiled
 
 _Carry = TypeVar("_Carry")
 
-# With fewer entries than this, a kernel takes less time than its call from Python.
-_WORTH_A_THREAD = 2**14
 NO_PERIOD = np.iinfo(np.int32).max
 
 
@@ -43,9 +40,12 @@ class Stencil(NamedTuple):
 
 
 class Stride(NamedTuple):
-    """The entries from one node of an axis to the next, and its size if it is periodic."""
+    """The entries from one node of an axis to the next, and its size if it is periodic.
 
-    entries: Array
+    `entries` is None for a last axis that does not wrap, whose stencils are runs of entries.
+    """
+
+    entries: Array | None
     turn: Array | None = None
 
     def offset(self, coordinate: Array) -> Array:
@@ -110,11 +110,13 @@ def interpolate(
     if not strides:
         return pick(values, corner)
     (stride, *others), (stencil, *rest) = strides, stencils
-    terms = (
-        weight * interpolate(values, corner + stride.offset(stencil.first + j), others, rest)
-        for j, weight in enumerate(stencil.weights)
-    )
-    return functools.reduce(jnp.add, terms)
+    count = len(weights := stencil.weights)
+    if stride.entries is None:
+        near = pick_run(values, corner + stencil.first, count)
+    else:
+        starts = (corner + stride.offset(stencil.first + j) for j in range(count))
+        near = [interpolate(values, x, others, rest) for x in starts]
+    return functools.reduce(jnp.add, map(jnp.multiply, weights, near))
 
 
 class Actions(NamedTuple):
@@ -153,11 +155,10 @@ class FlatGrid:
         self._corners: dict[Any, Field] = {}
         self.action_degrees = tuple(x.degree for x in lines[:-n])
 
-    def side_thread(self) -> SideThread:
-        """Return a thread that shares the work, where there is enough to pay for it."""
-        layout = self.workspace.layout
-        is_one_cpu = layout.platform == "cpu" and layout.mesh is None
-        return SideThread(is_one_cpu and self.pairs.size > _WORTH_A_THREAD)
+    def stride(self, i: int) -> Stride:
+        if self.mesh.axes[i].period is not None:
+            return Stride(self.axes[i].stride, self.axes[i].size)
+        return Stride(None if i == len(self.axes) - 1 else self.axes[i].stride)
 
     def span(self, *fields: Field | Span) -> Span:
         """Return the span of a result that depends on the action if one of the `fields` does."""

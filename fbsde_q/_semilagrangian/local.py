@@ -17,7 +17,7 @@ from .decision import Decision, best_node, cell_of
 from .differences import ActionError, StateError
 from .grid import FlatAxis, FlatGrid, Stencil, Stride, interpolate
 from .propagation import Tracked, floored, in_rows
-from .tiles import Field, Tile, pick, tiled
+from .tiles import Field, Tile, pick, stored, tiled
 
 # An error is twice its change under doubling at order 1, and less at any higher order.
 _RICHARDSON = 2
@@ -168,22 +168,21 @@ def _by_source(
     entry = tile(action).round().astype(jnp.int32) * stride + tile.entries
 
     def at_pair(field: Array) -> Array:
-        return pick(field, entry)
+        return stored(pick(field, entry))
 
     terms = [*defects.terms(at_pair, tile), at_pair(defects.carried[OF_PADDING])]
     for i, x in enumerate(decoding):
         terms[i] += at_pair(x)
     terms[OF_ROUNDING] += noise * abs(at_pair(defects.q))
-    return in_rows(len(defects.carried), list(enumerate(terms, OF_STATES))), at_pair(
-        defects.in_actions
-    )
+    rows = in_rows(len(defects.carried), list(enumerate(stored(terms), OF_STATES)))
+    return rows, at_pair(defects.in_actions)
 
 
 @tiled
 def _shared_out(tile: Tile, errors: Errors, by_source: Array) -> Array:
     rows = jnp.arange(len(by_source))[:, None]
     total = functools.reduce(jnp.add, map(tile, by_source[OF_STATES:OF_PADDING]))
-    inner = tile(by_source) / floored(total) * tile(errors.inner)
+    inner = tile(by_source) / stored(floored(total)) * tile(errors.inner)
     return floored(jnp.where(rows == rows[OF_PADDING], tile(errors.padding), inner))
 
 

@@ -19,7 +19,7 @@ from .expectation import Band, Finish, Interpolation, Located, with_margin
 from .feet import FeetTable
 from .grid import FlatAxis, FlatGrid, Stencil, interpolate
 from .stages import BandStage, ExitStage, FlatStep, FlowStage, JumpStage
-from .tiles import Field, Tile, pick, tiled, tiled_stencil
+from .tiles import Field, Tile, pick, stored, tiled, tiled_stencil
 
 # The cubic interpolation error grows as 1/12 of the distance from a node, up to 3/128.
 _FULL_TRAVEL = 12 * 3 / 128
@@ -113,7 +113,7 @@ class _Overshoot(NamedTuple):
             cells, own = pick(past, tile(self.lookup)), tile(axis.coordinate)
             end = tile(self.home) + (jnp.where(cells < 0, 0, axis.size - 2) - own) * axis.stride
             total += 2 * abs(cells * (pick(self.u, end + axis.stride) - pick(self.u, end)))
-        return total
+        return stored(total)
 
 
 class TrackedDrift:
@@ -266,7 +266,7 @@ def _with_defects(
 ) -> Array:
     """Add a share of the interpolation error along each axis that a noise moves."""
     added = {i: tile(x) * pick(share, tile(lookup)) for i, (x, share) in defects.items()}
-    return tile(errors) + _as_fresh(len(errors), added)
+    return tile(errors) + _as_fresh(len(errors), stored(added))
 
 
 @tiled_stencil

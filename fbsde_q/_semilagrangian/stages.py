@@ -4,7 +4,6 @@
 """
 
 import functools
-import threading
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -145,22 +144,20 @@ class Tables:
     def __init__(self, grid: FlatGrid) -> None:
         self.grid, self.starts = grid, functools.cache(functools.partial(Starts, grid))
         self._stages = weakref.WeakValueDictionary[Any, FlowStage | BandStage]()
-        self._lock = threading.Lock()
 
     def flow_stage(self, flow: Characteristic, scheme: Scheme) -> FlowStage | BandStage:
         """Build the stage of `flow`, unless another step still holds it."""
         part, mesh = flow.part, self.grid.mesh
         quadrature = scheme.steps.quadrature * (part.column is not None)
         key = part, float(flow.t), float(flow.duration), flow.steps, quadrature
-        with self._lock:
-            stage = self._stages.get(key)
-            if stage is None and is_banded(part, mesh.shape, quadrature):
-                on_host = scheme.on_one_device().with_mesh(space=mesh.space)
-                stage = BandStage(self.grid, feet_of(flow, on_host, mesh.actions.nodes))
-            elif stage is None:
-                stage = FlowStage(flow_table(flow, self.starts(part.reads_action), quadrature))
-            self._stages[key] = stage
-            return stage
+        stage = self._stages.get(key)
+        if stage is None and is_banded(part, mesh.shape, quadrature):
+            on_host = scheme.on_one_device().with_mesh(space=mesh.space)
+            stage = BandStage(self.grid, feet_of(flow, on_host, mesh.actions.nodes))
+        elif stage is None:
+            stage = FlowStage(flow_table(flow, self.starts(part.reads_action), quadrature))
+        self._stages[key] = stage
+        return stage
 
 
 class FlatStep(SplitStep):

@@ -94,14 +94,13 @@ def backward(
     """
     later, time_grid, results = terminal, grid.mesh.time_grid, []
     pending: list[Collect] = []
-    with grid.side_thread() as thread:
-        for row in map(time_grid.row, reversed(range(time_grid.size))):
-            later, collect = step(later if row.depth else terminal, row)
-            pending.append(thread.start(collect))
-            if len(pending) > 1:
-                results.append(pending.pop(0)())
-            tick()
-        return [pending[0](), *results[::-1]]
+    for row in map(time_grid.row, reversed(range(time_grid.size))):
+        later, collect = step(later if row.depth else terminal, row)
+        pending.append(collect)
+        if len(pending) > 1:
+            results.append(pending.pop(0)())
+        tick()
+    return [pending[0](), *results[::-1]]
 
 
 def sweep(

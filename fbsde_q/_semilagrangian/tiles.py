@@ -7,11 +7,12 @@ loop whose length is an argument, and so its work follows the size of the grid, 
 """
 
 import collections
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -21,14 +22,16 @@ from jaxtyping import Array
 from .._arrays import floats
 from .._compiling import FOR_ELEMENTWISE, FOR_STENCILS, Programs, compiler_options
 from .._devices import Layout, fetch
-from .._threads import Backlog, in_background
+from .._threads import Backlog, in_background, out_of_order
+
+_Tree = TypeVar("_Tree")
 
 # A kernel is compiled again for each capacity, so a small array takes one of only these.
 CAPACITIES = (2**12, 2**16, 2**19)
 # Up to here a larger capacity is a power of two. Past it, memory counts for more than compiling.
 _LARGE = 2**21
 
-# Arrays that are free, the oldest first: another thread may not have finished reading the newest.
+# Arrays that are free, the oldest first: a kernel may not have finished reading the newest.
 Spare = collections.deque[Array]
 
 
@@ -47,6 +50,20 @@ def tile_length(capacity: int, layout: Layout) -> int:
 def pick(field: Any, index: Any) -> Array:
     """Read the entries `index` of `field`, in each of its rows if it has several."""
     return field.at[..., index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def pick_run(field: Any, first: Array, count: int) -> list[Array]:
+    """Read the entries `first`, `first` + 1, and so on. A CPU checks only one index for them all."""
+    room = field.shape[-1] - count + 1
+    return [pick(jax.lax.slice_in_dim(field, j, j + room, axis=-1), first) for j in range(count)]
+
+
+def stored(tiles: _Tree) -> _Tree:
+    """Have `tiles` computed once, in loops of their own.
+
+    XLA would fuse them into each row of each result. A loop with a gather is not vectorised.
+    """
+    return jax.lax.optimization_barrier(tiles)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,6 +103,9 @@ class Workspace:
         self.capacity, self.layout, self.tile = capacity, layout, tile_length(capacity, layout)
         self.settings = layout, floats(0).dtype, jax.default_device.value
         self.backlog, self.spare = Backlog(), _spare_arrays(capacity, self.settings)
+        # Several devices must run their programs in the same order.
+        is_one_cpu = layout.platform == "cpu" and layout.mesh is None
+        self.ordering = out_of_order if is_one_cpu else contextlib.nullcontext
 
     def span(self, size: int, *, row: int = 0, origin: int = 0, room: int = 1) -> "Span":
         """Describe results of `size` entries, with `room` for as many of the usual arrays.
@@ -212,7 +232,8 @@ class _Program(NamedTuple):
 
 def _launch(program: _Program, span: Span, leaves: list[Any], results: list[Field]) -> None:
     work, kinds = span.workspace, [(x.shape, x.dtype) for x in program.results]
-    arrays = program.compiled.result()(list(map(work.blank, kinds)), span.bounds, *leaves)
+    with work.ordering():
+        arrays = program.compiled.result()(list(map(work.blank, kinds)), span.bounds, *leaves)
     # A table much larger than the fields is rare, and would hold on to its memory.
     is_reused = span.capacity <= 2 * work.capacity
     for field, array, kind in zip(results, arrays, kinds, strict=True):

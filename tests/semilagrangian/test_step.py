@@ -1,5 +1,7 @@
 """The step on flat arrays, against the one on arrays in the shape of the grid."""
 
+import contextlib
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -10,7 +12,7 @@ from fbsde_q._error.scope import Scope
 from fbsde_q._limits import no_tick
 from fbsde_q._plan import scheme_of
 from fbsde_q._problem.model import model_of
-from fbsde_q._semilagrangian import expectation, grid
+from fbsde_q._semilagrangian import expectation, tiles
 from fbsde_q._semilagrangian.estimate import estimate
 from fbsde_q._semilagrangian.operators import tabulate
 from fbsde_q._semilagrangian.tiles import CAPACITIES, capacity_for
@@ -41,7 +43,7 @@ def test_both_steps_give_the_same_q(given):
     np.testing.assert_allclose(flat, fq.solve_fixed(given, plan)._table.values, atol=1e-5)
 
 
-def test_side_threads_change_nothing(monkeypatch):
+def test_kernels_give_the_same_results_in_order_and_out_of_order(monkeypatch):
     given = fq.gallery.merton()
     scheme = scheme_of(fq.Plan.uniform(given, 40, padding=10))
 
@@ -50,7 +52,7 @@ def test_side_threads_change_nothing(monkeypatch):
         return found.iterates.table, found.indicators.terms, found.indicators.by_node
 
     alone = swept()
-    monkeypatch.setattr(grid, "_WORTH_A_THREAD", 0)
+    monkeypatch.setattr(tiles, "out_of_order", contextlib.nullcontext)
     for x, y in zip(alone, swept(), strict=True):
         np.testing.assert_array_equal(x, y)
 
