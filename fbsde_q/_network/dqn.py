@@ -19,7 +19,7 @@ from .._limits import Tick, no_tick
 from .._plan import Plan, check_held, plan_for, plan_of, scheme_of
 from .._problem.model import Model, model_of
 from .._problem.problem import Problem
-from .._semilagrangian.operators import tabulate
+from .._semilagrangian.operators import HostBackups
 from .dense_block import Dense
 
 
@@ -74,7 +74,7 @@ class DQN(eqx.Module):
     ) -> Float[AnyArray, "rows *box actions"]:
         """The output on the box. Unless it is dense, its layers are one backward sweep."""
         if not self._is_dense:
-            return tabulate(self._block, model, scheme, guess, tick)
+            return HostBackups.of(self._block, model, scheme, tick).table(guess)
         mesh = scheme.mesh
         q = fold(lambda k, q: self._layer(model, scheme, q, k), mesh.time_grid.depth, zeros(mesh))
         return mesh.crop(q if is_traced(q) else np.asarray(q))

@@ -25,7 +25,7 @@ from .._bellman.splitting import Backup, Splitting
 from .._compiling import filter_jit
 from .._problem.errors import ProblemError
 from .._problem.model import Model
-from .._semilagrangian.operators import host_backups
+from .._semilagrangian.operators import HostBackups
 from .._spaces.axis import Axis
 from .._spaces.grid import resample
 from .block import Block
@@ -194,7 +194,7 @@ def _examples(targets: Targets, rng: np.random.Generator) -> tuple[Scaling, _Bat
     perturbations[:, 0] = 0
     inputs, view = iterates[:, None] + perturbations, View(scheme.mesh.axes, scheme.mesh.axes)
 
-    exact, points, rates = host_backups(Splitting(), model, scheme), [], []
+    exact, points, rates = HostBackups.of(Splitting(), model, scheme), [], []
     for row, family in zip(rows, inputs, strict=True):
         points.append(np.asarray(_points(model, scheme, view, floats(row.t), floats(row.duration))))
         changes = np.stack([exact(v, row) - v for v in family])

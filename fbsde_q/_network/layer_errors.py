@@ -15,7 +15,7 @@ from .._bellman.sweep import backward, iterate, zeros
 from .._bellman.time_grid import Row, TimeGrid
 from .._devices import fetch
 from .._limits import Tick
-from .._semilagrangian.operators import host_backups
+from .._semilagrangian.operators import HostBackups
 from .._spaces.grid import TensorGrid
 from .dqn import DQN
 from .targets import Targets
@@ -48,14 +48,19 @@ class _Trial(NamedTuple):
 
 
 def layer_errors(
-    network: DQN, table: np.ndarray, targets: Targets, rng: np.random.Generator, tick: Tick
+    network: DQN,
+    table: np.ndarray,
+    learned: HostBackups | None,
+    targets: Targets,
+    rng: np.random.Generator,
+    tick: Tick,
 ) -> LayerErrors:
-    """`table` is the output of `network`."""
+    """`table` is the output of `network`. Unless that is dense, `learned` has its steps."""
     if isinstance(targets, TrainTargets):
         found = targets.by_row(network._block, table, rng, tick)
         return LayerErrors(*_by_layer(found[:2], targets.scheme.mesh.time_grid), *found[2:])
-    measure = _whole if network._is_dense else _by_row
-    defects, errors, trials = measure(network, targets, rng, tick)
+    given = targets, rng, tick
+    defects, errors, trials = _by_row(learned, *given) if learned else _whole(network, *given)
     mesh = targets.scheme.mesh
     held_out = [_in_box(mesh, mesh.crop(x.learned - x.exact)) for x in trials]
     memorised = [_in_box(mesh, mesh.crop(x.memorised - x.exact)) for x in trials]
@@ -63,19 +68,19 @@ def layer_errors(
 
 
 def _by_row(
-    network: DQN, targets: Targets, rng: np.random.Generator, tick: Tick
+    learned: HostBackups, targets: Targets, rng: np.random.Generator, tick: Tick
 ) -> tuple[np.ndarray, np.ndarray, list[_Trial]]:
     """Measure each layer on the rows that it makes exact. No others reach the output."""
     model, scheme, time_grid = targets.model, targets.scheme, targets.scheme.mesh.time_grid
-    learned, exact = (host_backups(x, model, scheme) for x in (network._block, Splitting()))
-    trials = []
+    exact, trials = HostBackups.of(Splitting(), model, scheme), []
     tried = rng.choice(time_grid.size, min(_HELD_OUT, time_grid.size), replace=False)
 
     def step(v: np.ndarray, row: Row) -> tuple[np.ndarray, tuple[float, float]]:
-        q, wanted = learned(v, row), exact(v, row)
-        if row.number in tried:
-            change = targets.perturbations(rng, 1)[0]
-            trials.append(_Trial(learned(v + change, row), exact(v + change, row), wanted + change))
+        changes = [0, *targets.perturbations(rng, 1)] if row.number in tried else [0]
+        queued = [x.queued(v + change, row) for change in changes for x in (learned, exact)]
+        q, wanted, *held_out = (result() for result in queued)
+        if held_out:
+            trials.append(_Trial(*held_out, wanted + changes[1]))  # type: ignore[call-arg]
         error = _in_box(scheme.mesh, scheme.mesh.crop(q) - targets.iterates.table[row.number])
         return learned.decided(q, row.t), (_sup(q - wanted), error)
 

@@ -114,7 +114,7 @@ class Targets:
         self, rng: np.random.Generator, count: int
     ) -> Float[np.ndarray, "count *grid"]:
         """Draw smooth random changes to V."""
-        return self._mix(rng, count, _modes(self._lines, 8))
+        return self._mix(rng, count, self._value_modes)
 
     def whole_perturbations(
         self, rng: np.random.Generator, count: int
@@ -128,6 +128,10 @@ class Targets:
         tilt = along(floats(tilt), 2, modes.ndim)
         modes = np.concatenate([modes + 0 * tilt, modes[: WHOLE_MODES[0]] * tilt])
         return self._mix(rng, count, modes)
+
+    @functools.cached_property
+    def _value_modes(self) -> np.ndarray:
+        return _modes(self._lines, 8)
 
     @property
     def _lines(self) -> list[tuple[np.ndarray, bool]]:

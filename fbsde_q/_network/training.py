@@ -6,6 +6,7 @@ import numpy as np
 from jaxtyping import Float
 
 from .._limits import Failure, Limits, OutOfTime, Tick
+from .._semilagrangian.operators import HostBackups
 from .block import Block
 from .dqn import DQN
 from .layer_errors import LayerErrors, layer_errors
@@ -19,6 +20,7 @@ class Fit(NamedTuple):
     network: DQN
     table: Float[np.ndarray, "rows *box actions"]
     error: float
+    steps: HostBackups | None = None  # Those of that pass, whose tables take long to fill.
 
 
 class Training(NamedTuple):
@@ -41,23 +43,25 @@ def train(
             if fit.error <= budget:
                 break
     except OutOfTime as late:
-        return Training(best, None, Failure(str(late)))
+        return Training(best and best._replace(steps=None), None, Failure(str(late)))
     assert best is not None
     tick = limits.progress("measuring", len(targets.iterates.values))
     failure = Failure(
         f"The network stays {best.error:.2g} from its targets, and may use {budget:.2g}. Try a "
         "wider block, tied=False, another key, or method='grid'."
     )
-    layers = layer_errors(best.network, best.table, targets, rng, tick)
-    return Training(best, layers, failure if best.error > budget else None)
+    layers = layer_errors(best.network, best.table, best.steps, targets, rng, tick)
+    return Training(best._replace(steps=None), layers, failure if best.error > budget else None)
 
 
 def _forward(network: DQN, targets: Targets, tick: Tick) -> Fit:
     if isinstance(targets, TrainTargets):
         return Fit(network, *targets.forward(network._block, tick))
     mesh, (wanted, terminal, _) = targets.scheme.mesh, targets.iterates
-    table = np.ascontiguousarray(network._table(targets.model, targets.scheme, terminal, tick))
+    given = targets.model, targets.scheme
+    steps = None if network._is_dense else HostBackups.of(network._block, *given, tick)
+    table = np.ascontiguousarray(steps.table(terminal) if steps else network._table(*given))
     # In pieces, so that no third table is held.
     pieces = np.array_split(rows := np.flatnonzero(mesh.time_grid.covered), min(len(rows), 8))
     gap = np.max([mesh.space.largest(table[k] - wanted[k]) for k in pieces])
-    return Fit(network, table, float(np.nan_to_num(gap, nan=np.inf, posinf=np.inf)))
+    return Fit(network, table, float(np.nan_to_num(gap, nan=np.inf, posinf=np.inf)), steps)

@@ -21,7 +21,7 @@ from .._problem.errors import ProblemError
 from .._problem.model import Model
 from .._problem.schedule import Schedule
 from .._sde.euler import follow
-from .._semilagrangian.operators import host_backups
+from .._semilagrangian.operators import HostBackups
 from .._spaces.path_sample import PathSample
 from .._spaces.train import Trains
 from .policy import whole_table
@@ -80,7 +80,7 @@ def sample(
     scheme, table = whole_table(model, plan, network)
     mesh, nodes = scheme.mesh, floats(scheme.mesh.space.points)
     at_nodes = (table.by_action(Points.at(t, nodes, nodes)) for t in schedule.times[1:])
-    backups = host_backups(Splitting(), model, scheme)
+    backups = HostBackups.of(Splitting(), model, scheme)
     later = [
         backups.decided(np.reshape(q, (-1, *mesh.shape)), t)
         for q, t in zip(at_nodes, schedule.times[1:], strict=True)

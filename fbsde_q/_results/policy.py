@@ -18,7 +18,6 @@ from .._problem.model import Model
 from .._sde.degenerate import roots_of
 from .._sde.flows import Flows
 from .._sde.paths import Policy, Stepper
-from .._semilagrangian.operators import tabulate
 from .._smooth import train_sweep
 from .._spaces.train import Trains
 from .fitted import Fitted
@@ -39,9 +38,7 @@ def whole_table(model: Model, plan: Plan, network: DQN | None) -> tuple[Scheme, 
         time_grid = TimeGrid(time_grid.decisions, is_limit=time_grid.is_limit)
     scheme = dataclasses.replace(scheme_of(plan), mesh=mesh).with_mesh(time_grid=time_grid)
     check_whole(model, scheme, tables=1)
-    values = (
-        tabulate(Splitting(), model, scheme) if network is None else network._table(model, scheme)
-    )
+    values = (network or DQN(Splitting()))._table(model, scheme)
     return scheme, Table.of(model, scheme.mesh, values)
 
 

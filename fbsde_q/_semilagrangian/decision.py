@@ -13,7 +13,7 @@ from .._bellman.constraints import FeasibleSup
 from .._problem.model import Model
 from .._problem.tracing import Traced
 from .grid import Actions, FlatAxis, FlatGrid, Stencil, Stride, interpolate
-from .tiles import Field, Tile, mapped, pick, tiled
+from .tiles import Field, Tile, mapped, pick, tiled, tiled_stencil
 
 # A search holds all the actions of a state at once, so its tiles have fewer states.
 _SEARCH_SHARE = 8
@@ -141,7 +141,7 @@ def best_node(tile: Tile, q: Array, added: Array, allowed: Array | None, actions
     return actions.fold(tile, step, (jnp.full(tile.length, -jnp.inf), jnp.zeros(tile.length)))
 
 
-@tiled
+@tiled_stencil
 def _best_on_a_line(tile: Tile, q: Array, axis: FlatAxis, cubics: Array) -> Any:
     """Find the maximum of the piecewise cubic through Q, a cell at a time."""
 

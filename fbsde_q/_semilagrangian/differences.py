@@ -13,13 +13,12 @@ from .._error.interpolation import (
     Cells,
     Differences,
     InterpolationError,
-    Triple,
     largest_error,
     mean_error,
 )
 from .channels import OF_PADDING
 from .expectation import Band
-from .grid import FlatAxis, FlatGrid
+from .grid import FlatAxis, FlatGrid, Line
 from .tiles import Field, Tile, pick, tiled, tiled_stencil
 
 # No noise averages the interpolation error in the action, so its smooth term needs a margin.
@@ -38,18 +37,18 @@ class StateError:
         self.grid, self.i, self.known = grid, i, Differences.of(grid.mesh.axes[i], stages)
         nodes = slice(self.known.ghosts, self.known.ghosts + grid.mesh.shape[i])
         spread = (grid.looked_up(x[nodes], grid.axes[i].coordinate) for x in self.known.cells)
-        self.cells = Cells(*spread)
+        self.cells, self.line = Cells(*spread), Line(grid.axes[i], grid.actions.stride)
         self.noise, self._bands = grid.workspace.put(self.known.noise), dict[int, Band]()
 
     def largest(self, u: Field, source: Field) -> InterpolationError:
-        degree, given = self.known.degree, (self.grid.axes[self.i], self.noise, self.cells)
-        lower, higher = (self._band(degree + k)(source) for k in (1, 3))
+        degree, given = self.known.degree, (self.line, self.noise, self.cells)
+        lower, higher = (self._band(degree + k)(source, keeps_margin=True) for k in (1, 3))
         return _largest(self.grid.span(u), u, lower, higher, *given, degree=degree)
 
     def mean(self, u: Field, source: Field) -> Field:
         """Estimate the error that is left once noise has averaged over the cells."""
-        degree, given = self.known.degree, (self.grid.axes[self.i], self.noise)
-        second, lower = (self._band(k)(source) for k in (2, degree + 1))
+        degree, given = self.known.degree, (self.line, self.noise)
+        second, lower = self._band(2)(source, keeps_margin=True), self._band(degree + 1)(source)
         return _mean(self.grid.span(u), u, second, lower, *given, degree=degree)
 
     def _band(self, order: int) -> Band:
@@ -82,34 +81,27 @@ class ActionError:
         )
 
 
-@tiled
+@tiled_stencil
 def _largest(
     tile: Tile,
     u: Array,
     lower: Array,
     higher: Array,
-    axis: FlatAxis,
+    line: Line,
     noise: Array,
     cells: Cells,
     *,
     degree: int,
 ) -> InterpolationError:
-    triples = (_with_neighbours(tile, x, axis) for x in (lower, higher))
+    triples = (line.around(tile, x) for x in (lower, higher))
     return largest_error(degree, *triples, noise * abs(tile(u)), Cells(*map(tile, cells)))  # type: ignore[call-arg, arg-type]
 
 
 @tiled_stencil
 def _mean(
-    tile: Tile, u: Array, second: Array, lower: Array, axis: FlatAxis, noise: Array, *, degree: int
+    tile: Tile, u: Array, second: Array, lower: Array, line: Line, noise: Array, *, degree: int
 ) -> Array:
-    return mean_error(
-        degree, _with_neighbours(tile, second, axis), tile(lower), noise * abs(tile(u))
-    )
-
-
-def _with_neighbours(tile: Tile, values: Array, axis: FlatAxis) -> Triple:
-    below, above = axis.neighbours(tile)
-    return pick(values, below), tile(values), pick(values, above)
+    return mean_error(degree, line.around(tile, second), tile(lower), noise * abs(tile(u)))
 
 
 @tiled

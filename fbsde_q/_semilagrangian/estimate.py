@@ -213,14 +213,15 @@ class _Step:
             return none, np.array(0), none, in_box
         error, action, rows = (x.fetch() for x in queried)
         in_box, asked = error.reshape(mesh.shape)[mesh.grid.in_box], error[self.asked]
-        terms, worst = floored(rows[OF_STATES:, self.asked]), asked.argmax()
+        terms, worst = floored(rows[OF_STATES:].take(self.asked, axis=1)), asked.argmax()
         with np.errstate(all="ignore"):  # An overflow shows in the result.
             # The estimate at a few nodes is less sure than its largest in the box, which caps it.
             factor = (in_box.max() / floored(asked[worst])).clip(1, POINTWISE)
-            terms = factor * asked * (terms / terms.sum(axis=0))
+            terms /= terms.sum(axis=0)
+            terms *= factor * asked
         state = self.asked[worst]
         node = np.array(int(np.nan_to_num(action[state])) * error.size + state)
-        return terms[:, worst], node, terms.max(axis=1), in_box
+        return terms[:, worst].copy(), node, terms.max(axis=1), in_box
 
     def _refuse_dead_ends(self, is_dead: np.ndarray, t: float) -> None:
         mesh, feasible = self.grid.mesh, self.plain.model.feasible

@@ -145,10 +145,15 @@ class Band:
         self.rows, self.pitch, self.own = work.put((rows, np.int32(pitch), floats(own)))
 
     def __call__(
-        self, source: Field, finish: Finish = _NOTHING, least: Array | None = None
+        self,
+        source: Field,
+        finish: Finish = _NOTHING,
+        least: Array | None = None,
+        keeps_margin: bool = False,
     ) -> Field:
         """Map a `source` from `with_margin`. Each of its rows may have a `least` weight."""
         span, margin = self.grid.span(source), self.grid.actions.stride
+        span = self.grid.after_margin(span) if keeps_margin else span
         given = margin, self.diagonals, self.shifts, self.rows, self.pitch, self.own, least
         return _banded(span, source, *given, finish.arguments, finish=finish.function)
 

@@ -52,7 +52,7 @@ class Stride(NamedTuple):
         """Return the entries from the first node to another, which may lie a turn further on."""
         if self.turn is not None:
             coordinate = jnp.where(coordinate < self.turn, coordinate, coordinate - self.turn)
-        return coordinate * self.entries
+        return coordinate if self.entries is None else coordinate * self.entries
 
 
 class FlatAxis(NamedTuple):
@@ -68,12 +68,6 @@ class FlatAxis(NamedTuple):
 
     def node(self, coordinate: Any) -> Array:
         return pick(self.knots, coordinate + self.ghosts)
-
-    def neighbours(self, tile: Tile) -> list[Array]:
-        """Return the entries one node below and one node above. An end node stands in for them."""
-        own, turn = tile(self.coordinate), jnp.where(self.period > 0, self.size - 1, 0)
-        steps = jnp.where(own > 0, -1, turn), jnp.where(own < self.size - 1, 1, -turn)
-        return [tile.entries + k * self.stride for k in steps]
 
     def brought_on(self, x: Array, move: Array) -> tuple[Array, Array]:
         """Shift `x` by whole periods, or else cut `move` short, to bring their sum on the axis."""
@@ -101,6 +95,24 @@ class FlatAxis(NamedTuple):
         first += (gaps[0] + gaps[1] >= 0) if degree == 0 else 0
         first = jnp.where(first < self.ghosts, first + self.size, first) - self.ghosts
         return Stencil(first, tuple(lagrange_weights(gaps, near)) if degree else ())
+
+
+class Line(NamedTuple):
+    """An axis of a field that starts after a `margin`, so that any node's neighbours are slices."""
+
+    axis: FlatAxis
+    margin: Array
+
+    def around(self, tile: Tile, field: Array) -> tuple[Array, Array, Array]:
+        """Read `field` a node below, at the node and a node above. An end is its own neighbour."""
+        axis, own = self.axis, tile(self.axis.coordinate)
+        turn = jnp.where(axis.period > 0, axis.size - 1, 0)
+
+        def at(nodes: Any) -> Array:
+            return tile.shifted(self.margin + nodes * axis.stride)(field)
+
+        below, above = jnp.where(own > 0, at(-1), at(turn)), at(1)
+        return below, at(0), jnp.where(own < axis.size - 1, above, at(-turn))
 
 
 def interpolate(

@@ -4,7 +4,11 @@ The blocks that see a whole table at once, the bases, and JAX's transformations 
 the shape of their space, for which `_bellman` has the same step.
 """
 
-from typing import Any, Protocol
+import abc
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float
@@ -21,74 +25,82 @@ from .._problem.model import Model
 from .._spaces.grid import TensorGrid
 from .sweep import GridBackups, sweep
 
+_Value = Float[np.ndarray, "*grid"]
+_Held = Float[np.ndarray, "actions *grid"]
 
-class HostBackups(Protocol):
-    """Single steps whose inputs and results are on the host."""
 
-    def __call__(
-        self, v: Float[np.ndarray, "*grid"], row: Row
-    ) -> Float[np.ndarray, "actions *grid"]:
+class HostBackups(abc.ABC):
+    """The steps of one operator, with their inputs and results on the host."""
+
+    @staticmethod
+    def of(
+        operator: Operator | Untied, model: Model, scheme: Scheme, tick: Tick = no_tick
+    ) -> "HostBackups":
+        layer = operator.layers if isinstance(operator, Untied) else operator
+        is_concrete = not (is_tracing() or is_traced(operator, model, scheme))
+        is_grid = isinstance(scheme.mesh.space, TensorGrid)
+        if is_grid and isinstance(layer, Splitting) and is_concrete:
+            return _Flat(GridBackups(operator, model, scheme, tick))  # type: ignore[arg-type]
+        return _Shaped(operator, model, scheme, tick)
+
+    def __call__(self, v: _Value, row: Row) -> _Held:
         """Return Q at `row`, given V a step later."""
+        return self.queued(v, row)()
 
-    def decided(
-        self, q: Float[np.ndarray, "actions *grid"], t: float
-    ) -> Float[np.ndarray, "*grid"]:
+    @abc.abstractmethod
+    def queued(self, v: _Value, row: Row) -> Callable[[], _Held]:
+        """Start that step, and return a function that waits for it."""
+
+    @abc.abstractmethod
+    def decided(self, q: _Held, t: float) -> _Value:
         """Return V at the time of `q`."""
 
-    def terminal(self, guess: np.ndarray | None = None) -> Float[np.ndarray, "*grid"]:
+    @abc.abstractmethod
+    def terminal(self, guess: _Value | None = None) -> _Value:
         """Return what the last row is backed up from: g, or else the stationary V."""
 
-
-def tabulate(
-    operator: Operator | Untied,
-    model: Model,
-    scheme: Scheme,
-    guess: Any = None,
-    tick: Tick = no_tick,
-) -> Float[AnyArray, "rows *box actions"]:
-    """Compute Q at every row, on the user's box. A stationary V starts from `guess`."""
-    if _is_flat(operator, model, scheme):
-        return sweep(GridBackups(operator, model, scheme, tick), guess)  # type: ignore[arg-type]
-    return shaped.sweep(operator, model, scheme, guess, tick)
+    @abc.abstractmethod
+    def table(self, guess: Any = None) -> Float[AnyArray, "rows *box actions"]:
+        """Compute Q at every row, on the user's box. A stationary V starts from `guess`."""
 
 
-def host_backups(operator: Operator | Untied, model: Model, scheme: Scheme) -> HostBackups:
-    if _is_flat(operator, model, scheme):
-        return _Flat(GridBackups(operator, model, scheme))  # type: ignore[arg-type]
-    return _Shaped(shaped.Backups(operator, model, scheme))
-
-
-def _is_flat(operator: Operator | Untied, model: Model, scheme: Scheme) -> bool:
-    layer = operator.layers if isinstance(operator, Untied) else operator
-    is_concrete = not (is_tracing() or is_traced(operator, model, scheme))
-    return (
-        isinstance(scheme.mesh.space, TensorGrid) and isinstance(layer, Splitting) and is_concrete
-    )
-
-
-class _Flat:
+class _Flat(HostBackups):
     def __init__(self, backups: GridBackups) -> None:
         self.backups, self.grid = backups, backups.grid
 
-    def __call__(self, v: np.ndarray, row: Row) -> np.ndarray:
-        return self.grid.fetch(self.backups(self.grid.put(v), row))
+    def queued(self, v: _Value, row: Row) -> Callable[[], _Held]:
+        return functools.partial(self.grid.fetch, self.backups(self.grid.put(v), row))
 
-    def decided(self, q: np.ndarray, t: float) -> np.ndarray:
+    def decided(self, q: _Held, t: float) -> _Value:
         return self.grid.fetch(self.backups.decided(self.grid.put(q), t))[0]
 
-    def terminal(self, guess: np.ndarray | None = None) -> np.ndarray:
+    def terminal(self, guess: _Value | None = None) -> _Value:
         return self.grid.fetch(self.backups.terminal(guess))[0]
 
+    def table(self, guess: Any = None) -> np.ndarray:
+        return sweep(self.backups, guess)
 
-class _Shaped:
-    def __init__(self, backups: shaped.Backups) -> None:
-        self.backups = backups
 
-    def __call__(self, v: np.ndarray, row: Row) -> np.ndarray:
-        return np.asarray(fetch(self.backups(self.backups.placed(v[None]), row)))
+@dataclasses.dataclass
+class _Shaped(HostBackups):
+    operator: Operator | Untied
+    model: Model
+    scheme: Scheme
+    tick: Tick
 
-    def decided(self, q: np.ndarray, t: float) -> np.ndarray:
+    @functools.cached_property
+    def backups(self) -> shaped.Backups:
+        return shaped.Backups(self.operator, self.model, self.scheme)
+
+    def queued(self, v: _Value, row: Row) -> Callable[[], _Held]:
+        q = self.backups(self.backups.placed(v[None]), row)
+        return lambda: np.asarray(fetch(q))
+
+    def decided(self, q: _Held, t: float) -> _Value:
         return np.asarray(fetch(self.backups.decided(self.backups.placed(q), t)))
 
-    def terminal(self, guess: np.ndarray | None = None) -> np.ndarray:
+    def terminal(self, guess: _Value | None = None) -> _Value:
         return np.asarray(fetch(self.backups.terminal(guess)))
+
+    def table(self, guess: Any = None) -> AnyArray:
+        return shaped.sweep(self.operator, self.model, self.scheme, guess, self.tick)

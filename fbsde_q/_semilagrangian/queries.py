@@ -89,5 +89,7 @@ def _contending(
 
 @tiled
 def _dilated(tile: Tile, weights: Array, axis: FlatAxis) -> Array:
-    below, above = (pick(weights, k) for k in axis.neighbours(tile))
+    own, turn = tile(axis.coordinate), jnp.where(axis.period > 0, axis.size - 1, 0)
+    steps = jnp.where(own > 0, -1, turn), jnp.where(own < axis.size - 1, 1, -turn)
+    below, above = (pick(weights, tile.entries + k * axis.stride) for k in steps)
     return jnp.maximum(tile(weights), jnp.maximum(below, above))

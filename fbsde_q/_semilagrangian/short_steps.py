@@ -13,7 +13,7 @@ from .._bellman.sweep import Iterates
 from .._bellman.time_grid import Row
 from .._error.extrapolation import SPLITS
 from .._problem.model import Model
-from .operators import host_backups
+from .operators import HostBackups
 
 
 def short_step_gain(model: Model, scheme: Scheme, found: Iterates) -> float:
@@ -30,7 +30,7 @@ def short_step_gain(model: Model, scheme: Scheme, found: Iterates) -> float:
         for end, start in pairwise(SPLITS):
             short = scheme.with_steps(substeps=math.ceil(scheme.steps.substeps * (end - start)))
             backups, length = (
-                host_backups(Splitting(), model, short),
+                HostBackups.of(Splitting(), model, short),
                 float(duration * (end - start)),
             )
             pairs = zip(later, floats(rows.t[covered] + duration * start).tolist(), strict=True)

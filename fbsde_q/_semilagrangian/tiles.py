@@ -53,7 +53,7 @@ def pick(field: Any, index: Any) -> Array:
 
 
 def pick_run(field: Any, first: Array, count: int) -> list[Array]:
-    """Read the entries `first`, `first` + 1, and so on. A CPU checks only one index for them all."""
+    """Read `count` consecutive entries from each `first`. XLA then checks only one index."""
     room = field.shape[-1] - count + 1
     return [pick(jax.lax.slice_in_dim(field, j, j + room, axis=-1), first) for j in range(count)]
 

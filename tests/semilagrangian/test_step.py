@@ -14,7 +14,7 @@ from fbsde_q._plan import scheme_of
 from fbsde_q._problem.model import model_of
 from fbsde_q._semilagrangian import expectation, tiles
 from fbsde_q._semilagrangian.estimate import estimate
-from fbsde_q._semilagrangian.operators import tabulate
+from fbsde_q._semilagrangian.operators import HostBackups
 from fbsde_q._semilagrangian.tiles import CAPACITIES, capacity_for
 from tests.bellman.test_operator import ROTATING
 from tests.helpers import problem
@@ -39,7 +39,7 @@ EVERYTHING = problem(
 @pytest.mark.parametrize("given", [ROTATING, EVERYTHING], ids=["two states", "every stage"])
 def test_both_steps_give_the_same_q(given):
     model, plan = model_of(given), fq.Plan.uniform(given, 12, padding=4, substeps=2)
-    flat = tabulate(Splitting(), model, scheme_of(plan))
+    flat = HostBackups.of(Splitting(), model, scheme_of(plan)).table()
     np.testing.assert_allclose(flat, fq.solve_fixed(given, plan)._table.values, atol=1e-5)
 
 
@@ -60,10 +60,10 @@ def test_kernels_give_the_same_results_in_order_and_out_of_order(monkeypatch):
 def test_a_band_with_no_room_looks_up_the_same_weights(monkeypatch):
     given = fq.gallery.uncertain_volatility()
     arguments = Splitting(), model_of(given), scheme_of(fq.Plan.uniform(given, 24, padding=8))
-    spread = tabulate(*arguments)
+    spread = HostBackups.of(*arguments).table()
     monkeypatch.setattr(expectation, "ROOM_OF_A_BAND", 0)
     monkeypatch.setattr(expectation, "_spread", None)
-    np.testing.assert_allclose(tabulate(*arguments), spread, atol=1e-5)
+    np.testing.assert_allclose(HostBackups.of(*arguments).table(), spread, atol=1e-5)
 
 
 def test_a_large_capacity_wastes_at_most_a_quarter():
