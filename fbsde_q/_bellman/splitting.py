@@ -36,6 +36,7 @@ from .stage import Stage
 
 # What passes through the stages: V, of shape (1, *grid), or a tree of arrays with those last axes.
 Carry = TypeVar("Carry")
+_Stage = TypeVar("_Stage")
 Backup = Callable[[Any, Any], Any]
 Build = Callable[[Feet, Any], Callable[[Any], Any]]
 
@@ -147,7 +148,7 @@ class SplitStep(abc.ABC):
             before, exits = carry, stages.pop("exits", None)
             jumps = [stages.pop("jumps")] if "jumps" in stages else []
             drift, *noise = stages.values()
-            for stage in (*jumps, *noise, drift, *reversed(noise), *jumps):
+            for stage in strang_order([*jumps, *noise], [drift]):
                 carry = stage(carry)
             return carry if exits is None else exits(before, carry)
 
@@ -226,6 +227,11 @@ class _Backup:
         else:
             pieces = jax.tree.map(lambda *x: stack(x), *map(hold, chunks))
         return jax.tree.map(lambda x: _joined(x, axis, count), pieces)
+
+
+def strang_order(halves: Sequence[_Stage], drift: Sequence[_Stage]) -> list[_Stage]:
+    """List the stages of a sub-step. Each of the `halves` comes before the drift, and after it."""
+    return [*halves, *drift, *reversed(halves)]
 
 
 def stage_length(model: Model, steps: Steps, part: Sparsity, duration: float) -> tuple[float, int]:

@@ -27,7 +27,7 @@ from jaxtyping import Array, Float, Int
 from .._arrays import AnyArray, floats
 from .._batching import map_rows
 from .._bellman.cost import passes
-from .._bellman.splitting import stage_length
+from .._bellman.splitting import stage_length, strang_order
 from .._problem.model import Sparsity
 from .._sde.flows import Diffrax, Field, Flows, Move, Start
 from .._sde.quadrature import normal_rule
@@ -159,7 +159,7 @@ def _order(targets: Targets) -> list[Sparsity]:
     model, steps = targets.model, targets.scheme.steps
     drift, *noise = model.parts
     pieces = stage_length(model, steps, drift, 1.0)[1]
-    return [*noise, *[drift] * pieces, *reversed(noise)] * passes(model, steps.substeps)
+    return strang_order(noise, [drift] * pieces) * passes(model, steps.substeps)
 
 
 def _simulated(

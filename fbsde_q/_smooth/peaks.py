@@ -12,13 +12,12 @@ import numpy as np
 from jaxtyping import Float
 
 from .._spaces.train import Function, Trains, combination
+from .recursion import UNSAMPLED
 
 # The lines pass through this many of the worst samples, and this many others.
 _WORST, _OTHERS = 3, 2
 _CUTS = 4  # The test points per cell on a line. A kink may lie anywhere in a cell.
 _SAMPLES = 2**10
-# A safety factor, as a local search may not find the highest peak.
-UNSAMPLED = 1.5
 
 # Maps an axis and positions on it to the probability that the process reaches each position.
 Importance = Callable[[int, np.ndarray], np.ndarray]

@@ -1,11 +1,9 @@
-"""The residual-based error estimate of `_smooth.basis_residual`, for a sweep on tensor trains.
+"""A residual-based error estimate for a sweep on tensor trains.
 
-The paper's Appendix C bounds the error by the discounted sum of each step's largest Bellman
-residual. A residual is weighted by the probability that the process reaches its point. At a node
-the splines interpolate exactly, so the residual there comes only from truncating the ranks.
+A Bellman residual is weighted by the probability that the process reaches its point. At a node the
+splines interpolate exactly, so the residual there comes only from truncating the ranks.
 """
 
-import math
 from typing import NamedTuple
 
 import numpy as np
@@ -15,9 +13,9 @@ from .._arrays import floats
 from .._bellman.sweep import Iterates
 from .._error.truncation import Truncation
 from .._spaces.train import Train, Trains
-from .basis_residual import action_errors
 from .cross import nearest, places
-from .peaks import UNSAMPLED, Peak, Sample, peak
+from .peaks import Peak, Sample, peak
+from .recursion import UNSAMPLED, ErrorRecursion, Tested
 from .train_sweep import Step, TrainBackups, sweep
 
 # The test points per step. The first step has more, to find narrow features of g and the other
@@ -52,7 +50,7 @@ def _scattered(step: Step, space: Trains, actions: int, rng: np.random.Generator
     return sum(found[1:], found[0])
 
 
-def watch(
+def sweep_with_residuals(
     backups: TrainBackups,
     truncation: Truncation,
     least_rate: float,
@@ -67,8 +65,8 @@ def watch(
     count, actions = mesh.actions.size, mesh.actions
     visits = np.zeros((0, 2 + space.box.dim)) if truncation.visits is None else truncation.visits
     visits = visits[(visits[:, 2:] == visits[:, 2:].clip(*space.extent)).all(axis=1)]
-    # For each step: the errors that propagate to earlier times, and those that affect only a query.
-    errors: list[tuple[np.ndarray, np.ndarray]] = []
+    errors = ErrorRecursion(mesh, least_rate, has_q, own=2)
+    by_cell: list[np.ndarray] = []  # For each step, the share of each cell in the splines' error.
     peaks: list[Peak] = []
     extremes = []
 
@@ -89,7 +87,7 @@ def watch(
         return found + Sample(nodes, np.ones(len(nodes)))
 
     def measure(step: Step) -> None:
-        sample, gamma = test_points(step), math.exp(-least_rate * step.row.duration)
+        sample, row = test_points(step), step.row
         # The drift transports the error of V, so the two peaks may coincide. Add their heights.
         parts = step.of_value, step.of_stages
         first, second = (peak(x, space, count, sample, truncation.importance) for x in parts)
@@ -98,26 +96,17 @@ def watch(
         explained = UNSAMPLED * sum(x.max() for x in found.bumps)
         rank = max(UNSAMPLED * found.sampled[-_AT_NODES:].max(), found.height - explained)
         q = np.broadcast_to(step.q.by_action(sample.points[:, :-1]), (count, len(sample.points)))
-        (best, policy), by_axis = actions.sup(floats(q)), action_errors(actions, q)
-        chosen = [(sample.chance * actions.decode_error(x, policy)).max() for x in by_axis]
-        passed = np.hstack([found.height - rank, rank, *chosen, *found.bumps])
-        earlier = gamma * errors[-1][0] if step.row.depth else 0 * passed
-        carried = passed / (1 - gamma) if mesh.is_stationary else earlier + passed
-        # Count every action if eps covers Q, and otherwise only those that might be the best.
-        is_inside = sample.chance == 1
-        counts = is_inside & (
-            has_q | (q + sum(by_axis) + carried[: 2 + len(by_axis)].sum() >= best)
-        )
-        queried = [x.max(where=counts, initial=0) for x in by_axis]
-        errors.append((carried, np.hstack([0, 0, *queried])))
+        best, policy = map(np.asarray, actions.sup(floats(q)))
+        tested = Tested(q, best, policy, sample.chance, is_inside := sample.chance == 1)
+        errors.step(row, [found.height - rank, rank], tested)
+        own = np.hstack(found.bumps)
+        by_cell.append(errors.accumulated(row, by_cell[-1] if by_cell else 0 * own, own))
         extremes.append([-best.min(), best.max(), abs(q[:, is_inside]).max()])
 
-    iterates, width = sweep(backups, guess, measure), 2 + len(actions.axes)
-    carried, queried = (
-        np.array(x)[::-1][mesh.time_grid.covered] for x in zip(*errors, strict=True)
-    )
-    nodes, rank, *by_action = (carried[:, :width] + queried).max(axis=0)
-    bumps = np.split(carried[:, width:].max(axis=0), np.cumsum([*map(len, peaks[0].bumps)])[:-1])
+    iterates = sweep(backups, guess, measure)
+    nodes, rank, *by_action = errors.largest
+    shares = np.array(by_cell[::-1])[mesh.time_grid.covered].max(axis=0)
+    bumps = np.split(shares, np.cumsum([*map(len, peaks[0].bumps)])[:-1])
     highest = sorted(peaks, key=lambda x: -x.height)[:_MOST_PIVOTS]
     worst, sizes = (
         np.array([x.worst.points[0] for x in highest]),

@@ -12,7 +12,7 @@ from .._arrays import floats
 from .._batching import map_elements, map_rows
 from .._bellman.feet import Characteristic, centred, confined
 from .._bellman.scheme import Scheme
-from .._bellman.splitting import stage_length
+from .._bellman.splitting import stage_length, strang_order
 from .._problem.model import Sparsity
 from .._sde.flows import Flows
 from .._sde.quadrature import normal_rule
@@ -122,4 +122,4 @@ def substep(flows: Flows, scheme: Scheme, start: float, duration: float) -> list
     alone = {x.part.moves: x for x in noises if len(x.part.spans) == 1 and not x.part.reads_action}
     rest = [x for x in noises if alone.get(x.part.moves) is not x]
     outer: list[Stage] = [Separable([*alone.values()], space.splines, space.box.low)] * bool(alone)
-    return [*outer, *rest, drift, *reversed(rest), *outer]
+    return strang_order([*outer, *rest], [drift])

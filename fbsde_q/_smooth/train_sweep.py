@@ -197,15 +197,15 @@ def _backed_up(stage: Stage, u: Train, s: States, a: Actions) -> np.ndarray:
 def sweep(
     backups: TrainBackups,
     guess: Train | None = None,
-    watch: Callable[[Step], None] = lambda step: None,
+    on_step: Callable[[Step], None] = lambda step: None,
 ) -> Iterates:
-    """Compute Q at every time index, and call `watch` on each step.
+    """Compute Q at every time index, and call `on_step` with each step.
 
     The result's `values` holds the V from which each Q was backed up, which is one step later.
     """
     tables, values = [], []
     for step in backups.steps(guess):
-        watch(step)
+        on_step(step)
         tables.append(step.q)
         values.append(step.trains[0])
     later = packed(values[::-1])

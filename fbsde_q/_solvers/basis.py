@@ -18,7 +18,7 @@ from .._network.targets import BasisTargets
 from .._plan import plan_of
 from .._problem.errors import show
 from .._semilagrangian.short_steps import short_step_gain
-from .._smooth.basis_residual import Residuals, reference_gap, watch
+from .._smooth.basis_residual import Residuals, reference_gap, sweep_with_residuals
 from .._smooth.residual_points import TestPoints
 from .._spaces.basis import Basis
 from .._spaces.hierarchy import Hierarchy
@@ -169,7 +169,7 @@ class BasisSolver(ResidualSolver[BasisSetup, Grown]):
 
         def compute() -> tuple[object, ...]:
             with np.errstate(all="ignore"):
-                iterates, *rest = watch(
+                iterates, *rest = sweep_with_residuals(
                     self.model, scheme, tests, self.sampler.rates.min(), has_q, tick
                 )
             return tuple(iterates), *rest

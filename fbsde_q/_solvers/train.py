@@ -18,7 +18,7 @@ from .._plan import plan_of
 from .._problem.errors import show
 from .._smooth.cross import NotFinite, RankTooHigh
 from .._smooth.peaks import distance
-from .._smooth.train_residual import Residuals, watch
+from .._smooth.train_residual import Residuals, sweep_with_residuals
 from .._smooth.train_sweep import TrainBackups, short_step_gain, sweep
 from .._spaces.kinds import TensorTrain
 from .._spaces.placement import place_nodes
@@ -182,7 +182,9 @@ class TrainSolver(ResidualSolver[TrainSetup, Found]):
         backups = TrainBackups(Splitting(), self.model, scheme, tick)
 
         def compute() -> tuple[Any, ...]:
-            iterates, *rest = watch(backups, truncation, self.sampler.rates.min(), has_q, guess)
+            iterates, *rest = sweep_with_residuals(
+                backups, truncation, self.sampler.rates.min(), has_q, guess
+            )
             return tuple(iterates), *rest
 
         try:

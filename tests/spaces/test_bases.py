@@ -180,7 +180,7 @@ def test_a_prize_past_a_corner_is_seen():
 def test_a_checkpoint_keeps_every_sweep(tmp_path, monkeypatch):
     options = {"method": "grid", "representation": SPARSE, "checkpoint": tmp_path / "run"}
     first = fq.solve(fq.gallery.warped_lq(), 1e-3, **options)
-    monkeypatch.setattr(solver, "watch", None)
+    monkeypatch.setattr(solver, "sweep_with_residuals", None)
     monkeypatch.setattr(solver, "reference_gap", pytest.fail)
     again = fq.solve(fq.gallery.warped_lq(), 1e-3, **options)
     assert (again.error, again.value(0, 0.4)) == (first.error, first.value(0, 0.4))

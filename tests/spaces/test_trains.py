@@ -97,7 +97,7 @@ def test_one_solution_with_its_network(warped, checkpoint, tmp_path, monkeypatch
     with pytest.raises(fq.ProblemError, match="TensorTrain"):
         fq.solve_fixed(case.problem, warped.plan)
 
-    monkeypatch.setattr(train, "watch", None)
+    monkeypatch.setattr(train, "sweep_with_residuals", None)
     again = solved(case.problem, 1e-2, method="dqn", checkpoint=checkpoint)
     assert again.error == warped.error
 
