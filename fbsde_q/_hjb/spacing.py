@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Int
 
 from .._arrays import floats, rounding
-from .._spaces.placement import graded
+from .._spaces.placement import CellCount, graded
 
 # The largest factors by which one refinement narrows a cell, and widens it.
 _FINER, _COARSER = 16, 1.5
@@ -61,19 +61,12 @@ def nested(
         least * rounding() * np.maximum(abs(x), NEAREST * lengths.min(where=is_whole, initial=span))
     )
     h = np.maximum(graded(x, np.maximum(widths[order], finest), periodic, gradation(x)), finest)
-
-    # The width is linear between the samples, so the number of cells is a logarithm.
-    growth = np.log(h[1:] / h[:-1])
-    growth = np.where(growth == 0, 1e-12, growth)
-    cells = np.append(0, np.cumsum(np.diff(x) / h[:-1] * growth / np.expm1(growth)))
-    marks = np.interp(corners, x, cells)
+    cells = CellCount.of(x, h)
+    marks = cells.up_to(corners)
     counts = np.where(is_whole, 4 * np.ceil(np.diff(marks) / 4 - 1e-6).clip(1), 1).astype(int)
     segment = np.repeat(np.arange(len(counts)), counts)
     k = np.arange(counts.sum()) - (counts.cumsum() - counts)[segment]
-    wanted = marks[segment] + np.diff(marks)[segment] * k / counts[segment]
-    j = (np.searchsorted(cells, wanted, "right") - 1).clip(0, len(x) - 2)
-    share = (wanted - cells[j]) / np.maximum(np.diff(cells)[j], 1e-300)
-    nodes = x[j] + np.diff(x)[j] * np.expm1(growth[j] * share) / np.expm1(growth[j])
+    nodes = cells.reached_at(marks[segment] + np.diff(marks)[segment] * k / counts[segment])
     nodes = np.append(np.where(k == 0, corners[segment], nodes), corners[-1])
     return Nested(floats(nodes).astype(float), np.append((k % 2 == 0) * (1 + (k % 4 == 0)), 2))
 

@@ -2,9 +2,10 @@
 
 import math
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from .._arrays import rounding
 from .._error.interpolation import FEWEST_NODES
@@ -14,6 +15,31 @@ _GRADATION = 0.3
 _SAMPLES_A_CELL = 16
 
 Span = tuple[float, float]
+
+
+class CellCount(NamedTuple):
+    """The integral of 1 / width, for a width that is linear between its samples at `x`."""
+
+    x: np.ndarray
+    cells: np.ndarray  # From the first sample to each.
+    growth: np.ndarray  # The change in the logarithm of the width, from each sample to the next.
+
+    @staticmethod
+    def of(x: np.ndarray, widths: np.ndarray) -> "CellCount":
+        growth = np.log(widths[1:] / widths[:-1])
+        growth = np.where(growth == 0, 1e-12, growth)
+        each = np.diff(x) / widths[:-1] * growth / np.expm1(growth)
+        return CellCount(x, np.append(0, np.cumsum(each)), growth)
+
+    def up_to(self, samples: ArrayLike) -> np.ndarray:
+        return np.interp(samples, self.x, self.cells)  # type: ignore[arg-type]
+
+    def reached_at(self, cells: np.ndarray) -> np.ndarray:
+        """Find the points at which the integral equals `cells`."""
+        j = (np.searchsorted(self.cells, cells, "right") - 1).clip(0, len(self.x) - 2)
+        share = (cells - self.cells[j]) / np.maximum(np.diff(self.cells)[j], 1e-300)
+        growth = self.growth[j]
+        return self.x[j] + np.diff(self.x)[j] * np.expm1(growth * share) / np.expm1(growth)
 
 
 def place_nodes(
@@ -36,19 +62,15 @@ def place_nodes(
         allowed[samples == face] = np.minimum(allowed[samples == face], 2 * pad)
     # Keep nodes apart in floating point.
     finest = 64 * rounding() * np.maximum(np.abs(samples), 1e-3 * np.ptp(box))
-    density = 1 / graded(samples, np.maximum(allowed, finest), periodic)
-    cells = np.append(0, np.cumsum(np.diff(samples) * (density[1:] + density[:-1]) / 2))
-
-    spans = list(pairwise(np.interp(corners, samples, cells)))
+    cells = CellCount.of(samples, graded(samples, np.maximum(allowed, finest), periodic))
+    spans = list(pairwise(cells.up_to(corners)))
     counts = [max(math.ceil(end - start - 1e-6), int(end > start)) for start, end in spans]
     counts[1] += -(sum(counts) + (not periodic)) % multiple
-    pieces = [
-        np.interp(np.linspace(*span, count, endpoint=False), cells, samples)
-        for span, count in zip(spans, counts, strict=True)
-    ]
+    each = zip(spans, counts, strict=True)
+    pieces = [cells.reached_at(np.linspace(*span, k, endpoint=False)) for span, k in each]
     first, last = len(pieces[0]), len(pieces[0]) + len(pieces[1])
     edges = np.concatenate([*pieces, extent[1:]])
-    edges[[first, last]] = box
+    edges[[0, first, last]] = extent[0], *box
     return edges, (first, last - periodic)
 
 
