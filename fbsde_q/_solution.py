@@ -30,7 +30,8 @@ from ._results.policy import rule_of, stepper_of
 from ._results.queries import Points, answered
 from ._results.report import Report
 from ._results.simulation import Simulation
-from ._results.table import AnyTable, table_of, values_of
+from ._results.table import table_of, values_of
+from ._results.value_function import ValueFunction
 from ._sde.paths import PathBatch, Policy
 from ._views.dataset import dataset_of
 from ._views.plots import Plots
@@ -74,7 +75,7 @@ class Solution:
 
     plan: Plan
     _network: DQN | None
-    _table: AnyTable
+    _table: ValueFunction
     _sign: int = dataclasses.field(metadata={"static": True})
     _opaque: Opaque = dataclasses.field(metadata={"static": True})
 
@@ -325,7 +326,7 @@ class Solution:
         if not self._table.model.is_average:
             raise ProblemError("gain is the long-run mean reward of a problem with average=True.")
         table = self._table if is_traced(self._table) else self._table_on_the_host
-        return jax.device_put(floats(self._sign * table.gain))  # type: ignore[union-attr]
+        return jax.device_put(floats(self._sign * table.gain))  # type: ignore[attr-defined]
 
     @property
     def converged(self) -> bool:
@@ -385,7 +386,7 @@ class Solution:
         return owner._rule
 
     @functools.cached_property
-    def _table_on_the_host(self) -> AnyTable:
+    def _table_on_the_host(self) -> ValueFunction:
         def whole(x: Any) -> Any:
             """Fetch an array spread over processes by time index, so no device holds it all."""
             is_spread = isinstance(x, jax.Array) and not x.is_fully_addressable and x.ndim > 2
@@ -420,7 +421,7 @@ class Solution:
         return jax.device_put(result[..., 0] if answer in ("q", "value", "stop") else result)
 
 
-def _state(table: AnyTable, at: Points) -> AnyArray:
+def _state(table: ValueFunction, at: Points) -> AnyArray:
     return at.s
 
 

@@ -16,19 +16,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import Array
-from scipy.sparse import linalg
 
-from .._arrays import floats
+from .._arrays import floats, rounding
 from .._compiling import jit
+from .._problem.errors import ToleranceError
 from .._problem.model import Model
 from .._spaces.grid import TensorGrid
 from .actions import ActionGrid
 from .cost import Cost
 from .scheme import Scheme
 from .splitting import Splitting
+from .stationary import policy_evaluation
 
 # Each axis is refined by up to this factor, within this many (state, action) nodes.
 _MOST_FINER, _MOST_NODES = 16, 2**19
+# Shares of the first step's change in the mass: the aim of GMRES, and the most that it may leave.
+_SETTLED, _UNSETTLED = 1e-5, 1e-2
 
 
 def finer_for_mass(model: Model, scheme: Scheme) -> Scheme:
@@ -74,12 +77,15 @@ def evolved(
 
     if t == math.inf:
         # GMRES keeps its correction in the range of I - P, so it finds the limit from this start.
-        step, size = stepper(0.0, mesh.delta), mass.size
-        change = linalg.LinearOperator(
-            (size, size), lambda x: x - step(x.reshape(mass.shape)).ravel(), dtype=float
-        )
-        rest = linalg.gmres(change, -change(mass.ravel()), rtol=1e-5, restart=200, maxiter=10)[0]
-        return (mass + rest.reshape(mass.shape)).sum(axis=0)
+        step = stepper(0.0, mesh.delta)
+        change = step(mass) - mass
+        rest, left = policy_evaluation(step, change, np.ones_like(mass), _SETTLED, restarts=16)
+        if not left <= _UNSETTLED * abs(change).max() + 16 * rounding() * (mass + rest).max():
+            raise ToleranceError(
+                "The law of the state does not settle. There may be no stationary law, or the "
+                "process may mix too slowly. Give t and start."
+            )
+        return (mass + rest).sum(axis=0)
     for now, duration in decisions.intervals():
         if t - now < 1e-6 * duration:
             break

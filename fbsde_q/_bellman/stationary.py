@@ -121,6 +121,7 @@ def policy_evaluation(
     reduction: float,
     damping: float = 0.0,
     floor: float = 0.0,
+    restarts: int = _RESTARTS,
 ) -> tuple[np.ndarray, float]:
     """Solve (1 + damping) x = source + P x. Return x and the largest weighted residual.
 
@@ -136,7 +137,7 @@ def policy_evaluation(
     vectors = int(np.clip(_MOST_NUMBERS // wanted.size, 20, _MOST_VECTORS))
     matrix = linalg.LinearOperator((wanted.size,) * 2, apply, dtype=float)
     y, _ = linalg.gmres(
-        matrix, wanted, rtol=reduction, atol=floor, restart=vectors, maxiter=_RESTARTS
+        matrix, wanted, rtol=reduction, atol=floor, restart=vectors, maxiter=restarts
     )
     return floats(y.reshape(shape) / weights), float(abs(wanted - apply(y)).max())
 

@@ -15,7 +15,7 @@ from .._error.scope import Scope
 from .._plan import Plan
 from .._problem.sets import Box
 from .._results.queries import Points, answered
-from .._results.table import AnyTable
+from .._results.value_function import ValueFunction
 from .._solution import Solution
 from .._solvers.interface import Level
 from .tables import covered_rows, weighted_table
@@ -104,11 +104,11 @@ def _probes(plan: Plan, scope: Scope, rng: np.random.Generator) -> Points:
     return Points(t, floats(mesh.states._snapped(s)), floats(mesh.choices._draw(rng, count, 0.2)))
 
 
-def _answers(table: AnyTable, at: Points, scope: Scope) -> Float[np.ndarray, "kinds probes"]:
+def _answers(table: ValueFunction, at: Points, scope: Scope) -> Float[np.ndarray, "kinds probes"]:
     """Evaluate the value, any long-run gain and, if eps covers it, Q at feasible actions."""
     found = [answered(table, "value", at)[:, 0]]
     if table.model.is_average:
-        found.append(np.full(len(at.t), table.gain))  # type: ignore[union-attr]
+        found.append(np.full(len(at.t), table.gain))  # type: ignore[attr-defined]
     if scope.has_q and not table.mesh.time_grid.is_limit:
         q, feasible = answered(table, "q", at)[:, 0], table.model.feasible
         found.append(

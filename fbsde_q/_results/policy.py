@@ -21,7 +21,8 @@ from .._sde.paths import Policy, Stepper
 from .._smooth import train_sweep
 from .._spaces.train import Trains
 from .fitted import Fitted
-from .table import AnyTable, Table
+from .table import Table
+from .value_function import ValueFunction
 from .value_table import ValueTable
 
 # At a boundary the paths have only weak order 1, so they take at least this many sub-steps in all.
@@ -42,7 +43,7 @@ def whole_table(model: Model, plan: Plan, network: DQN | None) -> tuple[Scheme, 
     return scheme, Table.of(model, scheme.mesh, values)
 
 
-def rule_of(table: AnyTable, plan: Plan, network: DQN | None) -> Policy:
+def rule_of(table: ValueFunction, plan: Plan, network: DQN | None) -> Policy:
     if isinstance(table, Fitted):
         return table.rule()
     if isinstance(plan._mesh.space, Trains):

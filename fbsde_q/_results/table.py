@@ -19,6 +19,7 @@ from .._sde.paths import Policy
 from .derivatives import derivative, differenced, hessian_from_gradient, where_stopped
 from .fitted import Fitted, Regression
 from .queries import Points
+from .value_function import ValueFunction
 from .value_table import ValueTable
 
 
@@ -51,9 +52,9 @@ class Table(Record):
     def gradient(self, at: Points) -> Float[AnyArray, "b n"]:
         """Return the gradient of V, which by the envelope theorem is that of Q at the best action.
 
-        With a constraint on the actions, or an extrapolated value, V is differenced instead.
+        With a constraint on the actions, V is differenced instead.
         """
-        if self.model.feasible is not None or isinstance(self, Extrapolated):
+        if self.model.feasible is not None:
             return differenced(self.value, self.mesh, at)[:, 0]
         return where_stopped(self, at, self._held_gradient(at._replace(a=self.policy(at))).T, 1)
 
@@ -130,11 +131,11 @@ class Extrapolated(Table):
         value = choice.value + self.gain * (choice.value - self.coarser.value(at)[:, 0])
         return choice._replace(best=value).value[:, None]
 
+    def gradient(self, at: Points) -> Float[AnyArray, "b n"]:
+        return differenced(self.value, self.mesh, at)[:, 0]
 
-AnyTable = Table | ValueTable | Fitted
 
-
-def table_of(model: Model, plan: Plan, values: Sequence[Any]) -> AnyTable:
+def table_of(model: Model, plan: Plan, values: Sequence[Any]) -> ValueFunction:
     """Build a solution's table from `values`, one for `plan` and one for any coarser plan."""
     if isinstance(values[0], Regression):
         return Fitted(values[0], plan._mesh, model)
@@ -144,6 +145,6 @@ def table_of(model: Model, plan: Plan, values: Sequence[Any]) -> AnyTable:
     return Extrapolated(fine.values, fine.mesh, model, coarse[0], plan._gain) if coarse else fine
 
 
-def values_of(table: AnyTable) -> tuple[Any, ...]:
+def values_of(table: ValueFunction) -> tuple[Any, ...]:
     parts = (table, table.coarser) if isinstance(table, Extrapolated) else (table,)
     return tuple(part.values for part in parts)

@@ -84,6 +84,8 @@ class ValueTable(Record):
             )
         return found[:, None]
 
+    q = value
+
     @property
     def gain(self) -> Any:
         """Return the long-run average reward, which is stored as V at the box's lowest corner."""

@@ -19,7 +19,8 @@ from .._limits import Failure
 from .._options import Options
 from .._problem.sampler import Sampler
 from .._results.queries import Points, answered
-from .._results.table import AnyTable, table_of
+from .._results.table import table_of
+from .._results.value_function import ValueFunction
 from .._spaces.grid import TensorGrid
 from .._spaces.kinds import Grid, TensorTrain
 from .basis import BasisSolver
@@ -134,7 +135,7 @@ class HalvingSolver(AbstractSolver[HalvingSetup, Any]):
         halvings = setup.halvings + round(math.log2(substeps / _USUAL_SUBSTEPS))
         return self._begun(halvings, (), setup.share, seed, eps)
 
-    def _shown_error(self, table: AnyTable, eps: float) -> float:
+    def _shown_error(self, table: ValueFunction, eps: float) -> float:
         """Estimate the error from the distance to the reference, at the reference's nodes."""
         if (known := self.reference) is None:
             return 0.0
