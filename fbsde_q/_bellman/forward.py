@@ -31,7 +31,7 @@ from .stationary import policy_evaluation
 # Each axis is refined by up to this factor, within this many (state, action) nodes.
 _MOST_FINER, _MOST_NODES = 16, 2**19
 # Shares of the first step's change in the mass: the aim of GMRES, and the most that it may leave.
-_SETTLED, _UNSETTLED = 1e-5, 1e-2
+_SETTLED, _UNSETTLED = 1e-5, 1e-3
 
 
 def finer_for_mass(model: Model, scheme: Scheme) -> Scheme:
