@@ -27,11 +27,15 @@ class _Constants(NamedTuple):
     smooth: float  # The largest error on a polynomial, over the difference.
     kink: float  # What a kink in the middle of a cell adds to that.
     kink_ratio: tuple[float, float]  # The range of the higher difference over the lower, there.
+    mean: float  # The integral of the error around a kink, at worst, over that of the difference.
 
 
-_BY_DEGREE = {1: _Constants(1 / 8, 3 / 8, (1, 2)), 3: _Constants(3 / 128, 45 / 128, (8 / 3, 3))}
+_BY_DEGREE = {
+    1: _Constants(1 / 8, 3 / 8, (1, 2), 1 / 8),
+    3: _Constants(3 / 128, 45 / 128, (8 / 3, 3), 1 / 48),
+}
 # A kink may sit on a curve.
-_MARGIN = 1.5
+KINK_MARGIN = 1.5
 _SHARES = np.array([0.25, 0.5, 0.75])  # The places in a cell at which its shape is examined.
 
 
@@ -69,7 +73,7 @@ def largest_error(
     roughness = (((cells.at_kink * ratio / constants.kink_ratio[0]).clip(max=1) ** 2) ** 2) ** 2
     step = (3 * (cells.at_step * ratio - constants.kink_ratio[1])).clip(0, 1) * low
     smooth = constants.smooth * low * cells.stretch
-    largest = smooth + constants.kink * (_MARGIN * roughness * kink + step)
+    largest = smooth + constants.kink * (KINK_MARGIN * roughness * kink + step)
     # An end cell has a one-sided stencil, and a kink in it shows at a single node.
     lone = high.clip(max=low) * ratio.clip(max=1) ** 2
     return InterpolationError(largest + cells.is_end * (largest + lone), smooth)
@@ -82,7 +86,7 @@ def mean_error(degree: int, second: Triple, lower: AnyArray, noise: AnyArray) ->
     # A discontinuity could be anywhere in its cell. Its second differences have opposite signs.
     below, above = (own.clip(max=-x).clip(min=(-own).clip(max=x)) for x in (below, above))
     step = below.clip(min=above).clip(0, size / degree)
-    return constants.smooth * size + constants.kink * step
+    return KINK_MARGIN * constants.mean * size + constants.kink * step
 
 
 def _size(differences: tuple[Any, ...], order: int, noise: AnyArray) -> Any:

@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Array
 
 from .._arrays import floats
+from .._error.interpolation import KINK_MARGIN
 from .._spaces.axis import lagrange_weights
 from .channels import FRESH, OF_ACTIONS, OF_PADDING, OF_ROUNDING, OF_STATES
 from .decision import Decision, best_node, cell_of
@@ -23,6 +24,8 @@ from .tiles import Field, Tile, pick, stored, tiled
 _RICHARDSON = 2
 # At a face that is not open, or a boundary, the splitting reaches order 1 only from below.
 _RICHARDSON_AT_A_FACE = 3
+# At a kink the interpolation error has a margin. Elsewhere the order is 2, which needs only 4/3.
+_SPARE_AT_A_KINK, _SPARE_IF_SMOOTH = 1 - 1 / KINK_MARGIN, _RICHARDSON - 4 / 3
 # The user's functions see rounded positions. In all, that costs as much as so many whole steps.
 _STEPS_OF_ROUNDED_PLACES = 8
 
@@ -68,13 +71,14 @@ class Defects(NamedTuple):
         fresh, of_states = carried[FRESH], carried[OF_STATES:OF_ACTIONS]
         decoding = [jnp.minimum(x, k * fresh) for x, k in ((finer, 1), (fuller, 0.5), (in_a, 2))]
         finer, fuller, in_a = finer - decoding[0], fuller - decoding[1], in_a - decoding[2]
-        # Sub-steps may be the cause after all. With `fresh` itself, this makes up their factor.
-        more = sum(decoding) + (self.factor - 2) * decoding[0]
+        # That guess may be wrong, so each part keeps its factor, less what is certainly spare.
+        spare = jnp.minimum(_SPARE_AT_A_KINK * fresh, _SPARE_IF_SMOOTH * sum(decoding[:2]))
+        more = self.factor * decoding[0] + _RICHARDSON * decoding[1] + decoding[2] - spare
         growth = 1 + more / floored(sum(of_states))
         # Differences in the action magnify an error of quadrature that changes its sign.
         ripple = jnp.minimum(in_a, 8 * fuller)
         substeps = self.factor * (finer - 2 * fuller).clip(min=0)
-        quadrature = _RICHARDSON * fuller + jnp.minimum(finer, 2 * fuller) + ripple
+        quadrature = _RICHARDSON * fuller + self.factor * jnp.minimum(finer, 2 * fuller) + ripple
         others = zip(
             carried[OF_ACTIONS:OF_PADDING],
             (in_a - ripple, substeps, quadrature, rounding),

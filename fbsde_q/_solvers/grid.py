@@ -35,6 +35,7 @@ from .interface import NOT_CONVERGED, AbstractSolver, History, Level, largest, s
 # The factors by which one level tries to cut a term, until a scheme fits the limits.
 _STRIDES, _LAST_STRIDE = (30, 8, 3), 1.5
 _ALL_THE_WAY = 1e4
+_POOR = 0.6  # A level is poor if it keeps more than this share of the error.
 _MOST_OVERFLOWS = 3
 # Past this share of eps, rounding costs more nodes than float64 costs time.
 _MOST_ROUNDING = 0.2
@@ -121,9 +122,11 @@ class GridSolver(AbstractSolver[GridSetup, Estimate]):
             wider = last.pilots.truncation(NEGLIGIBLE * eps, budget.estimate.approximation, further)
             budget = dataclasses.replace(budget, truncation=wider)
         # A level that helped little was refined in the wrong places, as the next would be.
-        is_poor = [y.error > 0.6 * x.error for x, y in pairwise(history)]
+        is_poor = [y.error > _POOR * x.error for x, y in pairwise(history)]
         # After one of those, taking nodes away is not risked again.
-        broadly, coarsen = any(is_poor[-2:]), last.may_coarsen and not any(is_poor)
+        coarsen = last.may_coarsen and not any(is_poor)
+        # A small cut would trim only the peaks of a sum over all cells, and so be a poor one too.
+        broadly = any(is_poor[-2:]) or eps > _POOR * level.error
         draft_for = functools.partial(planner.next, budget, eps, broadly=broadly, coarsen=coarsen)
 
         def unaffordable(slack: float) -> Failure | None:

@@ -1,5 +1,7 @@
 """Constraints and stopping."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -116,3 +118,31 @@ def test_stopping_to_cut_a_cost():
 
     sol = assert_promise(given, exact, 1e-2, lambda t, s, a: 0.1 + exact(t + 0.1, s))
     assert jax.jit(sol.stop)(0.2, jnp.array([0.1, 0.9])).tolist() == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("speed", "noise", "rate", "cost", "delta"),
+    [(0.32, 0.16, 0.5, 0.0, 0.5), (0.11, 0.18, 0.44, 0.25, 1.0)],
+)
+def test_the_errors_of_a_kink_and_of_the_splitting_add_up(speed, noise, rate, cost, delta):
+    """The sale of a mean-reverting asset. Those two errors are alike in size, sign and place."""
+    x, kept = np.linspace(-3, 3, 3001), math.exp(-speed * delta)
+    spread = noise * math.sqrt((1 - kept**2) / (2 * speed))
+
+    def kernel(s):
+        weights = np.exp(-(((x - kept * s[:, None]) / spread) ** 2) / 2)
+        return math.exp(-rate * delta) * weights / weights.sum(axis=1, keepdims=True)
+
+    v, step = np.maximum(x - cost, 0), kernel(x)
+    for _ in range(80):
+        v = np.maximum(x - cost, step @ v)
+    given = problem(
+        drift=lambda t, s, a: -speed * s,
+        diffusion=noise,
+        stopping=lambda t, s: s[0] - cost,
+        horizon=math.inf,
+        delta=delta,
+        discount=rate,
+    )
+    sol, s = fq.solve(given, 1e-3, method="grid"), np.linspace(-1, 1, 1001)
+    assert abs(sol.value(0, s) - np.maximum(s - cost, kernel(s) @ v)).max() <= sol.error

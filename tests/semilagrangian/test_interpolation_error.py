@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from fbsde_q._error.interpolation import Differences
+from fbsde_q._error.interpolation import KINK_MARGIN, Differences, mean_error
 from fbsde_q._spaces.axis import Axis
 
 pytestmark = pytest.mark.usefixtures("float64")
@@ -42,6 +42,17 @@ def test_the_largest_error_is_found_on_graded_cells(function):
         x = np.cumsum(np.exp(np.cumsum(rng.uniform(0, 0.3) * turns)))
         true, found = errors(function, x - rng.uniform(x[8], x[9]))
         assert true.max() <= found.max()
+
+
+@pytest.mark.parametrize("degree", [1, 3])
+def test_the_mean_error_keeps_its_margin_wherever_a_kink_lies(degree):
+    for place in np.linspace(0, 1, 11):
+        x, inside = np.arange(-20.0, 20) + place, np.arange(-10, 10, 1e-3) + 5e-4
+        first, weights = Axis.between(x, False, degree).locate(inside)
+        curve = sum(weight * abs(x)[first + j] for j, weight in enumerate(weights))
+        lower = np.diff(abs(x), degree + 1)
+        found = mean_error(degree, (0 * lower,) * 3, lower, 0.0).sum()
+        assert KINK_MARGIN * abs(1e-3 * (curve - abs(inside)).sum()) <= found + 1e-5
 
 
 def test_runs_of_nodes_have_the_differences_of_their_axis():
