@@ -167,7 +167,9 @@ class _Step:
 
     def __call__(self, v: Tracked, row: Row) -> tuple[Tracked, Collect]:
         """Queue the step to `row`, whose results are the fields of an `Estimate` at that row."""
-        q, references = self.tracked(v, row), [backup(v.u, row) for backup in self.references]
+        q = self.tracked(v, row)
+        # The last reference shares the drift's table with that step, so it goes first.
+        references = [backup(v.u, row) for backup in self.references[::-1]][::-1]
         decision = self.decide(q.u, row.t)
         value, defects = self.decide.value(decision), self.local.defects(v, q, *references)
         errors = self.local.errors(defects)

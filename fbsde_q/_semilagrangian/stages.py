@@ -144,6 +144,8 @@ class Tables:
     def __init__(self, grid: FlatGrid) -> None:
         self.grid, self.starts = grid, functools.cache(functools.partial(Starts, grid))
         self._stages = weakref.WeakValueDictionary[Any, FlowStage | BandStage]()
+        # A drift that depends on time is held by no step, but the next may need the same table.
+        self._last_drift: FlowStage | BandStage | None = None
 
     def flow_stage(self, flow: Characteristic, scheme: Scheme) -> FlowStage | BandStage:
         """Build the stage of `flow`, unless another step still holds it."""
@@ -157,6 +159,8 @@ class Tables:
         elif stage is None:
             stage = FlowStage(flow_table(flow, self.starts(part.reads_action), quadrature))
         self._stages[key] = stage
+        if part.column is None:
+            self._last_drift = stage
         return stage
 
 
