@@ -71,7 +71,7 @@ class Defects(NamedTuple):
         fresh, of_states = carried[FRESH], carried[OF_STATES:OF_ACTIONS]
         decoding = [jnp.minimum(x, k * fresh) for x, k in ((finer, 1), (fuller, 0.5), (in_a, 2))]
         finer, fuller, in_a = finer - decoding[0], fuller - decoding[1], in_a - decoding[2]
-        # That guess may be wrong, so each part keeps its factor, less what is certainly spare.
+        # That guess may be wrong, so each part keeps its factor, less what either margin covers.
         spare = jnp.minimum(_SPARE_AT_A_KINK * fresh, _SPARE_IF_SMOOTH * sum(decoding[:2]))
         more = self.factor * decoding[0] + _RICHARDSON * decoding[1] + decoding[2] - spare
         growth = 1 + more / floored(sum(of_states))
