@@ -8,6 +8,9 @@ import nox
 
 nox.options.sessions = ["check", "docs"]
 
+PYTEST = "pytest", "-n", "auto", "--dist=worksteal"
+# Most installed modules are never imported, so each is compiled on its first import instead.
+LAZY_BYTECODE = {"PIP_COMPILE": "0", "PYTHONDONTWRITEBYTECODE": ""}
 NEEDED = nox.project.load_toml("pyproject.toml")["project"]["dependencies"]
 VERSIONS = {
     "oldest": ("3.11", [x.replace(">=", "==") for x in NEEDED]),
@@ -19,18 +22,19 @@ VERSIONS = {
 @nox.session
 def check(session):
     """ruff on everything, mypy on the source, and the quick tests."""
+    session.env |= LAZY_BYTECODE
     session.install("-e", ".[test]", "mypy", "ruff")
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
     session.run("mypy")
-    session.run("pytest", "-n", "auto", "--dist=worksteal", "-m", "not slow", *session.posargs)
+    session.run(*PYTEST, "-m", "not slow", "--quick-compile", *session.posargs)
 
 
 @nox.session
 def long(session):
     """The tests that `check` leaves out, and the notebook with the quick suite."""
     session.install("-e", ".[test]", "nbclient", "ipykernel")
-    session.run("pytest", "-n", "auto", "--dist=worksteal", "-m", "slow", *session.posargs)
+    session.run(*PYTEST, "-m", "slow", *session.posargs)
     session.run("jupyter-execute", "notebooks/colab.ipynb", env={"FBSDE_Q_SOURCE": ".."})
 
 
@@ -41,6 +45,7 @@ def docs(session):
     shutil.rmtree(copy, ignore_errors=True)
     shutil.copytree(".", copy, ignore=shutil.ignore_patterns(".*", "build"))
     session.chdir(copy)
+    session.env |= LAZY_BYTECODE
     session.run("sh", "-ec", re.findall(r"```sh\n(.*)", (copy / "README.md").read_text())[0])
     session.run(".venv/bin/pip", "install", "-q", "sphinx", "myst-parser", "furo")
     session.run(".venv/bin/sphinx-build", "-q", "--fail-on-warning", "docs", str(site))
