@@ -91,9 +91,9 @@ class Mesh(Record):
 class Steps(NamedTuple):
     """The step counts with which one decision is integrated. `Plan` describes each."""
 
-    substeps: int
-    flow_steps: int
-    quadrature: int
+    substeps: int = 1
+    flow_steps: int = 2
+    quadrature: int = 7
 
 
 class Scheme(Record):

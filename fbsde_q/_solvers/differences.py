@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._arrays import floats
-from .._bellman.scheme import Mesh
+from .._bellman.scheme import Mesh, Steps
 from .._bellman.time_grid import covered_by_default
 from .._error.marks import unseen_by_marks
 from .._error.preconditions import unsolvable
@@ -224,8 +224,8 @@ class FiniteDifferenceSolver(AbstractSolver[FiniteDifferenceSetup, NestedSolutio
             check_dead_ends(grids, mesh, fine, bounds, eps)
         if scheme.guess is not None:
             scheme = dataclasses.replace(scheme, guess=fine.values[0], kinds=self._kinds(fine))
-        plan = Plan(mesh, 1, 2, 7, self.limits.resources.max_memory)
-        plan = dataclasses.replace(plan, _differences=scheme)
+        # `simulate` and `Bellman` hold each action for the mesh's delta, with the default steps.
+        plan = Plan(mesh, *Steps(), self.limits.resources.max_memory, _differences=scheme)
         s = [x[k] for x, k in zip(mesh.space.nodes, change.where[1:], strict=True)]
         grid = tabulated(self.model, mesh.grid)
         kept = (grid.kept(x[..., None])[..., 0] for x in (fine.values, fine.stops, fine.kinds))
