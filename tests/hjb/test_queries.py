@@ -21,7 +21,7 @@ def test_the_policy_is_the_optimal_rate_and_converges_with_eps():
         t = sol.times[:, None]
         return abs(sol.policy(t, POSITIONS)[..., 0] - 10 * execution_weight(t) * POSITIONS).max()
 
-    coarse, fine = (miss(fq.solve(fq.gallery.execution(None), eps)) for eps in (1e-2, 3e-5))
+    coarse, fine = (miss(fq.solve(fq.gallery.execution(None), eps)) for eps in (1e-2, 1e-4))
     assert fine < min(coarse / 3, 2e-3)  # A slope converges about as the root of the value's error.
 
 
