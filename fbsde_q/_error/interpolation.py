@@ -36,6 +36,8 @@ _BY_DEGREE = {
 }
 # A kink may sit on a curve.
 KINK_MARGIN = 1.5
+# Of the second difference at a kink. It keeps that margin under normal noise of any width.
+_UNCANCELLED = 1 / 4
 _SHARES = np.array([0.25, 0.5, 0.75])  # The places in a cell at which its shape is examined.
 
 
@@ -79,14 +81,21 @@ def largest_error(
     return InterpolationError(largest + cells.is_end * (largest + lone), smooth)
 
 
-def mean_error(degree: int, second: Triple, lower: AnyArray, noise: AnyArray) -> Any:
-    """Estimate the error that is left once noise has averaged over the cells beside a node."""
+def mean_error(degree: int, second: Triple, lower: AnyArray, noise: AnyArray, near: Any) -> Any:
+    """Estimate the error that is left once noise has averaged over the cells beside a node.
+
+    `near` is the share of the noise that stays within those cells.
+    """
     constants, (below, own, above) = _BY_DEGREE[degree], second
     size = _size((lower,), degree + 1, noise)
+    # Around a kink the error changes its sign from cell to cell. Only wide noise cancels that.
+    bend = abs(own).clip(min=abs(below)).clip(min=abs(above)).clip(min=np.finfo(own.dtype).tiny)
+    roughness = ((abs(below - 2 * own + above) / bend).clip(max=1) ** 2) ** 2
+    kink = _UNCANCELLED * near**2 * roughness * abs(own).clip(max=size)
     # A discontinuity could be anywhere in its cell. Its second differences have opposite signs.
     below, above = (own.clip(max=-x).clip(min=(-own).clip(max=x)) for x in (below, above))
     step = below.clip(min=above).clip(0, size / degree)
-    return KINK_MARGIN * constants.mean * size + constants.kink * step
+    return KINK_MARGIN * constants.mean * size + kink + constants.kink * step
 
 
 def _size(differences: tuple[Any, ...], order: int, noise: AnyArray) -> Any:

@@ -22,7 +22,7 @@ from .boundaries import Boundary, bounds
 from .escape import Beyond
 from .feasibility import Feasibility
 from .scope import Scope
-from .truncation import GROWTH, MARGIN, NEGLIGIBLE, OUTWARD, Extent, Truncation, inner, outer
+from .truncation import GROWTH, NEGLIGIBLE, OUTWARD, Extent, Truncation, inner, outer
 
 # Noise levels z, as fractions of the largest that the grid must hold. The last looks past the grid.
 _LEVELS = np.array([0.0, 0.25, 0.5, 0.75, 1.0, 1.3])
@@ -221,6 +221,7 @@ class PilotPaths:
         usual = (rarity <= levels[-2]) | ~admissible | self.is_aside | attracted
         reached = np.concatenate(list(visited), axis=-1)
         farthest = np.stack([self._span(reached, counted & usual & (rarity <= z)) for z in levels])
+        of_paths = dataclasses.replace(last, levels=levels, farthest=farthest.copy())
         if self.is_stationary:  # Until the policy is good, paths may run away.
             known = self.box if approximation is None else grid
             limit = known + OUTWARD * growth * np.ptp(known, axis=0)
@@ -245,12 +246,9 @@ class PilotPaths:
         )
         if approximation is None:
             return truncation
-        # V is flat past the grid, so a policy stops short of the end. A path that comes close
-        # therefore also shows that the grid is too small.
-        needed = dataclasses.replace(truncation, farthest=farthest[:1]).extent(MARGIN / 3)
-        too_small = (OUTWARD * (needed - grid) > 1e-6 * np.abs(grid)).any()
+        # V levels off toward the end of the grid, and so cannot show what is lost there.
         shortfall = max(
-            value_range * too_small,
+            value_range * of_paths.chance_of_leaving(grid),
             gain.max() * (gain.max() > tolerance),
         )
         if trapped or penalty != last.penalty:  # However flat V is, this level must not pass.

@@ -55,6 +55,16 @@ class Truncation:
         z = np.maximum(np.interp(-x, -low, self.levels), np.interp(x, high, self.levels))
         return np.where((low[0] <= x) & (x <= high[0]), 1, np.exp(-(z**2) / 2))
 
+    def chance_of_leaving(self, grid: Extent) -> float:
+        """Estimate the discounted chance that the process gets to an open end of a `grid`.
+
+        V is flat past the grid, so a policy stops short of the end. Coming close counts too.
+        """
+        each = (dataclasses.replace(self, farthest=x[None]) for x in self.farthest)
+        near = dataclasses.replace(self, farthest=np.stack([x.extent(MARGIN / 3) for x in each]))
+        passed = np.argwhere(OUTWARD * (near.farthest[-1] - grid) > 1e-6 * np.abs(grid))
+        return min(sum(float(near.importance(i, grid[side, i])) for side, i in passed), 1)
+
 
 def outer(first: Extent, second: Extent) -> Extent:
     return OUTWARD * np.maximum(OUTWARD * first, OUTWARD * second)

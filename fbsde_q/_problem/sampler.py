@@ -218,6 +218,22 @@ class Sampler:
     @functools.cached_property
     def stiffness(self) -> float:
         """Find the fastest rate in the box: of the drift's Jacobian, or of a varying discount."""
+        discounting = np.abs(self.rates).max() if self.model.varying_discount else 0
+        return float(max(np.abs(np.linalg.eigvals(self._jacobians)).max(), discounting))
+
+    @functools.cached_property
+    def relaxation_rate(self) -> float:
+        """Find the drift's fastest rate among the states that noise or a jump can reach."""
+        is_reached = np.full(self.n, bool(self.model.jumps))
+        is_reached[[i for part in self.model.noise_parts for i in part.moves]] = True
+        for _ in range(self.n):
+            is_reached |= self._jacobians[..., is_reached].any(axis=(0, 2))
+        rates = np.linalg.eigvals(self._jacobians[:, is_reached][..., is_reached])
+        return float(np.abs(rates).max(initial=0))
+
+    @functools.cached_property
+    def _jacobians(self) -> Float[np.ndarray, "count n n"]:
+        """Sample the drift's Jacobian, by differences over an eighth of the box."""
         points, box = self.draw(BATCH // 8), self.problem.states
         middle, width = (box.low + box.high) / 2, box.high - box.low
         drift, columns = self(points).drift, []
@@ -226,9 +242,7 @@ class Sampler:
             step = np.where(points[1 + i] < middle[i], 1, -1) * width[i] / 8
             moved[1 + i] += step
             columns.append((self(moved).drift - drift) / step * (i in box._moving))
-        jacobians = np.nan_to_num(np.stack(columns).T)
-        discounting = np.abs(self.rates).max() if self.model.varying_discount else 0
-        return float(max(np.abs(np.linalg.eigvals(jacobians)).max(), discounting))
+        return np.nan_to_num(np.stack(columns).T)
 
 
 def _drawn(problem: Problem, count: int, on_faces: float) -> Columns:

@@ -3,7 +3,6 @@
 import functools
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
@@ -16,10 +15,10 @@ from .._error.interpolation import (
     largest_error,
     mean_error,
 )
-from .channels import OF_PADDING
+from .channels import OF_PADDING, explained_by_padding
 from .expectation import Band
 from .grid import FlatAxis, FlatGrid, Line
-from .tiles import Field, Tile, pick, tiled, tiled_stencil
+from .tiles import Field, Tile, pick, stored, tiled, tiled_stencil
 
 # No noise averages the interpolation error in the action, so its smooth term needs a margin.
 _IN_THE_ACTION = 1.25
@@ -45,9 +44,13 @@ class StateError:
         lower, higher = (self._band(degree + k)(source, keeps_margin=True) for k in (1, 3))
         return _largest(self.grid.span(u), u, lower, higher, *given, degree=degree)
 
-    def mean(self, u: Field, source: Field) -> Field:
-        """Estimate the error that is left once noise has averaged over the cells."""
-        degree, given = self.known.degree, (self.line, self.noise)
+    def mean(self, u: Field, source: Field, shares: tuple[Field, Field], lookup: Field) -> Field:
+        """Estimate the error that is left once noise has averaged over the cells.
+
+        At its `lookup`, each entry has the `shares` of that error that all its feet meet, and that
+        the feet in its own cells meet.
+        """
+        degree, given = self.known.degree, (self.line, self.noise, shares, lookup)
         second, lower = self._band(2)(source, keeps_margin=True), self._band(degree + 1)(source)
         return _mean(self.grid.span(u), u, second, lower, *given, degree=degree)
 
@@ -99,9 +102,20 @@ def _largest(
 
 @tiled_stencil
 def _mean(
-    tile: Tile, u: Array, second: Array, lower: Array, line: Line, noise: Array, *, degree: int
+    tile: Tile,
+    u: Array,
+    second: Array,
+    lower: Array,
+    line: Line,
+    noise: Array,
+    shares: tuple[Array, Array],
+    lookup: Array,
+    *,
+    degree: int,
 ) -> Array:
-    return mean_error(degree, line.around(tile, second), tile(lower), noise * abs(tile(u)))
+    met, near = stored([pick(x, tile(lookup)) for x in shares])
+    given = line.around(tile, second), tile(lower), noise * abs(tile(u))
+    return met * mean_error(degree, *given, near / met.clip(min=np.finfo(met.dtype).tiny))
 
 
 @tiled
@@ -121,14 +135,11 @@ def _in_the_action(
     first = (own - _WINDOW // 2).clip(0, jnp.maximum(axis.size - _WINDOW, 0))
     nodes = (jnp.minimum(first + j, axis.size - 1) for j in range(_WINDOW))
     window = [tile.shifted((k - own) * axis.stride) for k in nodes]
-    weights = jax.lax.optimization_barrier(Tile(own * 7 * _WINDOW, 7 * _WINDOW)(table)).reshape(
-        7, -1
-    )
+    weights = stored(Tile(own * 7 * _WINDOW, 7 * _WINDOW)(table)).reshape(7, -1)
     rises = [x(q) - tile(q) for x in window]
     found: Any = tuple(sum(row[j] * rise for j, rise in enumerate(rises)) for row in weights[:-1])
     cells = Cells(*weights[-1, : len(Cells._fields)])
     largest, smooth = largest_error(3, found[:3], found[3:], noise * abs(tile(q)), cells)  # type: ignore[arg-type]
-    # Where a flow runs off the grid Q has a kink, for which the padding alone answers.
     lost = functools.reduce(jnp.maximum, (x(errors[OF_PADDING]) for x in window))
-    edge = 2 * (lost - tile.wrapped(states)(later_errors[OF_PADDING])).clip(min=0)
+    edge = explained_by_padding(lost, tile.wrapped(states)(later_errors[OF_PADDING]))
     return tile(total) + (jnp.maximum(largest, _IN_THE_ACTION * smooth) - edge).clip(min=0)

@@ -101,12 +101,14 @@ def estimate(
     scheme: Scheme,
     scope: Scope,
     importance: Sequence[np.ndarray],
+    factor: float,
     tick: Tick,
     earlier: Estimate | None = None,
     tolerance: float = 0.0,
 ) -> Estimate:
     """Sweep once. `importance` is, by axis, the chance of reaching each node from the box.
 
+    The error of the splitting is `factor` times its change under twice the sub-steps.
     A stationary V starts from the `earlier` one, and may keep a relative residual of `tolerance`.
     """
     mesh, guess = scheme.mesh, None
@@ -114,7 +116,7 @@ def estimate(
         guess = floats(resample(earlier.iterates.terminal, earlier.scheme.mesh.axes, mesh.axes))
     plain = GridBackups(Splitting(), model, scheme, tick)
     grid, g = plain.grid, plain.terminal(guess, tolerance)
-    step = _Step(plain, scope, importance)
+    step = _Step(plain, scope, importance, factor)
     exact = no_errors(grid.states, rows=rows_of_errors(len(mesh.shape)))
     rows = backward(step, Tracked(g, exact), grid, tick)
     values, policies, errors, indicators = jax.tree.map(lambda *x: np.stack(x), *rows)
@@ -149,10 +151,12 @@ class _Found(NamedTuple):
 class _Step:
     """A Bellman step with its errors, and reference schemes with more sub-steps or quadrature."""
 
-    def __init__(self, plain: GridBackups, scope: Scope, importance: Sequence[np.ndarray]) -> None:
+    def __init__(
+        self, plain: GridBackups, scope: Scope, importance: Sequence[np.ndarray], factor: float
+    ) -> None:
         model, scheme, mesh = plain.model, plain.scheme, plain.mesh
         self.plain, self.grid, self.decide = plain, plain.grid, plain.decide
-        self.local = LocalError(self.grid, stages := rounded_stages(model, scheme))
+        self.local = LocalError(self.grid, stages := rounded_stages(model, scheme), factor)
         self.query = QueryError(self.local, scope.has_q and not mesh.time_grid.is_limit, stages)
         self.chance = outer_product(importance)
         self.asked = np.flatnonzero(outer_product(scope.asked(mesh.grid)))

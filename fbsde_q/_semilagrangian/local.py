@@ -12,20 +12,17 @@ from jaxtyping import Array
 
 from .._arrays import floats
 from .._error.interpolation import KINK_MARGIN
+from .._error.substeps import RICHARDSON
 from .._spaces.axis import lagrange_weights
-from .channels import FRESH, OF_ACTIONS, OF_PADDING, OF_ROUNDING, OF_STATES
+from .channels import FRESH, OF_ACTIONS, OF_PADDING, OF_ROUNDING, OF_STATES, explained_by_padding
 from .decision import Decision, best_node, cell_of
 from .differences import ActionError, StateError
 from .grid import FlatAxis, FlatGrid, Stencil, Stride, interpolate
 from .propagation import Tracked, floored, in_rows
 from .tiles import Field, Tile, pick, stored, tiled
 
-# An error is twice its change under doubling at order 1, and less at any higher order.
-_RICHARDSON = 2
-# At a face that is not open, or a boundary, the splitting reaches order 1 only from below.
-_RICHARDSON_AT_A_FACE = 3
 # At a kink the interpolation error has a margin. Elsewhere the order is 2, which needs only 4/3.
-_SPARE_AT_A_KINK, _SPARE_IF_SMOOTH = 1 - 1 / KINK_MARGIN, _RICHARDSON - 4 / 3
+_SPARE_AT_A_KINK, _SPARE_IF_SMOOTH = 1 - 1 / KINK_MARGIN, RICHARDSON - 4 / 3
 # The user's functions see rounded positions. In all, that costs as much as so many whole steps.
 _STEPS_OF_ROUNDED_PLACES = 8
 
@@ -58,8 +55,7 @@ class Defects(NamedTuple):
         # XLA vectorises the loop only if each row is read by itself.
         q, carried = at_pair(self.q), list(map(at_pair, self.carried))
         rounding = self.unit * (abs(q) + at_state(self.places))
-        # Where a flow runs off the grid Q has a kink, for which the padding alone answers.
-        edge = 2 * (carried[OF_PADDING] - at_state(self.later[OF_PADDING])).clip(min=0)
+        edge = explained_by_padding(carried[OF_PADDING], at_state(self.later[OF_PADDING]))
         changes = [(abs(at_pair(x) - q) - edge).clip(min=0) for x in (self.finer, self.fuller)]
         finer, fuller = ((x - rounding).clip(min=0) for x in changes)
         # What rounding may explain could still be the sub-steps, and then has their factor.
@@ -73,12 +69,12 @@ class Defects(NamedTuple):
         finer, fuller, in_a = finer - decoding[0], fuller - decoding[1], in_a - decoding[2]
         # That guess may be wrong, so each part keeps its factor, less what either margin covers.
         spare = jnp.minimum(_SPARE_AT_A_KINK * fresh, _SPARE_IF_SMOOTH * sum(decoding[:2]))
-        more = self.factor * decoding[0] + _RICHARDSON * decoding[1] + decoding[2] - spare
+        more = self.factor * decoding[0] + RICHARDSON * decoding[1] + decoding[2] - spare
         growth = 1 + more / floored(sum(of_states))
         # Differences in the action magnify an error of quadrature that changes its sign.
         ripple = jnp.minimum(in_a, 8 * fuller)
         substeps = self.factor * (finer - 2 * fuller).clip(min=0)
-        quadrature = _RICHARDSON * fuller + self.factor * jnp.minimum(finer, 2 * fuller) + ripple
+        quadrature = RICHARDSON * fuller + self.factor * jnp.minimum(finer, 2 * fuller) + ripple
         others = zip(
             carried[OF_ACTIONS:OF_PADDING],
             (in_a - ripple, substeps, quadrature, rounding),
@@ -88,8 +84,8 @@ class Defects(NamedTuple):
 
 
 class LocalError:
-    def __init__(self, grid: FlatGrid, stages: int) -> None:
-        """`stages` is how many times a step rounds its values."""
+    def __init__(self, grid: FlatGrid, stages: int, factor: float) -> None:
+        """`stages` is how many times a step rounds its values, and `factor` is Richardson's."""
         self.grid, mesh, work = grid, grid.mesh, grid.workspace
         self.in_states = [
             None if x.is_discrete else StateError(grid, i, stages) for i, x in enumerate(mesh.axes)
@@ -108,7 +104,6 @@ class LocalError:
             cells = 1 + share * np.abs(x) / np.gradient(x)
             self.places.append((grid.axes[i], grid.looked_up(cells, grid.axes[i].coordinate)))
         unit = (stages + 2) / 4 * np.finfo(floats(0).dtype).eps
-        factor = _RICHARDSON_AT_A_FACE if mesh.region.has_ends else _RICHARDSON
         self.constants = work.put((floats(unit), floats(factor)))
         self.by_action = work.span(grid.pairs.size, row=grid.states.size)
 

@@ -12,6 +12,7 @@ from .._bellman.scheme import Mesh, Scheme, Steps
 from .._bellman.time_grid import TimeGrid
 from .._devices import Resources
 from .._error.interpolation import FEWEST_NODES
+from .._error.substeps import resolving_substeps
 from .._error.truncation import Extent, Truncation, outer
 from .._problem.sampler import Sampler
 from .._problem.sets import Box, Discrete
@@ -83,10 +84,7 @@ class Planner:
                 np.linspace(given.low, given.high, FEWEST_NODES).T, given._levels, strict=True
             )
             actions = [x if levels is None else levels for x, levels in pairs]
-        # A stage holds at most two jumps, so more than one must be rare.
-        substeps = max(
-            fewest_substeps(self._step_stiffness), math.ceil(self.sampler.jump_rate * self.step)
-        )
+        substeps = fewest_substeps(self.sampler, self.step)
         for cells in _FIRST_CELLS[int(np.clip(len(self._states._moving), 1, 3)) - 1 :]:
             sizes = [self._first_widths(truncation, i, cells) for i in range(self.sampler.n)]
             states = self._place(sizes, truncation, truncation.box)
@@ -270,8 +268,10 @@ class Planner:
         return [placed(i) for i in range(len(sizes))]
 
 
-def fewest_substeps(step_stiffness: float) -> int:
-    return max(1, math.ceil(step_stiffness / 2 / _MOST_FLOW_STEPS))
+def fewest_substeps(sampler: Sampler, step: float) -> int:
+    """Count the sub-steps that keep Runge-Kutta stable, and the error of the splitting visible."""
+    stable = math.ceil(sampler.stiffness * step / 2 / _MOST_FLOW_STEPS)
+    return max(stable, resolving_substeps(sampler, step))
 
 
 def steps_for(step_stiffness: float, substeps: int, quadrature: int) -> Steps:

@@ -36,11 +36,13 @@ def precise_estimate(
     scheme: Scheme,
     scope: Scope,
     importance: Sequence[np.ndarray],
+    factor: float,
     tick: Tick,
     earlier: Estimate | None,
 ) -> Estimate:
     with jax.enable_x64():
-        found = estimate(_cast(model), _cast(scheme), scope, importance, tick, earlier, _TOLERANCE)
+        wide = _cast(model), _cast(scheme)
+        found = estimate(*wide, scope, importance, factor, tick, earlier, _TOLERANCE)
     indicators, table = found.indicators, found.iterates.table
     extra = _OF_VALUES * rounding() * np.abs(table).max()
     for i, axis in enumerate(scheme.mesh.grid.cropped().axes):

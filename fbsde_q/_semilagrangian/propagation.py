@@ -23,6 +23,9 @@ from .tiles import Field, Tile, pick, stored, tiled, tiled_stencil
 
 # The cubic interpolation error grows as 1/12 of the distance from a node, up to 3/128.
 _FULL_TRAVEL = 12 * 3 / 128
+# The padding error is this many times the chord's. An eighth of it covers a V that steepens. The
+# rest covers the errors that `explained_by_padding` takes from the other terms.
+_PADDING_MARGIN = 16
 
 Estimates = Sequence[StateError | None]  # For each state axis. A discrete one has no error.
 
@@ -47,17 +50,22 @@ class _Reach(NamedTuple):
     """How far the feet of each start go along one axis, as means under their weights."""
 
     share: Any  # Of the interpolation error, which is less for a foot near its node.
+    near: Any  # The part of that share from the feet within a cell.
     past: Any  # How many end cells the feet lie past the grid. It is negative if mostly below.
 
     @staticmethod
     def of(mean: Callable[..., Any], x: Any, cell: Any, ends: Any) -> "_Reach":
         """`mean(f)` is that of a function of the move. For each end, `ends` has its place, and the
         inverse of its outward cell, or 0 if nothing is lost there."""
-        share = mean(lambda move: (abs(move) / (_FULL_TRAVEL * cell)).clip(max=1))
+
+        def met(move: Any) -> Any:
+            return (abs(move) / (_FULL_TRAVEL * cell)).clip(max=1)
+
+        shares = mean(met), mean(lambda move: met(move) * (abs(move) < cell))
         below, above = (
             mean(lambda move, end=end: ((x + move - end[0]) * end[1]).clip(min=0)) for end in ends
         )
-        return _Reach(share, (below + above) * (1 - 2 * (below > above)))
+        return _Reach(*shares, (below + above) * (1 - 2 * (below > above)))
 
 
 class _Travel:
@@ -112,7 +120,9 @@ class _Overshoot(NamedTuple):
         for axis, past in self.past:
             cells, own = pick(past, tile(self.lookup)), tile(axis.coordinate)
             end = tile(self.home) + (jnp.where(cells < 0, 0, axis.size - 2) - own) * axis.stride
-            total += 2 * abs(cells * (pick(self.u, end + axis.stride) - pick(self.u, end)))
+            total += _PADDING_MARGIN * abs(
+                cells * (pick(self.u, end + axis.stride) - pick(self.u, end))
+            )
         return stored(total)
 
 
@@ -149,12 +159,14 @@ class TrackedNoise:
         u, errors = (grid.spread(x, mean.span) for x in tracked)
         source, span = with_margin(grid, u, grid.span(u)), grid.span(u)
         estimates: dict[int, Any] = {i: travel.estimates[i] for i in travel.reaches}
-        defects = {i: (x.mean(u, source), travel.reaches[i].share) for i, x in estimates.items()}
+        defects = {
+            i: x.mean(u, source, travel.reaches[i][:2], travel.lookup) for i, x in estimates.items()
+        }
         finish = Finish(_discounted, ({}, travel.overshoot(u), None, None))
         if isinstance(mean, Band):
-            errors = _with_defects(grid.after_margin(span), errors, defects, travel.lookup)
+            errors = _with_defects(grid.after_margin(span), errors, defects)
             return Tracked(mean(source), mean(errors, finish, self.least))
-        errors = _with_defects(span, errors, defects, travel.lookup)
+        errors = _with_defects(span, errors, defects)
         return Tracked(mean(u), mean(errors, finish, is_linear=True))
 
 
@@ -250,23 +262,19 @@ def _reach(
     def add(state: tuple[Array, _Reach]) -> tuple[Array, _Reach]:
         foot = tile.shifted(state[0])
         own = _Reach.of(lambda f: abs(foot(weights)) * f(foot(moves)), tile(x), tile(cell), ends)
-        share, past = state[1]
+        share, near, past = state[1]
         size = abs(past) + abs(own.past)
-        return state[0] + pitch, _Reach(
-            share + own.share, jnp.where(past + own.past < 0, -size, size)
-        )
+        past = jnp.where(past + own.past < 0, -size, size)
+        return state[0] + pitch, _Reach(share + own.share, near + own.near, past)
 
-    none = _Reach(jnp.zeros(tile.length), jnp.zeros(tile.length))
+    none = _Reach(*jnp.zeros((3, tile.length)))
     return jax.lax.while_loop(lambda x: x[0] < last, add, (first, none))[1]
 
 
 @tiled
-def _with_defects(
-    tile: Tile, errors: Array, defects: dict[int, tuple[Array, Array]], lookup: Array
-) -> Array:
-    """Add a share of the interpolation error along each axis that a noise moves."""
-    added = {i: tile(x) * pick(share, tile(lookup)) for i, (x, share) in defects.items()}
-    return tile(errors) + _as_fresh(len(errors), stored(added))
+def _with_defects(tile: Tile, errors: Array, defects: dict[int, Array]) -> Array:
+    """Add the interpolation error along each axis that a noise moves."""
+    return tile(errors) + _as_fresh(len(errors), {i: tile(x) for i, x in defects.items()})
 
 
 @tiled_stencil

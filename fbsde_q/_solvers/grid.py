@@ -15,6 +15,7 @@ from .._bellman.sweep import Iterates
 from .._bellman.time_grid import TimeGrid
 from .._error.pilot_paths import PilotPaths
 from .._error.preconditions import survey
+from .._error.substeps import richardson_factor
 from .._error.truncation import NEGLIGIBLE, Truncation
 from .._limits import Failure
 from .._network.targets import Targets
@@ -174,12 +175,11 @@ class GridSolver(AbstractSolver[GridSetup, Estimate]):
         mesh, earlier = scheme.mesh, setup.budget.estimate if setup.budget else None
         importance = _importance(setup.truncation, mesh)
         tick = self.limits.phase(str(mesh.space), None if mesh.is_stationary else len(mesh.times))
-
-        scope = self.options.scope
+        scope, factor = self.options.scope, richardson_factor(self.sampler, scheme)
 
         def compute() -> tuple[Any, ...]:
             sweep = precise_estimate if setup.is_precise else estimate
-            x = sweep(self.model, scheme, scope, importance, tick, earlier)
+            x = sweep(self.model, scheme, scope, importance, factor, tick, earlier)
             return tuple(x.iterates), x.policies, x.errors, tuple(x.indicators), x.iteration_error
 
         key = mesh, scheme.steps, importance, setup.is_precise, scope.has_q, scope.corners

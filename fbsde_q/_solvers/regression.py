@@ -33,7 +33,7 @@ from .._results.fitted import Regression
 from .._sde.degenerate import roots_of
 from .._sde.flows import Flows
 from .._sde.region import Region
-from .._semilagrangian.planner import fewest_substeps, steps_for
+from .._semilagrangian.planner import steps_for
 from .._spaces.kinds import MeshFree
 from .._spaces.path_sample import PathSample
 from .interface import AbstractSolver, History, Level
@@ -69,7 +69,7 @@ class RegressionSolver(AbstractSolver[RegressionSetup, Agent]):
         region, stiffness = _probe(problem, self.model, s, a)
         count = max(_FIRST_DECISIONS, 2 * math.ceil(stiffness * problem.horizon))
         schedule = Schedule.of(problem.horizon, problem.delta or problem.horizon / count)
-        substeps = fewest_substeps(stiffness * min(schedule.delta, problem.horizon))
+        substeps = max(1, math.ceil(stiffness * min(schedule.delta, problem.horizon)))
         # With no action to search for, a path costs far less, and a better fit saves many later.
         effort = Effort(
             schedule, substeps, _FIRST_SAMPLES * (1 if search.has_choice else 4), _FIRST_TRAINING

@@ -13,6 +13,7 @@ from .._bellman.time_grid import TimeGrid
 from .._error.pilot_paths import Approximation, PilotPaths
 from .._error.preconditions import survey
 from .._error.probes import Unresolved, probe
+from .._error.substeps import RICHARDSON, richardson_factor
 from .._error.truncation import NEGLIGIBLE, Extent, Truncation
 from .._limits import Failure
 from .._problem.errors import ProblemError
@@ -78,7 +79,8 @@ class ResidualSolver(AbstractSolver[_Setup, _Result]):
             return actions
         sets = problem.states, problem.actions, region
         mesh = Mesh(*sets, space, actions, self.time_grid, self.options.breaks)
-        steps = steps_for(self._step_stiffness, fewest_substeps(self._step_stiffness), quadrature=3)
+        substeps = fewest_substeps(self.sampler, self.time_grid.longest)
+        steps = steps_for(self._step_stiffness, substeps, quadrature=3)
         return Scheme(mesh, steps, self.limits.resources)
 
     def _resumed(self, scheme: Scheme) -> Scheme:
@@ -110,13 +112,12 @@ class ResidualSolver(AbstractSolver[_Setup, _Result]):
         slopes = spread / np.ptp(extent, axis=0)
         hidden = probe(self.sampler, scheme, truncation, slopes, size, NEGLIGIBLE * eps)
         by_action = by_action + [x.max() for x in hidden.actions]
-        # At order 1, an error is twice its change under doubling. A boundary may delay that order.
-        splitting = (3 if mesh.region.has_ends else 2) * gap(substeps=2 * substeps)
+        splitting = richardson_factor(self.sampler, scheme) * gap(substeps=2 * substeps)
         fuller = min(2 * quadrature - 1, LARGEST_RULE)
         terms = {
             "actions": float(by_action.sum()),
             "substeps": splitting + float(hidden.time.max()),
-            "quadrature": 2 * gap(quadrature=fuller) if self.model.noise_parts else 0.0,
+            "quadrature": RICHARDSON * gap(quadrature=fuller) if self.model.noise_parts else 0.0,
             "padding": truncation.shortfall,
         }
         return Checked(terms, with_corners(truncation, self.sampler), hidden, by_action)

@@ -146,3 +146,21 @@ def test_the_errors_of_a_kink_and_of_the_splitting_add_up(speed, noise, rate, co
     )
     sol, s = fq.solve(given, 1e-3, method="grid"), np.linspace(-1, 1, 1001)
     assert abs(sol.value(0, s) - np.maximum(s - cost, kernel(s) @ v)).max() <= sol.error
+
+
+@pytest.mark.parametrize(("top", "eps"), [(1.5, 1e-3), (2.0, 1e-2)])
+def test_a_perpetual_floor_is_not_cut_off_where_the_price_still_returns_from(top, eps):
+    """Above the floor nothing is paid, and V falls only as 1 / s."""
+    given = problem(
+        drift=lambda t, s, a: 0.03 * s,
+        diffusion=lambda t, s, a: 0.3 * s,
+        reward=lambda t, s, a: 0.06 * jnp.maximum(1 - s[0], 0),
+        states=fq.Box([0.5], [top]),
+        horizon=math.inf,
+        discount=0.06,
+    )
+    # The powers -1 and 4/3 solve the equation without the reward. V and its slope match at 1.
+    below, above = np.linalg.solve([[1, -1], [4 / 3, 1]], [1, 2])
+    sol, s = fq.solve(given, eps, method="grid"), np.linspace(0.5, top, 501)
+    exact = np.where(s < 1, 1 - 2 * s + below * s ** (4 / 3), above / s)
+    assert abs(sol.value(0, s) - exact).max() <= sol.error

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from fbsde_q._error.interpolation import KINK_MARGIN, Differences, mean_error
+from fbsde_q._semilagrangian.propagation import _FULL_TRAVEL
 from fbsde_q._spaces.axis import Axis
 
 pytestmark = pytest.mark.usefixtures("float64")
@@ -51,8 +52,28 @@ def test_the_mean_error_keeps_its_margin_wherever_a_kink_lies(degree):
         first, weights = Axis.between(x, False, degree).locate(inside)
         curve = sum(weight * abs(x)[first + j] for j, weight in enumerate(weights))
         lower = np.diff(abs(x), degree + 1)
-        found = mean_error(degree, (0 * lower,) * 3, lower, 0.0).sum()
+        found = mean_error(degree, (0 * lower,) * 3, lower, 0.0, 0.0).sum()
         assert KINK_MARGIN * abs(1e-3 * (curve - abs(inside)).sum()) <= found + 1e-5
+
+
+@pytest.mark.parametrize("spread", [0.1, 0.35, 0.7, 1.5])
+def test_the_mean_error_covers_a_kink_under_noise_of_any_width(spread):
+    """The spread is in cells. Each foot meets its own share of the error, as in a noise stage."""
+    z = np.linspace(-5, 5, 1001)
+    odds, met = np.exp(-(z**2) / 2), np.minimum(abs(spread * z) / _FULL_TRAVEL, 1)
+    odds, near = odds / odds.sum(), odds @ (met * (abs(spread * z) < 1)) / (odds @ met)
+    for place in np.linspace(0, 0.5, 6):
+        x = np.arange(-20.0, 20) + place
+        feet = x[15:25, None] + spread * z
+        first, weights = Axis.between(x, False, 3).locate(feet)
+        lower, second = (np.pad(np.diff(abs(x), k), k // 2) for k in (4, 2))
+        defect = mean_error(3, (np.roll(second, 1), second, np.roll(second, -1)), lower, 0.0, near)
+        curve, found = (
+            sum(weight * u[first + j] for j, weight in enumerate(weights)) @ odds
+            for u in (abs(x), defect * (odds @ met))
+        )
+        true = abs(curve - abs(feet) @ odds)
+        assert 1.25 * true.max() <= found[true.argmax()]
 
 
 def test_runs_of_nodes_have_the_differences_of_their_axis():

@@ -48,7 +48,7 @@ def test_kernels_give_the_same_results_in_order_and_out_of_order(monkeypatch):
     scheme = scheme_of(fq.Plan.uniform(given, 40, padding=10))
 
     def swept():
-        found = estimate(model_of(given), scheme, Scope(), [np.ones(scheme.mesh.shape)], no_tick)
+        found = estimate(model_of(given), scheme, Scope(), [np.ones(scheme.mesh.shape)], 2, no_tick)
         return found.iterates.table, found.indicators.terms, found.indicators.by_node
 
     alone = swept()
