@@ -1,7 +1,6 @@
 """Value iteration on a tensor grid, refined where its error budget points."""
 
 import dataclasses
-import functools
 import math
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -17,7 +16,7 @@ from .._error.pilot_paths import PilotPaths
 from .._error.preconditions import survey
 from .._error.substeps import richardson_factor
 from .._error.truncation import NEGLIGIBLE, Truncation
-from .._limits import Failure
+from .._limits import Failure, has_stalled
 from .._network.targets import Targets
 from .._plan import needs_grid, plan_of
 from .._problem.sampler import BATCH
@@ -26,7 +25,7 @@ from .._semilagrangian.budget import Budget, budget_of
 from .._semilagrangian.channels import OF_PADDING, OF_ROUNDING
 from .._semilagrangian.estimate import Estimate, Indicators, estimate
 from .._semilagrangian.memory import memory_of
-from .._semilagrangian.planner import Planner, steps_for
+from .._semilagrangian.planner import Draft, Planner, steps_for
 from .._semilagrangian.precision import has_wider_floats, precise_estimate
 from .._semilagrangian.profiles import Profiles
 from .._semilagrangian.short_steps import short_step_gain
@@ -128,7 +127,15 @@ class GridSolver(AbstractSolver[GridSetup, Estimate]):
         coarsen = last.may_coarsen and not any(is_poor)
         # A small cut would trim only the peaks of a sum over all cells, and so be a poor one too.
         broadly = any(is_poor[-2:]) or eps > _POOR * level.error
-        draft_for = functools.partial(planner.next, budget, eps, broadly=broadly, coarsen=coarsen)
+        # A change under twice the sub-steps is put down to the cells, if they could explain it. If
+        # two finer grids have not cut it, it was the splitting's.
+        errors = [x.error for x in history]
+        is_misread = passes(self.model, 2) > 1 and has_stalled(errors[-2:], errors[1:-2])
+
+        def draft_for(stride: float) -> Draft:
+            draft = planner.next(budget, eps, stride, broadly, coarsen)
+            substeps = max(draft.substeps, 2 * level.plan.substeps * is_misread)
+            return dataclasses.replace(draft, substeps=substeps)
 
         def unaffordable(slack: float) -> Failure | None:
             cost = planner.cost(draft_for(_ALL_THE_WAY))
