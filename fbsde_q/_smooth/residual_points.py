@@ -5,6 +5,7 @@ added next.
 """
 
 import math
+from typing import Any
 
 import numpy as np
 from jaxtyping import Bool, Float
@@ -49,13 +50,15 @@ class TestPoints:
         self.owners, self.supports = owners[picked], selection.supports(self.blocks)
         self.spans = np.ascontiguousarray(self.supports.transpose(0, 2, 1))  # Faster by axis.
         points = np.vstack([nodes[picked], *self._random_points(rng, count // 6)])
-        # Outside the box, only states that pilot paths visited count. A product of the chances on
-        # each axis would count corners that no path reaches.
-        is_in = np.isclose(points, points.clip(*truncation.box), rtol=1e-9, atol=0).all(axis=1)
+        # A product of the chances on each axis would count corners that no path reaches. So past
+        # the box, the states that pilot paths visited count, and others only beside one face.
+        faces = (~np.isclose(points, points.clip(*truncation.box), rtol=1e-9, atol=0)).sum(axis=1)
+        is_beside = (faces == 1) & (points == points.clip(*truncation.extent())).all(axis=1)
+        chance = np.where(is_beside, self._unseen(points), faces == 0)
         visits = truncation.visits
         visits = np.zeros((0, 2 + len(points.T))) if visits is None else visits
         self.visits = visits[(visits[:, 2:] == visits[:, 2:].clip(*truncation.extent())).all(1)]
-        own = np.column_stack([np.zeros(len(points)), is_in, points])
+        own = np.column_stack([np.zeros(len(points)), chance, points])
         rows = np.vstack([own, rng.permutation(self.visits)[: count // 3]])
         self.earliest, self.chance, self.points = rows[:, 0], rows[:, 1], rows[:, 2:]
 
@@ -106,14 +109,16 @@ class TestPoints:
 
     def _importance(self) -> Float[np.ndarray, " blocks"]:
         """Estimate the chance that the process enters the support of each candidate."""
-        nearest = self.truncation.box.mean(axis=0).clip(*self.supports)
-        by_axis = (self.truncation.importance(i, x) for i, x in enumerate(nearest.T))
-        found = _UNSEEN * math.prod(by_axis)
+        found = self._unseen(self.truncation.box.mean(axis=0).clip(*self.supports))
         for _, chance, *s in self.visits[:: 1 + len(self.visits) // 2048]:
             found = np.maximum(found, chance * self._contain(np.array(s)))
         low, high = self.truncation.box
         meets_box = ((self.supports[0] < high) & (low < self.supports[1])).all(axis=1)
         return np.where(meets_box, 1, found)
+
+    def _unseen(self, points: Float[np.ndarray, "count n"]) -> Any:
+        """Estimate the chance of reaching `points` that no pilot path visited."""
+        return _UNSEEN * math.prod(self.truncation.importance(i, x) for i, x in enumerate(points.T))
 
     def _worst_in_supports(self, weighted: np.ndarray) -> tuple[np.ndarray, float]:
         """Return the largest top residual in each candidate's support, and a bound on the rest."""
