@@ -22,7 +22,7 @@ VERSIONS = {
 @nox.session
 def check(session):
     """ruff on everything, mypy on the source, and the quick tests."""
-    session.env |= LAZY_BYTECODE
+    session.env.update(LAZY_BYTECODE)
     session.install("-e", ".[test]", "mypy", "ruff")
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
@@ -45,7 +45,7 @@ def docs(session):
     shutil.rmtree(copy, ignore_errors=True)
     shutil.copytree(".", copy, ignore=shutil.ignore_patterns(".*", "build"))
     session.chdir(copy)
-    session.env |= LAZY_BYTECODE
+    session.env.update(LAZY_BYTECODE)
     session.run("sh", "-ec", re.findall(r"```sh\n(.*)", (copy / "README.md").read_text())[0])
     session.run(".venv/bin/pip", "install", "-q", "sphinx", "myst-parser", "furo")
     session.run(".venv/bin/sphinx-build", "-q", "--fail-on-warning", "docs", str(site))
