@@ -13,7 +13,7 @@ from .._bellman.constraints import FeasibleSup
 from .._problem.model import Model
 from .._problem.tracing import Traced
 from .grid import Actions, FlatAxis, FlatGrid, Stencil, Stride, interpolate
-from .tiles import Field, Tile, mapped, pick, tiled, tiled_stencil
+from .tiles import Field, Flat, Tile, mapped, pick, tiled, tiled_stencil
 
 # A search holds all the actions of a state at once, so its tiles have fewer states.
 _SEARCH_SHARE = 8
@@ -128,21 +128,21 @@ def _first_largest(found: tuple[Array, Array], height: Array, place: Array) -> t
 
 
 @tiled
-def best_node(tile: Tile, q: Array, added: Array, allowed: Array | None, actions: Actions) -> Any:
+def best_node(tile: Tile, q: Flat, added: Flat, allowed: Flat | None, actions: Actions) -> Any:
     """Find the largest of `q` + `added` over the feasible nodes, and the number of its action."""
 
     def step(held: Tile, found: tuple[Array, Array]) -> tuple[Array, Array]:
         height = held(q) + held(added)
         height = height if allowed is None else jnp.where(held(allowed) > 0, height, -jnp.inf)
         return _first_largest(
-            found, height, jax.lax.div(held.start, actions.stride).astype(q.dtype)
+            found, height, jax.lax.div(held.start, actions.stride).astype(height.dtype)
         )
 
     return actions.fold(tile, step, (jnp.full(tile.length, -jnp.inf), jnp.zeros(tile.length)))
 
 
 @tiled_stencil
-def _best_on_a_line(tile: Tile, q: Array, axis: FlatAxis, cubics: Array) -> Any:
+def _best_on_a_line(tile: Tile, q: Flat, axis: FlatAxis, cubics: Flat) -> Any:
     """Find the maximum of the piecewise cubic through Q, a cell at a time."""
 
     def search(cell: Array, found: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -162,11 +162,11 @@ def _best_on_a_line(tile: Tile, q: Array, axis: FlatAxis, cubics: Array) -> Any:
 @tiled
 def _searched(
     tile: Tile,
-    q: Array,
+    q: Flat,
     actions: ActionGrid,
     feasible: Traced | None,
     t: Array,
-    points: list[Array],
+    points: list[Flat],
     stride: Array,
 ) -> list[Array]:
     """Search a box of several actions, or one with a constraint."""
@@ -186,7 +186,7 @@ def _searched(
 
 
 @tiled
-def _larger(tile: Tile, best: Array, payoff: Array) -> Array:
+def _larger(tile: Tile, best: Flat, payoff: Flat) -> Array:
     return jnp.maximum(tile(best), tile(payoff))
 
 
@@ -199,15 +199,15 @@ def cell_of(axis: FlatAxis, number: Array) -> tuple[Array, Array]:
 @tiled
 def _applied(
     tile: Tile,
-    q: Array,
+    q: Flat,
     axes: list[FlatAxis],
-    best: Array,
-    policy: list[Array],
-    payoff: Array | None,
+    best: Flat,
+    policy: list[Flat],
+    payoff: Flat | None,
     *,
     degrees: tuple[int, ...],
 ) -> Array:
-    def stencil(axis: FlatAxis, number: Array, degree: int) -> Stencil:
+    def stencil(axis: FlatAxis, number: Flat, degree: int) -> Stencil:
         if degree == 0:
             return Stencil(tile(number).round().astype(jnp.int32), ())
         cell, share = cell_of(axis, tile(number))
@@ -221,7 +221,7 @@ def _applied(
 
 
 @tiled
-def _extension(tile: Tile, v: Array, axis: FlatAxis) -> _Extension:
+def _extension(tile: Tile, v: Flat, axis: FlatAxis) -> _Extension:
     """Find the nearest node along `axis` at which V is not -inf, or else stay."""
     own = tile(axis.coordinate)
 
@@ -246,7 +246,7 @@ def _extension(tile: Tile, v: Array, axis: FlatAxis) -> _Extension:
 
 
 @tiled
-def _extended(tile: Tile, v: Array, extension: _Extension, slope: Array, penalty: Array) -> Array:
+def _extended(tile: Tile, v: Flat, extension: _Extension, slope: Array, penalty: Array) -> Array:
     source, inner, cells, distance = map(tile, extension)
     end = pick(v, source)
     return (

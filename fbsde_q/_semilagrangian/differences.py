@@ -15,10 +15,10 @@ from .._error.interpolation import (
     largest_error,
     mean_error,
 )
-from .channels import OF_PADDING, explained_by_padding
+from .channels import FRESH, OF_PADDING, OF_STATES, explained_by_padding, rows_of_errors
 from .expectation import Band
-from .grid import FlatAxis, FlatGrid, Line
-from .tiles import Field, Tile, pick, stored, tiled, tiled_stencil
+from .grid import FlatAxis, FlatGrid
+from .tiles import Field, Flat, Tile, pick, stored, tiled, tiled_stencil
 
 # No noise averages the interpolation error in the action, so its smooth term needs a margin.
 _IN_THE_ACTION = 1.25
@@ -27,32 +27,33 @@ _WINDOW = 9
 
 
 class StateError:
-    """Estimates along the continuous state axis `i`, for values after so many `stages`.
-
-    Each method takes the values, and their copy from `with_margin`.
-    """
+    """Estimates along the continuous state axis `i`, for values after so many `stages`."""
 
     def __init__(self, grid: FlatGrid, i: int, stages: int) -> None:
         self.grid, self.i, self.known = grid, i, Differences.of(grid.mesh.axes[i], stages)
         nodes = slice(self.known.ghosts, self.known.ghosts + grid.mesh.shape[i])
         spread = (grid.looked_up(x[nodes], grid.axes[i].coordinate) for x in self.known.cells)
-        self.cells, self.line = Cells(*spread), Line(grid.axes[i], grid.actions.stride)
-        self.noise, self._bands = grid.workspace.put(self.known.noise), dict[int, Band]()
+        self.cells, self.axis = Cells(*spread), grid.axes[i]
+        rows = np.isin(np.arange(rows_of_errors(len(grid.axes))), [FRESH, OF_STATES + i])
+        self.noise, self.rows = grid.workspace.put((self.known.noise, rows))
+        self._bands: dict[int, Band] = {}
 
-    def largest(self, u: Field, source: Field) -> InterpolationError:
-        degree, given = self.known.degree, (self.line, self.noise, self.cells)
-        lower, higher = (self._band(degree + k)(source, keeps_margin=True) for k in (1, 3))
+    def largest(self, u: Field) -> InterpolationError:
+        degree, given = self.known.degree, (self.axis, self.noise, self.cells)
+        lower, higher = (self._band(degree + k)(u) for k in (1, 3))
         return _largest(self.grid.span(u), u, lower, higher, *given, degree=degree)
 
-    def mean(self, u: Field, source: Field, shares: tuple[Field, Field], lookup: Field) -> Field:
-        """Estimate the error that is left once noise has averaged over the cells.
+    def add_mean(
+        self, errors: Field, u: Field, shares: tuple[Field, Field], lookup: Field
+    ) -> Field:
+        """Add to the rows of `errors` what is left once noise has averaged over the cells.
 
         At its `lookup`, each entry has the `shares` of that error that all its feet meet, and that
         the feet in its own cells meet.
         """
-        degree, given = self.known.degree, (self.line, self.noise, shares, lookup)
-        second, lower = self._band(2)(source, keeps_margin=True), self._band(degree + 1)(source)
-        return _mean(self.grid.span(u), u, second, lower, *given, degree=degree)
+        degree, given = self.known.degree, (self.axis, self.noise, shares, lookup, self.rows)
+        second, lower = self._band(2)(u), self._band(degree + 1)(u)
+        return _with_mean(self.grid.span(u), errors, u, second, lower, *given, degree=degree)
 
     def _band(self, order: int) -> Band:
         if order not in self._bands:
@@ -87,47 +88,50 @@ class ActionError:
 @tiled_stencil
 def _largest(
     tile: Tile,
-    u: Array,
-    lower: Array,
-    higher: Array,
-    line: Line,
+    u: Flat,
+    lower: Flat,
+    higher: Flat,
+    axis: FlatAxis,
     noise: Array,
     cells: Cells,
     *,
     degree: int,
 ) -> InterpolationError:
-    triples = (line.around(tile, x) for x in (lower, higher))
+    triples = (axis.around(tile, x) for x in (lower, higher))
     return largest_error(degree, *triples, noise * abs(tile(u)), Cells(*map(tile, cells)))  # type: ignore[call-arg, arg-type]
 
 
 @tiled_stencil
-def _mean(
+def _with_mean(
     tile: Tile,
-    u: Array,
-    second: Array,
-    lower: Array,
-    line: Line,
+    errors: Flat,
+    u: Flat,
+    second: Flat,
+    lower: Flat,
+    axis: FlatAxis,
     noise: Array,
-    shares: tuple[Array, Array],
-    lookup: Array,
+    shares: tuple[Flat, Flat],
+    lookup: Flat,
+    rows: Array,
     *,
     degree: int,
 ) -> Array:
     met, near = stored([pick(x, tile(lookup)) for x in shares])
-    given = line.around(tile, second), tile(lower), noise * abs(tile(u))
-    return met * mean_error(degree, *given, near / met.clip(min=np.finfo(met.dtype).tiny))
+    given = axis.around(tile, second), tile(lower), noise * abs(tile(u))
+    mean = met * mean_error(degree, *given, near / met.clip(min=np.finfo(met.dtype).tiny))
+    return tile(errors) + jnp.where(rows[:, None], stored(mean), 0)
 
 
 @tiled
 def _in_the_action(
     tile: Tile,
-    total: Array,
-    q: Array,
-    errors: Array,
-    later_errors: Array,
+    total: Flat,
+    q: Flat,
+    errors: Flat,
+    later_errors: Flat,
     states: Array,
     axis: FlatAxis,
-    table: Array,
+    table: Flat,
     noise: Array,
 ) -> Array:
     """All the entries of its tile have one action, so each weight is one number."""

@@ -15,7 +15,7 @@ from .._arrays import floats
 from .feet import FeetTable
 from .grid import FlatAxis, FlatGrid, Stencil, Stride, interpolate
 from .memory import ROOM_OF_A_BAND
-from .tiles import Field, Span, Tile, copied, pick, stored, tiled, tiled_stencil
+from .tiles import SPARE_TILES, Field, Flat, Tile, pick, stored, tiled, tiled_stencil
 
 # The diagonals of a band that one pass over a tile adds up.
 _DIAGONALS_A_PASS = 4
@@ -135,37 +135,25 @@ class Band:
         # more. A wide band has no room for that, so its kernel looks up each weight.
         pitch, count = period + work.tile, actions * size
         self.diagonals: Any = work.table(matrix), self.lookup
-        if len(steps) * pitch + 2 * work.tile <= ROOM_OF_A_BAND * work.capacity:
+        if len(steps) * pitch + SPARE_TILES * work.tile <= ROOM_OF_A_BAND * work.capacity:
             span = work.span(len(steps) * pitch, row=pitch, room=ROOM_OF_A_BAND)
             self.diagonals = _spread(span, *self.diagonals, np.int32(pitch), np.int32(count)), None
         else:
             pitch = count
         rows = _Rows(*map(np.int32, (_DIAGONALS_A_PASS * pitch, len(steps) * pitch, period)))
-        self.shifts = work.table((steps * stride + grid.states.size).astype(np.int32))
+        self.shifts = work.table((steps * stride).astype(np.int32))
         self.rows, self.pitch, self.own = work.put((rows, np.int32(pitch), floats(own)))
 
-    def __call__(
-        self,
-        source: Field,
-        finish: Finish = _NOTHING,
-        least: Array | None = None,
-        keeps_margin: bool = False,
-    ) -> Field:
-        """Map a `source` from `with_margin`. Each of its rows may have a `least` weight."""
-        span, margin = self.grid.span(source), self.grid.actions.stride
-        span = self.grid.after_margin(span) if keeps_margin else span
-        given = margin, self.diagonals, self.shifts, self.rows, self.pitch, self.own, least
-        return _banded(span, source, *given, finish.arguments, finish=finish.function)
-
-
-def with_margin(grid: FlatGrid, u: Field, span: Span) -> Field:
-    """Copy `u` to N entries further on, so that each diagonal of a band can read a slice of it."""
-    return copied(grid.after_margin(span), grid.spread(u, span))
+    def __call__(self, u: Field, finish: Finish = _NOTHING, least: Array | None = None) -> Field:
+        """Apply the map. Each row of `u` may have a `least` weight."""
+        u, given = self.grid.spread(u, self.span), (self.rows, self.pitch, self.own, least)
+        matrix = self.diagonals, self.shifts, *given
+        return _banded(self.grid.span(u), u, *matrix, finish.arguments, finish=finish.function)
 
 
 @tiled
 def _located(
-    tile: Tile, axis: FlatAxis, x: Array, moves: Array, *, degree: int, sides: tuple[int, ...]
+    tile: Tile, axis: FlatAxis, x: Flat, moves: Flat, *, degree: int, sides: tuple[int, ...]
 ) -> tuple[Stencil, Stencil]:
     """Find the stencil of each foot, and its linear one.
 
@@ -185,7 +173,7 @@ def _located(
 
 @tiled_stencil
 def _interpolated(
-    tile: Tile, u: Array, feet: Located, arguments: tuple[Any, ...], *, finish: Any
+    tile: Tile, u: Flat, feet: Located, arguments: tuple[Any, ...], *, finish: Any
 ) -> Array:
     mean = feet.mean(tile, lambda corner, stencils: interpolate(u, corner, feet.strides, stencils))
     return mean if finish is None else finish(tile, stored(mean), *arguments)
@@ -194,10 +182,9 @@ def _interpolated(
 @tiled_stencil
 def _banded(
     tile: Tile,
-    source: Array,
-    margin: Array,
-    diagonals: tuple[Array, Array | None],
-    shifts: Array,
+    source: Flat,
+    diagonals: tuple[Flat, Flat | None],
+    shifts: Flat,
     rows: _Rows,
     pitch: Array,
     own: Array,
@@ -206,7 +193,7 @@ def _banded(
     *,
     finish: Any,
 ) -> Array:
-    u, (matrix, lookup) = tile.shifted(margin)(source), diagonals
+    u, (matrix, lookup) = tile(source), diagonals
 
     def weights(offset: Array) -> Array:
         if lookup is None:
@@ -227,10 +214,10 @@ def _banded(
 
 
 @tiled
-def _spread(tile: Tile, matrix: Array, lookup: Array, pitch: Array, count: Array) -> Array:
+def _spread(tile: Tile, matrix: Flat, lookup: Flat, pitch: Array, count: Array) -> Array:
     return pick(matrix, jax.lax.div(tile.start, pitch) * count + tile.wrapped(pitch)(lookup))
 
 
 @tiled
-def _numbered(tile: Tile, outer: Array, stride: Array, inner: Array) -> Array:
+def _numbered(tile: Tile, outer: Flat, stride: Array, inner: Flat) -> Array:
     return tile(outer) * stride + tile(inner)

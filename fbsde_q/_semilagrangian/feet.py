@@ -16,7 +16,7 @@ from .._problem.model import Sparsity
 from .._sde.quadrature import normal_rule
 from .._sde.region import Interval
 from .grid import FlatGrid
-from .tiles import Field, Span, Tile, gathered, pick, tiled
+from .tiles import Field, Flat, Span, Tile, gathered, pick, tiled
 
 
 class Starts:
@@ -118,9 +118,7 @@ class _Ends(NamedTuple):
 
 
 @tiled
-def _flowed(
-    tile: Tile, flow: Characteristic, length: Array, a: list[Array], s: list[Array]
-) -> _Ends:
+def _flowed(tile: Tile, flow: Characteristic, length: Flat, a: list[Flat], s: list[Flat]) -> _Ends:
     model, n = flow.flows.model, len(s)
     part: Sparsity = flow.part
     ends = flow.many(tile(length), jnp.stack(list(map(tile, a))), jnp.stack(list(map(tile, s))))
@@ -136,9 +134,9 @@ def _flowed(
 def _centring(
     tile: Tile,
     interval: Interval,
-    x: Array,
-    moves: Array,
-    weights: Array,
+    x: Flat,
+    moves: Flat,
+    weights: Flat,
     feet: Array,
     pitch: Array,
 ) -> Any:
@@ -154,7 +152,7 @@ def _centring(
 
 @tiled
 def _centred(
-    tile: Tile, interval: Interval, x: Array, moves: Array, centring: Any, pitch: Array
+    tile: Tile, interval: Interval, x: Flat, moves: Flat, centring: Any, pitch: Array
 ) -> Array:
     start = jax.lax.rem(tile.entries, pitch)
     return interval.centred(tile(x), tile(moves), jax.tree.map(lambda y: pick(y, start), centring))
@@ -164,9 +162,9 @@ def _centred(
 def _confined(
     tile: Tile,
     interval: Interval,
-    x: Array,
-    moves: Array,
-    variance: Array | None,
+    starts: Flat,
+    free_moves: Flat,
+    variance: Flat | None,
     halted: Array,
     *,
     is_noise: bool,
@@ -174,7 +172,7 @@ def _confined(
     """Give the first `halted` entries the moves that stop on a face, and the rest mirrored ones."""
     is_halted = tile.entries < halted
     free = jnp.where(is_halted, tile.entries, tile.entries - halted)
-    x, moves = pick(x, free), pick(moves, free)
+    x, moves = pick(starts, free), pick(free_moves, free)
     if is_noise:
         stopped, mirrored = confined(interval, x, moves)
     elif variance is not None:
@@ -186,15 +184,15 @@ def _confined(
 
 @tiled
 def _landed(
-    tile: Tile, outcome: Callable[..., Array], a: list[Array], s: list[Array], *, marks: int
+    tile: Tile, outcome: Callable[..., Array], held: list[Flat], at: list[Flat], *, marks: int
 ) -> list[Array]:
     """Its entries run over the marks of one start, and then those of the next."""
     starts = tile.start // marks + jnp.arange(-(-tile.length // marks) + 1)
-    a, s = ([pick(x, starts) for x in columns] for columns in (a, s))
+    a, s = ([pick(x, starts) for x in columns] for columns in (held, at))
     going, rate, paid, *to = jnp.moveaxis(jax.vmap(outcome)(jnp.stack(a, 1), *s), -1, 0)
     totals = (jnp.broadcast_to(x.sum(axis=1, keepdims=True), x.shape) for x in (rate, paid))
     columns = going, *totals, *(y - x[:, None] for x, y in zip(s, to, strict=True))
-    return [tile.wrapped(jnp.int32(marks))(x.ravel()) for x in columns]
+    return [tile.wrapped(jnp.int32(marks))(Flat(x.ravel(), 0)) for x in columns]
 
 
 @tiled

@@ -20,7 +20,7 @@ from .._bellman.scheme import Mesh
 from .._devices import Resources
 from .._spaces.axis import Axis, lagrange_weights
 from .memory import capacity_of
-from .tiles import Field, Span, Tile, Workspace, counted, gathered, pick, pick_run, tiled
+from .tiles import Field, Flat, Span, Tile, Workspace, counted, gathered, pick, pick_run, tiled
 
 _Carry = TypeVar("_Carry")
 
@@ -59,7 +59,7 @@ class FlatAxis(NamedTuple):
     """An `Axis` whose size and stride are data."""
 
     coordinate: Any  # For each entry, the number of its node on this axis.
-    knots: Array  # The nodes, with the ghosts of a periodic axis.
+    knots: Any  # The nodes, with the ghosts of a periodic axis.
     ghosts: Array  # Before the first node.
     last: Array  # The number of the last knot.
     size: Array
@@ -68,6 +68,16 @@ class FlatAxis(NamedTuple):
 
     def node(self, coordinate: Any) -> Array:
         return pick(self.knots, coordinate + self.ghosts)
+
+    def around(self, tile: Tile, field: Flat) -> tuple[Array, Array, Array]:
+        """Read `field` a node below, at the node and a node above. An end is its own neighbour."""
+        own, turn = tile(self.coordinate), jnp.where(self.period > 0, self.size - 1, 0)
+
+        def at(nodes: Any) -> Array:
+            return tile.shifted(nodes * self.stride)(field)
+
+        below, above = jnp.where(own > 0, at(-1), at(turn)), at(1)
+        return below, at(0), jnp.where(own < self.size - 1, above, at(-turn))
 
     def brought_on(self, x: Array, move: Array) -> tuple[Array, Array]:
         """Shift `x` by whole periods, or else cut `move` short, to bring their sum on the axis."""
@@ -97,26 +107,8 @@ class FlatAxis(NamedTuple):
         return Stencil(first, tuple(lagrange_weights(gaps, near)) if degree else ())
 
 
-class Line(NamedTuple):
-    """An axis of a field that starts after a `margin`, so that any node's neighbours are slices."""
-
-    axis: FlatAxis
-    margin: Array
-
-    def around(self, tile: Tile, field: Array) -> tuple[Array, Array, Array]:
-        """Read `field` a node below, at the node and a node above. An end is its own neighbour."""
-        axis, own = self.axis, tile(self.axis.coordinate)
-        turn = jnp.where(axis.period > 0, axis.size - 1, 0)
-
-        def at(nodes: Any) -> Array:
-            return tile.shifted(self.margin + nodes * axis.stride)(field)
-
-        below, above = jnp.where(own > 0, at(-1), at(turn)), at(1)
-        return below, at(0), jnp.where(own < axis.size - 1, above, at(-turn))
-
-
 def interpolate(
-    values: Array, corner: Array, strides: Sequence[Stride], stencils: Sequence[Stencil]
+    values: Flat, corner: Array, strides: Sequence[Stride], stencils: Sequence[Stencil]
 ) -> Array:
     """Interpolate along some axes, from the entries `corner`, at which their coordinates are 0."""
     if not strides:
@@ -154,7 +146,6 @@ class FlatGrid:
         self.states, self.pairs = work.span(size), work.span(mesh.size)
         # A periodic table runs on for a tile, and so do the fields that it is computed from.
         self.continued = work.span(mesh.size + work.tile)
-        self._after_margin = {x: work.span(x, origin=size) for x in (size, mesh.size)}
         self.actions = work.put(Actions(np.int32(size), np.int32(mesh.size)))
         # For each entry: the number of its state, that of its action, and its own.
         self.state, self.action = self.count(1, size), self.count(size, mesh.actions.size)
@@ -175,9 +166,6 @@ class FlatGrid:
     def span(self, *fields: Field | Span) -> Span:
         """Return the span of a result that depends on the action if one of the `fields` does."""
         return self.pairs if any(x.size > self.states.size for x in fields) else self.states
-
-    def after_margin(self, span: Span) -> Span:
-        return self._after_margin[span.size]
 
     def home(self, field: Field | Span) -> Field:
         """Return for each pair of an action and a state its entry in a field of that size."""
@@ -222,6 +210,10 @@ class FlatGrid:
         span = self.states if values.size == self.states.size else self.pairs
         return self.looked_up(np.reshape(values, -1), self._pair, span)
 
+    def put_rows(self, rows: np.ndarray) -> Field:
+        """Send an array of shape (rows, pairs) to the device."""
+        return self.looked_up(rows, self._pair, self.pairs)
+
     def fetch(self, field: Field) -> np.ndarray:
         """Return `field` on the host. Its rows, or else its actions, are the first axis."""
         return field.fetch().reshape(-1, *self.mesh.shape)
@@ -239,5 +231,5 @@ class FlatGrid:
 
 
 @tiled
-def _corner(tile: Tile, home: Array, axes: list[tuple[Array, Array]]) -> Array:
+def _corner(tile: Tile, home: Flat, axes: list[tuple[Flat, Array]]) -> Array:
     return tile(home) - sum(tile(coordinate) * stride for coordinate, stride in axes)

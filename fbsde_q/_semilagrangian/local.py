@@ -19,7 +19,7 @@ from .decision import Decision, best_node, cell_of
 from .differences import ActionError, StateError
 from .grid import FlatAxis, FlatGrid, Stencil, Stride, interpolate
 from .propagation import Tracked, floored, in_rows
-from .tiles import Field, Tile, pick, stored, tiled
+from .tiles import Field, Flat, Tile, pick, stored, tiled
 
 # At a kink the interpolation error has a margin. Elsewhere the order is 2, which needs only 4/3.
 _SPARE_AT_A_KINK, _SPARE_IF_SMOOTH = 1 - 1 / KINK_MARGIN, RICHARDSON - 4 / 3
@@ -145,11 +145,12 @@ class LocalError:
 
 
 @tiled
-def _rounded_places(tile: Tile, v: Array, places: list[tuple[FlatAxis, Array]]) -> Array:
+def _rounded_places(tile: Tile, v: Flat, places: list[tuple[FlatAxis, Flat]]) -> Array:
     total = jnp.zeros(tile.length)
     for axis, cells in places:
-        start = tile.entries - (tile(axis.coordinate) == axis.size - 1) * axis.stride
-        total += tile(cells) * abs(pick(v, start + axis.stride) - pick(v, start))
+        below, own, above = axis.around(tile, v)
+        beside = jnp.where(tile(axis.coordinate) == axis.size - 1, below, above)
+        total += tile(cells) * abs(beside - own)
     return total
 
 
@@ -162,11 +163,11 @@ def _added_up(tile: Tile, defects: Defects, states: Array) -> Errors:
 
 @tiled
 def _by_source(
-    tile: Tile, defects: Defects, action: Array, stride: Array, decoding: list[Array], noise: Array
+    tile: Tile, defects: Defects, action: Flat, stride: Array, decoding: list[Flat], noise: Array
 ) -> tuple[Array, Array]:
     entry = tile(action).round().astype(jnp.int32) * stride + tile.entries
 
-    def at_pair(field: Array) -> Array:
+    def at_pair(field: Flat) -> Array:
         return stored(pick(field, entry))
 
     terms = [*defects.terms(at_pair, tile), at_pair(defects.carried[OF_PADDING])]
@@ -178,7 +179,7 @@ def _by_source(
 
 
 @tiled
-def _shared_out(tile: Tile, errors: Errors, by_source: Array) -> Array:
+def _shared_out(tile: Tile, errors: Errors, by_source: Flat) -> Array:
     rows = jnp.arange(len(by_source))[:, None]
     total = functools.reduce(jnp.add, map(tile, by_source[OF_STATES:OF_PADDING]))
     inner = tile(by_source) / stored(floored(total)) * tile(errors.inner)
@@ -189,9 +190,9 @@ def _shared_out(tile: Tile, errors: Errors, by_source: Array) -> Array:
 def _of_value(
     tile: Tile,
     errors: Errors,
-    choice: tuple[Array, list[Array], Array | None],
+    choice: tuple[Flat, list[Flat], Flat | None],
     axes: list[FlatAxis],
-    rival: tuple[Array, Array],
+    rival: tuple[Flat, Flat],
     stride: Array,
     *,
     degrees: tuple[int, ...],
@@ -203,7 +204,7 @@ def _of_value(
         list(map(_even_stencil, axes, policy, [min(k, most) for k in degrees])) for most in (1, 3)
     )
 
-    def read(values: Array, stencils: list[Stencil]) -> Array:
+    def read(values: Flat, stencils: list[Stencil]) -> Array:
         return interpolate(values, tile.entries, strides, stencils)
 
     # An error can be so steep that a cubic through it would dip to 0, so it is read linearly.

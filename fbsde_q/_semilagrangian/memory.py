@@ -8,7 +8,7 @@ from .._bellman.cost import Cost
 from .._bellman.expectation import is_banded
 from .._devices import Resources
 from .channels import rows_of_errors
-from .tiles import CAPACITIES, capacity_for, tile_length
+from .tiles import CAPACITIES, SPARE_TILES, capacity_for, tile_length
 
 # The step itself, one with twice the sub-steps, and one with twice the quadrature nodes.
 _FEET_OF_NOISE, _FEET_OF_DRIFT = (1, 1, 2), (1, 1)
@@ -23,8 +23,8 @@ def capacity_of(shape: Sequence[int], size: int, resources: Resources) -> tuple[
     """
 
     def grown(capacity: int, is_tight: bool) -> int:
-        # A band needs a margin on either side, of up to N entries.
-        while capacity < size + 2 * math.prod(shape) + 3 * tile_length(capacity, resources.layout):
+        # A periodic table runs on for a tile.
+        while capacity < size + (SPARE_TILES + 1) * tile_length(capacity, resources.layout):
             capacity = capacity_for(capacity + 1, is_tight)
         return capacity
 
@@ -40,14 +40,15 @@ def memory_of(cost: Cost, resources: Resources) -> int:
     capacity, is_tight = capacity_of(cost.shape, cost.size, resources)
 
     def held(entries: int) -> int:
-        return capacity_for(max(entries, min(capacity, CAPACITIES[-1])), is_tight)
+        spare = (SPARE_TILES + 1) * tile_length(capacity, resources.layout)
+        return capacity_for(max(entries + spare, min(capacity, CAPACITIES[-1])), is_tight)
 
     def table(feet: int, reads_action: bool, axes: int) -> int:
         """Each axis has a start, a move and two stencils, which are seven numbers."""
         return (4 + 9 * axes) * held(feet * (cost.size if reads_action else states))
 
     of_pairs, of_states = _fields(n)
-    numbers = of_pairs * held(cost.size + states) + of_states * held(2 * states)
+    numbers = of_pairs * held(cost.size) + of_states * held(states)
     crossing = 1 + bool(model.exits)
     for part in model.parts:
         of_noise = [k * cost.quadrature for k in _FEET_OF_NOISE]

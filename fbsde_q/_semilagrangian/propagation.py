@@ -15,11 +15,11 @@ from .._bellman.feet import Characteristic
 from .._bellman.jumps import slowed
 from .channels import FRESH, OF_PADDING, OF_STATES, rows_of_errors
 from .differences import StateError
-from .expectation import Band, Finish, Interpolation, Located, with_margin
+from .expectation import Band, Finish, Interpolation, Located
 from .feet import FeetTable
 from .grid import FlatAxis, FlatGrid, Stencil, interpolate
 from .stages import BandStage, ExitStage, FlatStep, FlowStage, JumpStage
-from .tiles import Field, Tile, pick, stored, tiled, tiled_stencil
+from .tiles import Field, Flat, Tile, pick, stored, tiled, tiled_stencil
 
 # The cubic interpolation error grows as 1/12 of the distance from a node, up to 3/128.
 _FULL_TRAVEL = 12 * 3 / 128
@@ -157,16 +157,12 @@ class TrackedNoise:
     def __call__(self, tracked: Tracked) -> Tracked:
         grid, mean, travel = self.grid, self.stage.mean, self.travel
         u, errors = (grid.spread(x, mean.span) for x in tracked)
-        source, span = with_margin(grid, u, grid.span(u)), grid.span(u)
-        estimates: dict[int, Any] = {i: travel.estimates[i] for i in travel.reaches}
-        defects = {
-            i: x.mean(u, source, travel.reaches[i][:2], travel.lookup) for i, x in estimates.items()
-        }
+        for i, reach in travel.reaches.items():
+            if estimate := travel.estimates[i]:
+                errors = estimate.add_mean(errors, u, reach[:2], travel.lookup)
         finish = Finish(_discounted, ({}, travel.overshoot(u), None, None))
         if isinstance(mean, Band):
-            errors = _with_defects(grid.after_margin(span), errors, defects)
-            return Tracked(mean(source), mean(errors, finish, self.least))
-        errors = _with_defects(span, errors, defects)
+            return Tracked(mean(u), mean(errors, finish, self.least))
         return Tracked(mean(u), mean(errors, finish, is_linear=True))
 
 
@@ -196,8 +192,8 @@ def _defects_at_feet(
 
     A step of several `passes` incurs the extra error at a kink once, so each pass bears a share.
     """
-    grid, source = mean.grid, with_margin(mean.grid, u, mean.grid.span(u))
-    errors = [x.largest(u, source) if (x := estimates[i]) else None for i in mean.table.moves]
+    grid = mean.grid
+    errors = [x.largest(u) if (x := estimates[i]) else None for i in mean.table.moves]
     span, feet = grid.span(mean.span, u), mean.located(u, is_linear=True)
     found = [x and grid.zeros for x in errors]
     found = _met(span, found, [x and x.largest for x in errors], feet, floats([0, 1 / passes]))
@@ -241,18 +237,18 @@ def no_errors(tile: Tile, *, rows: int) -> Array:
 
 
 @tiled
-def _floored(tile: Tile, errors: Array) -> Array:
+def _floored(tile: Tile, errors: Flat) -> Array:
     return floored(tile(errors))
 
 
 @tiled
 def _reach(
     tile: Tile,
-    x: Array,
-    cell: Array,
+    x: Flat,
+    cell: Flat,
     ends: Array,
-    moves: Array,
-    weights: Array,
+    moves: Flat,
+    weights: Flat,
     first: Array,
     last: Array,
     pitch: Array,
@@ -271,15 +267,9 @@ def _reach(
     return jax.lax.while_loop(lambda x: x[0] < last, add, (first, none))[1]
 
 
-@tiled
-def _with_defects(tile: Tile, errors: Array, defects: dict[int, Array]) -> Array:
-    """Add the interpolation error along each axis that a noise moves."""
-    return tile(errors) + _as_fresh(len(errors), {i: tile(x) for i, x in defects.items()})
-
-
 @tiled_stencil
 def _met(
-    tile: Tile, totals: list[Array | None], errors: list[Array | None], feet: Located, part: Array
+    tile: Tile, totals: list[Flat | None], errors: list[Flat | None], feet: Located, part: Array
 ) -> list[Array | None]:
     """Add to the total of each continuous axis its interpolation error, read at the feet.
 
@@ -297,21 +287,17 @@ def _met(
     ]
 
 
-def _as_fresh(rows: int, defects: dict[int, Array]) -> Array:
-    return in_rows(rows, [(row, x) for i, x in defects.items() for row in (FRESH, OF_STATES + i)])
-
-
-def _added(tile: Tile, rows: int, defects: dict[int, Array], overshoot: _Overshoot) -> Array:
-    fresh = _as_fresh(rows, {i: tile(x).clip(min=0) for i, x in defects.items()})
-    return fresh + in_rows(rows, [(OF_PADDING, overshoot.lost(tile))])
+def _added(tile: Tile, rows: int, defects: dict[int, Flat], overshoot: _Overshoot) -> Array:
+    fresh = [(k, tile(x).clip(min=0)) for i, x in defects.items() for k in (FRESH, OF_STATES + i)]
+    return in_rows(rows, [*fresh, (OF_PADDING, overshoot.lost(tile))])
 
 
 def _discounted(
     tile: Tile,
     mean: Array,
-    defects: dict[int, Array],
+    defects: dict[int, Flat],
     overshoot: _Overshoot,
-    loss: Array | None,
+    loss: Flat | None,
     period: Array,
 ) -> Array:
     errors = floored(mean) + _added(tile, len(mean), defects, overshoot)
@@ -321,14 +307,14 @@ def _discounted(
 def _jumped(
     tile: Tile,
     mean: Array,
-    errors: Array,
-    defects: dict[int, Array],
+    errors: Flat,
+    defects: dict[int, Flat],
     overshoot: _Overshoot,
-    rate: Array,
+    rates: Flat,
     period: Array,
     length: Array,
 ) -> Array:
     """The weights of the feet are rates here, and so are `mean` and what is added to it."""
-    rate = tile.wrapped(period)(rate)
+    rate = tile.wrapped(period)(rates)
     change = mean + _added(tile, len(mean), defects, overshoot) - rate * tile(errors)
     return floored(tile(errors) + slowed(length, rate) * change)

@@ -1,5 +1,6 @@
 """The error of a query: that of Q at the nodes, and that of interpolating between them."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -9,11 +10,10 @@ from jaxtyping import Array
 from .._arrays import floats
 from .._error.interpolation import relative_noise
 from .decision import Decision, best_node
-from .expectation import with_margin
 from .grid import FlatAxis
 from .local import Defects, Errors, LocalError
 from .propagation import floored
-from .tiles import Field, Tile, pick, tiled
+from .tiles import Field, Flat, Tile, pick, tiled
 
 
 class Queried(NamedTuple):
@@ -32,8 +32,7 @@ class QueryError:
 
     def __call__(self, defects: Defects, errors: Errors, decision: Decision) -> Queried:
         grid, q = self.grid, defects.q
-        source = with_margin(grid, q, grid.pairs)
-        decoding = [x.largest(q, source).largest if x else grid.zeros for x in self.local.in_states]
+        decoding = [x.largest(q).largest if x else grid.zeros for x in self.local.in_states]
         wanted = self._wanted(q, errors.inner, decision)
         total = _of_a_query(grid.pairs, q, errors, decoding, self.noise, wanted)
         worst, action = best_node(grid.states, total, grid.zeros, None, grid.actions)
@@ -61,7 +60,7 @@ def contention(lead: Any, error: Any) -> Any:
 
 @tiled
 def _of_a_query(
-    tile: Tile, q: Array, errors: Errors, decoding: list[Array], noise: Array, wanted: Array | None
+    tile: Tile, q: Flat, errors: Errors, decoding: list[Flat], noise: Array, wanted: Flat | None
 ) -> Array:
     total = sum(map(tile, [*errors, *decoding]), noise * abs(tile(q)))
     return total if wanted is None else total * tile(wanted)
@@ -70,14 +69,14 @@ def _of_a_query(
 @tiled
 def _contending(
     tile: Tile,
-    choice: tuple[Array, Array, Array] | None,
-    allowed: Array | None,
-    policy: list[Array],
+    choice: tuple[Flat, Flat, Flat] | None,
+    allowed: Flat | None,
+    policy: list[Flat],
     axes: list[FlatAxis],
-    state: Array,
+    states: Flat,
 ) -> Array:
     """Weigh the nodes that are feasible and, given a `choice`, might be the best."""
-    weight, state = jnp.ones(tile.length) if allowed is None else tile(allowed), tile(state)
+    weight, state = jnp.ones(tile.length) if allowed is None else tile(allowed), tile(states)
     if choice is not None:
         q, error, best = choice
         weight *= contention(pick(best, state) - tile(q), tile(error))
@@ -88,8 +87,5 @@ def _contending(
 
 
 @tiled
-def _dilated(tile: Tile, weights: Array, axis: FlatAxis) -> Array:
-    own, turn = tile(axis.coordinate), jnp.where(axis.period > 0, axis.size - 1, 0)
-    steps = jnp.where(own > 0, -1, turn), jnp.where(own < axis.size - 1, 1, -turn)
-    below, above = (pick(weights, tile.entries + k * axis.stride) for k in steps)
-    return jnp.maximum(tile(weights), jnp.maximum(below, above))
+def _dilated(tile: Tile, weights: Flat, axis: FlatAxis) -> Array:
+    return functools.reduce(jnp.maximum, axis.around(tile, weights))

@@ -23,10 +23,10 @@ from .._bellman.splitting import SplitStep
 from .._limits import Tick
 from .._problem.terms import EventTerm
 from .._sde.flows import Flows
-from .expectation import Band, Finish, Interpolation, with_margin
+from .expectation import Band, Finish, Interpolation
 from .feet import FeetTable, Starts, flow_table, landing_table
 from .grid import FlatAxis, FlatGrid
-from .tiles import Field, Tile, mapped, pick, tiled
+from .tiles import Field, Flat, Tile, mapped, pick, tiled
 
 
 class FlowStage:
@@ -55,10 +55,10 @@ class BandStage:
         self.mean = Band(grid, self.axis, np.concatenate(sources), np.concatenate(weights), own=1)
 
     def __call__(self, u: Field) -> Field:
-        return self.mean(with_margin(self.grid, u, self.grid.span(self.mean.span, u)))
+        return self.mean(u)
 
 
-def _with_reward(tile: Tile, mean: Array, reward: Array, loss: Array, period: Array) -> Array:
+def _with_reward(tile: Tile, mean: Array, reward: Flat, loss: Flat, period: Array) -> Array:
     node = tile.wrapped(period)
     return mean + (node(reward) - node(loss) * mean)
 
@@ -84,15 +84,15 @@ class JumpStage:
 def _horner_pass(
     tile: Tile,
     mean: Array,
-    u: Array,
-    last: Array,
-    rate: Array,
-    paid: Array,
+    u: Flat,
+    last: Flat,
+    rates: Flat,
+    rewards: Flat,
     period: Array,
     length: Array,
     share: Array,
 ) -> Array:
-    rate, paid = map(tile.wrapped(period), (rate, paid))
+    rate, paid = map(tile.wrapped(period), (rates, rewards))
     return tile(u) + share * slowed(length, rate) * (mean + paid - rate * tile(last))
 
 
@@ -124,9 +124,9 @@ def _columns(function: Callable[..., Array], a: Array, s: Array) -> list[Array]:
 @tiled
 def _pulled(
     tile: Tile,
-    before: Array,
-    after: Array,
-    approach: list[Array],
+    before: Flat,
+    after: Flat,
+    approach: list[Flat],
     axis: FlatAxis,
     node: Array,
     period: Array,

@@ -10,7 +10,7 @@ import collections
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any, NamedTuple, TypeVar
 
@@ -30,6 +30,8 @@ _Tree = TypeVar("_Tree")
 CAPACITIES = (2**12, 2**16, 2**19)
 # Up to here a larger capacity is a power of two. Past it, memory counts for more than compiling.
 _LARGE = 2**21
+# Beside its entries a field has a margin, and room for the tiles that run on past its end.
+SPARE_TILES = 3
 
 # Arrays that are free, the oldest first: a kernel may not have finished reading the newest.
 Spare = collections.deque[Array]
@@ -47,15 +49,39 @@ def tile_length(capacity: int, layout: Layout) -> int:
     return max(length // layout.count, 8) * layout.count
 
 
-def pick(field: Any, index: Any) -> Array:
+@dataclasses.dataclass(frozen=True)
+class Flat:
+    """A `Field` as a kernel sees it. An index selects some of its rows.
+
+    Its entries follow a `margin` of one tile, so that a tile which starts before them is still a
+    slice of the array. Further back, a tile holds no entry, and may read anything.
+    """
+
+    array: Array
+    margin: int
+
+    def __len__(self) -> int:
+        return len(self.array)
+
+    def __getitem__(self, rows: int | slice) -> "Flat":
+        return Flat(self.array[rows], self.margin)
+
+    def __iter__(self) -> Iterator["Flat"]:
+        return (self[row] for row in range(len(self)))
+
+
+def pick(field: Flat, index: Any) -> Array:
     """Read the entries `index` of `field`, in each of its rows if it has several."""
-    return field.at[..., index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    return pick_run(field, index, 1)[0]
 
 
-def pick_run(field: Any, first: Array, count: int) -> list[Array]:
+def pick_run(field: Flat, first: Any, count: int) -> list[Array]:
     """Read `count` consecutive entries from each `first`. XLA then checks only one index."""
-    room = field.shape[-1] - count + 1
-    return [pick(jax.lax.slice_in_dim(field, j, j + room, axis=-1), first) for j in range(count)]
+    room, index = field.array.shape[-1] - count + 1, first + field.margin
+    runs = (jax.lax.slice_in_dim(field.array, j, j + room, axis=-1) for j in range(count))
+    return [
+        x.at[..., index].get(mode="promise_in_bounds", wrap_negative_indices=False) for x in runs
+    ]
 
 
 def stored(tiles: _Tree) -> _Tree:
@@ -77,10 +103,11 @@ class Tile:
     def entries(self) -> Array:
         return self.start + jnp.arange(self.length, dtype=jnp.int32)
 
-    def __call__(self, field: Any) -> Array:
+    def __call__(self, field: Flat) -> Array:
         """Read the entries of `field` that lie in this tile."""
+        start = self.start + field.margin
         return jax.lax.dynamic_slice_in_dim(
-            field, self.start, self.length, axis=-1, allow_negative_indices=False
+            field.array, start, self.length, axis=-1, allow_negative_indices=False
         )
 
     def shifted(self, offset: Any) -> "Tile":
@@ -107,13 +134,13 @@ class Workspace:
         is_one_cpu = layout.platform == "cpu" and layout.mesh is None
         self.ordering = out_of_order if is_one_cpu else contextlib.nullcontext
 
-    def span(self, size: int, *, row: int = 0, origin: int = 0, room: int = 1) -> "Span":
+    def span(self, size: int, *, row: int = 0, room: int = 1) -> "Span":
         """Describe results of `size` entries, with `room` for as many of the usual arrays.
 
-        No tile runs on from one `row` of entries into the next. The first entry goes to `origin`.
+        No tile runs on from one `row` of entries into the next.
         """
-        needed, usual = origin + size + 2 * self.tile, room * min(self.capacity, CAPACITIES[-1])
-        bounds = self.put(np.array([size, row or size, origin], np.int32))
+        needed, usual = size + SPARE_TILES * self.tile, room * min(self.capacity, CAPACITIES[-1])
+        bounds = self.put(np.array([size, row or size, 0], np.int32))
         return Span(
             self, size, bounds, usual if needed <= usual else self.capacity_for(needed), self.tile
         )
@@ -122,13 +149,13 @@ class Workspace:
         """Send small arrays to every device."""
         return jax.device_put(tree, self.layout.replicated)
 
-    def table(self, values: np.ndarray, capacity: int | None = None) -> Array:
-        """Send an array from the host, with its last axis padded to a capacity."""
+    def table(self, values: np.ndarray) -> "Field":
+        """Send an array from the host, padded to a capacity. It has no margin."""
         values, size = floats(values) if values.dtype.kind == "f" else values, values.shape[-1]
-        capacity = capacity or self.capacity_for(max(size, min(self.capacity, CAPACITIES[1])))
+        capacity = self.capacity_for(max(size, min(self.capacity, CAPACITIES[1])))
         padded = np.zeros((*values.shape[:-1], capacity), values.dtype)
         padded[..., :size] = values
-        return self.put(padded)
+        return Field(self.put(padded), size, 0, self.backlog)
 
     def blank(self, kind: tuple[tuple[int, ...], Any]) -> Array:
         """Return an array of that shape and type, whose entries may be anything."""
@@ -162,14 +189,14 @@ class Span(NamedTuple):
 class Field:
     """A flat array on the device whose first `size` entries are in use.
 
-    A kernel receives the bare array. When the field is dropped, its workspace takes the array back.
+    A kernel receives it as a `Flat`. When the field is dropped, its workspace takes the array back.
     While its own kernel is in the `backlog`, the array is only a shape and a type.
     """
 
-    __slots__ = "array", "backlog", "size", "spare"
+    __slots__ = "array", "backlog", "margin", "size", "spare"
 
-    def __init__(self, array: Any, size: int, backlog: Backlog) -> None:
-        self.array, self.size, self.backlog = array, size, backlog
+    def __init__(self, array: Any, size: int, margin: int, backlog: Backlog) -> None:
+        self.array, self.size, self.margin, self.backlog = array, size, margin, backlog
         self.spare: Spare | None = None
 
     def __del__(self) -> None:
@@ -179,13 +206,15 @@ class Field:
     def fetch(self) -> np.ndarray:
         """Copy the entries in use to the host."""
         self.backlog.work_off()
-        array = self.array
+        array, end = self.array, self.margin + self.size
         if next(iter(array.devices())).platform != "cpu":  # A CPU shares the array, for nothing.
-            array = array[..., : capacity_for(self.size)]
-        return np.array(fetch(array)[..., : self.size])
+            array = array[..., : capacity_for(end)]
+        return np.array(fetch(array)[..., self.margin : end])
 
 
-jax.tree_util.register_pytree_node(Field, lambda x: ((x.array,), None), lambda _, x: x[0])
+jax.tree_util.register_pytree_node(
+    Field, lambda x: ((x.array,), x.margin), lambda margin, x: Flat(x[0], margin)
+)
 
 
 def tiled(function: Callable[..., Any], on_cpu: Any = FOR_ELEMENTWISE) -> Callable[..., Any]:
@@ -206,7 +235,7 @@ def tiled(function: Callable[..., Any], on_cpu: Any = FOR_ELEMENTWISE) -> Callab
             return _built(function, span, tree, leaves, static, on_cpu)
 
         program = programs.get(tree, leaves, settings, build)
-        results = [Field(x, span.size, work.backlog) for x in program.results]
+        results = [Field(x, span.size, work.tile, work.backlog) for x in program.results]
         if is_in_turn and program.compiled.done():
             _launch(program, span, leaves, results)
         else:
@@ -244,7 +273,7 @@ def _built(
     function: Callable[..., Any], span: Span, tree: Any, leaves: list[Any], static: Any, on_cpu: Any
 ) -> tuple[_Program, Any]:
     """Trace the loop over the tiles, and start to compile it."""
-    length, layout = span.tile, span.workspace.layout
+    length, margin, layout = span.tile, span.workspace.tile, span.workspace.layout
 
     def one_tile(start: Array, *leaves: Array) -> Any:
         return function(Tile(start, length), *tree.unflatten(leaves), **static)
@@ -260,7 +289,8 @@ def _built(
             write = functools.partial(
                 jax.lax.dynamic_update_slice_in_dim, axis=-1, allow_negative_indices=False
             )
-            results = [write(x, y, bounds[2] + start) for x, y in zip(results, tiles, strict=True)]
+            place = margin + bounds[2] + start
+            results = [write(x, y, place) for x, y in zip(results, tiles, strict=True)]
             return start + jnp.minimum(length, bounds[1] - jax.lax.rem(start, bounds[1])), results
 
         return jax.lax.while_loop(lambda x: x[0] < bounds[0], step, (np.int32(0), results))[1]
@@ -279,12 +309,7 @@ def _built(
 
 
 @tiled
-def copied(tile: Tile, values: Array) -> Array:
-    return tile(values)
-
-
-@tiled
-def gathered(tile: Tile, values: Array, index: Array) -> Array:
+def gathered(tile: Tile, values: Flat, index: Flat) -> Array:
     return pick(values, tile(index))
 
 
@@ -295,7 +320,7 @@ def counted(tile: Tile, stride: Array, size: Array, period: Array) -> Array:
 
 
 @tiled
-def mapped(tile: Tile, function: Callable[..., Any], *vectors: list[Array]) -> Any:
+def mapped(tile: Tile, function: Callable[..., Any], *vectors: list[Flat]) -> Any:
     """Apply `function`, a pytree, at each entry. A list of fields gives it each of its vectors."""
     columns = (jnp.stack(list(map(tile, x))) for x in vectors)
     return jax.vmap(lambda *point: function(*point), in_axes=-1, out_axes=-1)(*columns)
