@@ -19,7 +19,7 @@ from .program import Program, Untranslatable
 
 _KIND = "checkpoint"
 # Any release that changes what a stage computes from the same inputs must change this.
-_METHOD = 11
+_METHOD = 12
 
 
 class Checkpoint:

@@ -61,7 +61,7 @@ def budget_of(
 ) -> Budget:
     sampler, swept, scheme = pilots.sampler, profiles.swept, profiles.swept.scheme
     truncation = pilots.truncation(NEGLIGIBLE * eps, swept.approximation, last)
-    sizes = profiles.slopes, np.abs(swept.indicators.extremes).max()
+    sizes = profiles.slopes, np.abs(swept.extremes).max()
     hidden = probe(
         sampler, scheme, truncation, *sizes, NEGLIGIBLE * eps, earlier.hidden if earlier else None
     )

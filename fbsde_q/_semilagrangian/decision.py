@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
 from .._arrays import floats
 from .._bellman.actions import ActionGrid, cell_peak
@@ -89,13 +89,15 @@ class Decider:
             v = _extended(self.grid.states, v, extension, floats(is_sloped), penalty)
         return v
 
-    def fetch_policy(self, decision: Decision) -> np.ndarray:
-        """Return the actions on the host, in the shape (m, *grid)."""
-        numbers = [self.grid.fetch(x)[0] for x in decision.policy]
+    def actions_of(self, policy: Float[np.ndarray, "rows axes *grid"]) -> np.ndarray:
+        """Turn the policies of some decisions into actions, in the shape (rows, m, *grid)."""
         if not self.actions.axes:
-            return np.moveaxis(np.asarray(self.actions.nodes)[numbers[0].astype(int)], -1, 0)
-        each = zip(numbers, self.actions.axes, strict=True)
-        return floats([np.interp(k, np.arange(axis.size), axis.nodes) for k, axis in each])
+            return np.moveaxis(np.asarray(self.actions.nodes)[policy[:, 0].astype(int)], -1, 1)
+        actions = np.empty_like(policy)
+        for row, j in np.ndindex(policy.shape[:2]):
+            axis = self.actions.axes[j]
+            actions[row, j] = np.interp(policy[row, j], np.arange(axis.size), axis.nodes)
+        return actions
 
     def _tables_at(self, t: float) -> tuple[Field | None, Field | None]:
         model, grid, payoff, allowed = self.model, self.grid, None, None
@@ -122,7 +124,7 @@ def _cubics(nodes: np.ndarray) -> np.ndarray:
     return np.linalg.inv(shares[..., None] ** np.arange(4))[:, 2:].ravel()
 
 
-def _first_largest(found: tuple[Array, Array], height: Array, place: Array) -> tuple[Array, Array]:
+def first_largest(found: tuple[Array, Array], height: Array, place: Array) -> tuple[Array, Array]:
     """Keep whichever is higher. NaN is kept too, so that an overflow shows."""
     return jnp.maximum(found[0], height), jnp.where(height > found[0], place, found[1])
 
@@ -134,7 +136,7 @@ def best_node(tile: Tile, q: Flat, added: Flat, allowed: Flat | None, actions: A
     def step(held: Tile, found: tuple[Array, Array]) -> tuple[Array, Array]:
         height = held(q) + held(added)
         height = height if allowed is None else jnp.where(held(allowed) > 0, height, -jnp.inf)
-        return _first_largest(
+        return first_largest(
             found, height, jax.lax.div(held.start, actions.stride).astype(height.dtype)
         )
 
@@ -153,7 +155,7 @@ def _best_on_a_line(tile: Tile, q: Flat, axis: FlatAxis, cubics: Flat) -> Any:
         rises = [at(first + j) - left for j in range(4)]
         terms = (sum(pick(cubics, 8 * cell + k + j) * rises[j] for j in range(4)) for k in (0, 4))
         height, share = cell_peak(left, at(cell + 1), *terms)  # type: ignore[arg-type]
-        return _first_largest(found, height, cell + share)
+        return first_largest(found, height, cell + share)
 
     none = jnp.full(tile.length, -jnp.inf), jnp.zeros(tile.length)
     return jax.lax.fori_loop(np.int32(0), axis.last, search, none)

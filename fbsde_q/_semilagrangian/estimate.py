@@ -9,11 +9,10 @@ meet it.
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple, cast
+from typing import cast
 
-import jax
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from .._arrays import floats, outer_product
 from .._bellman.cost import passes
@@ -23,39 +22,21 @@ from .._bellman.splitting import Splitting
 from .._bellman.sweep import Iterates
 from .._bellman.time_grid import Row
 from .._error.pilot_paths import Approximation
-from .._error.scope import POINTWISE, LocalErrors, Scope
+from .._error.scope import LocalErrors, Scope
 from .._limits import Tick
 from .._problem.errors import ProblemError, show
 from .._problem.model import Model
 from .._spaces.grid import resample
-from .channels import OF_STATES, SOURCES, rows_of_errors
-from .decision import Decision
-from .local import Defects, Errors, LocalError
-from .propagation import Tracked, TrackedStep, floored, no_errors
-from .queries import Queried, QueryError
+from .channels import rows_of_errors
+from .local import LocalError
+from .propagation import Tracked, TrackedStep, no_errors
+from .queries import QueryError
+from .record import Indicators, Record
 from .stationary import stationary_errors
-from .sweep import Collect, GridBackups, backward, empty_table
-from .tiles import Field
+from .sweep import GridBackups, backward
 
 # With no discount, refinement takes the process to last a thousand steps.
 _LEAST_LOSS = 1e-3
-
-
-class Indicators(NamedTuple):
-    """The error at one time. If eps does not cover that time, the first four fields are 0."""
-
-    terms: Float[np.ndarray, " sources"]  # Where their sum is largest.
-    node: np.ndarray  # The entry of that action and state.
-    peaks: Float[np.ndarray, " sources"]  # The largest of each.
-    by_node: Float[np.ndarray, "*box"]  # The error, also where eps need not hold.
-    extremes: Float[np.ndarray, " 2"]  # The least and the largest V.
-    # At each action, the largest interpolation error in the action that V meets outside the box,
-    # weighted by importance. The table does not reach there.
-    past_box: Float[np.ndarray, " actions"]
-
-    @property
-    def error(self) -> np.ndarray:
-        return self.terms.sum(axis=-1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,6 +54,12 @@ class Estimate:
     def error(self) -> float:
         return float(self.indicators.error.max())
 
+    @functools.cached_property
+    def extremes(self) -> Float[np.ndarray, " 2"]:
+        """The least and the largest V."""
+        both = self.iterates.values, self.iterates.terminal
+        return np.array([np.min([x.min() for x in both]), np.max([x.max() for x in both])])
+
     @property
     def local(self) -> LocalErrors:
         mesh, covered = self.scheme.mesh, self.scheme.mesh.time_grid.covered
@@ -88,7 +75,7 @@ class Estimate:
         # With no horizon only the box counts, or the range and the domain would enlarge each other.
         return Approximation(
             np.array([axis.edges[[0, -1]] for axis in mesh.axes]).T,
-            2 * np.abs(table).max() if mesh.is_stationary else np.ptp(self.indicators.extremes),
+            2 * np.abs(table).max() if mesh.is_stationary else np.ptp(self.extremes),
             lambda row, s: np.stack(
                 [a[*map(np.searchsorted, middles, s)] for a in self.policies[row]]
             ),
@@ -118,10 +105,14 @@ def estimate(
     grid, g = plain.grid, plain.terminal(guess, tolerance)
     step = _Step(plain, scope, importance, factor)
     exact = no_errors(grid.states, rows=rows_of_errors(len(mesh.shape)))
-    rows = backward(step, Tracked(g, exact), grid, tick)
-    values, policies, errors, indicators = jax.tree.map(lambda *x: np.stack(x), *rows)
-    iterates = Iterates(step.table, grid.fetch(g)[0], values)
-    return Estimate(scheme, iterates, policies, errors, indicators, step.iteration_error)
+    backward(step, Tracked(g, exact), grid, tick)
+    found = step.record.fetch(step.chance)
+    _refuse_dead_ends(model, mesh, found.is_dead)
+    iterates = Iterates(found.table, grid.fetch(g)[0], found.values)
+    policies = plain.decide.actions_of(found.policies)
+    return Estimate(
+        scheme, iterates, policies, found.errors, found.indicators, step.iteration_error
+    )
 
 
 def rounded_stages(model: Model, scheme: Scheme) -> int:
@@ -135,19 +126,6 @@ def steps_that_count(model: Model, mesh: Mesh) -> float:
     return 1 / loss if mesh.is_stationary else mesh.time_grid.depth
 
 
-class _Found(NamedTuple):
-    """What a step leaves on the device."""
-
-    later: Field  # V a step later.
-    decision: Decision
-    defects: Defects
-    errors: Errors  # Of Q.
-    value: Field
-    passed: Errors  # Of V.
-    action: Field  # The number of the action that those come from.
-    in_action: Field  # The interpolation error in the action there.
-
-
 class _Step:
     """A Bellman step with its errors, and reference schemes with more sub-steps or quadrature."""
 
@@ -159,9 +137,7 @@ class _Step:
         self.local = LocalError(self.grid, stages := rounded_stages(model, scheme), factor)
         self.query = QueryError(self.local, scope.has_q and not mesh.time_grid.is_limit, stages)
         self.chance = outer_product(importance)
-        self.asked = np.flatnonzero(outer_product(scope.asked(mesh.grid)))
-        self.outside = np.flatnonzero(outer_product(Scope().asked(mesh.grid)) == 0)
-        self.table, self.iteration_error = empty_table(mesh), cast(float | None, None)
+        self.record, self.iteration_error = Record(self.grid, scope), cast(float | None, None)
 
         self.tracked = plain.like(scheme, functools.partial(TrackedStep, self.local.in_states))
         self.references = [plain.like(scheme.with_steps(substeps=2 * scheme.steps.substeps))]
@@ -169,8 +145,8 @@ class _Step:
             fuller = scheme.with_steps(quadrature=2 * scheme.steps.quadrature - 1)
             self.references.append(plain.like(fuller))
 
-    def __call__(self, v: Tracked, row: Row) -> tuple[Tracked, Collect]:
-        """Queue the step to `row`, whose results are the fields of an `Estimate` at that row."""
+    def __call__(self, v: Tracked, row: Row) -> Tracked:
+        """Queue the step to `row`, and add its results to the `record`."""
         q = self.tracked(v, row)
         # The last reference shares the drift's table with that step, so it goes first.
         references = [backup(v.u, row) for backup in self.references[::-1]][::-1]
@@ -183,59 +159,18 @@ class _Step:
         passed, action = self.local.decided(q.u, errors, decision)
         rows, in_action = self.local.by_source(defects, action)
         rows = self.local.shared_out(passed, rows)
-        found = _Found(v.u, decision, defects, errors, value, passed, action, in_action)
-        tracked = Tracked(value, self.decide.extended(decision, rows, is_sloped=False))
-        return tracked, functools.partial(self._collected, row, found)
-
-    def _collected(self, row: Row, found: _Found) -> tuple[Any, ...]:
-        """Keep Q at `row`, and return V, the policy, the error of V and the `Indicators`."""
-        grid, (later, decision, defects, errors, value, passed, *_) = self.grid, found
-        is_covered = grid.mesh.time_grid.covered[row.number]
+        is_covered = self.grid.mesh.time_grid.covered[row.number]
         queried = self.query(defects, errors, decision) if is_covered else None
-        if decision.allowed is not None:
-            self._refuse_dead_ends(grid.fetch(decision.value)[0] == -np.inf, row.t)
-        q = grid.fetch(defects.q)
-        self.table[row.number] = grid.mesh.crop(q)
-        heights = np.stack([q.max(axis=0), grid.fetch(later)[0]])
-        extremes = np.array([heights.min(), heights.max()])
-        indicators = Indicators._make([*self._of_queries(queried), extremes, self._past_box(found)])
-        policy = self.decide.fetch_policy(decision)
-        return grid.fetch(value)[0], policy, grid.fetch(passed.inner)[0], indicators
+        self.record.add(q.u, decision, value, passed.inner, action, in_action, queried)
+        return Tracked(value, self.decide.extended(decision, rows, is_sloped=False))
 
-    def _past_box(self, found: _Found) -> np.ndarray:
-        by_action = floats(np.zeros(self.grid.mesh.actions.size))
-        if self.local.in_actions:
-            action = np.nan_to_num(found.action.fetch()[self.outside]).round().astype(int)
-            weighted = (self.chance.ravel() * found.in_action.fetch())[self.outside]
-            np.fmax.at(by_action, action.clip(0, len(by_action) - 1), floats(weighted))
-        return by_action
 
-    def _of_queries(self, queried: Queried | None) -> tuple[np.ndarray, ...]:
-        """Return the first four fields of `Indicators`."""
-        mesh = self.grid.mesh
-        if queried is None:
-            none = floats(np.zeros(len(mesh.shape) + len(SOURCES)))
-            in_box = floats(np.zeros(mesh.shape)[mesh.grid.in_box])
-            return none, np.array(0), none, in_box
-        error, action, rows = (x.fetch() for x in queried)
-        in_box, asked = error.reshape(mesh.shape)[mesh.grid.in_box], error[self.asked]
-        terms, worst = floored(rows[OF_STATES:].take(self.asked, axis=1)), asked.argmax()
-        with np.errstate(all="ignore"):  # An overflow shows in the result.
-            # The estimate at a few nodes is less sure than its largest in the box, which caps it.
-            factor = (in_box.max() / floored(asked[worst])).clip(1, POINTWISE)
-            terms /= terms.sum(axis=0)
-            terms *= factor * asked
-        state = self.asked[worst]
-        node = np.array(int(np.nan_to_num(action[state])) * error.size + state)
-        return terms[:, worst].copy(), node, terms.max(axis=1), in_box
-
-    def _refuse_dead_ends(self, is_dead: np.ndarray, t: float) -> None:
-        mesh, feasible = self.grid.mesh, self.plain.model.feasible
-        box = mesh.grid.in_box
-        if feasible is None or not is_dead[box].any():
-            return
-        for node in np.argwhere((is_dead & ~feasible_nodes(feasible, mesh, t).any(axis=0))[box])[
-            :1
-        ]:
-            s = [x[part][i] for x, part, i in zip(mesh.space.nodes, box, node, strict=True)]
+def _refuse_dead_ends(model: Model, mesh: Mesh, is_dead: Bool[np.ndarray, "rows *grid"]) -> None:
+    box = mesh.grid.in_box
+    for t, dead in zip(mesh.times[::-1], is_dead[::-1], strict=True):
+        if model.feasible is None or not dead[box].any():
+            continue
+        nodes = np.argwhere((dead & ~feasible_nodes(model.feasible, mesh, t).any(axis=0))[box])
+        if len(nodes):
+            s = [x[part][i] for x, part, i in zip(mesh.space.nodes, box, nodes[0], strict=True)]
             raise ProblemError(f"No action is feasible at t={t:.6g}, s={show(s)}, in the box.")

@@ -19,7 +19,8 @@ from .._arrays import floats
 from .._bellman.scheme import Mesh
 from .._devices import Resources
 from .._spaces.axis import Axis, lagrange_weights
-from .memory import capacity_of
+from .archive import Archive
+from .memory import SHARE_OF_AN_ARCHIVE, capacity_of
 from .tiles import Field, Flat, Span, Tile, Workspace, counted, gathered, pick, pick_run, tiled
 
 _Carry = TypeVar("_Carry")
@@ -155,6 +156,7 @@ class FlatGrid:
         strides = [math.prod(x.size for x in lines[i + 1 :]) for i in range(len(lines))]
         axes = list(map(self._flat, lines, strides))
         self.action_axes, self.axes, self.strides = axes[:-n], axes[-n:], strides[-n:]
+        self._room = SHARE_OF_AN_ARCHIVE * resources.max_memory
         self._corners: dict[Any, Field] = {}
         self.action_degrees = tuple(x.degree for x in lines[:-n])
 
@@ -208,19 +210,15 @@ class FlatGrid:
     def put(self, values: np.ndarray) -> Field:
         """Send an array of shape (*grid), (1, *grid) or (actions, *grid) to the device."""
         span = self.states if values.size == self.states.size else self.pairs
-        return self.looked_up(np.reshape(values, -1), self._pair, span)
-
-    def put_rows(self, rows: np.ndarray) -> Field:
-        """Send an array of shape (rows, pairs) to the device."""
-        return self.looked_up(rows, self._pair, self.pairs)
+        return self.workspace.table(floats(np.reshape(values, -1)), span)
 
     def fetch(self, field: Field) -> np.ndarray:
         """Return `field` on the host. Its rows, or else its actions, are the first axis."""
         return field.fetch().reshape(-1, *self.mesh.shape)
 
-    def keep(self, q: Field, row: np.ndarray) -> None:
-        """Copy the part of Q that a solution keeps into a `row` of its table."""
-        row[...] = self.mesh.crop(self.fetch(q))
+    def archive(self, span: Span, count: int | None = None) -> Archive:
+        """Make room for a field from each row of the time grid, or else from `count` of them."""
+        return Archive(span, self.mesh.time_grid.size if count is None else count, self._room)
 
     def _flat(self, axis: Axis, stride: int) -> FlatAxis:
         before, after = (0, 0) if axis.period is None else (1, 2)

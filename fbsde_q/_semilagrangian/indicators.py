@@ -58,7 +58,7 @@ def of_actions(budget: Budget, term: float) -> list[Indicator]:
     """Locate the error along each action axis. What the box cannot explain lies outside it."""
     profiles, actions = budget.profiles.of_actions, budget.scheme.mesh.actions
     unexplained = max(term - sum(profile[0].max() for profile in profiles), 0)
-    outside = budget.estimate.indicators.past_box.sum(axis=0, dtype=float).reshape(actions.shape)
+    outside = budget.estimate.indicators.past_box.reshape(actions.shape).astype(float)
     outside *= min(unexplained / max(outside.max(), _TINY), 1)
     for j, axis in enumerate(actions.axes):
         line = np.moveaxis(outside, j, 0).reshape(axis.size, -1).max(axis=1)

@@ -14,6 +14,8 @@ from .tiles import CAPACITIES, SPARE_TILES, capacity_for, tile_length
 _FEET_OF_NOISE, _FEET_OF_DRIFT = (1, 1, 2), (1, 1)
 # The most that the diagonals of a band may take, in arrays of the usual capacity.
 ROOM_OF_A_BAND = 2
+# The share of `max_memory` past which an `Archive` sends its pages to the host.
+SHARE_OF_AN_ARCHIVE = 1 / 32
 
 
 def capacity_of(shape: Sequence[int], size: int, resources: Resources) -> tuple[int, bool]:
@@ -61,9 +63,13 @@ def memory_of(cost: Cost, resources: Resources) -> int:
     if model.jumps:
         reads_action = any(x.reads_action for x in model.jumps)
         numbers += sum(table(k * cost.marks, reads_action, n) for k in _FEET_OF_NOISE)
-    # The table of Q is held beside the best one so far. V, its error and the policy are kept too.
-    kept = 2 * math.prod(size + 2 for size in cost.box_shape) * cost.actions + 8 * states
-    return (numbers + cost.steps * kept) * cost.itemsize
+    # A step leaves Q in the box, and at each state V, its errors and the policy.
+    of_q, of_state = math.prod(size + 2 for size in cost.box_shape) * cost.actions, 8
+    room = SHARE_OF_AN_ARCHIVE * resources.max_memory / cost.itemsize
+    for rows, size in (1, of_q), (of_state, states):  # A page may be half empty.
+        numbers += rows * held(size) + int(min(2 * cost.steps * rows * size, room))
+    # The host holds them beside those of the best level so far.
+    return (numbers + cost.steps * (2 * of_q + 3 * of_state * states // 2)) * cost.itemsize
 
 
 def _fields(n: int) -> tuple[int, int]:

@@ -61,7 +61,7 @@ def stationary_errors(
     def carrying(terms: np.ndarray) -> Defects:
         rows = step_defects.carried.fetch()
         rows[OF_STATES:] += terms.reshape(len(terms), -1)
-        return step_defects._replace(carried=grid.put_rows(rows))
+        return step_defects._replace(carried=grid.workspace.table(rows, grid.pairs))
 
     def summed(step: Map, source: Value, floor: float = 0) -> tuple[Value, float]:
         return policy_evaluation(step, source, weights, _REDUCTION, floor=floor)

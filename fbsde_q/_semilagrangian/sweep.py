@@ -1,8 +1,9 @@
-"""Backward induction on flat arrays. The host only queues the kernels, and collects the rows."""
+"""Backward induction on flat arrays. The host only queues the kernels."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import jax
 import numpy as np
 from jaxtyping import Float
 
@@ -16,11 +17,9 @@ from .._sde.flows import Flows
 from .decision import Decider
 from .grid import FlatGrid
 from .stages import FlatStep, Tables
-from .tiles import Field, mapped
+from .tiles import Field, gathered, mapped
 
 _Carry = TypeVar("_Carry")
-# Waits for the results of a row, and returns them on the host.
-Collect = Callable[[], Any]
 
 
 class GridBackups:
@@ -81,42 +80,46 @@ class GridBackups:
         return self.kind(flows, self.scheme, duration, self.tick, self.tables)
 
 
-def backward(
-    step: Callable[[_Carry, Row], tuple[_Carry, Collect]],
-    terminal: _Carry,
-    grid: FlatGrid,
-    tick: Tick,
-) -> list[Any]:
-    """Run backward induction, and return the results of the rows from the first to the last.
+class KeptQ:
+    """Collects the part of Q that a solution keeps, in the order of its table."""
 
-    `step` takes what the next row left, or `terminal`, to this row's. A row is awaited only once
-    the one before it in time is queued, so the device does not wait for the host.
+    def __init__(self, grid: FlatGrid) -> None:
+        mesh, span = grid.mesh, grid.workspace.span
+        kept = mesh.crop(np.arange(mesh.size, dtype=np.int32).reshape(-1, *mesh.shape))
+        self.shape, self.archive = kept.shape, grid.archive(span(kept.size))
+        self.entries = grid.workspace.table(np.ravel(kept), self.archive.span)
+
+    def add(self, q: Field) -> None:
+        self.archive.add(gathered, q, self.entries)
+
+    def fetch(self) -> Float[np.ndarray, "rows *box actions"]:
+        return self.archive.fetch().reshape(-1, *self.shape)
+
+
+def backward(
+    step: Callable[[_Carry, Row], _Carry], terminal: _Carry, grid: FlatGrid, tick: Tick
+) -> None:
+    """Run backward induction. `step` takes what the next row left, or `terminal`, to this row's.
+
+    The host keeps one row ahead of the device. Further ahead, `tick` would be too early.
     """
-    later, time_grid, results = terminal, grid.mesh.time_grid, []
-    pending: list[Collect] = []
+    later, time_grid = terminal, grid.mesh.time_grid
     for row in map(time_grid.row, reversed(range(time_grid.size))):
-        later, collect = step(later if row.depth else terminal, row)
-        pending.append(collect)
-        if len(pending) > 1:
-            results.append(pending.pop(0)())
+        queued, later = later, step(later if row.depth else terminal, row)
+        for field in jax.tree.leaves(queued, is_leaf=lambda x: isinstance(x, Field)):
+            field.wait()
         tick()
-    return [pending[0](), *results[::-1]]
 
 
 def sweep(
     backups: GridBackups, guess: np.ndarray | None = None
 ) -> Float[np.ndarray, "rows *box actions"]:
     """Compute Q at every row, on the user's box."""
-    grid, table = backups.grid, empty_table(backups.mesh)
+    table = KeptQ(backups.grid)
 
-    def step(v: Field, row: Row) -> tuple[Field, Collect]:
-        q = backups(v, row)
-        return backups.decided(q, row.t), lambda: grid.keep(q, table[row.number])
+    def step(v: Field, row: Row) -> Field:
+        table.add(q := backups(v, row))
+        return backups.decided(q, row.t)
 
-    backward(step, backups.terminal(guess), grid, backups.tick)
-    return table
-
-
-def empty_table(mesh: Any) -> Float[np.ndarray, "rows *box actions"]:
-    shape = mesh.time_grid.size, *mesh.space.kept_shape, mesh.actions.size
-    return np.empty(shape, mesh.actions.nodes.dtype)
+    backward(step, backups.terminal(guess), backups.grid, backups.tick)
+    return table.fetch()

@@ -149,13 +149,14 @@ class Workspace:
         """Send small arrays to every device."""
         return jax.device_put(tree, self.layout.replicated)
 
-    def table(self, values: np.ndarray) -> "Field":
-        """Send an array from the host, padded to a capacity. It has no margin."""
+    def table(self, values: np.ndarray, span: "Span | None" = None) -> "Field":
+        """Send an array from the host. With a `span`, kernels take it as they do its results."""
         values, size = floats(values) if values.dtype.kind == "f" else values, values.shape[-1]
-        capacity = self.capacity_for(max(size, min(self.capacity, CAPACITIES[1])))
+        small = self.capacity_for(max(size, min(self.capacity, CAPACITIES[1])))
+        capacity, margin = (span.capacity, self.tile) if span else (small, 0)
         padded = np.zeros((*values.shape[:-1], capacity), values.dtype)
-        padded[..., :size] = values
-        return Field(self.put(padded), size, 0, self.backlog)
+        padded[..., margin : margin + size] = values
+        return Field(self.put(padded), size, margin, self.backlog)
 
     def blank(self, kind: tuple[tuple[int, ...], Any]) -> Array:
         """Return an array of that shape and type, whose entries may be anything."""
@@ -181,9 +182,15 @@ class Span(NamedTuple):
 
     workspace: Workspace
     size: int
-    bounds: Array  # The size, the length of a row and the origin, on the device.
+    bounds: Any  # The number of entries to compute, the length of a row and the first place.
     capacity: int  # Of the results.
     tile: int
+    earlier: "Field | None" = None  # A result that gives up its array to this one.
+
+    def after(self, origin: int, earlier: "Field") -> "Span":
+        """Describe a result that goes on from the first `origin` entries of an `earlier` one."""
+        bounds = np.array([self.size, self.size, origin], np.int32)
+        return self._replace(size=origin + self.size, bounds=bounds, earlier=earlier)
 
 
 class Field:
@@ -203,9 +210,18 @@ class Field:
         if self.spare is not None:
             self.spare.append(self.array)
 
+    @property
+    def nbytes(self) -> int:
+        return self.array.size * self.array.dtype.itemsize
+
+    def wait(self) -> None:
+        """Return once the device has computed this field."""
+        self.backlog.work_off()
+        self.array.block_until_ready()
+
     def fetch(self) -> np.ndarray:
         """Copy the entries in use to the host."""
-        self.backlog.work_off()
+        self.wait()
         array, end = self.array, self.margin + self.size
         if next(iter(array.devices())).platform != "cpu":  # A CPU shares the array, for nothing.
             array = array[..., : capacity_for(end)]
@@ -261,8 +277,12 @@ class _Program(NamedTuple):
 
 def _launch(program: _Program, span: Span, leaves: list[Any], results: list[Field]) -> None:
     work, kinds = span.workspace, [(x.shape, x.dtype) for x in program.results]
+    if span.earlier is None:
+        targets = list(map(work.blank, kinds))
+    else:
+        targets, span.earlier.spare = [span.earlier.array], None
     with work.ordering():
-        arrays = program.compiled.result()(list(map(work.blank, kinds)), span.bounds, *leaves)
+        arrays = program.compiled.result()(targets, span.bounds, *leaves)
     # A table much larger than the fields is rare, and would hold on to its memory.
     is_reused = span.capacity <= 2 * work.capacity
     for field, array, kind in zip(results, arrays, kinds, strict=True):

@@ -23,11 +23,12 @@ from .._problem.sampler import BATCH
 from .._sde.region import Region
 from .._semilagrangian.budget import Budget, budget_of
 from .._semilagrangian.channels import OF_PADDING, OF_ROUNDING
-from .._semilagrangian.estimate import Estimate, Indicators, estimate
+from .._semilagrangian.estimate import Estimate, estimate
 from .._semilagrangian.memory import memory_of
 from .._semilagrangian.planner import Draft, Planner, steps_for
 from .._semilagrangian.precision import has_wider_floats, precise_estimate
 from .._semilagrangian.profiles import Profiles
+from .._semilagrangian.record import Indicators
 from .._semilagrangian.short_steps import short_step_gain
 from .._spaces.kinds import DEGREES, Grid
 from .interface import NOT_CONVERGED, AbstractSolver, History, Level, largest, stalled
@@ -84,7 +85,7 @@ class GridSolver(AbstractSolver[GridSetup, Estimate]):
             return failure
         for _ in range(_MOST_OVERFLOWS):
             swept = self._swept(scheme, setup)
-            if np.isfinite(swept.indicators.error + swept.indicators.extremes.sum(1)).all():
+            if np.isfinite([swept.error, *swept.extremes]).all():
                 return NOT_CONVERGED if swept.iteration_error == np.inf else swept
             self._check_nodes(scheme.mesh)
             substeps, _, quadrature = scheme.steps
