@@ -158,11 +158,11 @@ class _Step:
             defects, errors, self.iteration_error = stationary_errors(*step, self.chance)
         passed, action = self.local.decided(q.u, errors, decision)
         rows, in_action = self.local.by_source(defects, action)
-        rows = self.local.shared_out(passed, rows)
+        rows = self.decide.extended(decision, self.local.shared_out(passed, rows), is_sloped=False)
         is_covered = self.grid.mesh.time_grid.covered[row.number]
         queried = self.query(defects, errors, decision) if is_covered else None
-        self.record.add(q.u, decision, value, passed.inner, action, in_action, queried)
-        return Tracked(value, self.decide.extended(decision, rows, is_sloped=False))
+        self.record.add(q.u, decision, value, rows, action, in_action, queried)
+        return Tracked(value, rows)
 
 
 def _refuse_dead_ends(model: Model, mesh: Mesh, is_dead: Bool[np.ndarray, "rows *grid"]) -> None:

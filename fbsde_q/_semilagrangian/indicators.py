@@ -28,10 +28,10 @@ def of_state(budget: Budget, i: int, term: float, spread: np.ndarray, noisy: boo
     smoothed = 3 if budget.scheme.mesh.time_grid.shortest else 1  # At T itself, g keeps its kinks.
     axis = budget.scheme.mesh.axes[i]
     x, indicators = axis.edges, budget.estimate.indicators
-    passed_on, queried = budget.profiles.of_states[i]
-    passed_on = passed_on * budget.truncation.importance(i, x[: axis.size])
-    padding = [(0, 0), (0, len(x) - axis.size)]
-    passed_on, queried = (np.pad(p, padding, "wrap") for p in (passed_on, queried))
+    edges = np.arange(len(x)) % axis.size
+    passed_on, ceiling, queried = (p[..., edges] for p in budget.profiles.of_states[i])
+    chance = budget.truncation.importance(i, x[edges])
+    passed_on = passed_on * chance
 
     # Noise averages an error over its spread, so a narrow peak counts for less than its height.
     averaged = spread > np.gradient(x) / 4
@@ -45,7 +45,7 @@ def of_state(budget: Budget, i: int, term: float, spread: np.ndarray, noisy: boo
     # size of its own defects.
     scales = np.full(len(x), scale)
     scales[in_box] = max(scale, min(size / max(defect[in_box].max(), _TINY), 1))
-    defect *= scales
+    defect = np.minimum(scales * defect, chance * ceiling)
 
     carried = defect > queried[0]
     roughness = np.where(carried, _roughness(passed_on), _roughness(queried))

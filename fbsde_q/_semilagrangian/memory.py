@@ -64,7 +64,7 @@ def memory_of(cost: Cost, resources: Resources) -> int:
         reads_action = any(x.reads_action for x in model.jumps)
         numbers += sum(table(k * cost.marks, reads_action, n) for k in _FEET_OF_NOISE)
     # A step leaves Q in the box, and at each state V, its errors and the policy.
-    of_q, of_state = math.prod(size + 2 for size in cost.box_shape) * cost.actions, 8
+    of_q, of_state = math.prod(size + 2 for size in cost.box_shape) * cost.actions, n + 8
     room = SHARE_OF_AN_ARCHIVE * resources.max_memory / cost.itemsize
     for rows, size in (1, of_q), (of_state, states):  # A page may be half empty.
         numbers += rows * held(size) + int(min(2 * cost.steps * rows * size, room))

@@ -6,6 +6,7 @@ Only the choice of the next grid needs these profiles, so the host finds them wh
 import functools
 import math
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float
@@ -13,7 +14,7 @@ from scipy import ndimage
 
 from .._arrays import along, floats, outer_product
 from .._bellman.decision import feasible_nodes
-from .._error.interpolation import Differences, InterpolationError, relative_noise
+from .._error.interpolation import Differences, relative_noise
 from .._error.scope import Scope
 from .._problem.model import Model
 from .estimate import Estimate, rounded_stages, steps_that_count
@@ -24,6 +25,16 @@ Profile = Float[np.ndarray, "2 nodes"]
 
 # A profile reads the rows of the sweep that hold about so many numbers, but at least so many rows.
 _NUMBERS, _FEWEST_ROWS = 10**5, 4
+
+
+class StateProfiles(NamedTuple):
+    """Where the errors of interpolating along one state lie."""
+
+    passed_on: Profile  # Those of V, summed over the steps.
+    # The most that a node passes on. Steps only average an error, so that is what V has there and
+    # what one more step adds. It leaves out the kinks that noise smooths before they are read.
+    ceiling: Float[np.ndarray, " nodes"]
+    queried: Profile  # The largest of a query of Q.
 
 
 class Profiles:
@@ -48,17 +59,19 @@ class Profiles:
         return np.array(found)
 
     @functools.cached_property
-    def of_states(self) -> dict[int, tuple[Profile, Profile]]:
-        """For each continuous state, the errors of interpolating V and of a query of Q."""
-        return {i: (self._of_value(i), self._of_q(i)) for i in self.mesh.states._moving}
+    def of_states(self) -> dict[int, StateProfiles]:
+        moving = self.mesh.states._moving
+        return {i: StateProfiles(*self._of_value(i), self._of_q(i)) for i in moving}
 
-    def _of_value(self, i: int) -> Profile:
-        """Sum over the steps the error of V along state `i`, weighted by importance across it."""
+    def _of_value(self, i: int) -> tuple[Profile, np.ndarray]:
+        """Weigh the errors of V along state `i` by the importance across it."""
         noise = relative_noise(self.stages, self.swept.iterates.values.dtype)
         known = Differences.of(self.mesh.axes[i], self.stages)._replace(noise=noise)
         weight = math.prod(x for j, x in enumerate(self.importance) if j != i)
-        each = self._later_values()
-        return sum(count * _profile(known.error(v, i), weight, i) for v, count in each)  # type: ignore[return-value]
+        values, counts = zip(*self._later_values(), strict=True)
+        each = np.stack([_profile(known.error(v, i), weight, i) for v in values])
+        (carried,) = _profile([self.swept.indicators.carried[i]], weight, i)
+        return np.tensordot(counts, each, 1), carried + each[:, 1].max(axis=0)
 
     def _of_q(self, i: int) -> Profile:
         """Find the largest error of a query along state `i`."""
@@ -128,6 +141,6 @@ class Profiles:
         return np.unique(last - np.round(last * np.linspace(0, 1, count) ** 1.5).astype(int))
 
 
-def _profile(error: InterpolationError, weight: np.ndarray | float, position: int) -> Profile:
-    others = tuple(i for i in range(error.largest.ndim) if i != position)
-    return np.stack([(x * weight).max(axis=others) for x in error]).astype(float)
+def _profile(errors: Sequence[np.ndarray], weight: np.ndarray | float, position: int) -> Profile:
+    others = tuple(i for i in range(errors[0].ndim) if i != position)
+    return np.stack([(x * weight).max(axis=others) for x in errors]).astype(float)

@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float
 
 from .._arrays import floats, outer_product
 from .._error.scope import POINTWISE, Scope
-from .channels import OF_STATES, SOURCES
+from .channels import OF_ACTIONS, OF_PADDING, OF_STATES, SOURCES
 from .decision import Decision, first_largest
 from .grid import FlatGrid
 from .propagation import floored, in_rows
@@ -25,6 +25,8 @@ class Indicators(NamedTuple):
     node: np.ndarray  # The entry of that action and state.
     peaks: Float[np.ndarray, "rows sources"]  # The largest of each.
     by_node: Float[np.ndarray, "rows *box"]  # The error, also where eps need not hold.
+    # The largest error of V, at any time, that comes from interpolating along each state.
+    carried: Float[np.ndarray, "n *grid"]
     # At each action, the largest interpolation error in the action that V meets outside the box,
     # weighted by importance and summed over the rows. The table does not reach there.
     past_box: Float[np.ndarray, " actions"]
@@ -58,16 +60,16 @@ class Record:
         q: Field,
         decision: Decision,
         value: Field,
-        error: Field,
+        errors: Field,
         action: Field,
         in_action: Field,
         queried: Queried | None,
     ) -> None:
-        """Keep a step. The `error` of V comes from an `action`, where Q has `in_action`."""
+        """Keep a step. The `errors` of V come from an `action`, where Q has `in_action`."""
         grid, of_queries = self.grid, queried.error if queried else self.grid.zeros
         self.table.add(q)
-        fields = value, decision.value, error, action, in_action, of_queries, *decision.policy
-        self.by_state.add(_stacked, fields)
+        fields = value, decision.value, action, in_action, of_queries, *decision.policy
+        self.by_state.add(_stacked, fields, errors)
         if queried:
             given = queried, self.asked, grid.actions.stride
             self.worst.add(_worst, *given, length=grid.states.tile)
@@ -76,11 +78,14 @@ class Record:
         """Return all the steps on the host. `chance` is that of reaching each node from the box."""
         mesh, stacked = self.mesh, self.by_state.fetch()
         stacked = stacked.reshape(*stacked.shape[:2], *mesh.shape)
-        values, decided, errors, action, in_action, of_queries = stacked.swapaxes(0, 1)[:6]
+        errors, by_axis, rest = np.split(stacked, [1, 1 + len(mesh.shape)], axis=1)
+        values, decided, action, in_action, of_queries = rest.swapaxes(0, 1)[:5]
         by_node = of_queries[:, *mesh.grid.in_box].copy()
         past_box = self._past_box(action, in_action, chance)
-        indicators = Indicators(*self._worst_queries(by_node), by_node, past_box)
-        found = values.copy(), decided == -np.inf, stacked[:, 6:], errors.copy()
+        indicators = Indicators(
+            *self._worst_queries(by_node), by_node, by_axis.max(axis=0), past_box
+        )
+        found = values.copy(), decided == -np.inf, rest[:, 5:], errors[:, 0].copy()
         return Recorded(self.table.fetch(), *found, indicators)
 
     def _worst_queries(self, by_node: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -109,8 +114,11 @@ class Record:
 
 
 @tiled
-def _stacked(tile: Tile, fields: tuple[Flat, ...]) -> Array:
-    return in_rows(len(fields), list(enumerate(map(tile, fields))))
+def _stacked(tile: Tile, fields: tuple[Flat, ...], errors: Flat) -> Array:
+    """Stack the error but for the padding, its term for each state, and the `fields`."""
+    inner = list(map(tile, errors[OF_STATES:OF_PADDING]))
+    rows = [sum(inner), *map(tile, [*errors[OF_STATES:OF_ACTIONS], *fields])]
+    return in_rows(len(rows), list(enumerate(rows)))
 
 
 @tiled
