@@ -54,7 +54,8 @@ class Chunk(NamedTuple):
 
     state: State  # `state` and `impulses` are taken after the last of the steps.
     impulses: Array
-    rows: list[np.ndarray]  # The first four fields of `BackwardSolution`, by falling time.
+    # The first four fields of `BackwardSolution`, by falling time. The last chunk is padded.
+    rows: list[Array]
 
 
 def padded_shape(states: Box, shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -108,13 +109,14 @@ class BackwardStepper:
                     box = np.array(self.mesh.box if bounded is None else bounded)
                     given = self.system, box, before, steps, left, bounded is not None
                     state, impulses, rows = _advanced(*given)
+                jax.block_until_ready(before)  # The host keeps one chunk ahead of the device.
                 tick()
                 if not (is_stationary and FAILED <= float(state.residual) < np.inf):
                     break
                 progress = state.values[0], before.values[1]
                 known = {x: getattr(state, x) for x in ("policy", "moves", "stops")}
                 before = before._replace(values=progress, **known)
-            yield Chunk(state, impulses, [np.asarray(x)[:left] for x in rows])
+            yield Chunk(state, impulses, rows)
 
     def _steps_from(self, first: int) -> TimeStep:
         size = 1 if self.is_stationary else _CHUNK
@@ -134,7 +136,7 @@ def solve_backward(
     If `bounded` is given, the error bounds are computed too, and maximised over a block of nodes.
     `bounded` holds the first and the last index of that block along each axis.
     """
-    stepper, found = BackwardStepper(model, mesh, scheme, shape), []
+    stepper, found = BackwardStepper(model, mesh, scheme, shape), list[list[Any]]()
     used: tuple[Any, ...] = ..., *map(slice, mesh.shape)
     if scheme.guess is None:
         g, count = np.asarray(stepper.first.values[0])[None], len(stepper.first.fields) - CONTACT
@@ -143,7 +145,9 @@ def solve_backward(
         )
     for chunk in stepper.chunks(bounded=bounded, tick=tick):
         found.append(chunk.rows)
-    values, stops, kinds, bounds = (np.concatenate(x)[::-1] for x in zip(*found, strict=True))
+    count = len(stepper.steps.t) + (scheme.guess is None)
+    columns = zip(*jax.device_get(found), strict=True)
+    values, stops, kinds, bounds = (np.concatenate(x)[:count][::-1] for x in columns)
     state = chunk.state
     fields = (
         values,
