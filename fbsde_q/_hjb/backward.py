@@ -55,7 +55,7 @@ class Chunk(NamedTuple):
     state: State  # `state` and `impulses` are taken after the last of the steps.
     impulses: Array
     # The first four fields of `BackwardSolution`, by falling time. The last chunk is padded.
-    rows: list[Array]
+    rows: Sequence[Array]
 
 
 def padded_shape(states: Box, shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -19,9 +19,9 @@ from .tiles import Field, Flat, Tile, pick, tiled
 class Queried(NamedTuple):
     """At each state, over the actions that count."""
 
-    error: Field  # The largest.
-    action: Field  # The number of its action.
-    by_source: Field  # Its rows, before the weight of that action.
+    error: Any  # The largest.
+    action: Any  # The number of its action.
+    by_source: Any  # Its rows, before the weight of that action.
 
 
 class QueryError:

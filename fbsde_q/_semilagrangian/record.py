@@ -1,6 +1,7 @@
 """What a sweep keeps of each step. The device reduces the errors, and the host reads them last."""
 
-from typing import NamedTuple
+import functools
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -116,8 +117,8 @@ class Record:
 @tiled
 def _stacked(tile: Tile, fields: tuple[Flat, ...], errors: Flat) -> Array:
     """Stack the error but for the padding, its term for each state, and the `fields`."""
-    inner = list(map(tile, errors[OF_STATES:OF_PADDING]))
-    rows = [sum(inner), *map(tile, [*errors[OF_STATES:OF_ACTIONS], *fields])]
+    inner = functools.reduce(jnp.add, map(tile, errors[OF_STATES:OF_PADDING]))
+    rows = [inner, *map(tile, [*errors[OF_STATES:OF_ACTIONS], *fields])]
     return in_rows(len(rows), list(enumerate(rows)))
 
 
@@ -128,7 +129,7 @@ def _worst(_: Tile, queried: Queried, asked: Flat, states: Array, *, length: int
     def terms_of(rows: Array, error: Array) -> Array:
         return floored(rows) / floored(rows).sum(axis=0) * error
 
-    def search(state: tuple[Array, Array, tuple[Array, Array]]) -> tuple[Array, Array, tuple]:
+    def search(state: tuple[Any, Array, Any]) -> tuple[Any, Array, Any]:
         start, peaks, worst = state
         tile = Tile(start, length)
         error, is_asked = tile(queried.error), tile(asked) > 0

@@ -12,7 +12,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -229,7 +229,7 @@ class Field:
 
 
 jax.tree_util.register_pytree_node(
-    Field, lambda x: ((x.array,), x.margin), lambda margin, x: Flat(x[0], margin)
+    Field, lambda x: ((x.array,), x.margin), lambda margin, x: cast(Field, Flat(x[0], margin))
 )
 
 
