@@ -210,7 +210,7 @@ class FlatGrid:
     def put(self, values: np.ndarray) -> Field:
         """Send an array of shape (*grid), (1, *grid) or (actions, *grid) to the device."""
         span = self.states if values.size == self.states.size else self.pairs
-        return self.workspace.table(floats(np.reshape(values, -1)), span)
+        return self.looked_up(np.reshape(values, -1), self._pair, span)
 
     def fetch(self, field: Field) -> np.ndarray:
         """Return `field` on the host. Its rows, or else its actions, are the first axis."""

@@ -49,7 +49,8 @@ class Recorded(NamedTuple):
 class Record:
     def __init__(self, grid: FlatGrid, scope: Scope) -> None:
         self.grid, self.mesh, self.table = grid, grid.mesh, KeptQ(grid)
-        self.asked = grid.put(outer_product(scope.asked(grid.mesh.grid)))
+        asked = floats(outer_product(scope.asked(grid.mesh.grid)).ravel())
+        self.asked = grid.workspace.table(asked, grid.states)  # It is 0 past the last state.
         self.by_state = grid.archive(grid.states)
         self.sources = len(grid.axes) + len(SOURCES)
         # `_worst` returns its few numbers as one tile.
