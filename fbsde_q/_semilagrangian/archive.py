@@ -4,41 +4,38 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from jaxtyping import Float
 
-from .._arrays import floats
 from .tiles import SPARE_TILES, Field, Span
+
+# Receives on the host the number of a field, counted as they were added, and its entries.
+Keep = Callable[[int, np.ndarray], None]
 
 
 class Archive:
-    """Keeps one field for each of `count` steps, from the last step to the first.
+    """Packs fields of one span into pages, which are arrays of that span's capacity.
 
-    A kernel writes its field after the one before, in an array of the span's capacity: a page. The
-    pages go to the host early only if they outgrow their `room`, in bytes.
+    The pages go to the host before the end only if they outgrow their `room`, in bytes.
     """
 
-    def __init__(self, span: Span, count: int, room: float) -> None:
-        self.span, self.count, self.room = span, count, room
+    def __init__(self, span: Span, room: float, keep: Keep) -> None:
+        self.span, self.room, self.keep = span, room, keep
         self.per_page = (span.capacity - SPARE_TILES * span.workspace.tile) // span.size
         self.pages: list[Field] = []
-        self.added = self.fetched = 0
-        self.on_host = floats(np.empty((0, span.size)))
+        self.added = self.kept = 0
 
     def add(self, kernel: Callable[..., Field], *arguments: Any, **static: Any) -> None:
+        """Have a `kernel` write its result after the last field."""
         slot = self.added % self.per_page
         if not slot and self.pages and len(self.pages) * self.pages[0].nbytes > self.room:
-            self.fetch()
+            self.unload()
         span = self.span.after(slot * self.span.size, self.pages.pop()) if slot else self.span
         self.pages.append(kernel(span, *arguments, **static))
         self.added += 1
 
-    def fetch(self) -> Float[np.ndarray, "count ... size"]:
-        """Return the fields on the host, from the first step to the last."""
+    def unload(self) -> None:
+        """Hand each field that is still on the device to `keep`."""
         while self.pages:
             page = self.pages.pop(0).fetch()
-            fields = np.moveaxis(page.reshape(*page.shape[:-1], -1, self.span.size), -2, 0)
-            if not self.fetched:
-                self.on_host = np.empty((self.count, *fields.shape[1:]), fields.dtype)
-            self.on_host[::-1][self.fetched :][: len(fields)] = fields
-            self.fetched += len(fields)
-        return self.on_host
+            for field in np.split(page, page.shape[-1] // self.span.size, axis=-1):
+                self.keep(self.kept, field)
+                self.kept += 1

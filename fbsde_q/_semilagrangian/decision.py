@@ -89,16 +89,6 @@ class Decider:
             v = _extended(self.grid.states, v, extension, floats(is_sloped), penalty)
         return v
 
-    def actions_of(self, policy: Float[np.ndarray, "rows axes *grid"]) -> np.ndarray:
-        """Turn the policies of some decisions into actions, in the shape (rows, m, *grid)."""
-        if not self.actions.axes:
-            return np.moveaxis(np.asarray(self.actions.nodes)[policy[:, 0].astype(int)], -1, 1)
-        actions = np.empty_like(policy)
-        for row, j in np.ndindex(policy.shape[:2]):
-            axis = self.actions.axes[j]
-            actions[row, j] = np.interp(policy[row, j], np.arange(axis.size), axis.nodes)
-        return actions
-
     def _tables_at(self, t: float) -> tuple[Field | None, Field | None]:
         model, grid, payoff, allowed = self.model, self.grid, None, None
         if model.stopping is not None:
@@ -106,6 +96,14 @@ class Decider:
         if model.feasible is not None:
             allowed = mapped(grid.pairs, _At(model.feasible, floats(t)), grid.points, grid.held)
         return payoff, allowed
+
+
+def actions_of(actions: ActionGrid, policy: Float[np.ndarray, "axes *grid"]) -> np.ndarray:
+    """Turn the policy of a `Decision` into actions on the host, in the shape (m, *grid)."""
+    if not actions.axes:
+        return np.moveaxis(np.asarray(actions.nodes)[policy[0].astype(int)], -1, 0)
+    each = zip(policy, actions.axes, strict=True)
+    return floats([np.interp(k, np.arange(axis.size), axis.nodes) for k, axis in each])
 
 
 class _At(NamedTuple):

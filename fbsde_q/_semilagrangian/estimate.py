@@ -9,7 +9,6 @@ meet it.
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import cast
 
 import numpy as np
 from jaxtyping import Bool, Float
@@ -106,12 +105,11 @@ def estimate(
     step = _Step(plain, scope, importance, factor)
     exact = no_errors(grid.states, rows=rows_of_errors(len(mesh.shape)))
     backward(step, Tracked(g, exact), grid, tick)
-    found = step.record.fetch(step.chance)
+    indicators, found = step.record.unload(), step.record.states
     _refuse_dead_ends(model, mesh, found.is_dead)
-    iterates = Iterates(found.table, grid.fetch(g)[0], found.values)
-    policies = plain.decide.actions_of(found.policies)
+    iterates = Iterates(step.record.table.fetch(), grid.fetch(g)[0], found.values)
     return Estimate(
-        scheme, iterates, policies, found.errors, found.indicators, step.iteration_error
+        scheme, iterates, found.policies, found.errors, indicators, step.iteration_error
     )
 
 
@@ -137,7 +135,8 @@ class _Step:
         self.local = LocalError(self.grid, stages := rounded_stages(model, scheme), factor)
         self.query = QueryError(self.local, scope.has_q and not mesh.time_grid.is_limit, stages)
         self.chance = outer_product(importance)
-        self.record, self.iteration_error = Record(self.grid, scope), cast(float | None, None)
+        self.record = Record(self.grid, scope, self.chance)
+        self.iteration_error: float | None = None
 
         self.tracked = plain.like(scheme, functools.partial(TrackedStep, self.local.in_states))
         self.references = [plain.like(scheme.with_steps(substeps=2 * scheme.steps.substeps))]
@@ -161,7 +160,7 @@ class _Step:
         rows = self.decide.extended(decision, self.local.shared_out(passed, rows), is_sloped=False)
         is_covered = self.grid.mesh.time_grid.covered[row.number]
         queried = self.query(defects, errors, decision) if is_covered else None
-        self.record.add(q.u, decision, value, rows, action, in_action, queried)
+        self.record.add(q.u, decision, Tracked(value, rows), (action, in_action), queried)
         return Tracked(value, rows)
 
 

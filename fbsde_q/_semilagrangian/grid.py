@@ -19,7 +19,7 @@ from .._arrays import floats
 from .._bellman.scheme import Mesh
 from .._devices import Resources
 from .._spaces.axis import Axis, lagrange_weights
-from .archive import Archive
+from .archive import Archive, Keep
 from .memory import SHARE_OF_AN_ARCHIVE, capacity_of
 from .tiles import Field, Flat, Span, Tile, Workspace, counted, gathered, pick, pick_run, tiled
 
@@ -216,9 +216,8 @@ class FlatGrid:
         """Return `field` on the host. Its rows, or else its actions, are the first axis."""
         return field.fetch().reshape(-1, *self.mesh.shape)
 
-    def archive(self, span: Span, count: int | None = None) -> Archive:
-        """Make room for a field from each row of the time grid, or else from `count` of them."""
-        return Archive(span, self.mesh.time_grid.size if count is None else count, self._room)
+    def archive(self, span: Span, keep: Keep) -> Archive:
+        return Archive(span, self._room, keep)
 
     def _flat(self, axis: Axis, stride: int) -> FlatAxis:
         before, after = (0, 0) if axis.period is None else (1, 2)

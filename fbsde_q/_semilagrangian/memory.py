@@ -63,13 +63,13 @@ def memory_of(cost: Cost, resources: Resources) -> int:
     if model.jumps:
         reads_action = any(x.reads_action for x in model.jumps)
         numbers += sum(table(k * cost.marks, reads_action, n) for k in _FEET_OF_NOISE)
-    # A step leaves Q in the box, and at each state V, its errors and the policy.
+    # A step adds to the archives Q in the box, and a few rows with an entry for each state.
     of_q, of_state = math.prod(size + 2 for size in cost.box_shape) * cost.actions, n + 8
     room = SHARE_OF_AN_ARCHIVE * resources.max_memory / cost.itemsize
     for rows, size in (1, of_q), (of_state, states):  # A page may be half empty.
         numbers += rows * held(size) + int(min(2 * cost.steps * rows * size, room))
-    # The host holds them beside those of the best level so far.
-    return (numbers + cost.steps * (2 * of_q + 3 * of_state * states // 2)) * cost.itemsize
+    # The host keeps Q, V, two errors and the policy, beside those of the best level so far.
+    return (numbers + cost.steps * 2 * (of_q + 4 * states)) * cost.itemsize
 
 
 def _fields(n: int) -> tuple[int, int]:

@@ -6,14 +6,15 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
 from .._arrays import floats, outer_product
+from .._bellman.scheme import Mesh
 from .._error.scope import POINTWISE, Scope
 from .channels import OF_ACTIONS, OF_PADDING, OF_STATES, SOURCES
-from .decision import Decision, first_largest
+from .decision import Decision, actions_of, first_largest
 from .grid import FlatGrid
-from .propagation import floored, in_rows
+from .propagation import Tracked, floored, in_rows
 from .queries import Queried
 from .sweep import KeptQ
 from .tiles import Field, Flat, Tile, pick, tiled
@@ -37,89 +38,87 @@ class Indicators(NamedTuple):
         return self.terms.sum(axis=-1)
 
 
-class Recorded(NamedTuple):
-    table: Float[np.ndarray, "rows *box actions"]
-    values: Float[np.ndarray, "rows *grid"]
-    is_dead: Bool[np.ndarray, "rows *grid"]  # Where V is extrapolated, for want of an action.
-    policies: Float[np.ndarray, "rows axes *grid"]
-    errors: Float[np.ndarray, "rows *grid"]
-    indicators: Indicators
+class StateRows:
+    """What the steps found at each state, on the host."""
+
+    def __init__(self, mesh: Mesh, chance: Float[np.ndarray, "*grid"]) -> None:
+        """`chance` is that of reaching each node from the box."""
+        self.mesh, self.chance, rows = mesh, chance, mesh.time_grid.size
+        self.is_outside = outer_product(Scope().asked(mesh.grid)) == 0
+        zeros = functools.partial(np.zeros, dtype=floats(0).dtype)
+        self.values, self.errors = zeros((rows, *mesh.shape)), zeros((rows, *mesh.shape))
+        self.is_dead = np.zeros(self.values.shape, bool)  # No action is feasible there.
+        self.policies = zeros((rows, mesh.actions.nodes.shape[1], *mesh.shape))
+        self.by_node = zeros((rows, *chance[mesh.grid.in_box].shape))
+        self.carried, self.past_box = zeros((chance.ndim, *mesh.shape)), zeros(mesh.actions.size)
+
+    def keep(self, step: int, stacked: np.ndarray) -> None:
+        """Take apart the result of `_stacked`, from a `step` counted back from the last."""
+        mesh, row = self.mesh, -1 - step
+        carried, fields = np.split(stacked.reshape(-1, *mesh.shape), [len(mesh.shape)])
+        self.errors[row], self.values[row], decided, queried, action, in_action = fields[:6]
+        self.is_dead[row], self.by_node[row] = decided == -np.inf, queried[mesh.grid.in_box]
+        self.policies[row] = actions_of(mesh.actions, fields[6:])
+        np.maximum(self.carried, carried, out=self.carried)
+        largest, outside = np.zeros_like(self.past_box), self.is_outside
+        numbers = np.nan_to_num(action[outside]).round().astype(int).clip(0, len(largest) - 1)
+        np.fmax.at(largest, numbers, floats(self.chance[outside] * in_action[outside]))
+        self.past_box += largest
 
 
 class Record:
-    def __init__(self, grid: FlatGrid, scope: Scope) -> None:
-        self.grid, self.mesh, self.table = grid, grid.mesh, KeptQ(grid)
-        asked = floats(outer_product(scope.asked(grid.mesh.grid)).ravel())
-        self.asked = grid.workspace.table(asked, grid.states)  # It is 0 past the last state.
-        self.by_state = grid.archive(grid.states)
-        self.sources = len(grid.axes) + len(SOURCES)
-        # `_worst` returns its few numbers as one tile.
-        span = grid.workspace.span(size := 2 * self.sources + 2)._replace(tile=size)
-        self.worst = grid.archive(span, grid.mesh.time_grid.covered.sum())
+    """Keeps the steps of a sweep on the device, until `unload` has been called."""
+
+    def __init__(self, grid: FlatGrid, scope: Scope, chance: Float[np.ndarray, "*grid"]) -> None:
+        mesh, work = grid.mesh, grid.workspace
+        self.grid, self.table, self.states = grid, KeptQ(grid), StateRows(mesh, chance)
+        self._of_states = grid.archive(grid.states, self.states.keep)
+        asked = floats(outer_product(scope.asked(mesh.grid)).ravel())
+        self._asked = work.table(asked, grid.states)  # It is 0 past the last state.
+        size = 2 * (len(mesh.shape) + len(SOURCES) + 1)  # `_worst` returns that many, as one tile.
+        self._worst = floats(np.zeros((mesh.time_grid.covered.sum(), size)))
+        span = work.span(size)._replace(tile=size)
+        self._of_worst = grid.archive(span, self._worst[::-1].__setitem__)
 
     def add(
         self,
         q: Field,
         decision: Decision,
-        value: Field,
-        errors: Field,
-        action: Field,
-        in_action: Field,
+        passed: Tracked,
+        source: tuple[Field, Field],
         queried: Queried | None,
     ) -> None:
-        """Keep a step. The `errors` of V come from an `action`, where Q has `in_action`."""
+        """Keep a step. `source` has the action behind V's errors, and `in_actions` there."""
         grid, of_queries = self.grid, queried.error if queried else self.grid.zeros
         self.table.add(q)
-        fields = value, decision.value, action, in_action, of_queries, *decision.policy
-        self.by_state.add(_stacked, fields, errors)
+        fields = passed.u, decision.value, of_queries, *source, *decision.policy
+        self._of_states.add(_stacked, passed.errors, fields)
         if queried:
-            given = queried, self.asked, grid.actions.stride
-            self.worst.add(_worst, *given, length=grid.states.tile)
+            given = queried, self._asked, grid.actions.stride
+            self._of_worst.add(_worst, *given, length=grid.states.tile)
 
-    def fetch(self, chance: Float[np.ndarray, "*grid"]) -> Recorded:
-        """Return all the steps on the host. `chance` is that of reaching each node from the box."""
-        mesh, stacked = self.mesh, self.by_state.fetch()
-        stacked = stacked.reshape(*stacked.shape[:2], *mesh.shape)
-        errors, by_axis, rest = np.split(stacked, [1, 1 + len(mesh.shape)], axis=1)
-        values, decided, action, in_action, of_queries = rest.swapaxes(0, 1)[:5]
-        by_node = of_queries[:, *mesh.grid.in_box].copy()
-        past_box = self._past_box(action, in_action, chance)
-        indicators = Indicators(
-            *self._worst_queries(by_node), by_node, by_axis.max(axis=0), past_box
-        )
-        found = values.copy(), decided == -np.inf, rest[:, 5:], errors[:, 0].copy()
-        return Recorded(self.table.fetch(), *found, indicators)
-
-    def _worst_queries(self, by_node: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        found = floats(np.zeros((len(by_node), self.worst.span.size)))
-        found[self.mesh.time_grid.covered] = self.worst.fetch()
-        terms, peaks, place = np.split(found, [self.sources, -2], axis=1)
+    def unload(self) -> Indicators:
+        """Fill `states`, and return the errors of the queries."""
+        self._of_states.unload()
+        self._of_worst.unload()
+        states, covered = self.states, self.grid.mesh.time_grid.covered
+        worst = floats(np.zeros((len(covered), self._worst.shape[1])))
+        worst[covered] = self._worst
+        (terms, peaks), place = np.split(worst[:, :-2], 2, axis=1), worst[:, -2:]
         with np.errstate(all="ignore"):  # An overflow shows in the result.
             # The estimate at a few nodes is less sure than its largest in the box, which caps it.
-            largest = by_node.reshape(len(by_node), -1).max(axis=1, keepdims=True)
+            largest = states.by_node.reshape(len(covered), -1).max(axis=1, keepdims=True)
             factor = (largest / floored(terms.sum(axis=1, keepdims=True))).clip(1, POINTWISE)
             action, state = np.nan_to_num(place).astype(int).T
-            return factor * terms, action * self.grid.states.size + state, factor * peaks
-
-    def _past_box(self, action: np.ndarray, error: np.ndarray, chance: np.ndarray) -> np.ndarray:
-        is_outside, count = (
-            outer_product(Scope().asked(self.mesh.grid)) == 0,
-            self.mesh.actions.size,
-        )
-        numbers = np.nan_to_num(action[:, is_outside]).round().astype(int).clip(0, count - 1)
-        numbers += count * np.arange(len(numbers))[:, None]
-        largest = floats(np.zeros(len(numbers) * count))
-        np.fmax.at(
-            largest, numbers.ravel(), floats(chance[is_outside] * error[:, is_outside]).ravel()
-        )
-        return largest.reshape(-1, count).sum(axis=0)
+            found = factor * terms, action * self.grid.states.size + state, factor * peaks
+        return Indicators(*found, states.by_node, states.carried, states.past_box)
 
 
 @tiled
-def _stacked(tile: Tile, fields: tuple[Flat, ...], errors: Flat) -> Array:
-    """Stack the error but for the padding, its term for each state, and the `fields`."""
+def _stacked(tile: Tile, errors: Flat, fields: tuple[Flat, ...]) -> Array:
+    """Stack the error's term for each state, all of it but the padding, and the `fields`."""
     inner = functools.reduce(jnp.add, map(tile, errors[OF_STATES:OF_PADDING]))
-    rows = [inner, *map(tile, [*errors[OF_STATES:OF_ACTIONS], *fields])]
+    rows = [*map(tile, errors[OF_STATES:OF_ACTIONS]), inner, *map(tile, fields)]
     return in_rows(len(rows), list(enumerate(rows)))
 
 

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
+from .._arrays import floats
 from .._bellman.scheme import Scheme
 from .._bellman.splitting import Splitting, Untied
 from .._bellman.stationary import Greedy, stationary_value
@@ -84,16 +85,19 @@ class KeptQ:
     """Collects the part of Q that a solution keeps, in the order of its table."""
 
     def __init__(self, grid: FlatGrid) -> None:
-        mesh, span = grid.mesh, grid.workspace.span
+        mesh, work, rows = grid.mesh, grid.workspace, grid.mesh.time_grid.size
         kept = mesh.crop(np.arange(mesh.size, dtype=np.int32).reshape(-1, *mesh.shape))
-        self.shape, self.archive = kept.shape, grid.archive(span(kept.size))
-        self.entries = grid.workspace.table(np.ravel(kept), self.archive.span)
+        self.table = np.empty((rows, *kept.shape), floats(0).dtype)
+        backwards = self.table.reshape(rows, -1)[::-1]
+        self.archive = grid.archive(work.span(kept.size), backwards.__setitem__)
+        self.entries = work.table(np.ravel(kept), self.archive.span)
 
     def add(self, q: Field) -> None:
         self.archive.add(gathered, q, self.entries)
 
     def fetch(self) -> Float[np.ndarray, "rows *box actions"]:
-        return self.archive.fetch().reshape(-1, *self.shape)
+        self.archive.unload()
+        return self.table
 
 
 def backward(

@@ -4,21 +4,26 @@ import collections
 import contextlib
 import re
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import fbsde_q as fq
 from fbsde_q._bellman.cost import Cost
 from fbsde_q._devices import Layout
+from fbsde_q._error.scope import Scope
+from fbsde_q._limits import no_tick
 from fbsde_q._plan import scheme_of
 from fbsde_q._problem.model import model_of
-from fbsde_q._semilagrangian import tiles
+from fbsde_q._semilagrangian import archive, grid, tiles
+from fbsde_q._semilagrangian.estimate import estimate
 from fbsde_q._semilagrangian.memory import memory_of
 from tests.helpers import compilations, problem
 from tests.semilagrangian.test_step import EVERYTHING
 
 
-def steering(k):
+def steering(k, delta=0.1):
     return problem(
         drift=lambda t, s, a: a - k * jnp.sin(s),
         diffusion=lambda t, s, a: 0.3 * k,
@@ -27,8 +32,13 @@ def steering(k):
         states=fq.Box([-1], [k]),
         actions=fq.Box([-2 * k], [2]),
         horizon=k,
-        delta=k / 10,
+        delta=k * delta,
     )
+
+
+def swept(given, cells=40):
+    scheme = scheme_of(fq.Plan.uniform(given, cells, padding=10))
+    return estimate(model_of(given), scheme, Scope(), [np.ones(scheme.mesh.shape)], 2, no_tick)
 
 
 @contextlib.contextmanager
@@ -51,7 +61,30 @@ def test_a_solve_takes_few_programs_and_few_calls():
     steps = sum(len(x.plan.times) * x.plan.substeps for x in sol.report.history)
     assert len(sol.report.history) > 1
     assert len(calls) <= 30
-    assert calls.total() <= 60 * steps
+    assert calls.total() <= 50 * steps
+
+
+def test_a_sweep_returns_to_the_host_no_more_often_for_more_steps(monkeypatch):
+    fetched, fetch = [], tiles.Field.fetch
+    monkeypatch.setattr(tiles.Field, "fetch", lambda x: fetched.append(x.size) or fetch(x))
+
+    def fetches(delta):
+        fetched.clear()
+        swept(steering(1.0, delta))
+        return len(fetched)
+
+    assert fetches(0.5) == fetches(0.02)
+
+
+def test_a_sweep_gives_the_same_results_if_its_pages_leave_early(monkeypatch):
+    given, early, unload = steering(1.0, 0.02), [], archive.Archive.unload
+    whole = swept(given, cells=1500)
+    monkeypatch.setattr(grid, "SHARE_OF_AN_ARCHIVE", 0)
+    monkeypatch.setattr(archive.Archive, "unload", lambda x: early.append(x.added) or unload(x))
+    parts = swept(given, cells=1500)
+    assert min(early) < len(whole.errors)
+    both = ((x.iterates, x.policies, x.errors, x.indicators) for x in (whole, parts))
+    jax.tree.map(np.testing.assert_array_equal, *both)
 
 
 def test_other_numbers_and_finer_grids_compile_nothing():
