@@ -136,7 +136,7 @@ def solve_backward(
     If `bounded` is given, the error bounds are computed too, and maximised over a block of nodes.
     `bounded` holds the first and the last index of that block along each axis.
     """
-    stepper, found = BackwardStepper(model, mesh, scheme, shape), list[list[Any]]()
+    stepper, found = BackwardStepper(model, mesh, scheme, shape), list[Sequence[Any]]()
     used: tuple[Any, ...] = ..., *map(slice, mesh.shape)
     if scheme.guess is None:
         g, count = np.asarray(stepper.first.values[0])[None], len(stepper.first.fields) - CONTACT

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .tiles import SPARE_TILES, Field, Span
+from .workspace import SPARE_TILES, Field, Span
 
 # Receives on the host the number of a field, counted as they were added, and its entries.
 Keep = Callable[[int, np.ndarray], None]

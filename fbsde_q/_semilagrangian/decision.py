@@ -13,7 +13,9 @@ from .._bellman.constraints import FeasibleSup
 from .._problem.model import Model
 from .._problem.tracing import Traced
 from .grid import Actions, FlatAxis, FlatGrid, Stencil, Stride, interpolate
-from .tiles import Field, Flat, Tile, mapped, pick, tiled, tiled_stencil
+from .kernels import mapped, tiled, tiled_stencil
+from .tiles import Flat, Tile, pick
+from .workspace import Field
 
 # A search holds all the actions of a state at once, so its tiles have fewer states.
 _SEARCH_SHARE = 8

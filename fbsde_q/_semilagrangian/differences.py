@@ -18,7 +18,9 @@ from .._error.interpolation import (
 from .channels import FRESH, OF_PADDING, OF_STATES, explained_by_padding, rows_of_errors
 from .expectation import Band
 from .grid import FlatAxis, FlatGrid
-from .tiles import Field, Flat, Tile, pick, stored, tiled, tiled_stencil
+from .kernels import tiled, tiled_stencil
+from .tiles import Flat, Tile, pick, stored
+from .workspace import Field
 
 # No noise averages the interpolation error in the action, so its smooth term needs a margin.
 _IN_THE_ACTION = 1.25

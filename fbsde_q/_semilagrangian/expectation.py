@@ -14,8 +14,10 @@ from jaxtyping import Array, Float, Int
 from .._arrays import floats
 from .feet import FeetTable
 from .grid import FlatAxis, FlatGrid, Stencil, Stride, interpolate
+from .kernels import tiled, tiled_stencil
 from .memory import ROOM_OF_A_BAND
-from .tiles import SPARE_TILES, Field, Flat, Tile, pick, stored, tiled, tiled_stencil
+from .tiles import Flat, Tile, pick, stored
+from .workspace import SPARE_TILES, Field
 
 # The diagonals of a band that one pass over a tile adds up.
 _DIAGONALS_A_PASS = 4

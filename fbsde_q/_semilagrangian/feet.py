@@ -16,7 +16,9 @@ from .._problem.model import Sparsity
 from .._sde.quadrature import normal_rule
 from .._sde.region import Interval
 from .grid import FlatGrid
-from .tiles import Field, Flat, Span, Tile, gathered, pick, tiled
+from .kernels import gathered, tiled
+from .tiles import Flat, Tile, pick
+from .workspace import Field, Span
 
 
 class Starts:

@@ -20,8 +20,10 @@ from .._bellman.scheme import Mesh
 from .._devices import Resources
 from .._spaces.axis import Axis, lagrange_weights
 from .archive import Archive, Keep
+from .kernels import counted, gathered, tiled
 from .memory import SHARE_OF_AN_ARCHIVE, capacity_of
-from .tiles import Field, Flat, Span, Tile, Workspace, counted, gathered, pick, pick_run, tiled
+from .tiles import Flat, Tile, pick, pick_run
+from .workspace import Field, Span, Workspace
 
 _Carry = TypeVar("_Carry")
 

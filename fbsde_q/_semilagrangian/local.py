@@ -18,8 +18,10 @@ from .channels import FRESH, OF_ACTIONS, OF_PADDING, OF_ROUNDING, OF_STATES, exp
 from .decision import Decision, best_node, cell_of
 from .differences import ActionError, StateError
 from .grid import FlatAxis, FlatGrid, Stencil, Stride, interpolate
+from .kernels import tiled
 from .propagation import Tracked, floored, in_rows
-from .tiles import Field, Flat, Tile, pick, stored, tiled
+from .tiles import Flat, Tile, pick, stored
+from .workspace import Field
 
 # At a kink the interpolation error has a margin. Elsewhere the order is 2, which needs only 4/3.
 _SPARE_AT_A_KINK, _SPARE_IF_SMOOTH = 1 - 1 / KINK_MARGIN, RICHARDSON - 4 / 3

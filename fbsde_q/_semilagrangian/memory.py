@@ -8,7 +8,7 @@ from .._bellman.cost import Cost
 from .._bellman.expectation import is_banded
 from .._devices import Resources
 from .channels import rows_of_errors
-from .tiles import CAPACITIES, SPARE_TILES, capacity_for, tile_length
+from .workspace import CAPACITIES, SPARE_TILES, capacity_for, tile_length
 
 # The step itself, one with twice the sub-steps, and one with twice the quadrature nodes.
 _FEET_OF_NOISE, _FEET_OF_DRIFT = (1, 1, 2), (1, 1)

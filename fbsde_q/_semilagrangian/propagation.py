@@ -18,8 +18,10 @@ from .differences import StateError
 from .expectation import Band, Finish, Interpolation, Located
 from .feet import FeetTable
 from .grid import FlatAxis, FlatGrid, Stencil, interpolate
+from .kernels import tiled, tiled_stencil
 from .stages import BandStage, ExitStage, FlatStep, FlowStage, JumpStage
-from .tiles import Field, Flat, Tile, pick, stored, tiled, tiled_stencil
+from .tiles import Flat, Tile, pick, stored
+from .workspace import Field
 
 # The cubic interpolation error grows as 1/12 of the distance from a node, up to 3/128.
 _FULL_TRAVEL = 12 * 3 / 128

@@ -11,9 +11,11 @@ from .._arrays import floats
 from .._error.interpolation import relative_noise
 from .decision import Decision, best_node
 from .grid import FlatAxis
+from .kernels import tiled
 from .local import Defects, Errors, LocalError
 from .propagation import floored
-from .tiles import Field, Flat, Tile, pick, tiled
+from .tiles import Flat, Tile, pick
+from .workspace import Field
 
 
 class Queried(NamedTuple):

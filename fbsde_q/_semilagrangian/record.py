@@ -14,10 +14,12 @@ from .._error.scope import POINTWISE, Scope
 from .channels import OF_ACTIONS, OF_PADDING, OF_STATES, SOURCES
 from .decision import Decision, actions_of, first_largest
 from .grid import FlatGrid
+from .kernels import tiled
 from .propagation import Tracked, floored, in_rows
 from .queries import Queried
 from .sweep import KeptQ
-from .tiles import Field, Flat, Tile, pick, tiled
+from .tiles import Flat, Tile, pick
+from .workspace import Field
 
 
 class Indicators(NamedTuple):

@@ -26,7 +26,9 @@ from .._sde.flows import Flows
 from .expectation import Band, Finish, Interpolation
 from .feet import FeetTable, Starts, flow_table, landing_table
 from .grid import FlatAxis, FlatGrid
-from .tiles import Field, Flat, Tile, mapped, pick, tiled
+from .kernels import mapped, tiled
+from .tiles import Flat, Tile, pick
+from .workspace import Field
 
 
 class FlowStage:

@@ -13,7 +13,7 @@ from .decision import Decision
 from .local import Defects, Errors, LocalError
 from .propagation import floored
 from .sweep import GridBackups
-from .tiles import Field
+from .workspace import Field
 
 _MOST_ROUNDS = 5
 # A round that changes the error by less than this share is the last.

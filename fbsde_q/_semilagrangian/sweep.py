@@ -17,8 +17,9 @@ from .._problem.model import Model
 from .._sde.flows import Flows
 from .decision import Decider
 from .grid import FlatGrid
+from .kernels import gathered, mapped
 from .stages import FlatStep, Tables
-from .tiles import Field, gathered, mapped
+from .workspace import Field
 
 _Carry = TypeVar("_Carry")
 

@@ -16,7 +16,7 @@ from fbsde_q._error.scope import Scope
 from fbsde_q._limits import no_tick
 from fbsde_q._plan import scheme_of
 from fbsde_q._problem.model import model_of
-from fbsde_q._semilagrangian import archive, grid, tiles
+from fbsde_q._semilagrangian import archive, grid, kernels, workspace
 from fbsde_q._semilagrangian.estimate import estimate
 from fbsde_q._semilagrangian.memory import memory_of
 from tests.helpers import compilations, problem
@@ -44,14 +44,14 @@ def swept(given, cells=40):
 @contextlib.contextmanager
 def launches():
     """Count the calls of each kernel's traced program."""
-    calls, launch = collections.Counter(), tiles._launch
+    calls, launch = collections.Counter(), kernels._launch
 
     def counted(program, *given):
         calls[program.traced] += 1
         launch(program, *given)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tiles, "_launch", counted)
+        patch.setattr(kernels, "_launch", counted)
         yield calls
 
 
@@ -65,8 +65,8 @@ def test_a_solve_takes_few_programs_and_few_calls():
 
 
 def test_a_sweep_returns_to_the_host_no_more_often_for_more_steps(monkeypatch):
-    fetched, fetch = [], tiles.Field.fetch
-    monkeypatch.setattr(tiles.Field, "fetch", lambda x: fetched.append(x.size) or fetch(x))
+    fetched, fetch = [], workspace.Field.fetch
+    monkeypatch.setattr(workspace.Field, "fetch", lambda x: fetched.append(x.size) or fetch(x))
 
     def fetches(delta):
         fetched.clear()
@@ -120,22 +120,22 @@ def test_every_kernel_lowers_for_an_accelerator():
             assert not re.search(r"callback|stablehlo\.(send|recv|infeed|outfeed)|xf64", text)
 
 
-@pytest.mark.parametrize("capacity", [*tiles.CAPACITIES, 2**25])
+@pytest.mark.parametrize("capacity", [*workspace.CAPACITIES, 2**25])
 def test_an_accelerator_takes_a_field_in_a_few_tiles(capacity, monkeypatch):
     monkeypatch.setattr(Layout, "platform", "gpu")
-    assert capacity / tiles.tile_length(capacity, Layout()) <= 8
+    assert capacity / workspace.tile_length(capacity, Layout()) <= 8
 
 
 def test_a_sweep_stays_within_the_memory_that_it_claims(monkeypatch):
-    held, blank = {}, tiles.Workspace.blank
+    held, blank = {}, workspace.Workspace.blank
 
-    def counted(workspace, kind):
-        array = blank(workspace, kind)
+    def counted(work, kind):
+        array = blank(work, kind)
         held[array.unsafe_buffer_pointer()] = array.nbytes  # A kernel's result takes its place.
         return array
 
-    monkeypatch.setattr(tiles.Workspace, "blank", counted)
-    monkeypatch.setattr(tiles, "_kept_arrays", tiles._kept_arrays.__wrapped__)
+    monkeypatch.setattr(workspace.Workspace, "blank", counted)
+    monkeypatch.setattr(workspace, "_kept_arrays", workspace._kept_arrays.__wrapped__)
     sol = fq.solve(EVERYTHING, 10, method="grid")
     scheme = scheme_of(sol.plan)
     claimed = memory_of(Cost.of(model_of(EVERYTHING), scheme), scheme.resources)

@@ -12,10 +12,10 @@ from fbsde_q._error.scope import Scope
 from fbsde_q._limits import no_tick
 from fbsde_q._plan import scheme_of
 from fbsde_q._problem.model import model_of
-from fbsde_q._semilagrangian import expectation, tiles
+from fbsde_q._semilagrangian import expectation, workspace
 from fbsde_q._semilagrangian.estimate import estimate
 from fbsde_q._semilagrangian.operators import HostBackups
-from fbsde_q._semilagrangian.tiles import CAPACITIES, capacity_for
+from fbsde_q._semilagrangian.workspace import CAPACITIES, capacity_for
 from tests.bellman.test_operator import ROTATING
 from tests.helpers import problem
 
@@ -52,7 +52,7 @@ def test_kernels_give_the_same_results_in_order_and_out_of_order(monkeypatch):
         return found.iterates.table, found.indicators.terms, found.indicators.by_node
 
     alone = swept()
-    monkeypatch.setattr(tiles, "out_of_order", contextlib.nullcontext)
+    monkeypatch.setattr(workspace, "out_of_order", contextlib.nullcontext)
     for x, y in zip(alone, swept(), strict=True):
         np.testing.assert_array_equal(x, y)
 

@@ -1,0 +1,135 @@
+"""Kernels that serve grids of any shape, so that refining a grid compiles nothing.
+
+XLA compiles a program for each shape of its arguments, which takes longer than a sweep of most
+grids. So the last axis of every array here is flat and has one of a few capacities, of which only
+the first entries are in use. A kernel is written for one tile of consecutive entries. It runs in a
+loop whose length is an argument, and so its work follows the size of the grid, not the capacity.
+"""
+
+import functools
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from .._compiling import FOR_ELEMENTWISE, FOR_STENCILS, Programs, compiler_options
+from .._threads import in_background
+from .tiles import Flat, Tile, pick
+from .workspace import Field, Span
+
+
+def tiled(function: Callable[..., Any], on_cpu: Any = FOR_ELEMENTWISE) -> Callable[..., Any]:
+    """Turn `function(tile, *arguments)` into a kernel `(span, *arguments)` that returns fields.
+
+    The function returns a pytree of arrays whose last axis is the tile. Its keyword arguments are
+    static. The kernel waits neither for the device nor for the compiler.
+    """
+    programs = Programs()
+
+    @functools.wraps(function)
+    def kernel(span: Span, *arguments: Any, **static: Any) -> Any:
+        work = span.workspace
+        is_in_turn, (leaves, tree) = not work.backlog, jax.tree.flatten(arguments)
+        settings = span.capacity, span.tile, work.settings, *static.items()
+
+        def build() -> tuple[_Program, Any]:
+            return _built(function, span, tree, leaves, static, on_cpu)
+
+        program = programs.get(tree, leaves, settings, build)
+        results = [Field(x, span.size, work.tile, work.backlog) for x in program.results]
+        if is_in_turn and program.compiled.done():
+            _launch(program, span, leaves, results)
+        else:
+            held = jax.tree.leaves(arguments, is_leaf=lambda x: isinstance(x, Field))
+            work.backlog.add(
+                program.compiled, lambda: _launch(program, span, jax.tree.leaves(held), results)
+            )
+        return program.tree.unflatten(results)
+
+    return kernel
+
+
+# For a kernel that spends its time reading the stencils of a field.
+tiled_stencil = functools.partial(tiled, on_cpu=FOR_STENCILS)
+
+
+class _Program(NamedTuple):
+    traced: jax.stages.Traced
+    compiled: Future[jax.stages.Compiled]
+    results: list[jax.ShapeDtypeStruct]
+    tree: Any
+
+
+def _launch(program: _Program, span: Span, leaves: list[Any], results: list[Field]) -> None:
+    work, kinds = span.workspace, [(x.shape, x.dtype) for x in program.results]
+    if span.earlier is None:
+        targets = list(map(work.blank, kinds))
+    else:
+        targets, span.earlier.spare = [span.earlier.array], None
+    with work.ordering():
+        arrays = program.compiled.result()(targets, span.bounds, *leaves)
+    # A table much larger than the fields is rare, and would hold on to its memory.
+    is_reused = span.capacity <= 2 * work.capacity
+    for field, array, kind in zip(results, arrays, kinds, strict=True):
+        field.array, field.spare = array, work.spare[kind] if is_reused else None
+
+
+def _built(
+    function: Callable[..., Any], span: Span, tree: Any, leaves: list[Any], static: Any, on_cpu: Any
+) -> tuple[_Program, Any]:
+    """Trace the loop over the tiles, and start to compile it."""
+    length, margin, layout = span.tile, span.workspace.tile, span.workspace.layout
+
+    def one_tile(start: Array, *leaves: Array) -> Any:
+        return function(Tile(start, length), *tree.unflatten(leaves), **static)
+
+    traced, shapes = jax.make_jaxpr(one_tile, return_shape=True)(np.int32(0), *leaves)
+
+    def run(results: list[Array], bounds: Array, *leaves: Array) -> list[Array]:
+        def step(state: tuple[Any, list[Array]]) -> tuple[Any, list[Array]]:
+            start, results = state
+            tiles = jax.core.eval_jaxpr(traced.jaxpr, traced.consts, start, *leaves)
+            # The devices share the work of a tile, and then each has all of it.
+            tiles = [layout.split(layout.split(x, -1), None) for x in tiles]
+            write = functools.partial(
+                jax.lax.dynamic_update_slice_in_dim, axis=-1, allow_negative_indices=False
+            )
+            place = margin + bounds[2] + start
+            results = [write(x, y, place) for x, y in zip(results, tiles, strict=True)]
+            return start + jnp.minimum(length, bounds[1] - jax.lax.rem(start, bounds[1])), results
+
+        return jax.lax.while_loop(lambda x: x[0] < bounds[0], step, (np.int32(0), results))[1]
+
+    run.__name__ = function.__name__
+    shapes, structure = jax.tree.flatten(shapes)
+    results = [
+        jax.ShapeDtypeStruct((*x.shape[:-1], span.capacity), x.dtype, sharding=layout.replicated)
+        for x in shapes
+    ]
+    placed: Any = {} if layout.mesh is None else {"out_shardings": layout.replicated}
+    options = compiler_options(on_cpu, layout.platform)
+    jitted = jax.jit(run, donate_argnums=0, compiler_options=options, **placed)
+    loop = jitted.trace(results, span.bounds, *leaves)
+    return _Program(loop, in_background(loop.lower().compile), results, structure), traced.jaxpr
+
+
+@tiled
+def gathered(tile: Tile, values: Flat, index: Flat) -> Array:
+    return pick(values, tile(index))
+
+
+@tiled
+def counted(tile: Tile, stride: Array, size: Array, period: Array) -> Array:
+    """Count to `size` over and over, once each `stride` entries. Start again each `period`."""
+    return jax.lax.rem(jax.lax.div(jax.lax.rem(tile.entries, period), stride), size)
+
+
+@tiled
+def mapped(tile: Tile, function: Callable[..., Any], *vectors: list[Flat]) -> Any:
+    """Apply `function`, a pytree, at each entry. A list of fields gives it each of its vectors."""
+    columns = (jnp.stack(list(map(tile, x))) for x in vectors)
+    return jax.vmap(lambda *point: function(*point), in_axes=-1, out_axes=-1)(*columns)

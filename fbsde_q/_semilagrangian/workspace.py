@@ -1,0 +1,152 @@
+"""The flat arrays of a sweep. Each has one of a few capacities, and is used over and over."""
+
+import collections
+import contextlib
+import functools
+from typing import Any, NamedTuple, cast
+
+import jax
+import numpy as np
+from jaxtyping import Array
+
+from .._arrays import floats
+from .._devices import Layout, fetch
+from .._threads import Backlog, out_of_order
+from .tiles import Flat
+
+# A kernel is compiled again for each capacity, so a small array takes one of only these.
+CAPACITIES = (2**12, 2**16, 2**19)
+# Up to here a larger capacity is a power of two. Past it, memory counts for more than compiling.
+_LARGE = 2**21
+# Beside its entries a field has a margin, and room for the tiles that run on past its end.
+SPARE_TILES = 3
+
+# Arrays that are free, the oldest first: a kernel may not have finished reading the newest.
+Spare = collections.deque[Array]
+
+
+def capacity_for(size: int, is_tight: bool = False) -> int:
+    """Round a size up to a capacity. If memory `is_tight`, any power of two will do."""
+    step = 1 << ((size - 1).bit_length() - 3 * (size > _LARGE))
+    return next((x for x in CAPACITIES if x >= size and not is_tight), -(-size // step) * step)
+
+
+def tile_length(capacity: int, layout: Layout) -> int:
+    """A CPU is fastest on a tile that stays in its cache. An accelerator needs a large one."""
+    length = min(capacity // 64, 2**12) if layout.platform == "cpu" else min(capacity // 8, 2**22)
+    return max(length // layout.count, 8) * layout.count
+
+
+class Workspace:
+    """The arrays of a sweep, on the devices of `layout`.
+
+    A kernel overwrites an array that is no longer needed. Clearing a new one would take time in
+    proportion to its capacity.
+    """
+
+    def __init__(self, capacity: int, is_tight: bool, layout: Layout) -> None:
+        self.capacity_for = functools.partial(capacity_for, is_tight=is_tight)
+        self.capacity, self.layout, self.tile = capacity, layout, tile_length(capacity, layout)
+        self.settings = layout, floats(0).dtype, jax.default_device.value
+        self.backlog, self.spare = Backlog(), _spare_arrays(capacity, self.settings)
+        # Several devices must run their programs in the same order.
+        is_one_cpu = layout.platform == "cpu" and layout.mesh is None
+        self.ordering = out_of_order if is_one_cpu else contextlib.nullcontext
+
+    def span(self, size: int, *, row: int = 0, room: int = 1) -> "Span":
+        """Describe results of `size` entries, with `room` for as many of the usual arrays.
+
+        No tile runs on from one `row` of entries into the next.
+        """
+        needed, usual = size + SPARE_TILES * self.tile, room * min(self.capacity, CAPACITIES[-1])
+        bounds = self.put(np.array([size, row or size, 0], np.int32))
+        return Span(
+            self, size, bounds, usual if needed <= usual else self.capacity_for(needed), self.tile
+        )
+
+    def put(self, tree: Any) -> Any:
+        """Send small arrays to every device."""
+        return jax.device_put(tree, self.layout.replicated)
+
+    def table(self, values: np.ndarray, span: "Span | None" = None) -> "Field":
+        """Send an array from the host. With a `span`, kernels take it as they do its results."""
+        values, size = floats(values) if values.dtype.kind == "f" else values, values.shape[-1]
+        small = self.capacity_for(max(size, min(self.capacity, CAPACITIES[1])))
+        capacity, margin = (span.capacity, self.tile) if span else (small, 0)
+        padded = np.zeros((*values.shape[:-1], capacity), values.dtype)
+        padded[..., margin : margin + size] = values
+        return Field(self.put(padded), size, margin, self.backlog)
+
+    def blank(self, kind: tuple[tuple[int, ...], Any]) -> Array:
+        """Return an array of that shape and type, whose entries may be anything."""
+        try:
+            return self.spare[kind].popleft()
+        except IndexError:
+            return jax.device_put(np.zeros(*kind), self.layout.replicated, may_alias=False)
+
+
+def _spare_arrays(capacity: int, settings: Any) -> dict[Any, Spare]:
+    """Small arrays outlive their solve, which would spend a tenth of its time on new pages."""
+    is_small = capacity <= CAPACITIES[-1]
+    return _kept_arrays(capacity, settings) if is_small else collections.defaultdict(Spare)
+
+
+@functools.lru_cache(maxsize=1)
+def _kept_arrays(capacity: int, settings: Any) -> dict[Any, Spare]:
+    return collections.defaultdict(Spare)
+
+
+class Span(NamedTuple):
+    """The entries that a kernel computes."""
+
+    workspace: Workspace
+    size: int
+    bounds: Any  # The number of entries to compute, the length of a row and the first place.
+    capacity: int  # Of the results.
+    tile: int
+    earlier: "Field | None" = None  # A result that gives up its array to this one.
+
+    def after(self, origin: int, earlier: "Field") -> "Span":
+        """Describe a result that goes on from the first `origin` entries of an `earlier` one."""
+        bounds = np.array([self.size, self.size, origin], np.int32)
+        return self._replace(size=origin + self.size, bounds=bounds, earlier=earlier)
+
+
+class Field:
+    """A flat array on the device whose first `size` entries are in use.
+
+    A kernel receives it as a `Flat`. When the field is dropped, its workspace takes the array back.
+    While its own kernel is in the `backlog`, the array is only a shape and a type.
+    """
+
+    __slots__ = "array", "backlog", "margin", "size", "spare"
+
+    def __init__(self, array: Any, size: int, margin: int, backlog: Backlog) -> None:
+        self.array, self.size, self.margin, self.backlog = array, size, margin, backlog
+        self.spare: Spare | None = None
+
+    def __del__(self) -> None:
+        if self.spare is not None:
+            self.spare.append(self.array)
+
+    @property
+    def nbytes(self) -> int:
+        return self.array.size * self.array.dtype.itemsize
+
+    def wait(self) -> None:
+        """Return once the device has computed this field."""
+        self.backlog.work_off()
+        self.array.block_until_ready()
+
+    def fetch(self) -> np.ndarray:
+        """Copy the entries in use to the host."""
+        self.wait()
+        array, end = self.array, self.margin + self.size
+        if next(iter(array.devices())).platform != "cpu":  # A CPU shares the array, for nothing.
+            array = array[..., : capacity_for(end)]
+        return np.array(fetch(array)[..., self.margin : end])
+
+
+jax.tree_util.register_pytree_node(
+    Field, lambda x: ((x.array,), x.margin), lambda margin, x: cast(Field, Flat(x[0], margin))
+)
