@@ -30,8 +30,7 @@ def of_state(budget: Budget, i: int, term: float, spread: np.ndarray, noisy: boo
     x, indicators = axis.edges, budget.estimate.indicators
     edges = np.arange(len(x)) % axis.size
     passed_on, ceiling, queried = (p[..., edges] for p in budget.profiles.of_states[i])
-    chance = budget.truncation.importance(i, x[edges])
-    passed_on = passed_on * chance
+    passed_on = passed_on * budget.truncation.importance(i, x[edges])
 
     # Noise averages an error over its spread, so a narrow peak counts for less than its height.
     averaged = spread > np.gradient(x) / 4
@@ -45,7 +44,7 @@ def of_state(budget: Budget, i: int, term: float, spread: np.ndarray, noisy: boo
     # size of its own defects.
     scales = np.full(len(x), scale)
     scales[in_box] = max(scale, min(size / max(defect[in_box].max(), _TINY), 1))
-    defect = np.minimum(scales * defect, chance * ceiling)
+    defect = np.minimum(scales * defect, ceiling)
 
     carried = defect > queried[0]
     roughness = np.where(carried, _roughness(passed_on), _roughness(queried))
