@@ -74,6 +74,9 @@ class _Lines(NamedTuple):
     # The sweep takes no differences in time, so a kink or a discontinuity in time is counted here,
     # for the length of its cell.
     is_time: bool = False
+    # The error of an action may count only if that action could be best. So the differences must
+    # show it at both ends of its own cell, and not merely nearby.
+    is_action: bool = False
 
 
 def probe(
@@ -138,7 +141,11 @@ def probe(
             near = _stencils(np.arange(len(nodes)), cell, min(len(nodes), _WIDE))
             x, known = nodes[near], Differences.at(nodes, degree).within(near[:, None])
             u = np.stack([sampler.checked_rows(lines.moved(tested[top], y), _WHY)[used] for y in x])
-            largest, smooth = (m.max(0) for m in known.error(u, 0))
+            shown_at = known.error(u, 0)
+            largest, smooth = (m.max(0) for m in shown_at)
+            if lines.is_action:
+                is_own = (near == cell) | (near == cell + 1)
+                largest = shown_at.largest.min(0, where=is_own[:, None], initial=np.inf)
             if lines.is_time:
                 shown = weight * (sensitivities @ (np.minimum(error, largest) - 2 * smooth).clip(0))
                 np.maximum.at(rough, cell, shown * np.diff(nodes)[cell] / schedule.horizon)
@@ -170,6 +177,7 @@ def probe(
             effects[:_IN_BOX] = earlier.passed[row].carried(width, sensitivities)
             width = np.where(effects[:_IN_BOX] <= negligible, earlier.passed[row].width, width)
         lines = along(row, np.flatnonzero(~(effects <= negligible)), nodes, axis.degree)
+        lines = lines._replace(is_action=row > n)
         if row <= n:
             noise, root = exact.diffusion[row - 1], mesh.time_grid.shortest**0.5
             lines = lines._replace(spread=lambda k: root * np.linalg.norm(noise[:, k], axis=0))

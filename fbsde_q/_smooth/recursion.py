@@ -9,6 +9,7 @@ from jaxtyping import Bool, Float
 from .._bellman.actions import ActionGrid
 from .._bellman.scheme import Mesh
 from .._bellman.time_grid import Row
+from .._error.interpolation import FEWEST_NODES, Differences
 
 # A safety factor, as the test points may miss the peak of a residual.
 UNSAMPLED = 1.5
@@ -74,8 +75,10 @@ class ErrorRecursion:
 def _action_errors(actions: ActionGrid, q: AtPairs) -> list[AtPairs]:
     """Estimate the interpolation error along each evenly spaced action axis, at each node."""
     cube, by_axis = q.reshape(*actions.shape, -1), []
-    for j in range(len(actions.axes)):
+    for j, axis in enumerate(actions.axes):
         padding = [(2 * (i == j),) * 2 for i in range(cube.ndim)]
         error = np.pad(_AT_A_KINK * np.abs(np.diff(cube, 4, axis=j)), padding, "edge")
+        if axis.size >= FEWEST_NODES:  # The probes leave to the sweep what this estimate shows.
+            error = np.maximum(error, Differences.of(axis, 1).error(cube, j).largest)
         by_axis.append(error.reshape(q.shape))
     return by_axis

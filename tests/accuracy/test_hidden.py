@@ -33,8 +33,11 @@ def test_the_reported_error_is_true(name, representation):
 # An event, a reward far down a fast drift, a rare one, kinks, and a long wait. Then a rare reward
 # and a jump, whose steep payoffs must not pass for rounding. Then a season that only the
 # sweep's own times miss, a sharp peak in the action, ripples from the edge of the grid. Then
-# differences that only float64 shows, and a wedge in which the search over actions stalled.
-@pytest.mark.parametrize("seed", [0, 46, 2, 3, 7, 119, 120, 10359, 10185, 10782, 40120, 50387])
+# differences that only float64 shows, and a wedge in which the search over actions stalled. Then a
+# long wait whose error arises far outside the box, and a peak whose flank one action node meets.
+@pytest.mark.parametrize(
+    "seed", [0, 46, 2, 3, 7, 119, 120, 10359, 10185, 10782, 40120, 50387, 64123, 64428]
+)
 def test_generated_problems_keep_the_promise_point_by_point(seed):
     found = generated.outcome(seed, patience=None)
     assert found.converged, found.label
