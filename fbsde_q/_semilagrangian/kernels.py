@@ -41,7 +41,8 @@ def tiled(function: Callable[..., Any], on_cpu: Any = FOR_ELEMENTWISE) -> Callab
 
         program = programs.get(tree, leaves, settings, build)
         results = [Field(x, span.size, work.tile, work.backlog) for x in program.results]
-        if is_in_turn and program.compiled.done():
+        # Processes must send arrays and launch programs in one order, whichever compiles first.
+        if is_in_turn and (program.compiled.done() or work.layout.spans_processes):
             _launch(program, span, leaves, results)
         else:
             held = jax.tree.leaves(arguments, is_leaf=lambda x: isinstance(x, Field))
