@@ -1,7 +1,7 @@
 """Is true error <= reported error <= eps, and at what cost? Each row is a cold process.
 
     python -m benchmarks.accuracy [gallery] [random] [rough] [quoted] [textbook] [mixed] [bases]
-        [continuous] [starts] [cold] [spacing] [--jobs N]
+        [continuous] [starts] [cold] [spacing] [--jobs N] [--draw N]
 
 It prints Markdown tables, and fails if a reported error is under the true one.
 """
@@ -19,6 +19,7 @@ METHODS, BASES = ("grid", "dqn"), ("Chebyshev", "SparseGrid")
 LOOSER = (10, 3, 1)
 # A representation is given so long, as it may be ill suited to the problem.
 PATIENCE = 150
+SEEDS_IN_A_DRAW = 960  # A multiple of each period with which a seed picks its kind and size.
 COLUMNS = "problem", "method", "eps", "reported", "true", "seconds", "peak MB", "converged"
 
 
@@ -111,26 +112,32 @@ def main():
     from .practice import QUOTED
     from .textbook import PROBLEMS
 
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*")
+    parser.add_argument("--jobs", type=int, default=1, help="rows at a time; over 1 slows each")
+    parser.add_argument("--draw", type=int, default=0, help="each number gives other seeds")
+    given, held = parser.parse_args(), True
+
+    def seeds(first, count):
+        first += SEEDS_IN_A_DRAW * given.draw
+        return range(first, first + count)
+
     suites = {
         "gallery": [(name, m, k) for name in GALLERY for k in LOOSER for m in METHODS],
         # A seed's kind has period 2 and its size period 12, so this meets all with both methods.
-        "random": [(f"random-{k}", METHODS[k // 12 % 2], 1) for k in range(204, 240)],
-        "rough": [(f"rough-{k}", METHODS[k // 4 % 2], 10) for k in range(200, 212)],
+        "random": [(f"random-{k}", METHODS[k // 12 % 2], 1) for k in seeds(204, 36)],
+        "rough": [(f"rough-{k}", METHODS[k // 4 % 2], 10) for k in seeds(200, 12)],
         "quoted": [(name, "grid", 1) for name in QUOTED],
         "textbook": [(name, m, 1) for name in PROBLEMS for m in METHODS],
-        "mixed": [(f"mixed-{k}", METHODS[k % 3 == 0], 1) for k in range(64, 128)],
+        "mixed": [(f"mixed-{k}", METHODS[k % 3 == 0], 1) for k in seeds(64, 64)],
         "continuous": [(name, "grid", 10) for name in awkward.PROBLEMS],
-        "bases": [(f"random-{k}", BASES[k // 12 % 2], 3) for k in range(300, 324)]
-        + [(f"rough-{k}", BASES[k // 4 % 2], 30) for k in range(300, 316)],
-        "starts": [(f"random-{k}", "MeshFree", 1e-2) for k in range(400, 424)]
-        + [(f"rough-{k}", "MeshFree", 1e-2) for k in range(400, 412)],
+        "bases": [(f"random-{k}", BASES[k // 12 % 2], 3) for k in seeds(300, 24)]
+        + [(f"rough-{k}", BASES[k // 4 % 2], 30) for k in seeds(300, 16)],
+        "starts": [(f"random-{k}", "MeshFree", 1e-2) for k in seeds(400, 24)]
+        + [(f"rough-{k}", "MeshFree", 1e-2) for k in seeds(400, 12)],
         "cold": [("pendulum", m, 1e-2 / pendulum().tight_eps) for m in METHODS],
     }
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=[*suites, "spacing"])
-    parser.add_argument("--jobs", type=int, default=1, help="rows at a time; over 1 slows each")
-    given, held = parser.parse_args(), True
-    for part in given.parts:
+    for part in given.parts or [*suites, "spacing"]:
         if part == "spacing":
             spacing()
         else:
