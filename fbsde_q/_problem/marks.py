@@ -5,6 +5,8 @@ density as the weight. This is the trapezoidal rule in u, so it converges geomet
 integrand and at order 2 across a kink. Every second node gives the next coarser rule.
 """
 
+import contextlib
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -24,6 +26,7 @@ _FARTHEST = 8
 FEW_CELLS, MOST_CELLS = 16, 2**11
 _MOST_VALUES, _TAIL = 4096, 1e-12
 _SUM_SLACK = 1e-5
+_BLOCK = 16  # The quantiles asked of SciPy at a time. One failure loses them all.
 
 
 class Marks(Record):
@@ -33,12 +36,18 @@ class Marks(Record):
 
     @staticmethod
     def of(given: Any) -> "Marks":
-        if isinstance(law := getattr(given, "dist", None), stats.rv_continuous):
+        law = getattr(given, "dist", None)
+        if isinstance(law, stats.rv_continuous | stats.rv_discrete):
+            _check_single(given)
+        if isinstance(law, stats.rv_continuous):
             u = np.linspace(-_FARTHEST, _FARTHEST, MOST_CELLS + 1)
-            with np.errstate(all="ignore"):
-                values = np.where(u < 0, given.ppf(ndtr(u)), given.isf(ndtr(-u)))
+            below = _quantiles(given.ppf, ndtr(u[u < 0][::-1]))[::-1]
+            values = np.append(below, _quantiles(given.isf, ndtr(-u[u >= 0])))
             if not np.isfinite(values[abs(u) < 5]).all():
-                raise ProblemError(f"marks has no finite quantiles. Check {law.name}'s parameters.")
+                raise ProblemError(
+                    f"SciPy finds no finite quantiles for marks. Check {law.name}'s parameters, or "
+                    "give (values, probabilities)."
+                )
             # SciPy fails on the extreme quantiles of some laws. The last finite one replaces them.
             known = np.isfinite(values)
             weights = np.exp(-(u**2) / 2)
@@ -85,18 +94,46 @@ class Marks(Record):
 NO_MARKS = Marks(np.zeros(1), np.ones(1), False)
 
 
-def _support(law: Any) -> tuple[np.ndarray, np.ndarray]:
+def _check_single(law: Any) -> None:
+    """Raise unless the parameters of a frozen law are numbers that describe one distribution."""
+    try:
+        with np.errstate(all="ignore"):
+            count = np.size(law.support()[0])
+    except (TypeError, ValueError) as error:
+        raise ProblemError(f"marks has parameters that SciPy cannot use. {error}") from error
+    if count != 1:
+        raise ProblemError(
+            f"marks must be one law of one variable, but the parameters of {law.dist.name} "
+            f"describe {count} laws. For vectors, give (values, probabilities)."
+        )
+
+
+def _quantiles(inverse: Callable[[np.ndarray], np.ndarray], chances: np.ndarray) -> np.ndarray:
+    """Evaluate quantiles from the median outwards. From SciPy's first failure on, they are NaN."""
+    found = np.full(len(chances), np.nan)
+    # Where SciPy has no formula it finds the root of a quadrature, which can raise in a tail.
+    with np.errstate(all="ignore"), contextlib.suppress(ArithmeticError, RuntimeError, ValueError):
+        for k in range(0, len(chances), _BLOCK):
+            found[k : k + _BLOCK] = inverse(chances[k : k + _BLOCK])
+    return found
+
+
+def _support(given: Any) -> tuple[np.ndarray, np.ndarray]:
+    """List the likely values of a frozen discrete law, and their probabilities."""
+    # SciPy subtracts `loc` and compares with whole numbers, which rounding defeats.
+    count, keywords = given.dist.numargs, dict(given.kwds)
+    shift = np.ravel(given.args[count:] or keywords.pop("loc", 0))[0]
+    law = given.dist(*given.args[:count], **keywords)
     if hasattr(law.dist, "xk"):  # The law was built from a list of values.
-        values = law.dist.xk + (law.support()[0] - law.dist.xk[0])
-        return values, law.dist.pk
-    low, high = law.ppf(_TAIL), law.isf(_TAIL)
+        return law.dist.xk + shift, law.dist.pk
+    low, high = np.append(law.ppf(_TAIL), law.isf(_TAIL))
     if not high - low < _MOST_VALUES:
         raise ProblemError(
             f"marks must have valid parameters, and at most {_MOST_VALUES} likely values. For "
             "more, use a continuous law."
         )
     values = np.arange(low, high + 1)
-    return values, law.pmf(values)
+    return values + shift, np.ravel(law.pmf(values))
 
 
 def _listed(values: Any, chances: Any) -> Marks:
