@@ -19,6 +19,7 @@ from jaxtyping import Array, Float
 
 from .._arrays import AnyArray, floats
 from .._compiling import UserCode
+from .callbacks import with_fixed_precision
 from .errors import Error, ProblemError
 from .jaxprs import identity, is_key, primitives
 from .literals import lifted
@@ -81,7 +82,7 @@ def trace(
     specs = _specs(inputs)
     with jax.default_matmul_precision("highest"):  # For the products in the user's own code.
         closed = jax.make_jaxpr(lambda *args: function(*args))(*specs)
-    closed, scalars = lifted(edit(closed.jaxpr), closed.consts)
+    closed, scalars = lifted(with_fixed_precision(edit(closed.jaxpr)), closed.consts)
     with jax.ensure_compile_time_eval():  # Zeros must stay recognisable, even under `jax.jit`.
         arrays = [jnp.array(constant) for constant in closed.consts]
     # JAX reuses its copy of a NumPy array, even a stale one, for as long as a jaxpr holds on to it.

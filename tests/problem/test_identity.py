@@ -45,6 +45,30 @@ def test_a_checkpoint_never_serves_a_change_that_its_fingerprint_misses(written,
     assert [value_with(1), value_with(2)] == pytest.approx([1, 2], abs=1e-3)
 
 
+def interpolated(s):
+    """NumPy answers in float64, whatever the type that is declared."""
+    return jax.pure_callback(lambda x: np.interp(x, [0, 1], [1, 3]), s, s)
+
+
+with_a_rule = jax.custom_jvp(interpolated)
+with_a_rule.defjvps(lambda change, result, s: 2 * change)
+
+
+@pytest.mark.parametrize(
+    "written",
+    [
+        interpolated,
+        with_a_rule,
+        lambda s: jax.lax.cond(s > 0, jax.jit(interpolated), jnp.sin, s),
+        lambda s: jax.pure_callback(lambda x: int(4 * x), jnp.int32(0), s),
+    ],
+)
+def test_a_callback_keeps_its_precision_where_a_solve_uses_float64(written):
+    traced = trace(written, ((),))
+    with jax.enable_x64():
+        assert jax.jit(traced.__call__)(jnp.array(0.5)) == 2
+
+
 def with_slope(slope):
     same = jax.custom_jvp(lambda x: x)
     same.defjvps(lambda change, result, x: slope * change)
