@@ -16,6 +16,7 @@ import numpy as np
 from jax.dtypes import canonicalize_dtype
 
 from ._compiling import is_tracing, jit
+from ._platform import platform
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -23,8 +24,6 @@ _R = TypeVar("_R")
 AnyArray: TypeAlias = jax.Array | np.ndarray
 
 _MOST_UNROLLED = 16
-# The errors that JAX's own tests allow a TPU, in units in the last place.
-TPU_ULPS = {"exp": 116, "log": 4030}
 
 
 class Record(eqx.Module):
@@ -74,18 +73,17 @@ def floats(x: Any) -> Any:
 
 
 def in_float64() -> Any:
-    """Enter float64, except on a TPU. The user's functions keep their own precision."""
-    return jax.enable_x64(jax.default_backend() != "tpu")
+    """Enter float64. A TPU keeps the caller's precision, and the user's functions their own."""
+    return jax.enable_x64(platform() != "tpu" or is_float64())
+
+
+def is_float64() -> bool:
+    return canonicalize_dtype(float) == np.float64
 
 
 def rounding() -> float:
     """Return the working precision's machine epsilon. `jnp.finfo(float)` is always float64's."""
     return float(np.finfo(canonicalize_dtype(float)).eps)
-
-
-def function_rounding() -> float:
-    """Return the relative error of the user's functions. On a TPU, `log` is the worst."""
-    return rounding() * (TPU_ULPS["log"] if jax.default_backend() == "tpu" else 1)
 
 
 def along(vector: AnyArray, axis: int, ndim: int) -> Any:

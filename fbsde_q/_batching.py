@@ -17,6 +17,7 @@ from jaxtyping import Array
 from ._arrays import AnyArray, on_host, take
 from ._compiling import FOR_STENCILS, filter_jit, is_tracing, jit
 from ._devices import Layout
+from ._platform import platform
 
 # Points evaluated at a time. On CPU a batch that stays in cache is 3 to 4 times faster.
 _HOST_BATCH = 2**12
@@ -112,7 +113,7 @@ def _map_product_on_device(function: Callable[..., Array], factors: Sequence[Any
 
 
 def _in_batches(function: Callable[[Array], Any], count: int) -> Any:
-    batch = min(count, _HOST_BATCH if jax.default_backend() == "cpu" else _ACCELERATOR_BATCH)
+    batch = min(count, _HOST_BATCH if platform() == "cpu" else _ACCELERATOR_BATCH)
 
     def run(start: Array) -> Any:
         # Past the end the last point repeats: a short batch would be traced again.

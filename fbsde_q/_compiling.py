@@ -20,6 +20,8 @@ import jaxlib.version
 from jax.extend.core import get_opaque_trace_state, jaxprs_in_params
 from jax.tree_util import PyTreeDef
 
+from ._platform import platform
+
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
@@ -88,7 +90,7 @@ def jit(
         run = jax.jit(
             flat,
             donate_argnums=jax.tree.leaves([numbered[k] for k in donated]),
-            compiler_options=None if is_nested else compiler_options(on_cpu, jax.default_backend()),
+            compiler_options=None if is_nested else compiler_options(on_cpu, platform()),
             **options,
         )
         return run, run.trace(*leaves).jaxpr  # The call reuses this trace.
@@ -97,14 +99,15 @@ def jit(
         if static:
             args = tuple(_Static(x) if k in static else x for k, x in enumerate(args))
         (leaves, tree), is_nested = jax.tree.flatten((args, kwargs)), is_tracing()
-        program = programs.get(tree, leaves, is_nested, lambda: built(tree, leaves, is_nested))
+        settings = is_nested, jax.default_device.value  # The compiler's options depend on both.
+        program = programs.get(tree, leaves, settings, lambda: built(tree, leaves, is_nested))
         return program(*leaves)
 
     return functools.wraps(function)(call)
 
 
-def compiler_options(on_cpu: Mapping[str, Any] | None, platform: str) -> dict[str, Any]:
-    wanted = on_cpu.items() if on_cpu and platform == "cpu" else ()
+def compiler_options(on_cpu: Mapping[str, Any] | None, target: str) -> dict[str, Any]:
+    wanted = on_cpu.items() if on_cpu and target == "cpu" else ()
     return _SAFE_OPTIONS | {name: value for name, value in wanted if _is_known(name, value)}
 
 

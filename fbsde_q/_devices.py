@@ -5,6 +5,7 @@ import math
 import os
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 import jax
@@ -14,6 +15,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from ._arrays import AnyArray
+from ._platform import default_device, platform
 
 _Tree = TypeVar("_Tree")
 _NAME = "nodes"
@@ -29,7 +31,7 @@ class Layout:
     @staticmethod
     def of(devices: list[Any] | None = None) -> "Layout":
         if devices is None:
-            return Layout(None, jax.default_backend() == "tpu")
+            return Layout(None, platform() == "tpu")
         mesh = jax.sharding.Mesh(np.array(devices), (_NAME,), axis_types=(AxisType.Auto,))
         return Layout(mesh, devices[0].platform == "tpu")
 
@@ -39,10 +41,13 @@ class Layout:
 
     @property
     def platform(self) -> str:
-        if self.mesh is not None:
-            return self.mesh.devices.flat[0].platform
-        chosen = jax.default_device.value
-        return getattr(chosen, "platform", chosen) or jax.default_backend()
+        return platform() if self.mesh is None else self.mesh.devices.flat[0].platform
+
+    def as_default(self) -> AbstractContextManager[Any]:
+        """Move unsharded work to this platform too, so that one precision holds for all of it."""
+        if self.mesh is None or self.platform == platform():
+            return nullcontext()
+        return jax.default_device(self.mesh.local_devices[0])
 
     @property
     def replicated(self) -> NamedSharding | None:
@@ -98,7 +103,7 @@ class Resources:
 
 def default_memory() -> int:
     """Choose `max_memory`. Each accelerator holds every field, and the host holds the tables."""
-    limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+    limit = (default_device().memory_stats() or {}).get("bytes_limit")
     return min(int(0.8 * limit), host_memory()) if limit else _DEFAULT_HOST_MEMORY
 
 

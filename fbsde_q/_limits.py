@@ -5,10 +5,9 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-
+from ._arrays import is_float64
 from ._devices import Resources
+from ._platform import platform
 
 # Called after each step of a phase, or with 0 within a long one.
 Tick = Callable[..., object]
@@ -76,9 +75,9 @@ def has_stalled(recent: Sequence[float], earlier: Sequence[float]) -> bool:
 
 
 def more_precision() -> str:
-    if jax.default_backend() == "tpu":
+    if platform() == "tpu":
         return "A TPU has only float32, with a rough exp and log. Use a CPU or a GPU, or raise eps."
-    if jnp.result_type(float) == jnp.float64:
+    if is_float64():
         return "Rescale the problem or raise eps."
     return (
         "Use float64: call jax.config.update('jax_enable_x64', True) at the start of the program, "

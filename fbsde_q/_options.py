@@ -1,12 +1,14 @@
 """Check the arguments of `solve`."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
+from ._arrays import is_float64
 from ._bellman import phases
 from ._bellman.cost import Cost
 from ._bellman.time_grid import SLACK, TimeGrid
@@ -24,6 +26,9 @@ from ._problem.schedule import Schedule
 from ._problem.sets import Box
 from ._results import queries
 from ._spaces.kinds import Grid, MeshFree, Representation
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
 
 METHODS = ("dqn", "grid")
 _COVERS = ("q", "value")
@@ -135,8 +140,24 @@ class Options:
         return self.block._refusal(cost, depth, memory) if self.block else None
 
 
+def on_its_devices(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """Make all the work of `function` run on the platform that its keyword `devices` names."""
+
+    @functools.wraps(function)
+    def placed(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        with Layout.of(device_list(kwargs.get("devices"))).as_default():
+            return function(*args, **kwargs)
+
+    return placed
+
+
 def checked_limits(devices: Any, max_memory: Any, max_seconds: Any, progress: Progress) -> Limits:
     layout = Layout.of(device_list(devices))
+    if layout.platform == "tpu" and is_float64():
+        raise ProblemError(
+            "A TPU has no true float64, so the error estimate would not hold. Turn jax_enable_x64 "
+            "off, or pass devices=jax.devices('cpu')."
+        )
     memory = default_memory() if max_memory is None else number("max_memory", max_memory)
     seconds = math.inf if max_seconds in (None, math.inf) else number("max_seconds", max_seconds)
     if seconds < math.inf and layout.spans_processes:

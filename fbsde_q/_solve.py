@@ -17,7 +17,7 @@ from ._io import fingerprint
 from ._limits import Failure, Limits
 from ._network.block import Block
 from ._network.dqn import DQN
-from ._options import Options, checked_limits, needs_differences
+from ._options import Options, checked_limits, needs_differences, on_its_devices
 from ._problem.errors import (
     ToleranceError,
     flag,
@@ -40,6 +40,7 @@ from ._views.progress import progress_bar
 
 @names_its_keywords
 @raises_only_its_own
+@on_its_devices
 def solve(
     problem: Problem,
     eps: float,
@@ -104,7 +105,8 @@ def solve(
 
     def network() -> DQN:
         afresh = Limits(limits.resources, math.inf)
-        return network_for(problem, model, given("dqn", None, None, times, key, afresh))
+        with limits.resources.layout.as_default():
+            return network_for(problem, model, given("dqn", None, None, times, key, afresh))
 
     is_lazy = (
         method is None

@@ -13,6 +13,7 @@ from ._compiling import filter_jit
 from ._devices import Layout
 from ._hjb.time_stepping import differentiable_solve
 from ._network.dqn import DQN
+from ._options import on_its_devices
 from ._plan import Plan, check_held, plan_for, scheme_of
 from ._problem.errors import (
     ProblemError,
@@ -26,6 +27,7 @@ from ._solution import Solution
 
 
 @names_its_keywords
+@on_its_devices
 def solve_fixed(
     problem: Problem,
     plan: Plan,

@@ -3,10 +3,10 @@
 import dataclasses
 import math
 
-import jax
 import jax.numpy as jnp
 
 from .._arrays import on_host
+from .._platform import platform
 from .._problem.errors import ProblemError
 from .._problem.model import Model, Sparsity
 from .._spaces.basis import Basis
@@ -85,9 +85,7 @@ class Cost:
         if is_alone and self.pass_memory <= max_memory:
             room = self.actions * self._bytes_per_action
         rebuilt = {part.reads_time for part in self.model.parts if part.reads_action} == {True}
-        if jax.default_backend() == "cpu" and (
-            rebuilt or room < self.actions * self._bytes_per_action
-        ):
+        if platform() == "cpu" and (rebuilt or room < self.actions * self._bytes_per_action):
             room = min(room, _REBUILT_CHUNK)
         chunks = math.ceil(self.actions / max(1, room // self._bytes_per_action))
         return math.ceil(self.actions / chunks)

@@ -13,7 +13,7 @@ from .._io.schema import SavedFamily
 from .._limits import Limits, OutOfTime
 from .._network.block import Block
 from .._network.family import FamilyNetwork
-from .._options import Options, checked_limits
+from .._options import Options, checked_limits, on_its_devices
 from .._problem.errors import (
     ProblemError,
     ToleranceError,
@@ -39,6 +39,7 @@ _MOST_SPENT = 0.85
 
 @names_its_keywords
 @raises_only_its_own
+@on_its_devices
 def solve_family(
     make: Make,
     parameters: Box,

@@ -22,6 +22,7 @@ from .._hjb.estimate import asked_nodes
 from .._hjb.time_stepping import differentiable_solve, tabulated
 from .._limits import Limits, Tick
 from .._plan import Plan, scheme_of
+from .._platform import platform
 from .._problem.parametric import ParametricModel
 from .._spaces.grid import TensorGrid
 from .._threads import map_in_threads
@@ -131,7 +132,7 @@ class MemberTargets:
     def _threads(self) -> int:
         """The number of batches to run at once, since a CPU cannot parallelise one small member."""
         resources = self.limits.resources
-        if jax.default_backend() != "cpu" or resources.layout.mesh is not None:
+        if platform() != "cpu" or resources.layout.mesh is not None:
             return 1
         fits = resources.max_memory / 2 / self.bytes / self._batch
         return int(np.clip(fits, 1, os.cpu_count() or 1))
@@ -139,7 +140,7 @@ class MemberTargets:
     @functools.cached_property
     def _batch(self) -> int:
         resources = self.limits.resources
-        nodes = _HOST_NODES if jax.default_backend() == "cpu" else _ACCELERATOR_NODES
+        nodes = _HOST_NODES if platform() == "cpu" else _ACCELERATOR_NODES
         fits = resources.max_memory / 4 / resources.layout.count / self.bytes
         return resources.layout.count * int(
             np.clip(min(nodes / self._nodes, fits), 1, _LARGEST_BATCH)

@@ -12,6 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from .._platform import platform
+
 Solve = Callable[[Array], Array]
 Blocks = Float[Array, "rows size size"]
 
@@ -25,7 +27,7 @@ def is_sequential() -> bool:
     An accelerator launches a kernel for each pass of a loop, so it gets methods of logarithmic
     depth. Either form is correct on any device. `lax.platform_dependent` would trace both.
     """
-    return jax.default_backend() == "cpu"
+    return platform() == "cpu"
 
 
 def tridiagonal(lower: Array, own: Array, upper: Array) -> Solve:

@@ -83,7 +83,7 @@ def _exactly(model: Model | ParametricModel) -> bytes | None:
             warnings.warn(
                 f"checkpoint keeps nothing: {name} uses {primitive}, so a change in it could go "
                 "unseen.",
-                stacklevel=7,
+                stacklevel=8,
             )
             return None
     return schema.digest(model.with_functions(programs))

@@ -11,8 +11,9 @@ import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import Array
 
-from .._arrays import floats, function_rounding
+from .._arrays import floats, rounding
 from .._batching import map_rows
+from .._error.functions import device_ulps
 from .._problem.errors import StorageError
 from .._problem.model import FUNCTIONS, Model
 from .._problem.problem import Problem
@@ -21,6 +22,9 @@ from .._problem.sets import Box, Discrete
 _POINTS = 512
 # In units of the rounding error. Another processor, or a rearranged formula, differs by less.
 _TOLERANCE = 64
+# In units of a device's error in `exp` or `log`. That is a worst case already, but a formula may
+# call them more than once.
+_DEVICE_TOLERANCE = 2
 
 
 def of(
@@ -39,9 +43,11 @@ def of(
         f"{x.name}.choices": (x.choices.given()._shape, x.is_push) for x in model.interventions
     }
     settings |= {"average": True} if model.is_average else {}
+    sources = model.functions | {"discount": model.varying_discount}
     return {
         "settings": settings | {"horizon": horizon, "delta": delta},
-        "rounding": function_rounding(),
+        "rounding": rounding(),
+        "device errors": {name: rounding() * device_ulps(sources[name]) for name in names},
         "samples": samples(model, names, states, actions, horizon),
     }
 
@@ -69,15 +75,25 @@ def samples(
 
 
 def check(stored: dict[str, Any], given: dict[str, Any], subject: str) -> None:
-    error = max(stored["rounding"], given["rounding"])
+    def agrees(name: str) -> bool:
+        (first, one), (second, other) = _errors(stored, name), _errors(given, name)
+        return agree(old.get(name), new.get(name), max(first, second), one + other)
+
     old, new = stored["samples"], given["samples"]
     settings = [_comparable(x["settings"]) for x in (stored, given)]
     differing = [x for x in settings[0] | settings[1] if settings[0].get(x) != settings[1].get(x)]
-    differing = differing or [
-        name for name in sorted({*old, *new}) if not agree(old.get(name), new.get(name), error)
-    ]
+    differing = differing or [name for name in sorted({*old, *new}) if not agrees(name)]
     if differing:
         raise StorageError(f"{subject} another problem, which differs in: {', '.join(differing)}.")
+
+
+def _errors(identity: dict[str, Any], name: str) -> tuple[float, float]:
+    """Return the rounding error of a function's samples, and the error that their device added."""
+    if "device errors" in identity:
+        return identity["rounding"], identity["device errors"].get(name, 0.0)
+    # Release 0.1.0 stored one number. On a TPU it was the error of `log`.
+    least = min(identity["rounding"], float(np.finfo(np.float32).eps))
+    return least, identity["rounding"] - least
 
 
 def _comparable(settings: dict[str, Any]) -> dict[str, Any]:
@@ -89,12 +105,16 @@ def _comparable(settings: dict[str, Any]) -> dict[str, Any]:
     return {k: jax.tree.map(rounded, x) if "." in k else x for k, x in settings.items()}
 
 
-def agree(old: np.ndarray | None, new: np.ndarray | None, rounding: float) -> bool:
+def agree(
+    old: np.ndarray | None, new: np.ndarray | None, epsilon: float, device_error: float = 0.0
+) -> bool:
+    """Tell whether two sets of samples are equal, up to those two relative errors."""
     if old is None or new is None:
         return False
     known = np.isfinite(old[:, 1]) & np.isfinite(new[:, 1])
     (mix, size), other = old[known].T, new[known, 0]
-    slack = _TOLERANCE * rounding * (size + (np.median(size) if size.size else 0))
+    tolerance = _TOLERANCE * epsilon + _DEVICE_TOLERANCE * device_error
+    slack = tolerance * (size + (np.median(size) if size.size else 0))
     return np.array_equal(np.isnan(old), np.isnan(new)) and bool((abs(mix - other) <= slack).all())
 
 

@@ -46,5 +46,5 @@ def warn_if_exploited(sampler: Sampler, table: Any, eps: float) -> None:
                 f"At s={show(at.s[k])} the policy pushes against a reflecting face, which gives "
                 f"back state {i} for free. If that is a limit on what may be spent, make the face "
                 "'constrain'.",
-                stacklevel=6,
+                stacklevel=7,
             )

@@ -15,6 +15,7 @@ from .._arrays import along, rounding
 from .._bellman.scheme import Scheme
 from .._error.scope import Scope
 from .._limits import Tick
+from .._platform import platform
 from .._problem.model import Model
 from .channels import OF_ROUNDING
 from .estimate import Estimate, estimate
@@ -28,7 +29,7 @@ _TOLERANCE = 1e-11
 
 
 def has_wider_floats() -> bool:
-    return jax.default_backend() in ("cpu", "gpu") and jnp.result_type(float) == jnp.float32
+    return platform() in ("cpu", "gpu") and jnp.result_type(float) == jnp.float32
 
 
 def precise_estimate(

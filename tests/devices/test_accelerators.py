@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import fbsde_q as fq
+from fbsde_q._arrays import in_float64
 from fbsde_q._bellman.splitting import Splitting
 from fbsde_q._bellman.sweep import sweep
 from fbsde_q._devices import Layout
@@ -97,3 +98,33 @@ def test_the_default_memory_fits_the_host_too(monkeypatch):
     vast = types.SimpleNamespace(memory_stats=lambda: {"bytes_limit": 10**15})
     monkeypatch.setattr(jax, "local_devices", lambda: [vast])
     assert fq.Plan.uniform(LQ, 8).max_memory < 10**13
+
+
+@pytest.fixture
+def _tpu(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
+
+
+@pytest.mark.usefixtures("_tpu", "float64")
+def test_float64_on_a_tpu_is_refused_and_never_turned_off():
+    with pytest.raises(fq.ProblemError, match="TPU has no true float64"):
+        fq.solve(problem(delta=None), 1e-9)
+    with pytest.raises(fq.ProblemError, match="TPU has no true float64"):
+        fq.solve_family(lambda p: problem(reward=p[0]), fq.Box([0], [1]), 1e-9)
+    with in_float64():
+        assert jnp.ones(1).dtype == np.float64
+
+
+@pytest.mark.usefixtures("_tpu")
+def test_a_cpu_beside_a_tpu_has_its_own_precision_and_advice():
+    def advice(**options):
+        with pytest.raises(fq.ToleranceError) as caught:
+            fq.solve(problem(states=fq.Box([1e6], [1e6 + 1])), 0.1, **options)
+        return str(caught.value)
+
+    assert "Use a CPU" in advice()
+    assert "Use float64" in advice(devices=jax.devices("cpu")[:1])
+    with jax.default_device("cpu"):
+        assert "Use float64" in advice()
+        with in_float64():
+            assert jnp.ones(1).dtype == np.float64
