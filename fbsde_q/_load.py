@@ -27,6 +27,7 @@ def load(path: str | os.PathLike[str], problem: Problem | Make | None = None) ->
 
     Raises:
         StorageError: the file is missing, damaged or of a newer format, or of another problem.
+            Or it would take too much memory, or run more than array arithmetic.
     """
     return _opened(solutions.read(path), str(path), problem)
 

@@ -13,11 +13,12 @@ from jax.custom_batching import custom_vmap
 from jaxtyping import Array
 
 from .._problem.errors import StorageError
-from .._problem.tracing import Traced
+from .._problem.tracing import Shape, Traced
+from . import stablehlo
+from .footprint import Refused, refusing
 from .tabulated import Tabulated
 
 _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
-_FRAMES = "jax_traceback_in_locations_limit"
 _PAYOFFS = ("terminal", "stopping")
 
 # Two functions of one point: the first returns the value, the second also the stored derivatives.
@@ -27,7 +28,7 @@ _Opened = tuple[Callable[..., Array], Callable[..., Any]]
 class Exported(eqx.Module):
     """An exported function that replaces a traced one.
 
-    It is deserialised on first use, so unreadable code breaks only the queries that need it.
+    Code that this JAX cannot read breaks only the queries that need it.
     """
 
     name: str = eqx.field(static=True)
@@ -38,6 +39,15 @@ class Exported(eqx.Module):
     @staticmethod
     def of(name: str, function: Traced, table: Tabulated | None) -> "Exported":
         return Exported(name, _export(name, function), jax.__version__, table)
+
+    def check(self, shapes: tuple[Shape, ...]) -> None:
+        """Raise `Refused` unless the code is array arithmetic in bounded memory."""
+        try:
+            _check(self.code, 1, shapes)
+        except Refused:
+            raise
+        except Exception:  # This JAX cannot lower the code. A call repeats the check, and fails.
+            return
 
     def __call__(self, *point: Array) -> Array:
         if self.table is not None and _opened(self.code) is None:
@@ -76,31 +86,47 @@ def _export(name: str, function: Traced) -> bytes:
         return function(*point), slopes(*point), bends(point[-1])
 
     specs = [jax.ShapeDtypeStruct((rows, *x.shape), x.dtype) for x in function.inputs]
-    frames = jax.config.values[_FRAMES]
-    jax.config.update(_FRAMES, 0)  # Tracebacks would put the user's folder names in the file.
     try:
         made = export.export(jax.jit(jax.vmap(with_slopes)), platforms=_PLATFORMS)(*specs)
+        code = bytes(stablehlo.without_locations(made).serialize())
+        _check(code, 1, tuple(x.shape for x in function.inputs))
     except Exception as error:  # For example a Python callback. The table is still worth saving.
         warnings.warn(
             f"{name} cannot be stored, so what needs it will need fq.load(path, problem). {error}",
             stacklevel=2,
         )
         return b""
-    finally:
-        jax.config.update(_FRAMES, frames)
-    return bytes(made.serialize())
+    return code
+
+
+@functools.lru_cache(maxsize=64)
+def _read(code: bytes) -> export.Exported | None:
+    """Deserialise `code`, or return None if JAX cannot. Raises `Refused` if it must not run."""
+    try:
+        made = export.deserialize(bytearray(code))
+        stablehlo.check_operations(made)
+    except Refused:
+        raise
+    except Exception:  # JAX has no single exception type for unreadable code.
+        return None
+    return made
+
+
+@functools.lru_cache(maxsize=256)
+def _check(code: bytes, rows: int, shapes: tuple[Shape, ...]) -> None:
+    if (made := _read(code)) is not None:
+        stablehlo.check_memory(made, rows, shapes)
 
 
 @functools.lru_cache(maxsize=64)
 def _opened(code: bytes) -> _Opened | None:
-    try:
-        made = export.deserialize(bytearray(code))
-        made.mlir_module()
-    except Exception:  # JAX has no single exception type for unreadable code.
+    if (made := _read(code)) is None:
         return None
 
     @custom_vmap
     def at_rows(*rows: Array) -> Any:
+        with refusing("function"):
+            _check(code, len(rows[0]), tuple(x.shape[1:] for x in rows))
         found = made.call(*(x.astype(made.in_avals[0].dtype) for x in rows))
         return jax.tree.map(lambda x: x.astype(float), found)
 

@@ -25,8 +25,8 @@ def identity_of(problem: Problem, model: ParametricModel) -> Fingerprint:
 def dumped(saved: SavedFamily, identity: Fingerprint) -> bytes:
     model = saved.model
     traced = {name: f for name, f in model.functions.items() if isinstance(f, Traced)}
-    programs = {name: x for name, f in traced.items() if (x := functions.program_of(f))}
-    if not _agree(model, functions.restored(model.with_functions(programs)), saved.plan):
+    programs, read_back = functions.translated(model)
+    if not _agree(model, read_back, saved.plan):
         programs = {}
     found = {name: programs.get(name) or Exported.of(name, f, None) for name, f in traced.items()}
     saved = dataclasses.replace(saved, model=model.with_functions(found))
@@ -41,7 +41,8 @@ def loaded(stored: dict[str, Any], name: str, make: Any) -> tuple[SavedFamily, F
         report = solutions.with_rounding(saved.report, size, saved.plan._mesh.states, name)[1]
         saved = dataclasses.replace(saved, report=report)
     if make is None:
-        return dataclasses.replace(saved, model=functions.restored(saved.model)), identity
+        model = functions.restored(saved.model, saved.plan._mesh)
+        return dataclasses.replace(saved, model=model), identity
     model = ParametricModel.of(make, box := saved.model.parameters)
     given = identity_of(member(make, box, example(box)), model)
     fingerprint.check(identity, given, f"{name} is the family of")

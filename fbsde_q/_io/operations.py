@@ -12,6 +12,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.dtypes import canonicalize_dtype
 
+from .footprint import Refused
+
+_MOST_PIECES = 2**10  # Each piece is an object on the host, even while the program is only traced.
+
 
 class Operation(NamedTuple):
     function: Callable[..., Any]  # Takes the operands, and then the options as keywords.
@@ -38,12 +42,22 @@ def _index_of(function: Any) -> Callable[..., Any]:
     return lambda x, axes, index_dtype: function(x, axes[0], canonicalize_dtype(index_dtype))
 
 
+def _fft(x: Any, fft_type: int, fft_lengths: Any) -> Any:
+    return lax.fft(x, lax.FftType(fft_type), fft_lengths)
+
+
+def _unstack(x: Any, axis: int) -> Any:
+    if x.shape[axis] > _MOST_PIECES:
+        raise Refused(f"splits an array into more than {_MOST_PIECES:,} variables")
+    return jnp.unstack(x, axis=axis)
+
+
 _WITHOUT_OPTIONS = """
     abs acos acosh add asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil clamp cos cosh
     digamma div eq erf erf_inv erfc exp exp2 expm1 floor ge gt igamma igammac is_finite le lgamma
     log log1p logistic lt max min mul ne neg nextafter polygamma pow rem rsqrt select_n shift_left
     shift_right_arithmetic shift_right_logical sign sin sinh sqrt square stop_gradient sub tan tanh
-    zeta
+    zeta complex conj imag real
 """
 _REDUCTIONS = "reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum"
 _RUNNING = "cumlogsumexp cummax cummin cumprod cumsum"
@@ -65,6 +79,8 @@ OPERATIONS = {
     "convert_element_type": _of(_typed(lax.convert_element_type), "new_dtype"),
     "bitcast_convert_type": _of(_typed(lax.bitcast_convert_type), "new_dtype"),
     "dot_general": _of(lax.dot_general, "dimension_numbers"),
+    "fft": _of(_fft, "fft_type fft_lengths"),
+    "reduce_precision": _of(lax.reduce_precision, "exponent_bits mantissa_bits"),
     "sort": _of(lambda *x, **options: lax.sort(x, **options), "dimension is_stable num_keys"),
     # Operations that rearrange or index entries.
     "broadcast_in_dim": _of(lax.broadcast_in_dim, "shape broadcast_dimensions"),
@@ -78,7 +94,7 @@ OPERATIONS = {
     "stack": _of(lambda *x, axis: jnp.stack(x, axis), "axis"),
     "tile": _of(jnp.tile, "reps"),
     "transpose": _of(lax.transpose, "permutation"),
-    "unstack": _of(jnp.unstack, "axis"),
+    "unstack": _of(_unstack, "axis"),
     "dynamic_slice": _of(
         lambda x, *at, slice_sizes: lax.dynamic_slice(x, at, slice_sizes), "slice_sizes"
     ),

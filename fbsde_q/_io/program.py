@@ -1,12 +1,13 @@
 """A user's function as data: a list of operations on arrays, which any version of JAX can run.
 
 A program is translated from the function's jaxpr, with calls inlined and constants folded. Running
-it calls only `OPERATIONS`, conditionals and loops.
+it calls only `OPERATIONS`, conditionals, loops and the programs of custom derivative rules.
 """
 
 import enum
 import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -19,8 +20,12 @@ from jaxtyping import Array
 
 from .._problem.jaxprs import CALLS, bound, inner_jaxprs, opened, scan_counts
 from .._problem.tracing import Traced, trace
+from . import footprint, rules
 from .files import Unknown
-from .operations import OPERATIONS
+from .operations import OPERATIONS, Operation
+
+# A rule may call its own function, so rules nest without end. This covers the slope of a Hessian.
+_DEEPEST_RULE = 3
 
 
 class Untranslatable(Exception):
@@ -28,8 +33,21 @@ class Untranslatable(Exception):
 
 
 class Constant(NamedTuple):
-    value: Any  # A number or an array.
+    value: Any  # A number or an array. For a dtype that NumPy lacks, the array holds raw bytes.
     dtype: str
+
+    @staticmethod
+    def of(value: Any) -> "Constant":
+        if not any(jax.dtypes.issubdtype(value.dtype, x) for x in (np.number, np.bool_)):
+            raise Untranslatable(str(value.dtype))
+        array = np.asarray(value)
+        if array.ndim and not issubclass(array.dtype.type, np.number | np.bool_):
+            array = array.view(f"V{array.itemsize}")
+        return Constant(array if array.ndim else array.item(), str(value.dtype))
+
+    def array(self) -> Array:
+        is_raw = isinstance(self.value, np.ndarray) and self.value.dtype.type is np.void
+        return _array(self.value.view(self.dtype) if is_raw else self.value, self.dtype)
 
 
 # An int numbers a variable: first the inputs, then the results of each instruction in turn.
@@ -53,31 +71,65 @@ class Program(NamedTuple):
             return _translated(function.code.jaxpr, function.captured)
 
     def traced(self) -> Traced:
-        return trace(lambda *point: self(*point)[0], tuple(shape for shape, _ in self.inputs))
+        """Trace the program. Raises `Refused` if it or one of its rules needs too much memory."""
+        programs, shapes = list(self._nested()), tuple(shape for shape, _ in self.inputs)
+        operands = (x for part in programs for step in part.instructions for x in step.operands)
+        outputs = (x for part in programs for x in part.outputs)
+        stored = sum(np.size(x.value) for x in (*operands, *outputs) if isinstance(x, Constant))
+        for part in programs:
+            specs = (jax.ShapeDtypeStruct(x, canonicalize_dtype(y)) for x, y in part.inputs)
+            needed = footprint.of_jaxpr(jax.make_jaxpr(part.__call__)(*specs).jaxpr)
+            footprint.check(needed, footprint.allowance(stored, shapes))
+        return trace(lambda *point: self(*point)[0], shapes)
 
     def __call__(self, *inputs: Any) -> list[Array]:
         known = [_array(x, dtype) for x, (_, dtype) in zip(inputs, self.inputs, strict=True)]
+        if [x.shape for x in known] != [shape for shape, _ in self.inputs]:
+            raise ValueError("A program was checked for inputs of other shapes.")
 
         def read(operands: Sequence[Operand]) -> list[Array]:
-            return [_array(*x) if isinstance(x, Constant) else known[x] for x in operands]
+            return [x.array() if isinstance(x, Constant) else known[x] for x in operands]
 
         for name, operands, options in self.instructions:
-            if name not in _LOOPS and name not in OPERATIONS:
+            if (operation := _NESTING.get(name) or OPERATIONS.get(name)) is None:
                 raise Unknown(name)
-            function = _LOOPS.get(name) or OPERATIONS[name].function
-            known += jax.tree.leaves(function(*read(operands), **options))
+            for key in sorted(options.keys() - operation.options)[:1]:
+                raise Unknown(key)
+            known += jax.tree.leaves(operation.function(*read(operands), **options))
         return read(self.outputs)
+
+    def _nested(self) -> Iterator["Program"]:
+        """List this program and, at any depth, those in its instructions."""
+        yield self
+        options = [x.options for x in self.instructions]
+        for x in jax.tree.leaves(options, is_leaf=lambda x: type(x) not in (tuple, list, dict)):
+            if isinstance(x, Program):
+                yield from x._nested()
+            elif not isinstance(x, str | int | float | complex | None):
+                raise ValueError("An option is neither plain data nor a program.")
 
 
 def _array(value: Any, dtype: str) -> Array:
     return jnp.asarray(value, canonicalize_dtype(dtype))
 
 
-def _translated(given: Any, fixed: Sequence[Any] = ()) -> Program:
-    """Translate the jaxpr `given` into a program, with its first inputs set to `fixed`."""
+def _translated(given: Any, fixed: Sequence[Any] = (), depth: int = 0) -> Program:
+    """Translate the jaxpr `given` into a program, with its first inputs set to `fixed`.
+
+    `depth` counts the derivative rules in which the jaxpr lies.
+    """
     variables = [x.aval for x in opened(given)[0].invars[len(fixed) :]]
     inputs = tuple((tuple(x.shape), str(x.dtype)) for x in variables)
     instructions: list[Instruction] = []
+    numbers = itertools.count(len(inputs))
+
+    def emit(name: str, operands: Sequence[Any], options: dict[str, Any], count: int) -> list[Any]:
+        """Append an instruction with `count` results, and return their numbers."""
+        instructions.append(Instruction(name, tuple(map(_operand, operands)), options))
+        return list(itertools.islice(numbers, count))
+
+    def cast(operand: Any, dtype: Any) -> int:
+        return emit("convert_element_type", [operand], {"new_dtype": str(dtype)}, 1)[0]
 
     def inline(closed: Any, arguments: list[Any]) -> list[Any]:
         """Translate a jaxpr and return its outputs. A value is a variable's number or an array."""
@@ -90,18 +142,27 @@ def _translated(given: Any, fixed: Sequence[Any] = ()) -> Program:
             return np.asarray(atom.val, atom.aval.dtype) if is_literal else known[atom]
 
         for equation in jaxpr.eqns:
-            operands = list(map(read, equation.invars))
-            if (callee := _callee(equation)) is not None:
+            operands, name = list(map(read, equation.invars)), equation.primitive.name
+            count, callee = len(equation.outvars), _callee(equation)
+            fixed = {k: x for k, x in enumerate(operands) if type(x) is not int}
+            if depth < _DEEPEST_RULE and (rule := rules.rule_of(equation, callee, fixed)):
+                options = {
+                    "function": _translated(rule.function, (), depth),
+                    "rule": _translated(rule.rule, (), depth + 1),
+                }
+                results = emit(rule.kind, [x for x in operands if type(x) is int], options, count)
+            elif callee is not None:
                 results = inline(callee, operands)
-            elif not (equation.effects or any(type(x) is int for x in operands)):
+            elif len(fixed) == len(operands) and not equation.effects:
                 results = bound(equation, operands)
-            elif not equation.outvars and "debug" in equation.primitive.name:
+            elif not count and "debug" in name:
                 continue
             else:
-                name, options = equation.primitive.name, _options(equation)
-                instructions.append(Instruction(name, tuple(map(_operand, operands)), options))
-                results = [len(variables) + k for k in range(len(equation.outvars))]
-                variables.extend(equation.outvars)
+                if name == "dot_general":  # A product may have a wider type than its factors.
+                    dtype = equation.outvars[0].aval.dtype
+                    pairs = zip(operands, equation.invars, strict=True)
+                    operands = [x if y.aval.dtype == dtype else cast(x, dtype) for x, y in pairs]
+                results = emit(name, operands, _options(equation, depth), count)
             known |= zip(equation.outvars, results, strict=True)
         return list(map(read, jaxpr.outvars))
 
@@ -120,19 +181,16 @@ def _callee(equation: Any) -> Any:
 
 
 def _operand(value: Any) -> Operand:
-    if type(value) is int:
-        return value
-    if not any(jax.dtypes.issubdtype(value.dtype, x) for x in (np.number, np.bool_)):
-        raise Untranslatable(str(value.dtype))
-    return Constant(np.asarray(value) if value.ndim else value.item(), str(value.dtype))
+    return value if type(value) is int else Constant.of(value)
 
 
-def _options(equation: Any) -> dict[str, Any]:
+def _options(equation: Any, depth: int) -> dict[str, Any]:
+    translated = functools.partial(_translated, depth=depth)
     name, given = equation.primitive.name, equation.params
     if name == "cond":
-        return {"branches": tuple(map(_translated, given["branches"]))}
+        return {"branches": tuple(map(translated, given["branches"]))}
     if name == "while":
-        test, body = _translated(given["cond_jaxpr"]), _translated(given["body_jaxpr"])
+        test, body = translated(given["cond_jaxpr"]), translated(given["body_jaxpr"])
         return {
             "test": test,
             "body": body,
@@ -140,7 +198,7 @@ def _options(equation: Any) -> dict[str, Any]:
         }
     if name == "scan":
         loop = {key: _plain(given[key]) for key in ("length", "reverse")}
-        return {"body": _translated(given["jaxpr"]), "counts": scan_counts(equation), **loop}
+        return {"body": translated(given["jaxpr"]), "counts": scan_counts(equation), **loop}
     applies = name == "scatter" and inner_jaxprs(equation)
     # The bits of a float64 mean nothing in float32.
     is_wide = name == "bitcast_convert_type" and given["new_dtype"].itemsize > 4
@@ -184,4 +242,11 @@ def _parts(x: Sequence[Array], counts: tuple[int, int]) -> tuple[list[Array], ..
     return [*x[: counts[0]]], [*x[counts[0] : sum(counts)]], [*x[sum(counts) :]]
 
 
-_LOOPS: dict[str, Any] = {"cond": _cond, "while": _while, "scan": _scan}
+# The operations whose options are programs.
+_NESTING = {
+    "cond": Operation(_cond, ("branches",)),
+    "while": Operation(_while, ("test", "body", "counts")),
+    "scan": Operation(_scan, ("body", "counts", "length", "reverse")),
+    "custom_jvp": Operation(rules.with_jvp, ("function", "rule")),
+    "custom_vjp": Operation(rules.with_vjp, ("function", "rule")),
+}

@@ -22,6 +22,7 @@ from .._bellman.time_grid import TimeGrid
 from .._error.scope import ErrorTable
 from .._hjb.step import Settings
 from .._hjb.time_stepping import FiniteDifferences
+from .._limits import MOST_STEPS
 from .._meshfree.agent import ActionSearch, Rule
 from .._meshfree.continuation import Continuation
 from .._network.deeponet_block import Branch
@@ -48,11 +49,12 @@ from .._sde.region import Interval, Region
 from .._spaces.axis import Axis
 from .._spaces.basis import Basis, Ellpack
 from .._spaces.grid import TensorGrid
+from .._spaces.kinds import DEGREES
 from .._spaces.line import Line
 from .._spaces.path_sample import PathSample
 from .._spaces.spline import Spline
 from .._spaces.train import Trains
-from . import format_1
+from . import archive, format_1
 from .exported import Exported
 from .files import Unknown
 from .program import Constant, Instruction, Program
@@ -198,6 +200,11 @@ _FROM_FILE: dict[tuple[type, str], Callable[[Any], Any]] = {
     (EventTerm, "dates"): np.array,
     (InterventionTerm, "choices"): Choices.of,
 }
+# The counts that size an array which is not in the file. No solve exceeds these.
+_MOST: dict[tuple[type, str], int] = {
+    (Schedule, "steps"): MOST_STEPS,
+    (Axis, "degree"): max(DEGREES.values()),
+}
 _NAMES = {kind: name for name, (kind, _) in RECORDS.items()}
 
 
@@ -231,6 +238,8 @@ def _outlined(tree: Any) -> tuple[bytes, list[np.ndarray]]:
                 return {"list": list(map(outline, node))}
             case dict():
                 return {"dict": {key: outline(x) for key, x in node.items()}}
+            case complex() | np.complexfloating():
+                return {"complex": [float(node.real), float(node.imag)]}
             case bytes():
                 return {"bytes": aside(np.frombuffer(node, np.uint8))}
         if isinstance(node, np.ndarray | np.float32 | jax.Array):
@@ -247,7 +256,7 @@ def _stored(record: Any, attribute: str) -> Any:
 
 def loaded(version: int, body: bytes) -> Any:
     """Decode a body. Only the records in `RECORDS` are built, and any other raises `Unknown`."""
-    arrays = np.load(io.BytesIO(body), allow_pickle=False)
+    arrays = archive.arrays_of(body)  # Each is taken out once, so no copies can pile up.
 
     def built(node: Any) -> Any:
         match node:
@@ -257,10 +266,12 @@ def loaded(version: int, body: bytes) -> Any:
                 return list(map(built, items))
             case {"dict": items}:
                 return {key: built(x) for key, x in items.items()}
+            case {"complex": [real, imaginary]}:
+                return complex(real, imaginary)
             case {"bytes": name}:
-                return arrays[name].tobytes()
+                return arrays.pop(name).tobytes()
             case {"array": name}:
-                array = arrays[name]
+                array = arrays.pop(name)
                 return floats(array) if array.dtype == np.float32 else array
             case {"record": name, "fields": fields}:
                 kind, attributes = RECORDS.get(name, (None, {}))
@@ -270,7 +281,7 @@ def loaded(version: int, body: bytes) -> Any:
         return node
 
     hook = format_1.migrated if version == 1 else None
-    return built(json.loads(arrays["outline"].tobytes(), object_hook=hook))
+    return built(json.loads(arrays.pop("outline").tobytes(), object_hook=hook))
 
 
 def _made(kind: Any, attributes: dict[str, Any]) -> Any:
@@ -281,6 +292,8 @@ def _made(kind: Any, attributes: dict[str, Any]) -> Any:
         value = attributes.get(field.name, field.default)
         if value is dataclasses.MISSING:
             raise ValueError(f"A {_NAMES[kind]} lacks a field.")
+        if (most := _MOST.get((kind, field.name))) and not 0 <= value <= most:
+            raise ValueError(f"A {_NAMES[kind]} has a count that is out of range.")
         convert = _FROM_FILE.get((kind, field.name))
         object.__setattr__(record, field.name, value if convert is None else convert(value))
     return record

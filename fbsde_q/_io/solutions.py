@@ -1,6 +1,7 @@
 """Save and load a solution, as a file or as bytes."""
 
 import dataclasses
+import math
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from .._limits import more_precision
 from .._problem.errors import StorageError
 from .._problem.model import model_of
 from .._problem.sets import Box
+from .._spaces.grid import TensorGrid
 from . import files, fingerprint, functions, schema
 from .schema import Saved
 
@@ -50,10 +52,11 @@ def read(path: Any) -> tuple[int, bytes]:
 
 def loaded(stored: dict[str, Any], name: str, problem: Any) -> tuple[Saved, Fingerprint]:
     saved, identity = stored["solution"], stored["problem"]
+    _check_tables(saved)
     if identity["rounding"] < rounding():
         saved = _narrowed(saved, name)
     if problem is None:
-        model = functions.restored(saved.model)
+        model = functions.restored(saved.model, saved.plan._mesh)
     else:
         model = model_of(problem)
         given = fingerprint.of_problem(problem, model)
@@ -62,6 +65,15 @@ def loaded(stored: dict[str, Any], name: str, problem: Any) -> tuple[Saved, Fing
     memory = min(saved.plan.max_memory, host_memory())
     plan = dataclasses.replace(saved.plan, max_memory=memory)
     return dataclasses.replace(saved, model=model, plan=plan), identity
+
+
+def _check_tables(saved: Saved) -> None:
+    """Raise if a grid is larger than its table, since a few short axes can span a vast grid."""
+    for plan, values in zip(saved.plan._parts, saved.values, strict=True):
+        if isinstance(grid := plan._mesh.space, TensorGrid):
+            rows = plan._mesh.time_grid.size if plan._differences is None else 1
+            if rows * math.prod(grid.kept_shape) > values.size:
+                raise ValueError("A table is smaller than its grid.")
 
 
 def _narrowed(saved: Saved, name: str) -> Saved:

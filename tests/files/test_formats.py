@@ -57,3 +57,9 @@ def test_a_checkpoint_still_serves_its_problem(tmp_path):
         assert fq.solve(given("network"), 0.1, method="grid", checkpoint=file).converged
     with pytest.raises(fq.StorageError, match="checkpoint of another problem"):
         fq.solve(given("sparse"), 0.1, method="grid", checkpoint=file)
+
+
+@pytest.mark.parametrize("path", sorted(FOLDER.parent.glob("*/*.fbq")), ids=lambda x: x.stem)
+def test_every_file_passes_the_checks_of_its_functions(path):
+    with jax.enable_x64(path.stem == "float64"):
+        assert fq.load(path).plan.max_memory > 0

@@ -56,24 +56,98 @@ def constants(s):
     return [jnp.linalg.cholesky(correlation) @ s, jnp.linalg.inv(correlation) @ s]
 
 
+def complex_numbers(s):
+    z = 1 + 0.5 * jnp.exp(1j * s)
+    picked = jnp.array([1j, 2, 3 - 1j]).at[jnp.argmax(s)].get(mode="fill", fill_value=1j)
+    spectrum = jnp.fft.fft(z * np.array([1, 1j, -2]))
+    return [abs(z), jnp.angle(z), (z.conj() * picked).real, jnp.log(z).imag, abs(spectrum)]
+
+
+def rare_types(s):
+    names = "bfloat16", "float16", "float8_e4m3fn", "float8_e5m2", "int4", "uint8"
+    tables = (np.array([1, 2, 6]).astype(name) for name in names)
+    half, k = np.array([1, 0.5, 3], jnp.bfloat16), jnp.argmax(s)
+    product = jnp.dot(half, s.astype(half.dtype), preferred_element_type=float)
+    return [*(jnp.asarray(x)[k].astype(float) * s for x in tables), half * s, product * s]
+
+
 def flat(function):
     return lambda s: jnp.concatenate([jnp.ravel(x).astype(float) for x in function(s)])
 
 
+def saved(function, shape=(3,)):
+    return schema.loaded(FORMAT, schema.dumped(Program.of(trace(function, (shape,))))).traced()
+
+
 @pytest.mark.parametrize(
-    "kind", [elementary, special_functions, indexing, tables, loops, constants]
+    "kind",
+    [
+        elementary,
+        special_functions,
+        indexing,
+        tables,
+        loops,
+        constants,
+        complex_numbers,
+        rare_types,
+    ],
 )
 def test_it_survives_a_file(kind):
     function = flat(kind)
-    stored = schema.loaded(FORMAT, schema.dumped(Program.of(trace(function, ((3,),)))))
     s = np.random.default_rng(0).uniform(0.05, 0.95, (20, 3)).astype("f")
 
     def with_slopes(f):
         return jax.jit(jax.vmap(lambda s: jnp.column_stack([f(s), jax.jacfwd(f)(s)])))(s)
 
     np.testing.assert_allclose(
-        with_slopes(stored.traced().__call__), with_slopes(function), 2e-4, 1e-5
+        with_slopes(saved(function).__call__), with_slopes(function), 2e-4, 1e-5
     )
+
+
+@jax.custom_jvp
+def rounded(x, k):
+    """Round `x`, but with the derivatives of a sine. `k` and the second result have no tangent."""
+    return jnp.round(x), k + 1
+
+
+@rounded.defjvp
+def rounded_change(point, changes):
+    slope = point[1] * jnp.cos(point[0]) + jax.nn.softplus(point[0])
+    return rounded(*point), (slope * changes[0], np.zeros((), jax.dtypes.float0))
+
+
+@jax.custom_gradient
+def steep(x):
+    return x, lambda cotangent: (3 + x * x + x) * cotangent
+
+
+RULES = {
+    "softplus": jax.nn.softplus,
+    "tie": lambda x: jnp.logaddexp(x + 1, 1) * jax.nn.relu(x + 1) + jax.nn.relu(x),
+    "own": lambda x: jnp.multiply(*rounded(x + 1, (x + 2).astype(int))),
+    "in a loop": lambda x: lax.fori_loop(0, 2, lambda k, y: jax.nn.softplus(y) - jnp.log(2), x),
+    "reverse": steep,
+}
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_a_custom_rule_survives_two_saves(name):
+    def derivatives(f):
+        slope = jax.grad(lambda x: f(x))
+        bend = (jax.grad if name == "reverse" else jax.jacfwd)(slope)
+        return jax.jit(lambda x: jnp.stack([f(x), slope(x), bend(x)]))(0.0)
+
+    stored = saved(saved(RULES[name], ()), ())
+    np.testing.assert_allclose(derivatives(stored), derivatives(RULES[name]), 1e-6, 1e-7)
+
+
+def test_a_rule_that_cannot_be_used_leaves_the_values():
+    def function(s):
+        scaled = jax.custom_jvp(lambda x: s[1] * x)
+        scaled.defjvps(lambda change, result, x: s[1] * change)  # `s` dies with its trace.
+        return scaled(s[0])
+
+    assert saved(function)(jnp.array([2.0, 3, 0])) == 6
 
 
 @pytest.mark.parametrize("is_wide", [False, True])
