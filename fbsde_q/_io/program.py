@@ -18,7 +18,7 @@ from jax.dtypes import canonicalize_dtype
 from jax.extend.core import Literal
 from jaxtyping import Array
 
-from .._problem.jaxprs import CALLS, bound, inner_jaxprs, opened, scan_counts
+from .._problem.jaxprs import bound, callee, inner_jaxprs, opened, scan_counts
 from .._problem.tracing import Traced, trace
 from . import footprint, rules
 from .files import Unknown
@@ -143,16 +143,16 @@ def _translated(given: Any, fixed: Sequence[Any] = (), depth: int = 0) -> Progra
 
         for equation in jaxpr.eqns:
             operands, name = list(map(read, equation.invars)), equation.primitive.name
-            count, callee = len(equation.outvars), _callee(equation)
+            count, inner = len(equation.outvars), callee(equation)
             fixed = {k: x for k, x in enumerate(operands) if type(x) is not int}
-            if depth < _DEEPEST_RULE and (rule := rules.rule_of(equation, callee, fixed)):
+            if depth < _DEEPEST_RULE and (rule := rules.rule_of(equation, inner, fixed)):
                 options = {
                     "function": _translated(rule.function, (), depth),
                     "rule": _translated(rule.rule, (), depth + 1),
                 }
                 results = emit(rule.kind, [x for x in operands if type(x) is int], options, count)
-            elif callee is not None:
-                results = inline(callee, operands)
+            elif inner is not None:
+                results = inline(inner, operands)
             elif len(fixed) == len(operands) and not equation.effects:
                 results = bound(equation, operands)
             elif not count and "debug" in name:
@@ -168,16 +168,6 @@ def _translated(given: Any, fixed: Sequence[Any] = (), depth: int = 0) -> Progra
 
     outputs = inline(given, [*fixed, *range(len(inputs))])
     return Program(inputs, tuple(instructions), tuple(map(_operand, outputs)))
-
-
-def _callee(equation: Any) -> Any:
-    if (name := equation.primitive.name) in CALLS:
-        return equation.params[CALLS[name]]
-    if name == "call_hi_primitive":  # From jax 0.12 on; a table search is one example.
-        specs = [jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in equation.invars]
-        expand = functools.partial(equation.primitive.to_lojax, **equation.params)
-        return jax.make_jaxpr(expand)(*specs)
-    return None
 
 
 def _operand(value: Any) -> Operand:

@@ -1,5 +1,6 @@
 """Inspect jaxprs: their equations at any depth, and a cache key that identifies a computation."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -17,6 +18,17 @@ CALLS = {
 def opened(jaxpr: Any) -> tuple[Any, list[Any]]:
     """Split a jaxpr, which may be closed, into an open jaxpr and its constants."""
     return getattr(jaxpr, "jaxpr", jaxpr), list(getattr(jaxpr, "consts", ()))
+
+
+def callee(equation: Any) -> Any:
+    """Return the jaxpr that an equation only calls, or None if the equation does more."""
+    if (name := equation.primitive.name) in CALLS:
+        return equation.params[CALLS[name]]
+    if name == "call_hi_primitive":  # From jax 0.12 on; a table search is one example.
+        specs = [jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in equation.invars]
+        expand = functools.partial(equation.primitive.to_lojax, **equation.params)
+        return jax.make_jaxpr(expand)(*specs)
+    return None
 
 
 def inner_jaxprs(equation: Any) -> list[Any]:

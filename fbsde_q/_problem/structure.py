@@ -6,7 +6,7 @@ computation, or that reads a mutable array. The dependencies of each entry are a
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,7 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
 
-from .jaxprs import CALLS, bound, inner_jaxprs, opened
+from .jaxprs import CALLS, inner_jaxprs, opened
+from .moves import MOVES, applied, origins
 from .tracing import Traced
 
 # STRAY marks the result of a constant index that is out of range, for which JAX raises no error.
@@ -26,38 +27,6 @@ _ELEMENTWISE = _KEEP_ZERO | {
     *("cos", "cosh", "div", "eq", "erf", "erfc", "exp", "exp2", "expm1", "floor", "ge", "gt"),
     *("integer_pow", "le", "log", "log1p", "logistic", "lt", "max", "min", "mul", "ne", "not"),
     *("or", "pow", "rem", "round", "rsqrt", "select_n", "sign", "sin", "sinh", "tan", "tanh"),
-}
-# Primitives that only rearrange entries, and which of their operands hold those entries.
-_MOVES = {
-    **dict.fromkeys(("broadcast_in_dim", "concatenate", "copy", "pad", "reshape"), slice(None)),
-    **dict.fromkeys(("rev", "slice", "split", "squeeze", "stack", "tile"), slice(None)),
-    **dict.fromkeys(("transpose", "unstack"), slice(None)),
-    **dict.fromkeys(("dynamic_slice", "gather"), slice(1)),
-    "dynamic_update_slice": slice(2),
-    "scatter": slice(0, 3, 2),
-    "select_n": slice(1, None),
-}
-# NumPy's forms of the commonest primitives. JAX would compile a program for each new shape.
-_OPERATORS: dict[str, Any] = {
-    **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "neg": np.negative, "copy": np.copy},
-    **{"eq": np.equal, "lt": np.less, "select_n": lambda k, *cases: np.choose(k, cases)},
-}
-_WITH_OPTIONS: dict[str, Callable[..., Any]] = {
-    "broadcast_in_dim": lambda x, shape, broadcast_dimensions, **_: np.expand_dims(
-        x, [i for i in range(len(shape)) if i not in broadcast_dimensions]
-    ),
-    "concatenate": lambda *x, dimension, **_: np.concatenate(x, dimension),
-    "convert_element_type": lambda x, **_: x,
-    "iota": lambda shape, dimension, **_: np.indices(shape, sparse=True)[dimension],
-    "reshape": lambda x, new_sizes, dimensions, **_: x.transpose(
-        dimensions or range(x.ndim)
-    ).reshape(new_sizes),
-    "slice": lambda x, start_indices, limit_indices, strides, **_: x[
-        *map(slice, start_indices, limit_indices, strides or [1] * x.ndim)
-    ],
-    "squeeze": lambda x, dimensions, **_: x.squeeze(dimensions),
-    "stack": lambda *x, axis, **_: np.stack(x, axis),
-    "transpose": lambda x, permutation, **_: x.transpose(permutation),
 }
 
 
@@ -128,11 +97,11 @@ def _apply(equation: Any, operands: list[_Entries]) -> list[_Entries]:
     name, masks = equation.primitive.name, [operand.mask for operand in operands]
     if _is_stray(equation, [operand.value for operand in operands]):
         return [_Entries(_joint(operands) | STRAY)]
-    foldable = name in _ELEMENTWISE or name in _MOVES or name == "iota"
+    foldable = name in _ELEMENTWISE or name in MOVES or name == "iota"
     if foldable and all(operand.value is not None for operand in operands):
-        found = zip(_on_host(equation, [x.value for x in operands]), equation.outvars, strict=True)
+        found = zip(applied(equation, [x.value for x in operands]), equation.outvars, strict=True)
         return [_constant(x.astype(var.aval.dtype)) for x, var in found]
-    if name in _MOVES and (moved := _move(equation, operands)) is not None:
+    if name in MOVES and (moved := _move(equation, operands)) is not None:
         return moved
     if name in _ELEMENTWISE:
         mask = np.array(functools.reduce(np.bitwise_or, masks), object)
@@ -146,18 +115,6 @@ def _apply(equation: Any, operands: list[_Entries]) -> list[_Entries]:
     if name == "reduce_sum":
         return [_Entries(_reduce(masks[0], equation.params["axes"]))]
     return [_Entries(_joint(operands))] * len(equation.outvars)
-
-
-def _on_host(equation: Any, values: list[Any]) -> list[Any]:
-    """Apply an equation to known values, without compiling it if NumPy has the primitive."""
-    name = equation.primitive.name
-    if name in _OPERATORS:
-        found = _OPERATORS[name](*map(np.asarray, values))
-    elif name in _WITH_OPTIONS:
-        found = _WITH_OPTIONS[name](*map(np.asarray, values), **equation.params)
-    else:
-        return bound(equation, values)
-    return [np.broadcast_to(found, equation.outvars[0].aval.shape)]
 
 
 def _is_stray(equation: Any, values: list[Any]) -> bool:
@@ -178,20 +135,11 @@ def _is_stray(equation: Any, values: list[Any]) -> bool:
 
 
 def _move(equation: Any, operands: list[_Entries]) -> list[_Entries] | None:
-    """Run the primitive on numbered tags, to see where each entry ends up."""
-    fill = equation.params.get("fill_value")
-    if fill is not None and not np.isnan(fill):
+    if (found := origins(equation, [x.value for x in operands])) is None:
         return None
-    table, arguments = [NONZERO], [operand.value for operand in operands]
-    for i in range(len(operands))[_MOVES[equation.primitive.name]]:
-        mask = operands[i].mask
-        arguments[i] = np.arange(len(table), len(table) + mask.size, dtype="f").reshape(mask.shape)
-        table.extend(mask.flat)
-    if any(argument is None for argument in arguments) or len(table) > 2**24:
-        return None
-    lookup = np.array(table, object)
-    moved = (np.nan_to_num(np.asarray(tags)).astype(int) for tags in _on_host(equation, arguments))
-    return [_Entries(lookup[tags]) for tags in moved]
+    masks = (x.mask.ravel() for x in operands[MOVES[equation.primitive.name]])
+    lookup = np.concatenate([np.array([NONZERO], object), *masks])
+    return [_Entries(lookup[x]) for x in found]
 
 
 def _product(left: np.ndarray, right: np.ndarray, dimensions: Any) -> np.ndarray:
