@@ -36,6 +36,8 @@ FOR_STENCILS: dict[str, Any] = {
     "xla_backend_optimization_level": 1,
     "xla_disable_hlo_passes": "cse_barrier_expander",  # It would fuse across `stored`.
 }
+# XLA compiles a loop that moves under 1 kB as one function, in which it cannot place `stored`.
+FOR_TINY_TILES = {"xla_disable_hlo_passes": "cse_barrier_expander,small-while-loop-hoisting"}
 # XLA's older code generator is the quicker one, but its code for a gather is half as fast.
 FOR_ELEMENTWISE = FOR_STENCILS | {"xla_cpu_use_fusion_emitters": False}
 FOR_MANY_KERNELS: dict[str, Any] = {

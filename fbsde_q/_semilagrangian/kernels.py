@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from .._compiling import FOR_ELEMENTWISE, FOR_STENCILS, Programs, compiler_options
+from .._compiling import FOR_ELEMENTWISE, FOR_STENCILS, FOR_TINY_TILES, Programs, compiler_options
 from .._threads import in_background
 from .tiles import Flat, Tile, pick
 from .workspace import Field, Span
@@ -112,7 +112,8 @@ def _built(
         for x in shapes
     ]
     placed: Any = {} if layout.mesh is None else {"out_shardings": layout.replicated}
-    options = compiler_options(on_cpu, layout.platform)
+    for_its_size = FOR_TINY_TILES if span.tile < 64 else {}
+    options = compiler_options(on_cpu | for_its_size, layout.platform)
     jitted = jax.jit(run, donate_argnums=0, compiler_options=options, **placed)
     loop = jitted.trace(results, span.bounds, *leaves)
     return _Program(loop, in_background(loop.lower().compile), results, structure), traced.jaxpr

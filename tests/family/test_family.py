@@ -173,10 +173,10 @@ def test_rates_marks_and_a_discount_that_depend_on_the_parameter():
 
 def test_a_miss_carries_the_best_family():
     def stepped(p):
-        return problem(reward=1.0 * (p[0] > 0.3), states=fq.Discrete([0, 1]), delta=1)
+        return problem(reward=1.0 * (p[0] > 0.3), states=fq.Discrete([0, 1]), delta=0.25)
 
     with pytest.raises(fq.ToleranceError, match="max_memory") as caught:
-        fq.solve_family(stepped, fq.Box([0], [1]), 1e-3, max_memory=21_000)
+        fq.solve_family(stepped, fq.Box([0], [1]), 1e-3, max_memory=84_000)
     best = caught.value.solution
     assert not best.converged
     assert abs(best.value(0.9, 0, 0) - 1) <= best.error
