@@ -97,6 +97,7 @@ def accuracy(session):
     if not session.posargs:
         session.run("python", "-m", "benchmarks.generated")
         session.run("python", "-m", "benchmarks.jumping", "0", "270")
+        session.run("python", "-m", "benchmarks.unseen", "0", "240")
 
 
 @nox.session

@@ -222,8 +222,8 @@ def circle(rng):
 KINDS = regimes, far_strike, dividend, ruin, reset, barrier, borrowing_limit, ellipse, circle
 
 
-def outcome(seed, patience=PATIENCE):
-    rng, kind = np.random.default_rng(seed), KINDS[seed % len(KINDS)]
+def outcome(seed, patience=PATIENCE, kinds=KINDS):
+    rng, kind = np.random.default_rng(seed), kinds[seed % len(kinds)]
     case = kind(rng)
     delta = case.delta if rng.random() < 0.5 else None
     problem = fq.Problem(**case.given, delta=delta)

@@ -28,6 +28,12 @@ class Failure:
     is_late: bool = False  # Whether only the time has run out.
 
 
+NOT_CONVERGED = Failure(
+    "The values do not settle. Under the best policy the process may never end, or last for too "
+    "many steps. Raise the discount or delta, or use a finite horizon."
+)
+
+
 class OutOfTime(Exception):
     """Cancels a sweep or a round of training from within, once `max_seconds` has passed."""
 

@@ -168,12 +168,17 @@ def checked_limits(devices: Any, max_memory: Any, max_seconds: Any, progress: Pr
 
 
 def fits_differences(problem: Problem) -> bool:
+    return problem.delta is None and has_few_axes(problem)
+
+
+def has_few_axes(problem: Problem) -> bool:
+    """Tell whether each set has few enough continuous axes for finite differences."""
     sets = (
         problem.states,
         problem.actions,
         *(getattr(x, "choices", None) for x in problem.interventions),
     )
-    return problem.delta is None and all(len(x._moving) <= 3 for x in sets if isinstance(x, Box))
+    return all(len(x._moving) <= 3 for x in sets if isinstance(x, Box))
 
 
 def needs_differences(problem: Problem, is_all: bool) -> str | None:

@@ -5,9 +5,9 @@ import functools
 import itertools
 import os
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager
-from typing import Any, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -33,6 +33,38 @@ def map_in_threads(function: Callable[[Any], _Result], items: Iterable[Any]) -> 
     quiet = np.errstate(all="ignore")(function)
     with ThreadPoolExecutor(_THREADS) as pool:
         return list(pool.map(functools.partial(_with_these_settings(), quiet), items))
+
+
+class Beside(Generic[_Result]):
+    """A long call that may run on another core, and that is cancelled on leaving the context.
+
+    The call takes a `tick`, which it must call often. If it was never started, `result` runs it.
+    """
+
+    def __init__(self, call: Callable[[Any], _Result], tick: Callable[..., object]) -> None:
+        self._call, self._tick, self._is_wanted = call, tick, True
+        self._future: Future[_Result] | None = None
+
+    def start(self) -> None:
+        if self._future is None:
+            pool = ThreadPoolExecutor(1)
+            self._future = pool.submit(_with_these_settings(), self._call, self._checked_tick)
+            pool.shutdown(wait=False)
+
+    def result(self) -> _Result:
+        return self._call(self._tick) if self._future is None else self._future.result()
+
+    def _checked_tick(self, *steps: int) -> None:
+        if not self._is_wanted:
+            raise CancelledError
+        self._tick(*steps)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._is_wanted = False
+        wait([self._future] if self._future else [])
 
 
 def out_of_order() -> AbstractContextManager[None]:

@@ -20,70 +20,12 @@ from .._arrays import along
 from .._problem.errors import show
 from .._problem.sampler import Sampler
 from .._problem.sets import Box, Discrete
+from .._survey.scales import Scales
 
 LINES, TRIES = 8, 8
 _PLACES = 2048  # On all the lines together, over eight decades of distance.
 _SLOPE_RANGE = 32  # The bisection for p covers |log p| up to this.
 _LARGEST = 1e38  # This replaces a value that overflows.
-
-
-class Scales(NamedTuple):
-    """The typical sizes of the value and of the time scales, in the box."""
-
-    value: float
-    lifetime: float
-    speed: float  # The rate at which the process crosses the box.
-    rate: float  # The least discount rate, or 0.
-    horizon: float
-
-    @staticmethod
-    def of(sampler: Sampler) -> "Scales":
-        found, box, horizon = sampler.in_box, sampler.problem.states, sampler.problem.horizon
-        width, count = (box.high - box.low)[:, None], slice(256)
-        variance = (found.diffusion[..., count].astype(float) ** 2).sum(axis=1)
-        shares = np.minimum(abs(found.jump_move[..., count]) / width, 1)
-        jumping = (found.jump_rate[:, None, count] * shares).sum(axis=0)
-        speeds = abs(found.drift[:, count]) / width + variance / width**2 + jumping
-        speed = float(np.median(speeds.max(axis=0)))
-        rates = found.discount[:, count].sum(axis=0) + float(sampler.model.discount)
-        usual = max(float(np.median(rates)), 0)
-        lifetime = min(
-            horizon, 1 / usual if usual else horizon if horizon < np.inf else 1 / (speed or 1)
-        )
-        payoffs = np.vstack([found.terminal, found.stopping, found.exit_value])
-        rewards = abs(found.reward[count]) + abs(found.jump_rate * found.jump_reward)[:, count].sum(
-            0
-        )
-        fees = np.median(abs(found.intervention_reward[:, count]).max(axis=0, initial=0))
-        value = float(abs(payoffs).max() + lifetime * np.median(rewards) + fees)
-        return Scales(
-            value or 1.0, lifetime, speed or 1 / lifetime, max(float(rates.min()), 0), horizon
-        )
-
-    def rate_function(
-        self, x: np.ndarray, drift: np.ndarray, variance: np.ndarray, *jumps: np.ndarray
-    ) -> np.ndarray:
-        """Integrate I from `x[0]` to each of `x`, which is the last axis of the coefficients.
-
-        `jumps` holds the rates and the outward displacements, with the marks along the first axis.
-        """
-        if self.horizon == math.inf:
-            rate, spent = max(self.rate, 1e-3 / self.lifetime), np.array([0.0])
-        else:
-            rate, spent = self.rate, 4.0 ** np.arange(5)
-        energies = rate + spent / self.horizon
-        energies, spent = (along(y, 0, 1 + drift.ndim) for y in (energies, spent))
-        with np.errstate(all="ignore"):
-            root = np.sqrt(drift**2 + 2 * energies * variance)
-            slope = np.where(drift > 0, 2 * energies / (root + drift), (root - drift) / variance)
-            slope = np.where(np.isnan(slope), np.inf, slope)
-            if jumps and (jumps[0] * jumps[1]).any():
-                slope = _slope_with_jumps(energies, drift, variance, *jumps)
-            # A cell takes the harmonic mean of its two slopes, which is finite if either is.
-            cells = abs(np.diff(x)) * 2 / (1 / slope[..., 1:] + 1 / slope[..., :-1])
-            cells[..., 1:] = np.where(np.isinf(slope[..., 1:-1]), np.inf, cells[..., 1:])
-        total = (np.cumsum(cells, axis=-1) - spent).max(axis=0).clip(0, 1e30)
-        return np.concatenate([np.zeros((*total.shape[:-1], 1)), total], axis=-1)
 
 
 class Outlook(NamedTuple):
@@ -115,7 +57,7 @@ class Outlook(NamedTuple):
                 (2 * side - 1) * found.jump_move[:, axis],
             )
         )
-        rate_function = scales.rate_function(places, drift, variance, rates, moves)
+        rate_function = _rate_function(scales, places, drift, variance, rates, moves)
         variance += (rates * moves.clip(0, _LARGEST) ** 2).sum(axis=0)
         payoffs = found.terminal, found.stopping, scales.lifetime * found.reward.astype(float)
         best = np.nan_to_num(np.vstack(payoffs).reshape(-1, *shape)).max(axis=2)
@@ -199,6 +141,32 @@ def explosion(sampler: Sampler) -> str | None:
                 f"{times[line, -1]:.2g}. Shrink the box or the horizon, or close that face."
             )
     return None
+
+
+def _rate_function(
+    scales: Scales, x: np.ndarray, drift: np.ndarray, variance: np.ndarray, *jumps: np.ndarray
+) -> np.ndarray:
+    """Integrate I from `x[0]` to each of `x`, which is the last axis of the coefficients.
+
+    `jumps` holds the rates and the outward displacements, with the marks along the first axis.
+    """
+    if scales.horizon == math.inf:
+        rate, spent = max(scales.rate, 1e-3 / scales.lifetime), np.array([0.0])
+    else:
+        rate, spent = scales.rate, 4.0 ** np.arange(5)
+    energies = rate + spent / scales.horizon
+    energies, spent = (along(y, 0, 1 + drift.ndim) for y in (energies, spent))
+    with np.errstate(all="ignore"):
+        root = np.sqrt(drift**2 + 2 * energies * variance)
+        slope = np.where(drift > 0, 2 * energies / (root + drift), (root - drift) / variance)
+        slope = np.where(np.isnan(slope), np.inf, slope)
+        if jumps and (jumps[0] * jumps[1]).any():
+            slope = _slope_with_jumps(energies, drift, variance, *jumps)
+        # A cell takes the harmonic mean of its two slopes, which is finite if either is.
+        cells = abs(np.diff(x)) * 2 / (1 / slope[..., 1:] + 1 / slope[..., :-1])
+        cells[..., 1:] = np.where(np.isinf(slope[..., 1:-1]), np.inf, cells[..., 1:])
+    total = (np.cumsum(cells, axis=-1) - spent).max(axis=0).clip(0, 1e30)
+    return np.concatenate([np.zeros((*total.shape[:-1], 1)), total], axis=-1)
 
 
 def _slope_with_jumps(

@@ -10,7 +10,7 @@ from .._platform import platform
 from .._problem.jaxprs import primitives
 from .._problem.sampler import Sampler
 from .._problem.tracing import Traced
-from .escape import Scales
+from .._survey.scales import Scales
 
 # The errors that JAX's own tests allow a TPU, in units in the last place.
 TPU_ULPS = {"exp": 116, "log": 4030}

@@ -5,6 +5,7 @@ kink it is up to 16 times that. The smoothness indicator |D^(p+3) u| / |D^(p+1) 
 apart: it is negligible in the first, and as large as it can be in the second.
 """
 
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -98,6 +99,18 @@ def mean_error(degree: int, second: Triple, lower: AnyArray, noise: AnyArray, ne
     return KINK_MARGIN * constants.mean * size + kink + constants.kink * step
 
 
+def masked_step(degree: int, height: np.ndarray, x: np.ndarray, u: np.ndarray) -> np.ndarray:
+    """Estimate the mean error of a discontinuity that `mean_error` does not see.
+
+    `u` has the values at the four nodes `x` around it, as rows. Beside a kink, those values may be
+    exactly the ones of a kink alone, a little further on.
+    """
+    gaps = np.diff(x).reshape(-1, *[1] * (u.ndim - 1))
+    below, above = np.diff(np.diff(u, axis=0) / gaps, axis=0) * gaps[1]
+    shown = np.minimum(abs(below), abs(above)) * (below * above < 0)
+    return _BY_DEGREE[degree].kink * (abs(height) - shown).clip(min=0)
+
+
 def _size(differences: tuple[Any, ...], order: int, noise: AnyArray) -> Any:
     """Take the largest, less what rounding makes of it, which has a term of its own."""
     largest = abs(differences[0])
@@ -128,7 +141,7 @@ class Differences(NamedTuple):
     ) -> "Differences":
         """Prepare them for values at `x` that have been through so many `stages`."""
         stencils = {k: _stencil(x, k) for k in {2, degree + 1, degree + 3}}
-        even, own = (_least_indicators(y, degree) for y in (np.arange(len(x)), x))
+        even, own = _even_indicators(len(x), degree), _least_indicators(x, degree)
         # Near an end a node has fewer distinct differences, so one may vanish by chance.
         factors = even / own.clip(even / 8, even)
         cells = Cells(_stretch(x, degree), _is_end(x), *factors.astype(x.dtype))
@@ -176,6 +189,19 @@ def _is_end(like: np.ndarray) -> np.ndarray:
     found = np.zeros_like(like)
     found[[0, -1]] = 1
     return found
+
+
+def _even_indicators(count: int, degree: int) -> Float[np.ndarray, "2 nodes"]:
+    """Return the least indicators on even nodes, where only those near the ends differ."""
+    few = _on_few_even_nodes(min(count, 2 * FEWEST_NODES + 1), degree)
+    return few.repeat(
+        1 + (count - few.shape[1]) * (np.arange(few.shape[1]) == FEWEST_NODES), axis=1
+    )
+
+
+@functools.cache
+def _on_few_even_nodes(count: int, degree: int) -> Float[np.ndarray, "2 nodes"]:
+    return _least_indicators(np.arange(count), degree)
 
 
 def _least_indicators(x: np.ndarray, degree: int) -> Float[np.ndarray, "2 nodes"]:

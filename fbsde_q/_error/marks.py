@@ -15,7 +15,7 @@ from .._batching import map_rows
 from .._problem.marks import MOST_CELLS
 from .._problem.sampler import Sampler
 from .._problem.terms import JumpTerm
-from .escape import Scales
+from .._survey.scales import Scales
 
 _POINTS = 128
 # Differences of this order sum to 2^(order - 1) times the height of a discontinuity, and almost

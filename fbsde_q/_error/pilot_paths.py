@@ -18,7 +18,7 @@ from jaxtyping import Float
 from .._problem.errors import THROUGH_AN_OPEN_FACE
 from .._problem.sampler import BATCH, Coefficients, Columns, Sampler
 from .._problem.schedule import Schedule
-from .boundaries import Boundary, bounds
+from .._survey.boundaries import Boundary, bounds
 from .escape import Beyond
 from .feasibility import Feasibility
 from .scope import Scope

@@ -11,7 +11,8 @@ from .._problem.sampler import BATCH, Sampler
 from .._problem.sets import Face
 from .._sde.degenerate import unreflected
 from .._sde.region import Region
-from .boundaries import bounds, find_boundaries, roots
+from .._survey.boundaries import bounds, find_boundaries, roots
+from .._survey.indices import check_indices
 from .pilot_paths import PilotPaths
 from .scope import Scope
 from .truncation import NEGLIGIBLE, Truncation
@@ -71,6 +72,7 @@ def unsolvable(sampler: Sampler, steps: int) -> Failure | None:
             f"The noise of state {face.axis} fades like a square root at its absorbing face, "
             "where the drift points inward. That is not supported: move the face a little."
         )
+    check_indices(sampler)
     check_terms(sampler)
     if not (problem._can_end or problem.average) and sampler.rates.max() <= 0:
         raise ProblemError(

@@ -20,7 +20,9 @@ from .._bellman.scheme import Scheme
 from .._problem.sampler import BATCH, Coefficients, Columns, Sampler
 from .._problem.sets import SLACK
 from .._spaces.axis import Axis
-from .interpolation import FEWEST_NODES, Differences
+from .._survey.features import discontinuities
+from .._survey.lines import Span
+from .interpolation import FEWEST_NODES, Differences, masked_step
 from .truncation import Truncation
 
 _COUNT = 16 * BATCH
@@ -28,6 +30,7 @@ _IN_BOX = 3 * _COUNT // 4  # The first test points, which are the same on every 
 _WHY = "The grid has to cover that point."
 # The nodes around a test point that show how much of its error the sweep's differences detect.
 _WIDE = FEWEST_NODES + 5
+_THROUGH_A_JUMP = 64  # The lines on which a discontinuity is measured.
 _WIDE_IN_TIME = 4  # A sub-step and its reference may misplace a discontinuity by this many cells.
 
 
@@ -183,6 +186,20 @@ def probe(
             lines = lines._replace(spread=lambda k: root * np.linalg.norm(noise[:, k], axis=0))
         profile = hidden(lines, effects)
         passed[row] = _Passed(effects[:_IN_BOX], width, sensitivities)
+        return np.maximum(profile, masked(row, lines, sensitivities)) if row <= n else profile
+
+    def masked(row: int, lines: _Lines, sensitivities: np.ndarray) -> np.ndarray:
+        """Estimate, at each node of a state, the error of discontinuities that look like kinks."""
+        nodes, profile, k = lines.nodes, np.zeros(len(lines.nodes)), np.arange(_THROUGH_A_JUMP)
+        for sides in jumps[row] if len(nodes) >= FEWEST_NODES else ():
+            cell = _cells(nodes, sides.max(keepdims=True))
+            x = np.append(sides, _stencils(nodes, cell, 4))
+            u = sampler.checked_rows(lines.moved(np.tile(k, len(x)), x.repeat(len(k))), _WHY)
+            u = u.reshape(len(u), len(x), -1).swapaxes(0, 1).astype(float)
+            unseen = sensitivities @ masked_step(lines.degree, u[0] - u[1], x[2:], u[2:])
+            unseen /= np.maximum(2 * lines.spread(k) / np.diff(nodes)[cell], 1)
+            chance = truncation.importance(row - 1, sides[:1])
+            np.maximum.at(profile, cell + np.arange(2), chance * unseen.max())
         return profile
 
     # Runge-Kutta evaluates the functions at the ends and in the middle of each step.
@@ -200,6 +217,12 @@ def probe(
             lines = along(0, tested, nodes)._replace(is_time=True)
             # The stopping payoff is evaluated at the decision times only, so it has no such error.
             time.append(hidden(lines._replace(counts=lambda x: x != "stopping")))
+    spans = [
+        Span(1 + i, x.edges, np.full(len(x.edges), negligible))
+        for i, x in enumerate(axes)
+        if x.degree
+    ]
+    jumps = discontinuities(sampler, spans, ignored=["feasible"]) if spans else []
     states = [hidden_along(1 + i, axis) for i, axis in enumerate(axes)]
     actions = [hidden_along(1 + n + j, axis) for j, axis in enumerate(mesh.actions.axes)]
     return Unresolved(np.concatenate(time), states, actions, worst, passed)

@@ -4,6 +4,7 @@ import dataclasses
 import math
 from collections.abc import Sequence
 
+import jax
 import numpy as np
 
 from .._arrays import floats
@@ -99,14 +100,15 @@ def _differences(
     plans: Sequence[Plan], mesh: Mesh, farthest: np.ndarray, coarsening: float
 ) -> FiniteDifferences:
     each = [x._differences.moved(x._mesh.axes, mesh.axes) for x in plans if x._differences]
-    first, found = each[0], Settings(*zip(*(x.settings for x in each), strict=True))  # type: ignore[arg-type]
+    first, found = each[0], jax.tree.map(lambda *x: np.array(x), *(x.settings for x in each))
     settings = Settings(
         blocks=np.array(np.max(found.blocks)),
         tolerance=np.array(np.median(found.tolerance) * coarsening**2),
-        importance=tuple(np.max(x, axis=0) for x in zip(*found.importance, strict=True)),
-        walls=np.take_along_axis(np.array(found.walls), farthest[None], 0)[0],
+        importance=tuple(np.max(x, axis=0) for x in found.importance),
+        walls=np.take_along_axis(found.walls, farthest[None], 0)[0],
         penalty=np.array(np.max(found.penalty)),
         speed=np.array(np.median(found.speed)),
+        absorbs=np.any(found.absorbs, axis=0),
     )
     scheme = dataclasses.replace(first, settings=settings, marks=max(x.marks for x in each))
     if mesh.time_grid.decisions.horizon == math.inf:

@@ -97,9 +97,7 @@ class MemberTargets:
     def counted(self, scope: Scope) -> Bool[np.ndarray, " entries"]:
         """Mark the entries on which a query within `scope` depends."""
         grid, n = self.plan._mesh.grid, len(self.plan.shape)
-        asked = asked_nodes(scope, grid)
-        for mask, (first, _) in zip(asked, grid.box, strict=True):
-            mask[first] |= self.model.template.is_average  # This node holds the gain.
+        asked = asked_nodes(scope, grid, self.model.template.is_average)
         near = math.prod(along(np.convolve(x, [1, 1, 1])[1:-1], i, n) for i, x in enumerate(asked))
         return self._entries(np.asarray(near) > 0)
 

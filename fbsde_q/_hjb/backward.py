@@ -1,5 +1,6 @@
 """Time stepping from T back to 0, driven by the host, with the error bounds that it carries."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Iterator, Sequence
@@ -18,9 +19,10 @@ from .._problem.choices import Choices
 from .._problem.model import Model
 from .._problem.sets import Bounds, Box
 from .._spaces.axis import Axis
+from .._spaces.grid import TensorGrid
 from .geometry import StencilGeometry
 from .howard import ROUNDS, most_rounds
-from .step import CONTACT, FACES, FAILED, Settings, State, System, TimeStep, open_faces
+from .step import CONTACT, FAILED, FIELDS, Settings, State, System, TimeStep
 from .time_stepping import FiniteDifferences, row_of, stepped
 
 # The steps in one compiled call. It is fixed, so the total number of steps changes no shape.
@@ -83,7 +85,7 @@ class BackwardStepper:
             chances = (
                 _padded(x, [k]) for x, k in zip(scheme.settings.importance, shape, strict=True)
             )
-            settings = scheme.settings._replace(importance=tuple(chances))
+            settings = dataclasses.replace(scheme.settings, importance=tuple(chances))
             kinds = np.full(mesh.shape, -1, np.int8) if scheme.kinds is None else scheme.kinds
             guess = None if scheme.guess is None else _padded(scheme.guess, shape)
             given = model.thinned(scheme.marks), axes, np.array(mesh.shape), settings, *sets
@@ -165,6 +167,19 @@ def solve_backward(
     )
 
 
+def compared(model: Model, grid: TensorGrid, found: BackwardSolution) -> np.ndarray:
+    """Return the values that are compared between grids: V inside the domain, and 0 outside.
+
+    For a long-run average they are the relative values, with the gain stored at the origin.
+    """
+    if not model.is_average:
+        return found.values if found.inside.all() else np.where(found.inside, found.values, 0)
+    origin = 0, *(first for first, _ in grid.box)
+    relative = found.values - found.values[origin]
+    relative[origin] = found.values[origin]
+    return relative
+
+
 def _padded(x: Any, sizes: Sequence[int]) -> np.ndarray:
     for i, size in enumerate(sizes):
         x = x.take(np.arange(size), axis=i, mode="clip")
@@ -187,7 +202,7 @@ def _started(
     """Build what all the steps share, on padded `axes` of which `counts` nodes are in use."""
     geometry = StencilGeometry.of(model, axes, counts)
     system = System.of(model, geometry, settings, states, choices, is_stationary, precision)
-    return system, system.start(guess, kinds, FACES + len(open_faces(states)))
+    return system, system.start(guess, kinds, FIELDS)
 
 
 @functools.partial(jit, on_cpu=FOR_MANY_KERNELS)

@@ -20,7 +20,7 @@ from .geometry import Field, StencilGeometry
 from .howard import Iterate
 from .maximise import Search
 from .obstacle import contact_error
-from .step import CONTACT, CORRECTION, Step, System, open_faces
+from .step import CONTACT, CORRECTION, PENALTY, Step, open_faces
 
 # The scan over actions is checked against this many times as many actions.
 _AUDIT = 16
@@ -40,18 +40,15 @@ def carried(step: Step, solved: Iterate, bounded: Any) -> Array:
         known = source + clock * (step.weight * later + step.memory * (later - before))
         return u + solve(jnp.where(solved.fixed, 0, known - step.equations.times(chain, clock, u)))
 
-    def full(terms: Any, *more: int) -> list[Field]:
-        return [jnp.full(geometry.shape, x, float) for x in terms(step, solved, *more)]
+    def full(terms: Any) -> list[Field]:
+        return [jnp.full(geometry.shape, x, float) for x in terms(step, solved)]
 
     if bounded is None:
         later, before = fields[CORRECTION]
         return jnp.stack([propagate(later, before, *full(_correction)), later])[None]
     each = [
-        *(
-            functools.partial(full, x)
-            for x in (_correction, _contact, _peaks, _search, _marks, _dead_ends)
-        ),
-        *(functools.partial(full, _escapes, *face) for face in open_faces(step.system.states)),
+        functools.partial(full, x)
+        for x in (_correction, _contact, _peaks, _search, _marks, _dead_ends)
     ]
 
     def advance(k: Array, fields: Array) -> Array:
@@ -77,7 +74,7 @@ def _correction(step: Step, solved: Iterate) -> Terms:
         ahead = jnp.where(found.drift[i] > 0, above, below)
         own = jnp.where(on_face, ahead, own)
         total -= found.added[i] / 2 * _minmod(own, ahead)
-    return total, 0
+    return jnp.where(step.settings.is_scout, 0, total), 0
 
 
 def interpolation_error(
@@ -133,9 +130,7 @@ def _peaks(step: Step, solved: Iterate) -> Terms:
     t, length = step.site.t, 1 / step.now.inverse_length
     middle, end = (step.site._replace(t=t + k * length).at(step.model.stopping) for k in (0.5, 1))
     sag = jnp.maximum(middle - (step.stopping + end) / 2 - step.rounding(middle), 0)
-    # So short a step only straddles a discontinuity.
-    is_jump = length < 64 * step.system.precision * t
-    sag = jnp.where((solved.fixed | step.state.stops) & ~is_jump, sag, 0)
+    sag = jnp.where((solved.fixed | step.state.stops) & ~step.is_instant, sag, 0)
     return step.weight * sag, sag
 
 
@@ -178,37 +173,17 @@ def _marks(step: Step, solved: Iterate) -> Terms:
 
 
 def _dead_ends(step: Step, solved: Iterate) -> Terms:
-    return 0, step.settings.penalty * (step.is_live & (step.on_fixed == -step.settings.penalty))
+    """Charge the penalty at a state with no feasible action, and for the flow into a wall.
 
-
-def _escapes(step: Step, solved: Iterate, i: int, side: int) -> Terms:
-    """Bound the error from truncation: the flux that an end reflects, times V's slope past it."""
-    found, axis = solved.found, step.geometry.axes[i]
-    flux = step.site.flux(found, i, side) + sum(k * overshoot(x, i, side) for k, x in found.jumps)
-    if solved.moves is not None:  # An intervention that goes to the end might have gone further.
-        end = jnp.broadcast_to(axis.faces[side], step.geometry.shape).astype(float)
-        toward = jnp.maximum((2 * side - 1) * found.drift[i], 0) * step.geometry.shifted(
-            end, i, 2 * side - 1
-        )
-        landed = sum(k * add_up(x.rate * x.values(end) * x.cells[i].width) for k, x in found.jumps)
-        flux += (1 - found.clock) * (toward + landed)
-    return flux * outer_slope(step.system, solved.value, i, side), 0
-
-
-def overshoot(landing: Destinations, i: int, side: int) -> Field:
-    """Return the rate of the jumps past one end of the grid, times their distance past that end."""
-    return add_up(landing.rate * jnp.maximum((2 * side - 1) * landing.cells[i].beyond, 0))
-
-
-def outer_slope(system: System, v: Field, i: int, side: int) -> Field:
-    """Estimate a bound on the slope of V past one end of the grid.
-
-    The estimate is four times the slope over the outer half of the domain's extension.
+    Past a wall a function is undefined. Crossing it by the box's width is taken to lose all of V.
     """
-    axis = system.geometry.axes[i]
-    on_face, edge = axis.faces[side], system.states.ends[side, i]
-    end, width = (axis.x * on_face).sum(), axis.above if side == 0 else axis.below
-    depth = jnp.maximum(abs(end - edge) / 2, 2 * (width * on_face).max())
-    is_outer = (abs(axis.x - end) <= depth) & axis.is_used
-    rise = abs(v - jnp.where(on_face, v, 0).sum(axis=i, keepdims=True))
-    return 4 * rise.max(axis=i, where=is_outer, initial=0, keepdims=True) / depth
+    states, settings, flow = step.system.states, step.settings, jnp.zeros(())
+    for i, side in open_faces(states):
+        flux = step.site.flux(solved.found, i, side)
+        for k, x in solved.found.jumps:
+            flux += k * add_up(x.rate * jnp.maximum((2 * side - 1) * x.cells[i].beyond, 0))
+        flow += jnp.where(settings.walls[i, side], flux, 0) / (
+            states.ends[1, i] - states.ends[0, i]
+        )
+    is_dead = step.is_live & (step.on_fixed == -settings.penalty)
+    return flow * settings.penalty / PENALTY, settings.penalty * is_dead

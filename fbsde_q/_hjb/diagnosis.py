@@ -6,17 +6,17 @@ import numpy as np
 
 from .._arrays import floats
 from .._bellman.scheme import Mesh
-from .._limits import Failure
+from .._limits import NOT_CONVERGED, Failure
 from .._problem.choices import LARGEST_ACTION
 from .._problem.errors import THROUGH_AN_OPEN_FACE, ProblemError, show
 from .._problem.model import Model
+from .._problem.sampler import Sampler
 from .._problem.sets import Box
 from .backward import BackwardSolution, solve_backward
 from .grids import Grids
-from .step import DEAD_ENDS, FACES, giving_up
+from .step import DEAD_ENDS, FAILED, PENALTY, giving_up
 from .time_stepping import FiniteDifferences
 
-PENALTY = 1e3  # The cost of a state with no feasible action, as a multiple of the value's scale.
 WITHOUT_LIMIT = Failure(
     "The best action is infinite, and the value grows with it. The value may be infinite, as when "
     "an unbounded action earns without limit. Bound the actions, or give them a cost. If "
@@ -29,9 +29,6 @@ def check_dead_ends(
 ) -> None:
     """Raise if the process cannot avoid states with an undefined function or no feasible action."""
     why = THROUGH_AN_OPEN_FACE
-    for side, bound in zip(grids.sides, bounds[FACES:], strict=True):
-        if side.edge is not None and side.is_wall and bound > max(eps, 0.01 * grids.scales.value):
-            grids.sampler.checked(side.edge.undefined, why)
     if bounds[DEAD_ENDS] < max(eps, 0.01 * grids.scales.value):
         return
     rows, *nodes = np.nonzero(np.isclose(found.values, -PENALTY * grids.scales.value, rtol=1e-5))
@@ -50,6 +47,9 @@ def check_dead_ends(
         )
         place = "in the box" if distances[k] == 0 else outside
         raise ProblemError(f"No action is feasible at t={t:.6g}, s={show(s[k])}, {place}.")
+    for side in sorted(grids.sides, key=lambda x: x.rarity[-1]):
+        if side.edge is not None and side.is_wall:
+            grids.sampler.checked(side.edge.undefined, why)
 
 
 def unreachable(
@@ -99,7 +99,13 @@ def earns_without_limit(
     return bool((values - capped).max() > max(eps, 0.01 * abs(values).max()))
 
 
-def not_converged(mesh: Mesh, found: BackwardSolution) -> Failure:
+def failure_of(sampler: Sampler, mesh: Mesh, found: BackwardSolution) -> Failure | None:
+    """Return the failure of a solve whose policy iteration did not converge, or else None."""
+    if found.residual < FAILED and np.isfinite(found.values[:, found.inside]).all():
+        return None
+    is_undiscounted = mesh.is_stationary and sampler.rates.min() <= 0
+    if is_undiscounted and not (sampler.model.is_average or sampler.model.interventions):
+        return NOT_CONVERGED
     advice = "an unbounded action earns without limit. Bound the actions, or give a delta."
     if found.kinds.max() >= 0:
         advice = "a cycle of interventions earns more than it costs. Check their rewards."

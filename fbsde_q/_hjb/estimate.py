@@ -16,7 +16,7 @@ from scipy import ndimage
 
 from .._arrays import along, moveaxis, rounding
 from .._bellman.scheme import Mesh
-from .._error.interpolation import Differences
+from .._error.interpolation import FEWEST_NODES, Differences
 from .._error.scope import LocalErrors, Scope
 from .._spaces.axis import Axis
 from .._spaces.grid import TensorGrid, decode, resample
@@ -88,14 +88,16 @@ def richardson(
     return Change(float(error), shares / shares.sum(), math.log2(np.clip(ratio, 1, 16)), where)
 
 
-def asked_nodes(scope: Scope, grid: TensorGrid) -> list[np.ndarray]:
+def asked_nodes(scope: Scope, grid: TensorGrid, is_average: bool) -> list[np.ndarray]:
     """Mark, along each state axis, the nodes at which the error counts.
 
     Nodes near the requested ones count too, since the change between grids may pass through 0.
+    So does the box's lowest corner, if it holds the gain of a long-run average.
     """
     found = [np.zeros(size, bool) for size in grid.shape]
     for i, (axis, part) in enumerate(zip(grid.box_axes, grid.in_box, strict=True)):
         found[i][part] = _nearby(scope.nodes(i, axis), 0)
+        found[i][part.start] |= is_average
     return found
 
 
@@ -179,9 +181,15 @@ def interpolation_errors(
             )
             near, far = (ndimage.maximum_filter1d(x, 9) for x in (error, coarser))
             error *= np.clip(2 * near / np.maximum(far - near, 1e-300), 0.5, 8)
-            largest = Differences.of(exact, 1).error(lines, 1 + i).largest * counts
-            at_kinks = moveaxis(largest, 1 + i, 0).reshape(axis.size, -1).max(axis=1)
-            found[-1][box[i]] = np.maximum(error, _SAFETY * at_kinks)[box[i]]
+            # Only the box counts, and no stencil there reaches further out than this.
+            first, last = mesh.grid.box[i]
+            part = slice(max(first - 2 * FEWEST_NODES, 0), last + 2 * FEWEST_NODES)
+            part = part if axis.period is None else slice(None)
+            own = dataclasses.replace(exact, nodes=exact.nodes[part])
+            lines, counts = moveaxis(lines, 1 + i, 0)[part], moveaxis(counts[None], 1 + i, 0)[part]
+            largest = Differences.of(own, 1).error(lines, 0).largest * counts
+            error[part] = np.maximum(error[part], _SAFETY * largest.reshape(len(lines), -1).max(1))
+            found[-1][box[i]] = error[box[i]]
     return found
 
 
@@ -198,8 +206,8 @@ def rounding_error(mesh: Mesh, asked: Sequence[np.ndarray], values: np.ndarray) 
 def date_rounding_error(times: np.ndarray, jumps: np.ndarray, values: np.ndarray) -> float:
     """Bound the error from rounding the dates of discontinuities, by V's rate of change nearby."""
     total = 0.0
-    for k in np.searchsorted(times, jumps.min(axis=1)):
-        beside = [j for j in (k - 1, k + 1) if 0 <= j < len(times) - 1]
+    for k in (across := np.searchsorted(times, jumps.min(axis=1))):
+        beside = [j for j in (k - 1, k + 1) if 0 <= j < len(times) - 1 and j not in across]
         rates = [abs(values[j + 1] - values[j]).mean() / (times[j + 1] - times[j]) for j in beside]
         total += max(rates, default=0) * (times[k + 1] - times[k])
     return float(total)

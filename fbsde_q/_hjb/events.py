@@ -8,9 +8,9 @@ from jaxtyping import Array
 
 from .._arrays import add_up
 from .._problem.terms import EventTerm
-from .carried import interpolation_error, outer_slope, overshoot
+from .carried import interpolation_error
 from .destinations import Destinations
-from .step import CONTACT, CORRECTION, FACES, State, System, open_faces
+from .step import CONTACT, CORRECTION, State, System
 
 
 def before_events(system: System, state: State, due: tuple[Array, ...], t: Array) -> State:
@@ -35,7 +35,5 @@ def _before(system: System, event: EventTerm, t: Array, state: State) -> State:
     fields = fields.at[CORRECTION].add(-error)
     if len(fields) > CONTACT:
         fields = fields.at[CONTACT].add(doubt)
-        for k, face in enumerate(open_faces(system.states), FACES):
-            fields = fields.at[k].add(overshoot(landing, *face) * outer_slope(system, v, *face))
     v += landing.gain(v)
     return state._replace(values=(v, v), fields=jnp.stack([fields, fields], axis=1))

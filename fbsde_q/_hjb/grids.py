@@ -2,19 +2,17 @@
 
 import dataclasses
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from .._arrays import floats, rounding
-from .._error.boundaries import closing_roots
-from .._error.escape import Scales
 from .._problem.sampler import Sampler
-from .._sde.region import Region
-from .domain import Side, first_side
-from .features import NO_FEATURES, Features, features_along, pieces_of_domain
+from .._survey.far_field import Side, far_nodes, sides_of
+from .._survey.features import NEGLIGIBLE, NO_FEATURES, Features, features_of, time_span
+from .._survey.lines import Span
+from .._survey.scales import Scales
 from .spacing import NEAREST, Nested, nested
-from .step import open_faces
 
 # By the number of continuous states: the cells across the box on a first grid, and how fast the
 # cell width may grow with distance.
@@ -25,6 +23,7 @@ _FIRST_STEPS, _TIME_GRADATION = 24, 0.4
 # How many times narrower the first cells are at a kink or an exit, and at a discontinuity.
 _AT_A_KINK, _AT_A_JUMP = 4, 32
 _AFTER_A_JUMP = 1e-5  # The first step, as a share of the horizon.
+_FAR_NODES = 48  # The first cells of an axis in the search of the far field.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,58 +36,43 @@ class Grids:
     sides: tuple[Side, ...]
     features: tuple[Features, ...]
     lines: tuple[Nested, ...]
-    # For each state, the places and the widths that a domain needs.
-    pieces: Sequence[tuple[np.ndarray, np.ndarray]] = ()
 
     @staticmethod
-    def first(sampler: Sampler, covered: tuple[float, ...], eps: float) -> "Grids":
+    def far(sampler: Sampler, covered: tuple[float, ...], eps: float) -> "Grids":
+        """Survey the far field. Only its times are laid."""
         scales, box, n = Scales.of(sampler), sampler.problem.states, sampler.n
-        roots = closing_roots(sampler, Region.of(box))
-        sides = tuple(first_side(sampler, scales, *face, eps, roots) for face in open_faces(box))
-        blank = Grids(sampler, scales, covered, sides, (NO_FEATURES,) * (1 + n), ())
-        wanted = [blank._first_times(), *map(blank._first_widths, range(n))]
-        if sampler.model.domain is not None:
-            blank = blank.laid(wanted, eps)
-            pieces = pieces_of_domain(sampler, [line.x for line in blank.lines[1:]])
-            blank = dataclasses.replace(blank, pieces=pieces)
-        grids = blank.laid(wanted, eps, sampled=[0, *(1 + i for i in box._moving)])
-        if scales.horizon == math.inf or not any(len(x.jumps) for x in grids.features[1:]):
-            return grids
-        # After a discontinuous terminal payoff, the first step's error has so low an order that
-        # comparing grids would miss it. So that step is made tiny.
-        x, widths = grids.lines[0].x, grids.lines[0].widths
-        widths[-1] = _AFTER_A_JUMP * scales.horizon
-        times = grids._line(0, x, widths, grids.features[0])
-        return dataclasses.replace(grids, lines=(times, *grids.lines[1:]))
+        sides = sides_of(sampler, scales)
+        grids = Grids(sampler, scales, covered, sides, (NO_FEATURES,) * (1 + n), ())
+        spans = grids._time_spans(eps)
+        for i in box._moving:
+            x = far_nodes(box, i, sides, np.zeros(0), _FAR_NODES)
+            spans.append(Span(1 + i, x, np.full(len(x), NEGLIGIBLE * eps)))
+        if grids.is_open:
+            grids = dataclasses.replace(grids, features=features_of(sampler, scales, spans))
+        return dataclasses.replace(grids, lines=(grids._marked(0, *grids._first_times()),))
 
-    def laid(
-        self,
-        wanted: Sequence[tuple[np.ndarray, np.ndarray]],
-        eps: float,
-        sampled: Collection[int] = (),
-    ) -> "Grids":
-        """Lay new nodes, given for each axis the places and the cell widths that are `wanted`.
+    def first(self, sides: tuple[Side, ...], eps: float) -> "Grids":
+        """Lay the first grid, whose `sides` cut the far field short, and survey it."""
+        n, spans = self.sampler.n, self._time_spans(eps)
+        grids = dataclasses.replace(self, sides=sides, features=(NO_FEATURES,) * (1 + n))
+        wanted = [grids._first_times(), *map(grids._first_widths, range(n))]
+        for i in self.sampler.problem.states._moving:
+            line = grids._line(1 + i, *wanted[1 + i], NO_FEATURES)
+            x = line.x[line.coarse(2)]
+            spans.append(Span(1 + i, x, NEGLIGIBLE * eps / grids.importance(i, x)))
+        grids = dataclasses.replace(grids, features=features_of(self.sampler, self.scales, spans))
+        lines = [grids._marked(row, *x) for row, x in enumerate(wanted)]
+        if self.scales.horizon < math.inf and any(len(x.jumps) for x in grids.features[1:]):
+            # After a discontinuous terminal payoff, the first step's error has so low an order that
+            # comparing grids would miss it. So that step is made tiny.
+            widths = np.append(lines[0].widths[:-1], _AFTER_A_JUMP * self.scales.horizon)
+            lines[0] = grids._line(0, lines[0].x, widths, grids.features[0])
+        return dataclasses.replace(grids, lines=tuple(lines))
 
-        The axes in `sampled` are searched for features again.
-        """
-        features, lines = list(self.features), []
-        for row, (x, widths) in enumerate(wanted):
-            line = self._line(row, x, widths, features[row])
-            # A second search, on nodes that cluster at a spike, finds discontinuities within it.
-            for _ in range(2 if row in sampled and (row or self.sampler.model.reads_time) else 0):
-                chance = self.importance(row - 1, line.x) if row else np.ones(len(line.x))
-                found = features[row] = features_along(
-                    self.sampler, self.scales, row, line.x, chance, self._reach(), eps
-                )
-                x, widths = np.append(x, found.places), np.append(widths, found.widths)
-                marks = np.append(found.kinks, found.jumps[:, 0])
-                narrower = np.repeat([_AT_A_KINK, _AT_A_JUMP], [len(found.kinks), len(found.jumps)])
-                near = np.interp(marks, line.x, line.widths) / narrower * (1 if row else 2)
-                line = self._line(row, np.append(x, marks), np.append(widths, near), found)
-                if not len(found.places):
-                    break
-            lines.append(line)
-        return dataclasses.replace(self, features=tuple(features), lines=tuple(lines))
+    def laid(self, wanted: Sequence[tuple[np.ndarray, np.ndarray]]) -> "Grids":
+        """Lay new nodes, given for each axis the places and the cell widths that are `wanted`."""
+        each = enumerate(zip(wanted, self.features, strict=True))
+        return dataclasses.replace(self, lines=tuple(self._line(k, *x, y) for k, (x, y) in each))
 
     def filled(self, shape: tuple[int, ...]) -> "Grids":
         """Add nodes until the grid nearly fills `shape`, since unused nodes cost just as much."""
@@ -104,6 +88,16 @@ class Grids:
         return dataclasses.replace(self, lines=tuple(lines))
 
     @property
+    def is_open(self) -> bool:
+        """Tell whether the process can leave the box."""
+        return any(len(x.places) > 1 for x in self.sides)
+
+    @property
+    def is_bounded(self) -> bool:
+        """Tell whether interval arithmetic covered every function, all over the grid."""
+        return all(x.is_bounded for x in self.features)
+
+    @property
     def shape(self) -> tuple[int, ...]:
         return tuple(len(line.x) for line in self.lines[1:])
 
@@ -114,8 +108,13 @@ class Grids:
 
     @property
     def dates(self) -> np.ndarray:
-        """Return the times on both sides of each event and each discontinuity in time."""
-        horizon, dates = self.scales.horizon, floats(self.sampler.problem._dates).astype(float)
+        """Return the times on both sides of each event and each discontinuity in time.
+
+        An intervention at the last moment is an event too: V is discontinuous there.
+        """
+        horizon, dates = self.scales.horizon, [*self.sampler.problem._dates]
+        dates += [horizon] * (bool(self.sampler.model.interventions) and horizon < math.inf)
+        dates = floats(np.unique(dates)).astype(float)
         after = np.minimum(
             dates + 4 * rounding() * np.maximum(dates, NEAREST * horizon), floats(horizon)
         )
@@ -136,13 +135,10 @@ class Grids:
         return first, last
 
     def importance(self, i: int, x: np.ndarray) -> np.ndarray:
-        """Estimate the chance of reaching each of `x` along axis `i`, under typical actions."""
+        """Estimate the chance of reaching each of `x` along axis `i`."""
         found = np.ones(len(x))
         for side in (side for side in self.sides if side.axis == i):
-            outward = 2 * side.side - 1
-            found *= np.exp(
-                -np.interp(outward * x, outward * side.places, side.rate_function.clip(max=69))
-            )
+            found *= np.exp(-side.at(x, side.rarity.clip(max=69)))
         return found
 
     @property
@@ -153,16 +149,21 @@ class Grids:
             return 2
         return 0 if any(x.jumps.size for x in found) else 0.5
 
-    def _reach(self) -> np.ndarray:
-        """Widen the box to where the process gets with a chance of one in a thousand."""
-        box = self.sampler.problem.states
-        ends = np.array([box.low, box.high], float)
-        for side in self.sides:
-            is_near = abs(side.places - side.places[0]) <= abs(side.end - side.places[0])
-            ends[side.side, side.axis] = side.places[
-                is_near & (side.rate_function < math.log(1e3))
-            ][-1]
-        return ends
+    def _time_spans(self, eps: float) -> list[Span]:
+        return [time_span(self.scales.horizon, eps)] if self.sampler.model.reads_time else []
+
+    def _marked(self, row: int, x: np.ndarray, widths: np.ndarray) -> Nested:
+        """Lay a first line, with narrower cells at its kinks and discontinuities."""
+        found, plain = self.features[row], self._line(row, x, widths, NO_FEATURES)
+        marks = np.append(found.kinks, found.jumps[:, 0])
+        if not len(marks) + len(found.places):
+            return plain
+        narrower = np.repeat([_AT_A_KINK, _AT_A_JUMP], [len(found.kinks), len(found.jumps)])
+        # Widths are linear between their samples, so a sample between two marks lets them grow.
+        between = (np.sort(marks)[1:] + np.sort(marks)[:-1]) / 2
+        usual = np.interp(more := np.append(marks, between), plain.x, plain.widths)
+        usual[: len(marks)] /= narrower / (1 if row else 2)
+        return self._line(row, np.append(x, more), np.append(widths, usual), found)
 
     def _first_times(self) -> tuple[np.ndarray, np.ndarray]:
         """Space the steps like the root of the time left, which is how noise smooths a kink."""
@@ -187,7 +188,7 @@ class Grids:
             if side.axis == i:
                 far = side.places[1:]
                 remoteness = (1 + 3 * abs(far - side.places[0]) / np.ptp(faces)) ** 1.2
-                growth = np.exp(side.rate_function[1:].clip(max=60) / 3) * remoteness
+                growth = np.exp(side.rarity[1:].clip(max=60) / 3) * remoteness
                 x, widths = np.append(x, far), np.append(widths, np.ptp(faces) / cells * growth)
         return x, widths
 
@@ -203,12 +204,13 @@ class Grids:
                 *found.jumps.ravel(),
                 *self.dates.ravel(),
             ]
+            # Each compiled program may put the ends of a brief window a last digit further in.
+            ends = np.sort(found.jumps[:, 0])
+            corners += [*((ends[1:] + ends[:-1]) / 2)[np.diff(ends) < 256 * rounding() * ends[1:]]]
             corners += _apart(found.kinks, corners, 1e-5 * self.scales.horizon)
             return nested(np.array(corners), x, widths, lambda t: _TIME_GRADATION, least=3)
         if (levels := self.sampler.problem.states._levels[row - 1]) is not None:
             return Nested(floats(levels).astype(float), np.full(len(levels), 2))
-        if self.pieces:
-            x, widths = map(np.append, (x, widths), self.pieces[row - 1])
         box, ends, gradation = (
             self.sampler.problem.states,
             self.extent(row - 1),

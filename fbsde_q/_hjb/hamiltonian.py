@@ -91,6 +91,7 @@ class Site(NamedTuple):
     most_flux: tuple[tuple[int, int, Array], ...] = ()
     # By (axis, step), V where a link crosses the domain's edge, minus V at the node outside.
     offsets: dict[tuple[int, int], Array] | None = None
+    is_scout: Any = False
 
     def at(self, function: Callable[..., Any], a: Float[Array, "m ..."] | None = None) -> Any:
         """Evaluate a function of (t, s, a) or (t, s) at all points, which are the last axes."""
@@ -153,12 +154,29 @@ class Site(NamedTuple):
                 self.geometry.axes[i].faces,
             )
             needed = jnp.maximum(drift * axis.above * ~last, -drift * axis.below * ~first)
-            added[i] = _added_variance(needed, found.variance[i])
+            added[i] = _added_variance(needed, found.variance[i], self.is_scout)
         found = found._replace(added=added)
+        limited = {pair: self._monotone(found, pair) for pair in found.covariance}
+        found = found._replace(covariance=limited)
         for (i, step), offset in (self.offsets or {}).items():
             rate = found.axial_rates(self.geometry, i)[step > 0]
             found = found._replace(reward=found.reward + rate * offset)
         return found
+
+    def _monotone(self, found: Generator, pair: tuple[int, int]) -> Array:
+        """Return a pair's covariance, which a scout cuts to what leaves every rate nonnegative.
+
+        The cells of the far field have very unlike sides, on which policy iteration could diverge.
+        """
+        assert self.geometry is not None
+        geometry, most = self.geometry, jnp.array(jnp.inf)
+        for i, j in (pair, pair[::-1]):
+            across = jnp.minimum(geometry.gap(j, -1), geometry.gap(j, 1))
+            across /= sum(i in x for x in geometry.pairs)
+            for step, rate in zip((-1, 1), found.axial_rates(geometry, i), strict=True):
+                most = jnp.minimum(most, 2 * rate * geometry.gap(i, step) * across)
+        covariance = found.covariance[pair]
+        return jnp.where(self.is_scout, covariance.clip(-most, most), covariance)
 
     def jumps(self, terms: Iterable[JumpTerm], a: Array) -> list[Destinations]:
         return [self.landing(functools.partial(self.model.jumped, x), a) for x in terms]
@@ -188,11 +206,16 @@ class Site(NamedTuple):
         return ends
 
 
-def _added_variance(needed: Array, variance: Array) -> Array:
-    """Return max(needed - variance, 0), with its corner smoothed from above to keep H smooth."""
-    over = jnp.maximum(needed - 0.75 * variance, 0)
-    is_past = over >= variance / 2
-    return jnp.where(is_past, needed - variance, over**2 / jnp.where(is_past, 1, variance))
+def _added_variance(needed: Array, variance: Array, is_scout: Any) -> Array:
+    """Return max(needed - variance, 0), with its corner smoothed from above to keep H smooth.
+
+    That leaves no chance of a move against a strong drift. A scout adds needed^2 / (needed +
+    variance) instead, which leaves more than the true chance.
+    """
+    over = jnp.maximum(needed - jnp.where(is_scout, 0, 0.75) * variance, 0)
+    is_past = jnp.where(is_scout, variance == 0, over >= variance / 2)
+    below = variance + jnp.where(is_scout, over, 0)
+    return jnp.where(is_past, needed - variance, over**2 / jnp.where(is_past, 1, below))
 
 
 def _coefficients(model: Model, t: Array, s: Array, a: Array) -> tuple[Any, ...]:

@@ -14,10 +14,10 @@ from scipy import ndimage, sparse
 from scipy.sparse import linalg
 
 from .._arrays import along
-from .._error.escape import Scales
 from .._problem.sampler import Sampler
 from .._spaces.axis import Axis
 from .._spaces.grid import TensorGrid
+from .._survey.scales import Scales
 from .backward import BackwardSolution
 
 # The indicators use at least _FEWEST_ROWS time indices, or as many as hold _MOST_NUMBERS values. A

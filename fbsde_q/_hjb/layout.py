@@ -1,5 +1,6 @@
 """Conversion of `Grids` to the meshes and arrays that time stepping and a plan need."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -15,9 +16,14 @@ from .._spaces.axis import Axis
 from .._spaces.grid import TensorGrid
 from .estimate import Index
 from .grids import Grids
+from .step import PENALTY, Settings
+from .time_stepping import FiniteDifferences
 
 # A simulation makes this many decisions for each jump, but halves its step at most so many times.
 _PER_JUMP, _MOST_HALVINGS = 16, 4
+# By the number of continuous states, the share of eps that policy iteration may leave. In one state
+# a tighter tolerance costs nothing.
+_ITERATION = {1: 0.005, 2: 0.02, 3: 0.02}
 
 
 def nodes_of(grids: Grids) -> list[np.ndarray]:
@@ -83,8 +89,20 @@ def times_of(grids: Grids) -> tuple[np.ndarray, np.ndarray]:
     return times, np.isin(times, [times[-1], *found.kinks, *grids.dates.ravel()])
 
 
-def walls_of(grids: Grids) -> np.ndarray:
-    walls = np.zeros((grids.sampler.n, 2), bool)
-    for side in grids.sides:
-        walls[side.axis, side.side] = side.is_wall
-    return walls
+def first_scheme(grids: Grids, eps: float) -> FiniteDifferences:
+    scales, chances = grids.scales, [grids.importance(*x) for x in enumerate(nodes_of(grids))]
+    walls, absorbs = np.zeros((2, grids.sampler.n, 2), bool)
+    for x in grids.sides:
+        walls[x.axis, x.side] = x.is_wall
+        absorbs[x.axis, x.side] = x.absorbs
+    settings = Settings(
+        blocks=np.array(1),
+        tolerance=np.array(_ITERATION[grids.dimension] * eps / scales.lifetime),
+        importance=tuple(chances),
+        walls=walls,
+        penalty=np.array(PENALTY * scales.value),
+        speed=np.array(scales.speed),
+        absorbs=absorbs,
+    )
+    guess = np.zeros([len(x) for x in chances]) if scales.horizon == math.inf else None
+    return FiniteDifferences(*times_of(grids), settings, guess)

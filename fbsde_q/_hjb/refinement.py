@@ -14,7 +14,7 @@ from .._problem.marks import MOST_CELLS
 from .backward import BackwardSolution, padded_shape
 from .grids import Grids
 from .indicators import importance_of, occupation, truncation_shares
-from .layout import grid_of, index_of, times_of, walls_of
+from .layout import grid_of, index_of, times_of
 from .spacing import equidistributed
 from .time_stepping import FiniteDifferences
 
@@ -37,31 +37,20 @@ class Solved(NamedTuple):
     terms: dict[str, float]
     discretisation: np.ndarray
     interpolation: list[np.ndarray]  # At each node.
-    sides: np.ndarray  # The truncation error from each open boundary.
     order: float
 
 
-def refined(
-    last: Solved, errors: Sequence[float], eps: float, aim: float
-) -> tuple[Grids, FiniteDifferences]:
+def refined(last: Solved, errors: Sequence[float], aim: float) -> tuple[Grids, FiniteDifferences]:
     """Choose a grid and settings for an error of about `aim`, given all the `errors` so far."""
     grids, mesh, old, _, terms = last[:5]
-    box = grids.sampler.problem.states
-    is_short = last.sides > 0.02 * eps
-    sides = tuple(
-        x.further(box) if grows else x for x, grows in zip(grids.sides, is_short, strict=True)
-    )
-    grown = {1 + x.axis for x, y in zip(sides, grids.sides, strict=True) if x.end != y.end}
-    if grown and terms["padding"] > errors[-1] / 4:
-        aim = errors[-1]  # The other terms may only reflect how the truncation has distorted V.
-
-    grid = mesh.grid
+    box, grid = grids.sampler.problem.states, mesh.grid
     weight = occupation(last.fine, grid, grids.scales, grids.sampler)
     shares = truncation_shares(grids.lines[0].x, grid, last.fine, weight)
-    others = terms["rounding"] + terms["iteration"] + min(terms.get("marks", 0), _MARKS * aim)
+    others = terms["rounding"] + terms["iteration"] + terms["padding"]
+    others += min(terms.get("marks", 0), _MARKS * aim)
     allowed = _allowances(last, aim - min(others, aim / 2))
     # A refinement that helped little was in the wrong places, so refine everywhere.
-    is_broad = len(errors) > 1 and errors[-1] > 0.6 * errors[-2] and not grown
+    is_broad = len(errors) > 1 and errors[-1] > 0.6 * errors[-2]
     # A first grid is too coarse to show the order, and its estimate is already inflated for that.
     # So assume order 2 in one state, where a grid that falls short costs no further compilation.
     is_hopeful = len(errors) == 1 and grids.dimension == 1
@@ -80,7 +69,7 @@ def refined(
         if len(errors) > 1:  # Coarsening a grid that was fitted once would undo its gains.
             new = np.minimum(new, widths / np.clip((error / room) ** 0.5, 1, 1 + is_broad))
         wanted.append((x, new))
-    finer = dataclasses.replace(grids, sides=sides).laid(wanted, eps, grown)
+    finer = grids.laid(wanted)
     sizes = grids.shape, padded_shape(box, grids.shape), finer.shape
     before, compiled, after = map(math.prod, sizes)
     if grids.dimension > 1:
@@ -88,7 +77,7 @@ def refined(
     elif _WORTH_A_TRY * before < compiled < after < _WORTH_A_TRY * compiled:
         finer = finer.filled(sizes[1])
 
-    settings = old.settings._replace(importance=importance_of(weight, grid), walls=walls_of(finer))
+    settings = dataclasses.replace(old.settings, importance=importance_of(weight, grid))
     if terms["iteration"] > 0.1 * aim:
         searched = Choices.of(mesh.choices), *(x.choices for x in grids.sampler.model.interventions)
         blocks = (
@@ -97,7 +86,9 @@ def refined(
             else settings.blocks
         )
         cut = np.clip(terms["iteration"] / (0.02 * aim), 1, 1e3)
-        settings = settings._replace(blocks=np.array(blocks), tolerance=settings.tolerance / cut)
+        settings = dataclasses.replace(
+            settings, blocks=np.array(blocks), tolerance=settings.tolerance / cut
+        )
     # The quadrature has order 2 at least.
     doublings = math.ceil(math.log2(max(terms.get("marks", 0) / (_MARKS * aim), 1)) / 2)
     marks = min(old.marks * 2**doublings, MOST_CELLS)

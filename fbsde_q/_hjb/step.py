@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from .._arrays import AnyArray, Record, along
@@ -32,15 +33,17 @@ from .maximise import Search
 
 # Indices of the functions that a step carries beside V. The first is V's deferred correction. The
 # others bound the errors from: a free boundary between nodes, a payoff that peaks between steps,
-# the search over actions, the quadrature of marks, states with no feasible action, and each open
-# boundary.
-CORRECTION, CONTACT, PEAKS, SEARCH, MARKS, DEAD_ENDS, FACES = range(7)
+# the search over actions, the quadrature of marks, and states with no feasible action or an
+# undefined function.
+CORRECTION, CONTACT, PEAKS, SEARCH, MARKS, DEAD_ENDS = range(FIELDS := 6)
+PENALTY = 1e3  # The cost of a state with no feasible action, as a multiple of the value's scale.
 # Policy iteration has failed if its residual is this many times the tolerance.
 FAILED = 100
+_OF_AN_INSTANT = 1e-3  # The share of all the steps' tolerance that one across a date may use.
 _MOST_FLUX = 16  # The largest flux through an end of the grid, as a multiple of the usual flux.
 
 
-class Settings(NamedTuple):
+class Settings(Record):
     """What a step needs beside its grid."""
 
     blocks: Int[AnyArray, ""]  # The number of blocks in the scan over actions.
@@ -50,6 +53,11 @@ class Settings(NamedTuple):
     walls: Bool[AnyArray, "n 2"]  # The boundaries past which a function is undefined.
     penalty: Float[AnyArray, ""]  # The cost of a state that allows no action, or reaches no exit.
     speed: Float[AnyArray, ""]  # About the rate at which the process crosses the box.
+    # By axis and side, the ends at which a path is lost, and earns `when_lost` unless it stops.
+    absorbs: Any = np.False_
+    when_lost: Any = eqx.field(default=np.float64(0), metadata={"stored": False})
+    # Whether the solve is on the far field, whose wide cells must overstate the tails.
+    is_scout: Any = eqx.field(default=np.False_, metadata={"stored": False})
 
 
 class TimeStep(NamedTuple):
@@ -119,7 +127,11 @@ class System(Record):
         shape, site = self.geometry.shape, self.site(0.0)
         v = site.at(lambda t, s: self.model.terminal(s)) if guess is None else guess
         v, none = jnp.asarray(v, float), jnp.zeros((3, *site.s.shape))
-        fields = jnp.zeros((count, 2, *shape))
+        fields, is_undefined = jnp.zeros((count, 2, *shape)), ~jnp.isfinite(v)
+        if self.geometry.inside is not None:
+            is_undefined &= self.geometry.inside
+        v = jnp.where(is_undefined, -self.settings.penalty, v)
+        fields = fields.at[DEAD_ENDS:].set(self.settings.penalty * is_undefined)
         policy = Search(self.choices, jnp.negative, None, shape, self.precision).start()
         stops, zero = jnp.zeros(shape, bool), jnp.zeros(())
         moves = self.interventions(site, zero).start() if self.model.interventions else None
@@ -144,7 +156,14 @@ class System(Record):
 
     def site(self, t: Any) -> Site:
         walls = jnp.asarray(self.settings.walls)
-        return Site(self.model, jnp.asarray(t, float), self.geometry.points, self.geometry, walls)
+        site = Site(self.model, jnp.asarray(t, float), self.geometry.points, self.geometry, walls)
+        return site._replace(is_scout=self.settings.is_scout)
+
+    def at_ends(self, which: AnyArray) -> Array:
+        """Mark the nodes on those ends of the grid that `which` marks, by axis and side."""
+        marks = jnp.broadcast_to(which, (len(self.geometry.axes), 2))
+        each = (self.geometry.axes[i].faces[k] & marks[i, k] for i, k in open_faces(self.states))
+        return functools.reduce(jnp.logical_or, each, jnp.array(False))
 
 
 class Step:
@@ -174,6 +193,12 @@ class Step:
             self.is_live &= self.geometry.inside
             self.payoff = jnp.where(self.geometry.inside, self.payoff, outer)
             self.stopping = jnp.where(self.geometry.inside, self.stopping, -jnp.inf)
+        if system.is_stationary:
+            is_lost = system.at_ends(self.settings.absorbs) & self.is_live
+            self.payoff = jnp.where(
+                is_lost, jnp.maximum(self.payoff, self.settings.when_lost), self.payoff
+            )
+            self.is_live &= ~is_lost
         self.payoff = jnp.maximum(
             self.payoff, giving_up(self.model, self.settings, system.is_stationary)
         )
@@ -187,6 +212,12 @@ class Step:
         chance = math.prod(along(x, i, n) for i, x in enumerate(self.settings.importance))
         # The tolerance is wider where few paths go, but its mean along paths barely grows.
         self.tolerance = jnp.clip(30 * chance, 1e-6, 1) ** -0.5 * self.settings.tolerance
+        # So short a step only straddles a date. Its tolerance is for V, and not for a rate.
+        shortness = now.t * now.inverse_length
+        self.is_instant = 64 * system.precision * shortness > 1
+        self.tolerance *= jnp.where(self.is_instant, _OF_AN_INSTANT * shortness, 1)
+        # On the far field, a process that is far away moves slowly for its distance.
+        self.speed = self.settings.speed * jnp.where(self.settings.is_scout, chance, 1)
         solved = self.tolerance, self.settings.speed, system.origin(), system.is_stationary
         self.equations = Equations(self.geometry, *solved, is_differentiable)
         self.interventions = system.interventions(self.site, now.inverse_length)
@@ -226,7 +257,7 @@ class Step:
 
         Without a discount, a policy that never ends the process would make the matrix singular.
         """
-        damping *= self.settings.speed * jnp.where(
+        damping *= self.speed * jnp.where(
             chain.decay > 0, 0, 1 if self.system.is_stationary else clock
         )
         return self.equations.solver(chain._replace(decay=chain.decay + damping), clock, reduction)

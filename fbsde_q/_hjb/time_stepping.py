@@ -44,7 +44,9 @@ class FiniteDifferences(Record):
         linear = [axis.linear for axis in old]
         each = zip(self.settings.importance, linear, new, strict=True)
         importance = tuple(resample(x, [axis], [wanted]) for x, axis, wanted in each)
-        moved = dataclasses.replace(self, settings=self.settings._replace(importance=importance))
+        moved = dataclasses.replace(
+            self, settings=dataclasses.replace(self.settings, importance=importance)
+        )
         return moved.starting_from(self.guess, self.kinds, old, new)
 
     def starting_from(

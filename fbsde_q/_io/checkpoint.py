@@ -4,6 +4,7 @@ The file is a list of entries: the problem's fingerprint, and then each stage as
 """
 
 import hashlib
+import threading
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -19,7 +20,7 @@ from .program import Program, Untranslatable
 
 _KIND = "checkpoint"
 # Any release that changes what a stage computes from the same inputs must change this.
-_METHOD = 12
+_METHOD = 13
 
 
 class Checkpoint:
@@ -28,6 +29,7 @@ class Checkpoint:
         path = files.path_of(path)
         self.path = path / "checkpoint.fbq" if path.is_dir() else path
         self.stages: dict[str, Any] = {}
+        self.writing = threading.Lock()  # Stages may be computed side by side.
         with files.failing_as("use", self.path):
             if files.is_file(self.path) and self.path.stat().st_size:
                 self._read(expected)
@@ -53,7 +55,7 @@ class Checkpoint:
         if (key := digest.hexdigest()) in self.stages:
             return self.stages[key]
         result = compute()
-        with files.failing_as("write", self.path), open(self.path, "ab") as file:
+        with self.writing, files.failing_as("write", self.path), open(self.path, "ab") as file:
             files.write(file, _KIND, schema.dumped((key, result)))
         return result
 

@@ -140,7 +140,7 @@ RECORDS = {
         finite_differences="_differences",
     ),
     "finite differences": _record(FiniteDifferences, "times restarts settings guess marks kinds"),
-    "implicit step": _record(Settings, "blocks tolerance importance walls penalty speed"),
+    "implicit step": _record(Settings, "blocks tolerance importance walls penalty speed absorbs"),
     "mesh": _record(Mesh, "states choices region space actions breaks penalty", times="time_grid"),
     "region": _record(Region, "intervals"),
     "interval": _record(Interval, "low high faces"),
@@ -171,7 +171,7 @@ RECORDS = {
     "report": _record(
         Report,
         "method eps terms where history seconds cause weights layers operator_error "
-        "memorised_error order extrapolated scope simulated bounds",
+        "memorised_error order extrapolated scope simulated bounds survey",
     ),
     "error table": _record(ErrorTable, "times grid values"),
     "level": _record(Attempt, "plan error terms seconds ended"),

@@ -13,7 +13,6 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Literal
 from jax.tree_util import Partial
 from jaxtyping import Array, Float
 
@@ -21,7 +20,7 @@ from .._arrays import AnyArray, floats
 from .._compiling import UserCode
 from .callbacks import with_fixed_precision
 from .errors import Error, ProblemError
-from .jaxprs import identity, is_key, primitives
+from .jaxprs import identity, primitives
 from .literals import lifted
 
 Shape = tuple[int, ...]
@@ -67,13 +66,6 @@ class Traced(eqx.Module):
         """Whether forward-mode differentiation works and surely agrees with the values."""
         marks = "custom_jvp", "custom_vjp", "stop_gradient", "callback", "ffi"
         return not any(mark in name for name in primitives(self.code.jaxpr) for mark in marks)
-
-    @property
-    def numbers(self) -> np.ndarray:
-        """The literals in the function's code and the values that it captured, as a flat array."""
-        atoms = (x for equation in self.code.jaxpr.eqns for x in equation.invars)
-        arrays = [*(x.val for x in atoms if isinstance(x, Literal)), self.scalars, *self.arrays]
-        return np.concatenate([[], *(np.ravel(x) for x in arrays if not is_key(x))]).real
 
 
 def trace(

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from .._arrays import floats
-from .._error.escape import Scales
 from .._problem.errors import show
 from .._problem.sampler import Sampler
+from .._survey.scales import Scales
 from .fitted import Fitted
 from .queries import Points, answered
 

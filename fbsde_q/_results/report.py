@@ -56,6 +56,8 @@ class Report:
         scope: in words, what `error` holds for.
         simulated: with `MeshFree`, the policy's mean return, and three standard errors of it.
         bounds: with `MeshFree`, a lower and an upper bound on the value at the start.
+        survey: how the functions were searched between the nodes: `"bounded"` by interval
+            arithmetic, or only `"sampled"`.
     """
 
     method: str
@@ -74,6 +76,7 @@ class Report:
     scope: str = "Q and the value, all over the box, at the covered times"
     simulated: tuple[float, float] | None = None
     bounds: tuple[float, float] | None = None
+    survey: str = "sampled"
 
     def _trained(
         self, network: DQN, error: float, found: LayerErrors | None, contraction: float, plan: Plan
@@ -107,6 +110,7 @@ class Report:
             f"{verdict}: error {self.error:.2e}, eps {self.eps:.2e} ({self.method}{weights})",
             *map(self._named, [*filter(None, [self.cause]), *self._scope_lines()]),
             *([f"order {self.order:.2f} {of_what}"] if self.order is not None else []),
+            f"between the nodes, the functions were {self.survey}",
             f"time: {seconds}",
             *(f"level {len(self.history)}: {x.plan!r}" for x in self.history[-1:]),
             "",

@@ -1,16 +1,22 @@
 """Which scheme solves a problem."""
 
 import dataclasses
+import math
 from typing import Any
 
 from .._devices import Layout, Resources
 from .._error.scope import Scope
-from .._hjb.features import jumps_in_time
-from .._options import Options, fits_differences, needs_differences
+from .._hjb.grids import Grids
+from .._hjb.scout import loss_to_infinity
+from .._options import Options, fits_differences, has_few_axes, needs_differences
+from .._problem.errors import ToleranceError
 from .._problem.model import Model
 from .._problem.problem import Problem
 from .._problem.sampler import Sampler
 from .._spaces.kinds import MeshFree
+from .._survey.far_field import sides_of
+from .._survey.features import jumps_in_time
+from .._survey.scales import Scales
 from .adaptive import Run, refine_until
 from .differences import FiniteDifferenceSolver
 from .halving import HalvingSolver, held_solver
@@ -31,6 +37,7 @@ def solver_for(problem: Problem, model: Model, options: Options) -> AbstractSolv
         return RegressionSolver(sampler, options, int(options.rng.integers(2**31)))
     options = _with_breaks(sampler, options)
     if options.time_grid is not None:
+        _refuse_lost_paths(direct.sampler, options)
         return held_solver(sampler, options, options.time_grid)
     if not fits_differences(problem):
         return HalvingSolver(sampler, options, None)
@@ -56,6 +63,22 @@ def by_halving_delta(
     second = refine_until(held, options.eps, Run())
     is_better = second.best and run.best and second.best.error < run.best.error
     return (held, second) if is_better else (solver, run)
+
+
+def _refuse_lost_paths(sampler: Sampler, options: Options) -> None:
+    """Raise if paths that never return matter, since the grid for a delta sends every path back."""
+    problem, model, eps = sampler.problem, sampler.model, options.eps
+    may_last = problem.horizon == math.inf and not model.discount and problem._can_end
+    if not (may_last and (model.noise_parts or model.jumps) and has_few_axes(problem)):
+        return
+    if not any(x.absorbs for x in sides_of(sampler, Scales.of(sampler))):
+        return
+    if loss_to_infinity(Grids.far(sampler, (), eps), options.scope, eps) > eps:
+        raise ToleranceError(
+            f"eps={eps:g} is out of reach. With no discount, the process may leave through an open "
+            "face and never return, which needs delta=None. With a delta, make that face 'absorb', "
+            "far enough out."
+        )
 
 
 def _with_breaks(sampler: Sampler, options: Options) -> Options:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,13 +13,12 @@ from .._bellman.scheme import Mesh, Steps
 from .._bellman.time_grid import covered_by_default
 from .._error.marks import unseen_by_marks
 from .._error.preconditions import unsolvable
-from .._hjb.backward import BackwardSolution, padded_shape, solve_backward
+from .._hjb.backward import BackwardSolution, compared, padded_shape, solve_backward
 from .._hjb.diagnosis import (
-    PENALTY,
     WITHOUT_LIMIT,
     check_dead_ends,
     earns_without_limit,
-    not_converged,
+    failure_of,
     unreachable,
 )
 from .._hjb.estimate import (
@@ -34,22 +33,21 @@ from .._hjb.estimate import (
     smearing_step,
 )
 from .._hjb.grids import Grids
-from .._hjb.layout import grid_of, index_of, mesh_of, nodes_of, times_of, walls_of
+from .._hjb.layout import first_scheme, grid_of, index_of, mesh_of
 from .._hjb.linear import is_sequential
 from .._hjb.refinement import Solved, refined
-from .._hjb.step import CONTACT, DEAD_ENDS, FACES, FAILED, MARKS, PEAKS, SEARCH, Settings
+from .._hjb.scout import scouted
+from .._hjb.step import CONTACT, DEAD_ENDS, MARKS, PEAKS, SEARCH
 from .._hjb.time_stepping import FiniteDifferences, table_rows, tabulated
-from .._limits import Failure
+from .._limits import Failure, Tick
 from .._plan import Plan
 from .._problem.choices import Choices
 from .._problem.errors import show
 from .._problem.sets import Box
-from .._spaces.grid import TensorGrid
-from .interface import NOT_CONVERGED, AbstractSolver, History, Level, stalled
+from .._survey.cutoff import Cutoff
+from .._threads import Beside
+from .interface import AbstractSolver, History, Level, stalled
 
-# By the number of continuous states, the share of eps that policy iteration may leave. In one state
-# a tighter tolerance costs nothing.
-_ITERATION = {1: 0.005, 2: 0.02, 3: 0.02}
 # The share of eps that a refinement aims for, and the largest factor by which it tries to cut the
 # error. In two or three states the aim is lower, since a near miss costs another compilation.
 _AIM, _STRIDE = {1: 0.75, 2: 0.6, 3: 0.6}, {1: 100, 2: 30, 3: 8}
@@ -59,12 +57,17 @@ _LEAST_STRIDE = 2
 _LIKELY = 0.05  # A node is likely to be reached if its importance is above this.
 _RESOLVED = 1.5  # A lower observed order means that the grid smears what the drift transports.
 _PER_NODE = 28  # The bytes for each node in the tables of this solve and of the best so far.
+_TOO_FAR = Failure(
+    "Too much of the value comes from too far outside the box, as when the marks "
+    "of a jump have heavy tails. The value may even be infinite. Raise eps, or bound the rewards."
+)
 
 
 class FiniteDifferenceSetup(NamedTuple):
     grids: Grids
     scheme: FiniteDifferences
     shapes: tuple[tuple[int, ...], ...]  # The padded shapes that are already compiled.
+    cutoff_error: float
     is_first: bool = False
 
 
@@ -77,6 +80,7 @@ class NestedSolutions(NamedTuple):
 
 class _State(NamedTuple):
     solved: Solved
+    cutoff_error: float
     is_upwind: bool
     stranded: Failure | None  # If some states that eps must cover cannot reach an exit.
 
@@ -86,61 +90,62 @@ class FiniteDifferenceSolver(AbstractSolver[FiniteDifferenceSetup, NestedSolutio
         sampler = self.sampler
         if failure := unsolvable(sampler, steps=1):
             return failure
-        grids = Grids.first(sampler, self._listed or (), eps)
-        scales, chances = grids.scales, [grids.importance(*x) for x in enumerate(nodes_of(grids))]
-        tolerance, penalty = (
-            _ITERATION[grids.dimension] * eps / scales.lifetime,
-            PENALTY * scales.value,
-        )
-        numbers = map(np.asarray, (tolerance, penalty, scales.speed))
-        settings = Settings(np.array(1), next(numbers), tuple(chances), walls_of(grids), *numbers)
-        guess = np.zeros([len(x) for x in chances]) if scales.horizon == math.inf else None
-        scheme = FiniteDifferences(*times_of(grids), settings, guess)
-        return self._admitted(
-            FiniteDifferenceSetup(grids, scheme, self.options.shapes, is_first=True)
-        )
+        far, shapes = Grids.far(sampler, self._listed or (), eps), self.options.shapes
+        cutoff = Cutoff(far.sides, 0.0)
+        if far.is_open:
+            tick = self.limits.phase("the far field")
+            solve = functools.partial(self._backward, bounded=None, tick=tick)
+            if isinstance(found := scouted(far, self.options.scope, solve, eps), Failure):
+                return found
+            cutoff, shapes = found[0], (*shapes, found[1])
+        grids = far.first(cutoff.sides, eps)
+        scheme = first_scheme(grids, eps)
+        return self._admitted(FiniteDifferenceSetup(grids, scheme, shapes, cutoff.error, True))
 
     def solve(self, setup: FiniteDifferenceSetup, eps: float) -> NestedSolutions | Failure:
-        """Solve on the quarter grids, the half grid and the whole grid, in that order.
+        """Solve on the quarter grids, the half grid and the whole grid.
 
-        In a stationary problem, each solve starts from the previous solution.
+        In a stationary problem, each solve starts from the one before. Otherwise the whole grid,
+        which costs as much as the others together, is solved beside them on another core.
         """
-        (grids, scheme, shapes, is_first), found = setup, []
-        states = self.sampler.problem.states
+        grids, scheme, shapes, _, is_first = setup
+        states, whole = self.sampler.problem.states, self._mesh(grids)
         rows = [0] * (scheme.guess is None) + [1 + i for i in states._moving]
         halvings = [[1 + (j == row) for j in range(len(grids.lines))] for row in rows]
-        whole = self._mesh(grids)
         tick = self.limits.phase(str(whole.space))
         halved, steps = index_of(grids, [1] * len(grids.lines)), len(scheme.times)
         large = _padded(states, whole.shape, steps, shapes)
         small = _padded(
             states, tuple(map(len, halved[1:])), len(halved) * steps // 2, (*shapes, large)
         )
-        for each in (*halvings, [1] * len(grids.lines), [0] * len(grids.lines)):
-            index = index_of(grids, each)
-            mesh = dataclasses.replace(whole, space=grid_of(grids, index))
-            part = dataclasses.replace(
-                scheme, times=scheme.times[index[0]], restarts=scheme.restarts[index[0]]
-            )
-            part = part.moved(whole.axes, mesh.axes)
-            shape = small if any(each) else large
-            bounded = self._asked_ends(mesh) if {*each} == {1} else None
-            compute = functools.partial(
-                solve_backward, self.model, mesh, part, shape, bounded, tick
-            )
-            solved = self._recalled((mesh, part, bounded), compute)
-            if not (
-                solved.residual < FAILED and np.isfinite(solved.values[:, solved.inside]).all()
-            ):
-                is_undiscounted = mesh.is_stationary and self.sampler.rates.min() <= 0
-                is_undiscounted &= not (self.model.is_average or self.model.interventions)
-                return NOT_CONVERGED if is_undiscounted else not_converged(mesh, solved)
-            scheme = scheme.starting_from(
-                solved.values[0], self._kinds(solved), mesh.axes, whole.axes
-            )
-            found.append((index, solved))
-        *quarters, half, (_, fine) = found
-        if is_first and earns_without_limit(self.model, mesh, part, shape, fine, eps):
+
+        def on_the_whole_grid(tick: Tick) -> BackwardSolution:
+            return self._backward(whole, scheme, large, None, tick)
+
+        found = []
+        with Beside(on_the_whole_grid, tick) as beside:
+            for each in (*halvings, [1] * len(grids.lines)):
+                index = index_of(grids, each)
+                mesh = dataclasses.replace(whole, space=grid_of(grids, index))
+                times, restarts = scheme.times[index[0]], scheme.restarts[index[0]]
+                part = dataclasses.replace(scheme, times=times, restarts=restarts)
+                bounded = self._asked_ends(mesh) if {*each} == {1} else None
+                solved = self._backward(
+                    mesh, part.moved(whole.axes, mesh.axes), small, bounded, tick
+                )
+                if failure := failure_of(self.sampler, mesh, solved):
+                    return failure
+                found.append((index, solved))
+                scheme = scheme.starting_from(
+                    solved.values[0], self._kinds(solved), mesh.axes, whole.axes
+                )
+                if scheme.guess is None:  # Not before, or both might compile the same program.
+                    beside.start()
+            fine = beside.result()
+        if failure := failure_of(self.sampler, whole, fine):
+            return failure
+        *quarters, half = found
+        if is_first and earns_without_limit(self.model, whole, scheme, large, fine, eps):
             return WITHOUT_LIMIT
         # A discrete axis has no coarser form.
         by_row = dict(zip(rows, quarters, strict=True))
@@ -154,16 +159,13 @@ class FiniteDifferenceSolver(AbstractSolver[FiniteDifferenceSetup, NestedSolutio
         counted = (times < times[-1]) | (len(times) == 1)
         if not (self.options.is_all or len(times) == 1):
             counted = np.isin(times, floats(self._listed))
-        asked = asked_nodes(self.options.scope, mesh.grid)
+        asked = asked_nodes(self.options.scope, mesh.grid, self.model.is_average)
         smears = np.diff(times, append=times[-1]) >= smearing_step(mesh, fine.motion)
         upwind, others = (
             bool(smears.any()),
-            [(k, self._compared(grid_of(grids, k), x)) for k, x in coarse],
+            [(k, compared(self.model, grid_of(grids, k), x)) for k, x in coarse],
         )
-        values = self._compared(mesh.grid, fine)
-        if self.model.is_average:
-            for mask, (first, _) in zip(asked, mesh.box, strict=True):
-                mask[first] = True
+        values = compared(self.model, mesh.grid, fine)
         order = grids.upwind_order if upwind else None
         change = richardson([counted, *asked], values, others, order)
         if upwind and len(times) > 1:
@@ -215,7 +217,7 @@ class FiniteDifferenceSolver(AbstractSolver[FiniteDifferenceSetup, NestedSolutio
             + date_rounding_error(
                 times, grids.features[0].jumps, fine.values[:, *mesh.grid.in_box]
             ),
-            "padding": float(bounds[DEAD_ENDS:].sum()),
+            "padding": setup.cutoff_error + float(bounds[DEAD_ENDS]),
         }
         stranded = (
             unreachable(self.model, mesh, scheme, fine, asked) if bounds[DEAD_ENDS] > eps else None
@@ -229,8 +231,10 @@ class FiniteDifferenceSolver(AbstractSolver[FiniteDifferenceSetup, NestedSolutio
         s = [x[k] for x, k in zip(mesh.space.nodes, change.where[1:], strict=True)]
         grid = tabulated(self.model, mesh.grid)
         kept = (grid.kept(x[..., None])[..., 0] for x in (fine.values, fine.stops, fine.kinds))
-        errors = terms, by_axis, between, bounds[FACES:], change.order
-        state = _State(Solved(grids, mesh, scheme, fine, *errors), upwind, stranded)
+        errors = terms, by_axis, between, change.order
+        state = _State(
+            Solved(grids, mesh, scheme, fine, *errors), setup.cutoff_error, upwind, stranded
+        )
         where = f"t={times[change.where[0]]:.6g}, s={show(s)}"
         return Level(
             plan,
@@ -238,7 +242,7 @@ class FiniteDifferenceSolver(AbstractSolver[FiniteDifferenceSetup, NestedSolutio
             terms,
             where,
             state,
-            facts={"order": change.order},
+            facts={"order": change.order, "survey": "bounded" if grids.is_bounded else "sampled"},
             local=local,
             shapes=shapes,
             kinks=tuple(np.append(x.kinks, x.jumps[:, 0]) for x in grids.features[1:]),
@@ -249,6 +253,8 @@ class FiniteDifferenceSolver(AbstractSolver[FiniteDifferenceSetup, NestedSolutio
         rounding = level.terms["rounding"]
         if last.stranded and len(history) > 1:
             return last.stranded
+        if last.cutoff_error > eps:
+            return _TOO_FAR
         if failure := stalled(level, history, rounding, eps):
             return dataclasses.replace(failure, is_slow=last.is_upwind and rounding < eps)
         if last.is_upwind and (failure := self._too_slow(level, history, eps)):
@@ -258,7 +264,9 @@ class FiniteDifferenceSolver(AbstractSolver[FiniteDifferenceSetup, NestedSolutio
         while True:
             aim = _AIM[n] * max(eps, level.error / stride)
             setup = self._admitted(
-                FiniteDifferenceSetup(*refined(last.solved, errors, eps, aim), level.shapes)
+                FiniteDifferenceSetup(
+                    *refined(last.solved, errors, aim), level.shapes, last.cutoff_error
+                )
             )
             if not isinstance(setup, Failure) or stride <= _LEAST_STRIDE:
                 return setup
@@ -269,27 +277,25 @@ class FiniteDifferenceSolver(AbstractSolver[FiniteDifferenceSetup, NestedSolutio
         return covered_by_default(self.sampler.problem.horizon, self.options.listed)
 
     def _asked_ends(self, mesh: Mesh) -> list[list[int]]:
-        masks = asked_nodes(self.options.scope, mesh.grid)
+        masks = asked_nodes(self.options.scope, mesh.grid, self.model.is_average)
         ends = [np.flatnonzero(x)[[0, -1]].tolist() for x in masks]
         return [list(x) for x in mesh.box] if self.model.is_average else ends
 
-    def _recalled(self, key: Any, compute: Callable[[], BackwardSolution]) -> BackwardSolution:
-        return BackwardSolution(*self.limits.recall(key, lambda: tuple(compute())))
+    def _backward(
+        self,
+        mesh: Mesh,
+        scheme: FiniteDifferences,
+        shape: tuple[int, ...],
+        bounded: Any,
+        tick: Tick,
+    ) -> BackwardSolution:
+        compute = functools.partial(solve_backward, self.model, mesh, scheme, shape, bounded, tick)
+        return BackwardSolution(
+            *self.limits.recall((mesh, scheme, bounded), lambda: tuple(compute()))
+        )
 
     def _kinds(self, found: BackwardSolution) -> np.ndarray | None:
         return found.kinds[0] if self.model.interventions else None
-
-    def _compared(self, grid: TensorGrid, found: BackwardSolution) -> np.ndarray:
-        """Return the values that are compared between grids: V inside the domain, and 0 outside.
-
-        For a long-run average they are the relative values, with the gain stored at the origin.
-        """
-        if not self.model.is_average:
-            return found.values if found.inside.all() else np.where(found.inside, found.values, 0)
-        origin = 0, *(first for first, _ in grid.box)
-        relative = found.values - found.values[origin]
-        relative[origin] = found.values[origin]
-        return relative
 
     def _mesh(self, grids: Grids) -> Mesh:
         return mesh_of(grids, self.options.is_all)

@@ -16,7 +16,7 @@ from .._error.pilot_paths import PilotPaths
 from .._error.preconditions import survey
 from .._error.substeps import richardson_factor
 from .._error.truncation import NEGLIGIBLE, Truncation
-from .._limits import Failure, has_stalled
+from .._limits import NOT_CONVERGED, Failure, has_stalled
 from .._network.targets import Targets
 from .._plan import needs_grid, plan_of
 from .._problem.sampler import BATCH
@@ -31,7 +31,7 @@ from .._semilagrangian.profiles import Profiles
 from .._semilagrangian.record import Indicators
 from .._semilagrangian.short_steps import short_step_gain
 from .._spaces.kinds import DEGREES, Grid
-from .interface import NOT_CONVERGED, AbstractSolver, History, Level, largest, stalled
+from .interface import AbstractSolver, History, Level, largest, stalled
 
 # The factors by which one level tries to cut a term, until a scheme fits the limits.
 _STRIDES, _LAST_STRIDE = (30, 8, 3), 1.5

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any, Generic, TypeVar
 
 from .._error.scope import LocalErrors
-from .._limits import Failure, Limits, has_stalled, more_precision
+from .._limits import NOT_CONVERGED, Failure, Limits, has_stalled, more_precision
 from .._network.targets import Targets
 from .._options import Options
 from .._plan import Plan
@@ -20,11 +20,6 @@ _Result = TypeVar("_Result")
 _MOST_LEVELS = 16
 # Levels in a row that may fail to cut the error by a fifth.
 _PATIENCE = 3
-
-NOT_CONVERGED = Failure(
-    "The values do not settle. Under the best policy the process may never end, or last for too "
-    "many steps. Raise the discount or delta, or use a finite horizon."
-)
 
 History = tuple[Attempt, ...]
 

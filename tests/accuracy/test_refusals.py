@@ -147,7 +147,7 @@ def test_the_time_limit_is_checked_within_long_stages(drift, delta, monkeypatch)
 
 def test_the_advice_is_first_on_the_largest_term():
     def drift(t, s, a):
-        return -400.0 * (abs(t - 0.377) < 1e-3)
+        return -400.0 * jnp.exp(-(((t - 0.377) / 1e-3) ** 2))
 
     given = problem(drift=drift, diffusion=0.2, terminal=lambda s: 1e3 + 100 * s, delta=0.5)
     cause = fq.solve(given, 1e-4, method="grid", throw=False).report.cause

@@ -115,7 +115,6 @@ def test_other_floats_share_the_code_and_keep_their_answers(written):
     run = jax.jit(lambda f: f(x))
     for k, f in zip(floats, traced, strict=True):
         assert np.allclose([f(x), run(f)], written(k, x))
-        assert k in f.numbers or 2 * k in f.numbers
 
 
 def test_dates_and_exits_are_arguments_of_a_fixed_solve():

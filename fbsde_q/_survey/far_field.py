@@ -1,0 +1,210 @@
+"""The far field: a coarse grid that goes far past each open face of the box."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from .._arrays import floats
+from .._problem.sampler import BATCH, Columns, Sampler
+from .._problem.sets import Box
+from .._sde.region import Region
+from .boundaries import Boundary, closing_roots, domain_edge
+from .enclosure import Unbounded
+from .features import Features
+from .parts import parts_of, sampled
+from .scales import Scales
+
+# The far field may go to this multiple of the box's width, or of the distance that the process
+# covers if that is more, or this many times nearer to zero or to an edge. It ends sooner if a
+# function has grown by the square of this factor.
+_FARTHEST = 1e9
+# A narrow feature gets nodes of its own if it is less than this wide, in remoteness.
+_NARROW = 0.05
+_PLACES, _LINES = 256, 16
+
+
+class Side(NamedTuple):
+    """What lies past one open face of the box."""
+
+    axis: int
+    side: int
+    # The remoteness is about the logarithm of the distance from the face, in widths of the box. It
+    # also rises on the way to zero or an edge, and as the user's functions grow.
+    places: Float[np.ndarray, " places"]
+    remoteness: Float[np.ndarray, " places"]
+    edge: Boundary | None  # A limit to the extension, as where a function becomes undefined.
+    # Whether a path that gets to the end counts as gone for ever. Otherwise the end reflects.
+    absorbs: bool
+    end: float  # Where the grid ends.
+    rarity: Float[np.ndarray, " places"]  # Minus the logarithm of the chance of getting there.
+
+    @property
+    def outward(self) -> int:
+        return 2 * self.side - 1
+
+    @property
+    def is_whole(self) -> bool:
+        """Tell whether the far field covers all that the process can reach."""
+        return len(self.places) == 1 or (
+            self.edge is not None and self.places[-1] == self.edge.place
+        )
+
+    @property
+    def is_wall(self) -> bool:
+        """Tell whether the grid ends at an edge that the process does not avoid by itself."""
+        return self.edge is not None and not self.edge.natural and self.end == self.edge.place
+
+    def at(self, x: np.ndarray, values: np.ndarray) -> np.ndarray:
+        """Interpolate `values` from the places to `x`."""
+        return np.interp(self.outward * x, self.outward * self.places, values)
+
+    def within(self, remoteness: float) -> "Side":
+        """Leave out the places that are more remote than this."""
+        kept = slice(np.count_nonzero(self.remoteness <= remoteness) + 1)
+        arrays = {x: getattr(self, x)[kept] for x in ("places", "remoteness", "rarity")}
+        return self._replace(**arrays, end=float(arrays["places"][-1]))
+
+    def spaced(self, count: int, first: float) -> np.ndarray:
+        """Place `count` nodes past the face. The first is `first` from it, in remoteness."""
+        share, total = np.linspace(0, 1, count + 1)[1:], self.remoteness[-1]
+        near = min(first * count, total)
+        return np.interp(near * share + (total - near) * share**2, self.remoteness, self.places)
+
+
+def sides_of(sampler: Sampler, scales: Scales) -> tuple[Side, ...]:
+    box = sampler.problem.states
+    roots = closing_roots(sampler, Region.of(box))
+    faces = np.argwhere(np.array(box.boundary) == "open").tolist()
+    return tuple(_side(sampler, scales, axis, side, roots) for axis, side in faces)
+
+
+def far_nodes(
+    box: Box, i: int, sides: Sequence[Side], marked: np.ndarray, count: int
+) -> np.ndarray:
+    """Place up to `count` nodes on axis `i`: the `marked`, even ones in the box, and wider ones."""
+    if (levels := box._levels[i]) is not None:
+        return floats(levels).astype(float)
+    faces, cells = np.array([box.low[i], box.high[i]]), count // 6
+    sides = [x for x in sides if x.axis == i and len(x.places) > 1]
+    each = (count - cells - 1 - len(marked)) // 2
+    fixed = floats([*faces, *(x.places[-1] for x in sides)])
+    outside = (x.spaced(each, 1 / cells) for x in sides)
+    x = np.unique(floats(np.concatenate([np.linspace(faces[0], faces[1], cells + 1), *outside])))
+    # A node that nearly meets another would make the equations stiff.
+    taken = np.append(fixed, marked[(x[0] < marked) & (marked < x[-1])])
+    is_free = abs(x[:, None] - taken).min(axis=1) > np.gradient(x) / 8
+    return np.union1d(x[is_free], taken).astype(float)
+
+
+def marks_of(box: Box, i: int, sides: Sequence[Side], found: Features, most: int) -> np.ndarray:
+    """Choose nodes on axis `i` for the nearest breaks, and for the narrowest other features."""
+    faces, breaks = np.array([box.low[i], box.high[i]]), np.append(found.jumps[:, 0], found.kinks)
+    breaks = breaks[np.argsort(abs(breaks - faces.mean()))][: most // (1 + bool(len(found.places)))]
+    ends = found.places + found.widths * [[-1], [1]]
+    extents = sum(np.ptp(x.at(ends, x.remoteness), axis=0) / 2 for x in sides if x.axis == i)
+    order = np.lexsort([abs(found.places - faces.mean()), np.log(found.widths) // 2])
+    order = order[(extents + 0 * found.widths)[order] < _NARROW]
+    nodes, places, widths = breaks.tolist(), found.places[order], found.widths[order]
+    while len(places) and len(nodes) + 3 <= most:
+        nodes += (places[0] + widths[0] * np.array([-3, 0, 3])).tolist()
+        is_left = abs(places - places[0]) > 4 * widths
+        places, widths = places[is_left], widths[is_left]
+    x = np.unique(floats(nodes))
+    return x[np.diff(x, prepend=-np.inf) > 1e-4 * np.ptp(faces)]
+
+
+def _side(sampler: Sampler, scales: Scales, axis: int, side: int, roots: list[Boundary]) -> Side:
+    box, outward = sampler.problem.states, 2 * side - 1
+    face, width = (box.low, box.high)[side][axis], (box.high - box.low)[axis]
+    edge, gap = _nearest_edge(sampler, axis, side, roots), math.inf
+    if edge is not None:
+        gap = max(outward * (edge.place - face), 0)
+        edge = edge if gap else dataclasses.replace(edge, place=face)
+    barriers = (x for x in (0, -outward * face) if 0 <= x < gap * (1 - 1e-3))
+    closed = (x for x in barriers if _is_closed(sampler, scales, axis, side, face + outward * x))
+    barrier = next(closed, gap)
+    if barrier == 0:
+        return Side(axis, side, np.array([face]), np.zeros(1), edge, False, face, np.zeros(1))
+
+    farthest = _FARTHEST * max(scales.speed * scales.lifetime, 1)
+    distances = np.append(0, width * np.geomspace(1e-3, farthest, _PLACES // 2))
+    remoteness = np.log1p(distances / width)
+    if barrier < distances[-1]:  # A function may have a pole there, so the cells shrink toward it.
+        left = np.geomspace(0.9, 1 / _FARTHEST, _PLACES // 2 - 2)
+        distances = np.union1d(distances[distances < barrier / 10], barrier * (1 - left))
+        remoteness = np.log1p(distances / width) - np.log1p(-distances / barrier)
+    places, kept = np.unique(floats(outward * face + distances), return_index=True)
+    places, remoteness = outward * places.astype(float), remoteness[kept]
+    if edge is not None and barrier == gap < width * farthest:
+        places[-1] = edge.place
+
+    points = _along(sampler, axis, places)
+    sizes = np.maximum.accumulate(abs(sampled(sampler, scales, points)).max(axis=(0, 1)))
+    growth = np.log((sizes + scales.value) / (sizes[0] + scales.value)) / 2
+    count = max(int((growth <= math.log(_FARTHEST)).sum()), 2)
+    places, remoteness = places[:count], (remoteness + growth)[:count]
+    at_edge = edge is not None and places[-1] == edge.place
+    absorbs = not at_edge and _is_idle(sampler, scales, points[:, :, len(places) - 1])
+    return Side(axis, side, places, remoteness, edge, absorbs, places[-1], 2 * remoteness)
+
+
+def _along(sampler: Sampler, axis: int, places: np.ndarray) -> np.ndarray:
+    points = np.repeat(sampler.draw(_LINES, on_faces=0.5)[:, :, None], len(places), axis=2)
+    points[1 + axis] = places
+    return points
+
+
+def _is_idle(sampler: Sampler, scales: Scales, points: Columns) -> bool:
+    """Tell whether a path could stay at the `points` for ever, with no discount and no reward.
+
+    An end that reflected would then send back every path, even of a process that never returns.
+    """
+    if scales.horizon < math.inf or sampler.model.is_average:
+        return False
+    found = sampler(points)
+    rates = found.discount.sum(axis=0) + float(sampler.model.discount)
+    is_free = abs(found.reward) * scales.lifetime <= scales.value / _FARTHEST
+    return bool((is_free & (rates <= 0)).any())
+
+
+def _is_closed(sampler: Sampler, scales: Scales, axis: int, side: int, place: float) -> bool:
+    """Prove that no path crosses `place`, whatever the other states, the time and the action."""
+    model, box, outward = sampler.model, sampler.problem.states, 2 * side - 1
+    reach = _FARTHEST * (box.high - box.low)
+    states = box._bounds.clip(box.low - reach, box.high + reach)
+    ends = np.column_stack([[0, scales.horizon if model.reads_time else 0], states])
+    ends[:, 1 + axis] = place
+    pushes = {f"{x.name}.to" for x in model.interventions if x.is_push}
+    for part in parts_of(sampler, scales):
+        if part.name in ("diffusion", "drift") or part.name.endswith(".to"):
+            try:
+                found = part.bounds(*part.slabs(box, ends, by_example=False), np.zeros_like)
+            except Unbounded:
+                return False
+            low, high = (x.reshape(sampler.n, -1)[axis] for x in found[:2])
+            start = floats(place) if part.name.endswith(".to") and part.name not in pushes else 0
+            ways = (-1, 1) if part.name == "diffusion" else (outward,)
+            if not all((way * (x - start) <= 0).all() for way in ways for x in (low, high)):
+                return False
+    return True
+
+
+def _nearest_edge(sampler: Sampler, axis: int, side: int, roots: list[Boundary]) -> Boundary | None:
+    """Find the nearest degenerate boundary, or else the place past which a function is undefined.
+
+    A degenerate boundary that the process can reach needs a node exactly on it. A grid that ended
+    just short of the boundary would reflect the process.
+    """
+    own, outward = [x for x in roots if (x.axis, x.side) == (axis, side)], 2 * side - 1
+    root = min(own, key=lambda x: outward * x.place, default=None)
+    if root is not None:
+        points = sampler.draw(BATCH, on_faces=0.2)
+        points[1 + axis] += np.linspace(1, 0, BATCH) ** 4 * (root.place - points[1 + axis])
+        points[1 + axis, : BATCH // 16] = root.place
+        if sampler(points).finite.all():
+            return root
+    return domain_edge(sampler, axis, side) or root

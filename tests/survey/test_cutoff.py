@@ -1,0 +1,103 @@
+"""Values that come from far outside the box, or from paths that never return."""
+
+import math
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import stats
+
+import fbsde_q as fq
+from benchmarks import unseen
+from tests.helpers import problem
+
+HALF_LINE = {"exit_value": 1.0, "horizon": math.inf, "delta": None}
+
+
+def assert_value(stated, eps, s, right, t=0, digits=0):
+    sol = fq.solve(stated, eps, progress=False)
+    assert abs(sol.value(t, s) - right) <= sol.error + digits
+    assert sol.report.survey == "bounded"
+
+
+def wandering(drift, **given):
+    states = fq.Box([0], [2], [("absorb", "open")])
+    return problem(drift=jnp.array([drift]), diffusion=1.0, states=states, **HALF_LINE | given)
+
+
+@pytest.mark.parametrize("drift", [0.1, 0.0, -0.1])
+def test_the_chance_of_ruin_counts_the_paths_that_never_return(drift):
+    assert_value(wandering(drift), 1e-3, [2], min(math.exp(-4 * drift), 1))
+
+
+def test_with_a_delta_such_paths_are_refused_and_others_are_not():
+    with pytest.raises(fq.ToleranceError, match="never return"):
+        fq.solve(wandering(0.1, delta=0.25), 1e-3, method="grid")
+    sol = fq.solve(wandering(-1.0, delta=0.25), 1e-2, method="grid")
+    assert abs(sol.value(0, [2]) - 1) <= sol.error
+
+
+def test_the_ruin_of_an_insurer():
+    claims = fq.Jump(rate=1.0, to=lambda t, s, a, z: s - z, marks=stats.expon())
+    states = fq.Box([0], [10], [("absorb", "open")])
+    insurer = problem(drift=1.2, jumps=[claims], states=states, **HALF_LINE)
+    assert_value(insurer, 3e-3, [10], math.exp(-10 / 6) / 1.2)
+
+
+def test_a_chain_of_impulses_reaches_a_far_prize():
+    climbing = problem(
+        diffusion=0.1,
+        terminal=lambda s: 3 * jnp.clip(s[0] - 5, 0, 5),
+        interventions=[
+            fq.Impulse(
+                to=lambda t, s, c: s + c,
+                reward=lambda t, s, c: -c[0] - 1e-4,
+                choices=fq.Box([0], [2]),
+            )
+        ],
+        states=fq.Box([0], [1]),
+        delta=None,
+    )
+    assert_value(climbing, 5e-2, [1], 6 - 5e-4)
+
+
+def students(freedom):
+    jump = fq.Jump(rate=1.0, to=lambda t, s, a, z: s + z, marks=stats.t(freedom, scale=0.02))
+    return problem(diffusion=0.3, terminal=lambda s: s @ s, jumps=[jump], delta=None)
+
+
+def test_heavy_tails_are_solved_counted_or_refused_by_their_weight():
+    assert_value(students(2.5), 3e-3, [0], 0.092)
+    sol = fq.solve(students(2.05), 3e-3, throw=False)
+    assert 3e-3 < abs(sol.value(0, [0]) - 0.1064) <= sol.error
+    with pytest.raises(fq.ToleranceError, match="value is infinite"):
+        fq.solve(students(2), 3e-3)
+
+
+def test_a_free_unbounded_drift_has_an_infinite_value():
+    given = {"drift": lambda t, s, a: a, "diffusion": 0.3, "terminal": lambda s: s[0]}
+    with pytest.raises(fq.ToleranceError, match="value is infinite"):
+        fq.solve(problem(**given, actions=fq.Box([0], [np.inf]), delta=None), 0.1)
+
+
+def test_a_put_that_may_be_stopped_for_a_moment_each_month():
+    def pays(s):
+        return jnp.maximum(40 - s[0], 0)
+
+    put = problem(
+        drift=lambda t, s, a: 0.06 * s,
+        diffusion=lambda t, s, a: 0.2 * s,
+        terminal=pays,
+        stopping=lambda t, s: (abs(12 * t - jnp.round(12 * t)) < 1e-5) * pays(s),
+        states=fq.Box([30], [50]),
+        discount=0.06,
+        delta=None,
+    )
+    assert_value(put, 1e-2, [36.95], 3.194, t=0.75, digits=5e-4)
+
+
+@pytest.mark.parametrize("seed", [2, 3, 5, 6, 14, 15, 25, 57, 73])
+def test_generated_problems_keep_the_promise(seed):
+    found = unseen.outcome(seed, patience=None)
+    assert found.converged
+    assert found.ratio >= 1
