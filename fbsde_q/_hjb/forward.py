@@ -4,8 +4,10 @@ Mass is held in a vector twice as long as the grid. The second half records wher
 ended, so that no mass is lost.
 """
 
+import dataclasses
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -15,7 +17,7 @@ from jaxtyping import Array, Float
 from scipy import sparse
 from scipy.sparse import linalg
 
-from .._arrays import floats, in_float64
+from .._arrays import floats, in_float64, rounding
 from .._bellman.scheme import Mesh
 from .._compiling import jit
 from .._problem.model import Model
@@ -28,9 +30,12 @@ from .time_stepping import FiniteDifferences
 
 Mass = Float[np.ndarray, " 2*nodes"]
 
-_STEPS = 128  # The steps taken to reach a finite time under a stationary policy.
+# The steps taken to reach a finite time under a stationary policy: at least _STEPS, and this many
+# times the root of the nodes on an axis, since the error has order 2 in time and 1 in space.
+_STEPS, _STEPS_FOR_A_ROOT = 128, 8
 # The stationary law is the limit of implicit steps, each as long as _LONG crossings of the box.
 _LONG, _MOST_LONG_STEPS = 1e4, 500
+_MOST_WORK, _MOST_NODES = 1e7, 2**15  # A grid beyond these takes more than some seconds.
 
 
 class Transitions(NamedTuple):
@@ -86,8 +91,29 @@ def evolved(
             if abs((mass := mass / mass.sum()) - before).sum() < 1e-10:
                 break
     elif t > 0:
-        mass = at(0).advanced(mass, t, _STEPS)
+        mass = at(0).advanced(
+            mass, t, max(_STEPS, round(_STEPS_FOR_A_ROOT * max(mesh.shape) ** 0.5))
+        )
     return mass.reshape(2, *mesh.shape).sum(axis=0)
+
+
+def halvings(mesh: Mesh, scheme: FiniteDifferences) -> Iterator[tuple[Mesh, FiniteDifferences]]:
+    """Yield this grid, and then halve its cells and steps for as long as that is affordable."""
+    while True:
+        yield mesh, scheme
+        grid, t = mesh.grid.refined(2), np.asarray(scheme.times)
+        times = np.union1d(t, floats((t[1:] + t[:-1]) / 2)[np.diff(t) > 256 * rounding() * t[1:]])
+        # A sparse factorisation costs about this power of the nodes.
+        work = len(times) * math.prod(grid.shape) ** ((1 + len(mesh.states._moving)) / 2)
+        if grid.shape == mesh.shape or work > _MOST_WORK or math.prod(grid.shape) > _MOST_NODES:
+            return
+        if not all((np.diff(x) > 0).all() for x in grid.nodes):
+            return
+        restarts = np.isin(times, t[scheme.restarts])
+        scheme = dataclasses.replace(
+            scheme.moved(mesh.axes, grid.axes), times=times, restarts=restarts
+        )
+        mesh = dataclasses.replace(mesh, space=grid)
 
 
 def _transitions(stepper: BackwardStepper, state: State, now: TimeStep) -> Transitions:

@@ -16,8 +16,9 @@ from .._arrays import floats
 from .._batching import map_rows
 from .._bellman import forward as held
 from .._bellman.scheme import Mesh
-from .._hjb.forward import evolved
+from .._hjb.forward import evolved, halvings
 from .._hjb.step import open_faces
+from .._hjb.time_stepping import FiniteDifferences
 from .._plan import Plan, scheme_of
 from .._problem import tracing
 from .._problem.errors import ProblemError, names_its_keywords, number
@@ -30,6 +31,8 @@ from . import queries
 
 # Warn if more than this probability mass is held back at an end of the extended domain.
 _CUT_OFF = 1e-3
+_TOLERANCE = 0.02  # The relative error of the means and the variances.
+_POINTLIKE = 5e-3  # A share of the box's width.
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -86,12 +89,58 @@ def distribution_of(
         mesh = finer.mesh
         mass = held.evolved(model, finer, rule().decide, _deposited(mesh, *_start(mesh, start)), t)
     else:
-        mass = evolved(model, mesh, scheme, _deposited(mesh, *_start(mesh, start)), t)
+        mesh, mass = _settled(model, mesh, scheme, start, t)
     mass = mass.clip(0) / mass.clip(0).sum()  # Extrapolation in time leaves small negative masses.
     _warn_if_cut_off(mesh, mass)
     points = mesh.states._snapped(np.asarray(mesh.grid.points, float))
     kept = np.flatnonzero(mass)
     return Distribution(points[kept], mass.ravel()[kept], mesh.states, mesh.space.nodes)
+
+
+def _settled(
+    model: Model, mesh: Mesh, scheme: FiniteDifferences, start: Any, t: float
+) -> tuple[Mesh, np.ndarray]:
+    """Halve the cells and the steps until that no longer changes the means and the variances.
+
+    The grid was fitted to V, which may be nearly linear where the law is narrow.
+    """
+    first, grids = _start(mesh, start), itertools.pairwise(halvings(mesh, scheme))
+    least = tuple(map(len, start._nodes)) if isinstance(start, Distribution) else ()
+
+    def law(mesh: Mesh, scheme: FiniteDifferences) -> np.ndarray:
+        return evolved(model, mesh, scheme, _deposited(mesh, *first), t)
+
+    mass, change = None, 0.0
+    for (mesh, scheme), finer in grids:
+        if finer[0].shape <= least:  # A law that was refined stays so.
+            mesh, scheme = finer
+            continue
+        mass, further = law(mesh, scheme) if mass is None else mass, law(*finer)
+        # At order 1, the error is twice the change.
+        if (change := _change((mesh, mass), (finer[0], further))) <= _TOLERANCE / 2:
+            return mesh, mass
+        mesh, mass = finer[0], further
+    if change > _TOLERANCE:
+        warnings.warn(
+            f"The means or variances of the law still changed by {change:.0%} on the finest grid "
+            "that is affordable. Use simulate, or a smaller box.",
+            stacklevel=4,
+        )
+    return mesh, law(mesh, scheme) if mass is None else mass
+
+
+def _change(*laws: tuple[Mesh, np.ndarray]) -> float:
+    """Find the largest relative change of a mean or a variance, from one law to another."""
+    means, variances = [], []
+    for mesh, mass in laws:
+        points, weights = np.asarray(mesh.grid.points, float), mass.ravel() / mass.sum()
+        means.append(weights @ points)
+        variances.append(weights @ (points - means[-1]) ** 2)
+    # A very narrow law counts as a point, and a mean near 0 is set against the law's spread.
+    variance = np.maximum(variances[1], (_POINTLIKE * (mesh.states.high - mesh.states.low)) ** 2)
+    sizes = np.array([np.maximum(abs(means[1]), variance**0.5 / 4), variance])
+    changes = abs(np.diff([means, variances], axis=1))[:, 0]
+    return float(np.divide(changes, sizes, 0 * sizes, where=sizes > 0).max())
 
 
 def _start(mesh: Mesh, start: Any) -> tuple[np.ndarray, np.ndarray]:

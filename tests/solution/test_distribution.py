@@ -1,4 +1,4 @@
-"""The law of the state under piecewise-constant control."""
+"""The law of the state."""
 
 import math
 
@@ -35,3 +35,16 @@ def test_a_law_that_does_not_settle_is_refused(reverting, monkeypatch):
     monkeypatch.setattr(forward, "_SETTLED", 0.9)
     with pytest.raises(fq.ToleranceError, match="does not settle"):
         reverting.distribution(start=-1)
+
+
+def test_a_narrow_law_is_resolved_although_the_value_needs_few_nodes():
+    given = {"drift": lambda t, s, a: -s, "diffusion": 0.1, "reward": lambda t, s, a: s[0]}
+    stated = fq.Problem(
+        **given, states=fq.Box([-5], [5]), discount=0.1, horizon=math.inf, delta=None
+    )
+    law = fq.solve(stated, 1e-3).distribution(1, [3])
+    mean = law.expect(lambda s: s[0])
+    assert mean == pytest.approx(3 / math.e, rel=0.02)
+    assert law.expect(lambda s: (s[0] - mean) ** 2) == pytest.approx(
+        0.005 * (1 - math.e**-2), rel=0.02
+    )
