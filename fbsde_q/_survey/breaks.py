@@ -48,7 +48,8 @@ def breaks(
     rises = np.take_along_axis(rises, owners[None], axis=0)[0]
     which, k = np.nonzero(rises)
     largest = np.argsort(-abs(rises[which, k]) / least[which], kind="stable")[:most]
-    sizes = bends.max(axis=0) * cell / least * ~rises.any(axis=1)
+    bends = np.take_along_axis(bends, abs(bends).argmax(axis=0)[None], axis=0)[0]
+    sizes = abs(bends) * cell / least * ~rises.any(axis=1)
     which, k = which[largest], k[largest]
     owners, each = owners[which, k], np.arange(len(k))
     sides = _narrowed(
@@ -60,7 +61,8 @@ def breaks(
     # What differs only at an end of the axis, as a state constraint does, needs no further node.
     sides = sides[~np.isin(sides, floats(span.nodes[[0, -1]])).any(axis=1)]
     largest = np.argsort(-sizes, kind="stable")[:most]
-    kinks = floats(middle[largest[sizes[largest] > 1]]).astype(float)
+    # A node on the steeper side of a kink would miss its corner by that slope times the rounding.
+    kinks = np.where(bends > 0, brackets[:, 1], brackets[:, 0])[largest[sizes[largest] > 1]]
     return np.sort(kinks), sides[np.argsort(sides[:, 0])]
 
 
@@ -86,7 +88,10 @@ def _around(brackets: np.ndarray, nodes: np.ndarray, beside: np.ndarray) -> np.n
 def _rises_and_bends(
     x: np.ndarray, f: np.ndarray, least: np.ndarray
 ) -> tuple[Float[np.ndarray, "lines brackets steps"], Float[np.ndarray, "lines brackets"]]:
-    """Return the steps of `f` that are discontinuities, and the changes of slope that are kinks."""
+    """Return the steps of `f` that are discontinuities, and the changes of slope that are kinks.
+
+    A change is positive if the function is flatter above the kink.
+    """
     steps, gaps, outer = np.diff(f), np.diff(x), [0, 1, -2, -1]
     with np.errstate(all="ignore"):
         slopes, reach = (steps / gaps)[..., outer], gaps[:, [1, -2]]
@@ -99,7 +104,8 @@ def _rises_and_bends(
         is_jump[..., outer] = False
         bends = abs(np.diff(slopes))
         is_kink = bends[..., 1] > 4 * bends[..., ::2].max(axis=2) + noise / reach.min(axis=1)
-    return steps * is_jump, np.where(is_kink, bends[..., 1], 0)
+        way = np.where(abs(slopes[..., 2]) < abs(slopes[..., 1]), 1, -1)
+    return steps * is_jump, np.where(is_kink, way * bends[..., 1], 0)
 
 
 def _narrowed(

@@ -96,7 +96,7 @@ def test_a_put_that_may_be_stopped_for_a_moment_each_month():
     assert_value(put, 1e-2, [36.95], 3.194, t=0.75, digits=5e-4)
 
 
-@pytest.mark.parametrize("seed", [2, 3, 5, 6, 14, 15, 25, 57, 73])
+@pytest.mark.parametrize("seed", [2, 3, 5, 6, 14, 15, 25, 57, 73, 1065])
 def test_generated_problems_keep_the_promise(seed):
     found = unseen.outcome(seed, patience=None)
     assert found.converged
