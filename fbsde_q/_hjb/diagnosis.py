@@ -20,7 +20,8 @@ from .time_stepping import FiniteDifferences
 WITHOUT_LIMIT = Failure(
     "The best action is infinite, and the value grows with it. The value may be infinite, as when "
     "an unbounded action earns without limit. Bound the actions, or give them a cost. If "
-    "it pushes against a reflecting face, make that face 'constrain'."
+    "it pushes against a reflecting face, make that face 'constrain'. If it is finite but over "
+    "1e8, state it in larger units."
 )
 
 
@@ -96,7 +97,7 @@ def earns_without_limit(
     less = choices._padded(*np.nan_to_num([choices.low, choices.high], posinf=end, neginf=-end))
     other = solve_backward(model, dataclasses.replace(mesh, choices=less), scheme, shape)
     values, capped = (x.values[0][mesh.grid.in_box] for x in (found, other))
-    return bool((values - capped).max() > max(eps, 0.01 * abs(values).max()))
+    return bool((values - capped).max() > eps)
 
 
 def failure_of(sampler: Sampler, mesh: Mesh, found: BackwardSolution) -> Failure | None:
