@@ -50,7 +50,7 @@ class Distribution:
     points: Float[np.ndarray, "count n"]
     weights: Float[np.ndarray, " count"]
     _box: Box
-    _nodes: tuple[np.ndarray, ...]
+    _nodes: tuple[Any, ...]
 
     def expect(self, f: Callable[..., Any]) -> Any:
         """Return the mean of `f(s)`, a `jax.numpy` function of one state. It may be an array."""
