@@ -34,9 +34,10 @@ def test_the_reported_error_is_true(name, representation):
 # and a jump, whose steep payoffs must not pass for rounding. Then a season that only the
 # sweep's own times miss, a sharp peak in the action, ripples from the edge of the grid. Then
 # differences that only float64 shows, and a wedge in which the search over actions stalled. Then a
-# long wait whose error arises far outside the box, and a peak whose flank one action node meets.
+# long wait whose error arises far outside the box, a peak whose flank one action node meets, and a
+# discontinuity in the cell of a kink.
 @pytest.mark.parametrize(
-    "seed", [0, 46, 2, 3, 7, 119, 120, 10359, 10185, 10782, 40120, 50387, 64123, 64428]
+    "seed", [0, 46, 2, 3, 7, 119, 120, 10359, 10185, 10782, 40120, 50387, 64123, 64428, 66297]
 )
 def test_generated_problems_keep_the_promise_point_by_point(seed):
     found = generated.outcome(seed, patience=None)
