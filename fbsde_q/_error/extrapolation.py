@@ -33,13 +33,8 @@ class Limit(NamedTuple):
     gain: float
     term: float  # The estimated distance from that value to the limit.
     order: float  # The observed order of convergence.
-    could_extrapolate: bool = False
+    share: float = 0.2  # Of eps, for the next solve. Extrapolation at order 1 triples its error.
     correction: float = 0.0  # The size of what extrapolation adds.
-
-    @property
-    def share(self) -> float:
-        """The share of eps for the next solve. Extrapolation at order 1 triples its error."""
-        return 0.2 if self.gain or not self.could_extrapolate else 0.35
 
     def error(self, errors: Sequence[float]) -> float:
         """Return the total error, given the `errors` of the solves at each delta."""
@@ -52,6 +47,12 @@ class Limit(NamedTuple):
         is_unforeseen = split_gain > 2 * (foreseen + noise)
         times = max(decisions, 1 / _SPLIT_SHARE) if is_unforeseen else 1 / _SPLIT_SHARE
         return self._replace(term=max(self.term, times * split_gain - self.correction))
+
+
+UNKNOWN = Limit(0, math.inf, math.nan)
+# With nothing to decide, every delta gives the limit. The rest of eps is for the check against
+# finite differences, whose own error of eps / 5 may count twice.
+EXACT = Limit(0, 0.0, math.nan, share=0.6)
 
 
 def halved(sampler: Sampler, listed: tuple[float, ...] | None, count: int) -> TimeGrid:
@@ -70,20 +71,20 @@ def limit_of(values: Sequence[AnyArray], errors: Sequence[float]) -> Limit:
     """Estimate the limit, from the values of each solve at common points and from its error."""
     changes = np.diff(np.array(values[-4:], float), axis=0)
     if len(changes) < 2:
-        return Limit(0, math.inf, math.nan)
+        return UNKNOWN
     sizes, noise, has_trend = _sizes(changes), sum(errors[-2:]), len(changes) > 2
     orders = -np.diff(np.log2(sizes))
     # Assume that a falling order goes on falling, and that a single measurement may fall too.
     coming = 2 * orders[-1] - orders[0] if has_trend else 0
     lasting = min(orders[-1], max(coming, _ORDERS[0]))
-    found = [Limit(0, _remainder(sizes, lasting, noise), orders[-1], has_trend)]
+    found = [Limit(0, _remainder(sizes, lasting, noise), orders[-1], 0.35 if has_trend else 0.2)]
     for order in _ORDERS:
         if np.abs(np.append(orders, coming) / order - 1).max() < _STEADY:
             gain = 1 / (2**order - 1)
             correction = gain * float(np.abs(changes[-1]).max())
             sizes = _sizes(changes[1:] + gain * np.diff(changes, axis=0))
             term = _remainder(sizes, math.log2(sizes[0] / sizes[1]), (1 + gain) * noise)
-            found.append(Limit(gain, term, orders[-1], has_trend, correction))
+            found.append(Limit(gain, term, orders[-1], correction=correction))
     return min(found, key=lambda limit: limit.error(errors))
 
 

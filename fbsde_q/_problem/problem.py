@@ -142,6 +142,13 @@ class Problem(eqx.Module):
         return bool(self.states._exits) or self.domain is not None
 
     @property
+    def _has_decisions(self) -> bool:
+        """Whether anything is chosen or checked at the decision times, so that delta matters."""
+        has_choice = not isinstance(self.actions, Discrete) or len(self.actions.values) > 1
+        is_checked = self.feasible is not None or self.states._is_constrained
+        return has_choice or is_checked or self.stopping is not None or bool(self.interventions)
+
+    @property
     def _dates(self) -> list[float]:
         return sorted({t for x in self.jumps if isinstance(x, Event) for t in x.times})
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._bellman.time_grid import TimeGrid
-from .._error.extrapolation import Limit, halved, limit_of
+from .._error.extrapolation import EXACT, UNKNOWN, Limit, halved, limit_of
 from .._error.scope import Scope
 from .._limits import Failure
 from .._options import Options
@@ -56,7 +56,8 @@ class HalvingSolver(AbstractSolver[HalvingSetup, Any]):
     reference: Level | None
 
     def start(self, eps: float) -> HalvingSetup | Failure:
-        return self._begun(0, (), limit_of([], []).share, None, eps)
+        limit = UNKNOWN if self.sampler.problem._has_decisions else EXACT
+        return self._begun(0, (), limit.share, None, eps)
 
     def solve(self, setup: HalvingSetup, eps: float) -> Any:
         return self._held(setup.halvings).solve(setup.inner, setup.share * eps)
@@ -64,14 +65,8 @@ class HalvingSolver(AbstractSolver[HalvingSetup, Any]):
     def estimate(self, setup: HalvingSetup, result: Any, eps: float) -> Level:
         level = self._held(setup.halvings).estimate(setup.inner, result, setup.share * eps)
         best = level if setup.best is None or level.error < setup.best.error else setup.best
-        levels, scheme = (*setup.done, best), best.state.scheme
-        gain = self._held(setup.halvings).short_step_gain(best)
-        is_enough = best.error <= setup.share * eps or gain > _FAR * best.error
-        limit = self._limit(levels) if is_enough or best.error <= eps / 2 else limit_of([], [])
-        is_enough |= limit.error([x.error for x in levels]) <= eps
-        if limit.term < math.inf:
-            decisions = best.state.truncation.lifetime / scheme.mesh.delta
-            limit = limit.allowing(gain, best.error, decisions)
+        levels = *setup.done, best
+        limit, is_enough = self._judged(setup, levels, eps)
         parts = levels[:-3:-1] if limit.gain else (best,)
         terms = collections.Counter[str]()
         for weight, part in zip((1 + limit.gain, limit.gain), parts, strict=False):
@@ -106,11 +101,28 @@ class HalvingSolver(AbstractSolver[HalvingSetup, Any]):
                 return inner
         if len(last.done) >= _MOST_HALVINGS:
             return Failure(
-                f"At delta={level.plan.delta:.2g} the value still changes, at order "
-                f"{limit.order:.2g}. Give a delta, or raise eps."
+                f"At delta={level.plan.delta:.2g} the value has still not settled. Give a delta, "
+                "or raise eps."
             )
         done = (*last.done, last.best)
         return self._begun(last.halvings + 1, done, limit.share, last.best.state, eps)
+
+    def _judged(
+        self, setup: HalvingSetup, levels: Sequence[Level], eps: float
+    ) -> tuple[Limit, bool]:
+        """Estimate the limit, and tell whether the last of the `levels` is accurate enough."""
+        best = levels[-1]
+        is_enough = best.error <= setup.share * eps
+        if not self.sampler.problem._has_decisions:
+            return EXACT, is_enough
+        gain = self._held(setup.halvings).short_step_gain(best)
+        is_enough |= gain > _FAR * best.error
+        limit = self._limit(levels) if is_enough or best.error <= eps / 2 else UNKNOWN
+        is_enough |= limit.error([x.error for x in levels]) <= eps
+        if limit.term < math.inf:
+            decisions = best.state.truncation.lifetime / best.plan.delta
+            limit = limit.allowing(gain, best.error, decisions)
+        return limit, is_enough
 
     def _held(self, halvings: int) -> HeldSolver:
         time_grid = halved(self.sampler, self.options.listed, halvings)

@@ -4,6 +4,7 @@ import itertools
 import math
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -86,6 +87,13 @@ def test_continuous_execution():
     sol = assert_promise(fq.gallery.execution(None), exact, 2e-3)
     assert sol.report.order == pytest.approx(2, abs=0.2)
     assert sol.q(0, 1, 50) == sol.value(0, 1)
+
+
+@pytest.mark.usefixtures("halving")
+def test_with_nothing_to_decide_one_delta_is_enough():
+    given = problem(diffusion=0.5, terminal=lambda s: jnp.cos(s[0]), delta=None)
+    sol = assert_promise(given, lambda t, s: np.cos(s) * np.exp(-(1 - t) / 8), 1e-3, method="grid")
+    assert len({attempt.plan.delta for attempt in sol.report.history}) == 1
 
 
 @pytest.mark.usefixtures("halving")
