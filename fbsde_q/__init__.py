@@ -1,6 +1,7 @@
 """Stochastic optimal control: state an SDE and a tolerance, and get Q within it."""
 
 from . import gallery, theory
+from ._adaptive.level import Attempt
 from ._family.family import Family
 from ._family.solve import solve_family
 from ._iteration import Bellman, TransitionBellman
@@ -20,7 +21,7 @@ from ._problem.sets import Box, Discrete
 from ._results.distribution import Distribution
 from ._results.family_report import FamilyReport
 from ._results.fbsde import FBSDE
-from ._results.report import Attempt, Layer, Report
+from ._results.report import Layer, Report
 from ._results.simulation import Simulation
 from ._solution import Solution
 from ._solve import solve

@@ -8,6 +8,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
+from ._adaptive.request import Request
 from ._arrays import is_float64
 from ._bellman import phases
 from ._bellman.cost import Cost
@@ -34,20 +35,14 @@ METHODS = ("dqn", "grid")
 _COVERS = ("q", "value")
 
 
-@dataclasses.dataclass(frozen=True)
-class Options:
-    eps: float
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options(Request):
+    """The checked arguments of `solve`, with those that choose the scheme and train the network."""
+
     block: Block | None
-    representation: Representation
     time_grid: TimeGrid | None  # None for continuous control.
-    listed: tuple[float, ...] | None
     rng: np.random.Generator
-    limits: Limits
-    is_all: bool
     uses_differences: bool  # Whether finite differences solve the HJB equation.
-    scope: Scope = dataclasses.field(default_factory=Scope)
-    breaks: tuple[float, ...] = ()  # The dates of discontinuities, for `Mesh.breaks`.
-    shapes: tuple[tuple[int, ...], ...] = ()  # Padded grid shapes that similar solves compiled.
 
     @staticmethod
     def checked(
@@ -96,18 +91,17 @@ class Options:
                 f"{feature} is not supported with delta=None, except by finite differences: on "
                 "Grid(), with no network, in up to 3 continuous states and 3 continuous actions."
             )
+        has_network = method != "grid" and not uses_differences
         return Options(
-            number("eps", eps),
-            None
-            if method == "grid" or uses_differences
-            else _instance("block", block, Block, KernelBlock()),
-            representation,
-            _timetable(problem, listed, is_all and problem.horizon < math.inf),
-            listed,
-            generator(key),
-            limits,
-            is_all,
-            bool(uses_differences),
+            eps=number("eps", eps),
+            block=_instance("block", block, Block, KernelBlock()) if has_network else None,
+            representation=representation,
+            time_grid=_time_grid(problem, listed, is_all and problem.horizon < math.inf),
+            listed=listed,
+            rng=generator(key),
+            limits=limits,
+            is_all=is_all,
+            uses_differences=bool(uses_differences),
         )
 
     def covering(self, problem: Problem, covers: Any, where: Any) -> "Options":
@@ -236,7 +230,7 @@ def _instance(field: str, given: Any, kind: type, default: Any) -> Any:
     return default if given is None else given
 
 
-def _timetable(problem: Problem, listed: tuple[float, ...] | None, is_all: bool) -> TimeGrid | None:
+def _time_grid(problem: Problem, listed: tuple[float, ...] | None, is_all: bool) -> TimeGrid | None:
     if problem.delta is None:
         return None
     decisions = Schedule.of(problem.horizon, problem.delta)

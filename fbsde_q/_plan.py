@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Protocol, Self
 
 import equinox as eqx
 import numpy as np
@@ -11,16 +12,25 @@ from ._bellman.actions import ActionGrid
 from ._bellman.scheme import Mesh, Scheme, Steps
 from ._bellman.time_grid import TimeGrid
 from ._devices import Layout, Resources, default_memory
-from ._hjb.time_stepping import FiniteDifferences
 from ._problem.errors import ProblemError, names_its_keywords, whole_number
 from ._problem.problem import Problem
 from ._problem.product import Product
 from ._problem.schedule import Schedule
 from ._sde.quadrature import LARGEST_RULE
 from ._sde.region import Region
+from ._spaces.axis import Axis
 from ._spaces.grid import TensorGrid, even_grid
 from ._spaces.path_sample import PathSample
 from ._spaces.train import Trains
+
+
+class TimeSteps(Protocol):
+    """What `Plan` reads of the plan of finite differences, which `_hjb` defines."""
+
+    @property
+    def times(self) -> AnyArray: ...
+
+    def moved(self, old: Sequence[Axis], new: Sequence[Axis]) -> Self: ...
 
 
 class Plan(Record):
@@ -43,7 +53,7 @@ class Plan(Record):
     _coarser: "Plan | None" = None
     _gain: float = eqx.field(static=True, default=0.0)
     # For continuous control by finite differences: the time steps and their settings.
-    _differences: FiniteDifferences | None = None
+    _differences: TimeSteps | None = None
 
     @staticmethod
     @names_its_keywords

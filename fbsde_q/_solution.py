@@ -16,6 +16,7 @@ from numpy.typing import ArrayLike
 from ._arrays import AnyArray, floats, is_traced, rounding
 from ._devices import fetch
 from ._error.scope import ErrorTable
+from ._hjb.time_stepping import differences_of
 from ._io import functions, solutions
 from ._io.schema import Saved
 from ._network.dqn import DQN
@@ -203,8 +204,8 @@ class Solution:
         until = None if until is None else number("until", until)
         if until is not None and not schedule.is_stationary:
             raise ProblemError("until is for horizon=inf. These paths run to the horizon.")
-        if model.is_average and until is None and self.plan._differences is not None:
-            until = simulation.long_run(schedule, float(self.plan._differences.settings.speed))
+        if model.is_average and until is None and (differences := differences_of(self.plan)):
+            until = simulation.long_run(schedule, float(differences.settings.speed))
         # `_rule` is built on first use, so simulating another policy may never build it.
         own = Policy(lambda t, s: self._rule.decide(t, s))
         if model.interventions:

@@ -11,10 +11,9 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 from numpy.typing import ArrayLike
 
-from ._error.escape import explosion
-from ._error.functions import function_error
+from ._adaptive.level import Level
 from ._io import fingerprint
-from ._limits import Failure, Limits
+from ._limits import Limits
 from ._network.block import Block
 from ._network.dqn import DQN
 from ._options import Options, checked_limits, needs_differences, on_its_devices
@@ -26,14 +25,11 @@ from ._problem.errors import (
 )
 from ._problem.model import Model, model_of
 from ._problem.problem import Problem
-from ._problem.sampler import Sampler
 from ._problem.sets import Box
 from ._results.reflection import warn_if_exploited
 from ._results.report import Report
 from ._solution import Opaque, Solution
-from ._solvers.adaptive import Run, refine_until, train_network
-from ._solvers.choice import by_halving_delta, solver_for
-from ._solvers.interface import AbstractSolver, Level
+from ._solvers.stages import Outcome, solved
 from ._spaces.kinds import Representation
 from ._views.progress import progress_bar
 
@@ -101,7 +97,7 @@ def solve(
         options = given(method, block, representation, times, key, limits)
         options = options.covering(problem, covers, where)
         identity = functools.partial(fingerprint.of_problem, problem, model)
-        solver, run = _solved(problem, model, options.resuming(checkpoint, identity, model))
+        found = solved(problem, model, options.resuming(checkpoint, identity, model))
 
     def network() -> DQN:
         afresh = Limits(limits.resources, math.inf)
@@ -113,66 +109,48 @@ def solve(
         and options.uses_differences
         and not needs_differences(problem, options.is_all)
     )
-    return _solution(solver, run, throw, network if is_lazy else None)
+    return _solution(found, options, throw, network if is_lazy else None)
 
 
 def network_for(problem: Problem, model: Model, options: Options) -> DQN:
     """Train the DQN for a finite-difference solution. The DQN keeps the plan of its training."""
-    solution = _solution(*_solved(problem, model, options), throw=True)
+    solution = _solution(solved(problem, model, options), options, throw=True)
     assert solution.network is not None
     return dataclasses.replace(solution.network, _plan=solution.plan)
 
 
 def best_level(problem: Problem, options: Options) -> tuple[Solution, Level]:
     """Solve the problem, and return the solution and its best level even if they miss eps."""
-    solver, run = _solved(problem, model_of(problem), options)
-    solution = _solution(solver, run, throw=False)
-    assert run.best is not None
-    return solution, run.best
-
-
-def _solved(problem: Problem, model: Model, asked: Options) -> tuple[AbstractSolver[Any, Any], Run]:
-    """Survey the problem, refine the targets to a share of eps, and train to within the rest."""
-    inexact = function_error(Sampler(problem, model, asked.uses_differences))
-    options = dataclasses.replace(asked, eps=max(asked.eps - inexact, asked.eps / 2))
-    solver, eps = solver_for(problem, model, options), options.eps
-
-    run = refine_until(solver, options.targets_share * eps, Run())
-    if run.failure and run.failure.is_slow:
-        solver, run = by_halving_delta(solver, run)
-
-    run = train_network(run, options)
-    if run.failure and run.network_error <= eps / 3:
-        # The network's error is small, perhaps only rounding, so refine the targets to make room.
-        run = train_network(refine_until(solver, eps - 1.5 * run.network_error, run), options)
-
-    if run.failure and (cause := explosion(solver.sampler)):
-        run = run._replace(failure=Failure(cause))
-    return dataclasses.replace(solver, options=asked), run.adding(inexact, asked.eps)
+    found = solved(problem, model_of(problem), options)
+    solution = _solution(found, options, throw=False)
+    assert found.run.best is not None
+    return solution, found.run.best
 
 
 def _solution(
-    solver: AbstractSolver[Any, Any], run: Run, throw: bool, train: Callable[[], DQN] | None = None
+    found: Outcome, options: Options, throw: bool, train: Callable[[], DQN] | None = None
 ) -> Solution:
-    level, sampler, elapsed = run.best, solver.sampler, solver.limits.elapsed
+    """Assemble the solution and its report. With `throw`, raise if it misses eps."""
+    level, sampler, failure = found.run.best, found.sampler, found.failure
+    cause = failure.cause if failure else None
     if level is None:
-        verdict = "was not reached" if run.failure and run.failure.is_late else "is out of reach"
-        raise ToleranceError(f"eps={solver.options.eps:g} {verdict}. {run.cause}")
-    facts = level.where, run.history, {"targets": elapsed}, run.cause
-    report = Report("grid", solver.options.eps, level.terms, *facts)
-    report = dataclasses.replace(report, **{"scope": str(solver.options.scope), **level.facts})
+        verdict = "was not reached" if failure and failure.is_late else "is out of reach"
+        raise ToleranceError(f"eps={options.eps:g} {verdict}. {cause}")
+    facts = level.where, found.run.history, {"targets": options.limits.elapsed}, cause
+    report = Report("grid", options.eps, level.terms, *facts)
+    report = dataclasses.replace(report, **{"scope": str(options.scope), **level.facts})
     values, network = level.values, None
-    if (fits := [x.fit for x in run.trained if x.fit]) and len(fits) == len(values):
+    if (fits := [x.fit for x in found.trained if x.fit]) and len(fits) == len(values):
         values, (network, *coarser) = tuple(x.table for x in fits), (x.network for x in fits)
         contraction = float(np.exp(-sampler.rates.min() * level.plan.delta))
-        layers = run.trained[0].layers
-        report = report._trained(network, run.network_error, layers, contraction, level.plan)
+        layers = found.trained[0].layers
+        report = report._trained(network, found.network_error, layers, contraction, level.plan)
         network = DQN(network._block, next(iter(coarser), None))
-    errors = level.local and level.local.table(solver.options.scope, report.error)
-    found = level.plan, values, network, Opaque(report, train, errors)
-    solution = Solution._of(sampler.problem._sign, sampler.model, *found)
+    errors = level.local and level.local.table(options.scope, report.error)
+    parts = level.plan, values, network, Opaque(report, train, errors)
+    solution = Solution._of(sampler.problem._sign, sampler.model, *parts)
     warn_if_exploited(sampler, solution._table, report.eps)
-    if run.failure and throw:
+    if cause and throw:
         missed = f"eps={report.eps:g} was not reached; the best error is {report.error:.2g}."
-        raise ToleranceError(f"{missed} {report._named(run.cause)}", solution)
+        raise ToleranceError(f"{missed} {report._named(cause)}", solution)
     return solution

@@ -11,7 +11,7 @@ from ._bellman.splitting import Splitting
 from ._bellman.sweep import sweep
 from ._compiling import filter_jit
 from ._devices import Layout
-from ._hjb.time_stepping import differentiable_solve
+from ._hjb.time_stepping import differences_of, differentiable_solve
 from ._network.dqn import DQN
 from ._options import on_its_devices
 from ._plan import Plan, check_held, plan_for, scheme_of
@@ -51,8 +51,8 @@ def solve_fixed(
     if network is not None:
         check_held(problem, "a network")
         plan = network._held(plan)
-    if plan._differences is not None:
-        rows = _compiled_solve(model, plan._mesh, plan._differences)
+    if differences := differences_of(plan):
+        rows = _compiled_solve(model, plan._mesh, differences)
         _check_settled(rows, plan)
         return Solution._of(problem._sign, model, plan, [rows], None)
     parts = zip(plan._parts, (network, network and (network._coarser or network)), strict=False)

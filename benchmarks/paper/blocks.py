@@ -11,7 +11,7 @@ import numpy as np
 import fbsde_q as fq
 from fbsde_q._network import kernel_block
 from fbsde_q._network.training import _forward
-from fbsde_q._solvers import adaptive
+from fbsde_q._solvers import stages
 
 PROBLEM = fq.gallery.warped_lq()
 UNSEEN = eqx.tree_at(
@@ -64,7 +64,7 @@ def contributions(figure):
     lines = [" | ".join(["problem", "reads", *parts]), " | ".join(["---"] * 6)]
     ax = figure.subplots()
     for name, eps in ("warped_lq", 5e-2), ("pendulum", 0.2):
-        with mock.patch.object(adaptive, "train", wraps=adaptive.train) as train:
+        with mock.patch.object(stages, "train", wraps=stages.train) as train:
             fq.solve(getattr(fq.gallery, name)(), eps)
         targets = train.call_args.args[1]
         for reads in 0, 3, 4:

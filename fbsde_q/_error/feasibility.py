@@ -17,7 +17,7 @@ from .._problem.errors import ProblemError, show
 from .._problem.sampler import Sampler
 from .._problem.sets import Box
 from .._problem.tracing import Traced
-from .interpolation import FEWEST_NODES
+from .._spaces.placement import FEWEST_NODES
 
 _CANDIDATES = 48
 _HALVINGS = 10

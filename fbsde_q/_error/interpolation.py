@@ -15,9 +15,8 @@ from jaxtyping import Float, Int
 
 from .._arrays import AnyArray, floats
 from .._spaces.axis import Axis
+from .._spaces.placement import FEWEST_NODES
 
-# The fewest nodes that have a sixth difference.
-FEWEST_NODES = 7
 _GHOSTS = FEWEST_NODES // 2 + 1
 
 # A difference at the node below, at the node itself and at the node above.

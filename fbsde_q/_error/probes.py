@@ -20,9 +20,10 @@ from .._bellman.scheme import Scheme
 from .._problem.sampler import BATCH, Coefficients, Columns, Sampler
 from .._problem.sets import SLACK
 from .._spaces.axis import Axis
+from .._spaces.placement import FEWEST_NODES
 from .._survey.features import discontinuities
 from .._survey.lines import Span
-from .interpolation import FEWEST_NODES, Differences, masked_step
+from .interpolation import Differences, masked_step
 from .truncation import Truncation
 
 _COUNT = 16 * BATCH

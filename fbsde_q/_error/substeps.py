@@ -1,4 +1,4 @@
-"""When doubling the sub-steps shows the error of the splitting, and by what factor.
+"""How many sub-steps a decision needs, and the error that doubling them shows.
 
 At order p, an error is 1 / (1 - 2^-p) times its change under doubling (Richardson). Strang
 splitting has order 2 only on functions that are smooth over the distance of one sub-step. A rough
@@ -10,7 +10,7 @@ import math
 import numpy as np
 
 from .._arrays import rounding
-from .._bellman.scheme import Scheme
+from .._bellman.scheme import Scheme, Steps
 from .._problem.sampler import BATCH, Sampler
 
 # For order 1, which leaves a margin for a smooth problem.
@@ -19,6 +19,9 @@ RICHARDSON = 2.0
 _IF_ROUGH = 1 / (1 - 2**-0.5)
 # The roundings of a function that its sixth difference may hold: 64 for its weights, times a few.
 _ROUNDINGS = 256
+# A Runge-Kutta step with this rate times length loses 1e-6 of the state, and decodes nothing.
+_RATE_A_STEP = 0.16
+_MOST_FLOW_STEPS = 16
 
 
 def resolving_substeps(sampler: Sampler, step: float) -> int:
@@ -53,3 +56,17 @@ def _is_rough(sampler: Sampler, length: float) -> bool:
     values = np.where(np.isfinite(values).all(axis=0), values, 0)
     size, fourth, sixth = (abs(np.diff(values, k, axis=0)).max(axis=(0, 2)) for k in (0, 4, 6))
     return bool((sixth > fourth + _ROUNDINGS * rounding() * size).any())
+
+
+def fewest_substeps(sampler: Sampler, step: float) -> int:
+    """Count the sub-steps that keep Runge-Kutta stable, and the error of the splitting visible."""
+    stable = math.ceil(sampler.stiffness * step / 2 / _MOST_FLOW_STEPS)
+    return max(stable, resolving_substeps(sampler, step))
+
+
+def steps_for(step_stiffness: float, substeps: int, quadrature: int) -> Steps:
+    """Choose the Runge-Kutta steps. `step_stiffness` is the drift's fastest rate times delta."""
+    flow_steps = int(
+        np.clip(math.ceil(step_stiffness / substeps / _RATE_A_STEP), 1, _MOST_FLOW_STEPS)
+    )
+    return Steps(substeps, flow_steps, quadrature)

@@ -12,7 +12,7 @@ from .._bellman.actions import ActionGrid
 from .._bellman.scheme import Mesh, Steps
 from .._hjb.spacing import nested
 from .._hjb.step import Settings
-from .._hjb.time_stepping import FiniteDifferences
+from .._hjb.time_stepping import FiniteDifferences, differences_of
 from .._plan import Plan
 from .._sde.quadrature import LARGEST_RULE
 from .._sde.region import Interval, Region
@@ -99,7 +99,7 @@ def _nodes(
 def _differences(
     plans: Sequence[Plan], mesh: Mesh, farthest: np.ndarray, coarsening: float
 ) -> FiniteDifferences:
-    each = [x._differences.moved(x._mesh.axes, mesh.axes) for x in plans if x._differences]
+    each = [own.moved(x._mesh.axes, mesh.axes) for x in plans if (own := differences_of(x))]
     first, found = each[0], jax.tree.map(lambda *x: np.array(x), *(x.settings for x in each))
     settings = Settings(
         blocks=np.array(np.max(found.blocks)),

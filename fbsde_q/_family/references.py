@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Float
 from scipy import linalg
 
+from .._adaptive.level import Level
 from .._arrays import floats
 from .._batching import map_rows
 from .._error.scope import Scope
@@ -17,7 +18,6 @@ from .._problem.sets import Box
 from .._results.queries import Points, answered
 from .._results.value_function import ValueFunction
 from .._solution import Solution
-from .._solvers.interface import Level
 from .tables import covered_rows, weighted_table
 from .targets import MemberTargets
 

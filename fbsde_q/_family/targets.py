@@ -19,7 +19,7 @@ from .._compiling import filter_jit
 from .._devices import Layout, fetch
 from .._error.scope import Scope
 from .._hjb.estimate import asked_nodes
-from .._hjb.time_stepping import differentiable_solve, tabulated
+from .._hjb.time_stepping import differences_of, differentiable_solve, tabulated
 from .._limits import Limits, Tick
 from .._plan import Plan, scheme_of
 from .._platform import platform
@@ -155,8 +155,8 @@ def _targets(
     def one(p: AnyArray) -> Array:
         model, plan = solved[0].at(p), solved[1]
         tables: list[AnyArray]
-        if plan._differences is not None:
-            tables = [differentiable_solve(model, plan._mesh, plan._differences)[..., :1]]
+        if differences := differences_of(plan):
+            tables = [differentiable_solve(model, plan._mesh, differences)[..., :1]]
         else:
             tables = [sweep(Splitting(), model, scheme_of(x)) for x in plan._parts]
         return jnp.concatenate([x[np.array(k)].ravel() for x, k in zip(tables, rows, strict=True)])

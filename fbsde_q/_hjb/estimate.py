@@ -16,10 +16,11 @@ from scipy import ndimage
 
 from .._arrays import along, moveaxis, rounding
 from .._bellman.scheme import Mesh
-from .._error.interpolation import FEWEST_NODES, Differences
+from .._error.interpolation import Differences
 from .._error.scope import LocalErrors, Scope
 from .._spaces.axis import Axis
 from .._spaces.grid import TensorGrid, decode, resample
+from .._spaces.placement import FEWEST_NODES
 
 _SAFETY = 1.5
 # The range of factors by which halving the cells is trusted to cut the error: order 1/3 to order

@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from .._arrays import AnyArray, Record, concatenate, floats, rounding, stack
 from .._bellman.scheme import Mesh
+from .._plan import Plan
 from .._problem.choices import Choices
 from .._problem.model import Model
 from .._problem.sets import Bounds
@@ -81,6 +82,11 @@ class FiniteDifferences(Record):
         )
         due = tuple(((t[1:] <= x) & ((x < t[:-1]) | is_first)).any(axis=0) for x in dates)
         return TimeStep(t[1:], 1 / lengths, ratio, np.arange(len(lengths)), due)
+
+
+def differences_of(plan: Plan) -> FiniteDifferences | None:
+    """Return the time steps and the settings of a plan, if it is one of finite differences."""
+    return plan._differences if isinstance(plan._differences, FiniteDifferences) else None
 
 
 def table_rows(model: Model, values: AnyArray, stops: AnyArray, kinds: AnyArray) -> AnyArray:

@@ -14,6 +14,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from .._adaptive.level import Attempt
 from .._arrays import floats
 from .._bellman.actions import ActionGrid
 from .._bellman.scheme import Mesh
@@ -23,7 +24,7 @@ from .._error.scope import ErrorTable
 from .._hjb.step import Settings
 from .._hjb.time_stepping import FiniteDifferences
 from .._limits import MOST_STEPS
-from .._meshfree.agent import ActionSearch, Rule
+from .._meshfree.agent import ActionSearch, Regression, Rule
 from .._meshfree.continuation import Continuation
 from .._network.deeponet_block import Branch
 from .._network.dense_block import Dense
@@ -32,7 +33,6 @@ from .._network.family import FamilyNetwork, ResidualBranch
 from .._network.field_block import FieldOperator, Heads, Scaling
 from .._network.fourier_block import FourierLayers
 from .._network.kernel import Frame, Kernel
-from .._network.perceptron import Perceptron
 from .._plan import Plan
 from .._problem.choices import Choices
 from .._problem.marks import Marks
@@ -43,8 +43,7 @@ from .._problem.schedule import Schedule
 from .._problem.sets import Box, Discrete, Face
 from .._problem.terms import EventTerm, InterventionTerm, JumpTerm
 from .._results.family_report import FamilyReport, Round
-from .._results.fitted import Regression
-from .._results.report import Attempt, Layer, Report
+from .._results.report import Layer, Report
 from .._sde.region import Interval, Region
 from .._spaces.axis import Axis
 from .._spaces.basis import Basis, Ellpack
@@ -52,6 +51,7 @@ from .._spaces.grid import TensorGrid
 from .._spaces.kinds import DEGREES
 from .._spaces.line import Line
 from .._spaces.path_sample import PathSample
+from .._spaces.perceptron import Perceptron
 from .._spaces.spline import Spline
 from .._spaces.train import Trains
 from . import archive, format_1

@@ -186,3 +186,19 @@ def _check(name: str, s: States, paid: np.ndarray) -> np.ndarray:
     for place in s[~np.isfinite(paid)][:1]:
         raise ProblemError(f"{name} is NaN or infinite at s={show(place)}, on a path.")
     return paid
+
+
+class Regression(Record):
+    """The fitted continuation value of each decision, and what is needed to evaluate it."""
+
+    rules: Rule
+    search: ActionSearch
+    # Added to Q and V at each time. At time 0, it makes V at the start the middle of its bounds.
+    shifts: Float[AnyArray, " rows"]
+    flow_steps: int = eqx.field(static=True)
+
+    @staticmethod
+    def of(agent: Agent, start: np.ndarray, value: float) -> "Regression":
+        shifts = floats(np.zeros(len(agent.rule.t)))
+        shifts[0] = value - agent.at(0).choices(floats(start[None])).value[0]
+        return Regression(agent.rule, agent.search, shifts, agent.flow_steps)

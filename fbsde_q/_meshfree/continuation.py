@@ -20,9 +20,9 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from .._arrays import AnyArray, Record, floats
-from .._network.perceptron import Perceptron
 from .._problem.model import Model
 from .._problem.sets import Box
+from .._spaces.perceptron import Perceptron
 
 BATCH = 2**11
 WIDTH = 32

@@ -19,8 +19,8 @@ from jaxtyping import Array, Float
 from .._arrays import AnyArray, floats
 from .._batching import map_rows
 from .._compiling import jit
-from .._network.perceptron import Perceptron
 from .._problem.model import Model
+from .._spaces.perceptron import Perceptron
 from .continuation import BATCH, Continuation, squashed
 
 _MINIBATCH = 256

@@ -31,8 +31,8 @@ from .._bellman.splitting import stage_length, strang_order
 from .._problem.model import Sparsity
 from .._sde.flows import Diffrax, Field, Flows, Move, Start
 from .._sde.quadrature import normal_rule
+from .._spaces.perceptron import Perceptron
 from .kernel import Frame, Inputs
-from .perceptron import Perceptron
 from .targets import Targets
 
 _ITERATES = 8

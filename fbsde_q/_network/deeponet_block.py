@@ -11,8 +11,8 @@ from .._arrays import floats
 from .._problem.errors import names_its_keywords, whole_number
 from .._spaces.axis import Axis
 from .._spaces.grid import resample
+from .._spaces.perceptron import Perceptron
 from .field_block import FieldBlock, View
-from .perceptron import Perceptron
 
 _SENSORS = 64
 

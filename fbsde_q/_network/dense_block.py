@@ -18,8 +18,8 @@ from .._bellman.sweep import Whole, iterate, zeros
 from .._compiling import filter_jit
 from .._problem.errors import ProblemError, names_its_keywords, whole_number
 from .._problem.model import Model
+from .._spaces.perceptron import Perceptron
 from .block import Block
-from .perceptron import Perceptron
 from .targets import WHOLE_MODES, Targets
 
 MOST_NODES = 2**18

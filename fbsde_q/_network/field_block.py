@@ -28,8 +28,8 @@ from .._problem.model import Model
 from .._semilagrangian.operators import HostBackups
 from .._spaces.axis import Axis
 from .._spaces.grid import resample
+from .._spaces.perceptron import Perceptron
 from .block import Block
-from .perceptron import Perceptron
 from .targets import Targets
 
 MOST_NODES = 2**16

@@ -15,7 +15,7 @@ from .._arrays import AnyArray, add_up
 from .._problem.errors import ProblemError
 from .._problem.model import Sparsity
 from .._sde.flows import Field, Move, Start
-from .perceptron import Perceptron
+from .._spaces.perceptron import Perceptron
 
 MOST_READS = 4
 # For each number of reads (evaluations of the field): the Butcher matrix of Kutta's rule, and the

@@ -23,10 +23,10 @@ from .._problem.model import Sparsity
 from .._problem.sets import Box
 from .._sde.flows import Flows, Start
 from .._sde.quadrature import normal_rule
+from .._spaces.perceptron import Perceptron
 from .backups import bellman_residuals, sampled_shares, stage
 from .block import Block
 from .kernel import MOST_READS, Frame, Inputs, Kernel, move
-from .perceptron import Perceptron
 from .targets import Sites, Targets
 
 _POOL = 2**14

@@ -5,12 +5,16 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from .._limits import Failure, Limits, OutOfTime, Tick
+from .._adaptive.level import Sweep
+from .._limits import Failure, Limits, OutOfTime, Recall, Tick
+from .._problem.model import Model
 from .._semilagrangian.operators import HostBackups
+from .._spaces.basis import Basis
+from .._spaces.train import Trains
 from .block import Block
 from .dqn import DQN
 from .layer_errors import LayerErrors, layer_errors
-from .targets import Targets
+from .targets import BasisTargets, Targets
 from .train_targets import TrainTargets
 
 
@@ -29,6 +33,12 @@ class Training(NamedTuple):
     fit: Fit | None
     layers: LayerErrors | None
     failure: Failure | None
+
+
+def targets_of(model: Model, sweep: Sweep, recall: Recall) -> Targets:
+    """Return the training data that suit the space of a sweep."""
+    kinds: dict[type, type[Targets]] = {Basis: BasisTargets, Trains: TrainTargets}
+    return kinds.get(type(sweep.scheme.mesh.space), Targets)(model, *sweep, recall)
 
 
 def train(

@@ -1,7 +1,7 @@
 """Derivatives of the value in the state, for any table."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
@@ -12,10 +12,16 @@ from jaxtyping import Array, Float
 from .._arrays import AnyArray, floats, rounding, search, stack, take
 from .._batching import map_rows
 from .._bellman.scheme import Mesh
-from .._io.exported import Exported
 from .._problem.tracing import Traced
 from .._spaces.grid import TensorGrid
 from .queries import Points
+
+
+@runtime_checkable
+class _StoresHessian(Protocol):
+    """A function from a file, which JAX cannot differentiate twice."""
+
+    def hessian(self, *point: Array) -> Array: ...
 
 
 def derivative(function: Traced, order: int) -> Callable[..., Array]:
@@ -71,7 +77,7 @@ def _gradient(function: Traced, *point: Array) -> Array:
     return jnp.nan_to_num(jax.jacfwd(lambda s: function(*point[:-1], s))(point[-1]))
 
 
-def _hessian(function: Traced | Exported, *point: Array) -> Array:
-    if isinstance(function, Exported):
+def _hessian(function: Traced, *point: Array) -> Array:
+    if isinstance(function, _StoresHessian):
         return jnp.nan_to_num(function.hessian(*point))
     return jnp.nan_to_num(jax.jacfwd(lambda s: _gradient(function, *point[:-1], s))(point[-1]))

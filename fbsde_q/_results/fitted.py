@@ -4,17 +4,15 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import Array, Float
 
-from .._arrays import AnyArray, Record, floats, take
+from .._arrays import AnyArray, Record, take
 from .._batching import map_rows
 from .._bellman.scheme import Mesh
-from .._meshfree.agent import ActionSearch, Agent, Rule
+from .._meshfree.agent import Agent, Regression
 from .._problem.model import Model
 from .._sde.flows import Flows
 from .._sde.paths import Policy
@@ -22,22 +20,6 @@ from .derivatives import hessian_from_gradient, where_stopped
 from .queries import Points
 
 _BATCH = 2**8
-
-
-class Regression(Record):
-    """The fitted continuation value of each decision, and what is needed to evaluate it."""
-
-    rules: Rule
-    search: ActionSearch
-    # Added to Q and V at each time. At time 0, it makes V at the start the middle of its bounds.
-    shifts: Float[AnyArray, " rows"]
-    flow_steps: int = eqx.field(static=True)
-
-    @staticmethod
-    def of(agent: Agent, start: np.ndarray, value: float) -> "Regression":
-        shifts = floats(np.zeros(len(agent.rule.t)))
-        shifts[0] = value - agent.at(0).choices(floats(start[None])).value[0]
-        return Regression(agent.rule, agent.search, shifts, agent.flow_steps)
 
 
 class Fitted(Record):

@@ -7,22 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._adaptive.level import Attempt
 from .._network.dqn import DQN
 from .._network.layer_errors import LayerErrors
 from .._plan import Plan
 
 _MOST_LINES = 24
-
-
-@dataclasses.dataclass(frozen=True)
-class Attempt:
-    """One level of refinement, as `sol.report.history` lists it."""
-
-    plan: Plan
-    error: float
-    terms: dict[str, float]
-    seconds: float
-    ended: float  # In seconds since the solve began.
 
 
 class Layer(NamedTuple):

@@ -12,12 +12,14 @@ from .._arrays import AnyArray, Record, add_up, floats, is_traced, moveaxis, rou
 from .._batching import map_rows
 from .._bellman.decision import Choice, at_horizon, choose
 from .._bellman.scheme import Mesh
+from .._hjb.time_stepping import differences_of
+from .._meshfree.agent import Regression
 from .._plan import Plan
 from .._problem.errors import ProblemError, show
 from .._problem.model import Model
 from .._sde.paths import Policy
 from .derivatives import derivative, differenced, hessian_from_gradient, where_stopped
-from .fitted import Fitted, Regression
+from .fitted import Fitted
 from .queries import Points
 from .value_function import ValueFunction
 from .value_table import ValueTable
@@ -139,8 +141,8 @@ def table_of(model: Model, plan: Plan, values: Sequence[Any]) -> ValueFunction:
     """Build a solution's table from `values`, one for `plan` and one for any coarser plan."""
     if isinstance(values[0], Regression):
         return Fitted(values[0], plan._mesh, model)
-    if plan._differences is not None:
-        return ValueTable.of(model, plan._mesh, plan._differences, values[0])
+    if differences := differences_of(plan):
+        return ValueTable.of(model, plan._mesh, differences, values[0])
     fine, *coarse = (Table.of(model, x._mesh, y) for x, y in zip(plan._parts, values, strict=True))
     return Extrapolated(fine.values, fine.mesh, model, coarse[0], plan._gain) if coarse else fine
 

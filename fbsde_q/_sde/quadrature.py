@@ -1,6 +1,7 @@
 """Quadrature rules for E f(X), with X standard normal."""
 
 import functools
+import math
 
 import numpy as np
 from numpy.polynomial import hermite_e
@@ -28,3 +29,12 @@ def normal_rule(size: int) -> tuple[np.ndarray, np.ndarray]:
     powers = nodes ** np.arange(0, 8, 2)[:, None]
     tilt = np.linalg.solve((powers * weights) @ powers.T, [1.0, 1.0, 3.0, 15.0])
     return nodes, weights * (tilt @ powers)
+
+
+def grown_rule(size: int, excess: float) -> int:
+    """Choose the size of a quadrature rule whose error is smaller by the factor `excess`."""
+    if excess <= 1:
+        return size
+    grown = min(math.ceil(size * min(1.2 * excess**0.5, 8)) | 1, LARGEST_RULE)
+    # On a smooth V the small Gauss rules converge much faster than that.
+    return min(grown, size + 2) if size < LARGEST_GAUSS_RULE else grown

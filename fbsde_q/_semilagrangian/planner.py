@@ -8,19 +8,18 @@ import numpy as np
 from .._bellman import phases
 from .._bellman.actions import ActionGrid
 from .._bellman.cost import Cost, passes
-from .._bellman.scheme import Mesh, Scheme, Steps
+from .._bellman.scheme import Mesh, Scheme
 from .._bellman.time_grid import TimeGrid
 from .._devices import Resources
-from .._error.interpolation import FEWEST_NODES
-from .._error.substeps import resolving_substeps
+from .._error.substeps import fewest_substeps, steps_for
 from .._error.truncation import Extent, Truncation, outer
 from .._problem.sampler import Sampler
 from .._problem.sets import Box, Discrete
-from .._sde.quadrature import LARGEST_GAUSS_RULE, LARGEST_RULE
+from .._sde.quadrature import LARGEST_RULE, grown_rule
 from .._sde.region import Region
 from .._spaces.axis import Axis
 from .._spaces.grid import TensorGrid
-from .._spaces.placement import place_nodes
+from .._spaces.placement import FEWEST_NODES, place_nodes
 from . import indicators
 from .budget import Budget
 from .channels import (
@@ -40,9 +39,6 @@ _ROOM = 3
 _THINNEST_LAYER = 1e-3
 # Below this `Cost.work`, a sweep takes less time than the checks around it.
 _CHEAP = 5e7
-# A Runge-Kutta step with this rate times length loses 1e-6 of the state, and decodes nothing.
-_RATE_A_STEP = 0.16
-_MOST_FLOW_STEPS = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -268,20 +264,6 @@ class Planner:
         return [placed(i) for i in range(len(sizes))]
 
 
-def fewest_substeps(sampler: Sampler, step: float) -> int:
-    """Count the sub-steps that keep Runge-Kutta stable, and the error of the splitting visible."""
-    stable = math.ceil(sampler.stiffness * step / 2 / _MOST_FLOW_STEPS)
-    return max(stable, resolving_substeps(sampler, step))
-
-
-def steps_for(step_stiffness: float, substeps: int, quadrature: int) -> Steps:
-    """Choose the Runge-Kutta steps. `step_stiffness` is the drift's fastest rate times delta."""
-    flow_steps = int(
-        np.clip(math.ceil(step_stiffness / substeps / _RATE_A_STEP), 1, _MOST_FLOW_STEPS)
-    )
-    return Steps(substeps, flow_steps, quadrature)
-
-
 def _shares(terms: np.ndarray, budget: float) -> np.ndarray:
     """Split the error `budget` among the terms. What one does not need goes to the others."""
     weights = np.ones_like(terms)
@@ -290,12 +272,3 @@ def _shares(terms: np.ndarray, budget: float) -> np.ndarray:
     used = np.minimum(1.2 * terms, units[:, None] * weights).sum(axis=1)
     unit = units[max(int(np.searchsorted(used, budget)) - 1, 0)]
     return np.minimum(np.maximum(1.2 * terms, budget / 30), unit * weights)
-
-
-def grown_rule(size: int, excess: float) -> int:
-    """Choose the size of a quadrature rule whose error is smaller by the factor `excess`."""
-    if excess <= 1:
-        return size
-    grown = min(math.ceil(size * min(1.2 * excess**0.5, 8)) | 1, LARGEST_RULE)
-    # On a smooth V the small Gauss rules converge much faster than that.
-    return min(grown, size + 2) if size < LARGEST_GAUSS_RULE else grown

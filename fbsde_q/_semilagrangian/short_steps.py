@@ -11,9 +11,11 @@ from .._bellman.scheme import Scheme
 from .._bellman.splitting import Splitting
 from .._bellman.sweep import Iterates
 from .._bellman.time_grid import Row
-from .._error.extrapolation import SPLITS
 from .._problem.model import Model
 from .operators import HostBackups
+
+# The times of the extra decisions, as fractions of the step that they split.
+SPLITS = (*(0.25**k for k in range(7)), 0)
 
 
 def short_step_gain(model: Model, scheme: Scheme, found: Iterates) -> float:

@@ -9,7 +9,8 @@ from jaxtyping import Bool, Float
 from .._bellman.actions import ActionGrid
 from .._bellman.scheme import Mesh
 from .._bellman.time_grid import Row
-from .._error.interpolation import FEWEST_NODES, Differences
+from .._error.interpolation import Differences
+from .._spaces.placement import FEWEST_NODES
 
 # A safety factor, as the test points may miss the peak of a residual.
 UNSAMPLED = 1.5

@@ -21,11 +21,11 @@ from .._bellman.scheme import Scheme
 from .._bellman.splitting import Splitting, Untied
 from .._bellman.sweep import Iterates
 from .._bellman.time_grid import Row
-from .._error.extrapolation import SPLITS
 from .._limits import Tick, no_tick
 from .._problem.model import Model
 from .._problem.sets import SLACK
 from .._sde.flows import Flows
+from .._semilagrangian.short_steps import SPLITS
 from .._spaces.train import Function, Train, Trains, combination, packed
 from .cross import cross, nearest, places
 from .peaks import largest

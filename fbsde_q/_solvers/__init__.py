@@ -1,1 +1,1 @@
-"""The solvers. Each is an `AbstractSolver`, which the one adaptive loop of `solve` drives."""
+"""The stages of a solve, the choice of its scheme, and the halving of delta over a scheme."""

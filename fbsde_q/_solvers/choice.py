@@ -2,26 +2,32 @@
 
 import dataclasses
 import math
-from typing import Any
+from typing import Any, TypeVar
 
+import numpy as np
+
+from .._adaptive.loop import Run, refine_until
+from .._adaptive.request import Request
+from .._adaptive.solver import AbstractSolver
 from .._devices import Layout, Resources
 from .._error.scope import Scope
 from .._hjb.grids import Grids
 from .._hjb.scout import loss_to_infinity
+from .._hjb.solver import FiniteDifferenceSolver
+from .._meshfree.solver import RegressionSolver
 from .._options import Options, fits_differences, has_few_axes, needs_differences
-from .._problem.errors import ToleranceError
+from .._problem.errors import DomainError, ProblemError, ToleranceError
 from .._problem.model import Model
 from .._problem.problem import Problem
 from .._problem.sampler import Sampler
+from .._results import queries
 from .._spaces.kinds import MeshFree
 from .._survey.far_field import sides_of
 from .._survey.features import jumps_in_time
 from .._survey.scales import Scales
-from .adaptive import Run, refine_until
-from .differences import FiniteDifferenceSolver
 from .halving import HalvingSolver, held_solver
-from .interface import AbstractSolver
-from .regression import RegressionSolver
+
+_Request = TypeVar("_Request", bound=Request)
 
 # The bytes that finite differences may take when they only check a solve that halves delta.
 _REFERENCE_MEMORY = 2 * 10**8
@@ -34,7 +40,8 @@ def solver_for(problem: Problem, model: Model, options: Options) -> AbstractSolv
     if options.uses_differences:
         return direct
     if isinstance(options.representation, MeshFree):
-        return RegressionSolver(sampler, options, int(options.rng.integers(2**31)))
+        start = _checked_start(problem, options.representation)
+        return RegressionSolver(sampler, options, start, int(options.rng.integers(2**31)))
     options = _with_breaks(sampler, options)
     if options.time_grid is not None:
         _refuse_lost_paths(direct.sampler, options)
@@ -44,7 +51,7 @@ def solver_for(problem: Problem, model: Model, options: Options) -> AbstractSolv
     resources = Resources(min(options.limits.resources.max_memory, _REFERENCE_MEMORY), Layout.of())
     limits = dataclasses.replace(options.limits, resources=resources)
     whole = dataclasses.replace(options, limits=limits, scope=Scope())
-    direct = dataclasses.replace(direct, options=whole)
+    direct = dataclasses.replace(direct, request=whole)
     return HalvingSolver(sampler, options, refine_until(direct, options.eps / 5, Run()).best)
 
 
@@ -55,7 +62,7 @@ def by_halving_delta(
 
     Semi-Lagrangian steps follow the drift exactly, while upwind differences add diffusion.
     """
-    problem, options = solver.sampler.problem, solver.options
+    problem, options = solver.sampler.problem, solver.request
     if needs_differences(problem, options.is_all):
         return solver, run
     sampler = Sampler(problem, solver.model, check_time=options.limits.check)
@@ -63,6 +70,13 @@ def by_halving_delta(
     second = refine_until(held, options.eps, Run())
     is_better = second.best and run.best and second.best.error < run.best.error
     return (held, second) if is_better else (solver, run)
+
+
+def _checked_start(problem: Problem, kind: MeshFree) -> np.ndarray:
+    try:
+        return queries.point("start", kind.start, problem.states)
+    except DomainError as fault:
+        raise ProblemError(str(fault)) from None
 
 
 def _refuse_lost_paths(sampler: Sampler, options: Options) -> None:
@@ -81,5 +95,5 @@ def _refuse_lost_paths(sampler: Sampler, options: Options) -> None:
         )
 
 
-def _with_breaks(sampler: Sampler, options: Options) -> Options:
+def _with_breaks(sampler: Sampler, options: _Request) -> _Request:
     return dataclasses.replace(options, breaks=jumps_in_time(sampler, options.eps))

@@ -12,21 +12,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._adaptive.level import History, Level
+from .._adaptive.request import Request
+from .._adaptive.solver import AbstractSolver
 from .._bellman.time_grid import TimeGrid
-from .._error.extrapolation import EXACT, UNKNOWN, Limit, halved, limit_of
 from .._error.scope import Scope
 from .._limits import Failure
-from .._options import Options
 from .._problem.sampler import Sampler
 from .._results.queries import Points, answered
 from .._results.table import table_of
 from .._results.value_function import ValueFunction
+from .._semilagrangian.solver import GridSolver
+from .._smooth.basis_solver import BasisSolver
+from .._smooth.train_solver import TrainSolver
 from .._spaces.grid import TensorGrid
 from .._spaces.kinds import Grid, TensorTrain
-from .basis import BasisSolver
-from .grid import GridSolver
-from .interface import AbstractSolver, History, Level
-from .train import TrainSolver
+from .extrapolation import EXACT, UNKNOWN, Limit, halved, limit_of
 
 HeldSolver = GridSolver | BasisSolver | TrainSolver
 
@@ -85,7 +86,7 @@ class HalvingSolver(AbstractSolver[HalvingSetup, Any]):
             {**terms, "delta": term},
             best.where,
             (setup._replace(inner=level, best=best, is_enough=is_enough), limit),
-            tuple(x.targets[0] for x in parts),
+            tuple(x.sweeps[0] for x in parts),
             {"order": float(limit.order), "extrapolated": bool(limit.gain)},
             level.terms,
         )
@@ -125,10 +126,10 @@ class HalvingSolver(AbstractSolver[HalvingSetup, Any]):
         return limit, is_enough
 
     def _held(self, halvings: int) -> HeldSolver:
-        time_grid = halved(self.sampler, self.options.listed, halvings)
+        time_grid = halved(self.sampler, self.request.listed, halvings)
         # The changes under halving are taken all over the box.
         return held_solver(
-            self.sampler, dataclasses.replace(self.options, scope=Scope()), time_grid
+            self.sampler, dataclasses.replace(self.request, scope=Scope()), time_grid
         )
 
     def _begun(
@@ -171,7 +172,7 @@ class HalvingSolver(AbstractSolver[HalvingSetup, Any]):
         return limit_of([answered(x, "value", at) for x in tables], [x.error for x in levels])
 
 
-def held_solver(sampler: Sampler, options: Options, time_grid: TimeGrid) -> HeldSolver:
+def held_solver(sampler: Sampler, request: Request, time_grid: TimeGrid) -> HeldSolver:
     """Return the solver for piecewise-constant control, with decisions on `time_grid`."""
     kinds: dict[type, type[HeldSolver]] = {Grid: GridSolver, TensorTrain: TrainSolver}
-    return kinds.get(type(options.representation), BasisSolver)(sampler, options, time_grid)
+    return kinds.get(type(request.representation), BasisSolver)(sampler, request, time_grid)

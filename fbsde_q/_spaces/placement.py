@@ -8,11 +8,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .._arrays import rounding
-from .._error.interpolation import FEWEST_NODES
 
 # A cell may be this fraction wider than its neighbour, which keeps cubic stencils well conditioned.
 _GRADATION = 0.3
 _SAMPLES_A_CELL = 16
+FEWEST_NODES = 7  # The error estimate needs a sixth difference.
 
 Span = tuple[float, float]
 

@@ -14,13 +14,13 @@ from numpy.testing import assert_allclose, assert_array_equal
 import fbsde_q as fq
 from benchmarks import textbook
 from fbsde_q._hjb import backward
+from fbsde_q._hjb import solver as differences
 from fbsde_q._hjb.chain import Chain
 from fbsde_q._hjb.geometry import Spacing, StencilGeometry
 from fbsde_q._hjb.obstacle import released
 from fbsde_q._hjb.preconditioners import preconditioner
 from fbsde_q._hjb.step import Step
 from fbsde_q._hjb.time_stepping import differentiable_solve
-from fbsde_q._solvers import differences
 from fbsde_q._spaces.axis import Axis
 from tests.hjb.cases import steering
 

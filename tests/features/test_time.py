@@ -12,7 +12,7 @@ import fbsde_q as fq
 from benchmarks import practice, textbook
 from fbsde_q import _options
 from fbsde_q._bellman import stationary
-from fbsde_q._error.extrapolation import limit_of
+from fbsde_q._solvers.extrapolation import limit_of
 from tests.helpers import assert_promise, problem, states
 
 

@@ -5,7 +5,7 @@ import pytest
 
 import fbsde_q as fq
 from fbsde_q._network import optimise
-from fbsde_q._solvers import grid
+from fbsde_q._semilagrangian import solver as grid
 
 PROBLEM, EPS, S = fq.gallery.uncertain_volatility(steps=4), 5e-3, np.linspace(70, 130, 41)
 STAGES = {"refinement": (grid, "estimate"), "training": (optimise, "descend")}

@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import fbsde_q as fq
 from benchmarks import textbook
-from fbsde_q._solvers import differences
+from fbsde_q._hjb import solver as differences
 from tests.helpers import assert_promise, problem, states
 from tests.hjb.cases import (
     black_scholes,

@@ -8,7 +8,7 @@ from scipy import integrate, stats
 
 import fbsde_q as fq
 from benchmarks import cases, many_states
-from fbsde_q._solvers import basis as solver
+from fbsde_q._smooth import basis_solver as solver
 from fbsde_q._spaces import basis as spaces
 from tests.helpers import assert_promise, problem, states
 

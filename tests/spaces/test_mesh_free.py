@@ -10,9 +10,8 @@ from scipy import stats
 
 import fbsde_q as fq
 from benchmarks import many_states
-from fbsde_q._meshfree import ascent, draws, intervals, learning, regression
+from fbsde_q._meshfree import ascent, draws, intervals, learning, regression, solver
 from fbsde_q._problem.model import model_of
-from fbsde_q._solvers import regression as solver
 from tests.helpers import problem
 
 

@@ -13,7 +13,7 @@ from scipy import integrate, interpolate, linalg, stats
 import fbsde_q as fq
 from benchmarks import answers, cases, many_states
 from fbsde_q._smooth import cross, peaks
-from fbsde_q._solvers import train
+from fbsde_q._smooth import train_solver as train
 from fbsde_q._spaces.spline import Spline
 from fbsde_q._spaces.train import Trains
 from tests.helpers import problem

@@ -7,22 +7,23 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from .._adaptive.level import History, Level
+from .._adaptive.solver import AbstractSolver
+from .._adaptive.stalling import stalled
 from .._bellman.actions import ActionGrid
 from .._bellman.scheme import Mesh, Scheme
 from .._bellman.time_grid import TimeGrid
 from .._error.pilot_paths import Approximation, PilotPaths
 from .._error.preconditions import survey
 from .._error.probes import Unresolved, probe
-from .._error.substeps import RICHARDSON, richardson_factor
+from .._error.substeps import RICHARDSON, fewest_substeps, richardson_factor, steps_for
 from .._error.truncation import NEGLIGIBLE, Extent, Truncation
 from .._limits import Failure
 from .._problem.errors import ProblemError
 from .._problem.sets import Discrete
-from .._sde.quadrature import LARGEST_RULE
+from .._sde.quadrature import LARGEST_RULE, grown_rule
 from .._sde.region import Region
-from .._semilagrangian.planner import fewest_substeps, grown_rule, steps_for
-from .._smooth.corners import with_corners
-from .interface import AbstractSolver, History, Level, stalled
+from .corners import with_corners
 
 _Setup = TypeVar("_Setup")
 _Result = TypeVar("_Result")
@@ -78,7 +79,7 @@ class ResidualSolver(AbstractSolver[_Setup, _Result]):
         if isinstance(actions, Failure):
             return actions
         sets = problem.states, problem.actions, region
-        mesh = Mesh(*sets, space, actions, self.time_grid, self.options.breaks)
+        mesh = Mesh(*sets, space, actions, self.time_grid, self.request.breaks)
         substeps = fewest_substeps(self.sampler, self.time_grid.longest)
         steps = steps_for(self._step_stiffness, substeps, quadrature=3)
         return Scheme(mesh, steps, self.limits.resources)
@@ -139,7 +140,7 @@ class ResidualSolver(AbstractSolver[_Setup, _Result]):
 
     @property
     def _name(self) -> str:
-        return type(self.options.representation).__name__
+        return type(self.request.representation).__name__
 
     @property
     def _step_stiffness(self) -> float:

@@ -8,20 +8,24 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._adaptive.level import History, Level
+from .._adaptive.solver import AbstractSolver
+from .._adaptive.stalling import stalled
 from .._arrays import floats
 from .._bellman.scheme import Mesh, Steps
 from .._bellman.time_grid import covered_by_default
 from .._error.marks import unseen_by_marks
 from .._error.preconditions import unsolvable
-from .._hjb.backward import BackwardSolution, compared, padded_shape, solve_backward
-from .._hjb.diagnosis import (
-    WITHOUT_LIMIT,
-    check_dead_ends,
-    earns_without_limit,
-    failure_of,
-    unreachable,
-)
-from .._hjb.estimate import (
+from .._limits import Failure, Tick
+from .._plan import Plan
+from .._problem.choices import Choices
+from .._problem.errors import show
+from .._problem.sets import Box
+from .._survey.cutoff import Cutoff
+from .._threads import Beside
+from .backward import BackwardSolution, compared, padded_shape, solve_backward
+from .diagnosis import WITHOUT_LIMIT, check_dead_ends, earns_without_limit, failure_of, unreachable
+from .estimate import (
     Index,
     asked_nodes,
     date_rounding_error,
@@ -32,21 +36,13 @@ from .._hjb.estimate import (
     rounding_error,
     smearing_step,
 )
-from .._hjb.grids import Grids
-from .._hjb.layout import first_scheme, grid_of, index_of, mesh_of
-from .._hjb.linear import is_sequential
-from .._hjb.refinement import Solved, refined
-from .._hjb.scout import scouted
-from .._hjb.step import CONTACT, DEAD_ENDS, MARKS, PEAKS, SEARCH
-from .._hjb.time_stepping import FiniteDifferences, table_rows, tabulated
-from .._limits import Failure, Tick
-from .._plan import Plan
-from .._problem.choices import Choices
-from .._problem.errors import show
-from .._problem.sets import Box
-from .._survey.cutoff import Cutoff
-from .._threads import Beside
-from .interface import AbstractSolver, History, Level, stalled
+from .grids import Grids
+from .layout import first_scheme, grid_of, index_of, mesh_of
+from .linear import is_sequential
+from .refinement import Solved, refined
+from .scout import scouted
+from .step import CONTACT, DEAD_ENDS, MARKS, PEAKS, SEARCH
+from .time_stepping import FiniteDifferences, table_rows, tabulated
 
 # The share of eps that a refinement aims for, and the largest factor by which it tries to cut the
 # error. In two or three states the aim is lower, since a near miss costs another compilation.
@@ -90,12 +86,12 @@ class FiniteDifferenceSolver(AbstractSolver[FiniteDifferenceSetup, NestedSolutio
         sampler = self.sampler
         if failure := unsolvable(sampler, steps=1):
             return failure
-        far, shapes = Grids.far(sampler, self._listed or (), eps), self.options.shapes
+        far, shapes = Grids.far(sampler, self._listed or (), eps), self.request.shapes
         cutoff = Cutoff(far.sides, 0.0)
         if far.is_open:
             tick = self.limits.phase("the far field")
             solve = functools.partial(self._backward, bounded=None, tick=tick)
-            if isinstance(found := scouted(far, self.options.scope, solve, eps), Failure):
+            if isinstance(found := scouted(far, self.request.scope, solve, eps), Failure):
                 return found
             cutoff, shapes = found[0], (*shapes, found[1])
         grids = far.first(cutoff.sides, eps)
@@ -157,9 +153,9 @@ class FiniteDifferenceSolver(AbstractSolver[FiniteDifferenceSetup, NestedSolutio
         mesh = self._mesh(grids)
         times, n, (half, bounded) = grids.lines[0].x, self.sampler.n, coarse[0]
         counted = (times < times[-1]) | (len(times) == 1)
-        if not (self.options.is_all or len(times) == 1):
+        if not (self.request.is_all or len(times) == 1):
             counted = np.isin(times, floats(self._listed))
-        asked = asked_nodes(self.options.scope, mesh.grid, self.model.is_average)
+        asked = asked_nodes(self.request.scope, mesh.grid, self.model.is_average)
         smears = np.diff(times, append=times[-1]) >= smearing_step(mesh, fine.motion)
         upwind, others = (
             bool(smears.any()),
@@ -274,10 +270,10 @@ class FiniteDifferenceSolver(AbstractSolver[FiniteDifferenceSetup, NestedSolutio
 
     @property
     def _listed(self) -> tuple[float, ...] | None:
-        return covered_by_default(self.sampler.problem.horizon, self.options.listed)
+        return covered_by_default(self.sampler.problem.horizon, self.request.listed)
 
     def _asked_ends(self, mesh: Mesh) -> list[list[int]]:
-        masks = asked_nodes(self.options.scope, mesh.grid, self.model.is_average)
+        masks = asked_nodes(self.request.scope, mesh.grid, self.model.is_average)
         ends = [np.flatnonzero(x)[[0, -1]].tolist() for x in masks]
         return [list(x) for x in mesh.box] if self.model.is_average else ends
 
@@ -298,7 +294,7 @@ class FiniteDifferenceSolver(AbstractSolver[FiniteDifferenceSetup, NestedSolutio
         return found.kinds[0] if self.model.interventions else None
 
     def _mesh(self, grids: Grids) -> Mesh:
-        return mesh_of(grids, self.options.is_all)
+        return mesh_of(grids, self.request.is_all)
 
     def _too_slow(self, level: Level, history: History, eps: float) -> Failure | None:
         """Return a failure if even convergence at order 2 would need more memory than there is."""

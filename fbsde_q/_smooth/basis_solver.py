@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .._adaptive.level import History, Level, Sweep
 from .._arrays import rounding
 from .._bellman.cost import Cost
 from .._bellman.scheme import Scheme
@@ -14,18 +15,16 @@ from .._bellman.sweep import Iterates
 from .._error.pilot_paths import PilotPaths
 from .._error.truncation import Truncation
 from .._limits import Failure
-from .._network.targets import BasisTargets
 from .._plan import plan_of
 from .._problem.errors import show
 from .._semilagrangian.short_steps import short_step_gain
-from .._smooth.basis_residual import Residuals, reference_gap, sweep_with_residuals
-from .._smooth.residual_points import TestPoints
 from .._spaces.basis import Basis
 from .._spaces.hierarchy import Hierarchy
 from .._spaces.kinds import SparseGrid
 from .._spaces.selection import Selection
-from .interface import History, Level
-from .residual import ResidualSolver, Swept
+from .basis_residual import Residuals, reference_gap, sweep_with_residuals
+from .residual_points import TestPoints
+from .solver import ResidualSolver, Swept
 
 # The random test points of a sweep: few to guide refinement, and many for the final estimate. Each
 # is tested with all actions, so the number of (point, action) pairs is limited too.
@@ -57,7 +56,7 @@ class Grown(NamedTuple):
 class BasisSolver(ResidualSolver[BasisSetup, Grown]):
     def start(self, eps: float, seed: BasisSetup | None = None) -> BasisSetup | Failure:
         """Build the first setup, or continue from `seed`, a level's state at a longer delta."""
-        problem, kind = self.sampler.problem, self.options.representation
+        problem, kind = self.sampler.problem, self.request.representation
         found = self._surveyed(eps, seed.truncation if seed else None)
         if isinstance(found, Failure):
             return found
@@ -115,9 +114,8 @@ class BasisSolver(ResidualSolver[BasisSetup, Grown]):
         where = f"s={show(tests.points[(found.scores * tests.chance).argmax()])}"
         grown = Grown(scheme, tests, found._replace(actions=by_action))
         state = BasisSetup(scheme, setup.pilots, truncation, tests.selection, grown=grown)
-        recall = self.limits.recall
-        targets = BasisTargets(model, scheme, found.iterates, truncation.importance, recall)
-        return Level(plan_of(scheme), (table,), terms, where, state, (targets,))
+        sweeps = (Sweep(scheme, found.iterates, truncation.importance),)
+        return Level(plan_of(scheme), (table,), terms, where, state, sweeps)
 
     def refine(self, level: Level, history: History, eps: float) -> BasisSetup | Failure:
         (_, tests, found), selection = level.state.grown, level.state.selection
@@ -131,7 +129,7 @@ class BasisSolver(ResidualSolver[BasisSetup, Grown]):
         return BasisSetup(scheme, pilots, truncation, selection, goal, found.basis)
 
     def short_step_gain(self, level: Level) -> float:
-        return short_step_gain(self.model, level.state.scheme, level.targets[0].iterates)
+        return short_step_gain(self.model, level.state.scheme, level.sweeps[0].iterates)
 
     def _with_full_rule(self, scheme: Scheme) -> Scheme:
         """Use many quadrature nodes, if the basis is factored and each noise involves one axis.
@@ -161,11 +159,11 @@ class BasisSolver(ResidualSolver[BasisSetup, Grown]):
                 "needs a smooth value: at kinks Grid() does better, and with many states "
                 "TensorTrain() or MeshFree(start=s0)."
             )
-        if failure := self.options.refusal(cost, self.time_grid.depth):
+        if failure := self.request.refusal(cost, self.time_grid.depth):
             return failure
         tick = self.limits.phase(str(mesh.space))
 
-        has_q = self.options.scope.has_q
+        has_q = self.request.scope.has_q
 
         def compute() -> tuple[object, ...]:
             with np.errstate(all="ignore"):

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._adaptive.level import History, Level, Sweep
 from .._arrays import floats, rounding
 from .._bellman.scheme import Scheme
 from .._bellman.splitting import Splitting
@@ -13,19 +14,17 @@ from .._bellman.sweep import Iterates
 from .._error.pilot_paths import PilotPaths
 from .._error.truncation import Truncation, inner, outer
 from .._limits import Failure
-from .._network.train_targets import TrainTargets
 from .._plan import plan_of
 from .._problem.errors import show
-from .._smooth.cross import NotFinite, RankTooHigh
-from .._smooth.peaks import distance
-from .._smooth.train_residual import Residuals, sweep_with_residuals
-from .._smooth.train_sweep import TrainBackups, short_step_gain, sweep
 from .._spaces.kinds import TensorTrain
 from .._spaces.placement import place_nodes
 from .._spaces.spline import DEGREE, Spline
 from .._spaces.train import Train, Trains
-from .interface import History, Level
-from .residual import Checked, ResidualSolver, Swept
+from .cross import NotFinite, RankTooHigh
+from .peaks import distance
+from .solver import Checked, ResidualSolver, Swept
+from .train_residual import Residuals, sweep_with_residuals
+from .train_sweep import TrainBackups, short_step_gain, sweep
 
 _FIRST_CELLS = 6
 _CHEAP_RANK = 25
@@ -134,10 +133,9 @@ class TrainSolver(ResidualSolver[TrainSetup, Found]):
         state = TrainSetup(
             scheme, setup.pilots, checked.truncation, guess=guess, found=(found, checked)
         )
-        importance, recall = checked.truncation.importance, self.limits.recall
-        targets = TrainTargets(self.model, scheme, found.iterates, importance, recall)
+        sweeps = (Sweep(scheme, found.iterates, checked.truncation.importance),)
         where = f"s={show(found.worst[0, :-1])}"
-        return Level(plan_of(scheme), (table,), terms, where, state, (targets,))
+        return Level(plan_of(scheme), (table,), terms, where, state, sweeps)
 
     def refine(self, level: Level, history: History, eps: float) -> TrainSetup | Failure:
         found, checked = level.state.found
@@ -158,19 +156,19 @@ class TrainSolver(ResidualSolver[TrainSetup, Found]):
             Splitting(), self.model, level.state.scheme, self.limits.phase("splitting a step")
         )
         try:
-            return short_step_gain(backups, level.targets[0].iterates)
+            return short_step_gain(backups, level.sweeps[0].iterates)
         except (RankTooHigh, NotFinite):
             return math.inf
 
     @property
     def _max_rank(self) -> int:
-        assert isinstance(self.options.representation, TensorTrain)
-        return self.options.representation.max_rank
+        assert isinstance(self.request.representation, TensorTrain)
+        return self.request.representation.max_rank
 
     def _residuals(
         self, scheme: Scheme, truncation: Truncation, guess: Train | None
     ) -> Residuals | Failure:
-        mesh, space, has_q = scheme.mesh, _space(scheme), self.options.scope.has_q
+        mesh, space, has_q = scheme.mesh, _space(scheme), self.request.scope.has_q
         # V and Q as trains and in a table, for this level, its reference and the best one so far.
         needed = 72 * mesh.time_grid.size * (sum(space.shape) + mesh.actions.size) * space.rank**2
         if lack := self.limits.lacks(needed):

@@ -9,34 +9,32 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
+from .._adaptive.level import History, Level
+from .._adaptive.solver import AbstractSolver
 from .._arrays import AnyArray, floats, rounding
 from .._batching import map_rows
 from .._bellman.actions import ActionGrid
 from .._bellman.scheme import Mesh
 from .._bellman.time_grid import TimeGrid
+from .._error.substeps import steps_for
 from .._limits import MOST_STEPS, Failure, has_stalled, more_precision
-from .._meshfree.agent import ActionSearch, Agent, Rule
-from .._meshfree.bounds import Simulator
-from .._meshfree.continuation import Continuation
-from .._meshfree.draws import is_even
-from .._meshfree.intervals import Goal, fresh_returns, half_width, unseen_change, upper_limit
-from .._meshfree.learning import Effort, learn
 from .._plan import Plan
 from .._problem.check_terms import check_terms
-from .._problem.errors import DomainError, ProblemError, show
+from .._problem.errors import show
 from .._problem.model import Model
 from .._problem.problem import Problem
 from .._problem.sampler import Sampler
 from .._problem.schedule import Schedule
-from .._results import queries
-from .._results.fitted import Regression
 from .._sde.degenerate import roots_of
 from .._sde.flows import Flows
 from .._sde.region import Region
-from .._semilagrangian.planner import steps_for
-from .._spaces.kinds import MeshFree
 from .._spaces.path_sample import PathSample
-from .interface import AbstractSolver, History, Level
+from .agent import ActionSearch, Agent, Regression, Rule
+from .bounds import Simulator
+from .continuation import Continuation
+from .draws import is_even
+from .intervals import Goal, fresh_returns, half_width, unseen_change, upper_limit
+from .learning import Effort, learn
 
 _FIRST_SAMPLES, _MOST_SAMPLES = 2**12, 2**20
 _FIRST_TRAINING, _MOST_TRAINING = 300, 8000
@@ -59,13 +57,14 @@ class RegressionSetup(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class RegressionSolver(AbstractSolver[RegressionSetup, Agent]):
+    origin: np.ndarray  # The state at which the paths start.
     seed: int
 
     def start(self, eps: float) -> RegressionSetup | Failure:
         problem, search = self.sampler.problem, ActionSearch.of(self.sampler.problem.actions, 0)
         if self.model.jumps:
             check_terms(self.sampler)
-        s, a = floats(self._start), search.tries[0]
+        s, a = floats(self.origin), search.tries[0]
         region, stiffness = _probe(problem, self.model, s, a)
         count = max(_FIRST_DECISIONS, 2 * math.ceil(stiffness * problem.horizon))
         schedule = Schedule.of(problem.horizon, problem.delta or problem.horizon / count)
@@ -95,7 +94,7 @@ class RegressionSolver(AbstractSolver[RegressionSetup, Agent]):
         return agent
 
     def estimate(self, setup: RegressionSetup, result: Agent, eps: float) -> Level:
-        problem, effort, start = self.sampler.problem, setup.effort, self._start
+        problem, effort, start = self.sampler.problem, setup.effort, self.origin
         simulator = Simulator(result, start, effort.substeps, self.limits.phase("bounding"))
         inputs, rng = (result.rule, effort, start, eps, self.seed), self._rng(setup.number, "bound")
         mean, width, terms = self.limits.recall(
@@ -142,15 +141,6 @@ class RegressionSolver(AbstractSolver[RegressionSetup, Agent]):
             )
         return self._too_large(finer) or level.state._replace(effort=finer, number=len(history))
 
-    @property
-    def _start(self) -> np.ndarray:
-        kind = self.options.representation
-        assert isinstance(kind, MeshFree)
-        try:
-            return queries.point("start", kind.start, self.sampler.problem.states)
-        except DomainError as fault:
-            raise ProblemError(str(fault)) from None
-
     def _rng(self, number: int, purpose: str) -> np.random.Generator:
         """Return a generator for one stage alone, so that a resumed solve can skip other stages."""
         return np.random.default_rng([self.seed, number, *purpose.encode()])
@@ -160,9 +150,9 @@ class RegressionSolver(AbstractSolver[RegressionSetup, Agent]):
         rng, box = self._rng(number, f"learn {again}"), self.sampler.problem.states
 
         def compute() -> list[np.ndarray]:
-            return jax.tree.leaves(learn(old, box, self._start, effort, rng, tick))
+            return jax.tree.leaves(learn(old, box, self.origin, effort, rng, tick))
 
-        inputs = old.search, old.rule, effort, self._start, self.seed, number, again
+        inputs = old.search, old.rule, effort, self.origin, self.seed, number, again
         return jax.tree.unflatten(jax.tree.structure(old.rule), self.limits.recall(inputs, compute))
 
     def _terms(

@@ -23,8 +23,6 @@ _STEADY = 0.2
 _SAFETY = 1.25
 # Splitting one decision finds about this fraction of a gain that is available only once.
 _SPLIT_SHARE = 0.5
-# The times of the extra decisions, as fractions of the step that they split.
-SPLITS = (*(0.25**k for k in range(7)), 0)
 
 
 class Limit(NamedTuple):

@@ -7,6 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._adaptive.level import History, Level, Sweep
+from .._adaptive.solver import AbstractSolver
+from .._adaptive.stalling import largest, stalled
 from .._arrays import floats
 from .._bellman.cost import Cost, passes
 from .._bellman.scheme import Mesh, Scheme
@@ -14,24 +17,22 @@ from .._bellman.sweep import Iterates
 from .._bellman.time_grid import TimeGrid
 from .._error.pilot_paths import PilotPaths
 from .._error.preconditions import survey
-from .._error.substeps import richardson_factor
+from .._error.substeps import richardson_factor, steps_for
 from .._error.truncation import NEGLIGIBLE, Truncation
 from .._limits import NOT_CONVERGED, Failure, has_stalled
-from .._network.targets import Targets
 from .._plan import needs_grid, plan_of
 from .._problem.sampler import BATCH
 from .._sde.region import Region
-from .._semilagrangian.budget import Budget, budget_of
-from .._semilagrangian.channels import OF_PADDING, OF_ROUNDING
-from .._semilagrangian.estimate import Estimate, estimate
-from .._semilagrangian.memory import memory_of
-from .._semilagrangian.planner import Draft, Planner, steps_for
-from .._semilagrangian.precision import has_wider_floats, precise_estimate
-from .._semilagrangian.profiles import Profiles
-from .._semilagrangian.record import Indicators
-from .._semilagrangian.short_steps import short_step_gain
 from .._spaces.kinds import DEGREES, Grid
-from .interface import AbstractSolver, History, Level, largest, stalled
+from .budget import Budget, budget_of
+from .channels import OF_PADDING, OF_ROUNDING
+from .estimate import Estimate, estimate
+from .memory import memory_of
+from .planner import Draft, Planner
+from .precision import has_wider_floats, precise_estimate
+from .profiles import Profiles
+from .record import Indicators
+from .short_steps import short_step_gain
 
 # The factors by which one level tries to cut a term, until a scheme fits the limits.
 _STRIDES, _LAST_STRIDE = (30, 8, 3), 1.5
@@ -63,7 +64,7 @@ class GridSolver(AbstractSolver[GridSetup, Estimate]):
                 f"hold. Use fewer states. {self._other_ways}"
             )
         known = seed.truncation if seed else None
-        found = survey(self.sampler, self.time_grid, eps, known, self.options.scope)
+        found = survey(self.sampler, self.time_grid, eps, known, self.request.scope)
         if isinstance(found, Failure):
             return found
         (pilots, region, truncation), budget = found, seed.budget if seed else None
@@ -81,7 +82,7 @@ class GridSolver(AbstractSolver[GridSetup, Estimate]):
         """Sweep once, propagating the errors. If the values overflow, try more sub-steps."""
         scheme = setup.scheme.with_mesh(penalty=setup.truncation.penalty)
         stiffness = self.sampler.stiffness * self.time_grid.longest
-        if failure := self.options.refusal(Cost.of(self.model, scheme), self.time_grid.depth):
+        if failure := self.request.refusal(Cost.of(self.model, scheme), self.time_grid.depth):
             return failure
         for _ in range(_MOST_OVERFLOWS):
             swept = self._swept(scheme, setup)
@@ -97,16 +98,13 @@ class GridSolver(AbstractSolver[GridSetup, Estimate]):
         )
 
     def estimate(self, setup: GridSetup, result: Estimate, eps: float) -> Level:
-        scheme, scope = result.scheme, self.options.scope
+        scheme, scope = result.scheme, self.request.scope
         profiles = Profiles(self.model, result, scope, _importance(setup.truncation, scheme.mesh))
         budget = budget_of(profiles, setup.pilots, setup.truncation, eps, setup.budget)
         state = setup._replace(scheme=scheme, truncation=budget.truncation, budget=budget)
-        found = (
-            Iterates(*map(floats, result.iterates)),
-            budget.truncation.importance,
-            self.limits.recall,
-        )
-        facts = budget.named_terms, budget.where, state, (Targets(self.model, scheme, *found),)
+        iterates = Iterates(*map(floats, result.iterates))
+        sweep = Sweep(scheme, iterates, budget.truncation.importance)
+        facts = budget.named_terms, budget.where, state, (sweep,)
         return Level(plan_of(scheme), (result.iterates.table,), *facts, local=result.local)
 
     def refine(self, level: Level, history: History, eps: float) -> GridSetup | Failure:
@@ -170,20 +168,20 @@ class GridSolver(AbstractSolver[GridSetup, Estimate]):
         return unaffordable(1) or self._too_large(cost, "The next grid") or late
 
     def short_step_gain(self, level: Level) -> float:
-        return short_step_gain(self.model, level.state.scheme, level.targets[0].iterates)
+        return short_step_gain(self.model, level.state.scheme, level.sweeps[0].iterates)
 
     def _planner(self, region: Region) -> Planner:
-        assert isinstance(self.options.representation, Grid)
-        degree = DEGREES[self.options.representation.decoder]
-        covers_q = self.options.scope.has_q and not self.time_grid.is_limit
+        assert isinstance(self.request.representation, Grid)
+        degree = DEGREES[self.request.representation.decoder]
+        covers_q = self.request.scope.has_q and not self.time_grid.is_limit
         resources, step = self.limits.resources, self.time_grid.longest
-        return Planner(self.sampler, region, degree, resources, step, covers_q, self.options.breaks)
+        return Planner(self.sampler, region, degree, resources, step, covers_q, self.request.breaks)
 
     def _swept(self, scheme: Scheme, setup: GridSetup) -> Estimate:
         mesh, earlier = scheme.mesh, setup.budget.estimate if setup.budget else None
         importance = _importance(setup.truncation, mesh)
         tick = self.limits.phase(str(mesh.space), None if mesh.is_stationary else len(mesh.times))
-        scope, factor = self.options.scope, richardson_factor(self.sampler, scheme)
+        scope, factor = self.request.scope, richardson_factor(self.sampler, scheme)
 
         def compute() -> tuple[Any, ...]:
             sweep = precise_estimate if setup.is_precise else estimate
@@ -204,7 +202,7 @@ class GridSolver(AbstractSolver[GridSetup, Estimate]):
 
     @property
     def _other_ways(self) -> str:
-        problem, n, scope = self.sampler.problem, self.sampler.n, self.options.scope
+        problem, n, scope = self.sampler.problem, self.sampler.n, self.request.scope
         ways = ["where= for fewer states"] * (scope.corners is None)
         ways += ['covers="value"'] * (scope.has_q and problem.delta is not None)
         if not needs_grid(problem, layout := self.limits.resources.layout):
