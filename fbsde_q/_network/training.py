@@ -55,12 +55,15 @@ def train(
     except OutOfTime as late:
         return Training(best and best._replace(steps=None), None, Failure(str(late)))
     assert best is not None
-    tick = limits.progress("measuring", len(targets.iterates.values))
+    tick = limits.phase("measuring", len(targets.iterates.values))
     failure = Failure(
         f"The network stays {best.error:.2g} from its targets, and may use {budget:.2g}. Try a "
         "wider block, tied=False, another key, or method='grid'."
     )
-    layers = layer_errors(best.network, best.table, best.steps, targets, rng, tick)
+    try:
+        layers = layer_errors(best.network, best.table, best.steps, targets, rng, tick)
+    except OutOfTime:  # The fit's own error is known, and that is all that eps needs.
+        layers = None
     return Training(best._replace(steps=None), layers, failure if best.error > budget else None)
 
 

@@ -11,6 +11,8 @@ import pytest
 import fbsde_q as fq
 from benchmarks import fuzz
 from fbsde_q._limits import Limits
+from fbsde_q._network import training
+from fbsde_q._network.layer_errors import layer_errors
 from fbsde_q._problem.sampler import Sampler
 from tests.helpers import problem
 
@@ -117,6 +119,17 @@ def test_a_time_limit_is_spent_on_the_best_answer_that_the_memory_holds(float64)
 def test_running_out_of_time_is_not_called_out_of_reach():
     with pytest.raises(fq.ToleranceError, match=r"was not reached\. max_seconds"):
         fq.solve(problem(terminal=jnp.cos), 1e-3, method="grid", max_seconds=1e-6)
+
+
+def test_time_may_run_out_while_the_layers_are_measured(monkeypatch):
+    def late(*arguments):
+        monkeypatch.setattr(Limits, "elapsed", 1e9)
+        return layer_errors(*arguments)
+
+    monkeypatch.setattr(training, "layer_errors", late)
+    sol = fq.solve(problem(terminal=jnp.cos), 1e-2, max_seconds=1e6)
+    assert (sol.report.method, sol.report.layers) == ("dqn", ())
+    assert abs(sol.value(0, 0.3) - np.cos(0.3)) <= sol.error
 
 
 @pytest.mark.parametrize("delta", [0.1, None])
