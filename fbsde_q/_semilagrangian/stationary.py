@@ -40,9 +40,9 @@ def stationary_errors(
     v, defects = grid.fetch(later)[0], np.stack(list(map(grid.fetch, step_errors)))
     own_rows = local.by_source(step_defects, local.decided(q, step_errors, decision)[1])[0]
     by_source = grid.fetch(own_rows)[OF_STATES:OF_PADDING]
-    # A place where V is far larger than in the box must be as much rarer.
+    # A place where V is far larger than in the box must be as much rarer, whatever its `chance`.
     largest = float(abs(v[box]).max()) or 1.0
-    weights = np.maximum(chance, _LEAST_WEIGHT) / np.maximum(abs(v) / largest, 1)
+    weights = np.minimum(np.maximum(chance, _LEAST_WEIGHT), largest / np.maximum(abs(v), largest))
     to_q = linear_part(lambda w: grid.fetch(backups.stationary_q(w)), v)
 
     def step_under(choice: Decision) -> Map:
