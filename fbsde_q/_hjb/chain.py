@@ -6,6 +6,7 @@ diagonally dominant. Elsewhere the scheme is not monotone, but is still consiste
 """
 
 import collections
+import functools
 import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
+from .._arrays import add_up
 from .destinations import Destinations
 from .geometry import Field, StencilGeometry
 from .hamiltonian import Generator
@@ -33,10 +35,7 @@ class Chain(NamedTuple):
     @staticmethod
     def of(geometry: StencilGeometry, found: Generator, decay: Field, fixed: Array) -> "Chain":
         axial, rates = {}, collections.defaultdict[Offset, Any](float)
-
-        def offset(*steps: tuple[int, int]) -> Offset:
-            return tuple(dict(steps).get(i, 0) for i in range(len(geometry.axes)))
-
+        offset = functools.partial(_offset, geometry)
         for i in geometry.moving:
             axial[i] = found.axial_rates(geometry, i)
             rates[offset((i, -1))], rates[offset((i, 1))] = axial[i]
@@ -68,6 +67,32 @@ class Chain(NamedTuple):
             total -= factor * landing.change(u)
         return total
 
+    def lumped(self, geometry: StencilGeometry) -> "Chain":
+        """Approximate the chain by one with no jumps.
+
+        The part of a jump that lands on its own node cancels, and the part that lands on the next
+        node of an axis is a move along that axis. On cells that are wider than the jumps, that is
+        all of it. The rest keeps only its rate, as a decay.
+        """
+        numbers = jnp.arange(self.decay.size).reshape(geometry.shape)
+        links = [(to, factor * rate) for factor, x in self.jumps for to, rate in x.links()]
+
+        def rate_toward(targets: Array) -> Field:
+            return sum((add_up(jnp.where(to == targets, x, 0)) for to, x in links), 0 * self.decay)
+
+        rates, axial = dict(self.rates), dict(self.axial)
+        rest = self.jump_rate - rate_toward(numbers)
+        for i, (down, up) in self.axial.items():
+            # At a boundary, the neighbour inside stands for the ghost node too.
+            below, above = (
+                rate_toward(geometry.shifted(numbers, i, step)) * ~is_end
+                for step, is_end in zip((-1, 1), geometry.axes[i].faces, strict=True)
+            )
+            axial[i], rest = (down + below, up + above), rest - below - above
+            rates[_offset(geometry, (i, -1))] += below
+            rates[_offset(geometry, (i, 1))] += above
+        return Chain(rates, axial, (), self.decay + jnp.maximum(rest, 0), self.fixed)
+
     def links(self, geometry: StencilGeometry) -> Iterator[tuple[Array, Array]]:
         """Yield the flat indices of targets and the rates toward them, both as (count, *grid)."""
         numbers = jnp.arange(self.decay.size).reshape(geometry.shape)
@@ -75,6 +100,10 @@ class Chain(NamedTuple):
             yield _neighbour(geometry, numbers, offset)[None], rate[None]
         for factor, landing in self.jumps:
             yield from ((index, factor * rate) for index, rate in landing.links())
+
+
+def _offset(geometry: StencilGeometry, *steps: tuple[int, int]) -> Offset:
+    return tuple(dict(steps).get(i, 0) for i in range(len(geometry.axes)))
 
 
 def _neighbour(geometry: StencilGeometry, u: Field, offset: Offset) -> Field:

@@ -92,6 +92,7 @@ class Site(NamedTuple):
     # By (axis, step), V where a link crosses the domain's edge, minus V at the node outside.
     offsets: dict[tuple[int, int], Array] | None = None
     is_scout: Any = False
+    is_monotone: Any = False
 
     def at(self, function: Callable[..., Any], a: Float[Array, "m ..."] | None = None) -> Any:
         """Evaluate a function of (t, s, a) or (t, s) at all points, which are the last axes."""
@@ -164,7 +165,7 @@ class Site(NamedTuple):
         return found
 
     def _monotone(self, found: Generator, pair: tuple[int, int]) -> Array:
-        """Return a pair's covariance, which a scout cuts to what leaves every rate nonnegative.
+        """Return a pair's covariance, cut to what leaves no rate negative if `is_monotone`.
 
         The cells of the far field have very unlike sides, on which policy iteration could diverge.
         """
@@ -176,7 +177,7 @@ class Site(NamedTuple):
             for step, rate in zip((-1, 1), found.axial_rates(geometry, i), strict=True):
                 most = jnp.minimum(most, 2 * rate * geometry.gap(i, step) * across)
         covariance = found.covariance[pair]
-        return jnp.where(self.is_scout, covariance.clip(-most, most), covariance)
+        return jnp.where(self.is_monotone, covariance.clip(-most, most), covariance)
 
     def jumps(self, terms: Iterable[JumpTerm], a: Array) -> list[Destinations]:
         return [self.landing(functools.partial(self.model.jumped, x), a) for x in terms]

@@ -33,11 +33,13 @@ def preconditioner(geometry: StencilGeometry, chain: Chain, is_stationary: bool)
     """
     n, moving = len(geometry.shape), len(geometry.moving)
     regimes = math.prod(k for i, k in enumerate(geometry.shape) if i not in geometry.moving)
-    if is_stationary and n == moving == 2 and min(geometry.shape) <= _MOST_ON_A_LINE:
-        return _by_blocks(geometry, chain)
     most = {(0, True): _MOST_VALUES, (0, False): _MOST_REGIMES, (1, True): _MOST_REGIMES}
     if chain.jumps and 1 < regimes <= most.get((moving, is_stationary), 0):
         return _by_regimes(geometry, chain)
+    if is_stationary and chain.jumps:
+        chain = chain.lumped(geometry)
+    if is_stationary and n == moving == 2 and min(geometry.shape) <= _MOST_ON_A_LINE:
+        return _by_blocks(geometry, chain)
     return _by_lines(geometry, chain, is_stationary)
 
 

@@ -82,7 +82,10 @@ def _solved(
     share = _UNDISCOUNTED if any(x.absorbs for x in sides) else _TIGHTER
     mesh, scheme = mesh_of(grids, False), first_scheme(grids, share * eps)
     settings = dataclasses.replace(
-        scheme.settings, is_scout=np.True_, when_lost=np.float64(when_lost)
+        scheme.settings,
+        is_scout=np.True_,
+        is_monotone=np.bool_(sampler.problem._has_decisions),
+        when_lost=np.float64(when_lost),
     )
     guess = guess if mesh.is_stationary and guess is not None else scheme.guess
     found = solve(mesh, dataclasses.replace(scheme, settings=settings, guess=guess), _shape(far))

@@ -58,6 +58,8 @@ class Settings(Record):
     when_lost: Any = eqx.field(default=np.float64(0), metadata={"stored": False})
     # Whether the solve is on the far field, whose wide cells must overstate the tails.
     is_scout: Any = eqx.field(default=np.False_, metadata={"stored": False})
+    # Whether correlations are cut to what keeps the scheme monotone, which changes the problem.
+    is_monotone: Any = eqx.field(default=np.False_, metadata={"stored": False})
 
 
 class TimeStep(NamedTuple):
@@ -157,7 +159,7 @@ class System(Record):
     def site(self, t: Any) -> Site:
         walls = jnp.asarray(self.settings.walls)
         site = Site(self.model, jnp.asarray(t, float), self.geometry.points, self.geometry, walls)
-        return site._replace(is_scout=self.settings.is_scout)
+        return site._replace(is_scout=self.settings.is_scout, is_monotone=self.settings.is_monotone)
 
     def at_ends(self, which: AnyArray) -> Array:
         """Mark the nodes on those ends of the grid that `which` marks, by axis and side."""
@@ -292,7 +294,18 @@ class Step:
 
     def _controlled(self, a: Array) -> Generator:
         terms = (x for x in self.model.jumps if x.reads_action)
-        return self.site.generator(a).jumping(*self.site.jumps(terms, a))
+        found = self.site.generator(a)
+        if self.model.varying_discount is not None and not self.system.is_stationary:
+            found = found._replace(rate=self._fitted(found.rate))
+        return found.jumping(*self.site.jumps(terms, a))
+
+    def _fitted(self, rate: Array) -> Array:
+        """On the far field, replace a negative discount rate by one whose step grows as much.
+
+        A rate there may be far below -1 / step, which would make the step's matrix indefinite.
+        """
+        fitted = self.weight * jnp.expm1(jnp.minimum(rate, 0) / self.weight)
+        return jnp.where(self.settings.is_scout & (rate < 0), fitted, rate)
 
     def _exit_value_at(self, s: Array) -> Field:
         assert self.model.exit_value is not None

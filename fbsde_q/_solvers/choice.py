@@ -82,7 +82,7 @@ def _checked_start(problem: Problem, kind: MeshFree) -> np.ndarray:
 def _refuse_lost_paths(sampler: Sampler, options: Options) -> None:
     """Raise if paths that never return matter, since the grid for a delta sends every path back."""
     problem, model, eps = sampler.problem, sampler.model, options.eps
-    may_last = problem.horizon == math.inf and not model.discount and problem._can_end
+    may_last = problem.horizon == math.inf and not model.discount
     if not (may_last and (model.noise_parts or model.jumps) and has_few_axes(problem)):
         return
     if not any(x.absorbs for x in sides_of(sampler, Scales.of(sampler))):

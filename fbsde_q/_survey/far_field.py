@@ -24,6 +24,8 @@ from .scales import Scales
 _FARTHEST = 1e9
 # A narrow feature gets nodes of its own if it is less than this wide, in remoteness.
 _NARROW = 0.05
+# A function dies away if it still falls below this share of itself over the last decade of distance.
+_DYING = 0.9
 _PLACES, _LINES = 256, 16
 
 
@@ -148,7 +150,13 @@ def _side(sampler: Sampler, scales: Scales, axis: int, side: int, roots: list[Bo
     count = max(int((growth <= math.log(_FARTHEST)).sum()), 2)
     places, remoteness = places[:count], (remoteness + growth)[:count]
     at_edge = edge is not None and places[-1] == edge.place
-    absorbs = not at_edge and _is_idle(sampler, scales, points[:, :, len(places) - 1])
+    last = places[np.searchsorted(remoteness, remoteness[-1] - np.log([10, 1]))]
+    if abs(places[-1]) < 1e-5 * abs(face):  # Floats go far nearer to zero than the grid does.
+        last = face * np.array([1e-29, 1e-30])
+    absorbs = _is_idle(sampler, scales, _along(sampler, axis, last), axis if at_edge else None)
+    if absorbs and at_edge:  # It lies just short of zero, and the cut-off must measure that gap.
+        is_kept = abs(places - places[-1]) >= min(abs(places[-1]), barrier / 1e3)
+        places, remoteness = places[is_kept], remoteness[is_kept]
     return Side(axis, side, places, remoteness, edge, absorbs, places[-1], 2 * remoteness)
 
 
@@ -158,17 +166,25 @@ def _along(sampler: Sampler, axis: int, places: np.ndarray) -> np.ndarray:
     return points
 
 
-def _is_idle(sampler: Sampler, scales: Scales, points: Columns) -> bool:
-    """Tell whether a path could stay at the `points` for ever, with no discount and no reward.
+def _is_idle(sampler: Sampler, scales: Scales, pairs: np.ndarray, edge_axis: int | None) -> bool:
+    """Tell whether the discount and the reward die away, from the first to the second of `pairs`.
 
-    An end that reflected would then send back every path, even of a process that never returns.
+    A path could then go on outward for ever, and never be discounted. An end that reflected would
+    keep it instead, until it returned or until the discount had added up. To stay at an edge, the
+    path's motion along that axis must die away too.
     """
     if scales.horizon < math.inf or sampler.model.is_average:
         return False
-    found = sampler(points)
-    rates = found.discount.sum(axis=0) + float(sampler.model.discount)
-    is_free = abs(found.reward) * scales.lifetime <= scales.value / _FARTHEST
-    return bool((is_free & (rates <= 0)).any())
+
+    def sizes(points: Columns) -> np.ndarray:
+        found = sampler(points)
+        rows = [found.reward, (found.discount.sum(axis=0) + float(sampler.model.discount)).clip(0)]
+        if edge_axis is not None:
+            rows += [found.drift[edge_axis], *found.diffusion[edge_axis]]
+        return np.abs(rows)
+
+    near, far = sizes(pairs[..., 0]), sizes(pairs[..., 1])
+    return bool(((far <= _DYING * near) & (far < np.inf)).all(axis=0).any())
 
 
 def _is_closed(sampler: Sampler, scales: Scales, axis: int, side: int, place: float) -> bool:

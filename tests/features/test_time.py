@@ -92,7 +92,8 @@ def test_continuous_execution():
 @pytest.mark.usefixtures("halving")
 def test_with_nothing_to_decide_one_delta_is_enough():
     given = problem(diffusion=0.5, terminal=lambda s: jnp.cos(s[0]), delta=None)
-    sol = assert_promise(given, lambda t, s: np.cos(s) * np.exp(-(1 - t) / 8), 1e-3, method="grid")
+    sol, s = fq.solve(given, 1e-3, method="grid"), states(given)[:, 0]
+    assert abs(sol.value(0, s) - np.cos(s) * np.exp(-1 / 8)).max() <= sol.error
     assert len({attempt.plan.delta for attempt in sol.report.history}) == 1
 
 

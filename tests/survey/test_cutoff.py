@@ -37,11 +37,48 @@ def test_with_a_delta_such_paths_are_refused_and_others_are_not():
     assert abs(sol.value(0, [2]) - 1) <= sol.error
 
 
-def test_the_ruin_of_an_insurer():
+@pytest.mark.parametrize("premium", [1.2, 1.1])
+def test_the_ruin_of_an_insurer(premium):
     claims = fq.Jump(rate=1.0, to=lambda t, s, a, z: s - z, marks=stats.expon())
     states = fq.Box([0], [10], [("absorb", "open")])
-    insurer = problem(drift=1.2, jumps=[claims], states=states, **HALF_LINE)
-    assert_value(insurer, 3e-3, [10], math.exp(-10 / 6) / 1.2)
+    insurer = problem(drift=premium, jumps=[claims], states=states, **HALF_LINE)
+    assert_value(insurer, 3e-3, [10], math.exp(10 / premium - 10) / premium)
+
+
+@pytest.mark.parametrize("floor", [0.0, 1e-3])
+@pytest.mark.parametrize("power", [1.0, 0.5, 0.2])  # A root gives the domain an edge at zero.
+def test_a_hazard_that_dies_away_may_never_strike(power, floor):
+    def hazard(t, s, a):
+        return s[0] ** power + floor
+
+    given = {"discount": hazard, "reward": hazard, "states": fq.Box([0.1], [1])}
+    fading = problem(drift=lambda t, s, a: -2 * s, horizon=math.inf, delta=None, **given)
+    sol = fq.solve(fading, 1e-2, throw=False)
+    right = 1 if floor else 1 - math.exp(-(0.1**power) / 2 / power)
+    assert abs(sol.value(0, [0.1]) - right) <= sol.error
+    # With the least power, the states below 1e-7 still hold over 2% of the value.
+    assert sol.converged == (power > 0.2 or floor > 0)
+
+
+def test_the_time_to_leave_a_quadrant_needs_the_whole_correlation_far_out():
+    states = fq.Box([0, 0], [2, 2], [("absorb", "open")] * 2)
+    given = {"diffusion": jnp.array([[1, 0], [-0.5, 0.75**0.5]]), "reward": 1.0, "states": states}
+    assert_value(problem(**given, **HALF_LINE | {"exit_value": 0.0}), 0.08, [2, 2], 8)
+
+
+def test_with_a_delta_growth_that_nearly_matches_the_discount_is_counted():
+    """Gordon's formula. Paths that are rarer than 1e-20 carry a thousandth of this value."""
+    share = problem(
+        drift=lambda t, s, a: 0.04 * s,
+        diffusion=lambda t, s, a: 0.2 * s,
+        reward=lambda t, s, a: s[0],
+        discount=0.05,
+        states=fq.Box([0.5], [2]),
+        horizon=math.inf,
+        delta=1.0,
+    )
+    sol = fq.solve(share, 0.2, method="grid", throw=False)
+    assert abs(sol.value(0, [2]) - 200) <= sol.error
 
 
 def test_a_chain_of_impulses_reaches_a_far_prize():
