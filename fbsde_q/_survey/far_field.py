@@ -24,7 +24,7 @@ from .scales import Scales
 _FARTHEST = 1e9
 # A narrow feature gets nodes of its own if it is less than this wide, in remoteness.
 _NARROW = 0.05
-# A function dies away if it still falls below this share of itself over the last decade of distance.
+# A function dies away if its last decade of distance still takes it below this share of itself.
 _DYING = 0.9
 _PLACES, _LINES = 256, 16
 
