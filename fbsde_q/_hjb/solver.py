@@ -14,7 +14,6 @@ from .._adaptive.stalling import stalled
 from .._arrays import floats
 from .._bellman.scheme import Mesh, Steps
 from .._bellman.time_grid import covered_by_default
-from .._error.marks import unseen_by_marks
 from .._error.preconditions import unsolvable
 from .._limits import Failure, Tick
 from .._plan import Plan
@@ -23,25 +22,16 @@ from .._problem.errors import show
 from .._problem.sets import Box
 from .._survey.cutoff import Cutoff
 from .._threads import Beside
-from .backward import BackwardSolution, compared, padded_shape, solve_backward
+from .backward import BackwardSolution, padded_shape, solve_backward
+from .budget import Budget, NestedSolutions
 from .diagnosis import WITHOUT_LIMIT, check_dead_ends, earns_without_limit, failure_of, unreachable
-from .estimate import (
-    Index,
-    asked_nodes,
-    date_rounding_error,
-    edge_error,
-    interpolation_errors,
-    local_errors,
-    richardson,
-    rounding_error,
-    smearing_step,
-)
+from .estimate import asked_nodes
 from .grids import Grids
 from .layout import first_scheme, grid_of, index_of, mesh_of
 from .linear import is_sequential
 from .refinement import Solved, refined
 from .scout import scouted
-from .step import CONTACT, DEAD_ENDS, MARKS, PEAKS, SEARCH
+from .step import DEAD_ENDS
 from .time_stepping import FiniteDifferences, table_rows, tabulated
 
 # The share of eps that a refinement aims for, and the largest factor by which it tries to cut the
@@ -50,8 +40,6 @@ _AIM, _STRIDE = {1: 0.75, 2: 0.6, 3: 0.6}, {1: 100, 2: 30, 3: 8}
 # A compiled shape is reused for a smaller grid if that wastes fewer node updates than this.
 _WORTH_A_COMPILATION = 2e6
 _LEAST_STRIDE = 2
-_LIKELY = 0.05  # A node is likely to be reached if its importance is above this.
-_RESOLVED = 1.5  # A lower observed order means that the grid smears what the drift transports.
 _PER_NODE = 28  # The bytes for each node in the tables of this solve and of the best so far.
 _TOO_FAR = Failure(
     "Too much of the value comes from too far outside the box, as when the marks "
@@ -65,13 +53,6 @@ class FiniteDifferenceSetup(NamedTuple):
     shapes: tuple[tuple[int, ...], ...]  # The padded shapes that are already compiled.
     cutoff_error: float
     is_first: bool = False
-
-
-class NestedSolutions(NamedTuple):
-    fine: BackwardSolution
-    # The first is the half grid, whose solve carries the error bounds.
-    coarse: list[tuple[Index, BackwardSolution]]
-    shapes: tuple[tuple[int, ...], ...]
 
 
 class _State(NamedTuple):
@@ -149,77 +130,15 @@ class FiniteDifferenceSolver(AbstractSolver[FiniteDifferenceSetup, NestedSolutio
         return NestedSolutions(fine, [half, *quarters], tuple(sorted({*shapes, large, small})))
 
     def estimate(self, setup: FiniteDifferenceSetup, result: NestedSolutions, eps: float) -> Level:
-        (grids, scheme, *_), (fine, coarse, shapes) = setup, result
-        mesh = self._mesh(grids)
-        times, n, (half, bounded) = grids.lines[0].x, self.sampler.n, coarse[0]
-        counted = (times < times[-1]) | (len(times) == 1)
-        if not (self.request.is_all or len(times) == 1):
-            counted = np.isin(times, floats(self._listed))
+        grids, scheme, fine = setup.grids, setup.scheme, result.fine
+        mesh, times = self._mesh(grids), grids.lines[0].x
         asked = asked_nodes(self.request.scope, mesh.grid, self.model.is_average)
-        smears = np.diff(times, append=times[-1]) >= smearing_step(mesh, fine.motion)
-        upwind, others = (
-            bool(smears.any()),
-            [(k, compared(self.model, grid_of(grids, k), x)) for k, x in coarse],
-        )
-        values = compared(self.model, mesh.grid, fine)
-        order = grids.upwind_order if upwind else None
-        change = richardson([counted, *asked], values, others, order)
-        if upwind and len(times) > 1:
-            # A feature that every grid has smeared away by a covered time is still visible at the
-            # times that are stepped through first.
-            on_the_way = smears & (times[counted][0] < times) & (times < times[-1])
-            likely = (np.asarray(x) > _LIKELY for x in scheme.settings.importance)
-            wanted = [np.asarray(counted | on_the_way), *likely]
-            later = richardson(wanted, values, others, order)
-            if min(later.order, grids.upwind_order) < _RESOLVED:
-                change = max(change, later, key=lambda x: x.error)
-        # The bounds were carried on cells twice as wide.
-        bounds = np.append(np.zeros(CONTACT), bounded.bounds[counted[half[0]]].max(axis=0))
-        by_axis = change.error * change.shares
-        by_axis[0] += bounds[PEAKS] / 3
-        # A relative value has the error at the origin too.
-        bounds *= 1 + self.model.is_average
-        shared = bounds[CONTACT] / 3
-        if self.model.domain is not None:
-            rows = counted[half[0]]
-            shared += edge_error(
-                mesh.grid, fine.values[half[0][rows]], bounded.values[rows], half, fine.inside
-            )
-        shares = (by_axis[1:] + 1e-300) * [not x.is_discrete for x in mesh.axes]
-        by_axis[1:] += shared * shares / (shares.sum() or 1)
-        between = interpolation_errors(
-            times,
-            mesh,
-            fine.values,
-            fine.inside,
-            counted & (times < grids.scales.horizon),
-            half,
-            index_of(grids, [2] * (1 + n)),
-        )
-        local = local_errors(
-            times, mesh.grid, counted, asked, change.error, values, others[0], between
-        )
-        between[1:] = map(np.multiply, between[1:], asked)
-        sizes = by_axis + [x.max() for x in between]
-        inside = (fine.values[counted] * fine.inside)[:, *np.ix_(*asked)]
-        residual = 1 + fine.excess / 2 / (grids.scales.lifetime if len(times) > 1 else 1)
-        terms = {f"state {i}": float(sizes[1 + i]) for i in mesh.states._moving}
-        terms |= {"time": float(sizes[0])} if len(times) > 1 else {}
-        if any(x.marks.is_continuous for x in self.model.jumps):
-            terms["marks"] = float(bounds[MARKS]) + unseen_by_marks(self.sampler, scheme.marks)
-        terms |= {
-            "iteration": float(bounds[SEARCH] * residual),
-            "rounding": rounding_error(mesh, asked, inside)
-            + date_rounding_error(
-                times, grids.features[0].jumps, fine.values[:, *mesh.grid.in_box]
-            ),
-            "padding": setup.cutoff_error + float(bounds[DEAD_ENDS]),
-        }
-        stranded = (
-            unreachable(self.model, mesh, scheme, fine, asked) if bounds[DEAD_ENDS] > eps else None
-        )
+        budget = Budget(grids, mesh, scheme, result, self._counted(times), asked)
+        terms, change, stranded = budget.terms(setup.cutoff_error), budget.change, None
+        if budget.bounds[DEAD_ENDS] > eps:
+            stranded = unreachable(self.model, mesh, scheme, fine, asked)
         if stranded is None:
-            check_dead_ends(grids, mesh, fine, bounds, eps)
+            check_dead_ends(grids, mesh, fine, budget.bounds, eps)
         if scheme.guess is not None:
             scheme = dataclasses.replace(scheme, guess=fine.values[0], kinds=self._kinds(fine))
         # `simulate` and `Bellman` hold each action for the mesh's delta, with the default steps.
@@ -227,20 +146,17 @@ class FiniteDifferenceSolver(AbstractSolver[FiniteDifferenceSetup, NestedSolutio
         s = [x[k] for x, k in zip(mesh.space.nodes, change.where[1:], strict=True)]
         grid = tabulated(self.model, mesh.grid)
         kept = (grid.kept(x[..., None])[..., 0] for x in (fine.values, fine.stops, fine.kinds))
-        errors = terms, by_axis, between, change.order
-        state = _State(
-            Solved(grids, mesh, scheme, fine, *errors), setup.cutoff_error, upwind, stranded
-        )
-        where = f"t={times[change.where[0]]:.6g}, s={show(s)}"
+        errors = terms, budget.discretisation, budget.interpolation, change.order
+        solved = Solved(grids, mesh, scheme, fine, *errors)
         return Level(
             plan,
             (table_rows(self.model, *kept),),
             terms,
-            where,
-            state,
+            f"t={times[change.where[0]]:.6g}, s={show(s)}",
+            _State(solved, setup.cutoff_error, budget.is_upwind, stranded),
             facts={"order": change.order, "survey": "bounded" if grids.is_bounded else "sampled"},
-            local=local,
-            shapes=shapes,
+            local=budget.local,
+            shapes=result.shapes,
             kinks=tuple(np.append(x.kinks, x.jumps[:, 0]) for x in grids.features[1:]),
         )
 
@@ -271,6 +187,12 @@ class FiniteDifferenceSolver(AbstractSolver[FiniteDifferenceSetup, NestedSolutio
     @property
     def _listed(self) -> tuple[float, ...] | None:
         return covered_by_default(self.sampler.problem.horizon, self.request.listed)
+
+    def _counted(self, times: np.ndarray) -> np.ndarray:
+        """Mark the `times` at which eps must hold."""
+        if self.request.is_all or len(times) == 1:
+            return (times < times[-1]) | (len(times) == 1)
+        return np.isin(times, floats(self._listed))
 
     def _asked_ends(self, mesh: Mesh) -> list[list[int]]:
         masks = asked_nodes(self.request.scope, mesh.grid, self.model.is_average)
