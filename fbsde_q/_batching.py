@@ -53,8 +53,8 @@ def map_elements(function: Callable[..., Any], *arrays: AnyArray) -> Any:
     if not on_host(arrays) or is_tracing():
         return map_columns(function, *arrays)
     arrays = tuple(np.broadcast_arrays(*arrays))
-    found = map_columns(function, *(x.ravel() for x in arrays))
-    return found.reshape((*found.shape[:-1], *arrays[0].shape))
+    flat = map_columns(function, *(x.ravel() for x in arrays))
+    return flat.reshape((*flat.shape[:-1], *arrays[0].shape))
 
 
 def map_product(function: Callable[..., Array], factors: Sequence[AnyArray]) -> AnyArray:

@@ -73,13 +73,13 @@ def _list(given: argparse.Namespace) -> None:
 def _show(given: argparse.Namespace) -> None:
     _check_image(given.plot)
     with jax.enable_x64():  # In this mode, a file of either precision opens.
-        found = load(given.file)
-        if isinstance(found, Solution):
-            _present(found, given)
+        solution = load(given.file)
+        if isinstance(solution, Solution):
+            _present(solution, given)
         elif given.json or given.plot:
             raise ProblemError(f"{given.file} holds a family, which has no --json or --plot.")
         else:
-            print(found.report)
+            print(solution.report)
 
 
 def _present(solution: Solution, given: argparse.Namespace) -> None:
@@ -108,16 +108,16 @@ def _facts(solution: Solution) -> dict[str, Any]:
 
 def _arguments(given: list[str]) -> dict[str, Any]:
     """Parse NAME=VALUE entries. A value is a Python literal, a number such as inf, or text."""
-    found: dict[str, Any] = {}
+    arguments: dict[str, Any] = {}
     for entry in given:
         name, equals, text = (x.strip() for x in entry.partition("="))
-        if not (name and equals and text) or name in found:
+        if not (name and equals and text) or name in arguments:
             raise ProblemError(f"--arg takes NAME=VALUE, once for each name; got {entry!r}.")
-        found[name] = {"none": None, "true": True, "false": False}.get(text.lower(), text)
+        arguments[name] = {"none": None, "true": True, "false": False}.get(text.lower(), text)
         for parse in (float, ast.literal_eval):
             with contextlib.suppress(ValueError, SyntaxError):
-                found[name] = parse(text)
-    return found
+                arguments[name] = parse(text)
+    return arguments
 
 
 def _called(made: Any, name: str, arguments: dict[str, Any]) -> Any:
@@ -150,7 +150,7 @@ def _problem(text: str, arguments: dict[str, Any]) -> Problem:
     sys.path.insert(0, str(path.resolve().parent))  # As for a script, so it finds its neighbours.
     try:
         defined = runpy.run_path(str(path))
-        found = _called(defined.get(name), name, arguments)
+        problem = _called(defined.get(name), name, arguments)
     except Exception as error:
         frames = traceback.extract_tb(error.__traceback__)
         lines = [f", line {frame.lineno}" for frame in frames if frame.filename == str(path)]
@@ -159,10 +159,10 @@ def _problem(text: str, arguments: dict[str, Any]) -> Problem:
     if name not in defined:
         own = (key for key, x in defined.items() if isinstance(x, Problem) or _is_from(path, x))
         raise ProblemError(f"{path} defines no {name!r}. It has: {', '.join(own) or 'no Problem'}.")
-    if not isinstance(found, Problem):
+    if not isinstance(problem, Problem):
         verb = "returned" if callable(defined[name]) else "is"
-        raise ProblemError(f"{path}: {name} {verb} {found!r}, and not a Problem.")
-    return found
+        raise ProblemError(f"{path}: {name} {verb} {problem!r}, and not a Problem.")
+    return problem
 
 
 def _is_from(path: pathlib.Path, x: Any) -> bool:

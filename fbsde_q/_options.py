@@ -210,10 +210,10 @@ def _check_support(
 def _corners(states: Box, where: Any) -> np.ndarray:
     is_box = isinstance(where, Box)
     try:
-        found = queries.points("where", [where.low, where.high] if is_box else where, states)[0]
+        given = queries.points("where", [where.low, where.high] if is_box else where, states)[0]
     except DomainError as error:
         raise ProblemError(f"where must be a Box or points, within the states. {error}") from None
-    points = np.reshape(found, (-1, states.dim))
+    points = np.reshape(given, (-1, states.dim))
     if not len(points) or (is_box and where.dim != states.dim):
         raise ProblemError(f"where must have points of {states.dim} states each; got {where!r}.")
     wraps, period = np.array(states.boundary)[:, 0] == "periodic", states.high - states.low

@@ -152,8 +152,8 @@ class Solution:
                 else table.at(at.t, at.s)
             )
 
-        found = floats(answered(table, estimate, Points(t, s, np.zeros(1))))[..., 0]
-        return jnp.where(valid & inside, found, jnp.nan)
+        errors = floats(answered(table, estimate, Points(t, s, np.zeros(1))))[..., 0]
+        return jnp.where(valid & inside, errors, jnp.nan)
 
     @names_its_keywords
     def simulate(

@@ -97,7 +97,7 @@ def solve(
         options = given(method, block, representation, times, key, limits)
         options = options.covering(problem, covers, where)
         identity = functools.partial(fingerprint.of_problem, problem, model)
-        found = solved(problem, model, options.resuming(checkpoint, identity, model))
+        outcome = solved(problem, model, options.resuming(checkpoint, identity, model))
 
     def network() -> DQN:
         afresh = Limits(limits.resources, math.inf)
@@ -109,7 +109,7 @@ def solve(
         and options.uses_differences
         and not needs_differences(problem, options.is_all)
     )
-    return _solution(found, options, throw, network if is_lazy else None)
+    return _solution(outcome, options, throw, network if is_lazy else None)
 
 
 def network_for(problem: Problem, model: Model, options: Options) -> DQN:
@@ -121,30 +121,30 @@ def network_for(problem: Problem, model: Model, options: Options) -> DQN:
 
 def best_level(problem: Problem, options: Options) -> tuple[Solution, Level]:
     """Solve the problem, and return the solution and its best level even if they miss eps."""
-    found = solved(problem, model_of(problem), options)
-    solution = _solution(found, options, throw=False)
-    assert found.run.best is not None
-    return solution, found.run.best
+    outcome = solved(problem, model_of(problem), options)
+    solution = _solution(outcome, options, throw=False)
+    assert outcome.run.best is not None
+    return solution, outcome.run.best
 
 
 def _solution(
-    found: Outcome, options: Options, throw: bool, train: Callable[[], DQN] | None = None
+    outcome: Outcome, options: Options, throw: bool, train: Callable[[], DQN] | None = None
 ) -> Solution:
     """Assemble the solution and its report. With `throw`, raise if it misses eps."""
-    level, sampler, failure = found.run.best, found.sampler, found.failure
+    level, sampler, failure = outcome.run.best, outcome.sampler, outcome.failure
     cause = failure.cause if failure else None
     if level is None:
         verdict = "was not reached" if failure and failure.is_late else "is out of reach"
         raise ToleranceError(f"eps={options.eps:g} {verdict}. {cause}")
-    facts = level.where, found.run.history, {"targets": options.limits.elapsed}, cause
+    facts = level.where, outcome.run.history, {"targets": options.limits.elapsed}, cause
     report = Report("grid", options.eps, level.terms, *facts)
     report = dataclasses.replace(report, **{"scope": str(options.scope), **level.facts})
     values, network = level.values, None
-    if (fits := [x.fit for x in found.trained if x.fit]) and len(fits) == len(values):
+    if (fits := [x.fit for x in outcome.trained if x.fit]) and len(fits) == len(values):
         values, (network, *coarser) = tuple(x.table for x in fits), (x.network for x in fits)
         contraction = float(np.exp(-sampler.rates.min() * level.plan.delta))
-        layers = found.trained[0].layers
-        report = report._trained(network, found.network_error, layers, contraction, level.plan)
+        layers = outcome.trained[0].layers
+        report = report._trained(network, outcome.network_error, layers, contraction, level.plan)
         network = DQN(network._block, next(iter(coarser), None))
     errors = level.local and level.local.table(options.scope, report.error)
     parts = level.plan, values, network, Opaque(report, train, errors)

@@ -137,8 +137,8 @@ def by_members(
         value, a = sup(ActionGrid(nodes[:, np.array(moving)], axes), q, filled)
         return value, filled(a)
 
-    values, found = jax.vmap(best)(by_member(q), by_member(actions.nodes))
-    return values.max(axis=0), jnp.take_along_axis(found, values.argmax(axis=0)[None, None], 0)[0]
+    values, winners = jax.vmap(best)(by_member(q), by_member(actions.nodes))
+    return values.max(axis=0), jnp.take_along_axis(winners, values.argmax(axis=0)[None, None], 0)[0]
 
 
 def _sup(actions: ActionGrid, q: AnyArray) -> tuple[Array, Array]:
@@ -159,7 +159,7 @@ def _start(actions: ActionGrid, q: AnyArray) -> Array:
     lines. The other interpolates the lines' maxima, and so ranks peaks by their heights between the
     lines.
     """
-    cube, found = jnp.reshape(q, (*actions.shape, *q.shape[1:])), []
+    cube, starts = jnp.reshape(q, (*actions.shape, *q.shape[1:])), []
     for j, axis in enumerate(actions.axes):
         others, lines = [*actions.axes[:j], *actions.axes[j + 1 :]], jnp.moveaxis(cube, j, -q.ndim)
         tops, places = _line_sup(axis.nodes, jnp.moveaxis(cube, j, 0))
@@ -168,9 +168,9 @@ def _start(actions: ActionGrid, q: AnyArray) -> Array:
         on_line = [take(x.nodes, k) for x, k in zip(others, index, strict=True)]
         on_line.append(jnp.take_along_axis(places.reshape(-1, *q.shape[1:]), line[None], 0)[0])
         for *rest, x in (on_line, _nested([*others, axis], lines, tops)):
-            found.append(jnp.stack([*rest[:j], x, *rest[j:]]))
-    first = jnp.full(q.shape[1:], -jnp.inf), found[0]
-    return best_of(functools.partial(actions.decode, q), jnp.stack(found, axis=1), first)[1]  # type: ignore[arg-type]
+            starts.append(jnp.stack([*rest[:j], x, *rest[j:]]))
+    first = jnp.full(q.shape[1:], -jnp.inf), starts[0]
+    return best_of(functools.partial(actions.decode, q), jnp.stack(starts, axis=1), first)[1]  # type: ignore[arg-type]
 
 
 def _nested(axes: Sequence[Axis], q: Array, tops: Array | None = None) -> list[Array]:
@@ -192,19 +192,19 @@ def _polished(actions: ActionGrid, q: AnyArray, start: Array) -> Array:
 
     def improve(_: Array, a: Array) -> Array:
         # The derivatives up to order 2, keyed by the axes of differentiation.
-        found: dict[tuple[int, ...], Array] = {(): cube}
+        derivatives: dict[tuple[int, ...], Array] = {(): cube}
         for j, (axis, x) in enumerate(zip(actions.axes, a, strict=True)):
             weights = [axis.dense(*axis.derivative(x, k)) * unit[j] ** k for k in range(3)]
-            found = {
+            derivatives = {
                 (*taken, *[j] * k): add_up(jnp.expand_dims(weights[k], range(1, m - j)) * y)
-                for taken, y in found.items()
+                for taken, y in derivatives.items()
                 for k in range(3 - len(taken))
             }
-        slope = [found[i,] for i in range(m)]
-        curvature = [[found[min(i, j), max(i, j)] for j in range(m)] for i in range(m)]
+        slope = [derivatives[i,] for i in range(m)]
+        curvature = [[derivatives[min(i, j), max(i, j)] for j in range(m)] for i in range(m)]
         step = unit * step_in_box(slope, curvature, (low - a) / unit, (high - a) / unit)
         tries = jnp.stack([jnp.clip(a + k * step, low, high) for k in _LENGTHS], axis=1)
-        return best_of(height, tries, (found[()], a))[1]  # type: ignore[arg-type]
+        return best_of(height, tries, (derivatives[()], a))[1]  # type: ignore[arg-type]
 
     return jax.lax.fori_loop(0, _NEWTON_STEPS, improve, start)
 

@@ -120,8 +120,8 @@ class Climb(NamedTuple):
             return value, new, radius, is_short.any(), number + 1
 
         state = value, a, jnp.minimum(radius, first), jnp.array(True), 0
-        found = jax.lax.while_loop(lambda x: x[3] & (x[4] < _MOST_ROUNDS), improve, state)
-        return Incumbent(*found[1:3])
+        last = jax.lax.while_loop(lambda x: x[3] & (x[4] < _MOST_ROUNDS), improve, state)
+        return Incumbent(*last[1:3])
 
 
 def _onward(move: Actions, low: Actions, high: Actions, least: Actions) -> Actions:

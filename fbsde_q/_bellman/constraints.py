@@ -50,21 +50,23 @@ class FeasibleSup(eqx.Module):
         def sup(actions: ActionGrid, q: AnyArray, filled: Any = jnp.asarray) -> tuple[Array, Array]:
             return _feasible_sup(actions, jnp.asarray(q), lambda a: feasible(t, s, filled(a)) > 0)
 
-        found, action = by_members(actions, fixed, sup) if actions.is_mixed else sup(actions, fixed)
-        value = jnp.where(found == -jnp.inf, found, self.actions.decode(q, action))
+        highest, action = (
+            by_members(actions, fixed, sup) if actions.is_mixed else sup(actions, fixed)
+        )
+        value = jnp.where(highest == -jnp.inf, highest, self.actions.decode(q, action))
         return jnp.append(value, action)
 
 
 def _feasible_sup(actions: ActionGrid, q: Array, allowed: Allowed) -> tuple[Array, Array]:
     nodes = jnp.asarray(actions.nodes)
-    found, action = _best(nodes, q, jax.vmap(allowed)(nodes))
+    highest, action = _best(nodes, q, jax.vmap(allowed)(nodes))
     if actions.axes:
         better, other = _search(actions.axes, q.reshape(actions.shape), allowed)
-        found, action = jnp.maximum(found, better), jnp.where(better > found, other, action)
+        highest, action = jnp.maximum(highest, better), jnp.where(better > highest, other, action)
     if len(actions.axes) > 1:
         better, other = _by_rays(actions, q, allowed, action)
-        found, action = jnp.maximum(found, better), jnp.where(better > found, other, action)
-    return found, action
+        highest, action = jnp.maximum(highest, better), jnp.where(better > highest, other, action)
+    return highest, action
 
 
 def _by_rays(actions: ActionGrid, q: Array, allowed: Allowed, known: Array) -> tuple[Array, Array]:

@@ -57,8 +57,8 @@ def choose(
 ) -> Choice:
     if model.feasible is None:
         return Choice(*actions.sup(q), stopping_payoff(model, t, s))
-    found = map_rows(FeasibleSup(model.feasible, actions), t, s, q.T, batch=_SEARCH_BATCH).T
-    return Choice(found[0], found[1:], stopping_payoff(model, t, s))
+    maxima = map_rows(FeasibleSup(model.feasible, actions), t, s, q.T, batch=_SEARCH_BATCH).T
+    return Choice(maxima[0], maxima[1:], stopping_payoff(model, t, s))
 
 
 def at_horizon(

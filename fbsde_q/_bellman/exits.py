@@ -69,9 +69,11 @@ class Exits(Record):
             spans = {face.axis, *part.reads}
             starts = [axis.nodes if i in spans else axis.nodes[:1] for i, axis in enumerate(axes)]
             approach = Approach(model, face, floats(t), floats(duration))
-            found = map_product(approach, [actions if part.reads_action else actions[:1], *starts])
-            start, end = (_on_face(found[:1, ..., k], face, len(axes)) for k in (2, 3))
-            exits.append(Exit(found[..., 0], found[..., 1], start, end, face))
+            approaches = map_product(
+                approach, [actions if part.reads_action else actions[:1], *starts]
+            )
+            start, end = (_on_face(approaches[:1, ..., k], face, len(axes)) for k in (2, 3))
+            exits.append(Exit(approaches[..., 0], approaches[..., 1], start, end, face))
         return Exits(tuple(exits))
 
     @formula

@@ -135,11 +135,11 @@ class Scattered(Record):
     def __call__(self, u: Held) -> Held:
         if not self.readers:
             return u
-        found = applied(self.hierarchise, u.T)
+        coefficients = applied(self.hierarchise, u.T)
         if len(self.readers) == 1:
-            return applied(self.readers[0], found).T
+            return applied(self.readers[0], coefficients).T
         each = enumerate(self.readers)
-        return stack([applied(x, found[:, k % len(u), None])[:, 0] for k, x in each])
+        return stack([applied(x, coefficients[:, k % len(u), None])[:, 0] for k, x in each])
 
 
 def is_banded(part: Sparsity, shape: Sequence[int], quadrature: int) -> bool:

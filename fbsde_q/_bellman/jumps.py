@@ -48,10 +48,12 @@ class JumpStage(Record):
         return JumpStage(_gather(transitions.feet, axes), *transitions[1:])
 
     def __call__(self, u: Held) -> Held:
-        found = u
+        partial_sum = u
         for time in self.times:
-            found = u + time * (self.expect(found) + self.paid - self.rate * found)
-        return found
+            partial_sum = u + time * (
+                self.expect(partial_sum) + self.paid - self.rate * partial_sum
+            )
+        return partial_sum
 
 
 _gather = formula(Gather.of)
@@ -89,8 +91,8 @@ def event_transitions(model: Model, scheme: Scheme, event: EventTerm, date: Any)
 
 def _landed(model: Model, scheme: Scheme, outcome: Any, held: AnyArray) -> tuple[Feet, Held, Held]:
     mesh, n = scheme.mesh, len(scheme.mesh.shape)
-    found = moveaxis(moveaxis(map_product(outcome, [held, *mesh.space.nodes]), -2, 0), -1, 0)
-    (going, rate, paid), to = (x.copy() for x in found[:3]), found[3:]
+    outcomes = moveaxis(moveaxis(map_product(outcome, [held, *mesh.space.nodes]), -2, 0), -1, 0)
+    (going, rate, paid), to = (x.copy() for x in outcomes[:3]), outcomes[3:]
     moves = {i: to[i] - along(x, i, n) for i, x in enumerate(mesh.space.nodes)}
     feet = Feet(jump_part(model, n), going, moves, len(going), None, None, scheme.resources.layout)
     return feet, add_up(rate), add_up(paid)

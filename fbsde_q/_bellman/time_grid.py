@@ -58,11 +58,11 @@ class TimeGrid:
     def schedules(self) -> tuple[Schedule, ...]:
         """The schedule of each phase, in order of their first times."""
         base = self.decisions
-        found = (
+        schedules = (
             Schedule(base.horizon, base.delta, base.steps - (phase > base.last_duration), phase)
             for phase in self.phases or self._listed_phases() or [base.last_duration]
         )
-        return tuple(sorted(found, key=lambda schedule: schedule.start))
+        return tuple(sorted(schedules, key=lambda schedule: schedule.start))
 
     @property
     def size(self) -> int:
@@ -87,8 +87,8 @@ class TimeGrid:
 
         If only T is listed, the last decision stands in for it.
         """
-        found = self.covers(self.rows.t)
-        return found if found.any() else self.rows.depth == 0
+        is_covered = self.covers(self.rows.t)
+        return is_covered if is_covered.any() else self.rows.depth == 0
 
     @property
     def longest(self) -> float:

@@ -45,21 +45,21 @@ class Outlook(NamedTuple):
         lines = sampler.draw(LINES if is_varied else 1, on_faces=0.7)
         points = np.tile(lines[:, :, None, None], (1, 1, TRIES, len(places)))
         points[1 + sampler.n :], points[1 + axis] = _spread(choices)[:, None, :, None], places
-        found, shape = sampler(points.reshape(len(points), -1)), points.shape[1:]
-        variance = (found.diffusion[axis].astype(float) ** 2).sum(axis=0).reshape(shape)
-        drift = (2 * side - 1) * found.drift[axis].reshape(shape).astype(float)
-        is_inside = (found.domain > 0).all(axis=0)  # The process ends at the edge of `domain`.
+        sample, shape = sampler(points.reshape(len(points), -1)), points.shape[1:]
+        variance = (sample.diffusion[axis].astype(float) ** 2).sum(axis=0).reshape(shape)
+        drift = (2 * side - 1) * sample.drift[axis].reshape(shape).astype(float)
+        is_inside = (sample.domain > 0).all(axis=0)  # The process ends at the edge of `domain`.
         drift, variance = (x * is_inside.reshape(shape) for x in (drift, variance))
         rates, moves = (
             np.nan_to_num(x.astype(float)).reshape(-1, *shape)
             for x in (
-                found.jump_rate.clip(0) * is_inside,
-                (2 * side - 1) * found.jump_move[:, axis],
+                sample.jump_rate.clip(0) * is_inside,
+                (2 * side - 1) * sample.jump_move[:, axis],
             )
         )
         rate_function = _rate_function(scales, places, drift, variance, rates, moves)
         variance += (rates * moves.clip(0, _LARGEST) ** 2).sum(axis=0)
-        payoffs = found.terminal, found.stopping, scales.lifetime * found.reward.astype(float)
+        payoffs = sample.terminal, sample.stopping, scales.lifetime * sample.reward.astype(float)
         best = np.nan_to_num(np.vstack(payoffs).reshape(-1, *shape)).max(axis=2)
         return Outlook(points, drift, variance, rate_function, best)
 
@@ -86,16 +86,16 @@ class Beyond(NamedTuple):
         count = _PLACES // (LINES if sampler.n > 1 or sampler.model.reads_time else 1)
         distances = np.append(0, width * np.geomspace(1e-2, 1e6, count - 1))
         places = face + outward * np.unique(distances.clip(max=outward * (bound - face)))
-        found = Outlook.of(sampler, scales, axis, side, places)
+        outlook = Outlook.of(sampler, scales, axis, side, places)
         # Mean reversion gives the process another try at escaping in each relaxation time.
         tries = math.log(max(scales.lifetime * sampler.stiffness, 1))
         usual, least = (
             np.exp(np.minimum(tries - x, 0))
-            for x in (np.median(found.typical, axis=0), found.rate_function.max(axis=(0, 1)))
+            for x in (np.median(outlook.typical, axis=0), outlook.rate_function.max(axis=(0, 1)))
         )
         # The policy may keep away from a loss. Pilot paths look for gains that take other actions.
         with np.errstate(all="ignore"):
-            changes = np.diff(found.payoffs.clip(-_LARGEST, _LARGEST))
+            changes = np.diff(outlook.payoffs.clip(-_LARGEST, _LARGEST))
         gains, losses = (np.maximum(x, 0).sum(axis=0).max(axis=0) for x in (changes, -changes))
         stakes = np.append(gains * usual[1:] + losses * least[1:], 0)
         return Beyond(
@@ -104,7 +104,7 @@ class Beyond(NamedTuple):
             places,
             usual,
             stakes[::-1].cumsum()[::-1],
-            bool(found.variance[..., 0].any()),
+            bool(outlook.variance[..., 0].any()),
         )
 
     def left_out(self, end: float) -> float:
@@ -127,15 +127,15 @@ def explosion(sampler: Sampler) -> str | None:
     for side, axis in np.argwhere(np.isinf(box._bounds)).tolist():
         face, width = (box.low, box.high)[side][axis], (box.high - box.low)[axis]
         distances = np.append(0, width * np.geomspace(1e-2, 1e6, 255))
-        found = Outlook.of(sampler, scales, axis, side, face + (2 * side - 1) * distances)
+        outlook = Outlook.of(sampler, scales, axis, side, face + (2 * side - 1) * distances)
         with np.errstate(all="ignore"):
-            pace = np.where(found.drift > 0, 1 / found.drift, np.inf).max(axis=1)
+            pace = np.where(outlook.drift > 0, 1 / outlook.drift, np.inf).max(axis=1)
             times = np.cumsum(np.diff(distances) * (pace[:, 1:] + pace[:, :-1]) / 2, axis=1)
         # Under linear growth, each decade of distance takes equally long. In a blow-up the last
         # decade takes almost no time.
         explodes = (times[:, -1] < scales.horizon) & (times[:, -32] > 0.99 * times[:, -1])
         for line in np.flatnonzero(explodes)[:1]:
-            s = found.points[1 : 1 + box.dim, line, 0, 0]
+            s = outlook.points[1 : 1 + box.dim, line, 0, 0]
             return (
                 f"From s={show(s)}, drift carries state {axis} to infinity in a time of about "
                 f"{times[line, -1]:.2g}. Shrink the box or the horizon, or close that face."

@@ -33,8 +33,8 @@ class Feasibility:
 
     def nearest(self, t: np.ndarray, s: np.ndarray, a: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Find a feasible action near each column of `a`, and flag where the search finds none."""
-        found = map_rows(self._nearest, floats(t), floats(s.T), floats(a.T)).T
-        return np.where(found[1] > 0, a, found[2:]), found[0] > 0
+        nearest = map_rows(self._nearest, floats(t), floats(s.T), floats(a.T)).T
+        return np.where(nearest[1] > 0, a, nearest[2:]), nearest[0] > 0
 
     def refuse(self, points: Float[np.ndarray, "1+n count"]) -> None:
         if fault := self.dead_end(points):

@@ -25,10 +25,10 @@ def function_error(sampler: Sampler) -> float:
     """Estimate the error in V, as each function's relative error times V's sensitivity to it."""
     if platform() != "tpu":
         return 0.0
-    model, found, scales = sampler.model, sampler.in_box, Scales.of(sampler)
-    payoffs = {x: getattr(found, x) for x in ("terminal", "stopping", "exit_value")}
+    model, sample, scales = sampler.model, sampler.in_box, Scales.of(sampler)
+    payoffs = {x: getattr(sample, x) for x in ("terminal", "stopping", "exit_value")}
     sizes = {name: float(abs(x).max(initial=0)) for name, x in payoffs.items()}
-    sizes["reward"] = scales.lifetime * float(abs(found.reward).max())
+    sizes["reward"] = scales.lifetime * float(abs(sample.reward).max())
     value = sum(sizes.values())
     # The discount factor is itself an exponential. Functions that are not in `sizes` change the
     # speed of the process.

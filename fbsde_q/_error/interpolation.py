@@ -165,9 +165,9 @@ class Differences(NamedTuple):
         u = np.concatenate([u[-ghosts:], u, u[:ghosts]]) if ghosts else u
         lower, higher = (self._difference(u, self.degree + k) for k in (1, 3))
         cells = Cells(*(x.reshape(*x.shape, *[1] * (u.ndim - x.ndim)) for x in self.cells))
-        found = largest_error(self.degree, lower, higher, self.noise * abs(u), cells)
+        errors = largest_error(self.degree, lower, higher, self.noise * abs(u), cells)
         return InterpolationError(
-            *(np.moveaxis(x[ghosts : len(x) - ghosts], 0, position) for x in found)
+            *(np.moveaxis(x[ghosts : len(x) - ghosts], 0, position) for x in errors)
         )
 
     def _difference(self, u: np.ndarray, order: int) -> Triple:
@@ -185,9 +185,9 @@ def relative_noise(stages: int, dtype: Any = None) -> Any:
 
 
 def _is_end(like: np.ndarray) -> np.ndarray:
-    found = np.zeros_like(like)
-    found[[0, -1]] = 1
-    return found
+    flags = np.zeros_like(like)
+    flags[[0, -1]] = 1
+    return flags
 
 
 def _even_indicators(count: int, degree: int) -> Float[np.ndarray, "2 nodes"]:

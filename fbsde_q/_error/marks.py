@@ -34,8 +34,8 @@ def unseen_by_marks(sampler: Sampler, cells: int) -> float:
     box, scales, points = sampler.problem.states, Scales.of(sampler), sampler.draw(_POINTS, 0.2)
     t, s, a = np.split(floats(points[:, sampler.is_feasible(points)].T), [1, 1 + sampler.n], axis=1)
     sizes = floats(np.maximum(box.high - box.low, rounding())), floats(scales.value)
-    found = (map_rows(Partial(_unseen, x, *sizes), t[:, 0], s, a, batch=_POINTS) for x in laws)
-    steps, tails = np.nan_to_num(sum(found)).max(axis=0, initial=0)
+    unseen = (map_rows(Partial(_unseen, x, *sizes), t[:, 0], s, a, batch=_POINTS) for x in laws)
+    steps, tails = np.nan_to_num(sum(unseen)).max(axis=0, initial=0)
     return float(scales.lifetime * (steps * max(MOST_CELLS / cells, 1) + tails))
 
 

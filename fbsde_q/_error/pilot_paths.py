@@ -110,9 +110,9 @@ class _Returns:
         self.waiting, self.room = [], BATCH
 
 
-def _payoffs(found: Coefficients) -> np.ndarray:
+def _payoffs(sample: Coefficients) -> np.ndarray:
     """Stack the reward rate and, if the problem has them, the discount rate and stopping payoff."""
-    return np.concatenate([found.reward[None], found.discount, found.stopping])
+    return np.concatenate([sample.reward[None], sample.discount, sample.stopping])
 
 
 class PilotPaths:
@@ -240,9 +240,9 @@ class PilotPaths:
         span = (self.schedule.horizon - self.schedule.start) * (not self.is_stationary)
         visits = np.column_stack([span * age, np.exp(-(z**2) / 2), *s])
         is_out = (np.clip(s, *self.box[..., None]) != s).any(axis=0)
-        found = levels, farthest, 0.0, self.lifetime, visits[is_out]
+        reach = levels, farthest, 0.0, self.lifetime, visits[is_out]
         truncation = Truncation(
-            self.box, self.bounds, *found, attracted, scale, growth, penalty, trapped
+            self.box, self.bounds, *reach, attracted, scale, growth, penalty, trapped
         )
         if approximation is None:
             return truncation

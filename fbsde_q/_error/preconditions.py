@@ -114,12 +114,12 @@ def _degenerate_exit(sampler: Sampler) -> Face | None:
     box, points = sampler.problem.states, sampler.draw(64)
     for face in sampler.model.exits:
         inward, gap = 1 - 2 * face.side, 1e-4 * (box.high - box.low)[face.axis]
-        found = []
+        samples = []
         for distance in (0, gap):
             points[1 + face.axis] = face.place + inward * distance
-            found.append(sampler(points))
-        on, near = ((x.diffusion[face.axis].astype(float) ** 2).sum(axis=0) for x in found)
-        drift = inward * found[0].drift[face.axis]
+            samples.append(sampler(points))
+        on, near = ((x.diffusion[face.axis].astype(float) ** 2).sum(axis=0) for x in samples)
+        drift = inward * samples[0].drift[face.axis]
         if ((on < near / 100) & (drift > 0) & (2 * drift * gap < 0.999 * near)).any():
             return face
     return None

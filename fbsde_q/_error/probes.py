@@ -120,8 +120,8 @@ def probe(
         if not len(tested):
             return profile
         pieces = [slice(k, k + BATCH) for k in range(0, len(tested), BATCH)]  # Each fits the cache.
-        found = (_misfit(sampler, lines, k, rows.take(tested[k], axis=1)) for k in pieces)
-        error = np.concatenate([*found], axis=1)
+        shifted = (_misfit(sampler, lines, k, rows.take(tested[k], axis=1)) for k in pieces)
+        error = np.concatenate([*shifted], axis=1)
         # With many states, most entries of the functions do not vary along any one line.
         used = error.any(axis=1)
         error, sensitivities = error[used], sensitivities[used]
@@ -164,9 +164,9 @@ def probe(
 
     def along(row: int, tested: np.ndarray, nodes: np.ndarray, degree: int = 3) -> _Lines:
         def moved(k: np.ndarray, x: np.ndarray) -> Columns:
-            found = points.take(k, axis=1)
-            found[row] = x
-            return found
+            shifted = points.take(k, axis=1)
+            shifted[row] = x
+            return shifted
 
         return _Lines(tested, points[row, tested], nodes, degree, moved)
 
@@ -261,7 +261,7 @@ def _times_read(scheme: Scheme) -> list[np.ndarray]:
     If an interval has too few for taking differences, use twice the sub-steps, as the reference
     sweep does.
     """
-    schedule, found = scheme.mesh.time_grid.decisions, []
+    schedule, intervals = scheme.mesh.time_grid.decisions, []
     ends = np.unique([schedule.start, *scheme.mesh.breaks, schedule.horizon]).clip(schedule.start)
     for start, end in itertools.pairwise(ends):
         inset = SLACK * schedule.horizon
@@ -271,10 +271,10 @@ def _times_read(scheme: Scheme) -> list[np.ndarray]:
         edges, count = np.hstack([start + inset, inner, end - inset]), 2 * scheme.steps.substeps
         count *= 1 + (count * (len(edges) - 1) < FEWEST_NODES)
         if end - start > 64 * count * inset:
-            found.append(
+            intervals.append(
                 np.interp(np.arange(count * (len(edges) - 1) + 1) / count, range(len(edges)), edges)
             )
-    return found
+    return intervals
 
 
 def _along_the_drift(
@@ -284,9 +284,11 @@ def _along_the_drift(
     low, high = np.transpose([x[[0, -1]] for x in edges])[..., None]
 
     def moved(k: np.ndarray, x: np.ndarray) -> Columns:
-        found, states = points.take(k, axis=1), slice(1, 1 + len(stride))
-        found[states] = np.clip(found[states] + (x - _WIDE // 2 + 0.5) * stride[:, k], low, high)
-        return found
+        shifted, states = points.take(k, axis=1), slice(1, 1 + len(stride))
+        shifted[states] = np.clip(
+            shifted[states] + (x - _WIDE // 2 + 0.5) * stride[:, k], low, high
+        )
+        return shifted
 
     at, nodes = np.full(len(tested), _WIDE // 2 - 0.5), np.arange(_WIDE, dtype=float)
     return _Lines(tested, at, nodes, 3, moved, lambda x: x in ("reward", "drift", "discount"))

@@ -35,16 +35,16 @@ class Scope:
         first = np.searchsorted(edges[1:], low - slack)
         last = np.searchsorted(edges[:-1], high + slack, "right")
         opened, closed = (np.bincount(k, minlength=len(edges) + 1) for k in (first, last + 1))
-        found = np.cumsum(opened - closed)[:-1] > 0
-        found[0] |= axis.period is not None and found[-1]
-        return found[: axis.size]
+        is_asked = np.cumsum(opened - closed)[:-1] > 0
+        is_asked[0] |= axis.period is not None and is_asked[-1]
+        return is_asked[: axis.size]
 
     def asked(self, grid: TensorGrid) -> list[Bool[np.ndarray, " size"]]:
         """Mark on each axis the nodes of the box at which eps must hold."""
-        found = [self.nodes(i, axis) for i, axis in enumerate(grid.axes)]
-        for line, (first, last) in zip(found, grid.box, strict=True):
+        masks = [self.nodes(i, axis) for i, axis in enumerate(grid.axes)]
+        for line, (first, last) in zip(masks, grid.box, strict=True):
             line[:first] = line[last + 1 :] = False
-        return found
+        return masks
 
     def __str__(self) -> str:
         what = "Q and the value" if self.has_q else "the value, and Q at the best action"

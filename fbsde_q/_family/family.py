@@ -146,10 +146,10 @@ class Family:
             ) from None
         given = map(floats, (p, t, s, *(action or [np.zeros(1)])))
         ask = _policy if answer == "policy" else functools.partial(_answered, answer)
-        found = ask(self._facts.rows, self._on_the_device, *map(jnp.asarray, given))
+        answers = ask(self._facts.rows, self._on_the_device, *map(jnp.asarray, given))
         if not is_traced(valid):
-            return found
-        return jnp.where(functools.reduce(jnp.logical_and, valid)[..., None], found, jnp.nan)
+            return answers
+        return jnp.where(functools.reduce(jnp.logical_and, valid)[..., None], answers, jnp.nan)
 
 
 @functools.partial(jit, static_argnums=(0, 1))
@@ -160,8 +160,8 @@ def _answered(answer: str, rows: tuple[int, ...], family: tuple[Any, ...], *give
     def one(p: Array, t: Array, s: Array, a: Array) -> Array:
         weights = network._branch((2 * p - low - high) / (high - low))
         table = weighted_table(model.at(p), plan, np.array(rows), network._trunk, weights)
-        found = getattr(table, answer)
-        return found[None] if answer == "gain" else found(Points(t[None], s[None], a[None]))[0]
+        query = getattr(table, answer)
+        return query[None] if answer == "gain" else query(Points(t[None], s[None], a[None]))[0]
 
     # `vectorize` maps each argument over its own axes only, so members share the interpolation at a
     # state.
@@ -182,9 +182,9 @@ def _policy_and_change(rows: tuple[int, ...], given: Any, changes: Any) -> tuple
     """
     (family, p, *point), box = given, given[0][0].parameters
     at = functools.partial(_answered, "policy", rows, family)
-    found, change = jax.jvp(functools.partial(at, p), tuple(point), tuple(changes[2:]))
+    actions, change = jax.jvp(functools.partial(at, p), tuple(point), tuple(changes[2:]))
     if not isinstance(choices := family[1]._mesh.choices, Box):
-        return found, change
+        return actions, change
 
     def slope(step: Array) -> Array:
         ends = jnp.stack([p - step, p + step]).clip(floats(box.low), floats(box.high))
@@ -193,4 +193,4 @@ def _policy_and_change(rows: tuple[int, ...], given: Any, changes: Any) -> tuple
 
     slopes = jax.vmap(slope, out_axes=-1)(floats(np.diag(_STEP * (box.high - box.low))))
     is_continuous = np.isin(np.arange(choices.dim), choices._moving)
-    return found, change + is_continuous * (slopes * changes[1][..., None, :]).sum(axis=-1)
+    return actions, change + is_continuous * (slopes * changes[1][..., None, :]).sum(axis=-1)

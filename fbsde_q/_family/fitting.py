@@ -106,7 +106,7 @@ def trained(
     """
     tick = limits.phase(f"training on {len(members.x)} members", _ROUNDS)
     fit = Fit.of(branch, members, np.append(weights, np.ones(len(members.x) - len(weights))))
-    (by_member, by_entry), found = fit.errors(members, counted), []
+    (by_member, by_entry), fits = fit.errors(members, counted), []
     for _ in range(_ROUNDS):
         weights = fit.weights * np.sqrt(0.5 + by_member / (by_member.mean() or 1))
         weights = (weights / np.sqrt(np.mean(weights**2))).clip(*_WEIGHTS)
@@ -117,11 +117,11 @@ def trained(
         )
         fit = Fit.of(branch, members, weights)
         by_member, by_entry = fit.errors(members, counted)
-        found.append((fit, float(by_member.max())))
+        fits.append((fit, float(by_member.max())))
         tick()
         if by_member.max() <= enough:
             break
-    return min(found, key=lambda x: x[1])
+    return min(fits, key=lambda x: x[1])
 
 
 def _projected(
@@ -129,13 +129,16 @@ def _projected(
 ) -> Float[np.ndarray, "width+1 entries"]:
     """Solve q x = y by least squares for orthonormal `q`, leaving out NaNs column by column."""
     missing = np.isnan(y)
-    found, (some,) = q.T @ np.where(missing, 0, y), np.nonzero(missing.any(0) & ~missing.all(0))
+    coefficients, (some,) = (
+        q.T @ np.where(missing, 0, y),
+        np.nonzero(missing.any(0) & ~missing.all(0)),
+    )
     if len(some):
         lost = np.tensordot(1.0 * missing[:, some].T, q[:, :, None] * q[:, None], 1)
-        found[:, some] = np.linalg.solve(np.eye(len(found)) - lost, found.T[some, :, None])[
-            ..., 0
-        ].T
-    return found
+        coefficients[:, some] = np.linalg.solve(
+            np.eye(len(coefficients)) - lost, coefficients.T[some, :, None]
+        )[..., 0].T
+    return coefficients
 
 
 def _components(
@@ -151,8 +154,8 @@ def _components(
     picked, guessed = members.targets[:, k], fit.branch.on_host(members.x) @ fit.trunk[:, k]
     picked = np.where(np.isnan(picked), guessed, picked).astype(float)
     picked -= picked.mean(axis=0)
-    found = picked @ np.linalg.eigh(picked.T @ picked)[1][:, -2 * fit.branch.width :]
-    return found / (found.std() or 1)
+    components = picked @ np.linalg.eigh(picked.T @ picked)[1][:, -2 * fit.branch.width :]
+    return components / (components.std() or 1)
 
 
 def _residuals(branch: ResidualBranch, data: tuple[Array, Array, Array]) -> Array:

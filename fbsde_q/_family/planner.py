@@ -101,20 +101,22 @@ class Planner:
         handle, a nearby member replaces it.
         """
         box, x, counted = self.model.parameters, x.copy(), targets.counted(self.options.scope)
-        found = targets(box._at((1 + x) / 2), tick := self.options.limits.phase("targets", len(x)))
+        vectors = targets(
+            box._at((1 + x) / 2), tick := self.options.limits.phase("targets", len(x))
+        )
         for tries in range(_MOST_MOVES + 1):
-            if not (failed := (counted & ~np.isfinite(found)).any(axis=1)).any():
+            if not (failed := (counted & ~np.isfinite(vectors)).any(axis=1)).any():
                 break
             unsolved = self._unsolved(box._at((1 + x[failed][0]) / 2))
             if tries == _MOST_MOVES:
                 raise unsolved
             x[failed] -= _MOVE * np.sign(x[failed]) * self.options.rng.random(x[failed].shape)
-            found[failed] = targets(box._at((1 + x[failed]) / 2), tick)
-        np.nan_to_num(found, copy=False, posinf=0, neginf=0)
+            vectors[failed] = targets(box._at((1 + x[failed]) / 2), tick)
+        np.nan_to_num(vectors, copy=False, posinf=0, neginf=0)
         # Targets outside the domain are discontinuous in p, because its boundary shifts with p.
         if self.model.template.domain is not None:
-            found[np.array([*map(targets.unread, box._at((1 + x) / 2))])] = np.nan
-        return Members(x, found)
+            vectors[np.array([*map(targets.unread, box._at((1 + x) / 2))])] = np.nan
+        return Members(x, vectors)
 
     def _unsolved(self, p: np.ndarray) -> ToleranceError:
         """Return the error to raise for a member whose targets are not finite.
@@ -165,11 +167,11 @@ class Planner:
 
         asked = options.listed, options.is_all, vars(options.scope), repr(options.representation)
         inputs = "reference", p, eps, seed, asked, resources.max_memory
-        seconds, found = limits.recall(inputs, solved)
+        seconds, reference = limits.recall(inputs, solved)
         # A checkpointed reference may have missed its tolerance only for lack of time.
-        if Reference(*found).cause and seconds < limits.max_seconds:
-            found = limits.recall((inputs, limits.max_seconds), solved)[1]
-        return Reference(*found)
+        if Reference(*reference).cause and seconds < limits.max_seconds:
+            reference = limits.recall((inputs, limits.max_seconds), solved)[1]
+        return Reference(*reference)
 
     def _scaled(self, references: tuple[Reference, ...], coarsening: float) -> Shared:
         """Return the coarsest plan tried that is close to the references, or else the closest."""

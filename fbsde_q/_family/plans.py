@@ -100,15 +100,15 @@ def _differences(
     plans: Sequence[Plan], mesh: Mesh, farthest: np.ndarray, coarsening: float
 ) -> FiniteDifferences:
     each = [own.moved(x._mesh.axes, mesh.axes) for x in plans if (own := differences_of(x))]
-    first, found = each[0], jax.tree.map(lambda *x: np.array(x), *(x.settings for x in each))
+    first, stacked = each[0], jax.tree.map(lambda *x: np.array(x), *(x.settings for x in each))
     settings = Settings(
-        blocks=np.array(np.max(found.blocks)),
-        tolerance=np.array(np.median(found.tolerance) * coarsening**2),
-        importance=tuple(np.max(x, axis=0) for x in found.importance),
-        walls=np.take_along_axis(found.walls, farthest[None], 0)[0],
-        penalty=np.array(np.max(found.penalty)),
-        speed=np.array(np.median(found.speed)),
-        absorbs=np.any(found.absorbs, axis=0),
+        blocks=np.array(np.max(stacked.blocks)),
+        tolerance=np.array(np.median(stacked.tolerance) * coarsening**2),
+        importance=tuple(np.max(x, axis=0) for x in stacked.importance),
+        walls=np.take_along_axis(stacked.walls, farthest[None], 0)[0],
+        penalty=np.array(np.max(stacked.penalty)),
+        speed=np.array(np.median(stacked.speed)),
+        absorbs=np.any(stacked.absorbs, axis=0),
     )
     scheme = dataclasses.replace(first, settings=settings, marks=max(x.marks for x in each))
     if mesh.time_grid.decisions.horizon == math.inf:

@@ -54,9 +54,9 @@ class Reference(NamedTuple):
             targets.tables(np.nan_to_num(vector[None])),
         )
         table = weighted_table(model, plan, rows, tables, floats(np.ones(1)))
-        found = _answers(table, Points(*self.probes), scope)
+        answers = _answers(table, Points(*self.probes), scope)
         with np.errstate(invalid="ignore"):
-            gaps = np.where(found == self.answers, 0, abs(found - self.answers))
+            gaps = np.where(answers == self.answers, 0, abs(answers - self.answers))
         return float(np.nan_to_num(gaps, nan=np.inf, posinf=np.inf).max())
 
 
@@ -106,12 +106,12 @@ def _probes(plan: Plan, scope: Scope, rng: np.random.Generator) -> Points:
 
 def _answers(table: ValueFunction, at: Points, scope: Scope) -> Float[np.ndarray, "kinds probes"]:
     """Evaluate the value, any long-run gain and, if eps covers it, Q at feasible actions."""
-    found = [answered(table, "value", at)[:, 0]]
+    answers = [answered(table, "value", at)[:, 0]]
     if table.model.is_average:
-        found.append(np.full(len(at.t), table.gain))  # type: ignore[attr-defined]
+        answers.append(np.full(len(at.t), table.gain))  # type: ignore[attr-defined]
     if scope.has_q and not table.mesh.time_grid.is_limit:
         q, feasible = answered(table, "q", at)[:, 0], table.model.feasible
-        found.append(
+        answers.append(
             q if feasible is None else np.where(map_rows(feasible, floats(at.t), at.s, at.a), q, 0)
         )
-    return np.array(found)
+    return np.array(answers)

@@ -88,8 +88,8 @@ def solve_family(
     problem = member(make, parameters, example(parameters))
 
     def options_for(problem: Problem, eps: float, limits: Limits) -> Options:
-        found = Options.checked(problem, eps, "grid", None, representation, times, key, limits)
-        return found.covering(problem, covers, where)
+        checked = Options.checked(problem, eps, "grid", None, representation, times, key, limits)
+        return checked.covering(problem, covers, where)
 
     with progress_bar(progress) as bar:
         options = options_for(problem, eps, checked_limits(devices, max_memory, max_seconds, bar))
@@ -116,9 +116,9 @@ def _trained(planner: Planner, shared: Shared) -> tuple[FamilyNetwork, FamilyRep
     seconds = {"references": limits.elapsed, "targets": 0.0}
 
     def solved(x: np.ndarray) -> Members:
-        began, found = limits.elapsed, planner.members(targets, x)
+        began, result = limits.elapsed, planner.members(targets, x)
         seconds["targets"] += limits.elapsed - began
-        return found
+        return result
 
     terms = {"references": max(x.error for x in shared.references), "targets": MARGIN * shared.gap}
     spent = sum(terms.values())
@@ -127,21 +127,21 @@ def _trained(planner: Planner, shared: Shared) -> tuple[FamilyNetwork, FamilyRep
     # relative to one node, whose error counts too.
     growth = sum(targets.plan._weights) * (1 + planner.model.template.is_average)
     budget = (eps - spent if has_room else spent / 2) / growth
-    found = Learner(solved, counted, targets.work, box.dim, budget, options.rng, limits).learned()
-    causes = [x.cause for x in (None if has_room else planner.failure(shared), found.failure) if x]
-    if found.fit is None or found.worst is None:
+    result = Learner(solved, counted, targets.work, box.dim, budget, options.rng, limits).learned()
+    causes = [x.cause for x in (None if has_room else planner.failure(shared), result.failure) if x]
+    if result.fit is None or result.worst is None:
         raise ToleranceError(" ".join([f"eps={eps:g} was not reached.", *causes]))
 
-    terms["network"] = growth * min(x.error for x in found.history)
+    terms["network"] = growth * min(x.error for x in result.history)
     seconds["training"] = limits.elapsed - sum(seconds.values())
-    is_within = found.failure is None and sum(terms.values()) <= eps
-    network = FamilyNetwork(found.fit.branch, targets.tables(found.fit.trunk))
+    is_within = result.failure is None and sum(terms.values()) <= eps
+    network = FamilyNetwork(result.fit.branch, targets.tables(result.fit.trunk))
     return network, FamilyReport(
         eps=eps,
         terms=terms,
-        where=named(box, box._at((1 + found.worst) / 2)),
+        where=named(box, box._at((1 + result.worst) / 2)),
         references=len(shared.references),
-        history=found.history,
+        history=result.history,
         seconds=seconds,
         cause=None if is_within else " ".join(causes) or None,
         weights=network.weights,

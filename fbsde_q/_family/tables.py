@@ -23,11 +23,11 @@ def covered_rows(plan: Plan) -> Bool[np.ndarray, " rows"]:
     if plan._differences is None:
         return time_grid.covered
     times = np.asarray(plan._differences.times)
-    found = time_grid.covers(times) & (times < times[-1])
+    is_covered = time_grid.covers(times) & (times < times[-1])
     # Exclude time steps that match a listed time only up to rounding.
     if time_grid.listed and not time_grid.is_whole:
-        found &= np.isin(times, floats(time_grid.listed))
-    return found if found.any() else times == 0
+        is_covered &= np.isin(times, floats(time_grid.listed))
+    return is_covered if is_covered.any() else times == 0
 
 
 def weighted_table(
@@ -63,8 +63,8 @@ class _Weighted(TensorGrid):
     def derivative(
         self, kept: AnyArray, rows: AnyArray, s: AnyArray, axes: tuple[int, ...]
     ) -> Float[AnyArray, "b w channels"]:
-        found = super().derivative(kept, rows.clip(max=len(kept) - 1), s, axes)
-        return found.reshape(*found.shape[:-1], -1, len(self.weights)) @ self.weights
+        slopes = super().derivative(kept, rows.clip(max=len(kept) - 1), s, axes)
+        return slopes.reshape(*slopes.shape[:-1], -1, len(self.weights)) @ self.weights
 
 
 class _Covered(TimeGrid):

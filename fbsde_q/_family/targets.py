@@ -52,7 +52,10 @@ class MemberTargets:
 
         The targets are not finite for a member that has no solution on the plan.
         """
-        found, layout = np.empty((len(p), self.size), floats(0).dtype), self.limits.resources.layout
+        vectors, layout = (
+            np.empty((len(p), self.size), floats(0).dtype),
+            self.limits.resources.layout,
+        )
         given = jax.device_put((self.model, self.plan)), self._rows, layout
 
         def solved(members: np.ndarray) -> np.ndarray:
@@ -64,9 +67,9 @@ class MemberTargets:
         for start in range(0, len(p), size := self._batch * self._threads):
             members = floats(p[start : start + size])
             stage = ("targets", self.plan, members), functools.partial(solved, members)
-            found[start : start + size] = self.limits.recall(*stage)
+            vectors[start : start + size] = self.limits.recall(*stage)
             tick(len(members))
-        return found
+        return vectors
 
     @functools.cached_property
     def shapes(self) -> list[tuple[int, ...]]:

@@ -138,17 +138,17 @@ def solve_backward(
     If `bounded` is given, the error bounds are computed too, and maximised over a block of nodes.
     `bounded` holds the first and the last index of that block along each axis.
     """
-    stepper, found = BackwardStepper(model, mesh, scheme, shape), list[Sequence[Any]]()
+    stepper, chunks = BackwardStepper(model, mesh, scheme, shape), list[Sequence[Any]]()
     used: tuple[Any, ...] = ..., *map(slice, mesh.shape)
     if scheme.guess is None:
         g, count = np.asarray(stepper.first.values[0])[None], len(stepper.first.fields) - CONTACT
-        found.append(
+        chunks.append(
             [g, np.zeros(g.shape, bool), np.full(g.shape, -1, np.int8), np.zeros((1, count))]
         )
     for chunk in stepper.chunks(bounded=bounded, tick=tick):
-        found.append(chunk.rows)
+        chunks.append(chunk.rows)
     count = len(stepper.steps.t) + (scheme.guess is None)
-    columns = zip(*jax.device_get(found), strict=True)
+    columns = zip(*jax.device_get(chunks), strict=True)
     values, stops, kinds, bounds = (np.concatenate(x)[:count][::-1] for x in columns)
     state = chunk.state
     fields = (
@@ -167,16 +167,20 @@ def solve_backward(
     )
 
 
-def compared(model: Model, grid: TensorGrid, found: BackwardSolution) -> np.ndarray:
+def compared(model: Model, grid: TensorGrid, solution: BackwardSolution) -> np.ndarray:
     """Return the values that are compared between grids: V inside the domain, and 0 outside.
 
     For a long-run average they are the relative values, with the gain stored at the origin.
     """
     if not model.is_average:
-        return found.values if found.inside.all() else np.where(found.inside, found.values, 0)
+        return (
+            solution.values
+            if solution.inside.all()
+            else np.where(solution.inside, solution.values, 0)
+        )
     origin = 0, *(first for first, _ in grid.box)
-    relative = found.values - found.values[origin]
-    relative[origin] = found.values[origin]
+    relative = solution.values - solution.values[origin]
+    relative[origin] = solution.values[origin]
     return relative
 
 

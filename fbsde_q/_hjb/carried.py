@@ -31,8 +31,8 @@ Terms = tuple[ArrayLike, ArrayLike]
 
 def carried(step: Step, solved: Iterate, bounded: Any) -> Array:
     """Compute the `fields` of the next state. The error bounds advance only if `bounded`."""
-    fields, geometry, decay = step.state.fields, step.geometry, step.decay(solved.found)
-    chain, clock = Chain.of(geometry, solved.found, decay, solved.fixed), solved.found.clock
+    fields, geometry, decay = step.state.fields, step.geometry, step.decay(solved.generator)
+    chain, clock = Chain.of(geometry, solved.generator, decay, solved.fixed), solved.generator.clock
     solve = step.solver(chain, clock, 1e-12, 1e-4)
 
     def propagate(later: Field, before: Field, source: Field, on_fixed: Field) -> Field:
@@ -54,8 +54,10 @@ def carried(step: Step, solved: Iterate, bounded: Any) -> Array:
     def advance(k: Array, fields: Array) -> Array:
         (later, before), (source, on_fixed) = fields[k], jax.lax.switch(k, each)
         is_zero = ~((jnp.where(solved.fixed, on_fixed, source) != 0) | (later != 0)).any()
-        found = jax.lax.cond(is_zero, lambda *x: x[0], propagate, later, before, source, on_fixed)
-        return fields.at[k].set(jnp.stack([found, later]))
+        advanced = jax.lax.cond(
+            is_zero, lambda *x: x[0], propagate, later, before, source, on_fixed
+        )
+        return fields.at[k].set(jnp.stack([advanced, later]))
 
     return jax.lax.fori_loop(0, jnp.where(bounded, len(fields), CONTACT), advance, fields)
 
@@ -65,15 +67,15 @@ def _correction(step: Step, solved: Iterate) -> Terms:
 
     The minmod limiter turns the correction off at kinks.
     """
-    geometry, found, total = step.geometry, solved.found, jnp.zeros(())
-    for factor, landing in found.jumps:
+    geometry, generator, total = step.geometry, solved.generator, jnp.zeros(())
+    for factor, landing in generator.jumps:
         total -= factor * interpolation_error(geometry, landing, solved.value)[0]
     for i, own in geometry.differences(solved.value).second.items():
         on_face = jnp.logical_or(*geometry.axes[i].faces)
         below, above = (geometry.shifted(own, i, way) for way in (-1, 1))
-        ahead = jnp.where(found.drift[i] > 0, above, below)
+        ahead = jnp.where(generator.drift[i] > 0, above, below)
         own = jnp.where(on_face, ahead, own)
-        total -= found.added[i] / 2 * _minmod(own, ahead)
+        total -= generator.added[i] / 2 * _minmod(own, ahead)
     return jnp.where(step.settings.is_scout, 0, total), 0
 
 
@@ -104,17 +106,17 @@ def _contact(step: Step, solved: Iterate) -> Terms:
     A cell may hide a free boundary, a kink on which a jump lands, or a better target of an impulse.
     """
     geometry, v, moves = step.geometry, solved.value, solved.moves
-    source = sum(k * interpolation_error(geometry, x, v)[1] for k, x in solved.found.jumps)
+    source = sum(k * interpolation_error(geometry, x, v)[1] for k, x in solved.generator.jumps)
     if moves is not None:
         quotients, pace = geometry.differences(v), step.interventions.pace
         for k, term in enumerate(step.model.interventions):
             if term.is_push:  # V is twice differentiable where a push begins.
                 continue
-            found = step.interventions.generator(term, moves.choices[k].actions)
-            gap = jnp.nan_to_num(-found(v, quotients), posinf=0) * (moves.kind != k)
+            generator = step.interventions.generator(term, moves.choices[k].actions)
+            gap = jnp.nan_to_num(-generator(v, quotients), posinf=0) * (moves.kind != k)
             hidden = contact_error(geometry, gap)
             for i in geometry.moving if term.choices.moving else ():
-                bends = found.jumps[0][1].bends(i, quotients.second[i])
+                bends = generator.jumps[0][1].bends(i, quotients.second[i])
                 hidden += pace * jnp.maximum(-jnp.minimum(*bends)[0], 0) / 8
             source += hidden * (moves.kind == k)
     if step.model.stopping is None:
@@ -136,7 +138,7 @@ def _peaks(step: Step, solved: Iterate) -> Terms:
 
 def _search(step: Step, solved: Iterate) -> Terms:
     """Bound the error from the allowed residual, and from better actions in a denser scan."""
-    slack = step.slack(solved.value, solved.found.reward)
+    slack = step.slack(solved.value, solved.generator.reward)
     at, blocks = (solved.value, step.geometry.differences(solved.value)), step.settings.blocks
     # Each time step checks a different part of the denser scan.
     turns = 1 if step.system.is_stationary else _AUDIT
@@ -149,7 +151,7 @@ def _search(step: Step, solved: Iterate) -> Terms:
         best = search.scan(first, count, (h, policy.actions))[0]
         return jnp.where(solved.fixed | (h == -jnp.inf), 0, jnp.maximum(best - h - 2 * forgone, 0))
 
-    total = solved.found.clock * missed(step.search(at), solved.policy, -jnp.inf, slack)
+    total = solved.generator.clock * missed(step.search(at), solved.policy, -jnp.inf, slack)
     forgone, allowed = step.interventions.cells * step.tolerance, slack
     for k, term in enumerate(step.model.interventions):
         assert solved.moves is not None
@@ -163,7 +165,7 @@ def _search(step: Step, solved: Iterate) -> Terms:
 def _marks(step: Step, solved: Iterate) -> Terms:
     """Estimate the error of the quadrature of marks, by comparing with half as many cells."""
     total: Any = 0
-    for term, (factor, landing) in zip(step.jump_terms, solved.found.jumps, strict=False):
+    for term, (factor, landing) in zip(step.jump_terms, solved.generator.jumps, strict=False):
         if term.marks.is_continuous:
             coarser = step.site.jumps(
                 [term.thinned(len(term.marks.values) // 2)], solved.policy.actions
@@ -179,8 +181,8 @@ def _dead_ends(step: Step, solved: Iterate) -> Terms:
     """
     states, settings, flow = step.system.states, step.settings, jnp.zeros(())
     for i, side in open_faces(states):
-        flux = step.site.flux(solved.found, i, side)
-        for k, x in solved.found.jumps:
+        flux = step.site.flux(solved.generator, i, side)
+        for k, x in solved.generator.jumps:
             flux += k * add_up(x.rate * jnp.maximum((2 * side - 1) * x.cells[i].beyond, 0))
         flow += jnp.where(settings.walls[i, side], flux, 0) / (
             states.ends[1, i] - states.ends[0, i]

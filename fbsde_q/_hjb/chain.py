@@ -33,21 +33,21 @@ class Chain(NamedTuple):
     fixed: Bool[Array, "*grid"]
 
     @staticmethod
-    def of(geometry: StencilGeometry, found: Generator, decay: Field, fixed: Array) -> "Chain":
+    def of(geometry: StencilGeometry, generator: Generator, decay: Field, fixed: Array) -> "Chain":
         axial, rates = {}, collections.defaultdict[Offset, Any](float)
         offset = functools.partial(_offset, geometry)
         for i in geometry.moving:
-            axial[i] = found.axial_rates(geometry, i)
+            axial[i] = generator.axial_rates(geometry, i)
             rates[offset((i, -1))], rates[offset((i, 1))] = axial[i]
         for (i, j), p, q in itertools.product(geometry.pairs, (-1, 1), (-1, 1)):
-            rate = jnp.maximum(p * q * found.covariance[i, j], 0) * geometry.corner_weight(
+            rate = jnp.maximum(p * q * generator.covariance[i, j], 0) * geometry.corner_weight(
                 i, j, p, q
             )
             rates[offset((i, p), (j, q))] = rate
             rates[offset((i, p))] -= rate
             rates[offset((j, q))] -= rate
         free, axial = jax.tree.map(lambda x: jnp.where(fixed, 0, x), (dict(rates), axial))
-        jumps = tuple((jnp.where(fixed, 0.0, factor), x) for factor, x in found.jumps)
+        jumps = tuple((jnp.where(fixed, 0.0, factor), x) for factor, x in generator.jumps)
         return Chain(free, axial, jumps, jnp.where(fixed, 1, decay), fixed)
 
     @property

@@ -26,13 +26,13 @@ WITHOUT_LIMIT = Failure(
 
 
 def check_dead_ends(
-    grids: Grids, mesh: Mesh, found: BackwardSolution, bounds: np.ndarray, eps: float
+    grids: Grids, mesh: Mesh, solution: BackwardSolution, bounds: np.ndarray, eps: float
 ) -> None:
     """Raise if the process cannot avoid states with an undefined function or no feasible action."""
     why = THROUGH_AN_OPEN_FACE
     if bounds[DEAD_ENDS] < max(eps, 0.01 * grids.scales.value):
         return
-    rows, *nodes = np.nonzero(np.isclose(found.values, -PENALTY * grids.scales.value, rtol=1e-5))
+    rows, *nodes = np.nonzero(np.isclose(solution.values, -PENALTY * grids.scales.value, rtol=1e-5))
     s = np.array([x[k] for x, k in zip(mesh.space.nodes, nodes, strict=True)]).T
     box = grids.sampler.problem.states
     distances = (abs(s - s.clip(box.low, box.high)) / (box.high - box.low)).max(axis=1)
@@ -57,7 +57,7 @@ def unreachable(
     model: Model,
     mesh: Mesh,
     scheme: FiniteDifferences,
-    found: BackwardSolution,
+    solution: BackwardSolution,
     asked: list[np.ndarray],
 ) -> Failure | None:
     """Return a failure that names a state from which the process cannot reach an exit.
@@ -66,7 +66,7 @@ def unreachable(
     """
     if (payoff := giving_up(model, scheme.settings, mesh.is_stationary)) == -np.inf:
         return None
-    values = np.where(found.inside, found.values[0], np.inf)[np.ix_(*asked)]
+    values = np.where(solution.inside, solution.values[0], np.inf)[np.ix_(*asked)]
     node = np.unravel_index(values.argmin(), values.shape)
     s = [x[mask][k] for x, mask, k in zip(mesh.space.nodes, asked, node, strict=True)]
     verb = "cannot" if values.min() < payoff / 2 else "can only just"
@@ -81,7 +81,7 @@ def earns_without_limit(
     mesh: Mesh,
     scheme: FiniteDifferences,
     shape: tuple[int, ...],
-    found: BackwardSolution,
+    solution: BackwardSolution,
     eps: float,
 ) -> bool:
     """Tell whether V depends on the large number that stands for an infinite action.
@@ -91,26 +91,26 @@ def earns_without_limit(
     choices = mesh.choices
     if not isinstance(choices, Box) or choices._is_bounded:
         return False
-    if abs(found.actions[:, *mesh.grid.in_box]).max() < LARGEST_ACTION / 2:
+    if abs(solution.actions[:, *mesh.grid.in_box]).max() < LARGEST_ACTION / 2:
         return False
     end = LARGEST_ACTION / 100
     less = choices._padded(*np.nan_to_num([choices.low, choices.high], posinf=end, neginf=-end))
     other = solve_backward(model, dataclasses.replace(mesh, choices=less), scheme, shape)
-    values, capped = (x.values[0][mesh.grid.in_box] for x in (found, other))
+    values, capped = (x.values[0][mesh.grid.in_box] for x in (solution, other))
     return bool((values - capped).max() > eps)
 
 
-def failure_of(sampler: Sampler, mesh: Mesh, found: BackwardSolution) -> Failure | None:
+def failure_of(sampler: Sampler, mesh: Mesh, solution: BackwardSolution) -> Failure | None:
     """Return the failure of a solve whose policy iteration did not converge, or else None."""
-    if found.residual < FAILED and np.isfinite(found.values[:, found.inside]).all():
+    if solution.residual < FAILED and np.isfinite(solution.values[:, solution.inside]).all():
         return None
     is_undiscounted = mesh.is_stationary and sampler.rates.min() <= 0
     if is_undiscounted and not (sampler.model.is_average or sampler.model.interventions):
         return NOT_CONVERGED
     advice = "an unbounded action earns without limit. Bound the actions, or give a delta."
-    if found.kinds.max() >= 0:
+    if solution.kinds.max() >= 0:
         advice = "a cycle of interventions earns more than it costs. Check their rewards."
     return Failure(
         f"Policy iteration does not converge on {mesh.space}: its residual is "
-        f"{found.residual:.2g} times its tolerance. The value may be infinite, as when {advice}"
+        f"{solution.residual:.2g} times its tolerance. The value may be infinite, as when {advice}"
     )

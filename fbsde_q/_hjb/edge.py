@@ -56,14 +56,14 @@ def offsets(
     The keys are (axis, step).
     """
     assert geometry.inside is not None
-    found = {}
+    by_link = {}
     for i, step in itertools.product(geometry.moving, (-1, 1)):
         way = jnp.where(geometry.axes[i].faces[step > 0], -step, step) * geometry.gap(i, step)
         # Just past the edge, in case the exit value tells the outside from the inside.
         there = exit_value(geometry.points.at[i].add((1 + _SHORTEST) * way))
         is_cut = geometry.inside & ~geometry.shifted(geometry.inside, i, step)
-        found[i, step] = jnp.where(is_cut, there - geometry.shifted(outer, i, step), 0)
-    return found
+        by_link[i, step] = jnp.where(is_cut, there - geometry.shifted(outer, i, step), 0)
+    return by_link
 
 
 def extended(geometry: StencilGeometry, v: Field) -> Field:

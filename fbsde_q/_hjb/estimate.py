@@ -95,11 +95,11 @@ def asked_nodes(scope: Scope, grid: TensorGrid, is_average: bool) -> list[np.nda
     Nodes near the requested ones count too, since the change between grids may pass through 0.
     So does the box's lowest corner, if it holds the gain of a long-run average.
     """
-    found = [np.zeros(size, bool) for size in grid.shape]
+    masks = [np.zeros(size, bool) for size in grid.shape]
     for i, (axis, part) in enumerate(zip(grid.box_axes, grid.in_box, strict=True)):
-        found[i][part] = _nearby(scope.nodes(i, axis), 0)
-        found[i][part.start] |= is_average
-    return found
+        masks[i][part] = _nearby(scope.nodes(i, axis), 0)
+        masks[i][part.start] |= is_average
+    return masks
 
 
 def local_errors(
@@ -167,15 +167,15 @@ def interpolation_errors(
     kink can hide it from both grids, so divided differences give a second estimate, and the larger
     one counts.
     """
-    found, box = [np.zeros(len(values))], mesh.grid.in_box
+    errors, box = [np.zeros(len(values))], mesh.grid.in_box
     if mesh.time_grid.is_whole and len(values) > 1:
-        found[0] = _missed(values[:, *box], inside[box], 0, Axis(times, None, 1), half[0])
-        found[0][:-2] /= 2  # Near T, V changes like the square root of the time left.
+        errors[0] = _missed(values[:, *box], inside[box], 0, Axis(times, None, 1), half[0])
+        errors[0][:-2] /= 2  # Near T, V changes like the square root of the time left.
     for i, axis in enumerate(mesh.axes):
         across = *box[:i], slice(None), *box[i + 1 :]
         lines, counts = values[rows][:, *across], inside[across]
         exact = dataclasses.replace(axis, nodes=axis.nodes.astype(float))
-        found.append(np.zeros(axis.size))
+        errors.append(np.zeros(axis.size))
         if rows.any() and not axis.is_discrete:
             error, coarser = (
                 _missed(lines, counts, 1 + i, exact, k[1 + i]) for k in (half, quarter)
@@ -190,8 +190,8 @@ def interpolation_errors(
             lines, counts = moveaxis(lines, 1 + i, 0)[part], moveaxis(counts[None], 1 + i, 0)[part]
             largest = Differences.of(own, 1).error(lines, 0).largest * counts
             error[part] = np.maximum(error[part], _SAFETY * largest.reshape(len(lines), -1).max(1))
-            found[-1][box[i]] = error[box[i]]
-    return found
+            errors[-1][box[i]] = error[box[i]]
+    return errors
 
 
 def rounding_error(mesh: Mesh, asked: Sequence[np.ndarray], values: np.ndarray) -> float:

@@ -130,9 +130,9 @@ def _transitions(stepper: BackwardStepper, state: State, now: TimeStep) -> Trans
             np.concatenate(x)[:, *used].reshape(-1, count) for x in zip(*links, strict=True)
         )
         places = numbers.ravel()[index].ravel(), np.broadcast_to(own, index.shape).ravel()
-        found = sparse.csc_array((rate.ravel().astype(float), places), shape=(2 * count,) * 2)
-        found.eliminate_zeros()
-        return found
+        transitions = sparse.csc_array((rate.ravel().astype(float), places), shape=(2 * count,) * 2)
+        transitions.eliminate_zeros()
+        return transitions
 
     rates = matrix(links)
     clock = np.append(clock[used].ravel() * ~is_fixed, np.ones(count))
@@ -144,8 +144,8 @@ def _transitions(stepper: BackwardStepper, state: State, now: TimeStep) -> Trans
 @jit
 def _links(system: System, state: State, now: TimeStep) -> tuple[Any, ...]:
     step = Step(system, state, now)
-    found, size = step.generator(state.policy.actions, state.moves), state.fixed.size
-    chain = Chain.of(system.geometry, found, found.rate, state.fixed)
+    generator, size = step.generator(state.policy.actions, state.moves), state.fixed.size
+    chain = Chain.of(system.geometry, generator, generator.rate, state.fixed)
 
     def ending(factor: Any, landing: Destinations) -> list[tuple[Array, Array]]:
         return [(size + k, factor * x) for k, x in landing._replace(rate=landing.ends).links()]
@@ -160,4 +160,4 @@ def _links(system: System, state: State, now: TimeStep) -> tuple[Any, ...]:
         *(x for pair in chain.jumps for x in ending(*pair)),
     ]
     landings = (destinations_of(system, x, now.t) for x in system.model.events)
-    return links, state.fixed, found.clock, [[*x.links(), *ending(1, x)] for x in landings]
+    return links, state.fixed, generator.clock, [[*x.links(), *ending(1, x)] for x in landings]

@@ -136,34 +136,36 @@ class Grids:
 
     def importance(self, i: int, x: np.ndarray) -> np.ndarray:
         """Estimate the chance of reaching each of `x` along axis `i`."""
-        found = np.ones(len(x))
+        chance = np.ones(len(x))
         for side in (side for side in self.sides if side.axis == i):
-            found *= np.exp(-side.at(x, side.rarity.clip(max=69)))
-        return found
+            chance *= np.exp(-side.at(x, side.rarity.clip(max=69)))
+        return chance
 
     @property
     def upwind_order(self) -> float:
         """Return the order of upwind differences: 1/2 with a kink, 0 with a discontinuity, or 2."""
-        found = self.features[0 if self.sampler.model.exits else 1 :]
-        if self.scales.horizon == math.inf or not any(x.jumps.size + x.kinks.size for x in found):
+        features = self.features[0 if self.sampler.model.exits else 1 :]
+        if self.scales.horizon == math.inf or not any(
+            x.jumps.size + x.kinks.size for x in features
+        ):
             return 2
-        return 0 if any(x.jumps.size for x in found) else 0.5
+        return 0 if any(x.jumps.size for x in features) else 0.5
 
     def _time_spans(self, eps: float) -> list[Span]:
         return [time_span(self.scales.horizon, eps)] if self.sampler.model.reads_time else []
 
     def _marked(self, row: int, x: np.ndarray, widths: np.ndarray) -> Nested:
         """Lay a first line, with narrower cells at its kinks and discontinuities."""
-        found, plain = self.features[row], self._line(row, x, widths, NO_FEATURES)
-        marks = np.append(found.kinks, found.jumps[:, 0])
-        if not len(marks) + len(found.places):
+        features, plain = self.features[row], self._line(row, x, widths, NO_FEATURES)
+        marks = np.append(features.kinks, features.jumps[:, 0])
+        if not len(marks) + len(features.places):
             return plain
-        narrower = np.repeat([_AT_A_KINK, _AT_A_JUMP], [len(found.kinks), len(found.jumps)])
+        narrower = np.repeat([_AT_A_KINK, _AT_A_JUMP], [len(features.kinks), len(features.jumps)])
         # Widths are linear between their samples, so a sample between two marks lets them grow.
         between = (np.sort(marks)[1:] + np.sort(marks)[:-1]) / 2
         usual = np.interp(more := np.append(marks, between), plain.x, plain.widths)
         usual[: len(marks)] /= narrower / (1 if row else 2)
-        return self._line(row, np.append(x, more), np.append(widths, usual), found)
+        return self._line(row, np.append(x, more), np.append(widths, usual), features)
 
     def _first_times(self) -> tuple[np.ndarray, np.ndarray]:
         """Space the steps like the root of the time left, which is how noise smooths a kink."""
@@ -192,8 +194,8 @@ class Grids:
                 x, widths = np.append(x, far), np.append(widths, np.ptp(faces) / cells * growth)
         return x, widths
 
-    def _line(self, row: int, x: np.ndarray, widths: np.ndarray, found: Features) -> Nested:
-        x, widths = np.append(x, found.places), np.append(widths, found.widths)
+    def _line(self, row: int, x: np.ndarray, widths: np.ndarray, features: Features) -> Nested:
+        x, widths = np.append(x, features.places), np.append(widths, features.widths)
         if row == 0:
             if self.scales.horizon == math.inf:
                 return Nested(np.zeros(1), np.full(1, 2))
@@ -201,13 +203,13 @@ class Grids:
                 0,
                 self.scales.horizon,
                 *self.covered,
-                *found.jumps.ravel(),
+                *features.jumps.ravel(),
                 *self.dates.ravel(),
             ]
             # Each compiled program may put the ends of a brief window a last digit further in.
-            ends = np.sort(found.jumps[:, 0])
+            ends = np.sort(features.jumps[:, 0])
             corners += [*((ends[1:] + ends[:-1]) / 2)[np.diff(ends) < 256 * rounding() * ends[1:]]]
-            corners += _apart(found.kinks, corners, 1e-5 * self.scales.horizon)
+            corners += _apart(features.kinks, corners, 1e-5 * self.scales.horizon)
             return nested(np.array(corners), x, widths, lambda t: _TIME_GRADATION, least=3)
         if (levels := self.sampler.problem.states._levels[row - 1]) is not None:
             return Nested(floats(levels).astype(float), np.full(len(levels), 2))
@@ -217,7 +219,7 @@ class Grids:
             _GRADATION[self.dimension],
         )
         faces = [box.low[row - 1], box.high[row - 1]]
-        breaks = np.append(found.jumps[:, 0], found.kinks)
+        breaks = np.append(features.jumps[:, 0], features.kinks)
         breaks = breaks[(ends[0] < breaks) & (breaks < ends[1])]
         corners = [*ends, *faces, *_apart(breaks, [*ends, *faces], 1e-6 * np.ptp(faces))]
         # Samples far out keep the widths linear in between. Cells shrink toward zero or an edge,
@@ -247,8 +249,8 @@ class Grids:
 
 def _apart(places: np.ndarray, taken: Sequence[float], distance: float) -> list[float]:
     """Keep the `places` that are more than `distance` from each other and from those `taken`."""
-    found: list[float] = []
+    kept: list[float] = []
     for x in places.tolist():
-        if min(abs(x - y) for y in (*taken, *found)) > distance:
-            found.append(x)
-    return found
+        if min(abs(x - y) for y in (*taken, *kept)) > distance:
+            kept.append(x)
+    return kept

@@ -103,8 +103,8 @@ class Site(NamedTuple):
             return jax.tree.map(lambda x: x.reshape(*x.shape[:-1], *shape), mapped(t, s))
         tries = a.shape[1 : a.ndim - len(shape)]
         flat = jnp.broadcast_to(a, (len(a), *tries, *shape)).reshape(len(a), -1, t.size)
-        found = jax.vmap(mapped, (None, None, 1), -2)(t, s, flat)
-        return jax.tree.map(lambda x: x.reshape(*x.shape[:-2], *tries, *shape), found)
+        results = jax.vmap(mapped, (None, None, 1), -2)(t, s, flat)
+        return jax.tree.map(lambda x: x.reshape(*x.shape[:-2], *tries, *shape), results)
 
     def is_feasible(self, a: Array) -> Array:
         assert self.model.feasible is not None
@@ -120,51 +120,51 @@ class Site(NamedTuple):
         order = jnp.nonzero(is_out, size=is_out.size + size, fill_value=is_out.size)[0]
         good, bad = (x.reshape(len(x), -1) for x in (inside, tries))
 
-        def batch(k: Array, found: Array) -> Array:
+        def batch(k: Array, drawn_back: Array) -> Array:
             index = jax.lax.dynamic_slice_in_dim(order, k * size, size)
             there = self._replace(s=s[:, index % count])
             start, end = (x.take(index, 1, mode="clip") for x in (good, bad))
             edge = feasible_end(there.is_feasible, start, end, HALVINGS)
-            return found.at[:, index].set(edge, mode="drop")
+            return drawn_back.at[:, index].set(edge, mode="drop")
 
         return jax.lax.fori_loop(0, -(-is_out.sum() // size), batch, bad).reshape(tries.shape)
 
     def generator(self, a: Array) -> Generator:
         """Return the generator under the actions `a`, without the jumps."""
-        found = Generator(*self.at(functools.partial(_coefficients, self.model), a))
+        generator = Generator(*self.at(functools.partial(_coefficients, self.model), a))
         allowed = True if self.model.feasible is None else self.is_feasible(a)
         if self.geometry is not None and self.walls is not None:
-            found = self.upwinded(found)
+            generator = self.upwinded(generator)
             for i in self.geometry.moving:
-                drift, (first, last) = found.drift[i], self.geometry.axes[i].faces
+                drift, (first, last) = generator.drift[i], self.geometry.axes[i].faces
                 allowed &= ~(first & self.walls[i, 0] & (drift < 0))
                 allowed &= ~(last & self.walls[i, 1] & (drift > 0))
             for i, side, most in self.most_flux:
-                allowed &= self.flux(found, i, side) <= most
-            allowed &= ~self.exits(found)
-        return found._replace(reward=jnp.where(allowed, found.reward, -jnp.inf))
+                allowed &= self.flux(generator, i, side) <= most
+            allowed &= ~self.exits(generator)
+        return generator._replace(reward=jnp.where(allowed, generator.reward, -jnp.inf))
 
-    def upwinded(self, found: Generator) -> Generator:
+    def upwinded(self, generator: Generator) -> Generator:
         """Add artificial diffusion and the Shortley-Weller boundary terms."""
         assert self.geometry is not None
-        added = list(found.added)
+        added = list(generator.added)
         for i in self.geometry.moving:
             drift, axis, (first, last) = (
-                found.drift[i],
+                generator.drift[i],
                 self.geometry.axes[i],
                 self.geometry.axes[i].faces,
             )
             needed = jnp.maximum(drift * axis.above * ~last, -drift * axis.below * ~first)
-            added[i] = _added_variance(needed, found.variance[i], self.is_scout)
-        found = found._replace(added=added)
-        limited = {pair: self._monotone(found, pair) for pair in found.covariance}
-        found = found._replace(covariance=limited)
+            added[i] = _added_variance(needed, generator.variance[i], self.is_scout)
+        generator = generator._replace(added=added)
+        limited = {pair: self._monotone(generator, pair) for pair in generator.covariance}
+        generator = generator._replace(covariance=limited)
         for (i, step), offset in (self.offsets or {}).items():
-            rate = found.axial_rates(self.geometry, i)[step > 0]
-            found = found._replace(reward=found.reward + rate * offset)
-        return found
+            rate = generator.axial_rates(self.geometry, i)[step > 0]
+            generator = generator._replace(reward=generator.reward + rate * offset)
+        return generator
 
-    def _monotone(self, found: Generator, pair: tuple[int, int]) -> Array:
+    def _monotone(self, generator: Generator, pair: tuple[int, int]) -> Array:
         """Return a pair's covariance, cut to what leaves no rate negative if `is_monotone`.
 
         The cells of the far field have very unlike sides, on which policy iteration could diverge.
@@ -174,9 +174,9 @@ class Site(NamedTuple):
         for i, j in (pair, pair[::-1]):
             across = jnp.minimum(geometry.gap(j, -1), geometry.gap(j, 1))
             across /= sum(i in x for x in geometry.pairs)
-            for step, rate in zip((-1, 1), found.axial_rates(geometry, i), strict=True):
+            for step, rate in zip((-1, 1), generator.axial_rates(geometry, i), strict=True):
                 most = jnp.minimum(most, 2 * rate * geometry.gap(i, step) * across)
-        covariance = found.covariance[pair]
+        covariance = generator.covariance[pair]
         return jnp.where(self.is_monotone, covariance.clip(-most, most), covariance)
 
     def jumps(self, terms: Iterable[JumpTerm], a: Array) -> list[Destinations]:
@@ -187,22 +187,22 @@ class Site(NamedTuple):
         assert self.geometry is not None
         return Destinations.of(self.geometry, *self.at(landed, a))
 
-    def flux(self, found: Generator, i: int, side: int) -> Array:
+    def flux(self, generator: Generator, i: int, side: int) -> Array:
         """Return the rate of the chain's moves that a boundary reflects, times their length.
 
         The flux is 0 at the nodes off that boundary.
         """
         assert self.geometry is not None
-        outward = jnp.maximum((2 * side - 1) * found.drift[i], 0)
-        noise = found.variance[i] / self.geometry.gap(i, 1 - 2 * side)
+        outward = jnp.maximum((2 * side - 1) * generator.drift[i], 0)
+        noise = generator.variance[i] / self.geometry.gap(i, 1 - 2 * side)
         return jnp.where(self.geometry.axes[i].faces[side], outward + noise, 0)
 
-    def exits(self, found: Generator) -> Array:
+    def exits(self, generator: Generator) -> Array:
         """Tell where an action ends the process at once. With no noise, inward drift does not."""
         assert self.geometry is not None
         ends = jnp.array(False)
         for i, side, _ in self.model.exits:
-            escapes = (found.variance[i] == 0) & ((1 - 2 * side) * found.drift[i] > 0)
+            escapes = (generator.variance[i] == 0) & ((1 - 2 * side) * generator.drift[i] > 0)
             ends |= self.geometry.axes[i].faces[side] & ~escapes
         return ends
 

@@ -32,7 +32,7 @@ class Iterate(NamedTuple):
     policy: Incumbent
     moves: Moves | None
     fixed: Array  # Where V is the payoff, or the node is not used.
-    found: Generator  # The coefficients of the equation under the policy.
+    generator: Generator  # The coefficients of the equation under the policy.
     change: Array  # The change in V over the last round, in units of rounding.
     number: Array
 
@@ -48,14 +48,14 @@ def solve_step(step: Step) -> tuple[Iterate, Array]:
         is_resumed = step.system.is_stationary
         last, size = _iterated(step, ROUNDS if is_resumed else most_rounds(step.geometry.shape))
         if step.model.terms:  # The iteration drops the jumps' large arrays, so rebuild them.
-            last = last._replace(found=step.generator(last.policy.actions, last.moves))
+            last = last._replace(generator=step.generator(last.policy.actions, last.moves))
         return last, size
     held = Step(*jax.lax.stop_gradient((step.system, step.state, step.now)))
     last, size = _iterated(held, most_rounds(step.geometry.shape))
     # By the envelope theorem, the derivative is that of the value of the fixed policy.
-    found = step.generator(_on_constraints(step, last.policy.actions), last.moves)
-    value = step.evaluated(last.value, found, last.fixed, 0.0, 1e-4)
-    return last._replace(found=found, value=value), size
+    generator = step.generator(_on_constraints(step, last.policy.actions), last.moves)
+    value = step.evaluated(last.value, generator, last.fixed, 0.0, 1e-4)
+    return last._replace(generator=generator, value=value), size
 
 
 def _on_constraints(step: Step, a: Array) -> Array:
@@ -80,17 +80,17 @@ def _iterated(step: Step, rounds: int) -> tuple[Iterate, Array]:
 
     def improve(last: Iterate) -> tuple[Array, Callable[[Any], Iterate]]:
         v, quotients = last.value, geometry.differences(last.value)
-        allowed = jnp.where(step.is_live, step.slack(v, last.found.reward), jnp.inf)
+        allowed = jnp.where(step.is_live, step.slack(v, last.generator.reward), jnp.inf)
         policy = step.search((v, quotients))(
             last.policy,
             step.settings.blocks,
             anchor,
             lambda h: allowed + step.rounding(h),
-            lead=step.rounding(last.found.reward),
+            lead=step.rounding(last.generator.reward),
         )
-        found, moves = step.waiting(policy.actions), last.moves
-        slack = step.slack(v, found.reward)
-        going_on = found(v, quotients) + step.slope(v)
+        generator, moves = step.waiting(policy.actions), last.moves
+        slack = step.slack(v, generator.reward)
+        going_on = generator(v, quotients) + step.slope(v)
         is_moving = jnp.array(False)
         # The first round keeps the given interventions, which are better than an interpolated V.
         is_kept = (last.number == 0) & (moves is not None and step.system.is_stationary)
@@ -108,12 +108,12 @@ def _iterated(step: Step, rounds: int) -> tuple[Iterate, Array]:
             acts &= ~released(geometry, acts & step.is_live, excess, going_on, -gain)
             best = best._replace(kind=jnp.where(acts, best.kind, -1))
             is_moving, moves = ((best.kind != moves.kind) & step.is_live).any(), best
-            found, going_on = (
-                step.interventions.taken(found, moves),
+            generator, going_on = (
+                step.interventions.taken(generator, moves),
                 jnp.where(acts, gain, going_on),
             )
-            slack = step.slack(v, found.reward)
-        chain = Chain.of(geometry, found, step.decay(found), jnp.array(False))
+            slack = step.slack(v, generator.reward)
+        chain = Chain.of(geometry, generator, step.decay(generator), jnp.array(False))
         stopping = (step.payoff - v) * chain.total_rate
         # A tie keeps the last decision, or rounding would stop and free whole regions in turn.
         margin = jnp.where(last.fixed, slack, -slack)
@@ -134,13 +134,13 @@ def _iterated(step: Step, rounds: int) -> tuple[Iterate, Array]:
                 stops = fixed & step.is_live & (step.stopping >= step.payoff)
                 excess = jnp.where(is_new, going_on, 0)
                 held &= ~released(geometry, stops, excess, going_on, v - step.payoff)
-            new = step.evaluated(v, found, held, damping, _REDUCTION)
+            new = step.evaluated(v, generator, held, damping, _REDUCTION)
             scale = 4 * rounding() * (abs(new) + abs(new).min(where=counts, initial=jnp.inf))
             change = jnp.where(geometry.is_used & (new != v), abs(new - v) / scale, 0).max()
             # A round that kept its policy says nothing about convergence.
             change = jnp.where(is_kept, jnp.inf, change)
             return Iterate(
-                new, policy, moves, held, found._replace(jumps=()), change, last.number + 1
+                new, policy, moves, held, generator._replace(jumps=()), change, last.number + 1
             )
 
         # The first round always solves. Later, a change within rounding ends the iteration too.

@@ -29,7 +29,7 @@ _MOST_NODES = {1: 512, 2: 48, 3: 18}
 
 
 def occupation(
-    found: BackwardSolution, grid: TensorGrid, scales: Scales, sampler: Sampler
+    solution: BackwardSolution, grid: TensorGrid, scales: Scales, sampler: Sampler
 ) -> Float[np.ndarray, "*grid"]:
     """Compute the share of discounted time that the process spends in the cell of each node."""
     n, nodes = len(grid.axes), [np.asarray(x, float) for x in grid.nodes]
@@ -42,7 +42,10 @@ def occupation(
         np.union1d(np.linspace(0, size - 1, count).round().astype(int), box)
         for size, count, box in zip(grid.shape, counts, grid.box, strict=True)
     ]
-    shape, motion = tuple(map(len, kept)), found.motion[np.ix_(np.arange(3), np.arange(n), *kept)]
+    shape, motion = (
+        tuple(map(len, kept)),
+        solution.motion[np.ix_(np.arange(3), np.arange(n), *kept)],
+    )
     number, targets, rates = np.arange(math.prod(shape)).reshape(shape), [], []
     for i, step in itertools.product(moving, (-1, 1)):
         x, k = nodes[i][kept[i]], np.arange(shape[i]) + step
@@ -50,7 +53,7 @@ def occupation(
         gap, width = along(gaps[1:] if step > 0 else gaps[:-1], i, n), along(np.gradient(x), i, n)
         targets.append(number.take(k, i, mode="clip" if grid.axes[i].period is None else "wrap"))
         rates.append((motion[int(step > 0), i] + motion[2, i] / (2 * width)) / gap)
-    for rate, to in _jumps(found, kept, nodes, scales, sampler):
+    for rate, to in _jumps(solution, kept, nodes, scales, sampler):
         each = zip(grid.axes, nodes, kept, to, strict=True)
         nearest = [Axis(x[k], None, 0).locate(axis.wrap(y))[0] for axis, x, k, y in each]
         targets.append(number[*nearest])
@@ -81,7 +84,7 @@ def occupation(
 
 
 def _jumps(
-    found: BackwardSolution,
+    solution: BackwardSolution,
     kept: list[np.ndarray],
     nodes: list[np.ndarray],
     scales: Scales,
@@ -91,7 +94,9 @@ def _jumps(
     if not sampler.model.terms:
         return []
     s = np.stack(np.meshgrid(*map(np.take, nodes, kept), indexing="ij"))
-    a, impulses = (x[np.ix_(np.arange(len(x)), *kept)] for x in (found.actions, found.impulses))
+    a, impulses = (
+        x[np.ix_(np.arange(len(x)), *kept)] for x in (solution.actions, solution.impulses)
+    )
     points = np.vstack([0 * s[:1], s, a])
     there = sampler(points.reshape(len(points), -1))
     rates, moves = (
@@ -108,15 +113,15 @@ def marginals(weight: np.ndarray) -> list[np.ndarray]:
 
 def importance_of(weight: np.ndarray, grid: TensorGrid) -> tuple[np.ndarray, ...]:
     """Estimate the chance of reaching each node of each axis, by the time spent beyond the node."""
-    found = []
+    chances = []
     for mass, (first, last) in zip(marginals(weight), grid.box, strict=True):
-        found.append(np.ones(len(mass)))
-        found[-1][:first], found[-1][:last:-1] = mass[:first].cumsum(), mass[:last:-1].cumsum()
-    return tuple(found)
+        chances.append(np.ones(len(mass)))
+        chances[-1][:first], chances[-1][:last:-1] = mass[:first].cumsum(), mass[:last:-1].cumsum()
+    return tuple(chances)
 
 
 def truncation_shares(
-    times: np.ndarray, grid: TensorGrid, found: BackwardSolution, weight: np.ndarray
+    times: np.ndarray, grid: TensorGrid, solution: BackwardSolution, weight: np.ndarray
 ) -> list[np.ndarray]:
     """Estimate each cell's share of the error along its axis, for the time and each state."""
     n, local, smooth = len(grid.axes), [np.ones(1)], [np.ones(1)]
@@ -128,10 +133,13 @@ def truncation_shares(
             slice(None),
             *(slice(None, None, 1 if n == 1 or x.is_discrete else 3) for x in grid.axes),
         )
-        third = _derivatives(times, found.values[thinned], 0, 3)[-1] * ~found.stops[thinned]
+        third = _derivatives(times, solution.values[thinned], 0, 3)[-1] * ~solution.stops[thinned]
         smooth = [np.gradient(times) ** 3]
         local = [(third * weight[thinned[1:]]).reshape(len(times), -1).sum(axis=1) * smooth[0]]
-    v, goes_on = found.values[rows], along(lengths, 0, 1 + n) * (found.inside & ~found.stops[rows])
+    v, goes_on = (
+        solution.values[rows],
+        along(lengths, 0, 1 + n) * (solution.inside & ~solution.stops[rows]),
+    )
     for i, (nodes, (first, last)) in enumerate(zip(grid.nodes, grid.box, strict=True)):
         x = np.asarray(nodes, float)
         if grid.axes[i].is_discrete:
@@ -139,7 +147,7 @@ def truncation_shares(
             continue
         second, third, fourth = ((y * goes_on).sum(axis=0) for y in _derivatives(x, v, 1 + i, 4))
         h, skew = (along(y, i, n) for y in (np.gradient(x), abs(np.gradient(np.gradient(x)))))
-        drift, variance = found.motion[:2, i].sum(axis=0), found.motion[2, i]
+        drift, variance = solution.motion[:2, i].sum(axis=0), solution.motion[2, i]
         error = third * (drift * h**2 / 3 + variance * skew / 6) + fourth * variance * h**2 / 24
         local.append(marginals(np.nan_to_num(error * weight))[i])
         # No higher derivative reveals the error that remains after the deferred correction.
@@ -154,8 +162,8 @@ def truncation_shares(
 
 def _derivatives(x: np.ndarray, values: np.ndarray, position: int, most: int) -> list[np.ndarray]:
     """Estimate the absolute derivatives of orders 2 to `most`, by divided differences."""
-    found, lines, nodes = [], values, np.arange(len(x))
+    derivatives, lines, nodes = [], values, np.arange(len(x))
     for k in range(1, most + 1):
         lines = k * np.diff(lines, axis=position) / along(x[k:] - x[:-k], position, values.ndim)
-        found += [abs(lines).take(nodes - k // 2, position, mode="clip")] if k > 1 else []
-    return found
+        derivatives += [abs(lines).take(nodes - k // 2, position, mode="clip")] if k > 1 else []
+    return derivatives

@@ -76,10 +76,12 @@ class Interventions(NamedTuple):
 
     def taken(self, waiting: Generator, moves: Moves) -> Generator:
         """Replace the generator `waiting` by an intervention's, wherever `moves` takes one."""
-        found = waiting.only(moves.kind < 0)
+        generator = waiting.only(moves.kind < 0)
         for k, term in enumerate(self.site.model.interventions):
-            found = found.plus(self.generator(term, moves.choices[k].actions).only(moves.kind == k))
-        return found
+            generator = generator.plus(
+                self.generator(term, moves.choices[k].actions).only(moves.kind == k)
+            )
+        return generator
 
     def generator(self, term: InterventionTerm, choice: Array) -> Generator:
         site, geometry = self.site, self.site.geometry
@@ -87,7 +89,9 @@ class Interventions(NamedTuple):
         to, reward = site.at(functools.partial(outcome, self.states, term), choice)
         zero = jnp.zeros_like(reward)
         none = [zero] * len(to)
-        found = Generator(zero, zero, none, none, none, dict.fromkeys(geometry.pairs, zero), zero)
+        generator = Generator(
+            zero, zero, none, none, none, dict.fromkeys(geometry.pairs, zero), zero
+        )
         is_allowed = reward > -jnp.inf
         reward = jnp.where(is_allowed, reward, 0)
         if term.is_push:
@@ -98,7 +102,9 @@ class Interventions(NamedTuple):
                 is_allowed &= ~(first & (to[i] < 0)) & ~(last & (to[i] > 0))
             is_allowed &= cells > 0
             speed = jnp.where(is_allowed, self.pace / jnp.where(is_allowed, cells, 1), 0)
-            found = site.upwinded(found._replace(reward=speed * reward, drift=list(speed * to)))
+            generator = site.upwinded(
+                generator._replace(reward=speed * reward, drift=list(speed * to))
+            )
         else:
             # A move that changes nothing would tie with waiting, and leave V undetermined.
             is_allowed &= (to != site.s).any(axis=0)
@@ -107,18 +113,18 @@ class Interventions(NamedTuple):
                 return site.model.landed(t, given[:1], given[None, 2:], given[1:2])
 
             rows = jnp.concatenate([jnp.stack([self.pace * is_allowed, reward]), to])
-            found = found.jumping(site.landing(landed, rows))
-        return found._replace(reward=jnp.where(is_allowed, found.reward, -jnp.inf))
+            generator = generator.jumping(site.landing(landed, rows))
+        return generator._replace(reward=jnp.where(is_allowed, generator.reward, -jnp.inf))
 
     def destinations(self, moves: Moves | None) -> Array:
         """Return the destination of the impulse at each node, or the node itself if it has none."""
-        found = self.site.s
+        places = self.site.s
         for k, term in enumerate(self.site.model.interventions):
             if moves is not None and not term.is_push:
-                found = jnp.where(
-                    moves.kind == k, self.site.at(term, moves.choices[k].actions)[0], found
+                places = jnp.where(
+                    moves.kind == k, self.site.at(term, moves.choices[k].actions)[0], places
                 )
-        return found
+        return places
 
 
 def outcome(

@@ -85,8 +85,8 @@ def mesh_of(grids: Grids, is_all: bool) -> Mesh:
 
 
 def times_of(grids: Grids) -> tuple[np.ndarray, np.ndarray]:
-    times, found = grids.lines[0].x, grids.features[0]
-    return times, np.isin(times, [times[-1], *found.kinks, *grids.dates.ravel()])
+    times, features = grids.lines[0].x, grids.features[0]
+    return times, np.isin(times, [times[-1], *features.kinks, *grids.dates.ravel()])
 
 
 def first_scheme(grids: Grids, eps: float) -> FiniteDifferences:

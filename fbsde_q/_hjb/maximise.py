@@ -102,9 +102,9 @@ class Search(NamedTuple):
             start = last.actions[moving]
             is_last = (choices.joined(start, members[k]) == last.actions).all(axis=0)
             known = Incumbent(start, jnp.where(is_last, last.radius[moving], jnp.inf))
-            found = inner(known, blocks, inner.anchor(), tolerance, lead)
-            value = inner.objective(found.actions) + lead * is_last
-            new = value, Incumbent(*(choices.joined(x, members[k]) for x in found))
+            incumbent = inner(known, blocks, inner.anchor(), tolerance, lead)
+            value = inner.objective(incumbent.actions) + lead * is_last
+            new = value, Incumbent(*(choices.joined(x, members[k]) for x in incumbent))
             return jax.tree.map(lambda x, y: jnp.where(value > best[0], x, y), new, best)
 
         return jax.lax.fori_loop(0, len(members), branch, (jnp.full(self.shape, -jnp.inf), last))[1]

@@ -88,13 +88,13 @@ def _solved(
         when_lost=np.float64(when_lost),
     )
     guess = guess if mesh.is_stationary and guess is not None else scheme.guess
-    found = solve(mesh, dataclasses.replace(scheme, settings=settings, guess=guess), _shape(far))
+    solution = solve(mesh, dataclasses.replace(scheme, settings=settings, guess=guess), _shape(far))
     # Only a residual that would fail at the usual tolerance counts as a failure.
-    found = found._replace(residual=_TIGHTER * found.residual)
-    return failure_of(sampler, mesh, found) or Scouted(
-        compared(sampler.model, mesh.grid, found),
-        found.actions,
+    solution = solution._replace(residual=_TIGHTER * solution.residual)
+    return failure_of(sampler, mesh, solution) or Scouted(
+        compared(sampler.model, mesh.grid, solution),
+        solution.actions,
         asked_nodes(scope, mesh.grid, sampler.model.is_average),
-        np.isclose(found.values[0], -settings.penalty, rtol=1e-5),
-        functools.partial(occupation, found, mesh.grid, far.scales, sampler),
+        np.isclose(solution.values[0], -settings.penalty, rtol=1e-5),
+        functools.partial(occupation, solution, mesh.grid, far.scales, sampler),
     )

@@ -72,9 +72,9 @@ class FiniteDifferenceSolver(AbstractSolver[FiniteDifferenceSetup, NestedSolutio
         if far.is_open:
             tick = self.limits.phase("the far field")
             solve = functools.partial(self._backward, bounded=None, tick=tick)
-            if isinstance(found := scouted(far, self.request.scope, solve, eps), Failure):
-                return found
-            cutoff, shapes = found[0], (*shapes, found[1])
+            if isinstance(scouting := scouted(far, self.request.scope, solve, eps), Failure):
+                return scouting
+            cutoff, shapes = scouting[0], (*shapes, scouting[1])
         grids = far.first(cutoff.sides, eps)
         scheme = first_scheme(grids, eps)
         return self._admitted(FiniteDifferenceSetup(grids, scheme, shapes, cutoff.error, True))
@@ -99,7 +99,7 @@ class FiniteDifferenceSolver(AbstractSolver[FiniteDifferenceSetup, NestedSolutio
         def on_the_whole_grid(tick: Tick) -> BackwardSolution:
             return self._backward(whole, scheme, large, None, tick)
 
-        found = []
+        coarse = []
         with Beside(on_the_whole_grid, tick) as beside:
             for each in (*halvings, [1] * len(grids.lines)):
                 index = index_of(grids, each)
@@ -112,7 +112,7 @@ class FiniteDifferenceSolver(AbstractSolver[FiniteDifferenceSetup, NestedSolutio
                 )
                 if failure := failure_of(self.sampler, mesh, solved):
                     return failure
-                found.append((index, solved))
+                coarse.append((index, solved))
                 scheme = scheme.starting_from(
                     solved.values[0], self._kinds(solved), mesh.axes, whole.axes
                 )
@@ -121,7 +121,7 @@ class FiniteDifferenceSolver(AbstractSolver[FiniteDifferenceSetup, NestedSolutio
             fine = beside.result()
         if failure := failure_of(self.sampler, whole, fine):
             return failure
-        *quarters, half = found
+        *quarters, half = coarse
         if is_first and earns_without_limit(self.model, whole, scheme, large, fine, eps):
             return WITHOUT_LIMIT
         # A discrete axis has no coarser form.
@@ -212,8 +212,8 @@ class FiniteDifferenceSolver(AbstractSolver[FiniteDifferenceSetup, NestedSolutio
             *self.limits.recall((mesh, scheme, bounded), lambda: tuple(compute()))
         )
 
-    def _kinds(self, found: BackwardSolution) -> np.ndarray | None:
-        return found.kinds[0] if self.model.interventions else None
+    def _kinds(self, solution: BackwardSolution) -> np.ndarray | None:
+        return solution.kinds[0] if self.model.interventions else None
 
     def _mesh(self, grids: Grids) -> Mesh:
         return mesh_of(grids, self.request.is_all)

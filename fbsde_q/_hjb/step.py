@@ -245,14 +245,16 @@ class Step:
         return sorted(self.model.jumps, key=lambda x: 0 if x.reads_action else 1 + x.reads_time)
 
     def evaluated(
-        self, v: Field, found: Generator, fixed: Array, damping: Any, reduction: float
+        self, v: Field, generator: Generator, fixed: Array, damping: Any, reduction: float
     ) -> Field:
         """Evaluate a policy as a correction to `v`, which loses few digits in float32."""
         v = jnp.where(fixed, self.on_fixed, v)
-        chain = Chain.of(self.geometry, found, self.decay(found), fixed)
-        known = jnp.where(fixed, 0, found.reward) + found.clock * (self.slope(v) + self.weight * v)
+        chain = Chain.of(self.geometry, generator, self.decay(generator), fixed)
+        known = jnp.where(fixed, 0, generator.reward) + generator.clock * (
+            self.slope(v) + self.weight * v
+        )
         residual = jnp.where(fixed, 0, known - chain.times(self.geometry, v))
-        return v + self.solver(chain, found.clock, damping, reduction)(residual)
+        return v + self.solver(chain, generator.clock, damping, reduction)(residual)
 
     def solver(self, chain: Chain, clock: Field, damping: Any, reduction: float) -> Solve:
         """Build a linear solver for the chain, with `damping` as a discount where there is none.
@@ -269,8 +271,8 @@ class Step:
         later, before = self.state.values
         return self.weight * (later - v) + self.memory * (later - before) - self.equations.gain(v)
 
-    def decay(self, found: Generator) -> Field:
-        return found.rate + found.clock * self.weight
+    def decay(self, generator: Generator) -> Field:
+        return generator.rate + generator.clock * self.weight
 
     def slack(self, v: Field, reward: Field) -> Field:
         """Return the residual that policy iteration may leave: the tolerance plus rounding."""
@@ -282,8 +284,8 @@ class Step:
         def objective(a: Array) -> Array:
             """Return H less its rounding error, so that a huge action cannot win by rounding."""
             assert at is not None
-            found = self._controlled(a)
-            return found(*at) - self.rounding(found.reward)
+            generator = self._controlled(a)
+            return generator(*at) - self.rounding(generator.reward)
 
         parts = objective, is_feasible, self.geometry.shape
         return Search(self.system.choices, *parts, self.system.precision, self.site.retracted)
@@ -294,10 +296,10 @@ class Step:
 
     def _controlled(self, a: Array) -> Generator:
         terms = (x for x in self.model.jumps if x.reads_action)
-        found = self.site.generator(a)
+        generator = self.site.generator(a)
         if self.model.varying_discount is not None and not self.system.is_stationary:
-            found = found._replace(rate=self._fitted(found.rate))
-        return found.jumping(*self.site.jumps(terms, a))
+            generator = generator._replace(rate=self._fitted(generator.rate))
+        return generator.jumping(*self.site.jumps(terms, a))
 
     def _fitted(self, rate: Array) -> Array:
         """On the far field, replace a negative discount rate by one whose step grows as much.
@@ -323,9 +325,11 @@ class Step:
 
         The ends reflect at no cost, which an unbounded action would exploit.
         """
-        found, limits = self._scanned(), []
+        generator, limits = self._scanned(), []
         for i, side in open_faces(self.system.states):
-            flux = jnp.where(found.reward > -jnp.inf, self.site.flux(found, i, side), jnp.inf)
+            flux = jnp.where(
+                generator.reward > -jnp.inf, self.site.flux(generator, i, side), jnp.inf
+            )
             usual = flux.min(axis=0) + self.settings.speed * self.geometry.gap(i, 1 - 2 * side)
             limits.append((i, side, _MOST_FLUX * usual))
         return tuple(limits)

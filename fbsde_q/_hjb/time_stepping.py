@@ -142,7 +142,7 @@ def stepped(system: System, state: State, now: TimeStep, bounded: Any = None) ->
     state = before_events(system, state, now.due, now.t)
     step = Step(system, state, now, is_differentiable=bounded is None)
     solved, residual = solve_step(step)
-    drift, variance = jnp.stack(solved.found.drift), jnp.stack(solved.found.variance)
+    drift, variance = jnp.stack(solved.generator.drift), jnp.stack(solved.generator.variance)
     rates = jnp.stack([jnp.maximum(-drift, 0), jnp.maximum(drift, 0), variance])
     length = 1 if system.is_stationary else 1 / now.inverse_length
     return State(

@@ -61,8 +61,8 @@ class Exported(eqx.Module):
         return self.opened()[1](*point)[2]
 
     def opened(self) -> _Opened:
-        if (found := _opened(self.code)) is not None:
-            return found
+        if (functions := _opened(self.code)) is not None:
+            return functions
         writer = f"jax {self.version}" if self.version else "another jax"
         cause = f"{writer} wrote, and jax {jax.__version__} cannot read"
         raise StorageError(
@@ -127,16 +127,16 @@ def _opened(code: bytes) -> _Opened | None:
     def at_rows(*rows: Array) -> Any:
         with refusing("function"):
             _check(code, len(rows[0]), tuple(x.shape[1:] for x in rows))
-        found = made.call(*(x.astype(made.in_avals[0].dtype) for x in rows))
-        return jax.tree.map(lambda x: x.astype(float), found)
+        results = made.call(*(x.astype(made.in_avals[0].dtype) for x in rows))
+        return jax.tree.map(lambda x: x.astype(float), results)
 
     @at_rows.def_vmap
     def more_rows(size: int, is_batched: list[bool], *rows: Array) -> Any:
         pairs = zip(rows, is_batched, strict=True)
         stacks = (x if has else jnp.broadcast_to(x, (size, *x.shape)) for x, has in pairs)
-        found = at_rows(*(x.reshape(-1, *x.shape[2:]) for x in stacks))
-        found = jax.tree.map(lambda x: x.reshape(size, -1, *x.shape[1:]), found)
-        return found, jax.tree.map(lambda _: True, found)
+        results = at_rows(*(x.reshape(-1, *x.shape[2:]) for x in stacks))
+        results = jax.tree.map(lambda x: x.reshape(size, -1, *x.shape[1:]), results)
+        return results, jax.tree.map(lambda _: True, results)
 
     def at(*point: Array) -> Any:
         return jax.tree.map(lambda x: x[0], at_rows(*(jnp.asarray(x)[None] for x in point)))

@@ -18,8 +18,8 @@ from .solutions import Fingerprint
 
 def identity_of(problem: Problem, model: ParametricModel) -> Fingerprint:
     """Fingerprint a family by one member and the parameter box. `problem` is any member."""
-    found = fingerprint.of_problem(problem, model.at(example(model.parameters)))
-    return found | {"settings": found["settings"] | {"parameters": model.parameters._shape}}
+    identity = fingerprint.of_problem(problem, model.at(example(model.parameters)))
+    return identity | {"settings": identity["settings"] | {"parameters": model.parameters._shape}}
 
 
 def dumped(saved: SavedFamily, identity: Fingerprint) -> bytes:
@@ -28,8 +28,8 @@ def dumped(saved: SavedFamily, identity: Fingerprint) -> bytes:
     programs, read_back = functions.translated(model)
     if not _agree(model, read_back, saved.plan):
         programs = {}
-    found = {name: programs.get(name) or Exported.of(name, f, None) for name, f in traced.items()}
-    saved = dataclasses.replace(saved, model=model.with_functions(found))
+    stored = {name: programs.get(name) or Exported.of(name, f, None) for name, f in traced.items()}
+    saved = dataclasses.replace(saved, model=model.with_functions(stored))
     return schema.dumped({"problem": identity, "family": saved})
 
 

@@ -128,13 +128,13 @@ class _Samples:
     names: tuple[str, ...]
 
     def __call__(self, model: Model, t: Array, s: Array, a: Array) -> dict[str, Array]:
-        point, found = {"t": t, "s": s, "a": a}, {"discount": model.rate(t, s, a)}
+        point, outputs = {"t": t, "s": s, "a": a}, {"discount": model.rate(t, s, a)}
         for name in {*self.names} & {*FUNCTIONS}:
-            found[name] = getattr(model, name)(*(point[k] for k in FUNCTIONS[name]))
+            outputs[name] = getattr(model, name)(*(point[k] for k in FUNCTIONS[name]))
         for term in model.terms:
             names = (f"{term.name}.{x}" for x in term.FUNCTIONS)
-            found |= zip(names, term.sampled(t, s, a), strict=True)
-        each = ((name, found[name].ravel()) for name in self.names)
+            outputs |= zip(names, term.sampled(t, s, a), strict=True)
+        each = ((name, outputs[name].ravel()) for name in self.names)
         return {
             name: jnp.stack([(x * floats(np.cos(np.arange(x.size)))).sum(), abs(x).sum()])
             for name, x in each

@@ -26,10 +26,10 @@ _Model = TypeVar("_Model", Model, ParametricModel)
 def stored(model: Model, mesh: Mesh, error: float, uses_differences: bool) -> Model:
     """Return `model` with each function replaced by the form in which a file stores it."""
     traced = {name: f for name, f in model.functions.items() if isinstance(f, Traced)}
-    found, again = translated(model)
+    programs, again = translated(model)
     # Check each translation: a later JAX might add a parameter that changes a primitive's meaning.
     domain = mesh.states, mesh.choices, mesh.time_grid.decisions.horizon
-    old, new = (fingerprint.samples(x, found, *domain) for x in (model, again))
+    old, new = (fingerprint.samples(x, programs, *domain) for x in (model, again))
     for name in (x for x in traced if not fingerprint.agree(old.get(x), new.get(x), rounding())):
         is_payoff, table = name in ("terminal", "stopping"), None
         if (
@@ -39,8 +39,8 @@ def stored(model: Model, mesh: Mesh, error: float, uses_differences: bool) -> Mo
         ):
             tolerance = _OF_THE_ERROR * error if is_payoff and error > 0 else None
             table = Tabulated.of(traced[name], FUNCTIONS[name], mesh, tolerance)
-        found[name] = Exported.of(name, traced[name], table)
-    return model.with_functions(found)
+        programs[name] = Exported.of(name, traced[name], table)
+    return model.with_functions(programs)
 
 
 def translated(model: _Model) -> tuple[dict[str, Any], _Model]:
@@ -57,17 +57,17 @@ def translated(model: _Model) -> tuple[dict[str, Any], _Model]:
 
 def restored(model: _Model, mesh: Mesh) -> _Model:
     """Check the functions of a file, and return `model` with its programs traced."""
-    found = {}
+    functions = {}
     for name, shapes in _signatures(model, mesh).items():
         function = model.functions[name]
         with refusing(name):
             if isinstance(function, Program) and tuple(x for x, _ in function.inputs) == shapes:
-                found[name] = function.traced()
+                functions[name] = function.traced()
             elif isinstance(function, Exported):
                 function.check(shapes)
             else:
                 raise ValueError(f"{name} is not a function of its arguments.")
-    return model.with_functions(found)
+    return model.with_functions(functions)
 
 
 def _signatures(model: Model | ParametricModel, mesh: Mesh) -> dict[str, tuple[Shape, ...]]:
@@ -77,14 +77,14 @@ def _signatures(model: Model | ParametricModel, mesh: Mesh) -> dict[str, tuple[S
         return {name: ((model.parameters.dim,), *shapes) for name, shapes in each.items()}
     t, s, a = (), (mesh.states.dim,), (mesh.choices.dim,)
     of_letter = {"t": t, "s": s, "a": a}
-    found = {name: tuple(of_letter[x] for x in letters) for name, letters in FUNCTIONS.items()}
+    signatures = {name: tuple(of_letter[x] for x in letters) for name, letters in FUNCTIONS.items()}
     terms: list[tuple[Any, tuple[Shape, ...]]] = [
         *((x, (t, s, a, x.marks.values.shape[1:])) for x in model.jumps),
         *((x, (t, s)) for x in model.events),
         *((x, (t, s, x.examples.shape[1:])) for x in model.interventions),
     ]
-    found |= {f"{x.name}.{name}": shapes for x, shapes in terms for name in x.FUNCTIONS}
-    return {name: found[name] for name in model.functions}
+    signatures |= {f"{x.name}.{name}": shapes for x, shapes in terms for name in x.FUNCTIONS}
+    return {name: signatures[name] for name in model.functions}
 
 
 def require(model: Model) -> None:

@@ -222,8 +222,8 @@ def _scan(*operands: Array, body: Program, counts: tuple[int, int], **options: A
     fixed, first, rows = _parts(operands, counts)
 
     def step(carry: list[Array], row: list[Array]) -> tuple[list[Array], list[Array]]:
-        found = body(*fixed, *carry, *row)
-        return found[: len(first)], found[len(first) :]
+        outputs = body(*fixed, *carry, *row)
+        return outputs[: len(first)], outputs[len(first) :]
 
     return lax.scan(step, first, rows, **options)
 

@@ -78,12 +78,12 @@ def with_jvp(*operands: Array, function: _Function, rule: _Function) -> list[Arr
 
     @joined.defjvp
     def forward(x: Sequence[Array], tangents: Sequence[Array]) -> Any:
-        found = rule(*x, *_floats(tangents))
-        count = len(found) - len(_floats(found)) // 2
-        zeros = [np.zeros(y.shape, jax.dtypes.float0) for y in found[:count]]
-        changes = iter(found[count:])
-        pairs = zip(found, zeros, strict=False)
-        return found[:count], [next(changes) if _is_float(y) else zero for y, zero in pairs]
+        outputs = rule(*x, *_floats(tangents))
+        count = len(outputs) - len(_floats(outputs)) // 2
+        zeros = [np.zeros(y.shape, jax.dtypes.float0) for y in outputs[:count]]
+        changes = iter(outputs[count:])
+        pairs = zip(outputs, zeros, strict=False)
+        return outputs[:count], [next(changes) if _is_float(y) else zero for y, zero in pairs]
 
     return joined(*operands)
 
@@ -93,8 +93,8 @@ def with_vjp(*operands: Array, function: _Function, rule: _Function) -> list[Arr
     joined: Any = jax.custom_vjp(lambda *x: function(*x))
 
     def backward(x: Sequence[Array], cotangents: Sequence[Array]) -> tuple[Any, ...]:
-        found = iter(rule(*x, *_floats(cotangents)))
-        return tuple(next(found) if _is_float(y) else None for y in x)
+        pulled_back = iter(rule(*x, *_floats(cotangents)))
+        return tuple(next(pulled_back) if _is_float(y) else None for y in x)
 
     joined.defvjp(lambda *x: (joined(*x), x), backward)
     return joined(*operands)

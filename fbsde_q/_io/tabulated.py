@@ -60,16 +60,16 @@ class Tabulated(Record):
             points = np.tile(tests[0], (count ** len(axes), 1))
             points[:, entries] = grid.points
             values = map_rows(flat, points).reshape(1, *grid.shape, -1)
-            found = grid.decode(values, np.zeros((_TESTS, 1), int), tests[:, entries])
+            decoded = grid.decode(values, np.zeros((_TESTS, 1), int), tests[:, entries])
             allowed = tolerance or _OF_ITS_SIZE * abs(wanted).max()
-            if abs(found.reshape(wanted.shape) - wanted).max() <= allowed:
+            if abs(decoded.reshape(wanted.shape) - wanted).max() <= allowed:
                 return Tabulated(entries, grid, values, wanted.shape[1:])
         return None
 
     def __call__(self, *point: Array) -> Array:
         x = jnp.hstack(point)[None, np.array(self.entries)]
-        found = self.grid.decode(jnp.asarray(self.values), np.zeros((1, 1), int), x)
-        return jnp.reshape(found, self.shape)
+        decoded = self.grid.decode(jnp.asarray(self.values), np.zeros((1, 1), int), x)
+        return jnp.reshape(decoded, self.shape)
 
 
 def _of_one_vector(function: Traced, x: Array) -> Array:

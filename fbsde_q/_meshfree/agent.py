@@ -156,18 +156,20 @@ class Agent(Record):
 
     def choices(self, s: States) -> Choice:
         """Apply `choice` to each row of the host array `s`. The policy has shape (paths, m)."""
-        found = map_rows(Partial(Agent.choice, self), s, batch=BATCH, layout=self.layout)
-        if found.payoff is not None:
-            _check("stopping", s, found.payoff)
-        return found
+        columns = map_rows(Partial(Agent.choice, self), s, batch=BATCH, layout=self.layout)
+        if columns.payoff is not None:
+            _check("stopping", s, columns.payoff)
+        return columns
 
     def values(self, s: States) -> AnyArray:
         return self.choices(s).value
 
     def moves(self, s: States, a: Actions, normals: np.ndarray) -> Move:
-        found = map_rows(Partial(Agent.move, self), s, a, normals, batch=BATCH, layout=self.layout)
-        check_finite(float(self.rule.t), s, a, found.s, found.gain)
-        return found
+        columns = map_rows(
+            Partial(Agent.move, self), s, a, normals, batch=BATCH, layout=self.layout
+        )
+        check_finite(float(self.rule.t), s, a, columns.s, columns.gain)
+        return columns
 
     def terminal(self, s: States) -> np.ndarray:
         return _check("terminal", s, map_rows(self.model.terminal, s, batch=BATCH))

@@ -176,13 +176,13 @@ class Simulator(NamedTuple):
             steps.append((choice.policy, choice.stops(), noise))
             s = agent.moves(s, choice.policy, noise).s
         columns = [np.stack(x, axis=1) for x in zip(*steps, strict=True)]
-        gain, found = Partial(_pathwise_gain, self.agent, floats(self.start)), []
+        gain, gains = Partial(_pathwise_gain, self.agent, floats(self.start)), []
         size = _PATHWISE_BATCH * self.agent.layout.count
         for k in range(0, count, size):
             rows = (x[k : k + size] for x in columns)
-            found.append(map_rows(gain, *rows, batch=_PATHWISE_BATCH, layout=self.agent.layout))
+            gains.append(map_rows(gain, *rows, batch=_PATHWISE_BATCH, layout=self.agent.layout))
             self.tick()
-        return np.nan_to_num(np.concatenate(found), nan=np.inf)
+        return np.nan_to_num(np.concatenate(gains), nan=np.inf)
 
     @property
     def _agents(self) -> list[Agent]:
@@ -195,7 +195,7 @@ class Simulator(NamedTuple):
         self, agent: Agent, value: Value, s: States, inner: int, seed: int, a: Actions
     ) -> Samples:
         """Estimate Q at each (s, a) from `inner` simulations of one step, in antithetic pairs."""
-        rng, size, found = np.random.default_rng(seed), max(_CHUNK // (inner * s.shape[1]), 1), []
+        rng, size, means = np.random.default_rng(seed), max(_CHUNK // (inner * s.shape[1]), 1), []
         for k in range(0, len(s), size):
             rows = [x[k : k + size].repeat(inner, axis=0) for x in (s, a)]
             noise = in_runs(agent.model, rng, len(rows[0]) // inner, inner // 2, self.substeps)
@@ -203,9 +203,9 @@ class Simulator(NamedTuple):
             noise[1::2] *= -1
             move = agent.moves(rows[0], rows[1], noise)
             values = move.gain + move.factor * value(move.s)
-            found.append(values.reshape(-1, inner).mean(axis=1, dtype=float))
+            means.append(values.reshape(-1, inner).mean(axis=1, dtype=float))
             self.tick()
-        return np.concatenate(found)
+        return np.concatenate(means)
 
 
 def _regret(

@@ -62,18 +62,18 @@ class Continuation(Record):
         (wrapping,) = np.nonzero(np.array(box.boundary)[:, 0] == "periodic")
         turns, zero = floats(2 * np.pi / (box.high - box.low)[wrapping]), floats(0)
         empty, axes = Perceptron(rng=rng, zero_last=False), tuple(wrapping.tolist())
-        bare = Continuation(zero, floats([0, 1]), turns, zero, zero, empty, zero, zero, axes, 0)
+        blank = Continuation(zero, floats([0, 1]), turns, zero, zero, empty, zero, zero, axes, 0)
         variance = 1 + bool(model.stopping) + _POOLED if _scales_noise(model) else None
-        bare = dataclasses.replace(bare, trust=zero, variance=variance)
+        blank = dataclasses.replace(blank, trust=zero, variance=variance)
         if any(x is not None for x in box._levels):
             levels = tuple(None if x is None else tuple(x.tolist()) for x in box._levels)
-            bare = dataclasses.replace(bare, levels=levels)
-        shared, single = (x.size for x in jax.eval_shape(bare._parts, model, floats(box.low), a))
+            blank = dataclasses.replace(blank, levels=levels)
+        shared, single = (x.size for x in jax.eval_shape(blank._parts, model, floats(box.low), a))
         mlp = Perceptron(shared + single, WIDTH, WIDTH, 1, rng=rng)
         # A hundred single entries must not outweigh the shared features.
         mlp.layers[0][0][:shared] *= ((shared + single) / shared) ** 0.5 / 2
         centre, scale = (floats(np.zeros(shared + single)) for _ in range(2))
-        fit = dataclasses.replace(bare, centre=centre, scale=scale, mlp=mlp, shared=shared)
+        fit = dataclasses.replace(blank, centre=centre, scale=scale, mlp=mlp, shared=shared)
         terms = jax.eval_shape(fit.terms, fit.centre).size
         return dataclasses.replace(fit, weights=floats(np.zeros(terms)))
 

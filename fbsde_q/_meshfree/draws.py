@@ -35,24 +35,24 @@ def in_runs(
 
     If `is_even`, the Brownian increments of a run are Sobol points with a random digital shift.
     """
-    found = normals(model, rng, runs * length, substeps)
+    draws = normals(model, rng, runs * length, substeps)
     if is_even(model, substeps):
         points = _sobol(substeps * model.noises, (length - 1).bit_length())[:length]
         shifted = points ^ rng.integers(2**_BITS, size=(runs, 1, points.shape[1]))
         even = special.ndtri((shifted + 0.5) / 2**_BITS)
-        found[..., : model.noises] = floats(even).reshape(len(found), substeps, -1)
-    return found
+        draws[..., : model.noises] = floats(even).reshape(len(draws), substeps, -1)
+    return draws
 
 
 def among_neighbours(
     model: Model, rng: np.random.Generator, x: np.ndarray, substeps: int
 ) -> Normals:
     """Draw normals for the rows of `x`, spread evenly among nearby rows (array-RQMC)."""
-    found = in_runs(model, rng, 1, len(x), substeps)
+    draws = in_runs(model, rng, 1, len(x), substeps)
     if is_even(model, substeps):
         spread = x.std(axis=0, dtype=float)
-        found[spatial.KDTree(x / np.where(spread, spread, 1), 2).indices] = found.copy()
-    return found
+        draws[spatial.KDTree(x / np.where(spread, spread, 1), 2).indices] = draws.copy()
+    return draws
 
 
 @functools.lru_cache(8)

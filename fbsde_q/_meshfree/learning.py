@@ -81,7 +81,7 @@ def _sample(
 
     No path stops early.
     """
-    count, search, found = effort.samples, old.search, []
+    count, search, samples = effort.samples, old.search, []
     s, is_blank = floats(np.tile(start, (count, 1))), not old.rule.fit.weights.any()
     first = old.following(Rule(*times[0], old.at(0).rule.fit))
     a = _perturbed(old, search.tries[np.zeros(count, int)], np.full((count, 1), 0.01), rng)
@@ -101,11 +101,11 @@ def _sample(
         elif search.has_choice:
             bias = (offset - search.tries[0]) * (search.box is not None) / 2
             a = _perturbed(old, agent.choices(s).policy + bias, scales, rng)
-        found.append((s, a))
+        samples.append((s, a))
         mover = old.following(Rule(t, duration, agent.rule.fit))
         s = mover.moves(s, a, normals(old.model, rng, count, effort.substeps)).s
         tick()
-    return found
+    return samples
 
 
 def _exploration(agent: Agent, start: np.ndarray, noise: AnyArray, steps: int) -> float:

@@ -112,8 +112,8 @@ class _NormalEquations:
         self.mean, self.gram = values.mean(dtype=float), np.zeros((len(fit.weights) + 1,) * 2)
         for k in range(0, self.count, _CHUNK):
             part = slice(k, k + _CHUNK)
-            found = map_rows(row, features[part], changes[part], batch=BATCH)
-            rows = np.column_stack([found.astype(float), values[part] - self.mean])
+            columns = map_rows(row, features[part], changes[part], batch=BATCH)
+            rows = np.column_stack([columns.astype(float), values[part] - self.mean])
             self.gram += rows.T @ rows / self.count
 
     def solve(self, used: np.ndarray) -> tuple[np.ndarray, float]:

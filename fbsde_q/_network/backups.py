@@ -170,18 +170,18 @@ def _simulated(
     s, a, weight = targets.points(row, rng)
     t, duration = (floats(x[row]) for x in scheme.mesh.time_grid.rows[1:3])
     flows, (nodes, odds) = Flows(model, scheme.mesh.region), normal_rule(scheme.steps.quadrature)
-    rewards, discount, found = 0 * t, 1 + 0 * t, {part: list[_Stages]() for part in model.parts}
+    rewards, discount, by_part = 0 * t, 1 + 0 * t, {part: list[_Stages]() for part in model.parts}
     for part in order:
         span = duration / order.count(part)
         length = (
             span if part is drift else rng.choice(nodes, len(t), p=odds / odds.sum()) * span**0.5
         )
         inputs, moves, s = stage(flows, part, reads, Start(*map(floats, (t, s, a, length))), span)
-        found[part].append(_Stages(inputs, moves, discount))
+        by_part[part].append(_Stages(inputs, moves, discount))
         if part is drift:
             t, rewards = t + span, rewards + discount * moves[:, n]
             discount = discount * np.exp(-model.discount * span - moves[:, n + 1 :].sum(axis=1))
-    stages = {part: jax.tree.map(_joined, *each) for part, each in found.items()}
+    stages = {part: jax.tree.map(_joined, *each) for part, each in by_part.items()}
     # A sample that overflows, far outside the box, counts for nothing.
     is_finite = np.isfinite(s).all(axis=1) & np.isfinite(rewards + discount)
     return _Paths(stages, *map(np.nan_to_num, (s, rewards, discount, weight * is_finite)))

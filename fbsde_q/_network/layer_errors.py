@@ -35,10 +35,10 @@ class LayerErrors:
 
     def bounds(self, contraction: float, mesh: Mesh) -> list[float]:
         """Appendix C's bound on each error: e_(l+1) <= contraction e_l + defect_l."""
-        found = list(itertools.accumulate(self.defects, lambda e, x: contraction * e + x))
+        bounds = list(itertools.accumulate(self.defects, lambda e, x: contraction * e + x))
         if mesh.is_stationary:  # One layer stands for all of them.
-            return [found[0] / (1 - contraction) if contraction < 1 else math.inf]
-        return found
+            return [bounds[0] / (1 - contraction) if contraction < 1 else math.inf]
+        return bounds
 
 
 class _Trial(NamedTuple):
@@ -57,8 +57,8 @@ def layer_errors(
 ) -> LayerErrors:
     """`table` is the output of `network`. Unless that is dense, `learned` has its steps."""
     if isinstance(targets, TrainTargets):
-        found = targets.by_row(network._block, table, rng, tick)
-        return LayerErrors(*_by_layer(found[:2], targets.scheme.mesh.time_grid), *found[2:])
+        measured = targets.by_row(network._block, table, rng, tick)
+        return LayerErrors(*_by_layer(measured[:2], targets.scheme.mesh.time_grid), *measured[2:])
     given = targets, rng, tick
     defects, errors, trials = _by_row(learned, *given) if learned else _whole(network, *given)
     mesh = targets.scheme.mesh
@@ -84,14 +84,14 @@ def _by_row(
         error = _in_box(scheme.mesh, scheme.mesh.crop(q) - targets.iterates.table[row.number])
         return learned.decided(q, row.t), (_sup(q - wanted), error)
 
-    found = backward(step, learned.terminal(targets.iterates.terminal), time_grid, tick)
-    return *_by_layer(found, time_grid), trials
+    measured = backward(step, learned.terminal(targets.iterates.terminal), time_grid, tick)
+    return *_by_layer(measured, time_grid), trials
 
 
-def _by_layer(found: Any, time_grid: TimeGrid) -> tuple[np.ndarray, np.ndarray]:
+def _by_layer(measured: Any, time_grid: TimeGrid) -> tuple[np.ndarray, np.ndarray]:
     """The defects and the errors, from those of each row."""
     defects, errors = np.zeros((2, time_grid.depth))
-    for by_layer, by_row in zip((defects, errors), found, strict=True):
+    for by_layer, by_row in zip((defects, errors), measured, strict=True):
         np.maximum.at(by_layer, time_grid.rows.depth, by_row)
     return defects, errors
 

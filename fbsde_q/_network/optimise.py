@@ -46,11 +46,11 @@ def fitted(
     def train() -> list[Array]:
         with in_float64() if is_wide else contextlib.nullcontext():
             start, given = jax.tree.map(_floated, (weights, data))
-            found = descend(residuals, start, given, np.array(steps), layout, is_brief)
-            return fetch(jax.tree.leaves(found))
+            trained = descend(residuals, start, given, np.array(steps), layout, is_brief)
+            return fetch(jax.tree.leaves(trained))
 
-    found = recall((leaves, jax.tree.leaves(data), steps), train)
-    return jax.tree.unflatten(tree, map(floats, found))
+    trained = recall((leaves, jax.tree.leaves(data), steps), train)
+    return jax.tree.unflatten(tree, map(floats, trained))
 
 
 def _floated(x: AnyArray) -> AnyArray:

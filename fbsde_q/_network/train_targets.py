@@ -74,7 +74,7 @@ class TrainTargets(Targets):
         exact, learned = (
             TrainBackups(x, self.model, self.scheme, tick) for x in (Splitting(), block)
         )
-        count, found = self.scheme.mesh.actions.size, []
+        count, measured = self.scheme.mesh.actions.size, []
 
         def defect(v: Train, k: int) -> tuple[float, Train]:
             step = learned.step(v, v, row := time_grid.row(k))
@@ -86,10 +86,12 @@ class TrainTargets(Targets):
         tried, held_out = rng.permutation(time_grid.size)[:_HELD_OUT], []
         for k in reversed(range(time_grid.size)):
             own, q = defect(v := space.unpacked(self.later(k)), k)
-            found.append((own, distance(space, table[k : k + 1], self.iterates.table[k : k + 1])))
+            measured.append(
+                (own, distance(space, table[k : k + 1], self.iterates.table[k : k + 1]))
+            )
             if k in tried:
                 own, wanted = defect(other := self._perturbed(v, rng), k)
                 terms = (q, 1), (other, 1), (v, -1), (wanted, -1)
                 held_out.append((own, largest(combination(terms), space, count)))
             tick()
-        return *np.transpose(found[::-1]), *np.max(held_out, axis=0).tolist()
+        return *np.transpose(measured[::-1]), *np.max(held_out, axis=0).tolist()

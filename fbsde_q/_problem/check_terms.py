@@ -144,12 +144,12 @@ def _check_cycles(
 
 
 def _check_opposed(pushes: Sequence[InterventionTerm], t: np.ndarray, s: np.ndarray) -> None:
-    found = (
+    pairs = (
         [map_rows(Partial(_pushed, x), t, s, batch=_POINTS) for x in pushes]
         if len(pushes) > 1
         else []
     )
-    for (i, (d, r)), (j, (e, q)) in itertools.combinations(enumerate(found), 2):
+    for (i, (d, r)), (j, (e, q)) in itertools.combinations(enumerate(pairs), 2):
         with np.errstate(all="ignore"):
             lengths = [np.linalg.norm(x, axis=1) for x in (d, e)]
             is_opposed = abs(d / lengths[0][:, None] + e / lengths[1][:, None]).max(axis=1) < _OFF

@@ -37,14 +37,14 @@ def forms_of(problem: Any) -> dict[str, Form]:
     rows = functools.partial(_on_moving, states, tracing.vector)
     columns = functools.partial(_on_moving, states, tracing.matrix)
     state, scalar = functools.partial(tracing.vector, states.dim), tracing.scalar
-    found: dict[str, Form] = {}
+    forms: dict[str, Form] = {}
 
     def add(name: str, given: Any, shaped: Shaped, takes: str, **last: tracing.Shape) -> None:
         shapes = {"t": (), "s": (states.dim,), "a": (problem.actions.dim,)} | last
         arguments, is_payoff = takes.split(), name.split(".")[-1] in _PAYOFFS
         function = tracing.guarded(name, given, shaped, arguments)
         inputs = tuple(shapes[x] for x in dict.fromkeys([*arguments, *last]))
-        found[name] = Form(
+        forms[name] = Form(
             functools.partial(_called, states, function, arguments), inputs, is_payoff
         )
 
@@ -86,7 +86,7 @@ def forms_of(problem: Any) -> dict[str, Form]:
         else:
             add(f"{name}.direction", x.direction, rows, "t s", choice=(1,))
             add(f"{name}.reward", x.reward, scalar, "t s", choice=(1,))
-    return found
+    return forms
 
 
 def named_terms(problem: Any) -> dict[str, Any]:

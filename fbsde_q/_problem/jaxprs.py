@@ -32,8 +32,8 @@ def callee(equation: Any) -> Any:
 
 
 def inner_jaxprs(equation: Any) -> list[Any]:
-    found = jax.tree.leaves(list(equation.params.values()))
-    return [opened(x)[0] for x in found if isinstance(x, Jaxpr | ClosedJaxpr)]
+    leaves = jax.tree.leaves(list(equation.params.values()))
+    return [opened(x)[0] for x in leaves if isinstance(x, Jaxpr | ClosedJaxpr)]
 
 
 def primitives(jaxpr: Any) -> Iterator[str]:

@@ -130,11 +130,11 @@ class Push(eqx.Module):
 
 def listed(field: str, given: Any, kinds: Sequence[type]) -> tuple[Any, ...]:
     """Return `given`, which is a list, one object or None, as a tuple of objects of `kinds`."""
-    found = () if given is None else given if isinstance(given, list | tuple) else (given,)
-    for x in (x for x in found if not isinstance(x, tuple(kinds))):
+    items = () if given is None else given if isinstance(given, list | tuple) else (given,)
+    for x in (x for x in items if not isinstance(x, tuple(kinds))):
         names = ", ".join(kind.__name__ for kind in kinds)
         raise ProblemError(f"{field} must be a list of {names}; got a {type(x).__name__}.")
-    return tuple(found)
+    return tuple(items)
 
 
 def check_generator(name: str, rates: np.ndarray | Array) -> None:

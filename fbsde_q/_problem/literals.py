@@ -26,17 +26,17 @@ def lifted(jaxpr: Any, constants: Sequence[Any]) -> tuple[Any, list[float]]:
 
     Nested calls are inlined, so the arrays that they captured become constants of the result.
     """
-    found: list[Any] = []
-    run = _rebuilt(jaxpr, constants, found)
+    literals: list[Any] = []
+    run = _rebuilt(jaxpr, constants, literals)
     specs = [
         [jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in atoms]
-        for atoms in (found, jaxpr.invars)
+        for atoms in (literals, jaxpr.invars)
     ]
-    return jax.make_jaxpr(run)(*specs), [float(x.val) for x in found]
+    return jax.make_jaxpr(run)(*specs), [float(x.val) for x in literals]
 
 
-def _rebuilt(jaxpr: Any, constants: Sequence[Any], found: list[Literal]) -> _Rebuilt:
-    """Append the floats of `jaxpr` to `found`, and return a function that evaluates it."""
+def _rebuilt(jaxpr: Any, constants: Sequence[Any], literals: list[Literal]) -> _Rebuilt:
+    """Append the floats of `jaxpr` to `literals`, and return a function that evaluates it."""
 
     def numbered(atom: Any) -> Any:
         aval = atom.aval
@@ -46,10 +46,10 @@ def _rebuilt(jaxpr: Any, constants: Sequence[Any], found: list[Literal]) -> _Reb
             or not jnp.issubdtype(aval.dtype, jnp.floating)
         ):
             return atom
-        found.append(atom)
-        return len(found) - 1
+        literals.append(atom)
+        return len(literals) - 1
 
-    steps = [([*map(numbered, x.invars)], _equation(x, found), x.outvars) for x in jaxpr.eqns]
+    steps = [([*map(numbered, x.invars)], _equation(x, literals), x.outvars) for x in jaxpr.eqns]
     outputs = [*map(numbered, jaxpr.outvars)]
 
     def run(floats: Sequence[Any], operands: Sequence[Any]) -> list[Any]:
@@ -67,11 +67,11 @@ def _rebuilt(jaxpr: Any, constants: Sequence[Any], found: list[Literal]) -> _Reb
     return run
 
 
-def _equation(equation: Any, found: list[Literal]) -> _Rebuilt:
+def _equation(equation: Any, literals: list[Literal]) -> _Rebuilt:
     name, given = equation.primitive.name, equation.params
 
     def inner(closed: Any) -> _Rebuilt:
-        return _rebuilt(*opened(closed), found)
+        return _rebuilt(*opened(closed), literals)
 
     if name in _INLINED:
         return inner(given[_INLINED[name]])

@@ -110,12 +110,12 @@ def _check_single(law: Any) -> None:
 
 def _quantiles(inverse: Callable[[np.ndarray], np.ndarray], chances: np.ndarray) -> np.ndarray:
     """Evaluate quantiles from the median outwards. From SciPy's first failure on, they are NaN."""
-    found = np.full(len(chances), np.nan)
+    quantiles = np.full(len(chances), np.nan)
     # Where SciPy has no formula it finds the root of a quadrature, which can raise in a tail.
     with np.errstate(all="ignore"), contextlib.suppress(ArithmeticError, RuntimeError, ValueError):
         for k in range(0, len(chances), _BLOCK):
-            found[k : k + _BLOCK] = inverse(chances[k : k + _BLOCK])
-    return found
+            quantiles[k : k + _BLOCK] = inverse(chances[k : k + _BLOCK])
+    return quantiles
 
 
 def _support(given: Any) -> tuple[np.ndarray, np.ndarray]:

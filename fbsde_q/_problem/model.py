@@ -100,8 +100,8 @@ class Model(Record):
     @property
     def functions(self) -> dict[str, Any]:
         """All the functions of the model, by name."""
-        found = {name: f for name in FUNCTIONS if (f := getattr(self, name)) is not None}
-        return found | {f"{x.name}.{f}": getattr(x, f) for x in self.terms for f in x.FUNCTIONS}
+        own = {name: f for name in FUNCTIONS if (f := getattr(self, name)) is not None}
+        return own | {f"{x.name}.{f}": getattr(x, f) for x in self.terms for f in x.FUNCTIONS}
 
     def with_functions(self, new: dict[str, Any]) -> "Model":
         """Return a copy in which the functions in `new` replace the functions of the same names."""

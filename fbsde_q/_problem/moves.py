@@ -63,9 +63,9 @@ def applied(equation: Any, values: list[Any]) -> list[Any]:
     """Apply an equation to known values, without compiling it if NumPy has the primitive."""
     name = equation.primitive.name
     if name in _OPERATORS:
-        found = _OPERATORS[name](*map(np.asarray, values))
+        result = _OPERATORS[name](*map(np.asarray, values))
     elif name in _WITH_OPTIONS:
-        found = _WITH_OPTIONS[name](*map(np.asarray, values), **equation.params)
+        result = _WITH_OPTIONS[name](*map(np.asarray, values), **equation.params)
     else:
         return bound(equation, values)
-    return [np.broadcast_to(found, equation.outvars[0].aval.shape)]
+    return [np.broadcast_to(result, equation.outvars[0].aval.shape)]

@@ -153,8 +153,8 @@ def _levels_of(part: Part) -> tuple[np.ndarray | None, ...]:
     """
     if isinstance(part, Box):
         return (None,) * part.dim
-    found = map(np.unique, part.values.T)
-    return tuple(x if len(x) > 1 else np.append(x, x + 1 + abs(x)) for x in found)
+    levels = map(np.unique, part.values.T)
+    return tuple(x if len(x) > 1 else np.append(x, x + 1 + abs(x)) for x in levels)
 
 
 def _hull(part: Part) -> Float[np.ndarray, "2 dim"]:

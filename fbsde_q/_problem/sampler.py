@@ -167,9 +167,9 @@ class Sampler:
         """
         points = self.draw(BATCH // 8, on_faces=0.3)
         points[1 + face.axis] = face.place
-        found = self(points)
-        drift = (1 - 2 * face.side) * found.drift[face.axis]
-        variance = (found.diffusion[face.axis].astype(float) ** 2).sum(axis=0)
+        sample = self(points)
+        drift = (1 - 2 * face.side) * sample.drift[face.axis]
+        variance = (sample.diffusion[face.axis].astype(float) ** 2).sum(axis=0)
         resists = (drift > 0) & (variance > 0)
         return float(np.min(variance[resists] / (2 * drift[resists]), initial=np.inf))
 
@@ -209,10 +209,10 @@ class Sampler:
     @functools.cached_property
     def crossing_time(self) -> float:
         """Estimate the least time in which the drift or the noise crosses the box."""
-        found, box = self.in_box, self.problem.states
+        sample, box = self.in_box, self.problem.states
         width = (box.high - box.low)[:, None]
-        variance = (found.diffusion.astype(float) ** 2).sum(axis=1)
-        speeds = np.abs(found.drift) / width + variance / width**2
+        variance = (sample.diffusion.astype(float) ** 2).sum(axis=1)
+        speeds = np.abs(sample.drift) / width + variance / width**2
         return 1 / max(float(speeds.max()), self.jump_rate / 4, 1e-30)
 
     @functools.cached_property

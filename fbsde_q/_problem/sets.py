@@ -124,8 +124,8 @@ class Box(eqx.Module):
     @property
     def _exits(self) -> list[Face]:
         """The absorbing boundaries."""
-        found = np.argwhere(np.array(self.boundary) == "absorb").tolist()
-        return [Face(axis, side, (self._low, self._high)[side][axis]) for axis, side in found]
+        faces = np.argwhere(np.array(self.boundary) == "absorb").tolist()
+        return [Face(axis, side, (self._low, self._high)[side][axis]) for axis, side in faces]
 
     @property
     def _moving(self) -> tuple[int, ...]:

@@ -99,8 +99,8 @@ def _apply(equation: Any, operands: list[_Entries]) -> list[_Entries]:
         return [_Entries(_joint(operands) | STRAY)]
     foldable = name in _ELEMENTWISE or name in MOVES or name == "iota"
     if foldable and all(operand.value is not None for operand in operands):
-        found = zip(applied(equation, [x.value for x in operands]), equation.outvars, strict=True)
-        return [_constant(x.astype(var.aval.dtype)) for x, var in found]
+        results = zip(applied(equation, [x.value for x in operands]), equation.outvars, strict=True)
+        return [_constant(x.astype(var.aval.dtype)) for x, var in results]
     if name in MOVES and (moved := _move(equation, operands)) is not None:
         return moved
     if name in _ELEMENTWISE:
@@ -135,11 +135,11 @@ def _is_stray(equation: Any, values: list[Any]) -> bool:
 
 
 def _move(equation: Any, operands: list[_Entries]) -> list[_Entries] | None:
-    if (found := origins(equation, [x.value for x in operands])) is None:
+    if (sources := origins(equation, [x.value for x in operands])) is None:
         return None
     masks = (x.mask.ravel() for x in operands[MOVES[equation.primitive.name]])
     lookup = np.concatenate([np.array([NONZERO], object), *masks])
-    return [_Entries(lookup[x]) for x in found]
+    return [_Entries(lookup[x]) for x in sources]
 
 
 def _product(left: np.ndarray, right: np.ndarray, dimensions: Any) -> np.ndarray:

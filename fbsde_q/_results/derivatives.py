@@ -65,8 +65,8 @@ def differenced(function: Callable[[Points], AnyArray], mesh: Mesh, at: Points) 
 
 
 def hessian_from_gradient(table: Any, at: Points) -> Float[AnyArray, "b n*n"]:
-    found = differenced(table.gradient, table.mesh, at)
-    return ((found + found.swapaxes(1, 2)) / 2).reshape(len(found), at.s.shape[1] ** 2)
+    slopes = differenced(table.gradient, table.mesh, at)
+    return ((slopes + slopes.swapaxes(1, 2)) / 2).reshape(len(slopes), at.s.shape[1] ** 2)
 
 
 def _itself(function: Traced, *point: Array) -> Array:

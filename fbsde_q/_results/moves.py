@@ -23,14 +23,14 @@ _STRIDE, _STEPS = 1 / 32, 96
 def intervened(table: Any, t: Array, s: Float[Array, "n b"]) -> Float[Array, "n+1 b"]:
     """Return the state after the best intervention, with its reward as a last row."""
     table, t, s = jax.lax.stop_gradient((table, t, s))
-    kinds, found = table.kinds(Points(t, s.T, s.T)), jnp.vstack([s, 0 * t])
+    kinds, moves = table.kinds(Points(t, s.T, s.T)), jnp.vstack([s, 0 * t])
     for k, term in enumerate(table.model.interventions):
         site = Site(table.model, t, s)
         to, reward = (
             _pushed(table, term, k, site) if term.is_push else _best_impulse(table, term, site)
         )
-        found = jnp.where((kinds == k) & (reward > -jnp.inf), jnp.vstack([to, reward]), found)
-    return found
+        moves = jnp.where((kinds == k) & (reward > -jnp.inf), jnp.vstack([to, reward]), moves)
+    return moves
 
 
 def _best_impulse(table: Any, term: InterventionTerm, site: Site) -> tuple[Array, Array]:

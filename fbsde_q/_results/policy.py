@@ -51,8 +51,8 @@ def rule_of(table: ValueFunction, plan: Plan, network: DQN | None) -> Policy:
     if plan._differences is None:
         return whole_table(table.model, plan, network)[1].rule()
     mesh, scheme = jax.device_get((plan._mesh, plan._differences))
-    found = solve_backward(table.model, mesh, scheme, padded_shape(mesh.states, mesh.shape))
-    values = table_rows(table.model, found.values, found.stops, found.kinds)
+    solution = solve_backward(table.model, mesh, scheme, padded_shape(mesh.states, mesh.shape))
+    values = table_rows(table.model, solution.values, solution.stops, solution.kinds)
     return ValueTable.of(table.model, mesh.uncropped(), scheme, values).rule()
 
 

@@ -69,16 +69,18 @@ class Report:
     survey: str = "sampled"
 
     def _trained(
-        self, network: DQN, error: float, found: LayerErrors | None, contraction: float, plan: Plan
+        self, network: DQN, error: float, layers: LayerErrors | None, contraction: float, plan: Plan
     ) -> "Report":
         """Add a trained network to the report. `error` is its distance from its targets."""
         ended = self.history[-1].ended
         seconds = {"targets": ended, "training": self.seconds["targets"] - ended}
         terms = self.terms | {"network": error}
         facts: dict[str, Any] = {"method": "dqn", "terms": terms, "seconds": seconds}
-        if found is not None:
-            columns = np.array([found.defects, found.errors, found.bounds(contraction, plan._mesh)])
-            facts |= {"operator_error": found.held_out, "memorised_error": found.memorised}
+        if layers is not None:
+            columns = np.array(
+                [layers.defects, layers.errors, layers.bounds(contraction, plan._mesh)]
+            )
+            facts |= {"operator_error": layers.held_out, "memorised_error": layers.memorised}
             facts |= {"layers": tuple(map(Layer, *columns.tolist()))}
         return dataclasses.replace(self, weights=network.weights, **facts)
 
@@ -121,12 +123,12 @@ class Report:
         mesh = self.history[-1].plan._mesh
         names = {"s": mesh.states.names, "a": mesh.choices.names}
 
-        def named(found: re.Match[str]) -> str:
-            if not (axes := names[found["letter"] or "s"]):
-                return found[0]
-            if found["index"]:
-                return f"state {axes[int(found['index'])]}"
-            return ", ".join(map("{}={}".format, axes, found["point"].split(", ")))
+        def named(match: re.Match[str]) -> str:
+            if not (axes := names[match["letter"] or "s"]):
+                return match[0]
+            if match["index"]:
+                return f"state {axes[int(match['index'])]}"
+            return ", ".join(map("{}={}".format, axes, match["point"].split(", ")))
 
         return re.sub(r"\bstate (?P<index>\d+)|\b(?P<letter>[sa])=\[(?P<point>.*?)\]", named, text)
 

@@ -207,6 +207,6 @@ def _check_actions(model: Model, choices: Box | Discrete, t: float, s: States, a
     if model.feasible is not None:
         times = floats(np.full(len(s), t))
         faults["is not feasible"] = map_rows(model.feasible, times, s, a, batch=BATCH) == 0
-    for fault, found in faults.items():
-        for k in np.flatnonzero(found)[:1]:
+    for fault, is_faulty in faults.items():
+        for k in np.flatnonzero(is_faulty)[:1]:
             raise ProblemError(f"The action of policy {fault}, at {show_point(t, s[k], a[k])}.")

@@ -76,13 +76,13 @@ class ValueTable(Record):
         return ValueTable(values, scheme.times, *rest)
 
     def value(self, at: Points) -> Float[AnyArray, "b 1"]:
-        found = self._choice(at).value - self.gain
+        values = self._choice(at).value - self.gain
         if self.model.domain is not None or not isinstance(self.floor, float):
             at_once = Partial(_finished, self.model, self.floor)
-            found = map_rows(
-                at_once, floats(at.t), floats(self.mesh.space.wrapped(at.s)), floats(found)
+            values = map_rows(
+                at_once, floats(at.t), floats(self.mesh.space.wrapped(at.s)), floats(values)
             )
-        return found[:, None]
+        return values[:, None]
 
     q = value
 
@@ -134,8 +134,8 @@ class ValueTable(Record):
         return map_columns(best, floats(at.t), floats(s.T), floats(local), batch=_SEARCH_BATCH).T
 
     def gradient(self, at: Points) -> Float[AnyArray, "b n"]:
-        found = stack([self._going_on(at, (i,)) for i in range(at.s.shape[1])], axis=1)
-        return where_stopped(self, at, found, order=1)
+        slopes = stack([self._going_on(at, (i,)) for i in range(at.s.shape[1])], axis=1)
+        return where_stopped(self, at, slopes, order=1)
 
     def hessian(self, at: Points) -> Float[AnyArray, "b n*n"]:
         pairs = itertools.product(range(at.s.shape[1]), repeat=2)
@@ -171,16 +171,16 @@ class ValueTable(Record):
 
     def _intervened(self, at: Points) -> Float[AnyArray, "b n+1"]:
         t, s = floats(at.t), floats(at.s)
-        found = concatenate([s, 0 * s[:, :1]], axis=1)
+        moves = concatenate([s, 0 * s[:, :1]], axis=1)
         if not self.model.interventions:
-            return found
+            return moves
         if is_traced(self, at):
             return intervened(self, t, s.T).T
         acts = self.kinds(at) >= 0
-        found[acts] = map_columns(
+        moves[acts] = map_columns(
             Partial(intervened, self), t[acts], s[acts].T, batch=_SEARCH_BATCH
         ).T
-        return found
+        return moves
 
     @property
     def _horizon(self) -> Any:
@@ -206,11 +206,11 @@ class ValueTable(Record):
         (rows, weights), last = self._stencil(at.t), len(self.times) - 1
         read = rows.clip(max=max(last - held, 0))
         if axes and self.remainders is not None and self.remainders.dtype == self.values.dtype:
-            found = self._compensated(read, at.s, axes)[..., None]
+            decoded = self._compensated(read, at.s, axes)[..., None]
         else:
-            found = self.mesh.grid.derivative(self.values, read, at.s, axes)
+            decoded = self.mesh.grid.derivative(self.values, read, at.s, axes)
         weights = weights if held or not last else weights * (rows < last)
-        return add_up(moveaxis(weights[..., None] * found, 1, 0))
+        return add_up(moveaxis(weights[..., None] * decoded, 1, 0))
 
     def _compensated(self, rows: AnyArray, s: AnyArray, axes: tuple[int, ...]) -> AnyArray:
         """Differentiate V along `axes` from rounded values and their remainders, as (b, rows).
@@ -235,12 +235,12 @@ class ValueTable(Record):
 
         At T the terminal payoff itself replaces the table, since a cubic would smooth its kinks.
         """
-        (rows, weights), found = self._stencil(at.t), self._decoded(at, axes)[:, 0]
+        (rows, weights), decoded = self._stencil(at.t), self._decoded(at, axes)[:, 0]
         final = weights[:, -1] * (rows[:, -1] == len(self.times) - 1)
         if len(self.times) == 1 or not (is_traced(final) or final.any()):
-            return found
+            return decoded
         s = floats(self.mesh.space.wrapped(at.s))
-        return found + final * map_rows(derivative(self.model.terminal, len(axes)), s)[:, *axes]
+        return decoded + final * map_rows(derivative(self.model.terminal, len(axes)), s)[:, *axes]
 
 
 def _finished(model: Model, floor: Array, t: Array, s: Array, v: Array) -> Array:
@@ -279,9 +279,9 @@ def _best_actions(
         Where a singular control acts, all rates tie except for rounding. The bound then picks the
         rate with the largest absolute reward.
         """
-        found = site.generator(a)
-        doubt = 4 * rounding() * jnp.nan_to_num(abs(found.reward), posinf=0)
-        total = found(value, quotients) + doubt
+        generator = site.generator(a)
+        doubt = 4 * rounding() * jnp.nan_to_num(abs(generator.reward), posinf=0)
+        total = generator(value, quotients) + doubt
         for rate, to, reward in (site.at(x, a) for x in model.jumps if x.reads_action):
             assert table is not None
             gains = reward + table.on_landing(t, to.swapaxes(0, 1)) - local[0]

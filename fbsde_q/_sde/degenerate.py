@@ -41,7 +41,7 @@ def roots_of(
     Such a boundary lies where the variance first vanishes, provided that the variance falls more
     slowly than the squared distance to that place.
     """
-    rng, found = np.random.default_rng(0), []
+    rng, roots = np.random.default_rng(0), []
     t = floats(rng.random(_LINES) * (horizon if horizon < np.inf else 0))
     s, a = floats(states._draw(rng, _LINES)), floats(actions._draw(rng, _LINES))
 
@@ -67,8 +67,8 @@ def roots_of(
             is_reached = end is None or inward * (place - float(end)) >= 0
             # The variance must grow as the distance to a power between 0.2 and 1.8.
             if is_reached and 100**0.2 * near < far < 100**1.8 * near:
-                found.append(DegenerateBoundary(i, inward, float(floats(place))))
-    return tuple(found)
+                roots.append(DegenerateBoundary(i, inward, float(floats(place))))
+    return tuple(roots)
 
 
 def _row(diffusion: Callable[..., Array], i: Array, *point: Array) -> Array:

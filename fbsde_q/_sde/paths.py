@@ -154,10 +154,12 @@ class PathBatch:
             rows = self._landed(rows, t, self.s[rows], 0)
         moving = rows
         for _ in range(_MOST_AT_ONCE if policy.intervene else 0):
-            found = policy.intervene(t, self.s[moving])  # type: ignore[misc]
-            moves = (found[:, :-1] != self.s[moving]).any(axis=1)
+            intervened = policy.intervene(t, self.s[moving])  # type: ignore[misc]
+            moves = (intervened[:, :-1] != self.s[moving]).any(axis=1)
             if not len(
-                moving := self._landed(moving[moves], t, found[moves, :-1], found[moves, -1])
+                moving := self._landed(
+                    moving[moves], t, intervened[moves, :-1], intervened[moves, -1]
+                )
             ):
                 break
         return rows[self.ends[rows] == np.inf]

@@ -124,20 +124,20 @@ def _cubics(nodes: np.ndarray) -> np.ndarray:
     return np.linalg.inv(shares[..., None] ** np.arange(4))[:, 2:].ravel()
 
 
-def first_largest(found: tuple[Array, Array], height: Array, place: Array) -> tuple[Array, Array]:
+def first_largest(leader: tuple[Array, Array], height: Array, place: Array) -> tuple[Array, Array]:
     """Keep whichever is higher. NaN is kept too, so that an overflow shows."""
-    return jnp.maximum(found[0], height), jnp.where(height > found[0], place, found[1])
+    return jnp.maximum(leader[0], height), jnp.where(height > leader[0], place, leader[1])
 
 
 @tiled
 def best_node(tile: Tile, q: Flat, added: Flat, allowed: Flat | None, actions: Actions) -> Any:
     """Find the largest of `q` + `added` over the feasible nodes, and the number of its action."""
 
-    def step(held: Tile, found: tuple[Array, Array]) -> tuple[Array, Array]:
+    def step(held: Tile, leader: tuple[Array, Array]) -> tuple[Array, Array]:
         height = held(q) + held(added)
         height = height if allowed is None else jnp.where(held(allowed) > 0, height, -jnp.inf)
         return first_largest(
-            found, height, jax.lax.div(held.start, actions.stride).astype(height.dtype)
+            leader, height, jax.lax.div(held.start, actions.stride).astype(height.dtype)
         )
 
     return actions.fold(tile, step, (jnp.full(tile.length, -jnp.inf), jnp.zeros(tile.length)))
@@ -147,7 +147,7 @@ def best_node(tile: Tile, q: Flat, added: Flat, allowed: Flat | None, actions: A
 def _best_on_a_line(tile: Tile, q: Flat, axis: FlatAxis, cubics: Flat) -> Any:
     """Find the maximum of the piecewise cubic through Q, a cell at a time."""
 
-    def search(cell: Array, found: tuple[Array, Array]) -> tuple[Array, Array]:
+    def search(cell: Array, leader: tuple[Array, Array]) -> tuple[Array, Array]:
         def at(node: Array) -> Array:
             return tile.shifted(node * axis.stride)(q)
 
@@ -155,7 +155,7 @@ def _best_on_a_line(tile: Tile, q: Flat, axis: FlatAxis, cubics: Flat) -> Any:
         rises = [at(first + j) - left for j in range(4)]
         terms = (sum(pick(cubics, 8 * cell + k + j) * rises[j] for j in range(4)) for k in (0, 4))
         height, share = cell_peak(left, at(cell + 1), *terms)  # type: ignore[arg-type]
-        return first_largest(found, height, cell + share)
+        return first_largest(leader, height, cell + share)
 
     none = jnp.full(tile.length, -jnp.inf), jnp.zeros(tile.length)
     return jax.lax.fori_loop(np.int32(0), axis.last, search, none)
@@ -178,8 +178,8 @@ def _searched(
         best, policy = actions.sup(table)
     else:
         s = jnp.stack([pick(x, state) for x in points])
-        found = jax.vmap(FeasibleSup(feasible, actions), (None, 1, 1), 1)(t, s, table)
-        best, policy = found[0], found[1:]
+        maxima = jax.vmap(FeasibleSup(feasible, actions), (None, 1, 1), 1)(t, s, table)
+        best, policy = maxima[0], maxima[1:]
     each = zip(policy, (jnp.asarray(x.nodes)[:, None] for x in actions.axes), strict=True)
     return [
         jnp.asarray(best),

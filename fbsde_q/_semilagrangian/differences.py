@@ -143,9 +143,13 @@ def _in_the_action(
     window = [tile.shifted((k - own) * axis.stride) for k in nodes]
     weights = stored(Tile(own * 7 * _WINDOW, 7 * _WINDOW)(table)).reshape(7, -1)
     rises = [x(q) - tile(q) for x in window]
-    found: Any = tuple(sum(row[j] * rise for j, rise in enumerate(rises)) for row in weights[:-1])
+    differences: Any = tuple(
+        sum(row[j] * rise for j, rise in enumerate(rises)) for row in weights[:-1]
+    )
     cells = Cells(*weights[-1, : len(Cells._fields)])
-    largest, smooth = largest_error(3, found[:3], found[3:], noise * abs(tile(q)), cells)  # type: ignore[arg-type]
+    largest, smooth = largest_error(
+        3, differences[:3], differences[3:], noise * abs(tile(q)), cells
+    )  # type: ignore[arg-type]
     lost = functools.reduce(jnp.maximum, (x(errors[OF_PADDING]) for x in window))
     edge = explained_by_padding(lost, tile.wrapped(states)(later_errors[OF_PADDING]))
     return tile(total) + (jnp.maximum(largest, _IN_THE_ACTION * smooth) - edge).clip(min=0)

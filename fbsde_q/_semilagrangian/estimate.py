@@ -105,11 +105,11 @@ def estimate(
     step = _Step(plain, scope, importance, factor)
     exact = no_errors(grid.states, rows=rows_of_errors(len(mesh.shape)))
     backward(step, Tracked(g, exact), grid, tick)
-    indicators, found = step.record.unload(), step.record.states
-    _refuse_dead_ends(model, mesh, found.is_dead)
-    iterates = Iterates(step.record.table.fetch(), grid.fetch(g)[0], found.values)
+    indicators, states = step.record.unload(), step.record.states
+    _refuse_dead_ends(model, mesh, states.is_dead)
+    iterates = Iterates(step.record.table.fetch(), grid.fetch(g)[0], states.values)
     return Estimate(
-        scheme, iterates, found.policies, found.errors, indicators, step.iteration_error
+        scheme, iterates, states.policies, states.errors, indicators, step.iteration_error
     )
 
 

@@ -63,8 +63,8 @@ class Located(NamedTuple):
 
         def at_foot(offset: Any) -> Any:
             foot = tile.wrapped(self.rows.period).shifted(offset)
-            found = read(tile(self.corner), jax.tree.map(foot, self.stencils))
-            return found if self.weights is None else foot(self.weights) * found
+            value = read(tile(self.corner), jax.tree.map(foot, self.stencils))
+            return value if self.weights is None else foot(self.weights) * value
 
         if self.weights is None:
             return at_foot(0)

@@ -92,9 +92,9 @@ class FlatAxis(NamedTuple):
         """Find the last knot at or below each `x` by bisection, or else the first."""
 
         def halve(state: tuple[Array, Array]) -> tuple[Array, Array]:
-            step, found = state
-            further = jnp.minimum(found + step, self.last)
-            return step >> 1, jnp.where(pick(self.knots, further) <= x, further, found)
+            step, knot = state
+            further = jnp.minimum(knot + step, self.last)
+            return step >> 1, jnp.where(pick(self.knots, further) <= x, further, knot)
 
         first = np.int32(2**30) >> (jax.lax.clz(self.last | 1) - 1), jnp.zeros(x.shape, jnp.int32)
         return jax.lax.while_loop(lambda state: state[0] > 0, halve, first)[1]

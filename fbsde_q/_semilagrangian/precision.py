@@ -43,8 +43,8 @@ def precise_estimate(
 ) -> Estimate:
     with jax.enable_x64():
         wide = _cast(model), _cast(scheme)
-        found = estimate(*wide, scope, importance, factor, tick, earlier, _TOLERANCE)
-    indicators, table = found.indicators, found.iterates.table
+        precise = estimate(*wide, scope, importance, factor, tick, earlier, _TOLERANCE)
+    indicators, table = precise.indicators, precise.iterates.table
     extra = _OF_VALUES * rounding() * np.abs(table).max()
     for i, axis in enumerate(scheme.mesh.grid.cropped().axes):
         x = along(np.asarray(axis.nodes), 1 + i, table.ndim)
@@ -53,9 +53,9 @@ def precise_estimate(
     indicators.terms[:, OF_ROUNDING] += extra
     indicators.peaks[:, OF_ROUNDING] += extra
     # V stays in float64. Refinement must see the small differences that add up over many steps.
-    iterates = found.iterates._replace(table=_cast(table))
-    narrowed = _cast((found.policies, found.errors, indicators))
-    return Estimate(scheme, iterates, *narrowed, found.iteration_error)
+    iterates = precise.iterates._replace(table=_cast(table))
+    narrowed = _cast((precise.policies, precise.errors, indicators))
+    return Estimate(scheme, iterates, *narrowed, precise.iteration_error)
 
 
 def _cast(tree: _Tree) -> _Tree:

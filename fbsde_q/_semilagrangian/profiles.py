@@ -50,13 +50,13 @@ class Profiles:
     @property
     def slopes(self) -> Float[np.ndarray, " n"]:
         """The largest |dV/ds_i|, weighted by importance."""
-        found, chance = [], np.asarray(math.prod(self.importance))
+        slopes, chance = [], np.asarray(math.prod(self.importance))
         values = np.stack([v for v, _ in self._later_values()])
         for i, x in enumerate(self.mesh.space.nodes):
             steps = np.abs(np.diff(values, axis=1 + i)).max(axis=0)
             slope = steps / along(np.diff(x), i, chance.ndim)
-            found.append((slope * np.delete(chance, -1, axis=i)).max())
-        return np.array(found)
+            slopes.append((slope * np.delete(chance, -1, axis=i)).max())
+        return np.array(slopes)
 
     @functools.cached_property
     def of_states(self) -> dict[int, StateProfiles]:
@@ -76,14 +76,14 @@ class Profiles:
     def _of_q(self, i: int) -> Profile:
         """Find the largest error of a query along state `i`."""
         axis, first = self.mesh.grid.cropped().axes[i], max(self.mesh.box[i][0] - 1, 0)
-        known, found = Differences.of(axis, self.stages), np.zeros((2, self.mesh.shape[i]))
+        known, largest = Differences.of(axis, self.stages), np.zeros((2, self.mesh.shape[i]))
         covered = np.flatnonzero(self.mesh.time_grid.covered)
         worst = covered[np.argsort(-self.swept.indicators.peaks[covered, i])]
         for k in worst[: max(_NUMBERS // self.swept.iterates.table[0].size, _FEWEST_ROWS)]:
             profile = _profile(known.error(self.swept.iterates.table[k], i), self._wanted(k)[0], i)
-            part = found[:, first : first + axis.size]
+            part = largest[:, first : first + axis.size]
             np.maximum(part, profile, out=part)
-        return found
+        return largest
 
     @functools.cached_property
     def of_actions(self) -> list[Profile]:
@@ -92,7 +92,7 @@ class Profiles:
         A query meets the defect at any action once, but that at the best one at every step.
         """
         axes, n, table = self.mesh.actions.axes, len(self.mesh.shape), self.swept.iterates.table
-        found = [np.zeros((2, axis.size)) for axis in axes]
+        profiles = [np.zeros((2, axis.size)) for axis in axes]
         steps = steps_that_count(self.model, self.mesh)
         cube = *table.shape[1:-1], *self.mesh.actions.shape
         known = {j: Differences.of(x, self.stages) for j, x in enumerate(axes) if not x.is_discrete}
@@ -102,8 +102,8 @@ class Profiles:
             wanted, is_best = self._wanted(k, np.reshape(more, table[k].shape))
             for j, error in errors.items():
                 weight = (wanted * (1 + steps * is_best)).reshape(cube)
-                found[j] = np.maximum(found[j], _profile(error, weight, n + j))
-        return found
+                profiles[j] = np.maximum(profiles[j], _profile(error, weight, n + j))
+        return profiles
 
     def _wanted(self, row: int, more: np.ndarray | float = 0) -> tuple[np.ndarray, np.ndarray]:
         """Weigh the kept nodes of Q as a query does, if they have so much `more` error than V.

@@ -83,22 +83,22 @@ class _Travel:
     ) -> "_Travel":
         """`is_open(i, side)` says whether anything is lost past that end of an axis."""
         starts, grid = table.starts, table.starts.grid
-        found = _Travel(grid, estimates, starts.home)
+        travel = _Travel(grid, estimates, starts.home)
         rows = [np.int32(k * starts.pitch) for k in (table.halted, table.feet, 1)]
         for i in (i for i in table.moves if estimates[i]):
             cells = grid.looked_up(np.gradient(grid.mesh.space.nodes[i]), grid.axes[i].coordinate)
-            given = grid.points[i], cells, found._ends(i, is_open), table.moves[i], table.weights
-            found.reaches[i] = _reach(starts.results, *given, *rows)
-        return found
+            given = grid.points[i], cells, travel._ends(i, is_open), table.moves[i], table.weights
+            travel.reaches[i] = _reach(starts.results, *given, *rows)
+        return travel
 
     @staticmethod
     def of_band(stage: BandStage, estimates: Estimates) -> "_Travel":
-        found, i = _Travel(stage.grid, estimates, stage.mean.lookup), stage.axis
-        x, ends = stage.grid.mesh.space.nodes[i], found._ends(i, lambda i, side: True)
+        travel, i = _Travel(stage.grid, estimates, stage.mean.lookup), stage.axis
+        x, ends = stage.grid.mesh.space.nodes[i], travel._ends(i, lambda i, side: True)
         weights, moves = (np.asarray(y[-stage.quadrature :]) for y in stage.feet)
         reach = _Reach.of(lambda f: (f(moves).T @ abs(weights)).T, x, np.gradient(x), ends)
-        found.reaches[i] = _Reach(*(stage.grid.workspace.table(floats(y.ravel())) for y in reach))
-        return found
+        travel.reaches[i] = _Reach(*(stage.grid.workspace.table(floats(y.ravel())) for y in reach))
+        return travel
 
     def overshoot(self, u: Field) -> "_Overshoot":
         axes, wraps = self.grid.axes, [x.period is not None for x in self.grid.mesh.axes]
@@ -197,11 +197,13 @@ def _defects_at_feet(
     grid = mean.grid
     errors = [x.largest(u) if (x := estimates[i]) else None for i in mean.table.moves]
     span, feet = grid.span(mean.span, u), mean.located(u, is_linear=True)
-    found = [x and grid.zeros for x in errors]
-    found = _met(span, found, [x and x.largest for x in errors], feet, floats([0, 1 / passes]))
+    defects = [x and grid.zeros for x in errors]
+    defects = _met(span, defects, [x and x.largest for x in errors], feet, floats([0, 1 / passes]))
     if passes > 1:
-        found = _met(span, found, [x and x.smooth for x in errors], feet, floats([1 / passes, 1]))
-    return {i: x for i, x in zip(mean.table.moves, found, strict=True) if x is not None}
+        defects = _met(
+            span, defects, [x and x.smooth for x in errors], feet, floats([1 / passes, 1])
+        )
+    return {i: x for i, x in zip(mean.table.moves, defects, strict=True) if x is not None}
 
 
 class TrackedStep(FlatStep):

@@ -112,8 +112,8 @@ class Record:
             largest = states.by_node.reshape(len(covered), -1).max(axis=1, keepdims=True)
             factor = (largest / floored(terms.sum(axis=1, keepdims=True))).clip(1, POINTWISE)
             action, state = np.nan_to_num(place).astype(int).T
-            found = factor * terms, action * self.grid.states.size + state, factor * peaks
-        return Indicators(*found, states.by_node, states.carried, states.past_box)
+            columns = factor * terms, action * self.grid.states.size + state, factor * peaks
+        return Indicators(*columns, states.by_node, states.carried, states.past_box)
 
 
 @tiled

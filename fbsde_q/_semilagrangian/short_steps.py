@@ -18,7 +18,7 @@ from .operators import HostBackups
 SPLITS = (*(0.25**k for k in range(7)), 0)
 
 
-def short_step_gain(model: Model, scheme: Scheme, found: Iterates) -> float:
+def short_step_gain(model: Model, scheme: Scheme, iterates: Iterates) -> float:
     """Find the most that V gains, in the box, from splitting one decision at ever earlier moments.
 
     It is a lower bound on the distance to the limit. While delta is too long to use a brief
@@ -28,7 +28,7 @@ def short_step_gain(model: Model, scheme: Scheme, found: Iterates) -> float:
     rows, mesh = time_grid.rows, scheme.mesh
     for duration in np.unique(rows.duration[time_grid.covered]):
         covered = np.flatnonzero(time_grid.covered & (rows.duration == duration)).tolist()
-        later: list[Any] = [found.later(time_grid.row(k)) for k in covered]
+        later: list[Any] = [iterates.later(time_grid.row(k)) for k in covered]
         for end, start in pairwise(SPLITS):
             short = scheme.with_steps(substeps=math.ceil(scheme.steps.substeps * (end - start)))
             backups, length = (
@@ -38,6 +38,6 @@ def short_step_gain(model: Model, scheme: Scheme, found: Iterates) -> float:
             pairs = zip(later, floats(rows.t[covered] + duration * start).tolist(), strict=True)
             later = [backups.decided(backups(v, Row(0, t, length, 0)), t) for v, t in pairs]
         for k, v in zip(covered, later, strict=True):
-            rise = np.broadcast_to(v - found.values[k], (mesh.actions.size, *v.shape))
+            rise = np.broadcast_to(v - iterates.values[k], (mesh.actions.size, *v.shape))
             gain = max(gain, mesh.space.largest(np.asarray(mesh.crop(rise))[None]))
     return gain

@@ -64,10 +64,10 @@ class GridSolver(AbstractSolver[GridSetup, Estimate]):
                 f"hold. Use fewer states. {self._other_ways}"
             )
         known = seed.truncation if seed else None
-        found = survey(self.sampler, self.time_grid, eps, known, self.request.scope)
-        if isinstance(found, Failure):
-            return found
-        (pilots, region, truncation), budget = found, seed.budget if seed else None
+        surveyed = survey(self.sampler, self.time_grid, eps, known, self.request.scope)
+        if isinstance(surveyed, Failure):
+            return surveyed
+        (pilots, region, truncation), budget = surveyed, seed.budget if seed else None
         planner = self._planner(region)
         if budget:
             draft = planner.resumed(self.time_grid, budget, eps)
@@ -159,8 +159,8 @@ class GridSolver(AbstractSolver[GridSetup, Estimate]):
             if not (limits.lacks(memory_of(cost, limits.resources)) or is_late or is_rash):
                 more = passes(self.model, draft.substeps) / passes(self.model, level.plan.substeps)
                 widens = can_widen and more * budget.peaks[OF_ROUNDING] > _MOST_ROUNDING * eps
-                found = last._replace(scheme=planner.scheme(draft), truncation=budget.truncation)
-                return found._replace(is_precise=last.is_precise or bool(widens))
+                setup = last._replace(scheme=planner.scheme(draft), truncation=budget.truncation)
+                return setup._replace(is_precise=last.is_precise or bool(widens))
         late = Failure(
             f"{largest(level)} The next grid would take about {math.ceil(pace * cost.work)} s, "
             f"which passes max_seconds={limits.max_seconds:g}. Raise it, or raise eps."
@@ -189,8 +189,10 @@ class GridSolver(AbstractSolver[GridSetup, Estimate]):
             return tuple(x.iterates), x.policies, x.errors, tuple(x.indicators), x.iteration_error
 
         key = mesh, scheme.steps, importance, setup.is_precise, scope.has_q, scope.corners
-        iterates, policies, errors, found, left = self.limits.recall(key, compute)
-        return Estimate(scheme, Iterates(*iterates), policies, errors, Indicators(*found), left)
+        iterates, policies, errors, indicators, left = self.limits.recall(key, compute)
+        return Estimate(
+            scheme, Iterates(*iterates), policies, errors, Indicators(*indicators), left
+        )
 
     def _too_large(self, cost: Cost, subject: str, slack: float = 1) -> Failure | None:
         if lack := self.limits.lacks(memory_of(cost, self.limits.resources), slack):

@@ -76,11 +76,11 @@ class JumpStage:
 
     def __call__(self, u: Field) -> Field:
         grid, period = self.mean.grid, self.mean.rows.period
-        found = u = grid.spread(u, self.mean.span)
+        partial_sum = u = grid.spread(u, self.mean.span)
         for share in self.shares:
-            given = u, found, self.rate, self.paid, period, self.length, floats(share)
-            found = self.mean(found, Finish(_horner_pass, given))
-        return found
+            given = u, partial_sum, self.rate, self.paid, period, self.length, floats(share)
+            partial_sum = self.mean(partial_sum, Finish(_horner_pass, given))
+        return partial_sum
 
 
 def _horner_pass(
@@ -105,9 +105,9 @@ class ExitStage:
         self.starts, self.faces = starts, []
         for face in flows.model.exits:
             approach = Partial(_columns, Approach(flows.model, face, floats(t), floats(length)))
-            found = mapped(starts.span(), approach, starts.actions(), starts.states())
+            columns = mapped(starts.span(), approach, starts.actions(), starts.states())
             node = np.int32(face.side * (starts.grid.mesh.shape[face.axis] - 1))
-            self.faces.append((found, starts.grid.axes[face.axis], node))
+            self.faces.append((columns, starts.grid.axes[face.axis], node))
 
     def __call__(self, before: Field, after: Field, worth: float = 1) -> Field:
         """The exit values are multiplied by `worth`. At 0 the stage is linear, as errors need."""

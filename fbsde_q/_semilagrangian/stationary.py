@@ -55,8 +55,8 @@ def stationary_errors(
         return floored(floats(np.stack(list(map(to_q, errors)))))
 
     def passed_on(errors: np.ndarray) -> np.ndarray:
-        found = local.decided(q, Errors(*map(grid.put, errors)), decision)[0]
-        return np.stack([grid.fetch(decide.extended(decision, x, False))[0] for x in found])
+        decided = local.decided(q, Errors(*map(grid.put, errors)), decision)[0]
+        return np.stack([grid.fetch(decide.extended(decision, x, False))[0] for x in decided])
 
     def carrying(terms: np.ndarray) -> Defects:
         rows = step_defects.carried.fetch()

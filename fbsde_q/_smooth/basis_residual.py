@@ -87,13 +87,13 @@ def sweep_with_residuals(
     return Residuals(Iterates(table, g[:size], values), float(worst[0]), worst[1:], scores)
 
 
-def reference_gap(model: Model, reference: Scheme, found: Iterates, tick: Tick) -> float:
-    """Return the sup distance, in the box, from `found` to the sweep of a `reference` scheme."""
+def reference_gap(model: Model, reference: Scheme, iterates: Iterates, tick: Tick) -> float:
+    """Return the sup distance, in the box, from `iterates` to the sweep of a `reference` scheme."""
     table, mesh = (
-        sweep(Splitting(tick=tick), model, reference, found.terminal, tick),
+        sweep(Splitting(tick=tick), model, reference, iterates.terminal, tick),
         reference.mesh,
     )
-    return mesh.space.largest(np.asarray(table - found.table)[mesh.time_grid.covered])
+    return mesh.space.largest(np.asarray(table - iterates.table)[mesh.time_grid.covered])
 
 
 class _SummingStage:

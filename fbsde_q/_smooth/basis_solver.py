@@ -57,10 +57,10 @@ class BasisSolver(ResidualSolver[BasisSetup, Grown]):
     def start(self, eps: float, seed: BasisSetup | None = None) -> BasisSetup | Failure:
         """Build the first setup, or continue from `seed`, a level's state at a longer delta."""
         problem, kind = self.sampler.problem, self.request.representation
-        found = self._surveyed(eps, seed.truncation if seed else None)
-        if isinstance(found, Failure):
-            return found
-        pilots, region, truncation = found
+        surveyed = self._surveyed(eps, seed.truncation if seed else None)
+        if isinstance(surveyed, Failure):
+            return surveyed
+        pilots, region, truncation = surveyed
         if seed is not None:
             return BasisSetup(self._resumed(seed.scheme), pilots, truncation, seed.selection)
         degree = kind.degree if isinstance(kind, SparseGrid) else None
@@ -87,46 +87,48 @@ class BasisSolver(ResidualSolver[BasisSetup, Grown]):
             if last < _NEAR * goal and goal < eps:
                 count = many
             tests = TestPoints(selection, truncation, count)
-            found = self._residuals(scheme, tests)
-            if isinstance(found, Failure):
-                return found
-            last = found.basis
-            is_short = found.basis > goal and rounds < _MOST_ROUNDS
-            if more := is_short and tests.wanted(found.scores, found.basis / goal):
+            residuals = self._residuals(scheme, tests)
+            if isinstance(residuals, Failure):
+                return residuals
+            last = residuals.basis
+            is_short = residuals.basis > goal and rounds < _MOST_ROUNDS
+            if more := is_short and tests.wanted(residuals.scores, residuals.basis / goal):
                 selection, rounds = selection.adding(more), rounds + 1
                 scheme = scheme.with_mesh(space=selection.basis())
-            elif found.basis <= eps and count == _FEW:
+            elif residuals.basis <= eps and count == _FEW:
                 count = many
             else:
-                return Grown(scheme, tests, found)
+                return Grown(scheme, tests, residuals)
 
     def estimate(self, setup: BasisSetup, result: Grown, eps: float) -> Level:
-        model, (scheme, tests, found), mesh = self.model, result, result.scheme.mesh
-        (table, terminal, values), basis = found.iterates, mesh.space
+        model, (scheme, tests, residuals), mesh = self.model, result, result.scheme.mesh
+        (table, terminal, values), basis = residuals.iterates, mesh.space
         assert isinstance(basis, Basis)
         size, tick = basis.largest(table), self.limits.phase(f"checking {basis}")
         spread = 2 * size if mesh.is_stationary else np.ptp(np.append(values, terminal))
-        gap = functools.partial(reference_gap, model, found=found.iterates, tick=tick)
-        swept = Swept(scheme, table, tests.truncation.extent(), size, spread, found.actions, gap)
+        gap = functools.partial(reference_gap, model, iterates=residuals.iterates, tick=tick)
+        swept = Swept(
+            scheme, table, tests.truncation.extent(), size, spread, residuals.actions, gap
+        )
         terms, truncation, _, by_action = self._checked(swept, setup.pilots, setup.truncation, eps)
-        terms = {"basis": found.basis, **terms}
+        terms = {"basis": residuals.basis, **terms}
         terms["rounding"] = rounding() * size * (2 + basis.fill**0.5 / 4)
-        where = f"s={show(tests.points[(found.scores * tests.chance).argmax()])}"
-        grown = Grown(scheme, tests, found._replace(actions=by_action))
+        where = f"s={show(tests.points[(residuals.scores * tests.chance).argmax()])}"
+        grown = Grown(scheme, tests, residuals._replace(actions=by_action))
         state = BasisSetup(scheme, setup.pilots, truncation, tests.selection, grown=grown)
-        sweeps = (Sweep(scheme, found.iterates, truncation.importance),)
+        sweeps = (Sweep(scheme, residuals.iterates, truncation.importance),)
         return Level(plan_of(scheme), (table,), terms, where, state, sweeps)
 
     def refine(self, level: Level, history: History, eps: float) -> BasisSetup | Failure:
-        (_, tests, found), selection = level.state.grown, level.state.selection
-        refined = self._refined(level, history, found.basis, found.actions, eps)
+        (_, tests, residuals), selection = level.state.grown, level.state.selection
+        refined = self._refined(level, history, residuals.basis, residuals.actions, eps)
         if isinstance(refined, Failure):
             return refined
         scheme, goal = refined
-        if found.basis > goal:
-            selection = selection.adding(tests.wanted(found.scores, found.basis / goal))
+        if residuals.basis > goal:
+            selection = selection.adding(tests.wanted(residuals.scores, residuals.basis / goal))
         pilots, truncation = level.state.pilots, level.state.truncation
-        return BasisSetup(scheme, pilots, truncation, selection, goal, found.basis)
+        return BasisSetup(scheme, pilots, truncation, selection, goal, residuals.basis)
 
     def short_step_gain(self, level: Level) -> float:
         return short_step_gain(self.model, level.state.scheme, level.sweeps[0].iterates)
@@ -175,6 +177,6 @@ class BasisSolver(ResidualSolver[BasisSetup, Grown]):
         iterates, *rest = self.limits.recall(
             (mesh, scheme.steps, points, tests.chance, has_q), compute
         )
-        if np.isfinite((found := Residuals(Iterates(*iterates), *rest)).basis):
-            return found
+        if np.isfinite((residuals := Residuals(Iterates(*iterates), *rest)).basis):
+            return residuals
         return self._overflow(np.vstack([mesh.space.points, points]))

@@ -54,11 +54,11 @@ def cross(
         index[..., :k], index[..., k + 1 :] = rows[:, None, None], columns
         index[..., k] = np.arange(len(weights[k]))[:, None]
         s = places(space, flat := index.reshape(-1, n + 1))
-        if not np.isfinite(found := function(s, flat[:, -1])).all():
-            raise NotFinite(s[~np.isfinite(found)])
+        if not np.isfinite(entries := function(s, flat[:, -1])).all():
+            raise NotFinite(s[~np.isfinite(entries)])
         by_row, by_column = _weight(weights, rows), _weight(weights[k + 1 :], columns)
         return (
-            found.reshape(index.shape[:-1])
+            entries.reshape(index.shape[:-1])
             * by_row[:, None, None]
             * weights[k][:, None]
             * by_column
@@ -159,12 +159,12 @@ def _largest_volume(
 
 def _spanning_columns(train: Train, space: Trains) -> list[Index]:
     """Choose for each core the nodes of the later axes at which `train` has maximal volume."""
-    columns, basis, found = np.arange(len(train.last))[:, None], train.last, []
+    columns, basis, spanning = np.arange(len(train.last))[:, None], train.last, []
     for k in reversed(range(len(train.cores))):
         chosen = _largest_volume(np.linalg.qr(basis)[0], basis.shape[1])
-        found.append(columns := columns[chosen])
+        spanning.append(columns := columns[chosen])
         values = np.tensordot(train.splines[k].reader(space.nodes[k]), train.cores[k], 1)
         basis = np.einsum("k,klr,cr->kcl", space.weights[k], values, basis[chosen])
         node, column = np.indices(basis.shape[:2]).reshape(2, -1)
         columns, basis = np.column_stack([node, columns[column]]), basis.reshape(len(node), -1)
-    return found[::-1]
+    return spanning[::-1]

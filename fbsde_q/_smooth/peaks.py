@@ -97,12 +97,12 @@ def peak(
             order[:, None] <= np.arange(n + 1)[:, None], tops[:, None], start.points[:, None]
         )
         tried += Sample(points.reshape(-1, n + 1), start.chance.repeat(n + 1))
-    found = abs(tried.weighted(function))
-    order = np.argsort(-found)
+    sizes = abs(tried.weighted(function))
+    order = np.argsort(-sizes)
     # Drop the one move that was free to leave the box, or later searches would drift into such a
     # corner.
     worst = tried.at(order[order != len(anchors)][: n + 1])
-    return Peak(UNSAMPLED * float(found.max()), worst, sampled, bumps)
+    return Peak(UNSAMPLED * float(sizes.max()), worst, sampled, bumps)
 
 
 def _bumps(values: np.ndarray, odds: np.ndarray) -> Float[np.ndarray, " cells"]:

@@ -76,19 +76,19 @@ class TestPoints:
         growth = _LEAST_GROWTH * self.selection.count(self.selection.blocks).sum()
         bar = gains.max(initial=0) * max(_BAND, 0.5 / excess)
         is_early = sizes[order].cumsum() <= growth
-        found = [*order[(gains[order] > bar) | (is_early & (gains[order] > bar / 8))]]
+        wanted = [*order[(gains[order] > bar) | (is_early & (gains[order] > bar / 8))]]
         # A candidate whose surplus is 0 by chance or by symmetry hides the blocks that refine it.
         weighted, depths = (scores * self.chance)[count:], [*map(self.selection.depth, self.blocks)]
         for k in count + np.argsort(-weighted)[:_TOP_FEW]:
             (over,) = np.nonzero(self._contain(self.points[k]))
             if scores[k] > 2 * own[over].sum() and weighted[k - count] > weighted.max() / 4:
                 over = over[np.argsort(np.take(depths, over), kind="stable")]
-                found += [*over[sizes[over].cumsum() - sizes[over] <= growth / 2]]
-        causes = set(found) if self.selection.is_spectral else set()
+                wanted += [*over[sizes[over].cumsum() - sizes[over] <= growth / 2]]
+        causes = set(wanted) if self.selection.is_spectral else set()
         while causes:
             causes = {k for j in causes for k in self._neighbours(j) if own[k] > _ROUGHER * own[j]}
-            found += causes
-        return [self.blocks[k] for k in found]
+            wanted += causes
+        return [self.blocks[k] for k in wanted]
 
     def _neighbours(self, k: int) -> np.ndarray:
         """Find the candidates that touch block `k` along one axis, and so may share its kink."""
@@ -109,12 +109,12 @@ class TestPoints:
 
     def _importance(self) -> Float[np.ndarray, " blocks"]:
         """Estimate the chance that the process enters the support of each candidate."""
-        found = self._unseen(self.truncation.box.mean(axis=0).clip(*self.supports))
+        importance = self._unseen(self.truncation.box.mean(axis=0).clip(*self.supports))
         for _, chance, *s in self.visits[:: 1 + len(self.visits) // 2048]:
-            found = np.maximum(found, chance * self._contain(np.array(s)))
+            importance = np.maximum(importance, chance * self._contain(np.array(s)))
         low, high = self.truncation.box
         meets_box = ((self.supports[0] < high) & (low < self.supports[1])).all(axis=1)
-        return np.where(meets_box, 1, found)
+        return np.where(meets_box, 1, importance)
 
     def _unseen(self, points: Float[np.ndarray, "count n"]) -> Any:
         """Estimate the chance of reaching `points` that no pilot path visited."""
@@ -122,10 +122,10 @@ class TestPoints:
 
     def _worst_in_supports(self, weighted: np.ndarray) -> tuple[np.ndarray, float]:
         """Return the largest top residual in each candidate's support, and a bound on the rest."""
-        found, worst = np.zeros(len(self.blocks)), np.argsort(weighted)[-_TOP_MANY:]
+        largest, worst = np.zeros(len(self.blocks)), np.argsort(weighted)[-_TOP_MANY:]
         for k in worst:
-            found[self._contain(self.points[k])] = weighted[k]
-        return found, weighted[worst[0]]
+            largest[self._contain(self.points[k])] = weighted[k]
+        return largest, weighted[worst[0]]
 
     def _contain(self, s: Float[np.ndarray, " n"]) -> Bool[np.ndarray, " blocks"]:
         return ((self.spans[0] <= s[:, None]) & (s[:, None] <= self.spans[1])).all(axis=0)

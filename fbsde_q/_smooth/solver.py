@@ -63,14 +63,14 @@ class ResidualSolver(AbstractSolver[_Setup, _Result]):
     def _surveyed(
         self, eps: float, known: Truncation | None
     ) -> tuple[PilotPaths, Region, Truncation] | Failure:
-        found = survey(self.sampler, self.time_grid, eps, known)
-        if isinstance(found, Failure):
-            return found
+        surveyed = survey(self.sampler, self.time_grid, eps, known)
+        if isinstance(surveyed, Failure):
+            return surveyed
         if self.sampler.problem.horizon == math.inf and self.sampler.rates.min() <= 0:
             raise ProblemError(
                 f"With horizon=inf, {self._name} needs a discount above 0 everywhere. Use Grid()."
             )
-        pilots, region, truncation = found
+        pilots, region, truncation = surveyed
         return pilots, region, truncation if known else with_corners(truncation, self.sampler)
 
     def _first(self, region: Region, space: Any) -> Scheme | Failure:

@@ -42,12 +42,12 @@ class Residuals(NamedTuple):
 
 def _scattered(step: Step, space: Trains, actions: int, rng: np.random.Generator) -> Sample:
     """Sample the box uniformly in batches, and return each batch's point of largest residual."""
-    count, found = min(_SCATTERED, _FIRST_SAMPLES * 2**space.box.dim // 4), []
+    count, samples = min(_SCATTERED, _FIRST_SAMPLES * 2**space.box.dim // 4), []
     for _ in range(-(-count // _FIRST_SAMPLES)):
         s = space.box._draw(rng, _FIRST_SAMPLES)
         sample = Sample(np.column_stack([s, rng.integers(actions, size=len(s))]), np.ones(len(s)))
-        found.append(sample.at(abs(sample.weighted(step.residual)).argsort()[-1:]))
-    return sum(found[1:], found[0])
+        samples.append(sample.at(abs(sample.weighted(step.residual)).argsort()[-1:]))
+    return sum(samples[1:], samples[0])
 
 
 def sweep_with_residuals(
@@ -76,30 +76,30 @@ def sweep_with_residuals(
             : size // 3 if step.row.depth else None
         ]
         outside = np.column_stack([rows[:, 2:], rng.integers(count, size=len(rows))])
-        found = Sample.of_box(space, count, size, rng) + Sample(outside, rows[:, 1])
+        drawn = Sample.of_box(space, count, size, rng) + Sample(outside, rows[:, 1])
         known = Sample(
             space.pivots,
             (space.pivots[:, :-1] == space.pivots[:, :-1].clip(*truncation.box)).all(axis=1) * 1.0,
         )
-        found += peaks[-1].worst if peaks else known + _scattered(step, space, count, rng)
-        s, a = np.split(found.points[: size : size // _AT_NODES], [-1], axis=1)
+        drawn += peaks[-1].worst if peaks else known + _scattered(step, space, count, rng)
+        s, a = np.split(drawn.points[: size : size // _AT_NODES], [-1], axis=1)
         nodes = np.column_stack([places(space, nearest(space, s, a)), a])
-        return found + Sample(nodes, np.ones(len(nodes)))
+        return drawn + Sample(nodes, np.ones(len(nodes)))
 
     def measure(step: Step) -> None:
         sample, row = test_points(step), step.row
         # The drift transports the error of V, so the two peaks may coincide. Add their heights.
         parts = step.of_value, step.of_stages
         first, second = (peak(x, space, count, sample, truncation.importance) for x in parts)
-        peaks.append(found := first.plus(second))
+        peaks.append(joint := first.plus(second))
         # Attribute to the ranks whatever interpolation error does not explain.
-        explained = UNSAMPLED * sum(x.max() for x in found.bumps)
-        rank = max(UNSAMPLED * found.sampled[-_AT_NODES:].max(), found.height - explained)
+        explained = UNSAMPLED * sum(x.max() for x in joint.bumps)
+        rank = max(UNSAMPLED * joint.sampled[-_AT_NODES:].max(), joint.height - explained)
         q = np.broadcast_to(step.q.by_action(sample.points[:, :-1]), (count, len(sample.points)))
         best, policy = map(np.asarray, actions.sup(floats(q)))
         tested = Tested(q, best, policy, sample.chance, is_inside := sample.chance == 1)
-        errors.step(row, [found.height - rank, rank], tested)
-        own = np.hstack(found.bumps)
+        errors.step(row, [joint.height - rank, rank], tested)
+        own = np.hstack(joint.bumps)
         by_cell.append(errors.accumulated(row, by_cell[-1] if by_cell else 0 * own, own))
         extremes.append([-best.min(), best.max(), abs(q[:, is_inside]).max()])
 

@@ -51,7 +51,7 @@ class TrainSetup(NamedTuple):
     goal: float = math.inf  # The goal for the error that the nodes and the ranks cause.
     guess: Train | None = None  # The last V, with an infinite horizon.
     # The results of the sweep and its checks, once this is a `Level.state`.
-    found: tuple[Residuals, Checked] | None = None
+    judged: tuple[Residuals, Checked] | None = None
 
 
 Found = tuple[Scheme, Residuals]
@@ -61,10 +61,10 @@ Found = tuple[Scheme, Residuals]
 class TrainSolver(ResidualSolver[TrainSetup, Found]):
     def start(self, eps: float, seed: TrainSetup | None = None) -> TrainSetup | Failure:
         """Build the first setup, or continue from `seed`, a level's state at a longer delta."""
-        found = self._surveyed(eps, seed.truncation if seed else None)
-        if isinstance(found, Failure):
-            return found
-        pilots, region, truncation = found
+        surveyed = self._surveyed(eps, seed.truncation if seed else None)
+        if isinstance(surveyed, Failure):
+            return surveyed
+        pilots, region, truncation = surveyed
         if seed is not None:
             return TrainSetup(self._resumed(seed.scheme), pilots, truncation, eps / 2, seed.guess)
         box = self.sampler.problem.states
@@ -72,7 +72,7 @@ class TrainSolver(ResidualSolver[TrainSetup, Found]):
         most = max(self._max_rank // 2, min(self._max_rank, _CHEAP_RANK))
         decisions = truncation.lifetime / self.time_grid.decisions.delta
         tolerance = eps / max(decisions, 1) / box.dim
-        bare = Trains(
+        nodeless = Trains(
             (),
             box,
             (),
@@ -83,7 +83,7 @@ class TrainSolver(ResidualSolver[TrainSetup, Found]):
         )
         sizes = [(x, np.full(2, np.ptp(x) / _FIRST_CELLS)) for x in truncation.box.T]
         scheme = self._first(
-            region, _placed(bare, sizes, truncation, not self.time_grid.decisions.is_stationary)
+            region, _placed(nodeless, sizes, truncation, not self.time_grid.decisions.is_stationary)
         )
         return scheme if isinstance(scheme, Failure) else TrainSetup(scheme, pilots, truncation)
 
@@ -91,23 +91,23 @@ class TrainSolver(ResidualSolver[TrainSetup, Found]):
         """Sweep and refine the space in turn, until the goal is met or the rounds run out."""
         scheme, guess, last = setup.scheme, setup.guess, None
         for _ in range(_MOST_ROUNDS):
-            found = self._residuals(scheme, setup.truncation, guess)
-            if isinstance(found, Failure):
-                return last or found
-            rank = found.iterates.table.shape[-1]
+            residuals = self._residuals(scheme, setup.truncation, guess)
+            if isinstance(residuals, Failure):
+                return last or residuals
+            rank = residuals.iterates.table.shape[-1]
             space = dataclasses.replace(_space(scheme), rank=rank, max_rank=self._max_rank)
-            last = scheme.with_mesh(space=space), found
-            if found.error <= setup.goal:
+            last = scheme.with_mesh(space=space), residuals
+            if residuals.error <= setup.goal:
                 break
             scheme, guess = _grown(*last, setup.truncation, setup.goal), _guess(*last)
         assert last is not None
         return last
 
     def estimate(self, setup: TrainSetup, result: Found, eps: float) -> Level:
-        scheme, found = result
-        mesh, space, table = scheme.mesh, _space(scheme), found.iterates.table
-        (least, most, size), covered = found.extremes, mesh.time_grid.covered
-        tick, guess = self.limits.phase(f"checking {space}"), _guess(scheme, found)
+        scheme, residuals = result
+        mesh, space, table = scheme.mesh, _space(scheme), residuals.iterates.table
+        (least, most, size), covered = residuals.extremes, mesh.time_grid.covered
+        tick, guess = self.limits.phase(f"checking {space}"), _guess(scheme, residuals)
 
         def gap(reference: Scheme) -> float:
             # A rank that is near max_rank may exceed it by chance in the reference sweep.
@@ -121,24 +121,24 @@ class TrainSolver(ResidualSolver[TrainSetup, Found]):
             return distance(space, table[covered], other[covered])
 
         spread = 2 * size if mesh.is_stationary else most - least
-        swept = Swept(scheme, table, space.extent, size, spread, found.actions, gap)
+        swept = Swept(scheme, table, space.extent, size, spread, residuals.actions, gap)
         checked = self._checked(swept, setup.pilots, setup.truncation, eps)
         terms = {
-            "nodes": found.nodes + sum(float(x.max()) for x in checked.hidden.states),
-            "rank": found.rank,
+            "nodes": residuals.nodes + sum(float(x.max()) for x in checked.hidden.states),
+            "rank": residuals.rank,
             **checked.terms,
             # A query rounds once in each core, and terms of either sign may cancel.
             "rounding": 2 * rounding() * float(size) * (2 + mesh.states.dim),
         }
         state = TrainSetup(
-            scheme, setup.pilots, checked.truncation, guess=guess, found=(found, checked)
+            scheme, setup.pilots, checked.truncation, guess=guess, judged=(residuals, checked)
         )
-        sweeps = (Sweep(scheme, found.iterates, checked.truncation.importance),)
-        where = f"s={show(found.worst[0, :-1])}"
+        sweeps = (Sweep(scheme, residuals.iterates, checked.truncation.importance),)
+        where = f"s={show(residuals.worst[0, :-1])}"
         return Level(plan_of(scheme), (table,), terms, where, state, sweeps)
 
     def refine(self, level: Level, history: History, eps: float) -> TrainSetup | Failure:
-        found, checked = level.state.found
+        residuals, checked = level.state.judged
         own = level.terms["nodes"] + level.terms["rank"]
         if isinstance(
             refined := self._refined(level, history, own, checked.by_action, eps), Failure
@@ -146,10 +146,10 @@ class TrainSolver(ResidualSolver[TrainSetup, Found]):
             return refined
         scheme, goal = refined
         unseen = (np.maximum(x[1:], x[:-1]) for x in checked.hidden.states)
-        bumps = list(map(np.add, found.bumps, unseen))
-        found = found._replace(nodes=level.terms["nodes"], bumps=bumps)
-        scheme = _grown(scheme, found, checked.truncation, goal)
-        return level.state._replace(scheme=scheme, goal=goal, found=None)
+        bumps = list(map(np.add, residuals.bumps, unseen))
+        residuals = residuals._replace(nodes=level.terms["nodes"], bumps=bumps)
+        scheme = _grown(scheme, residuals, checked.truncation, goal)
+        return level.state._replace(scheme=scheme, goal=goal, judged=None)
 
     def short_step_gain(self, level: Level) -> float:
         backups = TrainBackups(
@@ -206,26 +206,30 @@ def _space(scheme: Scheme) -> Trains:
     return scheme.mesh.space
 
 
-def _guess(scheme: Scheme, found: Residuals) -> Train | None:
-    return _space(scheme).unpacked(found.iterates.terminal) if scheme.mesh.is_stationary else None
+def _guess(scheme: Scheme, residuals: Residuals) -> Train | None:
+    return (
+        _space(scheme).unpacked(residuals.iterates.terminal) if scheme.mesh.is_stationary else None
+    )
 
 
-def _grown(scheme: Scheme, found: Residuals, truncation: Truncation, goal: float) -> Scheme:
+def _grown(scheme: Scheme, residuals: Residuals, truncation: Truncation, goal: float) -> Scheme:
     """Refine the nodes and the rank tolerance, so that the error should fall to `goal`."""
     space, aim = _space(scheme), _AIM * goal
-    cut = np.clip(_RANK_SHARE * aim / max(found.rank, 1e-300), _LEAST_CUT, 1)
+    cut = np.clip(_RANK_SHARE * aim / max(residuals.rank, 1e-300), _LEAST_CUT, 1)
     # The axes get equal shares of the error, and what one does not need goes to the others.
-    tops = np.array([x.max() for x in found.bumps])
-    scale = max(found.nodes, 1e-300) / max(tops.sum(), 1e-300)
-    bars = np.geomspace(1 / len(tops), 1, 32) * (aim - min(found.rank, _RANK_SHARE * aim)) / scale
+    tops = np.array([x.max() for x in residuals.bumps])
+    scale = max(residuals.nodes, 1e-300) / max(tops.sum(), 1e-300)
+    bars = (
+        np.geomspace(1 / len(tops), 1, 32) * (aim - min(residuals.rank, _RANK_SHARE * aim)) / scale
+    )
     bar = bars[np.minimum(tops, bars[:, None]).sum(axis=1) <= bars[-1] * (1 + 1e-9)][-1]
     sizes = []
-    for axis, bumps in zip(space.axes, found.bumps, strict=True):
+    for axis, bumps in zip(space.axes, residuals.bumps, strict=True):
         cuts = np.clip((bumps / bar) ** (1 / DEGREE), 1, _MOST_CUTS)
         widths, x = np.diff(axis.edges) / cuts, axis.edges
         sizes.append((np.hstack([x[0], (x[1:] + x[:-1]) / 2, x[-1]]), np.pad(widths, 1, "edge")))
     # Keep the old pivots, or the next cross approximation would lose what they found.
-    pivots = np.vstack([found.worst, space.pivots])[:_MOST_PIVOTS]
+    pivots = np.vstack([residuals.worst, space.pivots])[:_MOST_PIVOTS]
     space = dataclasses.replace(space, pivots=pivots, tolerance=float(cut * space.tolerance))
     return scheme.with_mesh(space=_placed(space, sizes, truncation, not scheme.mesh.is_stationary))
 
@@ -249,8 +253,8 @@ def _placed(
         spans, wraps = (tuple(box[:, i]), tuple(extent[:, i])), "periodic" in faces
         splines.append(Spline.between(place_nodes(*sizes[i], *spans, wraps)[0], wraps, continues))
         weights.append(_weights(truncation, i, np.asarray(splines[-1].axis.nodes)))
-    found = np.zeros((0, 2 + box.shape[1])) if truncation.visits is None else truncation.visits
-    visits = floats(found[found[:, 1] > _LEAST_WEIGHT**0.5, 2:][:: 1 + len(found) // _MOST_VISITS])
+    seen = np.zeros((0, 2 + box.shape[1])) if truncation.visits is None else truncation.visits
+    visits = floats(seen[seen[:, 1] > _LEAST_WEIGHT**0.5, 2:][:: 1 + len(seen) // _MOST_VISITS])
     return dataclasses.replace(space, splines=tuple(splines), weights=tuple(weights), visits=visits)
 
 

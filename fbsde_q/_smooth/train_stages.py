@@ -74,8 +74,8 @@ class Flow(NamedTuple):
     def _moves(self, lengths: np.ndarray, s: States, a: Actions) -> np.ndarray:
         held = np.asarray(self.scheme.mesh.actions.nodes)[a]
         rows = lengths.repeat(len(s)), *(np.tile(x, (len(lengths), 1)) for x in (held, s))
-        found = map_rows(self.characteristic, *map(floats, rows), batch=_BATCH)
-        return found.reshape(len(lengths), len(s), -1)
+        feet = map_rows(self.characteristic, *map(floats, rows), batch=_BATCH)
+        return feet.reshape(len(lengths), len(s), -1)
 
 
 class Separable:

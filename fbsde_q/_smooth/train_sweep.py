@@ -212,7 +212,7 @@ def sweep(
     return Iterates(packed(tables[::-1], backups.mesh.actions.size), later[-1], later)
 
 
-def short_step_gain(backups: TrainBackups, found: Iterates) -> float:
+def short_step_gain(backups: TrainBackups, iterates: Iterates) -> float:
     """Find the most that V gains from splitting one decision at ever earlier moments.
 
     This is the tensor-train version of `_semilagrangian.short_steps`, which explains its purpose.
@@ -226,8 +226,8 @@ def short_step_gain(backups: TrainBackups, found: Iterates) -> float:
         for x, y in pairwise(SPLITS)
     ]
     for row in map(time_grid.row, np.flatnonzero(time_grid.covered).tolist()):
-        v = space.unpacked(found.values[row.number])
-        whole = backups.decision(Step(row, v, [], [space.unpacked(found.table[row.number])]))
+        v = space.unpacked(iterates.values[row.number])
+        whole = backups.decision(Step(row, v, [], [space.unpacked(iterates.table[row.number])]))
         for short, (end, start) in zip(shorter, pairwise(SPLITS), strict=True):
             part = row._replace(
                 t=row.t + row.duration * start, duration=row.duration * (end - start)

@@ -75,15 +75,17 @@ def limit_of(values: Sequence[AnyArray], errors: Sequence[float]) -> Limit:
     # Assume that a falling order goes on falling, and that a single measurement may fall too.
     coming = 2 * orders[-1] - orders[0] if has_trend else 0
     lasting = min(orders[-1], max(coming, _ORDERS[0]))
-    found = [Limit(0, _remainder(sizes, lasting, noise), orders[-1], 0.35 if has_trend else 0.2)]
+    candidates = [
+        Limit(0, _remainder(sizes, lasting, noise), orders[-1], 0.35 if has_trend else 0.2)
+    ]
     for order in _ORDERS:
         if np.abs(np.append(orders, coming) / order - 1).max() < _STEADY:
             gain = 1 / (2**order - 1)
             correction = gain * float(np.abs(changes[-1]).max())
             sizes = _sizes(changes[1:] + gain * np.diff(changes, axis=0))
             term = _remainder(sizes, math.log2(sizes[0] / sizes[1]), (1 + gain) * noise)
-            found.append(Limit(gain, term, orders[-1], correction=correction))
-    return min(found, key=lambda limit: limit.error(errors))
+            candidates.append(Limit(gain, term, orders[-1], correction=correction))
+    return min(candidates, key=lambda limit: limit.error(errors))
 
 
 def _sizes(changes: np.ndarray) -> np.ndarray:

@@ -50,15 +50,15 @@ def solved(problem: Problem, model: Model, asked: Options) -> Outcome:
     if run.failure and run.failure.is_slow:
         solver, run = by_halving_delta(solver, run)
 
-    found = _trained(solver, run, options)
-    if found.failure and found.network_error <= eps / 3:
+    outcome = _trained(solver, run, options)
+    if outcome.failure and outcome.network_error <= eps / 3:
         # The network's error is small, perhaps only rounding, so refine the targets to make room.
-        run = refine_until(solver, eps - 1.5 * found.network_error, run)
-        found = _trained(solver, run, options)
+        run = refine_until(solver, eps - 1.5 * outcome.network_error, run)
+        outcome = _trained(solver, run, options)
 
-    if found.failure and (cause := explosion(solver.sampler)):
-        found = found.with_run(failure=Failure(cause))
-    return _with_rounding(found, inexact, asked.eps)
+    if outcome.failure and (cause := explosion(solver.sampler)):
+        outcome = outcome.with_run(failure=Failure(cause))
+    return _with_rounding(outcome, inexact, asked.eps)
 
 
 def _trained(solver: AbstractSolver[Any, Any], run: Run, options: Options) -> Outcome:
@@ -73,15 +73,15 @@ def _trained(solver: AbstractSolver[Any, Any], run: Run, options: Options) -> Ou
     return Outcome(solver.sampler, run._replace(failure=None), trained)
 
 
-def _with_rounding(found: Outcome, rounding: float, eps: float) -> Outcome:
+def _with_rounding(outcome: Outcome, rounding: float, eps: float) -> Outcome:
     """Add a `rounding` error that no refinement removes. Fail if the total exceeds `eps`."""
-    best = found.run.best
+    best = outcome.run.best
     if not (rounding and best):
-        return found
+        return outcome
     terms = best.terms | {"rounding": best.terms.get("rounding", 0) + rounding}
-    error = sum(terms.values()) + (found.network_error if found.trained else 0)
+    error = sum(terms.values()) + (outcome.network_error if outcome.trained else 0)
     failure = Failure(f"Rounding alone is {terms['rounding']:.2g}. {more_precision()}")
-    return found.with_run(
+    return outcome.with_run(
         best=dataclasses.replace(best, terms=terms),
-        failure=found.failure or (failure if error > eps else None),
+        failure=outcome.failure or (failure if error > eps else None),
     )

@@ -118,12 +118,12 @@ class Basis(Record):
         self, kept: AnyArray, rows: Int[AnyArray, "b w"], s: AnyArray, slope: int | None = None
     ) -> Float[AnyArray, "b w actions"]:
         if on_host(self, kept, rows, s):
-            found = np.empty((*rows.shape, kept.shape[-1]))
+            decoded = np.empty((*rows.shape, kept.shape[-1]))
             for each in np.unique(rows, axis=0):
                 here, tables = (rows == each).all(axis=1), np.hstack(list(kept[each]))
                 read = self.reader(s[None, here], None, slope) @ tables
-                found[here] = read.reshape(-1, *found.shape[1:])
-            return floats(found)
+                decoded[here] = read.reshape(-1, *decoded.shape[1:])
+            return floats(decoded)
         matrix, flat = (
             self.reader(jnp.asarray(s)[None], None, slope),
             kept.reshape(-1, kept.shape[-1]),
@@ -183,11 +183,11 @@ class Basis(Record):
 
         `codes` gives the branch to take for each slot. The result has one array per depth.
         """
-        found = [0 * codes[:1]]
+        reached = [0 * codes[:1]]
         for parents, slots in waves:
-            places = take(found[-1], parents) * (BRANCHES * len(self.lines)) + take(codes, slots)
-            found.append(take(self.children, places))
-        return found
+            places = take(reached[-1], parents) * (BRANCHES * len(self.lines)) + take(codes, slots)
+            reached.append(take(self.children, places))
+        return reached
 
     def entries(
         self,
@@ -204,11 +204,11 @@ class Basis(Record):
             ends = [0, *itertools.accumulate(line.branches.shape[1] for line in self.lines)]
             varies = (ends[slope] < factors) & (factors < ends[slope + 1])
             exists = exists & varies.any(axis=0).reshape(-1, 1)
-        found = functools.reduce(operator.mul, (take(values, row) for row in factors)) * exists
+        products = functools.reduce(operator.mul, (take(values, row) for row in factors)) * exists
         shape = len(index) * count, index.shape[1] // count
         if weights is not None:
-            found = found.reshape(len(found), count, -1) * weights[:, None]
-        return (index * exists).reshape(shape), found.reshape(shape)
+            products = products.reshape(len(products), count, -1) * weights[:, None]
+        return (index * exists).reshape(shape), products.reshape(shape)
 
     @property
     def fill(self) -> float:

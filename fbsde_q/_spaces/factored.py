@@ -51,15 +51,15 @@ def panels(row: np.ndarray, column: np.ndarray, functions: np.ndarray) -> list[n
     """
     table = np.full((column.max() + 1, row.max() + 1), -1, np.int32)
     table[column, row] = functions
-    widths, found = np.zeros(table.shape[1], int), []
+    widths, panels = np.zeros(table.shape[1], int), []
     np.maximum.at(widths, row, column + 1)
     widths = np.maximum.accumulate(widths[::-1])[::-1]
     while len(widths):
         saved = (widths[0] - widths) * np.arange(len(widths), 0, -1)
         end = np.argmax(np.append((2 * widths <= widths[0]) & (saved > _PANEL), True))
-        found.append(table[: widths[0], :end].copy())
+        panels.append(table[: widths[0], :end].copy())
         table, widths = table[:, end:], widths[end:]
-    return found
+    return panels
 
 
 class Factored(NamedTuple):
@@ -69,8 +69,8 @@ class Factored(NamedTuple):
     rows: int
 
     def __matmul__(self, x: Float[np.ndarray, "size channels"]) -> Float[np.ndarray, "b channels"]:
-        padded, found = np.zeros((x.shape[1], len(x) + 1)), np.zeros((self.rows, x.shape[1]))
+        padded, product = np.zeros((x.shape[1], len(x) + 1)), np.zeros((self.rows, x.shape[1]))
         padded[:, :-1] = x.T
         for batch in self.batches:
-            found[batch.points] += batch(padded)
-        return found
+            product[batch.points] += batch(padded)
+        return product

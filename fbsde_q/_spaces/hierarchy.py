@@ -100,11 +100,11 @@ class Hierarchy:
 
     def frame(self) -> list[int]:
         """Return the coarsest groups that span the box and each element outside it."""
-        found, layer = [0], self.children(0)
+        members, layer = [0], self.children(0)
         while layer:
-            found += layer
+            members += layer
             layer = [k for x in layer if np.isinf(self.support(x)).any() for k in self.children(x)]
-        return found
+        return members
 
     def part(self, numbers: Collection[int]) -> Part:
         """Tabulate the functions with these increasing `numbers`, which include all ancestors."""
@@ -145,12 +145,12 @@ class Hierarchy:
         ]
 
         def children(number: int) -> list[int]:
-            found = self._halves(number, made[-1:], self.box, (high, centre, low))
+            functions = self._halves(number, made[-1:], self.box, (high, centre, low))
             for side in range(0 if self.wraps else 2):
                 room = abs(self.extent[side] - self.box[side])
                 width = np.clip(room / 4, (high - low) / 16, (high - low) / 4)
-                found += self._ramp(number, made[-1], side, self.box[side], width)
-            return found
+                functions += self._ramp(number, made[-1], side, self.box[side], width)
+            return functions
 
         return [self._group(made, root, children)]
 
@@ -238,13 +238,18 @@ def _pieces(
     f: Function, origins: np.ndarray, widths: np.ndarray, middles: np.ndarray
 ) -> np.ndarray:
     """Return the coefficients of `f` in each cell, in powers of (x - origin) / width."""
-    anchors, found = origins.clip(*f.core), np.zeros((max(2, 1 + len(f.zeros)), len(origins)))
-    found[0] = 1
+    anchors, coefficients = (
+        origins.clip(*f.core),
+        np.zeros((max(2, 1 + len(f.zeros)), len(origins))),
+    )
+    coefficients[0] = 1
     for zero in f.zeros:
-        found = ((anchors - zero) * found + widths * np.roll(found, 1, axis=0)) / (f.node - zero)
-    found[0] += found[1] * (origins - anchors) / widths
-    found[2:, middles != middles.clip(*f.core)] = 0
-    return found
+        coefficients = (
+            (anchors - zero) * coefficients + widths * np.roll(coefficients, 1, axis=0)
+        ) / (f.node - zero)
+    coefficients[0] += coefficients[1] * (origins - anchors) / widths
+    coefficients[2:, middles != middles.clip(*f.core)] = 0
+    return coefficients
 
 
 def _modes(used: list[Function], owners: np.ndarray) -> tuple[np.ndarray | None, np.ndarray | None]:

@@ -20,8 +20,8 @@ def csr(index: Int[AnyArray, "width rows"], weights: AnyArray, columns: int) -> 
     """Convert a matrix from the ELLPACK format to CSR, and drop its negligible entries."""
     index, weights = np.ascontiguousarray(index.T), np.ascontiguousarray(weights.T)
     kept = ~(abs(weights) <= NEGLIGIBLE)
-    starts, found = np.append(0, kept.sum(axis=1).cumsum()), np.flatnonzero(kept)
-    entries = weights.take(found), index.take(found), starts.astype(index.dtype)
+    starts, places = np.append(0, kept.sum(axis=1).cumsum()), np.flatnonzero(kept)
+    entries = weights.take(places), index.take(places), starts.astype(index.dtype)
     return sparse.csr_array(entries, (len(index), columns))
 
 
@@ -55,9 +55,9 @@ def reader(basis: Any, s: np.ndarray, weights: Any, slope: int | None) -> sparse
     (count, size, _), codes, rows = s.shape, [], []
     for i, line in enumerate(basis.lines):
         x, repeats = np.unique(s[..., i].astype(float), return_inverse=True)
-        cell, found = slots(line, x, i == slope)
+        cell, read = slots(line, x, i == slope)
         codes.append((BRANCHES * i + line.branches[cell].T, repeats.reshape(count, size)))
-        rows.append((found, codes[-1][1]))
+        rows.append((read, codes[-1][1]))
 
     def matrix(start: int) -> sparse.csr_array:
         part = slice(start, start + step)
@@ -67,9 +67,9 @@ def reader(basis: Any, s: np.ndarray, weights: Any, slope: int | None) -> sparse
         waves, factors = _active(basis, np.asarray(used))
         index = np.concatenate(basis.descend(own, waves))
         index, entries = basis.entries(index, values, factors, count, weights, slope)
-        found = csr(index, entries, basis.size)
+        read = csr(index, entries, basis.size)
         # Multiplying by the identity sums duplicate entries without sorting them.
-        return found @ sparse.eye_array(basis.size, format="csr") if count > 1 else found
+        return read @ sparse.eye_array(basis.size, format="csr") if count > 1 else read
 
     step = max(_CHUNK // (count * basis.factors.shape[1]), 64)
     return sparse.vstack(map_in_threads(matrix, range(0, max(size, 1), step)), format="csr")

@@ -70,10 +70,12 @@ class Line(Record):
 
 def _chebyshev(share: Array, count: int) -> Float[Array, "count b"]:
     """Evaluate T_0, T_1, ... on [0, 1], doubling the degree by T_(n+k) = 2 T_n T_k - T_(n-k)."""
-    found = jnp.stack([jnp.ones_like(share), 2 * share - 1])
-    while len(found) < count:
-        found = jnp.concatenate([found, 2 * found[-1] * found[1:] - found[-2::-1]])
-    return found[:count]
+    polynomials = jnp.stack([jnp.ones_like(share), 2 * share - 1])
+    while len(polynomials) < count:
+        polynomials = jnp.concatenate(
+            [polynomials, 2 * polynomials[-1] * polynomials[1:] - polynomials[-2::-1]]
+        )
+    return polynomials[:count]
 
 
 def _fourier(share: Array, count: int) -> Float[Array, "count b"]:

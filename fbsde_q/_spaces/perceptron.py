@@ -33,10 +33,10 @@ class Perceptron(eqx.Module):
 
     def units(self, x: Float[AnyArray, "*b inputs"]) -> list[Array]:
         """Return the output of each hidden layer."""
-        found = []
+        outputs = []
         for matrix, bias in self.layers[:-1]:
-            found.append(x := jnp.tanh(jnp.matmul(x, matrix, precision="highest") + bias))
-        return found
+            outputs.append(x := jnp.tanh(jnp.matmul(x, matrix, precision="highest") + bias))
+        return outputs
 
     def __call__(self, x: Float[AnyArray, "*b inputs"]) -> Float[Array, "*b outputs"]:
         for k, (matrix, bias) in enumerate(self.layers):

@@ -178,10 +178,10 @@ def _owners(basis: Any) -> list[Int[np.ndarray, "slots cells"]]:
     cells, counts = max(x.shape[1] for x in tables), np.cumsum([len(x) for x in tables])
     padded = (np.pad(x, [(0, 0), (0, cells - x.shape[1])]) for x in tables)
     codes = np.concatenate([BRANCHES * i + x for i, x in enumerate(padded)])
-    nodes, found = (
+    nodes, owners = (
         np.concatenate(basis.descend(codes, basis.waves)),
         np.zeros((counts[-1] + 1, cells), int),
     )
     is_alone = (basis.factors[1:] == counts[-1]).all(axis=0)  # It varies along one axis at most.
-    found[basis.factors[0, is_alone]] = nodes[is_alone]
-    return np.split(found, counts)[:-1]
+    owners[basis.factors[0, is_alone]] = nodes[is_alone]
+    return np.split(owners, counts)[:-1]

@@ -58,15 +58,15 @@ class Selection:
         are listed.
         """
         known = [{k: x.children(k) for k in {b[i] for b in self.blocks}} for i, x in self._each]
-        found = {
+        candidates = {
             _with(block, i, child)
             for block in self.blocks
             for i, group in enumerate(block)
             for child in known[i][group]
         } - self.blocks
-        if len(found) > 3 * len(self.blocks) or self.is_spectral:
-            found = {x for x in found if self.blocks.issuperset(self._parents(x))}
-        return sorted(found)
+        if len(candidates) > 3 * len(self.blocks) or self.is_spectral:
+            candidates = {x for x in candidates if self.blocks.issuperset(self._parents(x))}
+        return sorted(candidates)
 
     def supports(self, blocks: Sequence[Block]) -> Float[np.ndarray, "2 blocks n"]:
         spans = [x.unwarped(np.array([x.support(b[i]) for b in blocks])) for i, x in self._each]
@@ -97,11 +97,13 @@ class Selection:
         for i, (part, own) in enumerate(zip(parts, ranks, strict=True)):
             width = max((abs(part.surpluses) > 1e-13).sum(axis=1))
             sources = np.argsort(-abs(part.surpluses), axis=1)[:, :width]
-            found = _along(index, i, np.vstack([part.parents[own], sources[own].T]))
+            ancestors = _along(index, i, np.vstack([part.parents[own], sources[own].T]))
             (young,) = np.nonzero(own)
-            children[found[0, young], i, part.branches[own[young]]] = young
-            weights = np.take_along_axis(part.surpluses, sources, axis=1)[own].T * (found[1:] >= 0)
-            hierarchise.append(Ellpack(found[1:].clip(0), weights))
+            children[ancestors[0, young], i, part.branches[own[young]]] = young
+            weights = np.take_along_axis(part.surpluses, sources, axis=1)[own].T * (
+                ancestors[1:] >= 0
+            )
+            hierarchise.append(Ellpack(ancestors[1:].clip(0), weights))
         points = np.stack([x.nodes[k] for x, k in zip(parts, ranks, strict=True)], axis=1)
         lines, tables = tuple(x.line for x in parts), (children.ravel(), *_subspaces(parts, index))
         return Basis(lines, points, tuple(hierarchise), *tables, self.box, self.name)
@@ -114,11 +116,11 @@ class Selection:
         return (_with(block, i, self.axes[i].groups[k].parent) for i, k in enumerate(block) if k)
 
     def _closure(self, blocks: Iterable[Block]) -> set[Block]:
-        found: set[Block] = set()
-        while blocks := set(blocks) - self.blocks - found:
-            found |= blocks
+        closure: set[Block] = set()
+        while blocks := set(blocks) - self.blocks - closure:
+            closure |= blocks
             blocks = [parent for block in blocks for parent in self._parents(block)]
-        return found
+        return closure
 
     def _functions(self, blocks: Sequence[Block]) -> tuple[Int[np.ndarray, "nodes n"], np.ndarray]:
         index, owners = np.array(blocks, int).reshape(-1, len(self.axes)), np.arange(len(blocks))
@@ -159,9 +161,9 @@ def _subspaces(parts: list[Part], index: np.ndarray) -> tuple[tuple[np.ndarray, 
     spaces, wave, waves = [], [(0,) * len(parts)], []
     while wave:
         spaces += wave
-        found = [(k, *child) for k, space in enumerate(wave) for child in below.get(space, [])]
-        waves.append(np.array([(k, slot) for k, _, slot in found], np.int32).T)
-        wave = [space for _, space, _ in found]
+        children = [(k, *child) for k, space in enumerate(wave) for child in below.get(space, [])]
+        waves.append(np.array([(k, slot) for k, _, slot in children], np.int32).T)
+        wave = [space for _, space, _ in children]
     table = np.array(spaces)
     factors = np.sort(np.where(table > 0, firsts[:-1] + table, firsts[-1]), axis=1).T
     return tuple(waves[:-1]), factors[: (table > 0).sum(axis=1).max()].astype(np.int32)

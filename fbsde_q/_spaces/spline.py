@@ -63,9 +63,9 @@ class Spline(Record):
     def reader(self, x: Float[AnyArray, " b"], slope: bool = False) -> Float[np.ndarray, "b size"]:
         """Build, on the host, the matrix from coefficients to the values or slopes at `x`."""
         first, weights = self.locate(np.asarray(x, float), slope)
-        found, starts = np.zeros((len(x), self.size)), np.arange(len(x)) * self.size
+        matrix, starts = np.zeros((len(x), self.size)), np.arange(len(x)) * self.size
         for k, weight in enumerate(weights):
-            found.ravel()[starts + (first + k) % self.size] = weight
+            matrix.ravel()[starts + (first + k) % self.size] = weight
         if self.continues and not slope:
             ends = np.asarray(self.axis.nodes, float)[[0, -1]]
             for end, other in (ends, ends[::-1]):
@@ -73,10 +73,10 @@ class Spline(Record):
                 (past,) = np.nonzero((u := (x - end) / step) > 0)
                 if len(past):
                     u, three = u[past], self.reader(end - step * np.arange(3))
-                    found[past] = (
+                    matrix[past] = (
                         np.transpose([(u + 1) * (u + 2) / 2, -u * (u + 2), u * (u + 1) / 2]) @ three
                     )
-        return found
+        return matrix
 
     def coefficients(self, values: Float[np.ndarray, "size *rest"]) -> np.ndarray:
         """Solve for the coefficients of the spline that takes `values` at the nodes."""

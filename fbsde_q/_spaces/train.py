@@ -70,13 +70,13 @@ class Train(NamedTuple):
         return np.hstack([(left @ slope @ right)[:, 0] for left, slope, right in each])
 
     def _product(self, readers: Sequence[Any]) -> Float[np.ndarray, "b rank"]:
-        count, step, found = readers[0].shape[0], max(_CHUNK // self.rank**2, 2**8), []
+        count, step, chunks = readers[0].shape[0], max(_CHUNK // self.rank**2, 2**8), []
         for k in range(0, max(count, 1), step):
             row = np.ones((min(step, count - k), 1, 1))
             for reader, core in zip(readers, self.cores, strict=True):
                 row = row @ _matrices(reader[k : k + step], core)
-            found.append(row[:, 0])
-        return np.concatenate(found)
+            chunks.append(row[:, 0])
+        return np.concatenate(chunks)
 
 
 def _matrices(reader: Any, core: np.ndarray) -> Float[np.ndarray, "b left right"]:
@@ -167,11 +167,11 @@ class Trains(Record):
         self, kept: AnyArray, rows: Int[AnyArray, "b w"], s: AnyArray, slope: int | None = None
     ) -> Float[AnyArray, "b w actions"]:
         if on_host(kept, rows, s):
-            found = np.zeros((*rows.shape, kept.shape[1] - sum(self.shape)))
+            decoded = np.zeros((*rows.shape, kept.shape[1] - sum(self.shape)))
             for row in np.unique(rows):
                 point, column = np.nonzero(rows == row)
-                found[point, column] = self.unpacked(kept[row]).by_action(s[point], slope).T
-            return floats(found)
+                decoded[point, column] = self.unpacked(kept[row]).by_action(s[point], slope).T
+            return floats(decoded)
         flat, start, product = kept.reshape(-1, *kept.shape[2:]), rows * kept.shape[1], None
         for i, spline in enumerate(self.splines):
             first, weights = spline.locate(s[:, i], i == slope)

@@ -31,10 +31,12 @@ def find_boundaries(sampler: Sampler) -> list[Boundary]:
     natural = [x for side in others if (x := _natural_boundary(sampler, *side))]
     # A price needs no boundary at 0, as no node is put past it. A proportion in [0, 1] needs both.
     shares = {boundary.axis for boundary in natural if boundary.place != 0}
-    found = [*filter(None, edges), *(x for x in natural if x.axis in shares)]
-    for new in closing_roots(sampler, Region.of(sampler.problem.states, bounds(sampler, found))):
-        found = [*(x for x in found if (x.axis, x.side) != (new.axis, new.side)), new]
-    return found
+    boundaries = [*filter(None, edges), *(x for x in natural if x.axis in shares)]
+    for new in closing_roots(
+        sampler, Region.of(sampler.problem.states, bounds(sampler, boundaries))
+    ):
+        boundaries = [*(x for x in boundaries if (x.axis, x.side) != (new.axis, new.side)), new]
+    return boundaries
 
 
 def closing_roots(sampler: Sampler, region: Region) -> list[Boundary]:
@@ -44,7 +46,7 @@ def closing_roots(sampler: Sampler, region: Region) -> list[Boundary]:
     that `region` already has are left out. `domain_edge` misses such a boundary if the user has
     defined the noise past it, with `abs` or a floor.
     """
-    box, found = sampler.problem.states, []
+    box, closing = sampler.problem.states, []
     for axis, inward, place in roots(sampler, region):
         side, points = int(inward < 0), sampler.draw(_LINES, on_faces=0.5)
         face, end = (box.low, box.high)[side][axis], region.intervals[axis]
@@ -54,8 +56,8 @@ def closing_roots(sampler: Sampler, region: Region) -> list[Boundary]:
         is_held = (inward * sampler(points).drift[axis] >= -slack).all()
         if is_past and is_held and (end.low, end.high)[side] != place:
             place = face if floats(face) == place else place
-            found.append(Boundary(axis, side, place, True, points[:, :1]))
-    return found
+            closing.append(Boundary(axis, side, place, True, points[:, :1]))
+    return closing
 
 
 def roots(sampler: Sampler, region: Region) -> tuple[DegenerateBoundary, ...]:
@@ -84,9 +86,9 @@ def _natural_boundary(sampler: Sampler, axis: int, side: int) -> Boundary | None
     def at(places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         points = np.tile(lines, len(places))
         points[1 + axis] = np.repeat(places, _LINES)
-        found = sampler(points)
-        noise = np.nan_to_num(found.diffusion[axis].T).reshape(len(places), -1)
-        return noise, np.nan_to_num(found.drift[axis])
+        sample = sampler(points)
+        noise = np.nan_to_num(sample.diffusion[axis].T).reshape(len(places), -1)
+        return noise, np.nan_to_num(sample.drift[axis])
 
     places = face + outward * width * np.append(-1e-3, np.geomspace(1e-4, 1e2, _PLACES - 1))
     usual = at(places[:1])[0]

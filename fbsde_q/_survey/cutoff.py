@@ -108,8 +108,8 @@ def cut_off(
         if not (grows := field.blamed(cut) & (reach < [x.remoteness[-1] for x in sides])).any():
             break
         reach *= 1 + grows
-    if isinstance(cut.found, Failure):
-        return cut.found
+    if isinstance(cut.solution, Failure):
+        return cut.solution
     error = cut.error if cut.error <= tolerance else field.extrapolated(cut)
     error += scales.lifetime * _past_the_marks(sampler, nodes, far, tolerance / scales.lifetime)
     each = zip(rays, cut.lengths, cut.lengths > guess, strict=True)
@@ -120,7 +120,7 @@ def cut_off(
 class _Cut(NamedTuple):
     lengths: Lengths
     block: Block
-    found: Scouted | Failure
+    solution: Scouted | Failure
     error: float
 
 
@@ -163,16 +163,16 @@ class _FarField(NamedTuple):
         block = tuple(slice(low, high + 1) for low, high in ends.tolist())
         nodes = [x[k] for x, k in zip(self.nodes, block, strict=True)]
         whole = self.far.values[:, *block]
-        if isinstance(found := self.solve(sides, nodes, whole[0]), Failure):
-            return _Cut(lengths, block, found, math.inf)
-        return _Cut(lengths, block, found, self.far.largest(found.values - whole, block))
+        if isinstance(solution := self.solve(sides, nodes, whole[0]), Failure):
+            return _Cut(lengths, block, solution, math.inf)
+        return _Cut(lengths, block, solution, self.far.largest(solution.values - whole, block))
 
     def blamed(self, cut: _Cut) -> Bool[np.ndarray, " sides"]:
         """Find the ends at which V has changed most, by how often either solve gets there."""
         blame = 1.0 * (cut.lengths < [len(ray.x) - 1 for ray in self.rays])
-        if isinstance(cut.found, Scouted):
-            change = abs(cut.found.values - self.far.values[:, *cut.block]).max(axis=0)
-            own = cut.found.occupation()
+        if isinstance(cut.solution, Scouted):
+            change = abs(cut.solution.values - self.far.values[:, *cut.block]).max(axis=0)
+            own = cut.solution.occupation()
             for k, (ray, length) in enumerate(zip(self.rays, cut.lengths, strict=True)):
                 i, end = ray.side.axis, -ray.side.side
                 across = *cut.block[:i], slice(None), *cut.block[i + 1 :]
@@ -254,11 +254,11 @@ def _past_the_marks(sampler: Sampler, nodes: list[np.ndarray], far: Scouted, lea
     index = np.ix_(*(np.flatnonzero(x)[:: 1 + x.sum() // 8] for x in far.asked))
     nodes = [x[:k] for x, k in zip(nodes, far.values.shape[1:], strict=True)]
     s = np.array(np.broadcast_arrays(*map(np.take, nodes, index))).reshape(len(nodes), -1)
-    found = sampler(np.vstack([0 * s[0], s, *(a[index].ravel() for a in far.actions)]))
+    sample = sampler(np.vstack([0 * s[0], s, *(a[index].ravel() for a in far.actions)]))
     low, high = np.array([x[[0, -1]] for x in nodes]).T
     at = RegularGridInterpolator(nodes, np.moveaxis(far.values, 0, -1))
-    to = np.nan_to_num(s + found.jump_move).transpose(0, 2, 1).clip(low, high)
-    gains, first, total = (abs(at(to) - at(s.T)).max(axis=2) * found.jump_rate).max(axis=1), 0, 0.0
+    to = np.nan_to_num(s + sample.jump_move).transpose(0, 2, 1).clip(low, high)
+    gains, first, total = (abs(at(to) - at(s.T)).max(axis=2) * sample.jump_rate).max(axis=1), 0, 0.0
     for jump in sampler.model.jumps:
         own = gains[first : (first := first + len(jump.marks.few.values))]
         for inner, outer in (own[1::-1], own[-2:]) if jump.marks.is_continuous else ():

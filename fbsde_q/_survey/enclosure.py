@@ -49,9 +49,9 @@ def enclosed(
         raise Unbounded("a random key")
     with np.errstate(all="ignore"), jax.ensure_compile_time_eval():
         operands = [*map(_constant, function.captured), *inputs]
-        (found,) = _Run(Rules(watched), is_strict).of(function.code.jaxpr, operands)
+        (enclosure,) = _Run(Rules(watched), is_strict).of(function.code.jaxpr, operands)
     cells = np.broadcast_shapes(*(np.shape(x.low)[-1:] for x in inputs))
-    return _shaped(found, function.code.jaxpr.outvars[0].aval.shape, *cells)
+    return _shaped(enclosure, function.code.jaxpr.outvars[0].aval.shape, *cells)
 
 
 def _constant(value: Any) -> Interval:
@@ -127,8 +127,10 @@ class _Run:
         is_integer = jax.dtypes.issubdtype(dtype, np.integer)
         if name in ELEMENTWISE and not (is_integer and name in ("and", "or", "xor", "not")):
             options = [given[OPTIONS[name]]] if name in OPTIONS else []
-            found = ELEMENTWISE[name](self.rules, *operands, *options)
-            return [self.rules.stepped(found, np.trunc) if is_integer and name == "div" else found]
+            result = ELEMENTWISE[name](self.rules, *operands, *options)
+            return [
+                self.rules.stepped(result, np.trunc) if is_integer and name == "div" else result
+            ]
         if name == "convert_element_type":
             if dtype == np.bool_:
                 return [ELEMENTWISE["ne"](self.rules, operands[0], point(0.0))]
@@ -236,23 +238,25 @@ class _Run:
             index = [k + ends[i][side.get(i, 0)] if i in ends else k for i, k in enumerate(offsets)]
             return Interval(*(y[*index, np.arange(y.shape[-1])] for y in x))
 
-        found = functools.reduce(hull, map(at, itertools.product((0, 1), repeat=len(open_axes))))
+        enclosure = functools.reduce(
+            hull, map(at, itertools.product((0, 1), repeat=len(open_axes)))
+        )
         # Between ends that are not neighbours, the whole table stands for the entries there.
         is_wide = functools.reduce(np.logical_or, (b - a > 1 for a, b in ends.values()), np.False_)
         if is_wide.any():
             joins = np.fmin, np.fmax, np.bitwise_or, np.logical_or, np.maximum
             axes = tuple(range(x.low.ndim - 1))
             whole = Interval(*(f.reduce(y, axes) for f, y in zip(joins, x, strict=True)))
-            found = chosen(is_wide, whole, found)
+            enclosure = chosen(is_wide, whole, enclosure)
         for i, start in starts.items():
             if outside is not None:
-                found = chosen(
-                    (start.low < 0) | (start.high > room[i]), hull(found, outside), found
+                enclosure = chosen(
+                    (start.low < 0) | (start.high > room[i]), hull(enclosure, outside), enclosure
                 )
-            found = found._replace(
-                reads=found.reads | start.reads, switches=found.switches | start.switches
+            enclosure = enclosure._replace(
+                reads=enclosure.reads | start.reads, switches=enclosure.switches | start.switches
             )
-        return found
+        return enclosure
 
     def branched(self, equation: Any, index: Interval, *operands: Interval) -> list[Interval]:
         each = [self.of(x, operands) for x in equation.params["branches"]]
@@ -264,9 +268,9 @@ class _Run:
         way, results = -1 if given["reverse"] else 1, []
         for k in range(given["length"])[::way]:
             row = (x.map(operator.itemgetter(k)) for x in rows)
-            found = self.of(given["jaxpr"], [*operands[:fixed], *carry, *row])
-            carry = tuple(found[:carried])
-            pairs = zip(found[carried:], equation.outvars[carried:], strict=True)
+            outputs = self.of(given["jaxpr"], [*operands[:fixed], *carry, *row])
+            carry = tuple(outputs[:carried])
+            pairs = zip(outputs[carried:], equation.outvars[carried:], strict=True)
             results.append([_shaped(x, var.aval.shape[1:]) for x, var in pairs])
         return [*carry, *(_joined(x, np.stack) for x in zip(*results[::way], strict=True))]
 

@@ -102,15 +102,20 @@ def far_nodes(
     return np.union1d(x[is_free], taken).astype(float)
 
 
-def marks_of(box: Box, i: int, sides: Sequence[Side], found: Features, most: int) -> np.ndarray:
+def marks_of(box: Box, i: int, sides: Sequence[Side], features: Features, most: int) -> np.ndarray:
     """Choose nodes on axis `i` for the nearest breaks, and for the narrowest other features."""
-    faces, breaks = np.array([box.low[i], box.high[i]]), np.append(found.jumps[:, 0], found.kinks)
-    breaks = breaks[np.argsort(abs(breaks - faces.mean()))][: most // (1 + bool(len(found.places)))]
-    ends = found.places + found.widths * [[-1], [1]]
+    faces, breaks = (
+        np.array([box.low[i], box.high[i]]),
+        np.append(features.jumps[:, 0], features.kinks),
+    )
+    breaks = breaks[np.argsort(abs(breaks - faces.mean()))][
+        : most // (1 + bool(len(features.places)))
+    ]
+    ends = features.places + features.widths * [[-1], [1]]
     extents = sum(np.ptp(x.at(ends, x.remoteness), axis=0) / 2 for x in sides if x.axis == i)
-    order = np.lexsort([abs(found.places - faces.mean()), np.log(found.widths) // 2])
-    order = order[(extents + 0 * found.widths)[order] < _NARROW]
-    nodes, places, widths = breaks.tolist(), found.places[order], found.widths[order]
+    order = np.lexsort([abs(features.places - faces.mean()), np.log(features.widths) // 2])
+    order = order[(extents + 0 * features.widths)[order] < _NARROW]
+    nodes, places, widths = breaks.tolist(), features.places[order], features.widths[order]
     while len(places) and len(nodes) + 3 <= most:
         nodes += (places[0] + widths[0] * np.array([-3, 0, 3])).tolist()
         is_left = abs(places - places[0]) > 4 * widths
@@ -177,10 +182,13 @@ def _is_idle(sampler: Sampler, scales: Scales, pairs: np.ndarray, edge_axis: int
         return False
 
     def sizes(points: Columns) -> np.ndarray:
-        found = sampler(points)
-        rows = [found.reward, (found.discount.sum(axis=0) + float(sampler.model.discount)).clip(0)]
+        sample = sampler(points)
+        rows = [
+            sample.reward,
+            (sample.discount.sum(axis=0) + float(sampler.model.discount)).clip(0),
+        ]
         if edge_axis is not None:
-            rows += [found.drift[edge_axis], *found.diffusion[edge_axis]]
+            rows += [sample.drift[edge_axis], *sample.diffusion[edge_axis]]
         return np.abs(rows)
 
     near, far = sizes(pairs[..., 0]), sizes(pairs[..., 1])
@@ -198,10 +206,10 @@ def _is_closed(sampler: Sampler, scales: Scales, axis: int, side: int, place: fl
     for part in parts_of(sampler, scales):
         if part.name in ("diffusion", "drift") or part.name.endswith(".to"):
             try:
-                found = part.bounds(*part.slabs(box, ends, by_example=False), np.zeros_like)
+                bounds = part.bounds(*part.slabs(box, ends, by_example=False), np.zeros_like)
             except Unbounded:
                 return False
-            low, high = (x.reshape(sampler.n, -1)[axis] for x in found[:2])
+            low, high = (x.reshape(sampler.n, -1)[axis] for x in bounds[:2])
             start = floats(place) if part.name.endswith(".to") and part.name not in pushes else 0
             ways = (-1, 1) if part.name == "diffusion" else (outward,)
             if not all((way * (x - start) <= 0).all() for way in ways for x in (low, high)):

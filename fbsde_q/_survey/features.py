@@ -67,25 +67,27 @@ def _surveyed(
     is_bounded = True
     for part in (x for x in parts if not x.is_polynomial):
         try:
-            for row, found in search(part, box, ends, spans):
-                each[row].append(found)
+            for row, findings in search(part, box, ends, spans):
+                each[row].append(findings)
         except Unbounded:
             is_bounded = False
     by_row = {row: Found.joined(x) for row, x in each.items()}
     brackets = {row: merged(x.brackets) for row, x in by_row.items()}
     result = [NO_FEATURES] * (1 + sampler.n)
     for span in spans:
-        found = by_row[span.row]
-        if not (is_bounded and found.is_complete):
+        findings = by_row[span.row]
+        if not (is_bounded and findings.is_complete):
             through = _lines(sampler, ends, brackets, _FEWEST_LINES)
-            found = Found.joined([found, by_samples(sampler, scales, span, through)])
+            findings = Found.joined([findings, by_samples(sampler, scales, span, through)])
         kinks, jumps = NO_FEATURES.kinks, NO_FEATURES.jumps
-        if len(own := merged(found.brackets)):
+        if len(own := merged(findings.brackets)):
             count = max(BATCH // POINTS // len(own), _FEWEST_LINES)
             kinks, jumps = breaks(
                 sampler, scales, span, own, _lines(sampler, ends, brackets, count)
             )
-        result[span.row] = Features(found.places, found.widths, kinks, jumps, found.is_complete)
+        result[span.row] = Features(
+            findings.places, findings.widths, kinks, jumps, findings.is_complete
+        )
     return tuple(result)
 
 
@@ -98,8 +100,8 @@ def jumps_in_time(sampler: Sampler, eps: float) -> tuple[float, ...]:
     """Find the first moment after each discontinuity in time, for piecewise-constant control."""
     if not sampler.model.step_reads_time:
         return ()
-    found = discontinuities(sampler, [time_span(sampler.problem.horizon, eps)], _AT_DECISIONS)[0]
-    return tuple(merged(np.sort(found))[:, 1].tolist())
+    jumps = discontinuities(sampler, [time_span(sampler.problem.horizon, eps)], _AT_DECISIONS)[0]
+    return tuple(merged(np.sort(jumps))[:, 1].tolist())
 
 
 def _switches(

@@ -36,7 +36,7 @@ def hidden(part: Part, states: Box, ends: np.ndarray, axes: Sequence[Span]) -> d
     if not reads & OTHER:
         slabs = slabs[..., :: len(part.examples)]
     points, is_complete = _witnesses(part, slabs, bits, axes)
-    found = {x.row: [NOTHING._replace(is_complete=is_complete)] for x in axes}
+    findings = {x.row: [NOTHING._replace(is_complete=is_complete)] for x in axes}
     # The chords through a point near a curved edge are short, however large the region. So each
     # point first moves to the middle of its chords.
     for is_centred, axis in itertools.product((False, True), axes if points.size else ()):
@@ -45,12 +45,12 @@ def hidden(part: Part, states: Box, ends: np.ndarray, axes: Sequence[Span]) -> d
         low, high = _chords(along, points[axis.row], axis.nodes)
         is_cut = np.isin(np.arange(len(low)), along.lines)
         points[axis.row] = np.where(is_cut, floats((low + high) / 2), points[axis.row])
-        found[axis.row].append(NOTHING._replace(places=along.places, widths=along.widths))
+        findings[axis.row].append(NOTHING._replace(places=along.places, widths=along.widths))
         if is_centred:
             chords = np.stack([low, high])[:, (axis.nodes[0] < low) & (high < axis.nodes[-1])]
             widths = np.tile(np.ptp(chords, axis=0), 2) / _CELLS_IN_A_CHORD
-            found[axis.row].append(NOTHING._replace(places=chords.ravel(), widths=widths))
-    return {row: Found.joined(x) for row, x in found.items()}
+            findings[axis.row].append(NOTHING._replace(places=chords.ravel(), widths=widths))
+    return {row: Found.joined(x) for row, x in findings.items()}
 
 
 def _reads(coordinate: np.uint64, reads: np.ndarray) -> np.ndarray:
@@ -78,10 +78,10 @@ def _witnesses(
         return np.interp(share, np.linspace(0, 1, len(values)), values)
 
     def placed(base: np.ndarray, shares: np.ndarray) -> np.ndarray:
-        found = np.repeat(base[:, :, None], shares.shape[-1], axis=-1)
+        spread = np.repeat(base[:, :, None], shares.shape[-1], axis=-1)
         for axis, share in zip(axes, shares, strict=True):
-            found[axis.row] = floats(at(share, axis.nodes))
-        return found
+            spread[axis.row] = floats(at(share, axis.nodes))
+        return spread
 
     for depth in range(_MOST_DEPTH):
         shares = start[..., None] + side * lattice[:, None]
@@ -129,10 +129,13 @@ def _excess(values: np.ndarray, is_corner: np.ndarray, switches: np.ndarray) -> 
     return np.maximum(low - values, values - high) - (high - low)
 
 
-def _chords(found: Found, x: np.ndarray, nodes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _chords(findings: Found, x: np.ndarray, nodes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return the nearest switch on either side of each line's `x`, or else the end of the axis."""
     low, high = np.full(len(x), nodes[0]), np.full(len(x), nodes[-1])
-    below, above = found.brackets[:, 1] < x[found.lines], found.brackets[:, 0] > x[found.lines]
-    np.maximum.at(low, found.lines[below], found.brackets[below, 1])
-    np.minimum.at(high, found.lines[above], found.brackets[above, 0])
+    below, above = (
+        findings.brackets[:, 1] < x[findings.lines],
+        findings.brackets[:, 0] > x[findings.lines],
+    )
+    np.maximum.at(low, findings.lines[below], findings.brackets[below, 1])
+    np.minimum.at(high, findings.lines[above], findings.brackets[above, 0])
     return low, high

@@ -36,8 +36,8 @@ def _check(sampler: Sampler, part: Part) -> None:
     points = np.vstack([drawn[: 1 + n], part.examples[:1].repeat(BATCH, axis=0).T])
     points[: len(drawn)] = drawn[: len(points)]
     bits = np.ones(len(points), np.uint64)
-    found = part.bounds(np.stack([points, points]), bits, np.zeros_like, is_strict=True)
-    if (strays := found.switches.any(axis=0)).any():
+    bounds = part.bounds(np.stack([points, points]), bits, np.zeros_like, is_strict=True)
+    if (strays := bounds.switches.any(axis=0)).any():
         strays &= sampler.is_feasible(drawn) & (sampler(drawn).domain > 0).all(axis=0)
     for k in np.flatnonzero(strays)[:1]:
         t, s, a = np.split(drawn[:, k], [1, 1 + n])

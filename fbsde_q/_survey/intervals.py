@@ -109,12 +109,12 @@ def _corners(function: Any, x: Interval, y: Interval) -> tuple[Any, Any]:
 
 def select(which: Interval, *cases: Interval) -> Interval:
     """Take the case that `which` names, or the hull of the cases that it may name."""
-    found = cases[0]
+    result = cases[0]
     for k, case in enumerate(cases[1:], 1):
-        found = chosen(which.low >= k, case, chosen(which.high >= k, hull(found, case), found))
+        result = chosen(which.low >= k, case, chosen(which.high >= k, hull(result, case), result))
     is_open = which.low < which.high
-    return found._replace(
-        reads=found.reads | which.reads * is_open, switches=found.switches | which.switches
+    return result._replace(
+        reads=result.reads | which.reads * is_open, switches=result.switches | which.switches
     )
 
 
@@ -123,13 +123,13 @@ class Rules(NamedTuple):
 
     watched: Callable[[Any], Any]
 
-    def switch(self, found: Interval, is_open: Any) -> Interval:
-        return found._replace(switches=found.switches | (is_open & self.watched(found.reads)))
+    def switch(self, result: Interval, is_open: Any) -> Interval:
+        return result._replace(switches=result.switches | (is_open & self.watched(result.reads)))
 
-    def steep(self, found: Interval, is_steep: Any) -> Interval:
+    def steep(self, result: Interval, is_steep: Any) -> Interval:
         # No cell is narrow enough to resolve a function across a discontinuity of its argument.
-        is_steep = is_steep & self.watched(found.reads) & ~found.switches
-        return found._replace(swing=np.where(is_steep, found.width, found.swing))
+        is_steep = is_steep & self.watched(result.reads) & ~result.switches
+        return result._replace(swing=np.where(is_steep, result.width, result.swing))
 
     def stepped(self, x: Interval, function: Any) -> Interval:
         """Bound a rising step function."""
@@ -159,9 +159,9 @@ class Rules(NamedTuple):
 
     def remainder(self, x: Interval, y: Interval) -> Interval:
         turns = self.stepped(self.divide(x, y), np.trunc)
-        found = add(x, negative(multiply(turns, y)))
+        rest = add(x, negative(multiply(turns, y)))
         low, high = -y.largest * (x.low < 0), y.largest * (x.high > 0)
-        return found._replace(low=np.maximum(found.low, low), high=np.minimum(found.high, high))
+        return rest._replace(low=np.maximum(rest.low, low), high=np.minimum(rest.high, high))
 
     def of_unit_scale(self, x: Interval, function: Any, lowest_at: float | None = None) -> Interval:
         """Bound a function, like exp or tanh, that bends over a distance of about 1."""
@@ -174,9 +174,9 @@ class Rules(NamedTuple):
         return self.steep(_range(function, x, lowest_at), degree * x.width > 2 * x.least)
 
     def wave(self, x: Interval, function: Any, crest: float) -> Interval:
-        found, turns = _range(function, x), [(y - crest) / math.tau for y in (x.low, x.high)]
+        result, turns = _range(function, x), [(y - crest) / math.tau for y in (x.low, x.high)]
         top, bottom = (np.ceil(turns[0] + k) <= turns[1] + k for k in (0, 0.5))
-        bounds = np.where(bottom, -1, found.low), np.where(top, 1, found.high)
+        bounds = np.where(bottom, -1, result.low), np.where(top, 1, result.high)
         return self.steep(_through(x, *bounds), x.width > 1)
 
     def tangent(self, x: Interval) -> Interval:
@@ -201,9 +201,9 @@ class Rules(NamedTuple):
     def power(self, x: Interval, y: Interval) -> Interval:
         if np.size(y.low) == 1 and y.low == y.high and float(np.squeeze(y.low)).is_integer():
             return self.integer_power(x, int(np.squeeze(y.low)))
-        found = self.of_unit_scale(multiply(y, self.logarithm(x)), np.exp)
+        result = self.of_unit_scale(multiply(y, self.logarithm(x)), np.exp)
         low, high = _corners(np.power, _within(x, 0), y)
-        return found._replace(low=low, high=high)
+        return result._replace(low=low, high=high)
 
     def logarithm(self, x: Interval) -> Interval:
         return self.of_no_scale(_within(x, 0), np.log)
@@ -215,12 +215,12 @@ class Rules(NamedTuple):
     def angle(self, y: Interval, x: Interval) -> Interval:
         low, high = _corners(np.arctan2, y, x)
         is_cut = (x.low <= 0) & (y.low < 0) & (y.high >= 0)
-        found = _of(np.where(is_cut, -math.pi, low), np.where(is_cut, math.pi, high), x, y)
-        return self.steep(self.switch(found, is_cut), found.width > 1)
+        result = _of(np.where(is_cut, -math.pi, low), np.where(is_cut, math.pi, high), x, y)
+        return self.steep(self.switch(result, is_cut), result.width > 1)
 
     def log_gamma(self, x: Interval) -> Interval:
-        found = self.of_no_scale(x, special.gammaln, lowest_at=_LEAST_OF_LOG_GAMMA)
-        return chosen(x.low < 0, found._replace(low=-np.inf, high=np.inf), found)
+        result = self.of_no_scale(x, special.gammaln, lowest_at=_LEAST_OF_LOG_GAMMA)
+        return chosen(x.low < 0, result._replace(low=-np.inf, high=np.inf), result)
 
 
 def _rounded(x: Any, rounding_method: Any) -> Any:

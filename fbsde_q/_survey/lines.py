@@ -54,7 +54,7 @@ def bisected(part: Part, lines: Cells, bits: np.ndarray, axis: Span, watched: Wa
 
     A line may be a slab, in which the other coordinates are intervals too.
     """
-    nodes, found = floats(axis.nodes).astype(float), []
+    nodes, findings = floats(axis.nodes).astype(float), []
     line, first = np.indices((lines.shape[-1], len(nodes) - 1)).reshape(2, -1)
     ends, before = np.stack([nodes[first], nodes[first + 1]]), None
     least, nearest = axis.least_at((nodes[1:] + nodes[:-1]) / 2), _NEAREST * np.diff(nodes)
@@ -75,7 +75,7 @@ def bisected(part: Part, lines: Cells, bits: np.ndarray, axis: Span, watched: Wa
         (rough,) = np.nonzero((switches | (swing > 1)) & ~is_last)
         brackets = ends.T[switches & is_last], line[switches & is_last]
         narrow = ends.mean(axis=0)[is_narrow], length[is_narrow] / _CELLS_IN_A_FEATURE
-        found.append(Found(*brackets, *narrow, len(rough) <= _MOST_CELLS))
+        findings.append(Found(*brackets, *narrow, len(rough) <= _MOST_CELLS))
         rough = rough[np.argsort(-size[rough], kind="stable")[:_MOST_CELLS]]
         pieces = np.clip(_MOST_CELLS // 8 // (len(rough) or 1), _PIECES, most)
         cuts = floats(np.linspace(ends[0, rough], ends[1, rough], pieces + 1)).astype(float)
@@ -83,7 +83,7 @@ def bisected(part: Part, lines: Cells, bits: np.ndarray, axis: Span, watched: Wa
         ends = np.stack([cuts[piece, parent], cuts[piece + 1, parent]])
         line, first, before = (x[rough[parent]] for x in (line, first, swing))
         before[before == np.inf] = 0  # A loose bound may have a pole that the function has not.
-    return Found.joined(found)
+    return Found.joined(findings)
 
 
 def merged(brackets: np.ndarray) -> Float[np.ndarray, "fewer 2"]:

@@ -63,12 +63,12 @@ class Part(NamedTuple):
             own = slice(start, start := start + like.size)
             fields = *cells[:, own], bits[own, None]
             inputs.append(Interval(*(x.reshape(*like.shape, -1) for x in fields)))
-        found = enclosed(self.function, inputs, watched, **options)
-        found = Interval(*(x.reshape(-1, cells.shape[-1]) for x in found))
+        enclosure = enclosed(self.function, inputs, watched, **options)
+        enclosure = Interval(*(x.reshape(-1, cells.shape[-1]) for x in enclosure))
         if self.name != "domain":
-            return found
-        low, high = 1.0 * (found.low > 0), 1.0 * (found.high > 0)
-        return Interval(low, high, found.reads, low < high, 0 * low)
+            return enclosure
+        low, high = 1.0 * (enclosure.low > 0), 1.0 * (enclosure.high > 0)
+        return Interval(low, high, enclosure.reads, low < high, 0 * low)
 
     def effect(self, change: Float[np.ndarray, "entries ..."]) -> np.ndarray:
         """Convert a change in each entry to the largest change in V."""
@@ -92,12 +92,12 @@ class Part(NamedTuple):
         for rows, _ in cases:
             bits[rows] = 0
         cases += [(rest, self.examples)] if by_example else []
-        found = []
+        slabs = []
         for picked in itertools.product(*(x for _, x in cases)):
-            found.append(whole.copy())
+            slabs.append(whole.copy())
             for (rows, _), value in zip(cases, picked, strict=True):
-                found[-1][:, rows] = value
-        return floats(np.stack(found, axis=-1)).astype(float), bits
+                slabs[-1][:, rows] = value
+        return floats(np.stack(slabs, axis=-1)).astype(float), bits
 
 
 def parts_of(sampler: Sampler, scales: Scales) -> list[Part]:
@@ -133,18 +133,18 @@ def parts_of(sampler: Sampler, scales: Scales) -> list[Part]:
 def sampled(sampler: Sampler, scales: Scales, points: Columns) -> Float[np.ndarray, "entries ..."]:
     """Evaluate all the entries of the compiled functions, each times its weight."""
     shape, points = points.shape[1:], points.reshape(len(points), -1)
-    found, life, slope = sampler(points), scales.lifetime, _slopes(sampler, scales)[:, None]
+    sample, life, slope = sampler(points), scales.lifetime, _slopes(sampler, scales)[:, None]
     often, s = life * sampler.in_box.jump_rate.mean(axis=1)[:, None], points[1 : 1 + sampler.n]
     with np.errstate(all="ignore"):
         rows = [
-            *(found.terminal, found.stopping, found.exit_value, found.intervention_reward),
-            life**0.5 * slope[..., None] * found.diffusion,
-            life * found.reward.astype(float),
-            life * slope * found.drift,
-            life * scales.value * np.vstack([found.discount, found.jump_rate], dtype=float),
-            often * found.jump_reward,
-            often[..., None] * slope * (s + found.jump_move),
-            slope * (s + found.intervention_move),
+            *(sample.terminal, sample.stopping, sample.exit_value, sample.intervention_reward),
+            life**0.5 * slope[..., None] * sample.diffusion,
+            life * sample.reward.astype(float),
+            life * slope * sample.drift,
+            life * scales.value * np.vstack([sample.discount, sample.jump_rate], dtype=float),
+            often * sample.jump_reward,
+            often[..., None] * slope * (s + sample.jump_move),
+            slope * (s + sample.intervention_move),
             scales.value * sampler.is_feasible(points),
         ]
     stacked = np.concatenate([x.reshape(-1, points.shape[1]) for x in rows], dtype=float)

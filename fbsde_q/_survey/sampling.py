@@ -92,8 +92,10 @@ def _surprises(
         surplus = abs(f[:, new] - guess)
         if coarser is not None:
             expected = coarser.repeat(2, axis=1).take(np.arange(surplus.shape[1]), 1, mode="clip")
-            (found,) = np.nonzero((surplus > 2 * expected + noise[:, new] + least[new]).any(axis=0))
-            places.append(x[new][found])
-            widths.append((x[new][found] - x[known][found]) / 2)
+            (surprising,) = np.nonzero(
+                (surplus > 2 * expected + noise[:, new] + least[new]).any(axis=0)
+            )
+            places.append(x[new][surprising])
+            widths.append((x[new][surprising] - x[known][surprising]) / 2)
         coarser = ndimage.maximum_filter1d(surplus, 5, axis=1)
     return np.concatenate(places), np.concatenate(widths)

@@ -18,23 +18,23 @@ class Scales(NamedTuple):
 
     @staticmethod
     def of(sampler: Sampler) -> "Scales":
-        found, box, horizon = sampler.in_box, sampler.problem.states, sampler.problem.horizon
+        sample, box, horizon = sampler.in_box, sampler.problem.states, sampler.problem.horizon
         width, count = (box.high - box.low)[:, None], slice(256)
-        variance = (found.diffusion[..., count].astype(float) ** 2).sum(axis=1)
-        shares = np.minimum(abs(found.jump_move[..., count]) / width, 1)
-        jumping = (found.jump_rate[:, None, count] * shares).sum(axis=0)
-        speeds = abs(found.drift[:, count]) / width + variance / width**2 + jumping
+        variance = (sample.diffusion[..., count].astype(float) ** 2).sum(axis=1)
+        shares = np.minimum(abs(sample.jump_move[..., count]) / width, 1)
+        jumping = (sample.jump_rate[:, None, count] * shares).sum(axis=0)
+        speeds = abs(sample.drift[:, count]) / width + variance / width**2 + jumping
         speed = float(np.median(speeds.max(axis=0)))
-        rates = found.discount[:, count].sum(axis=0) + float(sampler.model.discount)
+        rates = sample.discount[:, count].sum(axis=0) + float(sampler.model.discount)
         usual = max(float(np.median(rates)), 0)
         lifetime = min(
             horizon, 1 / usual if usual else horizon if horizon < np.inf else 1 / (speed or 1)
         )
-        payoffs = np.vstack([found.terminal, found.stopping, found.exit_value])
-        rewards = abs(found.reward[count]) + abs(found.jump_rate * found.jump_reward)[:, count].sum(
-            0
-        )
-        fees = np.median(abs(found.intervention_reward[:, count]).max(axis=0, initial=0))
+        payoffs = np.vstack([sample.terminal, sample.stopping, sample.exit_value])
+        rewards = abs(sample.reward[count]) + abs(sample.jump_rate * sample.jump_reward)[
+            :, count
+        ].sum(0)
+        fees = np.median(abs(sample.intervention_reward[:, count]).max(axis=0, initial=0))
         value = float(abs(payoffs).max() + lifetime * np.median(rewards) + fees)
         return Scales(
             value or 1.0, lifetime, speed or 1 / lifetime, max(float(rates.min()), 0), horizon

@@ -97,10 +97,10 @@ class Slice:
 
     def lines(self, counts: int | Sequence[int]) -> list[np.ndarray]:
         pairs = zip(self.axes, np.resize(counts, len(self.axes)), strict=True)
-        found = [np.linspace(self.box.low[i], self.box.high[i], count) for i, count in pairs]
+        lines = [np.linspace(self.box.low[i], self.box.high[i], count) for i, count in pairs]
         return [
             x if i in self.box._moving else _values(self.box, i)
-            for i, x in zip(self.axes, found, strict=True)
+            for i, x in zip(self.axes, lines, strict=True)
         ]
 
     @property
@@ -122,9 +122,9 @@ def _values(box: Box, i: int) -> np.ndarray:
 def at_members(query: Any, box: Box, s: np.ndarray, *more: Any, t: Any) -> np.ndarray:
     """Evaluate `query` at `s`, with NaN at combinations of discrete values outside the set."""
     nearest = box._snapped(s)
-    found, is_member = np.asarray(query(t, nearest, *more)), np.isclose(nearest, s).all(axis=-1)
+    answers, is_member = np.asarray(query(t, nearest, *more)), np.isclose(nearest, s).all(axis=-1)
     if is_member.all():
-        return found
+        return answers
     return np.where(
-        is_member.reshape(is_member.shape + (1,) * (found.ndim - is_member.ndim)), found, np.nan
+        is_member.reshape(is_member.shape + (1,) * (answers.ndim - is_member.ndim)), answers, np.nan
     )
