@@ -15,7 +15,8 @@ _TIME_STEPS = 1000
 class Chain:
     def __init__(self, problem, functions, pad=2.0):
         # A held action takes a dense exponential. Without one, afford the thin layers at exits.
-        h = 1e-3 if problem.delta is None else 4e-3
+        # A constraint's switch is misplaced by half a cell, which no horizon makes count most.
+        h = 4e-3 if problem.delta else 1e-3 if problem.horizon < np.inf else 1e-4
         self.problem, self.f, box = problem, functions, problem.states
         self.faces, self.actions = box.boundary[0], problem.actions.values[:, 0]
         low, high = (
