@@ -40,9 +40,11 @@ def stationary_errors(
     v, defects = grid.fetch(later)[0], np.stack(list(map(grid.fetch, step_errors)))
     own_rows = local.by_source(step_defects, local.decided(q, step_errors, decision)[1])[0]
     by_source = grid.fetch(own_rows)[OF_STATES:OF_PADDING]
-    # A place where V is far larger than in the box must be as much rarer, whatever its `chance`.
+    # A place where V is far larger than in the box must be as much rarer. If that is the rarity
+    # which `chance` measures, and no further one, the place counts for its `most`.
     largest = float(abs(v[box]).max()) or 1.0
-    weights = np.minimum(np.maximum(chance, _LEAST_WEIGHT), largest / np.maximum(abs(v), largest))
+    factors = np.maximum(chance, _LEAST_WEIGHT), largest / np.maximum(abs(v), largest)
+    weights, most = np.multiply(*factors), np.minimum(*factors)
     to_q = linear_part(lambda w: grid.fetch(backups.stationary_q(w)), v)
 
     def step_under(choice: Decision) -> Map:
@@ -64,7 +66,9 @@ def stationary_errors(
         return step_defects._replace(carried=grid.workspace.table(rows, grid.pairs))
 
     def summed(step: Map, source: Value, floor: float = 0) -> tuple[Value, float]:
-        return policy_evaluation(step, source, weights, _REDUCTION, floor=floor)
+        """Sum a source over all steps. The solve is tight enough for it to count at its `most`."""
+        tighter = abs(weights * source).max() / (abs(most * source).max() or 1)
+        return policy_evaluation(step, source, weights, tighter * _REDUCTION, floor=tighter * floor)
 
     # How many steps the process lasts, counting each at its discount.
     own = step_under(decision)
