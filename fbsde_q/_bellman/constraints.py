@@ -21,9 +21,10 @@ from .._spaces.axis import Axis
 from .actions import ActionGrid, by_members, peaks, slice_at
 from .climb import central, feasible_end
 
-# A feasible interval of an axis is found if it holds a node, or one of this many even points.
+# A feasible interval of an axis is found if it holds a node, or one of this many other points.
 _SCAN = 65
 _OUTER_SCAN = 33
+FEWEST_SCANNED = _OUTER_SCAN // 2  # The even cells that a scan has at least.
 # On an outer axis, about two of these bisections halve the distance to the best action.
 _OUTER_HALVINGS = 30
 _ANCHOR_TRIES = 1024
@@ -163,6 +164,13 @@ def _best(places: Array, values: AnyArray, allowed: Array) -> tuple[Array, Array
     return values.max(), places[values.argmax()]
 
 
+def _scan(axis: Axis, count: int) -> Array:
+    """Spread half of the points evenly, and half as the nodes are, which crowd in a thin set."""
+    x = jnp.asarray(axis.nodes)
+    shares = ((x - x[0]) / (x[-1] - x[0]) + floats(np.linspace(0, 1, len(x)))) / 2
+    return jnp.interp(floats(np.linspace(0, 1, count)), shares, x).at[-1].set(x[-1])
+
+
 def _search(axes: Sequence[Axis], q: Array, allowed: Allowed) -> tuple[Array, Array]:
     first, *rest = axes
     if not rest:
@@ -173,14 +181,14 @@ def _search(axes: Sequence[Axis], q: Array, allowed: Allowed) -> tuple[Array, Ar
         value, others = _search(rest, slice_at(first, q, x), lambda a: allowed(jnp.append(x, a)))
         return value, jnp.append(x, others)
 
-    scan = jnp.linspace(first.nodes[0], first.nodes[-1], _OUTER_SCAN)
+    scan = _scan(first, _OUTER_SCAN)
     return _maximised(across, scan, _OUTER_HALVINGS, jnp.stack([axis.nodes[0] for axis in axes]))
 
 
 def _search_line(axis: Axis, q: Array, allowed: Allowed) -> tuple[Array, Array]:
     """Maximise along one axis, over the nodes, the cubic's peaks and the feasible set's edges."""
     decode = functools.partial(slice_at, axis, q[:, None])
-    scan = jnp.linspace(axis.nodes[0], axis.nodes[-1], _SCAN)
+    scan = _scan(axis, _SCAN)
     heights, inside = decode(scan), allowed(scan)
     # Only the two highest edges are bisected, as an interval has no more than two.
     edges = jnp.where(inside[1:] != inside[:-1], jnp.maximum(heights[1:], heights[:-1]), -jnp.inf)

@@ -1,11 +1,11 @@
 """Data oscillation: features of the user's functions that fall between the nodes.
 
-Two coarse grids can agree and both step over a spike. So at quasi-random test points the functions
-are compared with their interpolants: in time, along the drift, and along each state and action.
+Two coarse grids can agree and both step over a spike. So the functions are compared with their
+interpolants, at the points where the survey has found them rough: in time, along the drift, and
+along each state and action.
 """
 
 import dataclasses
-import functools
 import itertools
 import math
 from collections.abc import Callable
@@ -13,43 +13,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float
-from scipy.stats import qmc
 
-from .._arrays import AnyArray, floats
+from .._arrays import AnyArray
 from .._bellman.scheme import Scheme
 from .._problem.sampler import BATCH, Coefficients, Columns, Sampler
 from .._problem.sets import SLACK
 from .._spaces.axis import Axis
 from .._spaces.placement import FEWEST_NODES
-from .._survey.features import discontinuities
-from .._survey.lines import Span
 from .interpolation import Differences, masked_step
+from .probe_points import GridSurvey
 from .truncation import Truncation
 
-_COUNT = 16 * BATCH
-_IN_BOX = 3 * _COUNT // 4  # The first test points, which are the same on every level.
 _WHY = "The grid has to cover that point."
 # The nodes around a test point that show how much of its error the sweep's differences detect.
 _WIDE = FEWEST_NODES + 5
 _THROUGH_A_JUMP = 64  # The lines on which a discontinuity is measured.
 _WIDE_IN_TIME = 4  # A sub-step and its reference may misplace a discontinuity by this many cells.
-
-
-class _Passed(NamedTuple):
-    """How well interpolation along one axis has predicted the functions at the points in the box.
-
-    A point that was predicted well lies in no hidden feature, so narrower cells need not test it.
-    """
-
-    effect: Float[np.ndarray, " points"]  # A bound on the change in Q from the misfit.
-    width: Float[np.ndarray, " points"]  # The width of the cell in which that was measured.
-    sensitivities: Float[np.ndarray, " entries"]  # The sensitivities that the bound assumes.
-
-    def carried(self, width: np.ndarray, sensitivities: np.ndarray) -> np.ndarray:
-        """Rescale the bounds to new sensitivities. Where the cell has widened, return infinity."""
-        with np.errstate(all="ignore"):
-            growth = (sensitivities / self.sensitivities).max(initial=0, where=sensitivities != 0)
-            return np.where(width <= self.width, growth * self.effect, np.inf)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,7 +39,7 @@ class Unresolved:
     states: list[np.ndarray]
     actions: list[np.ndarray]
     worst: np.ndarray  # The test point with the largest hidden error.
-    passed: dict[int, _Passed]  # For the next level. The key is the coordinate's row in `Columns`.
+    surveyed: GridSurvey
 
 
 class _Lines(NamedTuple):
@@ -95,24 +74,23 @@ def probe(
     """Estimate by how much features between the nodes could change Q.
 
     `size` is about the largest |V|, and `slopes` holds V's largest slope along each state. A test
-    point is skipped if its interpolation error changes Q by less than `negligible`. A point in the
-    box is also skipped if an `earlier` level found it negligible on a cell at least as wide.
+    point is skipped if its interpolation error changes Q by less than `negligible`. The survey of
+    an `earlier` level is used again if it covers the grid.
     """
     mesh, n, steps = scheme.mesh, sampler.n, scheme.steps
     schedule, axes = mesh.time_grid.decisions, getattr(mesh.space, "axes", ())
     # A basis has test points of its own for the states.
     edges = [axis.edges for axis in axes] or list(truncation.extent().T)
-    points = _scatter(sampler, edges)
+    surveyed = earlier and earlier.surveyed
+    if not (surveyed and surveyed.covers(edges)):
+        surveyed = GridSurvey.of(sampler, edges, truncation.bounds, negligible)
+    points = surveyed.points(sampler, edges)
     exact = sampler.checked(points, _WHY)
     by_function = _sensitivities(exact, min(schedule.horizon, truncation.lifetime), slopes, size)
     rows, most, worst = exact.rows, 0.0, points[:, 0]
-    passed: dict[int, _Passed] = {}
 
-    def hidden(lines: _Lines, effects: np.ndarray | None = None) -> np.ndarray:
-        """Estimate, at each node of the lines, the error that the sweep's differences miss.
-
-        The effect on Q of each tested point's misfit is written into `effects`.
-        """
+    def hidden(lines: _Lines) -> np.ndarray:
+        """Estimate, at each node of the lines, the error that the sweep's differences miss."""
         nonlocal most, worst
         tested, at, nodes, degree = lines[:4]
         sensitivities = np.concatenate([x * lines.counts(name) for name, x in by_function.items()])
@@ -126,8 +104,6 @@ def probe(
         used = error.any(axis=1)
         error, sensitivities = error[used], sensitivities[used]
         effect = sensitivities @ error
-        if effects is not None:
-            effects[tested] = effect
         top = np.flatnonzero(effect > negligible)  # No weight is above 1.
         if not top.size:
             return profile
@@ -171,28 +147,24 @@ def probe(
         return _Lines(tested, points[row, tested], nodes, degree, moved)
 
     def hidden_along(row: int, axis: Axis) -> np.ndarray:
-        """Probe a state or an action, at the test points that have not passed already."""
+        """Probe a state or an action."""
         nodes, sensitivities = axis.edges, np.concatenate([*by_function.values()])
         if not axis.degree:  # A discrete axis has nothing between its nodes.
             return np.zeros(len(nodes))
-        width = np.diff(nodes)[_cells(nodes, points[row, :_IN_BOX])]
-        effects = np.full(_COUNT, np.inf)
-        if earlier is not None:
-            effects[:_IN_BOX] = earlier.passed[row].carried(width, sensitivities)
-            width = np.where(effects[:_IN_BOX] <= negligible, earlier.passed[row].width, width)
-        lines = along(row, np.flatnonzero(~(effects <= negligible)), nodes, axis.degree)
+        lines = along(row, np.arange(points.shape[1]), nodes, axis.degree)
         lines = lines._replace(is_action=row > n)
         if row <= n:
             noise, root = exact.diffusion[row - 1], mesh.time_grid.shortest**0.5
             lines = lines._replace(spread=lambda k: root * np.linalg.norm(noise[:, k], axis=0))
-        profile = hidden(lines, effects)
-        passed[row] = _Passed(effects[:_IN_BOX], width, sensitivities)
+        profile = hidden(lines)
         return np.maximum(profile, masked(row, lines, sensitivities)) if row <= n else profile
 
     def masked(row: int, lines: _Lines, sensitivities: np.ndarray) -> np.ndarray:
         """Estimate, at each node of a state, the error of discontinuities that look like kinks."""
         nodes, profile, k = lines.nodes, np.zeros(len(lines.nodes)), np.arange(_THROUGH_A_JUMP)
-        for sides in jumps[row] if len(nodes) >= FEWEST_NODES else ():
+        jumps = surveyed.survey.features[row].jumps
+        is_on_grid = ((nodes[0] < jumps) & (jumps < nodes[-1])).all(axis=1)
+        for sides in jumps[is_on_grid] if len(nodes) >= FEWEST_NODES else ():
             cell = _cells(nodes, sides.max(keepdims=True))
             x = np.append(sides, _stencils(nodes, cell, 4))
             u = sampler.checked_rows(lines.moved(np.tile(k, len(x)), x.repeat(len(k))), _WHY)
@@ -206,7 +178,7 @@ def probe(
     # Runge-Kutta evaluates the functions at the ends and in the middle of each step.
     stride = exact.drift * mesh.time_grid.longest / (2 * steps.substeps * steps.flow_steps)
     # A stride of under two cells skips nothing that the cells resolve.
-    is_fast = np.zeros(_COUNT, bool)
+    is_fast = np.zeros(points.shape[1], bool)
     for i, x in enumerate(edges):
         widths = 2 * np.diff(x) * bool(axes)
         k = np.flatnonzero(abs(stride[i]) > widths.min())
@@ -218,15 +190,9 @@ def probe(
             lines = along(0, tested, nodes)._replace(is_time=True)
             # The stopping payoff is evaluated at the decision times only, so it has no such error.
             time.append(hidden(lines._replace(counts=lambda x: x != "stopping")))
-    spans = [
-        Span(1 + i, x.edges, np.full(len(x.edges), negligible))
-        for i, x in enumerate(axes)
-        if x.degree
-    ]
-    jumps = discontinuities(sampler, spans, ignored=["feasible"]) if spans else []
     states = [hidden_along(1 + i, axis) for i, axis in enumerate(axes)]
     actions = [hidden_along(1 + n + j, axis) for j, axis in enumerate(mesh.actions.axes)]
-    return Unresolved(np.concatenate(time), states, actions, worst, passed)
+    return Unresolved(np.concatenate(time), states, actions, worst, surveyed)
 
 
 def _misfit(sampler: Sampler, lines: _Lines, part: slice, known: np.ndarray) -> np.ndarray:
@@ -280,7 +246,6 @@ def _times_read(scheme: Scheme) -> list[np.ndarray]:
 def _along_the_drift(
     points: Columns, tested: np.ndarray, stride: np.ndarray, edges: list[np.ndarray]
 ) -> _Lines:
-    tested = tested[-_COUNT // 2 :]
     low, high = np.transpose([x[[0, -1]] for x in edges])[..., None]
 
     def moved(k: np.ndarray, x: np.ndarray) -> Columns:
@@ -292,24 +257,6 @@ def _along_the_drift(
 
     at, nodes = np.full(len(tested), _WIDE // 2 - 0.5), np.arange(_WIDE, dtype=float)
     return _Lines(tested, at, nodes, 3, moved, lambda x: x in ("reward", "drift", "discount"))
-
-
-def _scatter(sampler: Sampler, edges: list[np.ndarray]) -> Columns:
-    """Place the test points. Three quarters fill the box evenly, and the rest the whole grid."""
-    points, box = sampler.draw(_COUNT), sampler.problem.states
-    for i, (unit, nodes) in enumerate(zip(_sobol(box.dim), edges, strict=True)):
-        points[1 + i] = box.low[i] + unit * (box.high[i] - box.low[i])
-        wide = slice(_IN_BOX, None)
-        index = unit[wide] * (len(nodes) - 1)
-        cell = index.astype(int)
-        points[1 + i, wide] = nodes[cell] + (index - cell) * np.diff(nodes.astype(float))[cell]
-    points[1 : 1 + box.dim] = box._snapped(points[1 : 1 + box.dim].T).T
-    return np.ascontiguousarray(floats(points))
-
-
-@functools.lru_cache(maxsize=1)
-def _sobol(dim: int) -> Float[np.ndarray, "dim count"]:
-    return np.ascontiguousarray(qmc.Sobol(dim, seed=0).random(_COUNT).T)
 
 
 def _sensitivities(

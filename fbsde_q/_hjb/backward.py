@@ -72,7 +72,7 @@ class BackwardStepper:
     ) -> None:
         self.mesh, self.steps = mesh, scheme.steps(model)
         self.is_stationary = scheme.guess is not None
-        sets = Bounds.of(mesh.states), Choices.of(mesh.choices), self.is_stationary, rounding()
+        sets = Bounds.of(mesh.states), scheme.choices(mesh), self.is_stationary, rounding()
         with in_float64():
             axes = [
                 Axis(

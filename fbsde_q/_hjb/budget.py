@@ -123,6 +123,7 @@ class Budget:
         if any(x.marks.is_continuous for x in self.model.jumps):
             unseen = unseen_by_marks(grids.sampler, self.scheme.marks)
             terms["marks"] = float(self.bounds[MARKS]) + unseen
+        terms |= {"actions": grids.scan.missed} if grids.scan.missed else {}
         residual = 1 + fine.excess / 2 / (grids.scales.lifetime if has_time else 1)
         inside = (fine.values[self.counted] * fine.inside)[:, *np.ix_(*self.asked)]
         in_box = fine.values[:, *mesh.grid.in_box]

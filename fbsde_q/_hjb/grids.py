@@ -8,6 +8,7 @@ import numpy as np
 
 from .._arrays import floats, rounding
 from .._problem.sampler import Sampler
+from .._survey.actions import Scan, scan_of
 from .._survey.far_field import Side, far_nodes, sides_of
 from .._survey.features import NEGLIGIBLE, NO_FEATURES, Features, features_of, time_span
 from .._survey.lines import Span
@@ -36,13 +37,15 @@ class Grids:
     sides: tuple[Side, ...]
     features: tuple[Features, ...]
     lines: tuple[Nested, ...]
+    scan: Scan
 
     @staticmethod
     def far(sampler: Sampler, covered: tuple[float, ...], eps: float) -> "Grids":
         """Survey the far field. Only its times are laid."""
         scales, box, n = Scales.of(sampler), sampler.problem.states, sampler.n
         sides = sides_of(sampler, scales)
-        grids = Grids(sampler, scales, covered, sides, (NO_FEATURES,) * (1 + n), ())
+        scan = scan_of(sampler, scales, eps)
+        grids = Grids(sampler, scales, covered, sides, (NO_FEATURES,) * (1 + n), (), scan)
         spans = grids._time_spans(eps)
         for i in box._moving:
             x = far_nodes(box, i, sides, np.zeros(0), _FAR_NODES)
@@ -95,7 +98,7 @@ class Grids:
     @property
     def is_bounded(self) -> bool:
         """Tell whether interval arithmetic covered every function, all over the grid."""
-        return all(x.is_bounded for x in self.features)
+        return self.scan.is_bounded and all(x.is_bounded for x in self.features)
 
     @property
     def shape(self) -> tuple[int, ...]:

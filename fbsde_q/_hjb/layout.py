@@ -96,7 +96,7 @@ def first_scheme(grids: Grids, eps: float) -> FiniteDifferences:
         walls[x.axis, x.side] = x.is_wall
         absorbs[x.axis, x.side] = x.absorbs
     settings = Settings(
-        blocks=np.array(1),
+        blocks=np.array(grids.scan.blocks),
         tolerance=np.array(_ITERATION[grids.dimension] * eps / scales.lifetime),
         importance=tuple(chances),
         walls=walls,
@@ -105,4 +105,4 @@ def first_scheme(grids: Grids, eps: float) -> FiniteDifferences:
         absorbs=absorbs,
     )
     guess = np.zeros([len(x) for x in chances]) if scales.horizon == math.inf else None
-    return FiniteDifferences(*times_of(grids), settings, guess)
+    return FiniteDifferences(*times_of(grids), settings, guess, candidates=grids.scan.candidates)

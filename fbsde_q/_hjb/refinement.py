@@ -92,7 +92,9 @@ def refined(last: Solved, errors: Sequence[float], aim: float) -> tuple[Grids, F
     # The quadrature has order 2 at least.
     doublings = math.ceil(math.log2(max(terms.get("marks", 0) / (_MARKS * aim), 1)) / 2)
     marks = min(old.marks * 2**doublings, MOST_CELLS)
-    scheme = FiniteDifferences(*times_of(finer), settings, old.guess, marks, old.kinds)
+    scheme = FiniteDifferences(
+        *times_of(finer), settings, old.guess, marks, old.kinds, old.candidates
+    )
     axes = grid_of(finer, index_of(finer)).axes
     return finer, scheme.moved(mesh.axes, axes)
 

@@ -39,6 +39,11 @@ class FiniteDifferences(Record):
     # The quadrature cells for each continuous law of marks.
     marks: int = eqx.field(static=True, default=128)
     kinds: Int[AnyArray, "*grid"] | None = None  # The interventions that go with the guess.
+    # Actions that the survey has found, and that every scan includes.
+    candidates: Float[AnyArray, "blocks continuous tries"] | None = None
+
+    def choices(self, mesh: Mesh) -> Choices:
+        return Choices.of(mesh.choices).including(self.candidates)
 
     def moved(self, old: Sequence[Axis], new: Sequence[Axis]) -> "FiniteDifferences":
         """Interpolate the importance and the guess from the `old` axes to the `new`."""
@@ -116,7 +121,7 @@ def row_of(system: System, state: State) -> tuple[Array, Array, Array]:
 def differentiable_solve(model: Model, mesh: Mesh, scheme: FiniteDifferences) -> Array:
     """Compute a table's rows in JAX's working precision. They are NaN if policy iteration fails."""
     geometry, model = StencilGeometry.of(model, mesh.axes, mesh.shape), model.thinned(scheme.marks)
-    sets = Bounds.of(mesh.states), Choices.of(mesh.choices), scheme.guess is not None
+    sets = Bounds.of(mesh.states), scheme.choices(mesh), scheme.guess is not None
     system = System.of(model, geometry, scheme.settings, *sets, rounding())
 
     def row(state: State) -> Array:

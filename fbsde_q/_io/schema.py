@@ -139,7 +139,9 @@ RECORDS = {
         gain="_gain",
         finite_differences="_differences",
     ),
-    "finite differences": _record(FiniteDifferences, "times restarts settings guess marks kinds"),
+    "finite differences": _record(
+        FiniteDifferences, "times restarts settings guess marks kinds candidates"
+    ),
     "implicit step": _record(Settings, "blocks tolerance importance walls penalty speed absorbs"),
     "mesh": _record(Mesh, "states choices region space actions breaks penalty", times="time_grid"),
     "region": _record(Region, "intervals"),

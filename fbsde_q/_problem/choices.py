@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Float
 from scipy.stats import qmc
 
-from .._arrays import AnyArray, Record, stack, take
+from .._arrays import AnyArray, Record, concatenate, stack, take
 from .product import Product
 from .sets import Box, Discrete
 
@@ -55,6 +55,14 @@ class Choices(Record):
             examples = given._at(np.outer(np.linspace(0, 1, _BOX_EXAMPLES), np.ones(given.dim)))
             blocks = blocks.swapaxes(1, 2)
         return Choices(ends, blocks, members, examples, moving, given._is_bounded, numbers, labels)
+
+    def including(self, candidates: Float[AnyArray, "few continuous tries"] | None) -> "Choices":
+        """Put blocks of `candidates` straight after the first block of the scan."""
+        if candidates is None:
+            return self
+        inside = candidates.clip(self.ends[0, :, None], self.ends[1, :, None])
+        blocks = concatenate([self.blocks[:1], inside, self.blocks[1 : -len(candidates)]])
+        return dataclasses.replace(self, blocks=blocks)
 
     def given(self) -> Box | Discrete:
         """Rebuild the user's set, on the host."""

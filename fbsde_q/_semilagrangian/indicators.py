@@ -5,6 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy import ndimage
 
+from .._spaces.placement import with_samples
+from .._survey.features import Features
 from .budget import Budget
 
 _TINY = 1e-300
@@ -14,6 +16,8 @@ class Indicator(NamedTuple):
     error: np.ndarray  # At each end of a cell. Its peak is the axis's term.
     order: np.ndarray  # The power of the width at which that error falls.
     rough: np.ndarray  # Whether there is a kink.
+    hidden: np.ndarray  # The part of the error that comes from features between the nodes.
+    features: Features
 
     def widths(self, x: np.ndarray, allowed: float, stride: float, coarsen: bool) -> np.ndarray:
         """Return h (allowed / error)^(1 / order) at each edge `x`, with a limit on the change."""
@@ -21,6 +25,18 @@ class Indicator(NamedTuple):
         # Errors add up along a path, so cells grow only where their error is far below `allowed`.
         finer = np.where(excess > 1, excess ** (1 / self.order), np.minimum(30 * excess, 1) ** 0.25)
         return np.gradient(x) / np.clip(finer, 1 / 2 if coarsen else 1, max(stride**0.5, 2))
+
+    def resolving(
+        self, x: np.ndarray, widths: np.ndarray, allowed: float, spread: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Add samples to the `widths` at `x`, which resolve the hidden features at once.
+
+        Their error does not fall until they are resolved, unless the noise's `spread` smooths them.
+        """
+        places, own = self.features.pieces
+        is_needed = np.interp(places, x, self.hidden, 0, 0) > allowed
+        is_needed &= np.interp(places, x, spread) < own
+        return with_samples(x, widths, places[is_needed], own[is_needed])
 
 
 def of_state(budget: Budget, i: int, term: float, spread: np.ndarray, noisy: bool) -> Indicator:
@@ -49,8 +65,8 @@ def of_state(budget: Budget, i: int, term: float, spread: np.ndarray, noisy: boo
     carried = defect > queried[0]
     roughness = np.where(carried, _roughness(passed_on), _roughness(queried))
     slowest = np.where(averaged, np.where(carried, 2, smoothed), 1.75 if noisy else 1.25)
-    hidden = budget.hidden.states[i]
-    return _scaled(defect + queried[0], roughness, slowest, axis.degree, term, hidden)
+    hidden = budget.hidden.states[i], budget.hidden.surveyed.survey.features[1 + i]
+    return _scaled(defect + queried[0], roughness, slowest, axis.degree, term, *hidden)
 
 
 def of_actions(budget: Budget, term: float) -> list[Indicator]:
@@ -64,9 +80,10 @@ def of_actions(budget: Budget, term: float) -> list[Indicator]:
         added = ndimage.maximum_filter1d(line, 3) * (not axis.is_discrete)
         profiles = [*profiles[:j], profiles[j] + [added, 0 * added], *profiles[j + 1 :]]
     total = max(sum(profile[0].max() for profile in profiles), _TINY)
+    features = budget.hidden.surveyed.survey.features[1 + len(budget.scheme.mesh.shape) :]
     return [
-        _scaled(profile[0], _roughness(profile), 2, 3, profile[0].max() / total * term, hidden)
-        for profile, hidden in zip(profiles, budget.hidden.actions, strict=True)
+        _scaled(x[0], _roughness(x), 2, 3, x[0].max() / total * term, hidden, along)
+        for x, hidden, along in zip(profiles, budget.hidden.actions, features, strict=False)
     ]
 
 
@@ -77,11 +94,12 @@ def _scaled(
     degree: int,
     term: float,
     hidden: np.ndarray,
+    features: Features,
 ) -> Indicator:
     error = shape * max(term - hidden.max(), 0) / max(shape.max(), _TINY)
     roughness = np.where(hidden > error, 1, roughness)
     order = (degree + 1) * (1 - roughness) + slowest * roughness
-    return Indicator(error + hidden, order, roughness > 0.5)
+    return Indicator(error + hidden, order, roughness > 0.5, hidden, features)
 
 
 def _roughness(profile: np.ndarray) -> np.ndarray:

@@ -1,12 +1,14 @@
 """Adaptive refinement: the first scheme, and from the error budget of each level the next."""
 
 import dataclasses
+import functools
 import math
 
 import numpy as np
 
 from .._bellman import phases
 from .._bellman.actions import ActionGrid
+from .._bellman.constraints import FEWEST_SCANNED
 from .._bellman.cost import Cost, passes
 from .._bellman.scheme import Mesh, Scheme
 from .._bellman.time_grid import TimeGrid
@@ -19,7 +21,9 @@ from .._sde.quadrature import LARGEST_RULE, grown_rule
 from .._sde.region import Region
 from .._spaces.axis import Axis
 from .._spaces.grid import TensorGrid
-from .._spaces.placement import FEWEST_NODES, place_nodes
+from .._spaces.placement import FEWEST_NODES, place_nodes, with_samples
+from .._survey.actions import feasible_windows
+from .._survey.lines import CELLS_IN_A_FEATURE
 from . import indicators
 from .budget import Budget
 from .channels import (
@@ -61,6 +65,7 @@ class Planner:
     step: float  # The longest decision.
     covers_q: bool  # If not, only the actions that might be best need to be resolved.
     breaks: tuple[float, ...]
+    eps: float
 
     def resumed(self, time_grid: TimeGrid, budget: Budget, eps: float) -> Draft:
         """Adapt the grid of a level that had a longer delta, and so interpolated less often."""
@@ -79,7 +84,10 @@ class Planner:
             pairs = zip(
                 np.linspace(given.low, given.high, FEWEST_NODES).T, given._levels, strict=True
             )
-            actions = [x if levels is None else levels for x, levels in pairs]
+            actions = [
+                self._action_nodes(j, x, np.gradient(x)) if levels is None else levels
+                for j, (x, levels) in enumerate(pairs)
+            ]
         substeps = fewest_substeps(self.sampler, self.step)
         for cells in _FIRST_CELLS[int(np.clip(len(self._states._moving), 1, 3)) - 1 :]:
             sizes = [self._first_widths(truncation, i, cells) for i in range(self.sampler.n)]
@@ -162,7 +170,7 @@ class Planner:
             if broadly:
                 excess = terms[i] / allowed[i] * budget.truncation.importance(i, x)
                 widths = np.minimum(widths, np.gradient(x) / np.clip(excess ** (1 / 3), 1, 2))
-            sizes.append((x, widths))
+            sizes.append(indicator.resolving(x, widths, allowed[i], spread))
             # Too few quadrature nodes copy a kink where they should smooth it.
             inside = slice(*scheme.mesh.box[i])
             kinks = (indicator.rough & (indicator.error > allowed[i] / 2))[inside]
@@ -178,11 +186,11 @@ class Planner:
         ):
             if indicator.error.max() > each and not axes[j].is_discrete:
                 x = actions[j]
-                ends, widths = (x[0], x[-1]), indicator.widths(x, each, stride, coarsen=True)
+                widths = indicator.widths(x, each, stride, coarsen=True)
                 if broadly and self.covers_q:
                     excess = np.clip((indicator.error.max() / each) ** (1 / 2), 1, 2)
                     widths = np.minimum(widths, np.gradient(x) / excess)
-                actions[j] = place_nodes(x, widths, ends, ends, periodic=False)[0]
+                actions[j] = self._action_nodes(j, *indicator.resolving(x, widths, each, 0 * x))
         quadrature = grown_rule(
             scheme.steps.quadrature, terms[OF_QUADRATURE] / allowed[OF_QUADRATURE]
         )
@@ -193,6 +201,17 @@ class Planner:
         states = self._place(sizes, budget.truncation, kept)
         draft = Draft(time_grid, states, actions, substeps, quadrature)
         return self._with_quadrature(draft, min(resolving, LARGEST_RULE))
+
+    def _action_nodes(self, j: int, x: np.ndarray, widths: np.ndarray) -> np.ndarray:
+        """Place the nodes of action `j`, and crowd them in any window that a scan would miss."""
+        (places, own), ends = self._windows[j], (x[0], x[-1])
+        is_thin = CELLS_IN_A_FEATURE * own < np.ptp(x) / FEWEST_SCANNED
+        wanted = with_samples(x, widths, places[is_thin], own[is_thin])
+        return place_nodes(*wanted, ends, ends, periodic=False)[0]
+
+    @functools.cached_property
+    def _windows(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        return feasible_windows(self.sampler, self.eps)
 
     def _with_quadrature(self, draft: Draft, wanted: int) -> Draft:
         """Add as many of the `wanted` quadrature nodes as cost little. In a band they are free."""

@@ -104,8 +104,12 @@ class GridSolver(AbstractSolver[GridSetup, Estimate]):
         state = setup._replace(scheme=scheme, truncation=budget.truncation, budget=budget)
         iterates = Iterates(*map(floats, result.iterates))
         sweep = Sweep(scheme, iterates, budget.truncation.importance)
-        facts = budget.named_terms, budget.where, state, (sweep,)
-        return Level(plan_of(scheme), (result.iterates.table,), *facts, local=result.local)
+        # The feasible actions of a box are found by scans.
+        is_scanned = self.model.feasible is not None and bool(scheme.mesh.actions.axes)
+        is_bounded = budget.hidden.surveyed.survey.is_bounded and not is_scanned
+        facts = {"survey": "bounded" if is_bounded else "sampled"}
+        judged = budget.named_terms, budget.where, state, (sweep,), facts
+        return Level(plan_of(scheme), (result.iterates.table,), *judged, local=result.local)
 
     def refine(self, level: Level, history: History, eps: float) -> GridSetup | Failure:
         """Cut the error by the largest of the `_STRIDES` that the limits allow."""
@@ -175,7 +179,8 @@ class GridSolver(AbstractSolver[GridSetup, Estimate]):
         degree = DEGREES[self.request.representation.decoder]
         covers_q = self.request.scope.has_q and not self.time_grid.is_limit
         resources, step = self.limits.resources, self.time_grid.longest
-        return Planner(self.sampler, region, degree, resources, step, covers_q, self.request.breaks)
+        asked = covers_q, self.request.breaks, self.request.eps
+        return Planner(self.sampler, region, degree, resources, step, *asked)
 
     def _swept(self, scheme: Scheme, setup: GridSetup) -> Estimate:
         mesh, earlier = scheme.mesh, setup.budget.estimate if setup.budget else None

@@ -87,7 +87,7 @@ class HalvingSolver(AbstractSolver[HalvingSetup, Any]):
             best.where,
             (setup._replace(inner=level, best=best, is_enough=is_enough), limit),
             tuple(x.sweeps[0] for x in parts),
-            {"order": float(limit.order), "extrapolated": bool(limit.gain)},
+            {**best.facts, "order": float(limit.order), "extrapolated": bool(limit.gain)},
             level.terms,
         )
 

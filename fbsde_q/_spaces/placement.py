@@ -74,6 +74,17 @@ def place_nodes(
     return edges, (first, last - periodic)
 
 
+def with_samples(
+    x: np.ndarray, widths: np.ndarray, places: np.ndarray, own: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Add to the `widths` at `x` those `own` widths at other `places` that are narrower."""
+    is_added = own < np.interp(places, x, widths)
+    x, widths = np.append(x, places[is_added]), np.append(widths, own[is_added])
+    order = np.lexsort([widths, x])
+    x, first = np.unique(x[order], return_index=True)
+    return x, widths[order][first]
+
+
 def _samples(x: np.ndarray, corners: list[float]) -> np.ndarray:
     low, *box, high = corners
     spread = np.geomspace(1e-6, 1, 64)

@@ -14,28 +14,28 @@ from jaxtyping import Float
 
 from .._arrays import floats
 from .._problem.sets import Box
+from .enclosure import Unbounded
 from .lines import NOTHING, Found, Span, bisected
 from .parts import OTHER, Cells, Part, bit
 
 # Every rough cell is halved _LEAST_DEPTH times, and one that may hide something _MOST_DEPTH times.
 _LEAST_DEPTH, _MOST_DEPTH = 6, 20
 _MOST_POINTS, _MOST_WITNESSES = 2**15, 256
+_MOST_AXES = 5  # A cell takes 3 points along each axis.
 # The bounds of a cell that hides nothing may exceed its range at the corners by this factor.
 _LOOSENESS = 1.5
 _CELLS_IN_A_CHORD = 8
 
 
-def hidden(part: Part, states: Box, ends: np.ndarray, axes: Sequence[Span]) -> dict[int, Found]:
-    """Find, by the row of each axis, the places and the cell widths that resolve such features."""
-    slabs, bits = part.slabs(states, ends, by_example=True)
-    whole = part.bounds(slabs, bits, _reads_several)
-    reads = np.bitwise_or.reduce(whole.reads, axis=None)
-    axes = [x for x in axes if reads & bits[x.row] & ~OTHER]
-    if not (axes and (whole.switches.any() or whole.swing.any())):
-        return {}
-    if not reads & OTHER:
-        slabs = slabs[..., :: len(part.examples)]
-    points, is_complete = _witnesses(part, slabs, bits, axes)
+def hidden(
+    part: Part, states: Box, ends: np.ndarray, axes: Sequence[Span]
+) -> tuple[dict[int, Found], Float[np.ndarray, "coordinates count"]]:
+    """Find, by the row of each axis, the places and the cell widths that resolve such features.
+
+    Also returns a point within each of them.
+    """
+    points, is_complete = witnesses_in(part, states, ends, axes)
+    bits = part.slabs(states, ends, True, [x.row for x in axes])[1]
     findings = {x.row: [NOTHING._replace(is_complete=is_complete)] for x in axes}
     # The chords through a point near a curved edge are short, however large the region. So each
     # point first moves to the middle of its chords.
@@ -50,7 +50,26 @@ def hidden(part: Part, states: Box, ends: np.ndarray, axes: Sequence[Span]) -> d
             chords = np.stack([low, high])[:, (axis.nodes[0] < low) & (high < axis.nodes[-1])]
             widths = np.tile(np.ptp(chords, axis=0), 2) / _CELLS_IN_A_CHORD
             findings[axis.row].append(NOTHING._replace(places=chords.ravel(), widths=widths))
-    return {row: Found.joined(x) for row, x in findings.items()}
+    return {row: Found.joined(x) for row, x in findings.items()}, points
+
+
+def witnesses_in(
+    part: Part, states: Box, ends: np.ndarray, axes: Sequence[Span]
+) -> tuple[Float[np.ndarray, "coordinates count"], bool]:
+    """Find a point on each such feature, and tell whether the search was complete.
+
+    Raises:
+        Unbounded: the function is rough in more coordinates at once than can be searched.
+    """
+    slabs, bits = part.slabs(states, ends, True, [x.row for x in axes])
+    whole = part.bounds(slabs, bits, _reads_several)
+    if not (whole.switches.any() or whole.swing.any()):
+        return np.zeros((len(bits), 0)), True
+    if len(axes) > _MOST_AXES:
+        raise Unbounded("many coordinates")
+    if not np.bitwise_or.reduce(whole.reads, axis=None) & OTHER:
+        slabs = slabs[..., :: len(part.examples)]
+    return _witnesses(part, slabs, bits, axes)
 
 
 def _reads(coordinate: np.uint64, reads: np.ndarray) -> np.ndarray:

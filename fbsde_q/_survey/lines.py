@@ -16,7 +16,7 @@ _MOST_CELLS = 2**12
 # A steep function is narrower than its cell while its swing keeps this share through a round. The
 # swing of a square root at 0 halves.
 _PERSISTS = 0.7
-_CELLS_IN_A_FEATURE = 8
+CELLS_IN_A_FEATURE = 8
 # A switch at zero is found to within the rounding of this share of its first cell.
 _NEAREST = 1e-2
 
@@ -74,7 +74,7 @@ def bisected(part: Part, lines: Cells, bits: np.ndarray, axis: Span, watched: Wa
         is_narrow &= swing >= _PERSISTS * (0 if before is None else before)
         (rough,) = np.nonzero((switches | (swing > 1)) & ~is_last)
         brackets = ends.T[switches & is_last], line[switches & is_last]
-        narrow = ends.mean(axis=0)[is_narrow], length[is_narrow] / _CELLS_IN_A_FEATURE
+        narrow = ends.mean(axis=0)[is_narrow], length[is_narrow] / CELLS_IN_A_FEATURE
         findings.append(Found(*brackets, *narrow, len(rough) <= _MOST_CELLS))
         rough = rough[np.argsort(-size[rough], kind="stable")[:_MOST_CELLS]]
         pieces = np.clip(_MOST_CELLS // 8 // (len(rough) or 1), _PIECES, most)

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,7 +30,7 @@ _MOST_SLABS = 32
 
 
 def bit(row: int) -> np.uint64:
-    """Return the bit of the time, for row 0, or of the state `row` - 1."""
+    """Return the bit of a coordinate. The rows are the time, the states and then the actions."""
     return np.uint64(2 ** min(row, 62))
 
 
@@ -48,6 +48,7 @@ class Part(NamedTuple):
     others: Float[np.ndarray, "2 k"]  # The range of the arguments that follow the state.
     examples: Float[np.ndarray, "count k"]  # A few values of those arguments, or all of them.
     is_listed: bool = False  # Whether `examples` has all of them.
+    actions: int = 0  # How many of those arguments are the problem's actions, which come first.
     is_dated: bool = False  # Whether the function is used on its own dates only.
 
     @property
@@ -75,14 +76,18 @@ class Part(NamedTuple):
         with np.errstate(invalid="ignore"):
             return np.fmax.reduce(np.ravel(self.weight) * change.T, axis=-1, initial=0).T
 
-    def slabs(self, states: Box, ends: np.ndarray, by_example: bool) -> tuple[Cells, np.ndarray]:
+    def slabs(
+        self, states: Box, ends: np.ndarray, by_example: bool, searched: Sequence[int] = ()
+    ) -> tuple[Cells, np.ndarray]:
         """Cover the region between the `ends` of time and state, with a cell per discrete case.
 
-        Also returns each coordinate's bit, which is 0 for one that has its cases listed. With
-        `by_example`, the other arguments take only their `examples`.
+        Also returns each coordinate's bit, which is 0 for one that has its cases listed. An action
+        has a bit of its own only if its row is `searched`. With `by_example`, the other arguments
+        that follow the state take only their `examples`.
         """
-        whole, n = np.hstack([ends, self.others]), states.dim
-        bits = np.array([*map(bit, range(1 + n)), *[OTHER] * self.others.shape[1]])
+        n = states.dim
+        whole = np.hstack([ends[:, : 1 + n], self.others])
+        bits = np.array([bit(k) if k <= n or k in searched else OTHER for k in range(len(whole.T))])
         bits[0] = OTHER if self.is_dated else bits[0]
         cases = [([1 + i], x[:, None]) for i, x in enumerate(states._levels) if x is not None]
         rest = [*range(1 + n, len(bits))]
@@ -97,6 +102,7 @@ class Part(NamedTuple):
             slabs.append(whole.copy())
             for (rows, _), value in zip(cases, picked, strict=True):
                 slabs[-1][:, rows] = value
+            slabs[-1][:, [*searched]] = whole[:, [*searched]]
         return floats(np.stack(slabs, axis=-1)).astype(float), bits
 
 
@@ -106,7 +112,8 @@ def parts_of(sampler: Sampler, scales: Scales) -> list[Part]:
     weights = {"drift": life * slope, "diffusion": life**0.5 * slope.repeat(model.noises)}
     weights |= {"reward": life, "varying_discount": life * scales.value}
     weights |= dict.fromkeys(("feasible", "domain"), scales.value)
-    actions, none = _arguments(sampler.problem.actions), (np.zeros((2, 0)), np.zeros((1, 0)), True)
+    actions = *_arguments(sampler.problem.actions), sampler.problem.actions.dim
+    none = np.zeros((2, 0)), np.zeros((1, 0)), True, 0
     parts = [
         Part(name, f, weights.get(name, 1.0), *(actions if "a" in given else none))
         for name, given in FUNCTIONS.items()
@@ -118,15 +125,16 @@ def parts_of(sampler: Sampler, scales: Scales) -> list[Part]:
         others = np.hstack([actions[0], [marks.min(axis=0), marks.max(axis=0)]])
         examples = np.hstack([actions[1], np.tile(usual, (len(actions[1]), 1))])
         each = {"rate": life * scales.value, "to": often * slope, "reward": often}
+        rest = False, sampler.problem.actions.dim
         parts += [
-            Part(f"{jump.name}.{x}", getattr(jump, x), weight, others, examples)
+            Part(f"{jump.name}.{x}", getattr(jump, x), weight, others, examples, *rest)
             for x, weight in each.items()
         ]
     terms: list[tuple[Any, Any]] = [(x, (*none, True)) for x in model.events]
     terms += [(x, _arguments(x.choices.given())) for x in model.interventions]
-    for term, rest in terms:
+    for term, given in terms:
         each = {"to": slope, "reward": 1.0}
-        parts += [Part(f"{term.name}.{x}", getattr(term, x), y, *rest) for x, y in each.items()]
+        parts += [Part(f"{term.name}.{x}", getattr(term, x), y, *given) for x, y in each.items()]
     return parts
 
 

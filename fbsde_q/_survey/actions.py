@@ -1,0 +1,122 @@
+"""What an even scan of the actions would miss: narrow peaks, thin feasible sets and special values.
+
+A fixed cost of acting, such as `a != 0`, makes one single action better than all its neighbours.
+"""
+
+import itertools
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from .._arrays import floats
+from .._problem.choices import MOST_BLOCKS, Choices
+from .._problem.sampler import Columns, Sampler
+from .features import NEGLIGIBLE, Features, action_spans, survey_of, time_span, witnesses_of
+from .lines import Span
+from .parts import parts_of, sampled
+from .scales import Scales
+
+_MOST_CANDIDATE_BLOCKS, _LINES = 16, 64
+_HALVINGS = 20  # Of a first cell of the scan, in search of a peak's width.
+
+
+class Scan(NamedTuple):
+    """The scan that finds every peak in the action."""
+
+    # The features that have a fixed place in the action get points of their own.
+    candidates: Float[np.ndarray, "few continuous tries"] | None = None
+    blocks: int = 1  # With the candidates. A peak that moves with the state needs many.
+    missed: float = 0.0  # The effect on V of the moving peaks that are too narrow for any scan.
+    is_bounded: bool = True
+
+
+def scan_of(sampler: Sampler, scales: Scales, eps: float) -> Scan:
+    if not (spans := action_spans(sampler, eps)):
+        return Scan()
+    choices, parts = Choices.of(sampler.problem.actions), parts_of(sampler, scales)
+    fixed = survey_of(sampler, scales, spans, parts, is_separate=True)
+    candidates = _candidates(choices, _marks(sampler, scales, spans, fixed.features))
+    kept = candidates[:_MOST_CANDIDATE_BLOCKS]
+
+    box = sampler.problem.states
+    others = [time_span(scales.horizon, eps)] if sampler.model.reads_time else []
+    for i in box._moving:
+        others.append(Span(1 + i, np.array([box.low[i], box.high[i]]), spans[0].least[:2]))
+    # The search follows the edge of a feasible set itself.
+    parts = [x for x in parts if x.actions and x.name != "feasible"]
+    witnesses, is_bounded = witnesses_of(sampler, scales, [*others, *spans], parts)
+    heights, needed = _peaks(sampler, scales, choices, spans, witnesses)
+    is_scanned = needed <= MOST_BLOCKS // 2 - len(kept)
+    return Scan(
+        kept if len(kept) else None,
+        len(kept) + int(needed.max(initial=1, where=is_scanned & (heights > NEGLIGIBLE * eps))),
+        float(heights.max(initial=0, where=~is_scanned)),
+        fixed.is_bounded and is_bounded and len(kept) == len(candidates),
+    )
+
+
+def feasible_windows(sampler: Sampler, eps: float) -> list[tuple[np.ndarray, np.ndarray]]:
+    """Find along each action the `pieces` between the places where `feasible` changes."""
+    scales, spans = Scales.of(sampler), action_spans(sampler, eps)
+    parts = [x for x in parts_of(sampler, scales) if x.name == "feasible"]
+    features = survey_of(sampler, scales, spans, parts, is_separate=True).features
+    return [x._replace(switches=np.sort(x.jumps)).pieces for x in features[1 + sampler.n :]]
+
+
+def _marks(
+    sampler: Sampler, scales: Scales, spans: list[Span], features: tuple[Features, ...]
+) -> list[np.ndarray]:
+    """List both sides of each discontinuity, and each switch or narrow place that is an extremum.
+
+    A function that is steep but monotone, as at a pole, hides nothing from a local search.
+    """
+    rough = [floats(np.append(features[x.row].centres, features[x.row].pieces[0])) for x in spans]
+    lines, rng, marks = sampler.draw(_LINES, on_faces=0.1), np.random.default_rng(0), []
+    for span, x in zip(spans, rough, strict=True):
+        if len(x):  # A feature may show only where another action is special too.
+            lines[span.row, _LINES // 4 :] = rng.choice(x, _LINES - _LINES // 4)
+    for span, own in zip(spans, rough, strict=True):
+        x = np.union1d(span.nodes, own)
+        if len(own):
+            points = np.repeat(lines[..., None], len(x), axis=2)
+            points[span.row] = x
+            f = sampled(sampler, scales, points)
+            ways = np.sign(np.diff(f[np.ptp(f, axis=2) > span.least.min()]))
+            own = np.intersect1d(own, x[1:-1][(ways[:, 1:] * ways[:, :-1] < 0).any(axis=0)])
+        marks.append(np.union1d(features[span.row].jumps, own))
+    return marks
+
+
+def _candidates(choices: Choices, marks: list[np.ndarray]) -> Float[np.ndarray, "few moving tries"]:
+    """Group in blocks the points that the `marks` add to the lattice of the scan's first block."""
+    first = np.asarray(choices.blocks[0])
+    lattice = np.array([*itertools.product(*map(np.union1d, first, marks))])
+    points = lattice[np.any([*map(np.isin, lattice.T, marks)], axis=0)]
+    shape = -(-len(points) // first.shape[1]), *first.shape[::-1]
+    return np.resize(np.random.default_rng(0).permutation(points), shape).swapaxes(1, 2)
+
+
+def _peaks(
+    sampler: Sampler, scales: Scales, choices: Choices, spans: list[Span], witnesses: Columns
+) -> tuple[Float[np.ndarray, " count"], Float[np.ndarray, " count"]]:
+    """Measure the height of the peak at each witness, and the blocks that a scan needs to meet it.
+
+    A height is how far a function lies outside its values at some distance on either side. The
+    peak's width is twice the least distance that leaves half of the height.
+    """
+    heights, needed = np.zeros(witnesses.shape[1]), np.ones(witnesses.shape[1])
+    shares = 0.5 ** np.arange(_HALVINGS)
+    for j, span in enumerate(spans if witnesses.size else ()):
+        x = np.unique(np.asarray(choices.blocks)[:, j])
+        rank, cells = np.linspace(0, 1, len(x)), len(np.unique(choices.blocks[0, j])) - 1
+        moves = np.outer([0, -1, 1], shares / cells)[..., None]
+        points = np.tile(witnesses[:, None, None], (1, *moves.shape))
+        points[span.row] = np.interp(np.interp(witnesses[span.row], x, rank) + moves, rank, x)
+        own, *beside = np.moveaxis(sampled(sampler, scales, points), 1, 0)
+        height = np.maximum(own - np.maximum(*beside), np.minimum(*beside) - own).max(axis=0)
+        width = 2 * np.where(height >= height.max(axis=0) / 2, shares[:, None], 1).min(axis=0)
+        matters = height.max(axis=0) > span.least.min()
+        heights = np.maximum(heights, 2 * height.max(axis=0) * matters)
+        needed *= np.where(matters, np.maximum(1 / width, 1), 1)
+    return heights, needed

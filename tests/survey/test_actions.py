@@ -1,0 +1,73 @@
+"""Peaks, feasible sets and special values in the action, which an even scan would step over."""
+
+import math
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import fbsde_q as fq
+from fbsde_q._problem.model import model_of
+from fbsde_q._problem.sampler import Sampler
+from fbsde_q._survey.actions import scan_of
+from fbsde_q._survey.scales import Scales
+from tests.helpers import problem
+
+ACTIONS = fq.Box([-1], [2])
+# Each has a gain in the action, its largest value, the action that earns it, and any constraint.
+CASES = {
+    "a needle": (lambda a: jnp.exp(-(((a - 0.3137) / 3e-4) ** 2)) - a**2, 0.901592, 0.3137, None),
+    "a fixed cost": (lambda a: -0.5 * (a != 0) - (a - 0.3) ** 2, -0.09, 0, None),
+    "a thin piece": (lambda a: a, 0.4138, 0.4138, lambda a: (a < -0.5) | (abs(a - 0.4137) < 1e-4)),
+}
+
+
+def scanned(reward, actions=ACTIONS, **given):
+    stated = problem(reward=reward, actions=actions, delta=None, **given)
+    sampler = Sampler(stated, model_of(stated), True)
+    return scan_of(sampler, Scales.of(sampler), 1e-3)
+
+
+def stated(name, delta):
+    gain, _, _, allows = CASES[name]
+    feasible = allows and (lambda t, s, a: allows(a[0]))
+    return problem(reward=lambda t, s, a: gain(a), actions=ACTIONS, feasible=feasible, delta=delta)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_best_action_is_nearly_a_candidate(name):
+    given = stated(name, None)
+    scan = scanned(given.reward, feasible=given.feasible)
+    assert abs(scan.candidates - CASES[name][2]).min() < 3e-4  # The width of the needle.
+    assert (scan.blocks, scan.missed, scan.is_bounded) == (2, 0, True)
+
+
+def test_doing_nothing_is_a_candidate_in_two_actions():
+    scan = scanned(lambda t, s, a: -0.5 * (a != 0).any() - a.sum(), fq.Box([-1, -1], [2, 1.3]))
+    assert (scan.candidates == 0).all(axis=1).any()
+
+
+def test_a_pole_and_a_moving_kink_cost_no_further_points():
+    scan = scanned(lambda t, s, a: jnp.log(a) - abs(a - s), fq.Box([0], [math.inf]))
+    assert (scan.candidates, scan.blocks, scan.missed) == (None, 1, 0)
+
+
+def test_a_peak_that_moves_gets_a_denser_scan_or_counts_as_error():
+    wide, thin = (
+        scanned(lambda t, s, a, width=width: jnp.exp(-(((a - s / 2 - 0.1234) / width) ** 2)))
+        for width in (1e-2, 1e-4)
+    )
+    assert wide.missed == 0
+    assert 3 / (9 * wide.blocks) < 4e-2
+    assert thin.missed >= 1
+
+
+@pytest.mark.parametrize(
+    ("name", "delta"), [("a fixed cost", None), ("a needle", 0.5), ("a thin piece", 0.5)]
+)
+def test_the_value_and_the_policy_find_it_and_a_file_keeps_it(name, delta, tmp_path):
+    sol = fq.solve(stated(name, delta), 1e-3, method="grid", covers="value")
+    sol.save(tmp_path / "saved")
+    _, best, action, _ = CASES[name]
+    assert abs(sol.value(0, np.array([-0.7, 0.2])) - best).max() <= sol.error + 1e-6
+    assert fq.load(tmp_path / "saved").policy(0, 0.2) == pytest.approx(action, abs=2e-5)
