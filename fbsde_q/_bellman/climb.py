@@ -40,6 +40,7 @@ class Incumbent(NamedTuple):
 
 class Climb(NamedTuple):
     ends: Float[AnyArray, "2 m"]  # The low and high corners of the box.
+    units: Float[AnyArray, " m"]  # The typical size of each action.
     objective: Objective  # It is -inf where an action is not feasible.
     is_feasible: Objective | None
     precision: float  # The relative rounding error of the objective and of its actions.
@@ -58,11 +59,11 @@ class Climb(NamedTuple):
         `tolerance` maps a value to the gain that is too small to pursue.
         """
         m, ndim = len(a), value.ndim
-        low, high = (along(floats(x), 0, 1 + ndim) for x in self.ends)
+        low, high, unit = (along(floats(x), 0, 1 + ndim) for x in (*self.ends, self.units))
         offsets = floats(_stencil(m)).reshape(m, -1, *[1] * ndim)
         lengths = along(floats(_LENGTHS), 1, 2 + ndim)
 
-        first = jnp.clip(abs(a) / 8, jnp.minimum(high - low, 1) / 256, (high - low) / 64)
+        first = jnp.clip(abs(a) / 8, jnp.minimum(high - low, unit) / 256, (high - low) / 64)
 
         def admitted(tries: Array) -> Array:
             tries = jnp.clip(tries, low[:, None], high[:, None])
@@ -113,7 +114,7 @@ class Climb(NamedTuple):
                 jnp.fmin(jnp.fmax(fitting, 1 / _SHRINK), _GROW),
             )
             factor = jnp.where(is_short & (value == old), jnp.minimum(factor, 1), factor)
-            smallest = 8 * self.precision * abs(new) + jnp.finfo(a.dtype).tiny ** 0.25
+            smallest = 8 * self.precision * abs(new) + unit * jnp.finfo(a.dtype).tiny ** 0.25
             radius = jnp.clip(
                 radius * factor, smallest, jnp.minimum((high - low) / 4, abs(new) + first)
             )

@@ -7,7 +7,7 @@ import numpy as np
 from .._arrays import floats
 from .._bellman.scheme import Mesh
 from .._limits import NOT_CONVERGED, Failure
-from .._problem.choices import LARGEST_ACTION
+from .._problem.choices import LARGEST_ACTION, ends_of
 from .._problem.errors import THROUGH_AN_OPEN_FACE, ProblemError, show
 from .._problem.model import Model
 from .._problem.sampler import Sampler
@@ -20,8 +20,7 @@ from .time_stepping import FiniteDifferences
 WITHOUT_LIMIT = Failure(
     "The best action is infinite, and the value grows with it. The value may be infinite, as when "
     "an unbounded action earns without limit. Bound the actions, or give them a cost. If "
-    "it pushes against a reflecting face, make that face 'constrain'. If it is finite but over "
-    "1e8, state it in larger units."
+    "it pushes against a reflecting face, make that face 'constrain'."
 )
 
 
@@ -91,10 +90,12 @@ def earns_without_limit(
     choices = mesh.choices
     if not isinstance(choices, Box) or choices._is_bounded:
         return False
-    if abs(solution.actions[:, *mesh.grid.in_box]).max() < LARGEST_ACTION / 2:
+    low, high = ends_of(choices, LARGEST_ACTION / 2)
+    actions = solution.actions[:, *mesh.grid.in_box].T
+    is_capped = (actions < low) & np.isinf(choices.low) | (actions > high) & np.isinf(choices.high)
+    if not is_capped.any():
         return False
-    end = LARGEST_ACTION / 100
-    less = choices._padded(*np.nan_to_num([choices.low, choices.high], posinf=end, neginf=-end))
+    less = choices._padded(*ends_of(choices, LARGEST_ACTION / 100))._in_units(choices._sizes)
     other = solve_backward(model, dataclasses.replace(mesh, choices=less), scheme, shape)
     values, capped = (x.values[0][mesh.grid.in_box] for x in (solution, other))
     return bool((values - capped).max() > eps)

@@ -78,9 +78,8 @@ class Search(NamedTuple):
         first = jnp.where(leads, heights[0] + lead, value), jnp.where(leads, last.actions, a)
         value, a = self.scan(0, blocks, first)
         radius = jnp.where((a == last.actions).all(axis=0), last.radius, jnp.inf)
-        climb = Climb(
-            self.choices.ends, self.objective, self.is_feasible, self.precision, self.retract
-        )
+        box = self.choices.ends, self.choices.units
+        climb = Climb(*box, self.objective, self.is_feasible, self.precision, self.retract)
         return climb(value, a, radius, anchor, tolerance)
 
     def _by_members(self, last: Incumbent, blocks: Any, tolerance: Any, lead: Any) -> Incumbent:

@@ -67,7 +67,7 @@ def samples(
     s = (states.low + low) * (1 - s) + (states.high + high) * s
     s = states._snapped(s)
     if isinstance(actions, Box):
-        a = actions._at(a)
+        a = actions._in_units(1)._at(a)
     else:
         a = actions.values[np.arange(_POINTS) % len(actions.values)]
     points = map(floats, (t[:, 0] * (horizon if horizon < math.inf else 1), s, a))

@@ -126,9 +126,9 @@ RECORDS = {
     "function": _record(Exported, "name code version table"),
     "function table": _record(Tabulated, "entries grid values shape"),
     "sparsity": _record(Sparsity, "column moves reads reads_action reads_time integrals"),
-    "box": _record(Box, "boundary names", low="_low", high="_high"),
+    "box": _record(Box, "boundary names", low="_low", high="_high", units="_units"),
     "finite set": _record(Discrete, "names", values="_values"),
-    "product": _record(Product, "boundary names parts", low="_low", high="_high"),
+    "product": _record(Product, "boundary names parts", low="_low", high="_high", units="_units"),
     "face": _record(Face, "axis side place"),
     # The discretisation.
     "plan": _record(

@@ -14,7 +14,7 @@ from .product import Product
 from .sets import Box, Discrete
 
 MOST_BLOCKS = 256
-# An infinite end of a box of actions is replaced by this number.
+# An infinite end of a box of actions is replaced by this many of its units.
 LARGEST_ACTION = 1e8
 # The number of points per axis in the first block of a scan, by the number of continuous axes.
 _FIRST_BLOCK = {1: 9, 2: 5, 3: 3}
@@ -25,6 +25,7 @@ class Choices(Record):
     """The product of a box and a finite set. Either may have no axes."""
 
     ends: Float[AnyArray, "2 continuous"]
+    units: Float[AnyArray, " continuous"]  # The typical size of each action.
     # Trial points in equal batches: a uniform grid that includes the corners, then Sobol points.
     blocks: Float[AnyArray, "blocks continuous tries"]
     members: Float[AnyArray, "count discrete"]
@@ -44,17 +45,18 @@ class Choices(Record):
         labels = tuple((x.boundary if isinstance(x, Box) else None, x.names) for x in parts)
         if isinstance(given, Discrete):
             (members,), moving = numbers, tuple[int, ...]()
-            ends, blocks = np.zeros((2, 0)), np.zeros((1, 0, 1))
+            ends, units, blocks = np.zeros((2, 0)), np.zeros(0), np.zeros((1, 0, 1))
             picked = np.linspace(0, len(members) - 1, _MOST_LISTED_EXAMPLES).round().astype(int)
             examples = members[np.unique(picked)]
         else:
             box = given._box if isinstance(given, Product) else given
             members = given._members if isinstance(given, Product) else np.zeros((1, 0))
-            ends = np.clip([box.low, box.high], -LARGEST_ACTION, LARGEST_ACTION)
+            ends, units = ends_of(box), box._sizes
             blocks, moving = box._at(_unit_blocks(box.dim), LARGEST_ACTION), given._moving
             examples = given._at(np.outer(np.linspace(0, 1, _BOX_EXAMPLES), np.ones(given.dim)))
             blocks = blocks.swapaxes(1, 2)
-        return Choices(ends, blocks, members, examples, moving, given._is_bounded, numbers, labels)
+        arrays = ends, units, blocks, members, examples
+        return Choices(*arrays, moving, given._is_bounded, numbers, labels)
 
     def including(self, candidates: Float[AnyArray, "few continuous tries"] | None) -> "Choices":
         """Put blocks of `candidates` straight after the first block of the scan."""
@@ -108,6 +110,11 @@ class Choices(Record):
         order = np.argsort([*self.moving, *sorted({*range(self.dim)} - {*self.moving})])
         rows = [*moving, *member]
         return stack([rows[k] for k in order])
+
+
+def ends_of(box: Box, reach: float = LARGEST_ACTION) -> Float[np.ndarray, "2 m"]:
+    """Return the corners of a box of actions. An infinite end is replaced by `reach` units."""
+    return box._at(np.outer([0, 1], np.ones(box.dim)), reach)
 
 
 @functools.cache

@@ -55,7 +55,8 @@ class Product(Box):
     @property
     def _box(self) -> Box:
         """The continuous axes alone."""
-        return _joined([part for part in self.parts if isinstance(part, Box)], "")
+        box = _joined([part for part in self.parts if isinstance(part, Box)], "")
+        return box._in_units(self._sizes[[*self._moving]])
 
     @property
     def _members(self) -> Float[np.ndarray, "count discrete"]:
@@ -68,13 +69,13 @@ class Product(Box):
         return nodes > math.prod(len({*x._values}) for x in self.parts if isinstance(x, Discrete))
 
     def _at(self, unit: np.ndarray, reach: float = 10.0) -> np.ndarray:
-        def pick(part: Part, unit: np.ndarray) -> np.ndarray:
+        def pick(part: Part, axes: slice) -> np.ndarray:
             if isinstance(part, Box):
-                return part._at(unit, reach)
+                return part._in_units(self._sizes[axes])._at(unit[..., axes], reach)
             members = np.unique(part.values, axis=0)
-            return members.take((unit[..., 0] * len(members)).astype(int), axis=0, mode="clip")
+            return members.take((unit[..., axes.start] * len(members)).astype(int), 0, mode="clip")
 
-        return np.concatenate([pick(part, unit[..., axes]) for part, axes in self._spans], -1)
+        return np.concatenate([*itertools.starmap(pick, self._spans)], -1)
 
     def _snapped(self, s: Float[AnyArray, "... n"]) -> Any:
         xp: Any = np if on_host(s) else jnp

@@ -1,7 +1,8 @@
 """Sets of states and of actions."""
 
+import copy
 from collections.abc import Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import equinox as eqx
 import jax
@@ -75,6 +76,8 @@ class Box(eqx.Module):
     _high: tuple[float, ...] = eqx.field(static=True)
     boundary: tuple[tuple[str, str], ...] = eqx.field(static=True)
     names: tuple[str, ...] | None = eqx.field(static=True)
+    # The typical size of each action, which an infinite end does not show. None stands for ones.
+    _units: tuple[float, ...] | None = eqx.field(static=True, default=None)
 
     @names_its_keywords
     def __init__(
@@ -154,6 +157,15 @@ class Box(eqx.Module):
         low, high = np.where(np.isinf(self._bounds), [low, high], [self.low, self.high])
         return Box(low, high, list(self.boundary), names=self.names)
 
+    @property
+    def _sizes(self) -> np.ndarray:
+        return np.array(self._units or np.ones(self.dim))
+
+    def _in_units(self, sizes: Any) -> Self:
+        units, box = tuple(np.broadcast_to(sizes, self.dim).tolist()), copy.copy(self)
+        object.__setattr__(box, "_units", None if {*units} == {1} else units)
+        return box
+
     def _draw(self, rng: np.random.Generator, count: int, on_faces: float = 0.0) -> np.ndarray:
         """Draw uniform points, and put each coordinate on a boundary with chance `on_faces`."""
         unit = rng.random((count, self.dim))
@@ -163,15 +175,15 @@ class Box(eqx.Module):
     def _at(self, unit: np.ndarray, reach: float = 10.0) -> np.ndarray:
         """Map points of the unit cube onto the box.
 
-        An infinite end is replaced by one at the distance `reach`, and the spacing of the points
-        grows geometrically toward it.
+        An infinite end is replaced by one at the distance of `reach` units, and the spacing of the
+        points grows geometrically toward it.
         """
         has_low, has_high = np.isfinite([self.low, self.high])
         low, high = np.where(has_low, self.low, 0), np.where(has_high, self.high, 0)
         if self._is_bounded:
             return low * (1 - unit) + high * unit
         share = np.where(has_low, unit, np.where(has_high, unit - 1, 2 * unit - 1))
-        far = low + high + 1e-2 * np.sinh(share * np.arcsinh(reach / 1e-2))
+        far = low + high + self._sizes * 1e-2 * np.sinh(share * np.arcsinh(reach / 1e-2))
         return np.where(has_low & has_high, low * (1 - unit) + high * unit, far)
 
     @property

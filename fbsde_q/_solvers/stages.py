@@ -16,6 +16,7 @@ from .._options import Options
 from .._problem.model import Model
 from .._problem.problem import Problem
 from .._problem.sampler import Sampler
+from .._survey.units import with_action_units
 from .choice import by_halving_delta, solver_for
 
 
@@ -42,6 +43,8 @@ class Outcome(NamedTuple):
 
 def solved(problem: Problem, model: Model, asked: Options) -> Outcome:
     """Survey the problem, refine the targets to a share of eps, and train to within the rest."""
+    if problem.delta is None:
+        problem = with_action_units(Sampler(problem, model, True))
     inexact = function_error(Sampler(problem, model, asked.uses_differences))
     options = dataclasses.replace(asked, eps=max(asked.eps - inexact, asked.eps / 2))
     solver, eps = solver_for(problem, model, options), options.eps

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Float
 
 from .._arrays import floats
-from .._problem.choices import LARGEST_ACTION, Choices
+from .._problem.choices import Choices, ends_of
 from .._problem.jaxprs import primitives
 from .._problem.model import FUNCTIONS
 from .._problem.sampler import Columns, Sampler
@@ -171,5 +171,5 @@ def _arguments(given: Box | Discrete) -> tuple[np.ndarray, np.ndarray, bool]:
         if len(given.values) <= _MOST_SLABS:
             return ends, given.values, True
     else:
-        ends = np.clip([given.low, given.high], -LARGEST_ACTION, LARGEST_ACTION)
+        ends = ends_of(given)
     return ends, np.asarray(Choices.of(given).examples), False

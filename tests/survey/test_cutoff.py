@@ -117,21 +117,6 @@ def test_a_free_unbounded_drift_has_an_infinite_value():
         fq.solve(problem(**given, actions=fq.Box([0], [np.inf]), delta=None), 0.1)
 
 
-def test_an_action_past_the_end_of_the_search_is_refused():
-    unit = 4e8
-    regulator = problem(
-        drift=lambda t, s, a: a,
-        diffusion=0.3 * unit,
-        reward=lambda t, s, a: -(s @ s + a @ a) / unit,
-        terminal=100 * unit,
-        states=fq.Box([-unit], [unit]),
-        actions=fq.Box([-np.inf], [np.inf]),
-        delta=None,
-    )
-    with pytest.raises(fq.ToleranceError, match="larger units"):
-        fq.solve(regulator, unit / 100)
-
-
 def test_a_put_that_may_be_stopped_for_a_moment_each_month():
     def pays(s):
         return jnp.maximum(40 - s[0], 0)
