@@ -98,6 +98,7 @@ def accuracy(session):
         session.run("python", "-m", "benchmarks.generated")
         session.run("python", "-m", "benchmarks.jumping", "0", "270")
         session.run("python", "-m", "benchmarks.unseen", "0", "240")
+        session.run("python", "-m", "benchmarks.rescaled")
 
 
 @nox.session

@@ -1,8 +1,10 @@
 """The limits on a solve's time and memory, and the failure that says eps is out of reach."""
 
+import contextlib
 import dataclasses
+import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from ._arrays import is_float64
@@ -49,10 +51,25 @@ class Limits:
     recall: Recall = lambda inputs, compute: compute()
     progress: Progress = lambda label, total: no_tick
     started: float = dataclasses.field(default_factory=time.perf_counter)
+    _is_postponed: threading.Event = dataclasses.field(default_factory=threading.Event)
 
     @property
     def elapsed(self) -> float:
         return time.perf_counter() - self.started
+
+    @property
+    def is_late(self) -> bool:
+        return self.elapsed > self.max_seconds
+
+    @contextlib.contextmanager
+    def postponed(self, is_postponed: bool) -> Iterator[None]:
+        """Let some work finish, even if the time runs out meanwhile."""
+        if is_postponed:
+            self._is_postponed.set()
+        try:
+            yield
+        finally:
+            self._is_postponed.clear()
 
     def phase(self, label: str, total: int | None = None) -> Tick:
         """Start a phase. Return its tick, which advances the bar and may raise `OutOfTime`."""
@@ -65,7 +82,7 @@ class Limits:
         return tick
 
     def check(self) -> None:
-        if self.elapsed > self.max_seconds:
+        if self.is_late and not self._is_postponed.is_set():
             raise OutOfTime(f"max_seconds={self.max_seconds:g} ran out. Raise it, or raise eps.")
 
     def lacks(self, needed: float, slack: float = 1) -> str | None:

@@ -19,16 +19,21 @@ class Run(NamedTuple):
 
 
 def refine_until(solver: AbstractSolver[Any, Any], eps: float, run: Run) -> Run:
-    """Solve, estimate and refine, until the error is within `eps` or the solver gives up."""
-    best, level, history = run.best, run.last, run.history
+    """Solve, estimate and refine, until the error is within `eps` or the solver gives up.
+
+    A first level that is quick is finished even if the time runs out, so that there is an answer.
+    """
+    best, level, history, limits = run.best, run.last, run.history, solver.limits
     try:
         while level is None or not level.error <= eps:
-            setup = solver.start(eps) if level is None else solver.refine(level, history, eps)
-            began = solver.limits.elapsed
-            result = setup if isinstance(setup, Failure) else solver.solve(setup, eps)
-            if isinstance(result, Failure):
-                return Run(best, level, history, result)
-            level, now = solver.estimate(setup, result, eps), solver.limits.elapsed
+            with limits.postponed(level is None and solver.starts_quickly):
+                limits.check()
+                setup = solver.start(eps) if level is None else solver.refine(level, history, eps)
+                began = limits.elapsed
+                result = setup if isinstance(setup, Failure) else solver.solve(setup, eps)
+                if isinstance(result, Failure):
+                    return Run(best, level, history, result)
+                level, now = solver.estimate(setup, result, eps), limits.elapsed
             terms = level.own_terms or level.terms
             plan = dataclasses.replace(level.plan, _coarser=None, _gain=0.0)
             history = (*history, Attempt(plan, sum(terms.values()), terms, now - began, now))

@@ -39,6 +39,11 @@ class AbstractSolver(abc.ABC, Generic[_Setup, _Result]):
         """Choose the setup to try after `level`, which is the last entry of `history`."""
 
     @property
+    def starts_quickly(self) -> bool:
+        """Tell whether the first level takes little more than its compilation."""
+        return False
+
+    @property
     def model(self) -> Model:
         return self.sampler.model
 

@@ -56,7 +56,7 @@ class _Round(NamedTuple):
 
 
 def policy_iteration(
-    improve: Improve, start: Any, first_round: int = 0, most_rounds: int = _MOST_ROUNDS
+    improve: Improve, start: Any, first_round: Any = 0, most_rounds: Any = _MOST_ROUNDS
 ) -> tuple[Any, Any]:
     """Solve the Bellman equation by Howard's algorithm. Return V and the size of its residual.
 

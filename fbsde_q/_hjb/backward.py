@@ -21,12 +21,12 @@ from .._problem.sets import Bounds, Box
 from .._spaces.axis import Axis
 from .._spaces.grid import TensorGrid
 from .geometry import StencilGeometry
-from .howard import ROUNDS, most_rounds
-from .step import CONTACT, FAILED, FIELDS, Settings, State, System, TimeStep
+from .howard import most_rounds, rounds_in_a_call, updates_in_a_call
+from .step import CONTACT, FIELDS, Settings, State, System, TimeStep
 from .time_stepping import FiniteDifferences, row_of, stepped
 
-# The steps in one compiled call. It is fixed, so the total number of steps changes no shape.
-_CHUNK = 16
+# The steps in one compiled call depend on the grid alone, so their total changes no shape.
+_LONGEST_CHUNK = 16
 # The sizes to which a continuous axis is padded with unused nodes, by the number of continuous
 # axes. There are few, because each new shape is compiled.
 _LADDERS = {
@@ -72,6 +72,8 @@ class BackwardStepper:
     ) -> None:
         self.mesh, self.steps = mesh, scheme.steps(model)
         self.is_stationary = scheme.guess is not None
+        most = 1 if self.is_stationary else _LONGEST_CHUNK
+        self.chunk_size = min(max(updates_in_a_call(shape), 1), most)
         sets = Bounds.of(mesh.states), scheme.choices(mesh), self.is_stationary, rounding()
         with in_float64():
             axes = [
@@ -93,36 +95,38 @@ class BackwardStepper:
         inside = self.system.geometry.inside
         self.inside = np.ones(shape, bool) if inside is None else inside
 
-    def chunks(
-        self, size: int = _CHUNK, bounded: Any = None, tick: Tick = no_tick
-    ) -> Iterator[Chunk]:
-        """Take the time steps, and yield the results in chunks of `size` steps.
+    def chunks(self, size: int = 0, bounded: Any = None, tick: Tick = no_tick) -> Iterator[Chunk]:
+        """Take the time steps, and yield the results in chunks: of `size` steps, if that is given.
 
         A stationary problem has one step, whose policy iteration is resumed until it converges.
         """
-        state, count, is_stationary = self.first, len(self.steps.t), self.is_stationary
+        state, count, size = self.first, len(self.steps.t), size or self.chunk_size
+        box = np.array(self.mesh.box if bounded is None else bounded)
         for k in range(0, count, size):
             before, left = state, min(size, count - k)
-            for _ in range(
-                math.ceil(most_rounds(self.mesh.shape) / ROUNDS) if is_stationary else 1
-            ):
+            while True:
                 with in_float64():
-                    steps = self._steps_from(k)
-                    box = np.array(self.mesh.box if bounded is None else bounded)
+                    steps = jax.tree.map(functools.partial(self._from, k), self.steps)
                     given = self.system, box, before, steps, left, bounded is not None
                     state, impulses, rows = _advanced(*given)
                 jax.block_until_ready(before)  # The host keeps one chunk ahead of the device.
                 tick()
-                if not (is_stationary and FAILED <= float(state.residual) < np.inf):
+                if not (self.is_stationary and self._has_paused(before, state)):
                     break
                 progress = state.values[0], before.values[1]
-                known = {x: getattr(state, x) for x in ("policy", "moves", "stops")}
+                known = {x: getattr(state, x) for x in ("policy", "moves", "stops", "rounds")}
                 before = before._replace(values=progress, **known)
             yield Chunk(state, impulses, rows)
 
-    def _steps_from(self, first: int) -> TimeStep:
-        size = 1 if self.is_stationary else _CHUNK
-        return jax.tree.map(lambda x: _padded(x[first:], [size]), self.steps)
+    def _from(self, first: int, steps: np.ndarray) -> np.ndarray:
+        return _padded(steps[first:], [self.chunk_size])
+
+    def _has_paused(self, before: State, after: State) -> bool:
+        """Tell whether a call has used all of its rounds, and more of them could help."""
+        last = int(before.rounds) + rounds_in_a_call(self.inside.shape)
+        return last <= int(after.rounds) < most_rounds(self.mesh.shape) and (
+            2 < float(after.residual) < np.inf
+        )
 
 
 def solve_backward(

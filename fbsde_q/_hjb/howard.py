@@ -1,5 +1,6 @@
 """Howard's policy iteration for one time step: which action to take, and where to stop."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from jaxtyping import Array
 from .._arrays import along, rounding
 from .._bellman.climb import Incumbent
 from .._bellman.stationary import policy_iteration
+from .._platform import platform
 from .chain import Chain
 from .geometry import Field
 from .hamiltonian import Generator
@@ -22,8 +24,11 @@ from .step import FAILED, Step
 _NEWTON_ROUNDS = 6
 # The factor by which a round cuts its policy's residual. The next policy would undo a finer answer.
 _REDUCTION = 0.05
-# With an infinite horizon, the host checks the time limit after this many rounds, and then resumes.
-ROUNDS = 100
+_USUAL_ROUNDS = 100
+# The host checks the time limit between compiled calls, so a call takes only about so many nodes
+# times steps, or times rounds with an infinite horizon. An accelerator is that much faster.
+_WORK_OF_A_CALL = {"cpu": 2**17, "other": 2**23}
+_FEWEST_ROUNDS = 8
 _BINDING = 1e-4  # A drift counts as 0 if it is below this share of the action's contribution to it.
 
 
@@ -39,14 +44,23 @@ class Iterate(NamedTuple):
 
 def most_rounds(shape: tuple[int, ...]) -> int:
     """Return the limit on rounds, which lets a free boundary cross the grid one node at a time."""
-    return ROUNDS + sum(shape)
+    return _USUAL_ROUNDS + sum(shape)
+
+
+def updates_in_a_call(shape: tuple[int, ...]) -> int:
+    return _WORK_OF_A_CALL.get(platform(), _WORK_OF_A_CALL["other"]) // math.prod(shape)
+
+
+def rounds_in_a_call(shape: tuple[int, ...]) -> int:
+    """Return the rounds after which a stationary problem pauses, for the host to resume it."""
+    return min(max(2 * updates_in_a_call(shape), _FEWEST_ROUNDS), _USUAL_ROUNDS)
 
 
 def solve_step(step: Step) -> tuple[Iterate, Array]:
     """Solve one step. Return the last iterate, and its residual as a multiple of the tolerance."""
     if not step.is_differentiable:
-        is_resumed = step.system.is_stationary
-        last, size = _iterated(step, ROUNDS if is_resumed else most_rounds(step.geometry.shape))
+        rounds = rounds_in_a_call if step.system.is_stationary else most_rounds
+        last, size = _iterated(step, rounds(step.geometry.shape))
         if step.model.terms:  # The iteration drops the jumps' large arrays, so rebuild them.
             last = last._replace(generator=step.generator(last.policy.actions, last.moves))
         return last, size
@@ -148,5 +162,6 @@ def _iterated(step: Step, rounds: int) -> tuple[Iterate, Array]:
 
     blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(step.site.generator, state.policy.actions))
     known = state.policy, state.moves, state.stops
-    first = Iterate(guess, *known, blank, -jnp.ones(()), jnp.zeros((), int))
-    return policy_iteration(improve, first, most_rounds=rounds)
+    done = state.rounds * step.system.is_stationary
+    first = Iterate(guess, *known, blank, -jnp.ones(()), done)
+    return policy_iteration(improve, first, done, done + rounds)

@@ -34,11 +34,11 @@ Solve = Callable[[Mesh, FiniteDifferences, tuple[int, ...]], BackwardSolution]
 
 def scouted(
     far: Grids, scope: Scope, solve: Solve, eps: float
-) -> tuple[Cutoff, tuple[int, ...]] | Failure:
+) -> tuple[Cutoff, list[tuple[int, ...]]] | Failure:
     """Choose the cut-off, and return it with the padded shape that was compiled for it."""
     count, on = _NODES[far.dimension], functools.partial(_solved, far, scope, solve, eps, 0.0)
     cutoff = cut_off(far.sampler, far.scales, far.sides, far.features[1:], count, on, eps)
-    return cutoff if isinstance(cutoff, Failure) else (cutoff, _shape(far))
+    return cutoff if isinstance(cutoff, Failure) else (cutoff, [_shape(far)])
 
 
 def loss_to_infinity(far: Grids, scope: Scope, eps: float) -> float:

@@ -15,7 +15,7 @@ from .._arrays import floats
 from .._bellman.scheme import Mesh, Steps
 from .._bellman.time_grid import covered_by_default
 from .._error.preconditions import unsolvable
-from .._limits import Failure, Tick
+from .._limits import Failure, OutOfTime, Tick
 from .._plan import Plan
 from .._problem.choices import Choices
 from .._problem.errors import show
@@ -39,6 +39,7 @@ from .time_stepping import FiniteDifferences, table_rows, tabulated
 _AIM, _STRIDE = {1: 0.75, 2: 0.6, 3: 0.6}, {1: 100, 2: 30, 3: 8}
 # A compiled shape is reused for a smaller grid if that wastes fewer node updates than this.
 _WORTH_A_COMPILATION = 2e6
+_STEPS_IF_STATIONARY = 16  # Its one step costs about as much as so many others.
 _LEAST_STRIDE = 2
 _PER_NODE = 28  # The bytes for each node in the tables of this solve and of the best so far.
 _TOO_FAR = Failure(
@@ -70,11 +71,9 @@ class FiniteDifferenceSolver(AbstractSolver[FiniteDifferenceSetup, NestedSolutio
         far, shapes = Grids.far(sampler, self._listed or (), eps), self.request.shapes
         cutoff = Cutoff(far.sides, 0.0)
         if far.is_open:
-            tick = self.limits.phase("the far field")
-            solve = functools.partial(self._backward, bounded=None, tick=tick)
-            if isinstance(scouting := scouted(far, self.request.scope, solve, eps), Failure):
+            if isinstance(scouting := self._scouted(far, eps), Failure):
                 return scouting
-            cutoff, shapes = scouting[0], (*shapes, scouting[1])
+            cutoff, shapes = scouting[0], (*shapes, *scouting[1])
         grids = far.first(cutoff.sides, eps)
         scheme = first_scheme(grids, eps)
         return self._admitted(FiniteDifferenceSetup(grids, scheme, shapes, cutoff.error, True))
@@ -172,7 +171,8 @@ class FiniteDifferenceSolver(AbstractSolver[FiniteDifferenceSetup, NestedSolutio
         if last.is_upwind and (failure := self._too_slow(level, history, eps)):
             return failure
         n, errors = last.solved.grids.dimension, [x.error for x in history]
-        stride = float(_STRIDE[n])
+        stride, left = float(_STRIDE[n]), self.limits.max_seconds - self.limits.elapsed
+        pace = history[-1].seconds / (_work(last.solved.grids) + _WORTH_A_COMPILATION)
         while True:
             aim = _AIM[n] * max(eps, level.error / stride)
             setup = self._admitted(
@@ -180,9 +180,31 @@ class FiniteDifferenceSolver(AbstractSolver[FiniteDifferenceSetup, NestedSolutio
                     *refined(last.solved, errors, aim), level.shapes, last.cutoff_error
                 )
             )
-            if not isinstance(setup, Failure) or stride <= _LEAST_STRIDE:
+            fits = not isinstance(setup, Failure) and pace * _work(setup.grids) < left
+            if fits or stride <= _LEAST_STRIDE:
                 return setup
-            stride **= 0.5  # A smaller step may fit in memory, and still improve the answer.
+            stride **= 0.5  # A smaller step may fit the limits, and still improve the answer.
+
+    @property
+    def starts_quickly(self) -> bool:
+        return True
+
+    def _scouted(self, far: Grids, eps: float) -> tuple[Cutoff, list[tuple[int, ...]]] | Failure:
+        """Choose the cut-off. If the time runs out, guess it, with an unknown error."""
+        advance = self.limits.phase("the far field")
+
+        def tick(steps: int = 1) -> None:
+            advance(steps)
+            if self.limits.is_late:
+                raise OutOfTime
+
+        try:
+            tick(0)
+            solve = functools.partial(self._backward, bounded=None, tick=tick)
+            return scouted(far, self.request.scope, solve, eps)
+        except OutOfTime:
+            reach = math.log1p(1 + far.scales.speed * far.scales.lifetime)
+            return Cutoff(tuple(x.within(reach) for x in far.sides), math.inf), []
 
     @property
     def _listed(self) -> tuple[float, ...] | None:
@@ -250,11 +272,16 @@ class FiniteDifferenceSolver(AbstractSolver[FiniteDifferenceSetup, NestedSolutio
         return setup
 
 
+def _work(grids: Grids) -> int:
+    """Count the node updates of a solve."""
+    return math.prod(grids.shape) * max(len(grids.lines[0].x), _STEPS_IF_STATIONARY)
+
+
 def _padded(
     states: Box, shape: tuple[int, ...], steps: int, known: Sequence[tuple[int, ...]]
 ) -> tuple[int, ...]:
     """Choose the padded shape for a grid: a compiled one that wastes little, or else a new one."""
     own = padded_shape(states, shape)
     best = min((x for x in known if min(np.subtract(x, shape)) >= 0), key=math.prod, default=own)
-    waste = (math.prod(best) - math.prod(own)) * max(steps, 16)
+    waste = (math.prod(best) - math.prod(own)) * max(steps, _STEPS_IF_STATIONARY)
     return best if waste < _WORTH_A_COMPILATION else own

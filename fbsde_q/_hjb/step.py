@@ -83,6 +83,7 @@ class State(NamedTuple):
     motion: Float[Array, "3 n *grid"]
     residual: Array  # The largest residual of any step so far, as a multiple of the tolerance.
     excess: Array  # The time integral of that multiple's excess over its target of 2.
+    rounds: Array  # The rounds of policy iteration that the last step has taken so far.
 
     @property
     def corrected(self) -> Field:
@@ -139,7 +140,9 @@ class System(Record):
         moves = self.interventions(site, zero).start() if self.model.interventions else None
         if moves is not None and kinds is not None:
             moves = moves._replace(kind=jnp.asarray(kinds, moves.kind.dtype))
-        return State((v, v), fields, policy, moves, stops, stops, none, zero, zero)
+        return State(
+            (v, v), fields, policy, moves, stops, stops, none, zero, zero, zero.astype(int)
+        )
 
     def interventions(self, site: Site, weight: Array) -> Interventions:
         """Set up the interventions, with the rate at which they leave a node.

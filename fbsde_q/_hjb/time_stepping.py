@@ -160,4 +160,5 @@ def stepped(system: System, state: State, now: TimeStep, bounded: Any = None) ->
         motion=state.motion + jnp.where(solved.fixed, 0, rates) * length,
         residual=jnp.maximum(state.residual, residual),
         excess=state.excess + jnp.maximum(residual - 2, 0) * length,
+        rounds=solved.number,
     )

@@ -77,7 +77,7 @@ class Box(eqx.Module):
     boundary: tuple[tuple[str, str], ...] = eqx.field(static=True)
     names: tuple[str, ...] | None = eqx.field(static=True)
     # The typical size of each action, which an infinite end does not show. None stands for ones.
-    _units: tuple[float, ...] | None = eqx.field(static=True, default=None)
+    _units: tuple[float, ...] | None = eqx.field(static=True, default=None, kw_only=True)
 
     @names_its_keywords
     def __init__(

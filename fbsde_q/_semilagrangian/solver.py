@@ -24,6 +24,7 @@ from .._plan import needs_grid, plan_of
 from .._problem.sampler import BATCH
 from .._sde.region import Region
 from .._spaces.kinds import DEGREES, Grid
+from .._spaces.placement import FEWEST_NODES
 from .budget import Budget, budget_of
 from .channels import OF_PADDING, OF_ROUNDING
 from .estimate import Estimate, estimate
@@ -39,6 +40,7 @@ _STRIDES, _LAST_STRIDE = (30, 8, 3), 1.5
 _ALL_THE_WAY = 1e4
 _POOR = 0.6  # A level is poor if it keeps more than this share of the error.
 _MOST_OVERFLOWS = 3
+_QUICK = 2e4  # Sub-steps times the fewest nodes. The first grid is coarser if it has many steps.
 # Past this share of eps, rounding costs more nodes than float64 costs time.
 _MOST_ROUNDING = 0.2
 
@@ -170,6 +172,11 @@ class GridSolver(AbstractSolver[GridSetup, Estimate]):
             f"which passes max_seconds={limits.max_seconds:g}. Raise it, or raise eps."
         )
         return unaffordable(1) or self._too_large(cost, "The next grid") or late
+
+    @property
+    def starts_quickly(self) -> bool:
+        substeps = self.time_grid.size * (1 + self.sampler.stiffness * self.time_grid.longest)
+        return substeps * FEWEST_NODES ** len(self.sampler.problem.states._moving) < _QUICK
 
     def short_step_gain(self, level: Level) -> float:
         return short_step_gain(self.model, level.state.scheme, level.sweeps[0].iterates)

@@ -108,6 +108,10 @@ class HalvingSolver(AbstractSolver[HalvingSetup, Any]):
         done = (*last.done, last.best)
         return self._begun(last.halvings + 1, done, limit.share, last.best.state, eps)
 
+    @property
+    def starts_quickly(self) -> bool:
+        return self._held(0).starts_quickly
+
     def _judged(
         self, setup: HalvingSetup, levels: Sequence[Level], eps: float
     ) -> tuple[Limit, bool]:

@@ -118,7 +118,16 @@ def test_a_time_limit_is_spent_on_the_best_answer_that_the_memory_holds(float64)
 
 def test_running_out_of_time_is_not_called_out_of_reach():
     with pytest.raises(fq.ToleranceError, match=r"was not reached\. max_seconds"):
-        fq.solve(problem(terminal=jnp.cos), 1e-3, method="grid", max_seconds=1e-6)
+        fq.solve(problem(terminal=jnp.cos, delta=1e-5), 1e-3, method="grid", max_seconds=1e-6)
+
+
+@pytest.mark.parametrize("delta", [0.1, None])
+def test_there_is_a_coarse_answer_however_little_time_there_is(delta):
+    given = problem(terminal=jnp.abs, diffusion=0.3, delta=delta)
+    sol = fq.solve(given, 1e-5, method="grid", max_seconds=1e-6, throw=False)
+    assert (len(sol.report.history), sol.converged) == (1, False)
+    assert "max_seconds" in sol.report.cause
+    assert abs(sol.value(0, 0) - 0.3 * (2 / np.pi) ** 0.5) <= min(sol.error, 0.01)
 
 
 def test_time_may_run_out_while_the_layers_are_measured(monkeypatch):
