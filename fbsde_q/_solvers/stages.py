@@ -44,7 +44,7 @@ class Outcome(NamedTuple):
 def solved(problem: Problem, model: Model, asked: Options) -> Outcome:
     """Survey the problem, refine the targets to a share of eps, and train to within the rest."""
     if problem.delta is None:
-        problem = with_action_units(Sampler(problem, model, True))
+        problem = with_action_units(Sampler(problem, model), asked.eps)
     inexact = function_error(Sampler(problem, model, asked.uses_differences))
     options = dataclasses.replace(asked, eps=max(asked.eps - inexact, asked.eps / 2))
     solver, eps = solver_for(problem, model, options), options.eps

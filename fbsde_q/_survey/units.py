@@ -2,6 +2,7 @@
 
 import equinox as eqx
 import numpy as np
+from jaxtyping import Float
 
 from .._problem.problem import Problem
 from .._problem.sampler import Sampler
@@ -11,38 +12,62 @@ _DECADES, _LINES = np.arange(-20, 21), 16
 # The search covers ten decades, so a unit need only be right to within two.
 _ROUNDED_TO = 4
 
+# Functions along lines on which one action leaves its idle value, each way, by each power of ten.
+Lines = Float[np.ndarray, "rows lines decades"]
 
-def with_action_units(sampler: Sampler) -> Problem:
+
+def with_action_units(sampler: Sampler, eps: float) -> Problem:
     """Return the problem, with a unit on each continuous action."""
-    problem, actions = sampler.problem, sampler.problem.actions
-    if not isinstance(actions, Box):
+    problem, box = sampler.problem, sampler.problem.actions
+    if not isinstance(box, Box):
         return problem
-    sizes = [_unit(sampler, actions, j) if j in actions._moving else 1 for j in range(actions.dim)]
-    return eqx.tree_at(lambda x: x.actions, problem, actions._in_units(sizes))
+    sizes = [_unit(sampler, box, j, eps) if j in box._moving else 1 for j in range(box.dim)]
+    return eqx.tree_at(lambda x: x.actions, problem, box._in_units(sizes))
 
 
-def _unit(sampler: Sampler, actions: Box, j: int) -> float:
+def _unit(sampler: Sampler, actions: Box, j: int, eps: float) -> float:
     """Find the least step from the idle action that changes the motion as much as there is of it.
 
-    For an action that moves nothing, find the least that changes the reward by its own size.
+    For an action that moves nothing, find the least that earns all but eps of the most reward.
+    Either way, the search must reach far past the steps at which the reward starts to change.
     """
+    with np.errstate(all="ignore"):
+        rates, reward = _sampled(sampler, actions, j)
+        slowest = max(1 / sampler.problem.horizon, abs(float(sampler.model.discount)))
+        pace = max(_idle_size(rates), slowest)
+        earns = _first_change(reward, max(_idle_size(reward), eps * pace))
+        if (moves := _first_change(rates, pace)) > -np.inf:
+            decade = max(moves, earns - _ROUNDED_TO)
+        elif earns > -np.inf:
+            suffices = reward >= reward.max(axis=2, keepdims=True) - eps * pace
+            decade = max(_DECADES[suffices.argmax(axis=2).max()], earns)
+        else:
+            width = actions.high[j] - actions.low[j]
+            return float(width) if width < np.inf else 1.0
+    return 10.0 ** (_ROUNDED_TO * round(decade / _ROUNDED_TO))
+
+
+def _sampled(sampler: Sampler, actions: Box, j: int) -> tuple[Lines, Lines]:
+    """Sample the rates of crossing the box, of jumping and of discounting, and then the reward."""
     box, idle = sampler.problem.states, np.clip(0, actions.low, actions.high)
-    way = 1 if actions.high[j] - idle[j] >= idle[j] - actions.low[j] else -1
+    ways = [way for way, end in ((-1, actions.low), (1, actions.high)) if end[j] != idle[j]]
+    steps = np.outer(np.resize(ways, _LINES), 10.0**_DECADES)
     points = np.repeat(sampler.draw(_LINES)[..., None], len(_DECADES), axis=2)
     points[1 + box.dim :] = idle[:, None, None]
-    points[1 + box.dim + j] = (idle[j] + way * 10.0**_DECADES).clip(actions.low[j], actions.high[j])
+    points[1 + box.dim + j] = (idle[j] + steps).clip(actions.low[j], actions.high[j])
     sample, width = sampler(points.reshape(len(points), -1)), (box.high - box.low)[:, None]
-    with np.errstate(all="ignore"):
-        # Each row is a rate: of crossing the box, of jumping or of discounting.
-        jumping = (sample.jump_rate[:, None] * sample.jump_move).sum(axis=0) / width
-        variance = ((sample.diffusion / width[..., None]) ** 2).sum(axis=1)
-        rates = np.vstack([sample.drift / width, variance, jumping, sample.discount])
-        slowest = max(1 / sampler.problem.horizon, abs(float(sampler.model.discount)))
-        for rows, least in (rates, slowest), (sample.reward[None].astype(float), 0):
-            rows = np.nan_to_num(rows.reshape(len(rows), _LINES, -1))
-            size = max(np.median(abs(rows[..., 0]).max(axis=0)), least)
-            changes = np.median(abs(rows - rows[..., :1]).max(axis=0), axis=0)
-            for decade in _DECADES[changes > size / 2][: int(size > 0)]:
-                return 10.0 ** (_ROUNDED_TO * round(decade / _ROUNDED_TO))
-    width = actions.high[j] - actions.low[j]
-    return float(width) if width < np.inf else 1.0
+    jumping = (sample.jump_rate[:, None] * sample.jump_move).sum(axis=0) / width
+    variance = ((sample.diffusion / width[..., None]) ** 2).sum(axis=1)
+    rates = np.nan_to_num(np.vstack([sample.drift / width, variance, jumping, sample.discount]))
+    reward = np.nan_to_num(np.fmax(sample.reward, -np.inf)).astype(float)
+    return rates.reshape(-1, *steps.shape), reward.reshape(1, *steps.shape)
+
+
+def _idle_size(lines: Lines) -> float:
+    return float(np.median(abs(lines[..., 0]).max(axis=0)))
+
+
+def _first_change(lines: Lines, size: float) -> float:
+    """Find the first decade in which half of the lines have changed by half of `size`, or -inf."""
+    has_changed = (abs(lines - lines[..., :1]) > size / 2).any(axis=0).mean(axis=0) >= 0.5
+    return _DECADES[has_changed.argmax()] if has_changed.any() else -np.inf

@@ -2,12 +2,37 @@
 
 import math
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import fbsde_q as fq
 from benchmarks import rescaled
+from fbsde_q._problem.model import model_of
+from fbsde_q._problem.sampler import Sampler
+from fbsde_q._survey.units import with_action_units
 from tests.helpers import problem
+
+UNDISCOUNTED = {"horizon": math.inf, "states": fq.Box([-1], [1], "absorb")}
+
+
+@pytest.mark.parametrize(
+    ("reward", "best", "low", "given"),
+    [
+        (lambda a: a - a**2, 0.5, 0, {}),
+        (lambda a: 1e-12 + a - a**2, 0.5, 0, {}),
+        (lambda a: -1 / a - a / 100, 10, 0, {}),
+        (lambda a: jnp.log(a) - a / 1e9, 1e9, 0, {}),
+        (lambda a: -((a + 1e10) ** 2) / 1e20, 1e10, -math.inf, {}),
+        (lambda a: a - a**2, 0.5, 0, {"drift": lambda t, s, a: 1e12 * a}),
+        (lambda a: -1 - a**2, 1, -math.inf, {"drift": lambda t, s, a: a} | UNDISCOUNTED),
+    ],
+)
+def test_the_search_reaches_the_best_action_though_idling_shows_no_scale(reward, best, low, given):
+    actions = fq.Box([low], [math.inf])
+    stated = problem(reward=lambda t, s, a: reward(a), actions=actions, delta=None, **given)
+    (unit,) = with_action_units(Sampler(stated, model_of(stated)), 1e-3).actions._sizes
+    assert 1e-3 < best / unit < 1e8  # The search runs from a hundredth of a unit to 1e8.
 
 
 @pytest.mark.parametrize(
