@@ -40,7 +40,8 @@ _STRIDES, _LAST_STRIDE = (30, 8, 3), 1.5
 _ALL_THE_WAY = 1e4
 _POOR = 0.6  # A level is poor if it keeps more than this share of the error.
 _MOST_OVERFLOWS = 3
-_QUICK = 2e4  # Sub-steps times the fewest nodes. The first grid is coarser if it has many steps.
+# The most work of a quick level, and that of a sub-step's calls, in nodes of the coarsest grid.
+_QUICK, _OF_THE_CALLS = 2e4, 100
 # Past this share of eps, rounding costs more nodes than float64 costs time.
 _MOST_ROUNDING = 0.2
 
@@ -176,7 +177,8 @@ class GridSolver(AbstractSolver[GridSetup, Estimate]):
     @property
     def starts_quickly(self) -> bool:
         substeps = self.time_grid.size * (1 + self.sampler.stiffness * self.time_grid.longest)
-        return substeps * FEWEST_NODES ** len(self.sampler.problem.states._moving) < _QUICK
+        nodes = FEWEST_NODES ** len(self.sampler.problem.states._moving)
+        return substeps * (_OF_THE_CALLS + nodes) < _QUICK
 
     def short_step_gain(self, level: Level) -> float:
         return short_step_gain(self.model, level.state.scheme, level.sweeps[0].iterates)
