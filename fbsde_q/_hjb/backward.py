@@ -21,12 +21,13 @@ from .._problem.sets import Bounds, Box
 from .._spaces.axis import Axis
 from .._spaces.grid import TensorGrid
 from .geometry import StencilGeometry
-from .howard import most_rounds, rounds_in_a_call, updates_in_a_call
+from .howard import updates_in_a_call
 from .step import CONTACT, FIELDS, Settings, State, System, TimeStep
 from .time_stepping import FiniteDifferences, row_of, stepped
 
 # The steps in one compiled call depend on the grid alone, so their total changes no shape.
 _LONGEST_CHUNK = 16
+_OF_A_PAUSED_STEP = "policy", "moves", "fixed", "paused_at"
 # The sizes to which a continuous axis is padded with unused nodes, by the number of continuous
 # axes. There are few, because each new shape is compiled.
 _LADDERS = {
@@ -56,8 +57,9 @@ class Chunk(NamedTuple):
 
     state: State  # `state` and `impulses` are taken after the last of the steps.
     impulses: Array
-    # The first four fields of `BackwardSolution`, by falling time. The last chunk is padded.
+    # The first four fields of `BackwardSolution`, by falling time, and then some unused rows.
     rows: Sequence[Array]
+    taken: Array  # The number of steps.
 
 
 def padded_shape(states: Box, shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -71,10 +73,10 @@ class BackwardStepper:
         self, model: Model, mesh: Mesh, scheme: FiniteDifferences, shape: tuple[int, ...]
     ) -> None:
         self.mesh, self.steps = mesh, scheme.steps(model)
-        self.is_stationary = scheme.guess is not None
-        most = 1 if self.is_stationary else _LONGEST_CHUNK
+        is_stationary = scheme.guess is not None
+        most = 1 if is_stationary else _LONGEST_CHUNK
         self.chunk_size = min(max(updates_in_a_call(shape), 1), most)
-        sets = Bounds.of(mesh.states), scheme.choices(mesh), self.is_stationary, rounding()
+        sets = Bounds.of(mesh.states), scheme.choices(mesh), is_stationary, rounding()
         with in_float64():
             axes = [
                 Axis(
@@ -96,37 +98,30 @@ class BackwardStepper:
         self.inside = np.ones(shape, bool) if inside is None else inside
 
     def chunks(self, size: int = 0, bounded: Any = None, tick: Tick = no_tick) -> Iterator[Chunk]:
-        """Take the time steps, and yield the results in chunks: of `size` steps, if that is given.
+        """Take the time steps, and yield the results in chunks of at most `size` steps.
 
-        A stationary problem has one step, whose policy iteration is resumed until it converges.
+        A step whose policy iteration is slow pauses, so that `tick` can check the time.
         """
-        state, count, size = self.first, len(self.steps.t), size or self.chunk_size
+        state, size, total = self.first, size or self.chunk_size, len(self.steps.t)
         box = np.array(self.mesh.box if bounded is None else bounded)
-        for k in range(0, count, size):
-            before, left = state, min(size, count - k)
-            while True:
-                with in_float64():
-                    steps = jax.tree.map(functools.partial(self._from, k), self.steps)
-                    given = self.system, box, before, steps, left, bounded is not None
-                    state, impulses, rows = _advanced(*given)
-                jax.block_until_ready(before)  # The host keeps one chunk ahead of the device.
-                tick()
-                if not (self.is_stationary and self._has_paused(before, state)):
-                    break
-                progress = state.values[0], before.values[1]
-                known = {x: getattr(state, x) for x in ("policy", "moves", "stops", "rounds")}
-                before = before._replace(values=progress, **known)
-            yield Chunk(state, impulses, rows)
+        k, most, trial = 0, size, state.values[0]
+        while k < total:
+            with in_float64():
+                steps = self.steps_from(k), min(most, total - k)
+                chunk = _advanced(self.system, box, state, trial, *steps, bounded is not None)
+            taken, is_paused = int(chunk.taken), bool(chunk.state.paused_at)
+            tick()
+            if not is_paused:
+                state, k, most = chunk.state, k + taken, size
+                yield chunk
+            elif taken > 1:  # The state before the slow step is gone, so go there again.
+                most = taken - 1
+            else:
+                known = {x: getattr(chunk.state, x) for x in _OF_A_PAUSED_STEP}
+                state, trial = state._replace(**known), chunk.state.values[0]
 
-    def _from(self, first: int, steps: np.ndarray) -> np.ndarray:
-        return _padded(steps[first:], [self.chunk_size])
-
-    def _has_paused(self, before: State, after: State) -> bool:
-        """Tell whether a call has used all of its rounds, and more of them could help."""
-        last = int(before.rounds) + rounds_in_a_call(self.inside.shape)
-        return last <= int(after.rounds) < most_rounds(self.mesh.shape) and (
-            2 < float(after.residual) < np.inf
-        )
+    def steps_from(self, first: int) -> TimeStep:
+        return jax.tree.map(lambda x: _padded(x[first:], [self.chunk_size]), self.steps)
 
 
 def solve_backward(
@@ -142,18 +137,16 @@ def solve_backward(
     If `bounded` is given, the error bounds are computed too, and maximised over a block of nodes.
     `bounded` holds the first and the last index of that block along each axis.
     """
-    stepper, chunks = BackwardStepper(model, mesh, scheme, shape), list[Sequence[Any]]()
+    stepper, chunks = BackwardStepper(model, mesh, scheme, shape), list[tuple[Any, Any]]()
     used: tuple[Any, ...] = ..., *map(slice, mesh.shape)
     if scheme.guess is None:
         g, count = np.asarray(stepper.first.values[0])[None], len(stepper.first.fields) - CONTACT
-        chunks.append(
-            [g, np.zeros(g.shape, bool), np.full(g.shape, -1, np.int8), np.zeros((1, count))]
-        )
+        rows = g, np.zeros(g.shape, bool), np.full(g.shape, -1, np.int8), np.zeros((1, count))
+        chunks.append((rows, 1))
     for chunk in stepper.chunks(bounded=bounded, tick=tick):
-        chunks.append(chunk.rows)
-    count = len(stepper.steps.t) + (scheme.guess is None)
-    columns = zip(*jax.device_get(chunks), strict=True)
-    values, stops, kinds, bounds = (np.concatenate(x)[:count][::-1] for x in columns)
+        chunks.append((chunk.rows, int(chunk.taken)))
+    filled = ([x[:taken] for x in rows] for rows, taken in jax.device_get(chunks))
+    values, stops, kinds, bounds = (np.concatenate(x)[::-1] for x in zip(*filled, strict=True))
     state = chunk.state
     fields = (
         values,
@@ -215,8 +208,9 @@ def _started(
 
 @functools.partial(jit, on_cpu=FOR_MANY_KERNELS)
 def _advanced(
-    system: System, box: Any, state: State, steps: TimeStep, count: Any, is_bounded: Any
-) -> tuple[State, Array, tuple[Array, ...]]:
+    system: System, box: Any, state: State, trial: Any, steps: TimeStep, count: Any, is_bounded: Any
+) -> Chunk:
+    """Take `count` steps, or fewer if one pauses. A paused `state` resumes from the `trial` V."""
     n = len(system.geometry.axes)
     indices = (along(jnp.arange(size), i, n) for i, size in enumerate(system.geometry.shape))
     in_box = math.prod((box[i, 0] <= k) & (k <= box[i, 1]) for i, k in enumerate(indices))
@@ -228,11 +222,15 @@ def _advanced(
         none = jnp.zeros(len(state.fields) - CONTACT)
         return *row_of(system, state), jax.lax.cond(is_bounded, largest, lambda: none)
 
-    def step(k: Array, carry: tuple[State, Any]) -> tuple[State, Any]:
-        state = stepped(system, carry[0], jax.tree.map(lambda x: x[k], steps), is_bounded)
-        return state, tuple(rows.at[k].set(x) for rows, x in zip(carry[1], row(state), strict=True))
+    def step(carry: tuple[Array, State, Any]) -> tuple[Array, State, Any]:
+        k, state, rows = carry
+        state = stepped(system, state, jax.tree.map(lambda x: x[k], steps), is_bounded, trial)
+        return k + 1, state, tuple(x.at[k].set(y) for x, y in zip(rows, row(state), strict=True))
+
+    def goes_on(carry: tuple[Array, State, Any]) -> Array:
+        return (carry[0] == 0) | (carry[0] < count) & (carry[1].paused_at == 0)
 
     rows = tuple(jnp.zeros((len(steps.t), *x.shape), x.dtype) for x in jax.eval_shape(row, state))
-    state, rows = jax.lax.fori_loop(0, count, step, (state, rows))
-    interventions = system.interventions(system.site(steps.t[count - 1]), jnp.zeros(()))
-    return state, interventions.destinations(state.moves), rows
+    taken, state, rows = jax.lax.while_loop(goes_on, step, (jnp.zeros((), int), state, rows))
+    interventions = system.interventions(system.site(steps.t[taken - 1]), jnp.zeros(()))
+    return Chunk(state, interventions.destinations(state.moves), rows, taken)

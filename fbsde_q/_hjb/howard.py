@@ -26,7 +26,7 @@ _NEWTON_ROUNDS = 6
 _REDUCTION = 0.05
 _USUAL_ROUNDS = 100
 # The host checks the time limit between compiled calls, so a call takes only about so many nodes
-# times steps, or times rounds with an infinite horizon. An accelerator is that much faster.
+# times steps, or times the rounds of one step. An accelerator is that much faster.
 _WORK_OF_A_CALL = {"cpu": 2**17, "other": 2**23}
 _FEWEST_ROUNDS = 8
 _BINDING = 1e-4  # A drift counts as 0 if it is below this share of the action's contribution to it.
@@ -42,7 +42,7 @@ class Iterate(NamedTuple):
     number: Array
 
 
-def most_rounds(shape: tuple[int, ...]) -> int:
+def _most_rounds(shape: tuple[int, ...]) -> int:
     """Return the limit on rounds, which lets a free boundary cross the grid one node at a time."""
     return _USUAL_ROUNDS + sum(shape)
 
@@ -51,25 +51,29 @@ def updates_in_a_call(shape: tuple[int, ...]) -> int:
     return _WORK_OF_A_CALL.get(platform(), _WORK_OF_A_CALL["other"]) // math.prod(shape)
 
 
-def rounds_in_a_call(shape: tuple[int, ...]) -> int:
-    """Return the rounds after which a stationary problem pauses, for the host to resume it."""
+def _rounds_in_a_call(shape: tuple[int, ...]) -> int:
+    """Return the rounds after which a step pauses, for the host to resume it."""
     return min(max(2 * updates_in_a_call(shape), _FEWEST_ROUNDS), _USUAL_ROUNDS)
 
 
-def solve_step(step: Step) -> tuple[Iterate, Array]:
-    """Solve one step. Return the last iterate, and its residual as a multiple of the tolerance."""
+def solve_step(step: Step, trial: Field | None = None) -> tuple[Iterate, Array, Array]:
+    """Solve one step, or go on with a paused one from its `trial` V.
+
+    Return the last iterate, its residual as a multiple of the tolerance, and whether it is paused.
+    """
+    most = _most_rounds(step.geometry.shape)
     if not step.is_differentiable:
-        rounds = rounds_in_a_call if step.system.is_stationary else most_rounds
-        last, size = _iterated(step, rounds(step.geometry.shape))
+        pause = jnp.minimum(step.state.paused_at + _rounds_in_a_call(step.geometry.shape), most)
+        last, size = _iterated(step, trial, pause)
         if step.model.terms:  # The iteration drops the jumps' large arrays, so rebuild them.
             last = last._replace(generator=step.generator(last.policy.actions, last.moves))
-        return last, size
+        return last, size, (last.number == pause) & (pause < most) & (size > 2) & (size < jnp.inf)
     held = Step(*jax.lax.stop_gradient((step.system, step.state, step.now)))
-    last, size = _iterated(held, most_rounds(step.geometry.shape))
+    last, size = _iterated(held, None, most)
     # By the envelope theorem, the derivative is that of the value of the fixed policy.
     generator = step.generator(_on_constraints(step, last.policy.actions), last.moves)
     value = step.evaluated(last.value, generator, last.fixed, 0.0, 1e-4)
-    return last._replace(generator=generator, value=value), size
+    return last._replace(generator=generator, value=value), size, jnp.array(False)
 
 
 def _on_constraints(step: Step, a: Array) -> Array:
@@ -87,10 +91,13 @@ def _on_constraints(step: Step, a: Array) -> Array:
     return a
 
 
-def _iterated(step: Step, rounds: int) -> tuple[Iterate, Array]:
-    """Run at most `rounds` of Howard's algorithm, from V extrapolated from the last two steps."""
+def _iterated(step: Step, trial: Field | None, last_round: Any) -> tuple[Iterate, Array]:
+    """Run Howard's algorithm. A new step starts from V extrapolated from the last two steps."""
     state, geometry, anchor = step.state, step.geometry, step.search(None).anchor()
     guess = state.values[0] + step.ratio * (state.values[0] - state.values[1])
+    stops, done = state.stops, state.paused_at
+    if trial is not None:
+        guess, stops = jnp.where(done, trial, guess), jnp.where(done, state.fixed, stops)
 
     def improve(last: Iterate) -> tuple[Array, Callable[[Any], Iterate]]:
         v, quotients = last.value, geometry.differences(last.value)
@@ -161,7 +168,5 @@ def _iterated(step: Step, rounds: int) -> tuple[Iterate, Array]:
         return jnp.where(last.change < 0, jnp.inf, jnp.fmin(size, last.change)), evaluate
 
     blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(step.site.generator, state.policy.actions))
-    known = state.policy, state.moves, state.stops
-    done = state.rounds * step.system.is_stationary
-    first = Iterate(guess, *known, blank, -jnp.ones(()), done)
-    return policy_iteration(improve, first, done, done + rounds)
+    first = Iterate(guess, state.policy, state.moves, stops, blank, -jnp.ones(()), done)
+    return policy_iteration(improve, first, done, last_round)

@@ -83,7 +83,7 @@ class State(NamedTuple):
     motion: Float[Array, "3 n *grid"]
     residual: Array  # The largest residual of any step so far, as a multiple of the tolerance.
     excess: Array  # The time integral of that multiple's excess over its target of 2.
-    rounds: Array  # The rounds of policy iteration that the last step has taken so far.
+    paused_at: Array  # The round of policy iteration at which the last step paused, or else 0.
 
     @property
     def corrected(self) -> Field:

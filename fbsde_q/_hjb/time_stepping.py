@@ -139,14 +139,16 @@ def differentiable_solve(model: Model, mesh: Mesh, scheme: FiniteDifferences) ->
     return jnp.where(last.residual < FAILED, rows, jnp.nan)
 
 
-def stepped(system: System, state: State, now: TimeStep, bounded: Any = None) -> State:
-    """Take one step back in time.
+def stepped(
+    system: System, state: State, now: TimeStep, bounded: Any = None, trial: Array | None = None
+) -> State:
+    """Take one step back in time. If the `state` is paused, resume from the `trial` V.
 
     If `bounded` is None, the step is differentiable. If it is true, the error bounds advance too.
     """
     state = before_events(system, state, now.due, now.t)
     step = Step(system, state, now, is_differentiable=bounded is None)
-    solved, residual = solve_step(step)
+    solved, residual, is_paused = solve_step(step, trial)
     drift, variance = jnp.stack(solved.generator.drift), jnp.stack(solved.generator.variance)
     rates = jnp.stack([jnp.maximum(-drift, 0), jnp.maximum(drift, 0), variance])
     length = 1 if system.is_stationary else 1 / now.inverse_length
@@ -160,5 +162,5 @@ def stepped(system: System, state: State, now: TimeStep, bounded: Any = None) ->
         motion=state.motion + jnp.where(solved.fixed, 0, rates) * length,
         residual=jnp.maximum(state.residual, residual),
         excess=state.excess + jnp.maximum(residual - 2, 0) * length,
-        rounds=solved.number,
+        paused_at=solved.number * is_paused,
     )

@@ -14,7 +14,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 import fbsde_q as fq
 from benchmarks import textbook
 from fbsde_q._hjb import backward
-from fbsde_q._hjb import solver as differences
 from fbsde_q._hjb.chain import Chain
 from fbsde_q._hjb.geometry import Spacing, StencilGeometry
 from fbsde_q._hjb.obstacle import released
@@ -22,7 +21,7 @@ from fbsde_q._hjb.preconditioners import preconditioner
 from fbsde_q._hjb.step import Step
 from fbsde_q._hjb.time_stepping import differentiable_solve
 from fbsde_q._spaces.axis import Axis
-from tests.hjb.cases import steering
+from tests.hjb.cases import first_grid, steering
 
 # One problem for each linear solver. The put also has a free boundary.
 PROBLEMS = {
@@ -31,22 +30,6 @@ PROBLEMS = {
     "blocks": lambda: steering(n=2, horizon=math.inf),
     "lines": lambda: steering(n=2),
 }
-
-
-def first_grid(given):
-    """Return the model, the mesh and the scheme of the first grid that `solve` would step on."""
-
-    class Reached(BaseException):
-        pass
-
-    def stop(*arguments):
-        raise Reached(*arguments[:3])
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(differences, "solve_backward", stop)
-        with pytest.raises(Reached) as caught:
-            fq.solve(given, 1e-2)
-    return caught.value.args
 
 
 @functools.cache
@@ -61,7 +44,8 @@ def program_of(grid, shape):
         patch.setattr(backward, "_started", lambda *x: jax.eval_shape(lambda: start(*x)))
         stepper = backward.BackwardStepper(*grid, shape)
     with backward.in_float64():
-        arguments = np.array(grid[1].box), stepper.first, stepper._steps_from(0), 1, True
+        first = stepper.first, stepper.first.values[0]
+        arguments = np.array(grid[1].box), *first, stepper.steps_from(0), 1, True
     leaves, tree = jax.tree.flatten((stepper.system, *arguments))
     steps = backward._advanced.__wrapped__
     return jax.jit(lambda *x: jax.tree.leaves(steps(*tree.unflatten(x)))), leaves

@@ -5,10 +5,12 @@ import math
 
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from scipy import special
 
 import fbsde_q as fq
 from benchmarks import textbook
+from fbsde_q._hjb import solver as differences
 
 
 def execution_weight(t):
@@ -83,3 +85,19 @@ _CASES = {
 def solved(name):
     build, eps = _CASES[name]
     return fq.solve(build(), eps)
+
+
+def first_grid(given):
+    """Return the model, the mesh and the scheme of the first grid that `solve` would step on."""
+
+    class Reached(BaseException):
+        pass
+
+    def stop(*arguments):
+        raise Reached(*arguments[:3])
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(differences, "solve_backward", stop)
+        with pytest.raises(Reached) as caught:
+            fq.solve(given, 1e-2)
+    return caught.value.args
