@@ -63,7 +63,10 @@ class Climb(NamedTuple):
         offsets = floats(_stencil(m)).reshape(m, -1, *[1] * ndim)
         lengths = along(floats(_LENGTHS), 1, 2 + ndim)
 
-        first = jnp.clip(abs(a) / 8, jnp.minimum(high - low, unit) / 256, (high - low) / 64)
+        # A piece of a box may be one point wide, and a radius is a divisor.
+        tiny = unit * jnp.finfo(a.dtype).tiny ** 0.25
+        width = jnp.maximum(high - low, tiny)
+        first = jnp.clip(abs(a) / 8, jnp.minimum(width, unit) / 256, width / 64)
 
         def admitted(tries: Array) -> Array:
             tries = jnp.clip(tries, low[:, None], high[:, None])
@@ -114,10 +117,8 @@ class Climb(NamedTuple):
                 jnp.fmin(jnp.fmax(fitting, 1 / _SHRINK), _GROW),
             )
             factor = jnp.where(is_short & (value == old), jnp.minimum(factor, 1), factor)
-            smallest = 8 * self.precision * abs(new) + unit * jnp.finfo(a.dtype).tiny ** 0.25
-            radius = jnp.clip(
-                radius * factor, smallest, jnp.minimum((high - low) / 4, abs(new) + first)
-            )
+            smallest = 8 * self.precision * abs(new) + tiny
+            radius = jnp.clip(radius * factor, smallest, jnp.minimum(width / 4, abs(new) + first))
             return value, new, radius, is_short.any(), number + 1
 
         state = value, a, jnp.minimum(radius, first), jnp.array(True), 0

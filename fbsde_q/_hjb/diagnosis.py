@@ -90,11 +90,6 @@ def earns_without_limit(
     choices = mesh.choices
     if not isinstance(choices, Box) or choices._is_bounded:
         return False
-    low, high = ends_of(choices, LARGEST_ACTION / 2)
-    actions = solution.actions[:, *mesh.grid.in_box].T
-    is_capped = (actions < low) & np.isinf(choices.low) | (actions > high) & np.isinf(choices.high)
-    if not is_capped.any():
-        return False
     less = choices._padded(*ends_of(choices, LARGEST_ACTION / 100))._in_units(choices._sizes)
     other = solve_backward(model, dataclasses.replace(mesh, choices=less), scheme, shape)
     values, capped = (x.values[0][mesh.grid.in_box] for x in (solution, other))

@@ -181,7 +181,7 @@ def interpolation_errors(
                 _missed(lines, counts, 1 + i, exact, k[1 + i]) for k in (half, quarter)
             )
             near, far = (ndimage.maximum_filter1d(x, 9) for x in (error, coarser))
-            error *= np.clip(2 * near / np.maximum(far - near, 1e-300), 0.5, 8)
+            error *= np.maximum(2 * near / np.maximum(far - near, near / 4 + 1e-300), 0.5)
             # Only the box counts, and no stencil there reaches further out than this.
             first, last = mesh.grid.box[i]
             part = slice(max(first - 2 * FEWEST_NODES, 0), last + 2 * FEWEST_NODES)

@@ -105,4 +105,7 @@ def first_scheme(grids: Grids, eps: float) -> FiniteDifferences:
         absorbs=absorbs,
     )
     guess = np.zeros([len(x) for x in chances]) if scales.horizon == math.inf else None
-    return FiniteDifferences(*times_of(grids), settings, guess, candidates=grids.scan.candidates)
+    candidates, pieces = grids.scan.candidates, grids.scan.pieces
+    return FiniteDifferences(
+        *times_of(grids), settings, guess, candidates=candidates, pieces=pieces
+    )

@@ -1,6 +1,7 @@
 """Maximisation over the actions at many points at once, with no first-order condition.
 
 A scan of the whole set finds the highest peak. In a box, a trust-region method then climbs it.
+A box that the survey has cut into pieces is scanned and climbed in each.
 """
 
 from collections.abc import Callable
@@ -68,8 +69,8 @@ class Search(NamedTuple):
         if not self.choices.moving:
             members = self._spread(self.choices.block(0))
             return last._replace(actions=best_of(self.objective, members, none)[1])
-        if not self.choices.is_box:
-            return self._by_members(last, blocks, tolerance, lead)
+        if not self.choices.is_box or self.choices.pieces is not None:
+            return self._by_branches(last, blocks, tolerance, lead)
         known = (
             last.actions[:, None] if anchor is None else jnp.stack([last.actions, anchor], axis=1)
         )
@@ -82,31 +83,41 @@ class Search(NamedTuple):
         climb = Climb(*box, self.objective, self.is_feasible, self.precision, self.retract)
         return climb(value, a, radius, anchor, tolerance)
 
-    def _by_members(self, last: Incumbent, blocks: Any, tolerance: Any, lead: Any) -> Incumbent:
-        """Search the continuous axes for each value of the discrete axes, and keep the best."""
+    def _by_branches(self, last: Incumbent, blocks: Any, tolerance: Any, lead: Any) -> Incumbent:
+        """Search each piece of the box for each value of the discrete axes, and keep the best."""
         choices = self.choices
         members, moving = jnp.asarray(choices.members, float), np.array(choices.moving)
+        pieces = jnp.asarray(
+            choices.ends[None] if choices.pieces is None else choices.pieces, float
+        )
 
         def branch(k: Array, best: tuple[Array, Incumbent]) -> tuple[Array, Incumbent]:
+            member, ends = members[k // len(pieces)], pieces[k % len(pieces)]
+
             def whole(function: Any) -> Any:
-                return function and (lambda a: function(choices.joined(a, members[k])))
+                return function and (lambda a: function(choices.joined(a, member)))
 
             def retract(*ends: Array) -> Array:
-                return self.retract(*(choices.joined(x, members[k]) for x in ends))[moving]  # type: ignore[misc]
+                return self.retract(*(choices.joined(x, member) for x in ends))[moving]  # type: ignore[misc]
 
             functions = whole(self.objective), whole(self.is_feasible)
             inner = Search(
-                choices.box, *functions, self.shape, self.precision, self.retract and retract
+                choices.within(ends),
+                *functions,
+                self.shape,
+                self.precision,
+                self.retract and retract,
             )
-            start = last.actions[moving]
-            is_last = (choices.joined(start, members[k]) == last.actions).all(axis=0)
+            start = last.actions[moving].clip(*self._spread(ends))
+            is_last = (choices.joined(start, member) == last.actions).all(axis=0)
             known = Incumbent(start, jnp.where(is_last, last.radius[moving], jnp.inf))
             incumbent = inner(known, blocks, inner.anchor(), tolerance, lead)
             value = inner.objective(incumbent.actions) + lead * is_last
-            new = value, Incumbent(*(choices.joined(x, members[k]) for x in incumbent))
+            new = value, Incumbent(*(choices.joined(x, member) for x in incumbent))
             return jax.tree.map(lambda x, y: jnp.where(value > best[0], x, y), new, best)
 
-        return jax.lax.fori_loop(0, len(members), branch, (jnp.full(self.shape, -jnp.inf), last))[1]
+        none = jnp.full(self.shape, -jnp.inf), last
+        return jax.lax.fori_loop(0, len(members) * len(pieces), branch, none)[1]
 
     def _spread(self, tries: Float[AnyArray, "m tries"]) -> Array:
         return jnp.asarray(tries, float).reshape(*tries.shape, *[1] * len(self.shape))

@@ -93,7 +93,7 @@ def refined(last: Solved, errors: Sequence[float], aim: float) -> tuple[Grids, F
     doublings = math.ceil(math.log2(max(terms.get("marks", 0) / (_MARKS * aim), 1)) / 2)
     marks = min(old.marks * 2**doublings, MOST_CELLS)
     scheme = FiniteDifferences(
-        *times_of(finer), settings, old.guess, marks, old.kinds, old.candidates
+        *times_of(finer), settings, old.guess, marks, old.kinds, old.candidates, old.pieces
     )
     axes = grid_of(finer, index_of(finer)).axes
     return finer, scheme.moved(mesh.axes, axes)

@@ -41,9 +41,10 @@ class FiniteDifferences(Record):
     kinds: Int[AnyArray, "*grid"] | None = None  # The interventions that go with the guess.
     # Actions that the survey has found, and that every scan includes.
     candidates: Float[AnyArray, "blocks continuous tries"] | None = None
+    pieces: Float[AnyArray, "count 2 continuous"] | None = None  # Of the box of actions.
 
     def choices(self, mesh: Mesh) -> Choices:
-        return Choices.of(mesh.choices).including(self.candidates)
+        return Choices.of(mesh.choices).including(self.candidates, self.pieces)
 
     def moved(self, old: Sequence[Axis], new: Sequence[Axis]) -> "FiniteDifferences":
         """Interpolate the importance and the guess from the `old` axes to the `new`."""

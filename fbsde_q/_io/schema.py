@@ -140,7 +140,7 @@ RECORDS = {
         finite_differences="_differences",
     ),
     "finite differences": _record(
-        FiniteDifferences, "times restarts settings guess marks kinds candidates"
+        FiniteDifferences, "times restarts settings guess marks kinds candidates pieces"
     ),
     "implicit step": _record(Settings, "blocks tolerance importance walls penalty speed absorbs"),
     "mesh": _record(Mesh, "states choices region space actions breaks penalty", times="time_grid"),

@@ -35,6 +35,7 @@ class Choices(Record):
     # The bounds or values of each part of the user's set, then its boundary and names, for saving.
     numbers: tuple[AnyArray, ...]
     labels: tuple[tuple[Any, Any], ...] = eqx.field(static=True)
+    pieces: Float[AnyArray, "count 2 continuous"] | None = None  # The box, if it is cut up.
 
     @staticmethod
     def of(given: Box | Discrete) -> "Choices":
@@ -58,13 +59,14 @@ class Choices(Record):
         arrays = ends, units, blocks, members, examples
         return Choices(*arrays, moving, given._is_bounded, numbers, labels)
 
-    def including(self, candidates: Float[AnyArray, "few continuous tries"] | None) -> "Choices":
-        """Put blocks of `candidates` straight after the first block of the scan."""
-        if candidates is None:
-            return self
-        inside = candidates.clip(self.ends[0, :, None], self.ends[1, :, None])
-        blocks = concatenate([self.blocks[:1], inside, self.blocks[1 : -len(candidates)]])
-        return dataclasses.replace(self, blocks=blocks)
+    def including(self, candidates: AnyArray | None, pieces: AnyArray | None) -> "Choices":
+        """Put blocks of `candidates` after the first block of the scan, and cut the box up."""
+        blocks = self.blocks
+        if candidates is not None:
+            inside = candidates.clip(*self.ends[..., None])
+            blocks = concatenate([blocks[:1], inside, blocks[1 : -len(candidates)]])
+        pieces = None if pieces is None else pieces.clip(*self.ends)
+        return dataclasses.replace(self, blocks=blocks, pieces=pieces)
 
     def given(self) -> Box | Discrete:
         """Rebuild the user's set, on the host."""
@@ -87,11 +89,11 @@ class Choices(Record):
         """Tell whether there is nothing to choose."""
         return not self.moving and len(self.members) == 1
 
-    @property
-    def box(self) -> "Choices":
-        """The continuous axes alone, for a search over them."""
-        moving = tuple(range(len(self.moving)))
-        return dataclasses.replace(self, members=self.members[:1, :0], moving=moving)
+    def within(self, ends: Float[AnyArray, "2 continuous"]) -> "Choices":
+        """Return the continuous axes alone, in one piece of the box."""
+        alone: dict[str, Any] = {"members": self.members[:1, :0], "pieces": None}
+        blocks, moving = self.blocks.clip(*ends[..., None]), tuple(range(len(self.moving)))
+        return dataclasses.replace(self, ends=ends, blocks=blocks, moving=moving, **alone)
 
     def block(self, k: Any) -> Float[AnyArray, "m tries"]:
         """Return the k-th batch of trial actions: each discrete member with each point of a block.

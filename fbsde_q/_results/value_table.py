@@ -60,6 +60,7 @@ class ValueTable(Record):
     # What `values` lose when `jit` rounds them from float64 to float32. None if they lose nothing.
     remainders: Float[AnyArray, "rows *box"] | None = None
     candidates: Float[AnyArray, "blocks continuous tries"] | None = None  # For the scan.
+    pieces: Float[AnyArray, "count 2 continuous"] | None = None
 
     @staticmethod
     def of(model: Model, mesh: Mesh, scheme: FiniteDifferences, values: AnyArray) -> "ValueTable":
@@ -74,7 +75,7 @@ class ValueTable(Record):
             with np.errstate(invalid="ignore"):
                 remainders = floats(values[..., 0] - rounded)
         rest = scheme.settings.blocks, floor, mesh, model, scheme.marks, remainders
-        return ValueTable(values, scheme.times, *rest, scheme.candidates)
+        return ValueTable(values, scheme.times, *rest, scheme.candidates, scheme.pieces)
 
     def value(self, at: Points) -> Float[AnyArray, "b 1"]:
         values = self._choice(at).value - self.gain
@@ -119,7 +120,8 @@ class ValueTable(Record):
 
     def policy(self, at: Points) -> Float[AnyArray, "b m"]:
         """Maximise the Hamiltonian over the actions, with the interpolated V's derivatives."""
-        if (choices := Choices.of(self.mesh.choices).including(self.candidates)).is_single:
+        choices = Choices.of(self.mesh.choices).including(self.candidates, self.pieces)
+        if choices.is_single:
             return self.mesh.actions.nodes + 0 * at.s[:, :1]
         n, s = at.s.shape[1], self.mesh.states._snapped(self.mesh.space.wrapped(at.s))
         orders = [

@@ -15,6 +15,7 @@ from .._problem.sampler import Columns, Sampler
 from .features import NEGLIGIBLE, Features, action_spans, survey_of, time_span, witnesses_of
 from .lines import Span
 from .parts import parts_of, sampled
+from .pieces import pieces_of
 from .scales import Scales
 
 _MOST_CANDIDATE_BLOCKS, _LINES = 16, 64
@@ -29,6 +30,7 @@ class Scan(NamedTuple):
     blocks: int = 1  # With the candidates. A peak that moves with the state needs many.
     missed: float = 0.0  # The effect on V of the moving peaks that are too narrow for any scan.
     is_bounded: bool = True
+    pieces: Float[np.ndarray, "count 2 continuous"] | None = None  # Each is climbed apart.
 
 
 def scan_of(sampler: Sampler, scales: Scales, eps: float) -> Scan:
@@ -53,6 +55,7 @@ def scan_of(sampler: Sampler, scales: Scales, eps: float) -> Scan:
         len(kept) + int(needed.max(initial=1, where=is_scanned & (heights > NEGLIGIBLE * eps))),
         float(heights.max(initial=0, where=~is_scanned)),
         fixed.is_bounded and is_bounded and len(kept) == len(candidates),
+        pieces_of(sampler, scales, spans, fixed.features),
     )
 
 

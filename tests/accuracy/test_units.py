@@ -24,6 +24,8 @@ UNDISCOUNTED = {"horizon": math.inf, "states": fq.Box([-1], [1], "absorb")}
         (lambda a: -1 / a - a / 100, 10, 0, {}),
         (lambda a: jnp.log(a) - a / 1e9, 1e9, 0, {}),
         (lambda a: -((a + 1e10) ** 2) / 1e20, 1e10, -math.inf, {}),
+        (lambda a: jnp.exp(-((a / 5e8 - 10) ** 2)), 5e9, 0, {}),
+        (lambda a: a, 1, 0, {"feasible": lambda t, s, a: a[0] <= 1 + s[0] / 2}),
         (lambda a: a - a**2, 0.5, 0, {"drift": lambda t, s, a: 1e12 * a}),
         (lambda a: -1 - a**2, 1, -math.inf, {"drift": lambda t, s, a: a} | UNDISCOUNTED),
     ],
@@ -33,6 +35,15 @@ def test_the_search_reaches_the_best_action_though_idling_shows_no_scale(reward,
     stated = problem(reward=lambda t, s, a: reward(a), actions=actions, delta=None, **given)
     (unit,) = with_action_units(Sampler(stated, model_of(stated)), 1e-3).actions._sizes
     assert 1e-3 < best / unit < 1e8  # The search runs from a hundredth of a unit to 1e8.
+
+
+def test_an_action_that_matters_only_past_an_open_face_has_its_unit():
+    stated = problem(
+        reward=lambda t, s, a: jnp.maximum(s - 1.1, 0) * (2e-6 * jnp.sqrt(a) - 1e-12 * a),
+        actions=fq.Box([0], [math.inf]),
+        delta=None,
+    )
+    assert with_action_units(Sampler(stated, model_of(stated)), 1e-3).actions._sizes == 1e12
 
 
 @pytest.mark.parametrize(

@@ -45,11 +45,41 @@ def test_the_best_action_is_nearly_a_candidate(name):
 def test_doing_nothing_is_a_candidate_in_two_actions():
     scan = scanned(lambda t, s, a: -0.5 * (a != 0).any() - a.sum(), fq.Box([-1, -1], [2, 1.3]))
     assert (scan.candidates == 0).all(axis=1).any()
+    assert (scan.pieces == 0).all(axis=(1, 2)).sum() == 1
+
+
+@pytest.mark.parametrize("high", [1000, math.inf])
+@pytest.mark.parametrize(
+    "gain", [lambda a: a - a**2 / 2 - 0.45 * (a > 0), lambda a: 2.1 * a**2 / (1 + a**2) - a]
+)
+def test_a_peak_that_only_just_beats_doing_nothing_has_its_own_piece(gain, high):
+    _, (low, end) = scanned(lambda t, s, a: gain(a), fq.Box([0], [high])).pieces[..., 0]
+    heights = gain(np.linspace(low, 5, 1000))
+    assert end >= 1000
+    assert heights.max() > 0.04
+    assert np.count_nonzero(np.diff(np.sign(np.diff(heights)))) == 1
+
+
+def test_a_fixed_cost_on_each_of_two_inputs(tmp_path):
+    """The second input never pays. The first does by a little, far between the scan's points."""
+    given = problem(
+        drift=lambda t, s, a: a.sum() - 0.2 * s,
+        diffusion=0.1,
+        reward=lambda t, s, a: s[0] - (a + a**2 / 2 + jnp.array([2.65, 2.8]) * (a != 0)).sum(),
+        actions=fq.Box([0, -math.inf], [1000, math.inf]),
+        horizon=math.inf,
+        discount=0.1,
+        delta=None,
+    )
+    sol, s = fq.solve(given, 1e-2), np.linspace(-1, 1, 7)
+    assert abs(sol.value(0, s) - s / 0.3 - ((7 / 3) ** 2 / 2 - 2.65) / 0.1).max() <= sol.error
+    sol.save(tmp_path / "saved")
+    assert fq.load(tmp_path / "saved").policy(0, 0.3) == pytest.approx([7 / 3, 0], abs=0.01)
 
 
 def test_a_pole_and_a_moving_kink_cost_no_further_points():
     scan = scanned(lambda t, s, a: jnp.log(a) - abs(a - s), fq.Box([0], [math.inf]))
-    assert (scan.candidates, scan.blocks, scan.missed) == (None, 1, 0)
+    assert (scan.candidates, scan.pieces, scan.blocks, scan.missed) == (None, None, 1, 0)
 
 
 def test_a_peak_that_moves_gets_a_denser_scan_or_counts_as_error():
