@@ -59,7 +59,7 @@ def _sampled(sampler: Sampler, actions: Box, j: int) -> tuple[Lines, Lines, np.n
     for i, faces in enumerate(box.boundary):
         beyond = rng.choice([-1, 1], _LINES // 4) * 10 ** rng.uniform(-1, 1, _LINES // 4)
         far = np.where(beyond < 0, box.low[i], box.high[i]) + beyond * (box.high - box.low)[i]
-        is_open = np.where(beyond < 0, *np.equal(faces, "open")) & (i in box._moving)
+        is_open = (np.where(beyond < 0, faces[0], faces[1]) == "open") & (i in box._moving)
         lines[1 + i, ::4] = np.where(is_open, far, lines[1 + i, ::4])
     ways = [way for way, end in ((-1, actions.low), (1, actions.high)) if end[j] != idle[j]]
     steps = np.outer(
