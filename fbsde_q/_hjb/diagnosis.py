@@ -7,7 +7,6 @@ import numpy as np
 from .._arrays import floats
 from .._bellman.scheme import Mesh
 from .._limits import NOT_CONVERGED, Failure
-from .._problem.choices import LARGEST_ACTION, ends_of
 from .._problem.errors import THROUGH_AN_OPEN_FACE, ProblemError, show
 from .._problem.model import Model
 from .._problem.sampler import Sampler
@@ -90,7 +89,7 @@ def earns_without_limit(
     choices = mesh.choices
     if not isinstance(choices, Box) or choices._is_bounded:
         return False
-    less = choices._padded(*ends_of(choices, LARGEST_ACTION / 100))._in_units(choices._sizes)
+    less = choices._in_units(choices._sizes / 100)
     other = solve_backward(model, dataclasses.replace(mesh, choices=less), scheme, shape)
     values, capped = (x.values[0][mesh.grid.in_box] for x in (solution, other))
     return bool((values - capped).max() > eps)

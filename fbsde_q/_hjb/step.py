@@ -58,7 +58,7 @@ class Settings(Record):
     when_lost: Any = eqx.field(default=np.float64(0), metadata={"stored": False})
     # Whether the solve is on the far field, whose wide cells must overstate the tails.
     is_scout: Any = eqx.field(default=np.False_, metadata={"stored": False})
-    # Whether correlations are cut to what keeps the scheme monotone, which changes the problem.
+    # Whether the scheme is kept monotone: by implicit Euler, and by cutting the correlations.
     is_monotone: Any = eqx.field(default=np.False_, metadata={"stored": False})
 
 
@@ -212,6 +212,8 @@ class Step:
         # Where V was the payoff a step ago, V may be discontinuous in time, and BDF2 would mistake
         # that for a slope.
         self.ratio = now.ratio if self.model.stopping is None else now.ratio * ~state.stops
+        # BDF2 overshoots where V changes within a step, and a policy would go there.
+        self.ratio = jnp.where(self.settings.is_monotone, 0, self.ratio)
         self.weight = now.inverse_length * (1 + 2 * self.ratio) / (1 + self.ratio)
         self.memory = now.inverse_length * self.ratio**2 / (1 + self.ratio)
         chance = math.prod(along(x, i, n) for i, x in enumerate(self.settings.importance))

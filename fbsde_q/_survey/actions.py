@@ -4,6 +4,7 @@ A fixed cost of acting, such as `a != 0`, makes one single action better than al
 """
 
 import itertools
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ from .pieces import pieces_of
 from .scales import Scales
 
 _MOST_CANDIDATE_BLOCKS, _LINES = 16, 64
+_WIDE = 10  # A cell of so many units may hold all the actions that matter.
 _HALVINGS = 20  # Of a first cell of the scan, in search of a peak's width.
 
 
@@ -38,7 +40,8 @@ def scan_of(sampler: Sampler, scales: Scales, eps: float) -> Scan:
         return Scan()
     choices, parts = Choices.of(sampler.problem.actions), parts_of(sampler, scales)
     fixed = survey_of(sampler, scales, spans, parts, is_separate=True)
-    candidates = _candidates(choices, _marks(sampler, scales, spans, fixed.features))
+    marks = _marks(sampler, scales, spans, fixed.features)
+    candidates = _candidates(choices, [*map(np.union1d, marks, _decades(choices))])
     kept = candidates[:_MOST_CANDIDATE_BLOCKS]
 
     box = sampler.problem.states
@@ -89,6 +92,16 @@ def _marks(
             own = np.intersect1d(own, x[1:-1][(ways[:, 1:] * ways[:, :-1] < 0).any(axis=0)])
         marks.append(np.union1d(features[span.row].jumps, own))
     return marks
+
+
+def _decades(choices: Choices) -> Iterator[np.ndarray]:
+    """List each action's powers of ten, in its units, if they fall within one cell of the scan."""
+    for x, unit in zip(map(np.unique, choices.blocks[0]), choices.units, strict=True):
+        idle = np.clip(0, x[0], x[-1])
+        cell = np.diff(x)[np.searchsorted(x[1:-1], idle)]
+        steps = unit * 10.0 ** np.arange(-2, np.log10(cell / unit)) if cell > _WIDE * unit else []
+        places = idle + np.outer([-1, 1], steps)
+        yield places[(x[0] < places) & (places < x[-1])]
 
 
 def _candidates(choices: Choices, marks: list[np.ndarray]) -> Float[np.ndarray, "few moving tries"]:

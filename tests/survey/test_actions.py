@@ -77,6 +77,17 @@ def test_a_fixed_cost_on_each_of_two_inputs(tmp_path):
     assert fq.load(tmp_path / "saved").policy(0, 0.3) == pytest.approx([7 / 3, 0], abs=0.01)
 
 
+@pytest.mark.parametrize("highest", [1e6, math.inf])
+def test_a_price_whose_box_is_far_wider_than_its_demand(highest):
+    """Gallego and van Ryzin's last item. Every price of an even scan earns nothing."""
+    sale = fq.Jump(
+        lambda t, s, a: s[0] * jnp.exp(-a[0]), lambda t, s, a: 0 * s, lambda t, s, a: a[0]
+    )
+    sets = {"states": fq.Discrete([0, 1]), "actions": fq.Box([0], [highest])}
+    sol = fq.solve(fq.Problem(jumps=[sale], horizon=1.0, delta=None, **sets), 1e-3)
+    assert abs(sol.value(0, 1) - math.log(1 + 1 / math.e)) <= sol.error
+
+
 def test_a_pole_and_a_moving_kink_cost_no_further_points():
     scan = scanned(lambda t, s, a: jnp.log(a) - abs(a - s), fq.Box([0], [math.inf]))
     assert (scan.candidates, scan.pieces, scan.blocks, scan.missed) == (None, None, 1, 0)

@@ -5,7 +5,7 @@ import math
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from scipy import stats
+from scipy import special, stats
 
 import fbsde_q as fq
 from benchmarks import unseen
@@ -28,6 +28,21 @@ def wandering(drift, **given):
 @pytest.mark.parametrize("drift", [0.1, 0.0, -0.1])
 def test_the_chance_of_ruin_counts_the_paths_that_never_return(drift):
     assert_value(wandering(drift), 1e-3, [2], min(math.exp(-4 * drift), 1))
+
+
+def test_a_steep_payoff_with_unbounded_effort_is_finite():
+    """Far out V changes by orders of magnitude within a step. Hopf and Cole give the value."""
+    given = problem(
+        drift=lambda t, s, a: a,
+        diffusion=0.2,
+        reward=lambda t, s, a: -(a @ a) / 2,
+        terminal=lambda s: -(s[0] ** 4),
+        actions=fq.Box([-math.inf], [math.inf]),
+        delta=None,
+    )
+    z = np.linspace(-3, 3, 6001)
+    exponents = stats.norm.logpdf(z, 0.9, 0.2) - z**4 / 0.04
+    assert_value(given, 1e-2, [0.9], 0.04 * special.logsumexp(exponents, b=1e-3))
 
 
 def test_with_a_delta_such_paths_are_refused_and_others_are_not():
