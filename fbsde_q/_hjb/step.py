@@ -58,7 +58,7 @@ class Settings(Record):
     when_lost: Any = eqx.field(default=np.float64(0), metadata={"stored": False})
     # Whether the solve is on the far field, whose wide cells must overstate the tails.
     is_scout: Any = eqx.field(default=np.False_, metadata={"stored": False})
-    # Whether the scheme is kept monotone: by implicit Euler, and by cutting the correlations.
+    # Whether to keep V from overshooting: by cutting the correlations, and by some Euler steps.
     is_monotone: Any = eqx.field(default=np.False_, metadata={"stored": False})
 
 
@@ -212,8 +212,9 @@ class Step:
         # Where V was the payoff a step ago, V may be discontinuous in time, and BDF2 would mistake
         # that for a slope.
         self.ratio = now.ratio if self.model.stopping is None else now.ratio * ~state.stops
-        # BDF2 overshoots where V changes within a step, and a policy would go there.
-        self.ratio = jnp.where(self.settings.is_monotone, 0, self.ratio)
+        # Where V has halved within a step, BDF2 may overshoot zero, and a policy would go there.
+        is_stiff = self.settings.is_monotone & (abs(state.values[1]) > 2 * abs(state.values[0]))
+        self.ratio = jnp.where(is_stiff, 0, self.ratio)
         self.weight = now.inverse_length * (1 + 2 * self.ratio) / (1 + self.ratio)
         self.memory = now.inverse_length * self.ratio**2 / (1 + self.ratio)
         chance = math.prod(along(x, i, n) for i, x in enumerate(self.settings.importance))
