@@ -76,8 +76,8 @@ def solve(
         devices: JAX devices to share the work, such as `jax.devices()`, or how many to take.
         max_memory: the bytes that the arrays may take in all. By default 4 GB. On accelerators it
             is most of one's memory, up to half of the host's, where the tables are kept.
-        max_seconds: when to give up. The solve may overrun by one compilation or one step, or to
-            finish a first coarse grid. If eps needs more time or memory than these limits, it
+        max_seconds: when to give up. The solve may overrun by one compilation or a few steps, or
+            to finish a first coarse grid. If eps needs more time or memory than these limits, it
             seeks the best answer within them.
         progress: whether to show a bar. By default it shows on terminals and in notebooks.
         checkpoint: a file that keeps each level of refinement and each round of training as it is

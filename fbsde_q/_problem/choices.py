@@ -114,9 +114,9 @@ class Choices(Record):
         return stack([rows[k] for k in order])
 
 
-def ends_of(box: Box, reach: float = LARGEST_ACTION) -> Float[np.ndarray, "2 m"]:
-    """Return the corners of a box of actions. An infinite end is replaced by `reach` units."""
-    return box._at(np.outer([0, 1], np.ones(box.dim)), reach)
+def ends_of(box: Box) -> Float[np.ndarray, "2 m"]:
+    """Return the corners of a box of actions. An infinite end is `LARGEST_ACTION` units away."""
+    return box._at(np.outer([0, 1], np.ones(box.dim)), LARGEST_ACTION)
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""Cuts of a box of actions into pieces, each of which has at most one peak to climb.
+"""Cuts of a box of actions into pieces, so that separate peaks are climbed separately.
 
 A scan ranks two peaks by its own points, which may lie far below the top of one. The plainest case
 is a fixed cost: doing nothing beats every point of the scan, but not the best action between them.
@@ -21,7 +21,7 @@ from .scales import Scales
 
 _LINES, _POINTS = 16, 64
 _ROUNDINGS = 32  # A smaller bend may be noise.
-_RESOLVED = 1.5  # The cells of the first scan in a stretch that it is sure to meet.
+_RESOLVED = 1.5  # The first scan resolves a stretch that is so many of its cells long.
 
 Cuts = Float[np.ndarray, "count 2"]  # Where one piece ends, and where the next begins.
 
@@ -38,7 +38,7 @@ def pieces_of(
         # An axis has no more pieces than the first scan has points.
         cuts = _thinned(jumps, len(scan) - 1)
         is_new = ~((bends[:, :1] <= cuts[:, 1]) & (cuts[:, 0] <= bends[:, 1:])).any(axis=1)
-        places = _thinned(_stabbed(bends[is_new]), (len(scan) - 1 - len(cuts)) // 2)
+        places = _thinned(_one_in_each(bends[is_new]), (len(scan) - 1 - len(cuts)) // 2)
         ends = np.concatenate([scan[[0, -1]], cuts, places, places], axis=None)
         by_axis.append(np.sort(ends.clip(*scan[[0, -1]])).reshape(-1, 2))
     pieces = np.array([*itertools.product(*by_axis)]).swapaxes(1, 2)
@@ -93,7 +93,7 @@ def _noise(f: np.ndarray, span: Span) -> np.ndarray:
     return _ROUNDINGS * rounding() * abs(f) + span.least.min()
 
 
-def _stabbed(brackets: Cuts) -> np.ndarray:
+def _one_in_each(brackets: Cuts) -> np.ndarray:
     """Choose the fewest places so that each bracket holds one."""
     places: list[float] = []
     for low, high in brackets[np.argsort(brackets[:, 1])]:
