@@ -72,7 +72,8 @@ class BackwardStepper:
     def __init__(
         self, model: Model, mesh: Mesh, scheme: FiniteDifferences, shape: tuple[int, ...]
     ) -> None:
-        self.mesh, self.steps = mesh, scheme.steps(model)
+        self.mesh, self.steps, self.shape = mesh, scheme.steps(model), shape
+        self.floors = None if scheme.floor is None else scheme.floor[: len(self.steps.t)][::-1]
         is_stationary = scheme.guess is not None
         most = 1 if is_stationary else _LONGEST_CHUNK
         self.chunk_size = min(max(updates_in_a_call(shape), 1), most)
@@ -121,7 +122,12 @@ class BackwardStepper:
                 state, trial = state._replace(**known), chunk.state.values[0]
 
     def steps_from(self, first: int) -> TimeStep:
-        return jax.tree.map(lambda x: _padded(x[first:], [self.chunk_size]), self.steps)
+        sizes = self.chunk_size, *self.shape
+        steps = jax.tree.map(lambda x: _padded(x[first:], sizes[:1]), self.steps)
+        floor = (
+            np.full(sizes, -np.inf) if self.floors is None else _padded(self.floors[first:], sizes)
+        )
+        return steps._replace(floor=floor)
 
 
 def solve_backward(

@@ -64,6 +64,11 @@ class Budget:
         """Tell whether numerical diffusion outweighs the noise in any time step."""
         return bool(self._smears.any())
 
+    @property
+    def on_the_half_grid(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return V of the whole grid and of the half grid, at the nodes of the second."""
+        return self._values[np.ix_(*self.half_index)], self._coarse[0][1]
+
     @functools.cached_property
     def change(self) -> Change:
         """Estimate the discretisation error by Richardson's comparison of the nested grids."""

@@ -15,6 +15,7 @@ from .backward import BackwardSolution, padded_shape
 from .grids import Grids
 from .indicators import importance_of, occupation, truncation_shares
 from .layout import grid_of, index_of, times_of
+from .optimism import MISSED
 from .spacing import equidistributed
 from .time_stepping import FiniteDifferences
 
@@ -22,6 +23,7 @@ from .time_stepping import FiniteDifferences
 # to fit a compiled shape.
 _WORTH_A_TRY = 1.5
 _MARKS = 0.2  # The share of the target error that goes to the quadrature of marks.
+_MINOR = 0.1  # A term below this share of the target error needs no remedy of its own.
 
 
 class Solved(NamedTuple):
@@ -68,6 +70,8 @@ def refined(last: Solved, errors: Sequence[float], aim: float) -> tuple[Grids, F
         new = np.minimum(new, widths / (near ** (1 / order)).clip(0.1, 16))
         if len(errors) > 1:  # Coarsening a grid that was fitted once would undo its gains.
             new = np.minimum(new, widths / np.clip((error / room) ** 0.5, 1, 1 + is_broad))
+        if terms.get(MISSED, 0) > _MINOR * aim:  # The weights do not show where that policy goes.
+            new = np.minimum(new, widths / 2)
         wanted.append((x, new))
     finer = grids.laid(wanted)
     sizes = grids.shape, padded_shape(box, grids.shape), finer.shape
@@ -78,7 +82,7 @@ def refined(last: Solved, errors: Sequence[float], aim: float) -> tuple[Grids, F
         finer = finer.filled(sizes[1])
 
     settings = dataclasses.replace(old.settings, importance=importance_of(weight, grid))
-    if terms["iteration"] > 0.1 * aim:
+    if terms["iteration"] > _MINOR * aim:
         searched = Choices.of(mesh.choices), *(x.choices for x in grids.sampler.model.interventions)
         blocks = (
             np.minimum(4 * settings.blocks, MOST_BLOCKS // 2)

@@ -22,13 +22,14 @@ from .._problem.errors import show
 from .._problem.sets import Box
 from .._survey.cutoff import Cutoff
 from .._threads import Beside
-from .backward import BackwardSolution, padded_shape, solve_backward
+from .backward import BackwardSolution, compared, padded_shape, solve_backward
 from .budget import Budget, NestedSolutions
 from .diagnosis import WITHOUT_LIMIT, check_dead_ends, earns_without_limit, failure_of, unreachable
-from .estimate import asked_nodes
+from .estimate import Index, asked_nodes
 from .grids import Grids
 from .layout import first_scheme, grid_of, index_of, mesh_of
 from .linear import is_sequential
+from .optimism import MISSED, hopeful_payoff
 from .refinement import Solved, refined
 from .scout import scouted
 from .step import DEAD_ENDS
@@ -102,13 +103,9 @@ class FiniteDifferenceSolver(AbstractSolver[FiniteDifferenceSetup, NestedSolutio
         with Beside(on_the_whole_grid, tick) as beside:
             for each in (*halvings, [1] * len(grids.lines)):
                 index = index_of(grids, each)
-                mesh = dataclasses.replace(whole, space=grid_of(grids, index))
-                times, restarts = scheme.times[index[0]], scheme.restarts[index[0]]
-                part = dataclasses.replace(scheme, times=times, restarts=restarts)
+                mesh, part = _coarser(grids, whole, scheme, index)
                 bounded = self._asked_ends(mesh) if {*each} == {1} else None
-                solved = self._backward(
-                    mesh, part.moved(whole.axes, mesh.axes), small, bounded, tick
-                )
+                solved = self._backward(mesh, part, small, bounded, tick)
                 if failure := failure_of(self.sampler, mesh, solved):
                     return failure
                 coarse.append((index, solved))
@@ -140,6 +137,8 @@ class FiniteDifferenceSolver(AbstractSolver[FiniteDifferenceSetup, NestedSolutio
             check_dead_ends(grids, mesh, fine, budget.bounds, eps)
         if scheme.guess is not None:
             scheme = dataclasses.replace(scheme, guess=fine.values[0], kinds=self._kinds(fine))
+        if self.sampler.problem._has_decisions and not self.model.is_average:
+            terms |= self._missed_gain(budget, scheme, result.shapes, sum(terms.values()))
         # `simulate` and `Bellman` hold each action for the mesh's delta, with the default steps.
         plan = Plan(mesh, *Steps(), self.limits.resources.max_memory, _differences=scheme)
         s = [x[k] for x, k in zip(mesh.space.nodes, change.where[1:], strict=True)]
@@ -206,6 +205,26 @@ class FiniteDifferenceSolver(AbstractSolver[FiniteDifferenceSetup, NestedSolutio
             reach = math.log1p(1 + far.scales.speed * far.scales.lifetime)
             return Cutoff(tuple(x.within(reach) for x in far.sides), math.inf), []
 
+    def _missed_gain(
+        self,
+        budget: Budget,
+        scheme: FiniteDifferences,
+        shapes: Sequence[tuple[int, ...]],
+        error: float,
+    ) -> dict[str, float]:
+        """Return the term for a better policy that every grid misses: see `optimism`."""
+        index, (fine, half) = budget.half_index, budget.on_the_half_grid
+        wanted = [x[k] for x, k in zip([budget.counted, *budget.asked], index, strict=True)]
+        if (floor := hopeful_payoff(fine, half, wanted[1:], error)) is None:
+            return {}
+        mesh, part = _coarser(budget.grids, budget.mesh, scheme, index)
+        shape = _padded(mesh.states, mesh.shape, len(part.times), shapes)
+        tick = self.limits.phase("the far places")
+        hope = self._backward(mesh, dataclasses.replace(part, floor=floor), shape, None, tick)
+        gain = compared(self.model, mesh.grid, hope) - np.maximum(fine, half)
+        # The paths that the policy takes already are part of the gain, and of the `error`.
+        return {MISSED: max(float(gain[np.ix_(*wanted)].max()) - error, 0.0)}
+
     @property
     def _listed(self) -> tuple[float, ...] | None:
         return covered_by_default(self.sampler.problem.horizon, self.request.listed)
@@ -270,6 +289,16 @@ class FiniteDifferenceSolver(AbstractSolver[FiniteDifferenceSetup, NestedSolutio
                 f"{lack}. Raise max_memory or eps, or use a smaller box."
             )
         return setup
+
+
+def _coarser(
+    grids: Grids, whole: Mesh, scheme: FiniteDifferences, index: Index
+) -> tuple[Mesh, FiniteDifferences]:
+    """Keep only the times and the nodes in `index`."""
+    mesh = dataclasses.replace(whole, space=grid_of(grids, index))
+    times, restarts = scheme.times[index[0]], scheme.restarts[index[0]]
+    part = dataclasses.replace(scheme, times=times, restarts=restarts)
+    return mesh, part.moved(whole.axes, mesh.axes)
 
 
 def _work(grids: Grids) -> int:

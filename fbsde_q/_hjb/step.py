@@ -70,6 +70,7 @@ class TimeStep(NamedTuple):
     ratio: Any  # This step's length over the previous step's. A ratio of 0 gives implicit Euler.
     number: Any
     due: tuple[Any, ...]  # For each event, whether it happens within the step.
+    floor: Any = None  # A further payoff for stopping, at each node: see `optimism`.
 
 
 class State(NamedTuple):
@@ -192,6 +193,8 @@ class Step:
         if self.model.stopping is not None:
             self.stopping = self.site.at(self.model.stopping)
         self.payoff = jnp.maximum(self.stopping, self._exit_value())
+        if now.floor is not None:
+            self.payoff = jnp.maximum(self.payoff, now.floor)
         # The nodes that have an equation.
         self.is_live = self.geometry.is_used
         if self.geometry.inside is not None and outer is not None:

@@ -42,6 +42,8 @@ class FiniteDifferences(Record):
     # Actions that the survey has found, and that every scan includes.
     candidates: Float[AnyArray, "blocks continuous tries"] | None = None
     pieces: Float[AnyArray, "count 2 continuous"] | None = None  # Of the box of actions.
+    # A further payoff for stopping, by time and node: see `optimism`.
+    floor: Any = eqx.field(default=None, metadata={"stored": False})
 
     def choices(self, mesh: Mesh) -> Choices:
         return Choices.of(mesh.choices).including(self.candidates, self.pieces)

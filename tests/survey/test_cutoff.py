@@ -45,9 +45,10 @@ def test_a_steep_payoff_with_unbounded_effort_is_finite():
     assert_value(given, 1e-2, [0.9], 0.04 * special.logsumexp(exponents, b=1e-3))
 
 
-def test_a_far_prize_that_only_just_pays_for_the_journey():
-    """A far field with first-order steps thought it too dear, and V came out as 0 for 0.83."""
-    assert unseen.outcome(2114).ratio >= 1
+@pytest.mark.parametrize("seed", [2114, 2274])
+def test_a_far_prize_that_only_just_pays_for_the_journey(seed):
+    """V is 0.83 and 0.011. Coarse steps, and coarse cells, make the journey seem too dear."""
+    assert unseen.outcome(seed).ratio >= 1
 
 
 def test_with_a_delta_such_paths_are_refused_and_others_are_not():
