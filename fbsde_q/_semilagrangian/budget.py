@@ -16,7 +16,7 @@ from .._problem.errors import show_point
 from .._problem.sampler import BATCH, Sampler
 from .channels import OF_ACTIONS, OF_PADDING, OF_QUADRATURE, OF_ROUNDING, OF_SUBSTEPS, SOURCES
 from .estimate import Estimate
-from .profiles import Profiles
+from .profiles import Profiles, Sizes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +29,7 @@ class Budget:
     # With `times="all"`, the interpolation error in time at each phase. Otherwise empty.
     between_times: np.ndarray
     where: str
+    earlier: dict[int, Sizes]  # By state, on the level before, if there was one.
 
     @property
     def estimate(self) -> Estimate:
@@ -78,7 +79,8 @@ def budget_of(
     unseen[OF_PADDING] = truncation.shortfall
     unseen[OF_ROUNDING] = _corner_rounding(sampler, swept, truncation.lifetime)
     terms = np.add(swept.indicators.terms[swept.indicators.error.argmax()], unseen)
-    return Budget(profiles, truncation, hidden, peaks + unseen, terms, _between_times(swept), where)
+    rest = _between_times(swept), where, earlier.profiles.sizes if earlier else {}
+    return Budget(profiles, truncation, hidden, peaks + unseen, terms, *rest)
 
 
 def _corner_rounding(sampler: Sampler, swept: Estimate, lifetime: float) -> float:

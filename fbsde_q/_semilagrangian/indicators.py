@@ -8,6 +8,7 @@ from scipy import ndimage
 from .._spaces.placement import with_samples
 from .._survey.features import Features
 from .budget import Budget
+from .profiles import Sizes
 
 _TINY = 1e-300
 
@@ -66,7 +67,13 @@ def of_state(budget: Budget, i: int, term: float, spread: np.ndarray, noisy: boo
     roughness = np.where(carried, _roughness(passed_on), _roughness(queried))
     slowest = np.where(averaged, np.where(carried, 2, smoothed), 1.75 if noisy else 1.25)
     hidden = budget.hidden.states[i], budget.hidden.surveyed.survey.features[1 + i]
-    return _scaled(defect + queried[0], roughness, slowest, axis.degree, term, *hidden)
+    found = _scaled(defect + queried[0], roughness, slowest, axis.degree, term, *hidden)
+    if not budget.earlier:
+        return found
+    # A kink of V may be smoothed before it is read, so its error may fall faster than it seems to.
+    observed = _observed_order(x, budget.earlier[i], budget.profiles.sizes[i])
+    observed *= found.hidden < found.error / 2
+    return found._replace(order=observed.clip(found.order, axis.degree + 1))
 
 
 def of_actions(budget: Budget, term: float) -> list[Indicator]:
@@ -100,6 +107,17 @@ def _scaled(
     roughness = np.where(hidden > error, 1, roughness)
     order = (degree + 1) * (1 - roughness) + slowest * roughness
     return Indicator(error + hidden, order, roughness > 0.5, hidden, features)
+
+
+def _observed_order(x: np.ndarray, before: Sizes, now: Sizes) -> np.ndarray:
+    """Find the power of the width at which the error has fallen, since the level `before`."""
+
+    def logarithms(sizes: Sizes) -> np.ndarray:
+        each = np.gradient(sizes.nodes), ndimage.maximum_filter1d(sizes.errors, 3) + _TINY
+        return np.log([np.interp(x, sizes.nodes, y) for y in each])
+
+    finer, fall = logarithms(before) - logarithms(now)
+    return fall / np.maximum(finer, np.log(2))  # A slight refinement shows no order.
 
 
 def _roughness(profile: np.ndarray) -> np.ndarray:

@@ -43,6 +43,7 @@ _ROOM = 3
 _THINNEST_LAYER = 1e-3
 # Below this `Cost.work`, a sweep takes less time than the checks around it.
 _CHEAP = 5e7
+_AIM = 0.75  # The share of their room that the other terms aim for. A near miss costs a level.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -125,7 +126,7 @@ class Planner:
         """
         scheme, model, n = budget.scheme, self.sampler.model, self.sampler.n
         # Far from eps, stop a little short: a near level predicts the last one better.
-        if budget.error > stride * eps:
+        if is_far := budget.error > stride * eps:
             eps = max(budget.error / stride, min(6, stride / 4) * eps)
         time_grid, spent = phases.refined(scheme.mesh.time_grid, budget.between_times, eps, stride)
         terms, error, eps = budget.peaks.copy(), budget.terms.sum(), eps - spent
@@ -137,12 +138,15 @@ class Planner:
             terms[n:OF_ROUNDING] - pollution, terms[n:OF_ROUNDING] / 8
         )
         # Aim lower when another level would cost more than the extra nodes.
-        cheap = Cost.of(model, scheme).work < _CHEAP
+        cheap = (work := Cost.of(model, scheme).work) < _CHEAP
+        # A first grid makes a smooth V look kinked, and a level on the way need not meet its aim.
+        hopes = is_far and not budget.earlier and work * stride ** (n / 2) > 4 * _CHEAP
         room = (0.5 if cheap else 0.8) * max(eps / overlap - terms[OF_ROUNDING], eps / 10)
 
         # Sub-steps come in whole numbers and multiply the cost, so they choose first.
-        # The cost is least if they take half the room. Rounding down may give them three quarters.
-        most = min(0.75 * room, 0.85 * eps)
+        # The cost is least if they take half the room. Rounding down may give them three quarters,
+        # but not after a near miss: their term grows as the cells stop hiding it.
+        most = min(0.75 * room, (0.5 if broadly else 0.85) * eps)
         ideal, fewest = np.clip(terms[OF_SUBSTEPS] / np.array([room / 2, most]), 1, 64) ** 0.5
         substeps = max(
             int(scheme.steps.substeps * ideal), math.ceil(scheme.steps.substeps * fewest)
@@ -154,7 +158,7 @@ class Planner:
             )
             substeps = min(substeps, math.ceil(affordable))
         room -= min(terms[OF_SUBSTEPS] * (scheme.steps.substeps / substeps) ** 2, most)
-        allowed = _shares(terms, room)
+        allowed = _shares(terms, _AIM * room)
         # Every pass interpolates again.
         allowed[:n] *= (passes(model, scheme.steps.substeps) / passes(model, substeps)) ** 0.5
 
@@ -166,6 +170,8 @@ class Planner:
                 continue
             spread = self.sampler.volatility(i, x) * math.sqrt(self.step)
             indicator = indicators.of_state(budget, i, terms[i], spread, bool(model.noise_parts))
+            if hopes:
+                indicator = indicator._replace(order=np.full(len(x), self.degree + 1))
             widths = indicator.widths(x, allowed[i], stride, coarsen and not (cheap or broadly))
             if broadly:
                 excess = terms[i] / allowed[i] * budget.truncation.importance(i, x)

@@ -37,6 +37,13 @@ class StateProfiles(NamedTuple):
     queried: Profile  # The largest of a query of Q.
 
 
+class Sizes(NamedTuple):
+    """The most error that a query meets from one state axis, at each of its nodes."""
+
+    nodes: np.ndarray
+    errors: np.ndarray
+
+
 class Profiles:
     def __init__(
         self, model: Model, swept: Estimate, scope: Scope, importance: Sequence[np.ndarray]
@@ -62,6 +69,11 @@ class Profiles:
     def of_states(self) -> dict[int, StateProfiles]:
         moving = self.mesh.states._moving
         return {i: StateProfiles(*self._of_value(i), self._of_q(i)) for i in moving}
+
+    @property
+    def sizes(self) -> dict[int, Sizes]:
+        each, nodes = self.of_states.items(), self.mesh.space.nodes
+        return {i: Sizes(np.asarray(nodes[i]), x.ceiling + x.queried[0]) for i, x in each}
 
     def _of_value(self, i: int) -> tuple[Profile, np.ndarray]:
         """Weigh the errors of V along state `i` by the importance across it."""
