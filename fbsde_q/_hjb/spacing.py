@@ -62,13 +62,9 @@ def nested(
     )
     h = np.maximum(graded(x, np.maximum(widths[order], finest), periodic, gradation(x)), finest)
     cells = CellCount.of(x, h)
-    marks = cells.up_to(corners)
-    counts = np.where(is_whole, 4 * np.ceil(np.diff(marks) / 4 - 1e-6).clip(1), 1).astype(int)
-    segment = np.repeat(np.arange(len(counts)), counts)
-    k = np.arange(counts.sum()) - (counts.cumsum() - counts)[segment]
-    nodes = cells.reached_at(marks[segment] + np.diff(marks)[segment] * k / counts[segment])
-    nodes = np.append(np.where(k == 0, corners[segment], nodes), corners[-1])
-    return Nested(floats(nodes).astype(float), np.append((k % 2 == 0) * (1 + (k % 4 == 0)), 2))
+    counts = 4 * np.ceil(np.diff(cells.up_to(corners)) / 4 - 1e-6).clip(1)
+    nodes, k = cells.divided(corners, np.where(is_whole, counts, 1).astype(int))
+    return Nested(floats(nodes).astype(float), (k % 2 == 0) * (1 + (k % 4 == 0)))
 
 
 def equidistributed(widths: np.ndarray, shares: np.ndarray, cut: float, order: float) -> np.ndarray:

@@ -1,7 +1,5 @@
 """Graded meshes on one axis, by equidistribution: every cell has the same integral of 1 / width."""
 
-import math
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,7 +32,17 @@ class CellCount(NamedTuple):
     def up_to(self, samples: ArrayLike) -> np.ndarray:
         return np.interp(samples, self.x, self.cells)  # type: ignore[arg-type]
 
-    def reached_at(self, cells: np.ndarray) -> np.ndarray:
+    def divided(self, corners: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Place nodes on the `corners`, with `counts` cells between each two.
+
+        Also number the nodes, from 0 at each corner.
+        """
+        marks, stretch = self.up_to(corners), np.repeat(np.arange(len(counts)), counts)
+        k = np.arange(counts.sum()) - (counts.cumsum() - counts)[stretch]
+        nodes = self._reached_at(marks[stretch] + np.diff(marks)[stretch] * k / counts[stretch])
+        return np.append(np.where(k == 0, corners[stretch], nodes), corners[-1]), np.append(k, 0)
+
+    def _reached_at(self, cells: np.ndarray) -> np.ndarray:
         """Find the points at which the integral equals `cells`."""
         j = (np.searchsorted(self.cells, cells, "right") - 1).clip(0, len(self.x) - 2)
         share = (cells - self.cells[j]) / np.maximum(np.diff(self.cells)[j], 1e-300)
@@ -63,14 +71,10 @@ def place_nodes(
     # Keep nodes apart in floating point.
     finest = 64 * rounding() * np.maximum(np.abs(samples), 1e-3 * np.ptp(box))
     cells = CellCount.of(samples, graded(samples, np.maximum(allowed, finest), periodic))
-    spans = list(pairwise(cells.up_to(corners)))
-    counts = [max(math.ceil(end - start - 1e-6), int(end > start)) for start, end in spans]
-    counts[1] += -(sum(counts) + (not periodic)) % multiple
-    each = zip(spans, counts, strict=True)
-    pieces = [cells.reached_at(np.linspace(*span, k, endpoint=False)) for span, k in each]
-    first, last = len(pieces[0]), len(pieces[0]) + len(pieces[1])
-    edges = np.concatenate([*pieces, extent[1:]])
-    edges[[0, first, last]] = extent[0], *box
+    needed = np.diff(cells.up_to(corners))
+    counts = np.maximum(np.ceil(needed - 1e-6), needed > 0).astype(int)
+    counts[1] += -(counts.sum() + (not periodic)) % multiple
+    edges, (first, last, _) = cells.divided(np.array(corners), counts)[0], counts.cumsum().tolist()
     return edges, (first, last - periodic)
 
 
