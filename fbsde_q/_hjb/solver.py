@@ -215,7 +215,8 @@ class FiniteDifferenceSolver(AbstractSolver[FiniteDifferenceSetup, NestedSolutio
         """Return the term for a better policy that every grid misses: see `optimism`."""
         index, (fine, half) = budget.half_index, budget.on_the_half_grid
         wanted = [x[k] for x, k in zip([budget.counted, *budget.asked], index, strict=True)]
-        if (floor := hopeful_payoff(fine, half, wanted[1:], error)) is None:
+        floor = hopeful_payoff(fine, half, wanted[1:], budget.mesh.states._moving, error)
+        if floor is None:
             return {}
         mesh, part = _coarser(budget.grids, budget.mesh, scheme, index)
         shape = _padded(mesh.states, mesh.shape, len(part.times), shapes)
