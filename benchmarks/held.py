@@ -1,4 +1,4 @@
-"""Problems with held actions that hide something along one axis of the estimate, and their values.
+"""Problems with a delta that hide something along one axis of the estimate, and their values.
 
 Each function returns a `Problem`, its eps, and its exact V(t, s), which is NaN where unknown.
 """

@@ -26,7 +26,12 @@ from ._solve import solve
 from ._spaces.kinds import Chebyshev, Grid, MeshFree, SparseGrid, TensorTrain
 from ._views.slices import names_of, optional
 
-_HELD = {"grid": Grid, "chebyshev": Chebyshev, "sparse": SparseGrid, "train": TensorTrain}
+_REPRESENTATIONS = {
+    "grid": Grid,
+    "chebyshev": Chebyshev,
+    "sparse": SparseGrid,
+    "train": TensorTrain,
+}
 
 
 def run(given: argparse.Namespace) -> int:
@@ -52,8 +57,9 @@ def _solve(given: argparse.Namespace) -> None:
     with contextlib.redirect_stdout(sys.stderr if given.json else sys.stdout):
         problem = _problem(given.problem, _arguments(given.arg))
         options = {name: getattr(given, name) for name in ("method", "checkpoint", "max_seconds")}
-        held = _HELD[given.representation or "grid"]() if not given.start else MeshFree(given.start)
-        solution = solve(problem, given.eps, representation=held, throw=False, **options)
+        named = _REPRESENTATIONS[given.representation or "grid"]
+        representation = MeshFree(given.start) if given.start else named()
+        solution = solve(problem, given.eps, representation=representation, throw=False, **options)
     try:
         if given.out is not None:
             solution.save(given.out)

@@ -21,7 +21,7 @@ from ._bellman.splitting import Splitting
 from ._bellman.stage import Stage
 from ._bellman.sweep import iterate
 from ._devices import Layout
-from ._plan import Plan, check_held, plan_for, plan_of, scheme_of
+from ._plan import Plan, check_piecewise, plan_for, plan_of, scheme_of
 from ._problem import tracing
 from ._problem.errors import ProblemError, names_its_keywords, number, whole_number
 from ._problem.model import Model, Sparsity, model_of
@@ -94,7 +94,7 @@ class Bellman(_Tables):
     def __init__(self, problem: Problem, plan: Plan) -> None:
         self._model, self._sign = model_of(problem), problem._sign
         self.plan = plan_for(problem, plan)
-        check_held(problem, "Bellman")
+        check_piecewise(problem, "Bellman")
         check_whole(self._model, scheme_of(self.plan))
 
     @staticmethod

@@ -15,8 +15,8 @@ from ._platform import platform
 Tick = Callable[..., object]
 # Starts a phase, given its label and its number of steps, if that is known.
 Progress = Callable[[str, int | None], Tick]
-# recall(inputs, compute) returns compute(), or the result that a checkpoint holds for `inputs`.
-Recall = Callable[[Any, Callable[[], Any]], Any]
+# checkpointed(inputs, compute) returns compute(), or what a checkpoint holds for `inputs`.
+Checkpointed = Callable[[Any, Callable[[], Any]], Any]
 
 MOST_STEPS = 10**6
 
@@ -48,7 +48,7 @@ def no_tick(steps: int = 1) -> None:
 class Limits:
     resources: Resources
     max_seconds: float
-    recall: Recall = lambda inputs, compute: compute()
+    checkpointed: Checkpointed = lambda inputs, compute: compute()
     progress: Progress = lambda label, total: no_tick
     started: float = dataclasses.field(default_factory=time.perf_counter)
     _is_postponed: threading.Event = dataclasses.field(default_factory=threading.Event)

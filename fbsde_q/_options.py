@@ -19,7 +19,7 @@ from ._io.checkpoint import Checkpoint
 from ._limits import Failure, Limits, Progress
 from ._network.block import Block
 from ._network.kernel_block import KernelBlock
-from ._plan import beyond_held_actions, check_held, needs_grid
+from ._plan import check_piecewise, needs_continuous_control, needs_grid
 from ._problem.errors import DomainError, ProblemError, device_list, generator, not_one_of, number
 from ._problem.problem import Problem
 from ._problem.product import Product
@@ -69,7 +69,7 @@ class Options(Request):
         uses_differences = (
             fits_differences(problem) and representation == Grid() and not wants_network
         )
-        check_held(problem)
+        check_piecewise(problem)
         if is_all and problem._dates and problem.delta is not None:
             raise ProblemError(
                 "times='all' is not supported with an Event and a delta. List the "
@@ -82,8 +82,8 @@ class Options(Request):
             raise ProblemError(
                 "With jumps or a list of sets, no block but KernelBlock() is supported."
             )
-        is_held = not uses_differences and not isinstance(representation, MeshFree)
-        if is_mixed and is_held and limits.resources.layout.count > 1:
+        is_piecewise = not uses_differences and not isinstance(representation, MeshFree)
+        if is_mixed and is_piecewise and limits.resources.layout.count > 1:
             raise ProblemError("With jumps or a list of sets, devices is not supported. Use one.")
         is_halved = problem.delta is None and not uses_differences
         if is_halved and (feature := needs_differences(problem, is_all)):
@@ -118,7 +118,9 @@ class Options(Request):
             return self
         if self.limits.resources.layout.spans_processes:
             raise ProblemError("checkpoint does not work across processes.")
-        limits = dataclasses.replace(self.limits, recall=Checkpoint(checkpoint, identity(), model))
+        limits = dataclasses.replace(
+            self.limits, checkpointed=Checkpoint(checkpoint, identity(), model)
+        )
         return dataclasses.replace(self, limits=limits)
 
     @property
@@ -181,7 +183,9 @@ def needs_differences(problem: Problem, is_all: bool) -> str | None:
         "times='all'": is_all and problem.horizon < math.inf,
         "An unbounded box of actions": not problem.actions._is_bounded,
     }
-    return next((name for name, is_used in used.items() if is_used), beyond_held_actions(problem))
+    return next(
+        (name for name, is_used in used.items() if is_used), needs_continuous_control(problem)
+    )
 
 
 def _check_support(

@@ -83,7 +83,7 @@ class Plan(Record):
             raise ProblemError(
                 "Plan.uniform does not support delta=None. Give the problem a delta."
             )
-        check_held(problem)
+        check_piecewise(problem)
         space = even_grid(problem.states, cells, padding, decoder)
         domain = problem.states, problem.actions, Region.of(problem.states)
         time_grid = TimeGrid(Schedule.of(problem.horizon, problem.delta))
@@ -192,34 +192,34 @@ def plan_for(problem: Problem, plan: Plan, layout: Layout | None = None) -> Plan
             raise ProblemError(
                 "With delta=None, plan must be from a solve with delta=None and the same horizon."
             )
-        if plan._differences is None and (feature := beyond_held_actions(problem)):
+        if plan._differences is None and (feature := needs_continuous_control(problem)):
             raise ProblemError(f"{feature} needs a plan of finite differences; got {plan!r}.")
         return plan
-    check_held(problem)
+    check_piecewise(problem)
     decisions = Schedule.of(problem.horizon, problem.delta)
     if decisions == time_grid.decisions and not time_grid.is_limit:
         return plan
     return plan_of(scheme_of(plan).with_mesh(time_grid=TimeGrid(decisions)))
 
 
-def beyond_held_actions(problem: Problem) -> str | None:
+def needs_continuous_control(problem: Problem) -> str | None:
     """Name the first feature in use that only finite differences support."""
     used = {
         "interventions": problem.interventions,
         "domain": problem.domain is not None,
         "average=True": problem.average,
-        # With no delta, nothing says how far ahead a held action must stay inside.
+        # With no delta, nothing says for how long an action must keep the state inside.
         "boundary='constrain'": problem.states._is_constrained and problem.delta is None,
     }
     return next((name for name, is_used in used.items() if is_used), None)
 
 
-def check_held(problem: Problem, user: str | None = None) -> None:
+def check_piecewise(problem: Problem, user: str | None = None) -> None:
     """Raise if piecewise-constant control is needed and does not support a feature in use.
 
     It is needed if the problem has a delta, or if `user` names what needs it, such as "a network".
     """
-    if (user or problem.delta is not None) and (feature := beyond_held_actions(problem)):
+    if (user or problem.delta is not None) and (feature := needs_continuous_control(problem)):
         raise ProblemError(
             f"{feature} is not supported with {user or 'a delta'}. Use delta=None, on Grid(), with "
             "no network."

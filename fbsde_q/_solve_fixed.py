@@ -14,7 +14,7 @@ from ._devices import Layout
 from ._hjb.time_stepping import differences_of, differentiable_solve
 from ._network.dqn import DQN
 from ._options import on_its_devices
-from ._plan import Plan, check_held, plan_for, scheme_of
+from ._plan import Plan, check_piecewise, plan_for, scheme_of
 from ._problem.errors import (
     ProblemError,
     ToleranceError,
@@ -49,8 +49,8 @@ def solve_fixed(
     if not isinstance(network, DQN | None):
         raise ProblemError(f"network must be `sol.network` of an earlier solve; got {network!r}.")
     if network is not None:
-        check_held(problem, "a network")
-        plan = network._held(plan)
+        check_piecewise(problem, "a network")
+        plan = network._piecewise(plan)
     if differences := differences_of(plan):
         rows = _compiled_solve(model, plan._mesh, differences)
         _check_settled(rows, plan)

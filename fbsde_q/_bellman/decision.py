@@ -19,7 +19,7 @@ from .._problem.model import Model
 from .._problem.tracing import Traced
 from .actions import ActionGrid
 from .constraints import FeasibleSup
-from .feet import Held
+from .feet import ByAction
 from .scheme import Mesh
 
 # A search is slow, and a grid of one state has few nodes.
@@ -103,7 +103,7 @@ class Decision(NamedTuple):
         slopes = floats(mesh.penalty / (mesh.states.high - mesh.states.low))
         return _continued(list(mesh.space.nodes), self.dead, self.choice.value, 1.0, slopes)
 
-    def applied(self, mesh: Mesh, q: Held, sloped: bool = True) -> Float[AnyArray, "*grid"]:
+    def applied(self, mesh: Mesh, q: ByAction, sloped: bool = True) -> Float[AnyArray, "*grid"]:
         """Compute V from another `q`, with the policy and the stopping region held fixed."""
         return self.continued(mesh, _applied(mesh.actions, self.choice, q), sloped)
 

@@ -19,7 +19,7 @@ from .._problem.sets import Face
 from .._sde.flows import Scalar
 from .._sde.passage import first_passage
 from .._spaces.axis import Axis
-from .feet import Held
+from .feet import ByAction
 
 
 class Approach(Record):
@@ -45,13 +45,13 @@ class Approach(Record):
 
 
 class Exit(Record):
-    reached: Held
-    left: Held
-    value_at_start: Held
-    value_at_end: Held
+    reached: ByAction
+    left: ByAction
+    value_at_start: ByAction
+    value_at_end: ByAction
     face: Face
 
-    def pull(self, before: Held, after: Held) -> Held:
+    def pull(self, before: ByAction, after: ByAction) -> ByAction:
         """Return the correction to u, given u on the boundary before and after the other stages."""
         gap = self.value_at_end - before
         return self.reached * gap + self.left * (self.value_at_start - after - gap)
@@ -77,7 +77,7 @@ class Exits(Record):
         return Exits(tuple(exits))
 
     @formula
-    def __call__(self, before: Held, after: Held) -> Held:
+    def __call__(self, before: ByAction, after: ByAction) -> ByAction:
         """Correct `after` for the exits. It is the result of the other stages on `before`."""
         for exit in self.exits:
             n = exit.reached.ndim - 1
@@ -86,6 +86,6 @@ class Exits(Record):
         return after
 
 
-def _on_face(u: Held, face: Face, n: int) -> Held:
+def _on_face(u: ByAction, face: Face, n: int) -> ByAction:
     end = slice(-1, None) if face.side else slice(1)
     return u[..., end, *[slice(None)] * (n - 1 - face.axis)]

@@ -16,7 +16,7 @@ from .._problem.model import Sparsity
 from .._spaces.axis import Axis
 from .._spaces.basis import Basis, applied
 from .._spaces.grid import Located, decode, decode_by_products
-from .feet import Feet, Held
+from .feet import ByAction, Feet
 
 # Below this many loads, a loop over the quadrature nodes costs more than its work.
 _SMALL = 2**12
@@ -40,7 +40,7 @@ class Gather(Record):
             located[i] = axes[i].continued(located[i], homes[i], feet.moves[i], side)
         return Gather(axes, feet.weights, located, feet.layout)
 
-    def __call__(self, u: Held) -> Held:
+    def __call__(self, u: ByAction) -> ByAction:
         if not self.located:
             return u
         products = self.layout.products and self._products_fit(u)
@@ -48,7 +48,7 @@ class Gather(Record):
         if u.size * len(self.weights) < _SMALL and not products:
             return self.at_once(u)
 
-        def term(k: int) -> Held:
+        def term(k: int) -> ByAction:
             if products:
                 located = jax.tree.map(lambda x: x[k], self.located)
                 return self.weights[k] * decode_by_products(u, self.axes, located)
@@ -56,22 +56,22 @@ class Gather(Record):
 
         return fold(lambda k, total: total + term(k + 1), len(self.weights) - 1, term(0))
 
-    def term(self, u: Held, k: int) -> Held:
+    def term(self, u: ByAction, k: int) -> ByAction:
         return self.weights[k] * self._decoded(u, lambda x: x[k])
 
-    def at_once(self, u: Held) -> Held:
+    def at_once(self, u: ByAction) -> ByAction:
         stacked = [None] * (u.ndim - 1 - len(self.axes))
         terms = self._decoded(u, lambda x: x[:, *stacked])
         lead = [None] * (terms.ndim - self.weights.ndim)
         return add_up(self.weights[:, *lead] * terms)
 
-    def _decoded(self, u: Held, pick: Callable[[AnyArray], AnyArray]) -> AnyArray:
+    def _decoded(self, u: ByAction, pick: Callable[[AnyArray], AnyArray]) -> AnyArray:
         n = len(self.axes)
         layers = u.reshape(-1, *u.shape[-n:])
         layer = np.arange(len(layers)).reshape(*u.shape[:-n], *[1] * n)
         return decode(layers, self.axes, layer, jax.tree.map(pick, self.located))
 
-    def _products_fit(self, u: Held) -> bool:
+    def _products_fit(self, u: ByAction) -> bool:
         shapes = (first.shape[1:] for first, _ in self.located.values())
         points = math.prod(jnp.broadcast_shapes(u.shape, *shapes))
         sizes = sorted(self.axes[i].size for i in self.located)
@@ -101,7 +101,7 @@ class Banded(Record):
         )
         return Banded(matrix / matrix.sum(axis=1, keepdims=True), i, len(gather.axes))
 
-    def __call__(self, u: Held) -> Held:
+    def __call__(self, u: ByAction) -> ByAction:
         n, lines = self.n, moveaxis(u, self.axis - self.n, -1)
         # Accelerators would otherwise multiply in bfloat16 or TF32.
         with jax.default_matmul_precision("highest"):
@@ -132,7 +132,7 @@ class Scattered(Record):
                 readers.append([basis.reader(stack(ends, axis=-1), weights)])
         return Scattered(basis.hierarchising(), readers)
 
-    def __call__(self, u: Held) -> Held:
+    def __call__(self, u: ByAction) -> ByAction:
         if not self.readers:
             return u
         coefficients = applied(self.hierarchise, u.T)

@@ -20,7 +20,7 @@ from .scheme import Scheme
 # A function of the action, which is constant over the step, and of the state. The action axis has
 # length 1 until a stage depends on the action, so that noise is applied once for all actions. A
 # stage also accepts a stack of such functions.
-Held = Float[AnyArray, "#actions *grid"]
+ByAction = Float[AnyArray, "#actions *grid"]
 
 
 class Feet(Record):
@@ -35,8 +35,8 @@ class Feet(Record):
     weights: Float[AnyArray, "feet ..."]
     moves: dict[int, Float[AnyArray, "feet #actions *#grid"]]  # For each state that changes.
     quadrature: int = eqx.field(static=True)  # The number of feet, before any are mirrored.
-    reward: Held | None
-    loss: Held | None  # 1 - the discount factor. Rounding the factor itself would add up.
+    reward: ByAction | None
+    loss: ByAction | None  # 1 - the discount factor. Rounding the factor itself would add up.
     layout: Layout = eqx.field(static=True)
     # The boundaries (axis, side) past which u is extrapolated linearly. Only an infeasible action
     # crosses a state constraint, and its Q must join that of the feasible actions smoothly.
@@ -79,13 +79,13 @@ def feet_of(flow: Characteristic, scheme: Scheme, actions: Float[AnyArray, "acti
         scheme.resources.layout,
     )
     (starts, places), intervals = scheme.mesh.space.starts(part.spans), flow.flows.region.intervals
-    held, is_noise, n = (
+    each_action, is_noise, n = (
         actions if part.reads_action else actions[:1],
         part.column is not None,
         len(intervals),
     )
     nodes, weights = map(floats, normal_rule(scheme.steps.quadrature) if is_noise else ([1], [1]))
-    factors = [nodes * (duration**0.5 if is_noise else duration), held, *starts]
+    factors = [nodes * (duration**0.5 if is_noise else duration), each_action, *starts]
     ends = _unstack(
         map_product(flow, factors) if layout.mesh is None else _shared(flow, factors, layout)
     )
@@ -129,8 +129,8 @@ def centred(interval: Interval, x: AnyArray, moves: AnyArray, weights: AnyArray)
 
 @filter_jit
 def _shared(flow: Characteristic, factors: list[AnyArray], layout: Layout) -> AnyArray:
-    lengths, held, first, *rest = factors
-    return layout.share_out(lambda x: map_product(flow, [lengths, held, x, *rest]), first, 2)
+    lengths, each_action, first, *rest = factors
+    return layout.share_out(lambda x: map_product(flow, [lengths, each_action, x, *rest]), first, 2)
 
 
 @formula

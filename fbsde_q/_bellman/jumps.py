@@ -21,7 +21,7 @@ from .._problem.model import Model, Sparsity
 from .._problem.terms import EventTerm
 from .._spaces.axis import Axis
 from .expectation import Gather
-from .feet import Feet, Held
+from .feet import ByAction, Feet
 from .scheme import Scheme
 
 # The length of each pass of Horner's rule, as a fraction of the length of the stage.
@@ -32,22 +32,22 @@ class JumpTransitions(NamedTuple):
     """The destinations, rates and rewards of the jumps from each node."""
 
     feet: Feet  # The weights are the rates of the jumps that do not end the process.
-    rate: Held  # The total rate of all jumps.
-    paid: Held  # The sum of rate times reward.
-    times: tuple[Held, ...]  # The length of each pass.
+    rate: ByAction  # The total rate of all jumps.
+    paid: ByAction  # The sum of rate times reward.
+    times: tuple[ByAction, ...]  # The length of each pass.
 
 
 class JumpStage(Record):
-    expect: Callable[[Held], Held]
-    rate: Held
-    paid: Held
-    times: tuple[Held, ...]
+    expect: Callable[[ByAction], ByAction]
+    rate: ByAction
+    paid: ByAction
+    times: tuple[ByAction, ...]
 
     @staticmethod
     def of(transitions: JumpTransitions, axes: tuple[Axis, ...]) -> "JumpStage":
         return JumpStage(_gather(transitions.feet, axes), *transitions[1:])
 
-    def __call__(self, u: Held) -> Held:
+    def __call__(self, u: ByAction) -> ByAction:
         partial_sum = u
         for time in self.times:
             partial_sum = u + time * (
@@ -73,8 +73,8 @@ def jump_transitions(
     model: Model, scheme: Scheme, actions: AnyArray, t: Any, length: Any
 ) -> JumpTransitions:
     model, n = model.thinned(cells_for(scheme.steps.quadrature)), len(scheme.mesh.shape)
-    held = actions if jump_part(model, n).reads_action else actions[:1]
-    feet, rate, paid = _landed(model, scheme, Partial(jump_outcomes, model, floats(t)), held)
+    distinct = actions if jump_part(model, n).reads_action else actions[:1]
+    feet, rate, paid = _landed(model, scheme, Partial(jump_outcomes, model, floats(t)), distinct)
     return JumpTransitions(feet, rate, paid, tuple(x * slowed(length, rate) for x in HORNER_SHARES))
 
 
@@ -89,9 +89,11 @@ def event_transitions(model: Model, scheme: Scheme, event: EventTerm, date: Any)
     return JumpTransitions(feet, rate, paid, (rate,))
 
 
-def _landed(model: Model, scheme: Scheme, outcome: Any, held: AnyArray) -> tuple[Feet, Held, Held]:
+def _landed(
+    model: Model, scheme: Scheme, outcome: Any, distinct: AnyArray
+) -> tuple[Feet, ByAction, ByAction]:
     mesh, n = scheme.mesh, len(scheme.mesh.shape)
-    outcomes = moveaxis(moveaxis(map_product(outcome, [held, *mesh.space.nodes]), -2, 0), -1, 0)
+    outcomes = moveaxis(moveaxis(map_product(outcome, [distinct, *mesh.space.nodes]), -2, 0), -1, 0)
     (going, rate, paid), to = (x.copy() for x in outcomes[:3]), outcomes[3:]
     moves = {i: to[i] - along(x, i, n) for i, x in enumerate(mesh.space.nodes)}
     feet = Feet(jump_part(model, n), going, moves, len(going), None, None, scheme.resources.layout)

@@ -10,13 +10,13 @@ from .._spaces.axis import Axis
 from .._spaces.basis import Basis
 from .._spaces.grid import TensorGrid
 from .expectation import Banded, Gather, Scattered, is_banded
-from .feet import Feet, Held
+from .feet import ByAction, Feet
 
 
 class Stage(Record):
-    expect: Callable[[Held], Held]
-    reward: Held | None
-    loss: Held | None
+    expect: Callable[[ByAction], ByAction]
+    reward: ByAction | None
+    loss: ByAction | None
     layout: Layout = eqx.field(static=True)
     n: int = eqx.field(static=True)
 
@@ -28,14 +28,14 @@ class Stage(Record):
         return Stage(expect, feet.reward, feet.loss, feet.layout, len(space.shape))
 
     @formula
-    def __call__(self, u: Held) -> Held:
+    def __call__(self, u: ByAction) -> ByAction:
         mean = self.layout.split(self.expect(u), -self.n)
         if self.reward is None or self.loss is None:
             return mean
         return mean + (self.reward - self.loss * mean)
 
 
-def grid_expectation(feet: Feet, axes: tuple[Axis, ...]) -> Callable[[Held], Held]:
+def grid_expectation(feet: Feet, axes: tuple[Axis, ...]) -> Callable[[ByAction], ByAction]:
     """Build the expectation as a matrix product if that is faster, and otherwise as a gather."""
     gather = Gather.of(feet, axes)
     is_product = is_banded(feet.part, [axis.size for axis in axes], feet.quadrature)

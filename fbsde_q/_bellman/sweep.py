@@ -22,7 +22,7 @@ from .._problem.model import Model
 from .._spaces.grid import TensorGrid
 from .cost import Cost
 from .decision import Decision
-from .feet import Held
+from .feet import ByAction
 from .scheme import Mesh, Scheme
 from .splitting import Backup, Operator, Untied
 from .stationary import Greedy, Value, differentiable_root, stationary_value
@@ -126,7 +126,7 @@ class Backups:
         if not self.mesh.is_stationary:
             return self.mesh.space.encode(self.model.terminal)
 
-        def backup(v: Value) -> Held:
+        def backup(v: Value) -> ByAction:
             tick()
             return self(self.placed(v)[None], self.mesh.time_grid.row(0))
 
@@ -139,7 +139,7 @@ class Backups:
             return differentiable_root(lambda v: self.decided(backup(v), 0.0) - v, self.mesh)
         return self.placed(stationary_value(greedy, self.mesh, guess, tolerance=0.0))
 
-    def decided(self, q: Held, t: Any) -> Value:
+    def decided(self, q: ByAction, t: Any) -> Value:
         """Compute V at time `t` from Q at that time."""
         return Decision.of(self.model, self.mesh, t, q).value(self.mesh)
 

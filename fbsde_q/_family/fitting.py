@@ -113,7 +113,7 @@ def trained(
         wanted = _components(fit, members, counted, by_entry, rng)
         data = members.x, wanted, weights
         branch = fitted(
-            _residuals, fit.branch, data, _STEPS, Layout.of(), limits.recall, is_wide=True
+            _residuals, fit.branch, data, _STEPS, Layout.of(), limits.checkpointed, is_wide=True
         )
         fit = Fit.of(branch, members, weights)
         by_member, by_entry = fit.errors(members, counted)
@@ -165,11 +165,11 @@ def _residuals(branch: ResidualBranch, data: tuple[Array, Array, Array]) -> Arra
     """
     x, wanted, weights = data
     features, wanted = weights[:, None] * branch(x), weights[:, None] * wanted
-    held, ridge = jax.lax.stop_gradient(features), _RIDGE * math.sqrt(len(x))
-    gram = held.T @ held
+    frozen, ridge = jax.lax.stop_gradient(features), _RIDGE * math.sqrt(len(x))
+    gram = frozen.T @ frozen
     # In float32 a smaller ridge would be lost in rounding.
     least = jnp.maximum(ridge**2, 4 * jnp.finfo(x.dtype).eps * jnp.trace(gram))
-    trunk = cho_solve(cho_factor(gram + least * jnp.eye(len(gram))), held.T @ wanted)
+    trunk = cho_solve(cho_factor(gram + least * jnp.eye(len(gram))), frozen.T @ wanted)
     return jnp.vstack([features @ trunk - wanted, jnp.sqrt(least) * trunk])
 
 

@@ -167,10 +167,10 @@ class Planner:
 
         asked = options.listed, options.is_all, vars(options.scope), repr(options.representation)
         inputs = "reference", p, eps, seed, asked, resources.max_memory
-        seconds, reference = limits.recall(inputs, solved)
+        seconds, reference = limits.checkpointed(inputs, solved)
         # A checkpointed reference may have missed its tolerance only for lack of time.
         if Reference(*reference).cause and seconds < limits.max_seconds:
-            reference = limits.recall((inputs, limits.max_seconds), solved)[1]
+            reference = limits.checkpointed((inputs, limits.max_seconds), solved)[1]
         return Reference(*reference)
 
     def _scaled(self, references: tuple[Reference, ...], coarsening: float) -> Shared:

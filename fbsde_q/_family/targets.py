@@ -67,7 +67,7 @@ class MemberTargets:
         for start in range(0, len(p), size := self._batch * self._threads):
             members = floats(p[start : start + size])
             stage = ("targets", self.plan, members), functools.partial(solved, members)
-            vectors[start : start + size] = self.limits.recall(*stage)
+            vectors[start : start + size] = self.limits.checkpointed(*stage)
             tick(len(members))
         return vectors
 

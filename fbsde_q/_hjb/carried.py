@@ -68,8 +68,8 @@ def _correction(step: Step, solved: Iterate) -> Terms:
     The minmod limiter turns the correction off at kinks.
     """
     geometry, generator, total = step.geometry, solved.generator, jnp.zeros(())
-    for factor, landing in generator.jumps:
-        total -= factor * interpolation_error(geometry, landing, solved.value)[0]
+    for factor, destinations in generator.jumps:
+        total -= factor * interpolation_error(geometry, destinations, solved.value)[0]
     for i, own in geometry.differences(solved.value).second.items():
         on_face = jnp.logical_or(*geometry.axes[i].faces)
         below, above = (geometry.shifted(own, i, way) for way in (-1, 1))
@@ -80,14 +80,14 @@ def _correction(step: Step, solved: Iterate) -> Terms:
 
 
 def interpolation_error(
-    geometry: StencilGeometry, landing: Destinations, v: Field
+    geometry: StencilGeometry, destinations: Destinations, v: Field
 ) -> tuple[Field, Field]:
     """Estimate the error of multilinear interpolation in the jump term, and its uncertainty."""
     error, doubt, second = 0.0 * v, 0.0 * v, geometry.differences(v).second
-    for i, cell in landing.cells.items():
+    for i, cell in destinations.cells.items():
         (low, high), size = (
-            landing.bends(i, second[i]),
-            landing.rate * cell.share * (1 - cell.share) / 2,
+            destinations.bends(i, second[i]),
+            destinations.rate * cell.share * (1 - cell.share) / 2,
         )
         error, doubt = (
             error + add_up(size * _minmod(low, high)),
@@ -165,12 +165,12 @@ def _search(step: Step, solved: Iterate) -> Terms:
 def _marks(step: Step, solved: Iterate) -> Terms:
     """Estimate the error of the quadrature of marks, by comparing with half as many cells."""
     total: Any = 0
-    for term, (factor, landing) in zip(step.jump_terms, solved.generator.jumps, strict=False):
+    for term, (factor, destinations) in zip(step.jump_terms, solved.generator.jumps, strict=False):
         if term.marks.is_continuous:
             coarser = step.site.jumps(
                 [term.thinned(len(term.marks.values) // 2)], solved.policy.actions
             )
-            total += factor * abs(landing.gain(solved.value) - coarser[0].gain(solved.value))
+            total += factor * abs(destinations.gain(solved.value) - coarser[0].gain(solved.value))
     return total, 0
 
 

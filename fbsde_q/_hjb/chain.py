@@ -52,7 +52,7 @@ class Chain(NamedTuple):
 
     @property
     def jump_rate(self) -> Field | float:
-        return sum((factor * landing.total for factor, landing in self.jumps), 0.0)
+        return sum((factor * destinations.total for factor, destinations in self.jumps), 0.0)
 
     @property
     def total_rate(self) -> Field:
@@ -63,8 +63,8 @@ class Chain(NamedTuple):
         total = self.decay * u
         for offset, rate in self.rates.items():
             total -= rate * (_neighbour(geometry, u, offset) - u)
-        for factor, landing in self.jumps:
-            total -= factor * landing.change(u)
+        for factor, destinations in self.jumps:
+            total -= factor * destinations.change(u)
         return total
 
     def lumped(self, geometry: StencilGeometry) -> "Chain":
@@ -98,8 +98,8 @@ class Chain(NamedTuple):
         numbers = jnp.arange(self.decay.size).reshape(geometry.shape)
         for offset, rate in self.rates.items():
             yield _neighbour(geometry, numbers, offset)[None], rate[None]
-        for factor, landing in self.jumps:
-            yield from ((index, factor * rate) for index, rate in landing.links())
+        for factor, destinations in self.jumps:
+            yield from ((index, factor * rate) for index, rate in destinations.links())
 
 
 def _offset(geometry: StencilGeometry, *steps: tuple[int, int]) -> Offset:

@@ -40,8 +40,8 @@ class Equations(Record):
 
     def solver(self, chain: Chain, clock: Field, reduction: float) -> Solve:
         """Make a solver that cuts the residual by `reduction`, or to the tolerance."""
-        held, tolerance = jax.lax.stop_gradient((chain, self.tolerance))
-        inverse, axes = self._inverse(held, clock * ~chain.fixed), self.geometry.axes
+        frozen, tolerance = jax.lax.stop_gradient((chain, self.tolerance))
+        inverse, axes = self._inverse(frozen, clock * ~chain.fixed), self.geometry.axes
         is_banded = len(self.geometry.moving) == 1 and all(x.period is None for x in axes)
         is_exact = is_banded and not chain.jumps and self.origin is None
 

@@ -25,15 +25,17 @@ def before_events(system: System, state: State, due: tuple[Array, ...], t: Array
 def destinations_of(system: System, event: EventTerm, t: Array) -> Destinations:
     """Locate an event's destinations as for a jump of rate 1, on its date nearest to `t`."""
     site = system.site(event.nearest(t))
-    return site.landing(lambda t, s: site.model.moved(t, event.to(t, s), event.reward(t, s)))
+    return site.destinations(lambda t, s: site.model.moved(t, event.to(t, s), event.reward(t, s)))
 
 
 def _before(system: System, event: EventTerm, t: Array, state: State) -> State:
-    landing, v = destinations_of(system, event, t), state.values[0]
-    error, doubt = interpolation_error(system.geometry, landing, v)
-    fields = jax.vmap(lambda u: add_up(landing.rate * landing.values(u)))(state.fields[:, 0])
+    destinations, v = destinations_of(system, event, t), state.values[0]
+    error, doubt = interpolation_error(system.geometry, destinations, v)
+    fields = jax.vmap(lambda u: add_up(destinations.rate * destinations.values(u)))(
+        state.fields[:, 0]
+    )
     fields = fields.at[CORRECTION].add(-error)
     if len(fields) > CONTACT:
         fields = fields.at[CONTACT].add(doubt)
-    v += landing.gain(v)
+    v += destinations.gain(v)
     return state._replace(values=(v, v), fields=jnp.stack([fields, fields], axis=1))

@@ -147,8 +147,10 @@ def _links(system: System, state: State, now: TimeStep) -> tuple[Any, ...]:
     generator, size = step.generator(state.policy.actions, state.moves), state.fixed.size
     chain = Chain.of(system.geometry, generator, generator.rate, state.fixed)
 
-    def ending(factor: Any, landing: Destinations) -> list[tuple[Array, Array]]:
-        return [(size + k, factor * x) for k, x in landing._replace(rate=landing.ends).links()]
+    def ending(factor: Any, destinations: Destinations) -> list[tuple[Array, Array]]:
+        return [
+            (size + k, factor * x) for k, x in destinations._replace(rate=destinations.ends).links()
+        ]
 
     stops = (
         size + jnp.arange(size).reshape(1, *state.fixed.shape),
@@ -159,5 +161,5 @@ def _links(system: System, state: State, now: TimeStep) -> tuple[Any, ...]:
         stops,
         *(x for pair in chain.jumps for x in ending(*pair)),
     ]
-    landings = (destinations_of(system, x, now.t) for x in system.model.events)
-    return links, state.fixed, generator.clock, [[*x.links(), *ending(1, x)] for x in landings]
+    of_events = (destinations_of(system, x, now.t) for x in system.model.events)
+    return links, state.fixed, generator.clock, [[*x.links(), *ending(1, x)] for x in of_events]

@@ -46,15 +46,15 @@ class Generator(NamedTuple):
             total += self.drift[i] * first + variance / 2 * quotients.second[i]
         for pair, (rising, falling) in quotients.mixed.items():
             total += self.covariance[pair] * jnp.where(self.covariance[pair] > 0, rising, falling)
-        for factor, landing in self.jumps:
-            total += factor * landing.change(value)
+        for factor, destinations in self.jumps:
+            total += factor * destinations.change(value)
         return jnp.where(jnp.isnan(total), -jnp.inf, total)
 
-    def jumping(self, *landings: Destinations) -> "Generator":
+    def jumping(self, *more: Destinations) -> "Generator":
         return self._replace(
-            reward=sum((add_up(x.paid) for x in landings), self.reward),
-            rate=sum((add_up(x.ends) for x in landings), self.rate),
-            jumps=(*self.jumps, *((1.0, x) for x in landings)),
+            reward=sum((add_up(x.paid) for x in more), self.reward),
+            rate=sum((add_up(x.ends) for x in more), self.rate),
+            jumps=(*self.jumps, *((1.0, x) for x in more)),
         )
 
     def only(self, nodes: Array) -> "Generator":
@@ -180,9 +180,9 @@ class Site(NamedTuple):
         return jnp.where(self.is_monotone, covariance.clip(-most, most), covariance)
 
     def jumps(self, terms: Iterable[JumpTerm], a: Array) -> list[Destinations]:
-        return [self.landing(functools.partial(self.model.jumped, x), a) for x in terms]
+        return [self.destinations(functools.partial(self.model.jumped, x), a) for x in terms]
 
-    def landing(self, landed: Callable[..., Any], a: Array | None = None) -> Destinations:
+    def destinations(self, landed: Callable[..., Any], a: Array | None = None) -> Destinations:
         """Locate jumps from the nodes. `landed` maps one point to the results of `Model.landed`."""
         assert self.geometry is not None
         return Destinations.of(self.geometry, *self.at(landed, a))

@@ -68,8 +68,8 @@ def solve_step(step: Step, trial: Field | None = None) -> tuple[Iterate, Array, 
         if step.model.terms:  # The iteration drops the jumps' large arrays, so rebuild them.
             last = last._replace(generator=step.generator(last.policy.actions, last.moves))
         return last, size, (last.number == pause) & (pause < most) & (size > 2) & (size < jnp.inf)
-    held = Step(*jax.lax.stop_gradient((step.system, step.state, step.now)))
-    last, size = _iterated(held, None, most)
+    frozen = Step(*jax.lax.stop_gradient((step.system, step.state, step.now)))
+    last, size = _iterated(frozen, None, most)
     # By the envelope theorem, the derivative is that of the value of the fixed policy.
     generator = step.generator(_on_constraints(step, last.policy.actions), last.moves)
     value = step.evaluated(last.value, generator, last.fixed, 0.0, 1e-4)
@@ -149,19 +149,25 @@ def _iterated(step: Step, trial: Field | None, last_round: Any) -> tuple[Iterate
         size = jnp.where((size > 2) & is_moving, jnp.maximum(size, FAILED), size)
 
         def evaluate(damping: Any) -> Iterate:
-            held = fixed
+            still_fixed = fixed
             if step.model.stopping is not None:
                 is_new = last.fixed & ~fixed & (last.number < _NEWTON_ROUNDS)
                 stops = fixed & step.is_live & (step.stopping >= step.payoff)
                 excess = jnp.where(is_new, going_on, 0)
-                held &= ~released(geometry, stops, excess, going_on, v - step.payoff)
-            new = step.evaluated(v, generator, held, damping, _REDUCTION)
+                still_fixed &= ~released(geometry, stops, excess, going_on, v - step.payoff)
+            new = step.evaluated(v, generator, still_fixed, damping, _REDUCTION)
             scale = 4 * rounding() * (abs(new) + abs(new).min(where=counts, initial=jnp.inf))
             change = jnp.where(geometry.is_used & (new != v), abs(new - v) / scale, 0).max()
             # A round that kept its policy says nothing about convergence.
             change = jnp.where(is_kept, jnp.inf, change)
             return Iterate(
-                new, policy, moves, held, generator._replace(jumps=()), change, last.number + 1
+                new,
+                policy,
+                moves,
+                still_fixed,
+                generator._replace(jumps=()),
+                change,
+                last.number + 1,
             )
 
         # The first round always solves. Later, a change within rounding ends the iteration too.

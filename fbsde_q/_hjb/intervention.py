@@ -113,7 +113,7 @@ class Interventions(NamedTuple):
                 return site.model.landed(t, given[:1], given[None, 2:], given[1:2])
 
             rows = jnp.concatenate([jnp.stack([self.pace * is_allowed, reward]), to])
-            generator = generator.jumping(site.landing(landed, rows))
+            generator = generator.jumping(site.destinations(landed, rows))
         return generator._replace(reward=jnp.where(is_allowed, generator.reward, -jnp.inf))
 
     def destinations(self, moves: Moves | None) -> Array:

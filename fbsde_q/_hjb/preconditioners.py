@@ -106,8 +106,8 @@ def _by_regimes(geometry: StencilGeometry, chain: Chain) -> Solve:
 
     line, row = split(jnp.arange(math.prod(shape)).reshape(shape))
     own = by_line(chain.total_rate)[..., None] * jnp.eye(size)
-    for factor, landing in chain.jumps:
-        for index, rate in landing.links():
+    for factor, destinations in chain.jumps:
+        for index, rate in destinations.links():
             target, column = split(index)
             own = own.at[line, row, column].add(-factor * rate * (target == line))
     bands = (0 * chain.decay,) * 2 if i is None else _bands(geometry, chain, i)

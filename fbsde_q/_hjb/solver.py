@@ -251,7 +251,7 @@ class FiniteDifferenceSolver(AbstractSolver[FiniteDifferenceSetup, NestedSolutio
     ) -> BackwardSolution:
         compute = functools.partial(solve_backward, self.model, mesh, scheme, shape, bounded, tick)
         return BackwardSolution(
-            *self.limits.recall((mesh, scheme, bounded), lambda: tuple(compute()))
+            *self.limits.checkpointed((mesh, scheme, bounded), lambda: tuple(compute()))
         )
 
     def _kinds(self, solution: BackwardSolution) -> np.ndarray | None:

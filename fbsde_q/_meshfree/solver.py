@@ -97,7 +97,7 @@ class RegressionSolver(AbstractSolver[RegressionSetup, Agent]):
         problem, effort, start = self.sampler.problem, setup.effort, self.origin
         simulator = Simulator(result, start, effort.substeps, self.limits.phase("bounding"))
         inputs, rng = (result.rule, effort, start, eps, self.seed), self._rng(setup.number, "bound")
-        mean, width, terms = self.limits.recall(
+        mean, width, terms = self.limits.checkpointed(
             inputs, lambda: self._terms(simulator, effort, eps, rng)
         )
         time_grid = TimeGrid(effort.schedule, (0.0,), is_limit=problem.delta is None)
@@ -153,7 +153,9 @@ class RegressionSolver(AbstractSolver[RegressionSetup, Agent]):
             return jax.tree.leaves(learn(old, box, self.origin, effort, rng, tick))
 
         inputs = old.search, old.rule, effort, self.origin, self.seed, number, again
-        return jax.tree.unflatten(jax.tree.structure(old.rule), self.limits.recall(inputs, compute))
+        return jax.tree.unflatten(
+            jax.tree.structure(old.rule), self.limits.checkpointed(inputs, compute)
+        )
 
     def _terms(
         self, simulator: Simulator, effort: Effort, eps: float, rng: np.random.Generator

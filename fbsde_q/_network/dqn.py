@@ -16,7 +16,7 @@ from .._bellman.splitting import Untied
 from .._bellman.stationary import Value
 from .._bellman.sweep import Whole, iterate, zeros
 from .._limits import Tick, no_tick
-from .._plan import Plan, check_held, plan_for, plan_of, scheme_of
+from .._plan import Plan, check_piecewise, plan_for, plan_of, scheme_of
 from .._problem.model import Model, model_of
 from .._problem.problem import Problem
 from .._semilagrangian.operators import HostBackups
@@ -46,12 +46,12 @@ class DQN(eqx.Module):
 
         With an infinite horizon it has no end, and the solution is its limit.
         """
-        check_held(problem, "a network")
-        model, scheme = model_of(problem), scheme_of(self._held(plan_for(problem, plan)))
+        check_piecewise(problem, "a network")
+        model, scheme = model_of(problem), scheme_of(self._piecewise(plan_for(problem, plan)))
         check_whole(model, scheme)
         return (problem._sign * jnp.moveaxis(q, 1, -1) for q in self._layers(model, scheme))
 
-    def _held(self, plan: Plan) -> Plan:
+    def _piecewise(self, plan: Plan) -> Plan:
         """The plan to run on, given `plan`. A network holds actions for a time."""
         return plan if plan._differences is None else self._plan or plan_of(scheme_of(plan))
 

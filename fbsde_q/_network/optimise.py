@@ -15,7 +15,7 @@ from jaxtyping import Array, Float
 from .._arrays import AnyArray, floats, in_float64
 from .._compiling import FOR_ELEMENTWISE, filter_jit
 from .._devices import Layout, fetch
-from .._limits import Recall
+from .._limits import Checkpointed
 
 _Weights = TypeVar("_Weights")
 
@@ -32,7 +32,7 @@ def fitted(
     data: Any,
     steps: int,
     layout: Layout,
-    recall: Recall,
+    checkpointed: Checkpointed,
     is_wide: bool = False,
     is_brief: bool = False,
 ) -> _Weights:
@@ -49,7 +49,7 @@ def fitted(
             trained = descend(residuals, start, given, np.array(steps), layout, is_brief)
             return fetch(jax.tree.leaves(trained))
 
-    trained = recall((leaves, jax.tree.leaves(data), steps), train)
+    trained = checkpointed((leaves, jax.tree.leaves(data), steps), train)
     return jax.tree.unflatten(tree, map(floats, trained))
 
 

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int
 from .._arrays import AnyArray, along, floats
 from .._bellman.scheme import Scheme
 from .._bellman.sweep import Iterates
-from .._limits import Recall
+from .._limits import Checkpointed
 from .._problem.model import Model
 from .._spaces.space import Space
 from .optimise import fitted
@@ -34,7 +34,7 @@ class Targets:
     iterates: Iterates
     # Given an axis and places on it, estimates the chance that the process gets to each.
     importance: Callable[[int, Any], np.ndarray]
-    recall: Recall  # A checkpoint may know a round's result.
+    checkpointed: Checkpointed  # A checkpoint may know a round's result.
     layer: int | None = None  # With untied weights, the one layer to train.
 
     def fitted(
@@ -47,7 +47,7 @@ class Targets:
     ) -> _Weights:
         """Run one round of training, and return the weights."""
         layout = self.scheme.resources.layout
-        return fitted(residuals, weights, data, steps, layout, self.recall, is_brief=is_brief)
+        return fitted(residuals, weights, data, steps, layout, self.checkpointed, is_brief=is_brief)
 
     @property
     def rows(self) -> Int[np.ndarray, " rows"]:

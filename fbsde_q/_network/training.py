@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Float
 
 from .._adaptive.level import Sweep
-from .._limits import Failure, Limits, OutOfTime, Recall, Tick
+from .._limits import Checkpointed, Failure, Limits, OutOfTime, Tick
 from .._problem.model import Model
 from .._semilagrangian.operators import HostBackups
 from .._spaces.basis import Basis
@@ -35,10 +35,10 @@ class Training(NamedTuple):
     failure: Failure | None
 
 
-def targets_of(model: Model, sweep: Sweep, recall: Recall) -> Targets:
+def targets_of(model: Model, sweep: Sweep, checkpointed: Checkpointed) -> Targets:
     """Return the training data that suit the space of a sweep."""
     kinds: dict[type, type[Targets]] = {Basis: BasisTargets, Trains: TrainTargets}
-    return kinds.get(type(sweep.scheme.mesh.space), Targets)(model, *sweep, recall)
+    return kinds.get(type(sweep.scheme.mesh.space), Targets)(model, *sweep, checkpointed)
 
 
 def train(

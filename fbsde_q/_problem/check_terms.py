@@ -56,10 +56,10 @@ def check_terms(sampler: Sampler) -> None:
             raise ProblemError(
                 f"{jump.name} has the negative rate {total:.6g} at {show_point(t[k], s[k], a[k])}."
             )
-        _check_landings(problem.states, jump.name, points, to, "Make its rate 0 there.")
+        _check_destinations(problem.states, jump.name, points, to, "Make its rate 0 there.")
     for event in model.events:
         dates = floats(np.resize(event.dates, len(t)))
-        _check_landings(
+        _check_destinations(
             problem.states,
             event.name,
             np.vstack([dates, points[1 : 1 + n]]),
@@ -69,7 +69,7 @@ def check_terms(sampler: Sampler) -> None:
     for impulse in impulses:
         to = np.stack([run(impulse, t, s, np.tile(c, (len(t), 1)))[0] for c in impulse.examples], 1)
         advice = f"Where a move is not allowed, make its reward {'-' * (not problem.minimize)}inf."
-        _check_landings(problem.states, impulse.name, points[: 1 + n], to, advice)
+        _check_destinations(problem.states, impulse.name, points[: 1 + n], to, advice)
     _check_cycles(problem.states, impulses, t[:_POINTS], s[:_POINTS])
     _check_opposed([x for x in model.interventions if x.is_push], t, s)
 
@@ -84,7 +84,7 @@ def _points(sampler: Sampler) -> Columns:
     return points[:, sampler.is_feasible(points) & (sampler(points).domain > 0).all(axis=0)]
 
 
-def _check_landings(
+def _check_destinations(
     states: Box, name: str, points: Columns, to: np.ndarray, advice: str = ""
 ) -> None:
     """Raise if a destination is outside the discrete sets. `to` has shape (points, marks, n)."""

@@ -14,7 +14,7 @@ from jaxtyping import Float
 
 from .._arrays import floats
 from .._batching import map_rows
-from .._bellman import forward as held
+from .._bellman import forward as piecewise
 from .._bellman.scheme import Mesh
 from .._hjb.forward import evolved, halvings
 from .._hjb.step import open_faces
@@ -85,9 +85,11 @@ def distribution_of(
     if start is None and t < math.inf:
         raise ProblemError("The law at a time t needs a start: a state, or a distribution.")
     if scheme is None:
-        finer = held.finer_for_mass(model, jax.device_get(scheme_of(plan)))
+        finer = piecewise.finer_for_mass(model, jax.device_get(scheme_of(plan)))
         mesh = finer.mesh
-        mass = held.evolved(model, finer, rule().decide, _deposited(mesh, *_start(mesh, start)), t)
+        mass = piecewise.evolved(
+            model, finer, rule().decide, _deposited(mesh, *_start(mesh, start)), t
+        )
     else:
         mesh, mass = _settled(model, mesh, scheme, start, t)
     mass = mass.clip(0) / mass.clip(0).sum()  # Extrapolation in time leaves small negative masses.

@@ -73,7 +73,7 @@ def sample(
     if model.stopping or model.exits or model.terms or schedule.is_stationary or time_grid.is_limit:
         raise ProblemError(
             "fbsde does not support stopping, absorbing faces, jumps, horizon=inf or delta=None: "
-            "its paths run to T, under held actions. Use simulate."
+            "its paths run to T, under piecewise-constant control. Use simulate."
         )
     steps, d = schedule.steps, model.noises
     _check_size(model, plan, paths * steps * substeps)
@@ -108,10 +108,10 @@ def sample(
     y, z = np.empty_like(rates[..., 0]), np.empty_like(dw)
     for j, k in np.ndindex(substeps, steps):
         left, t = float(schedule.durations[k]) * (1 - j / substeps), float(times[k, j])
-        held, points = table, Points.at(t, states[:, k, j], actions[:, k])
+        now, points = table, Points.at(t, states[:, k, j], actions[:, k])
         if j:
-            held = Table.of(model, one_row, mesh.crop(backups(later[k], Row(k, t, left, 0)))[None])
-        y[:, k, j], z[:, k, j] = held.q(points)[:, 0], held.held_z(points)
+            now = Table.of(model, one_row, mesh.crop(backups(later[k], Row(k, t, left, 0)))[None])
+        y[:, k, j], z[:, k, j] = now.q(points)[:, 0], now.z_under_action(points)
 
     gains = (rates[..., 0] - rates[..., 1] * y) * dt - (z * dw).sum(axis=-1)
     y = np.column_stack([y.reshape(paths, -1), map_rows(model.terminal, s)])

@@ -39,7 +39,9 @@ def _best_impulse(table: Any, term: InterventionTerm, site: Site) -> tuple[Array
 
     def objective(choice: Array) -> Array:
         to, reward = outcomes(choice)
-        return jnp.nan_to_num(reward + table.on_landing(site.t, to), nan=-jnp.inf, neginf=-jnp.inf)
+        return jnp.nan_to_num(
+            reward + table.at_destinations(site.t, to), nan=-jnp.inf, neginf=-jnp.inf
+        )
 
     limits = (lambda x: outcomes(x)[1] > -jnp.inf) if states.is_constrained else None
     search = Search(term.choices, objective, limits, site.t.shape, rounding())

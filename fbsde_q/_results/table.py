@@ -58,19 +58,19 @@ class Table(Record):
         """
         if self.model.feasible is not None:
             return differenced(self.value, self.mesh, at)[:, 0]
-        return where_stopped(self, at, self._held_gradient(at._replace(a=self.policy(at))).T, 1)
+        return where_stopped(self, at, self._gradient_of_q(at._replace(a=self.policy(at))).T, 1)
 
     def hessian(self, at: Points) -> Float[AnyArray, "b n*n"]:
         return hessian_from_gradient(self, at)
 
     def z(self, at: Points) -> Float[AnyArray, "b d"]:
-        z = self.held_z(at._replace(a=self.policy(at)))
+        z = self.z_under_action(at._replace(a=self.policy(at)))
         return z if self.model.stopping is None else z * ~self.stop(at)
 
-    def held_z(self, at: Points) -> Float[AnyArray, "b d"]:
+    def z_under_action(self, at: Points) -> Float[AnyArray, "b d"]:
         """Return Z = grad_s Q . sigma at the given actions, which need not be the best."""
         sigma = map_rows(self.model.diffusion, floats(at.t), self.mesh.space.wrapped(at.s), at.a)
-        gradient = self._held_gradient(at)
+        gradient = self._gradient_of_q(at)
         return add_up(gradient[..., None] * moveaxis(sigma, 1, 0))
 
     def rule(self) -> Policy:
@@ -83,7 +83,7 @@ class Table(Record):
                 raise ProblemError(f"No action is feasible at t={t:.6g}, s={show(x)}, on a path.")
             return choice.policy.T, self._stops(choice)
 
-        return Policy(decide, lambda t, s, a: self.held_z(Points.at(t, s, a)))
+        return Policy(decide, lambda t, s, a: self.z_under_action(Points.at(t, s, a)))
 
     def by_action(
         self, at: Points, stencil: Any = None, slope: int | None = None
@@ -99,7 +99,7 @@ class Table(Record):
         end = map_rows(g, s) if slope is None else map_rows(derivative(g, 1), s)[:, slope]
         return inner + final * end
 
-    def _held_gradient(self, at: Points) -> Float[AnyArray, "n b"]:
+    def _gradient_of_q(self, at: Points) -> Float[AnyArray, "n b"]:
         slopes = (self.by_action(at, slope=i) for i in range(at.s.shape[1]))
         return stack([self.mesh.actions.decode(x, at.a.T) for x in slopes])
 

@@ -99,13 +99,13 @@ class ValueTable(Record):
 
     def kinds(self, at: Points) -> Int[AnyArray, " b"]:
         """Return the index of the best intervention, or -1 where waiting is best."""
-        flags = self._decoded(at, held=True)[:, -len(self.model.interventions) :]
+        flags = self._decoded(at, skips_last=True)[:, -len(self.model.interventions) :]
         return (flags.sum(axis=1) > 0.5) * (1 + flags.argmax(axis=1)) - 1
 
     def intervene(self, at: Points) -> Float[AnyArray, "b n"]:
         return self._intervened(at)[:, :-1]
 
-    def on_landing(self, t: Array, s: Float[Array, "n *b"]) -> Float[Array, "*b"]:
+    def at_destinations(self, t: Array, s: Float[Array, "n *b"]) -> Float[Array, "*b"]:
         """Evaluate V at the destinations of jumps, or the exit value where a jump exits."""
         t, rows = jnp.broadcast_to(t, s.shape[1:]).ravel(), s.reshape(len(s), -1).T
         going_on = jnp.asarray(self._going_on(Points(t, rows, rows)))
@@ -116,7 +116,7 @@ class ValueTable(Record):
     def stop(self, at: Points) -> Bool[AnyArray, "b 1"]:
         if self.model.stopping is None:
             return (0 * at.t > 0)[:, None]
-        return ((self._decoded(at, held=True)[:, 1] > 0.5) & (at.t < self._horizon))[:, None]
+        return ((self._decoded(at, skips_last=True)[:, 1] > 0.5) & (at.t < self._horizon))[:, None]
 
     def policy(self, at: Points) -> Float[AnyArray, "b m"]:
         """Maximise the Hamiltonian over the actions, with the interpolated V's derivatives."""
@@ -130,7 +130,7 @@ class ValueTable(Record):
             *((i, i) for i in range(n)),
             *correlated(self.model),
         ]
-        local = stack([self._decoded(at, axes, held=True)[:, 0] for axes in orders])
+        local = stack([self._decoded(at, axes, skips_last=True)[:, 0] for axes in orders])
         # Each shape of table costs a compilation, so the table is passed only if jumps need it.
         table = self if any(x.reads_action for x in self.model.jumps) else None
         best = Partial(_best_actions, self.model.thinned(self.marks), choices, self.blocks, table)
@@ -147,9 +147,9 @@ class ValueTable(Record):
         )
 
     def z(self, at: Points) -> Float[AnyArray, "b d"]:
-        return self.held_z(at._replace(a=self.policy(at))) * ~self.stop(at)
+        return self.z_under_action(at._replace(a=self.policy(at))) * ~self.stop(at)
 
-    def held_z(self, at: Points) -> Float[AnyArray, "b d"]:
+    def z_under_action(self, at: Points) -> Float[AnyArray, "b d"]:
         sigma = map_rows(
             self.model.diffusion, floats(at.t), floats(self.mesh.space.wrapped(at.s)), at.a
         )
@@ -168,7 +168,7 @@ class ValueTable(Record):
             return self._intervened(Points.at(t, s, s))
 
         def z(t: float, s: AnyArray, a: AnyArray) -> Any:
-            return self.held_z(Points.at(t, s, a))
+            return self.z_under_action(Points.at(t, s, a))
 
         return Policy(decide, z, intervene if self.model.interventions else None)
 
@@ -200,19 +200,21 @@ class ValueTable(Record):
         first, weights = Axis(self.times, None, 1).locate(floats(t))
         return first[:, None] + np.arange(2), stack(weights, axis=1)
 
-    def _decoded(self, at: Points, axes: tuple[int, ...] = (), held: bool = False) -> AnyArray:
+    def _decoded(
+        self, at: Points, axes: tuple[int, ...] = (), skips_last: bool = False
+    ) -> AnyArray:
         """Interpolate the channels, or a derivative along `axes`, in which only channel 0 counts.
 
-        If `held`, the last row before T stands in for the row at T. Otherwise the row at T is
+        If `skips_last`, the last row before T stands in for the row at T. Otherwise the row at T is
         left out, for `_going_on` to add.
         """
         (rows, weights), last = self._stencil(at.t), len(self.times) - 1
-        read = rows.clip(max=max(last - held, 0))
+        read = rows.clip(max=max(last - skips_last, 0))
         if axes and self.remainders is not None and self.remainders.dtype == self.values.dtype:
             decoded = self._compensated(read, at.s, axes)[..., None]
         else:
             decoded = self.mesh.grid.derivative(self.values, read, at.s, axes)
-        weights = weights if held or not last else weights * (rows < last)
+        weights = weights if skips_last or not last else weights * (rows < last)
         return add_up(moveaxis(weights[..., None] * decoded, 1, 0))
 
     def _compensated(self, rows: AnyArray, s: AnyArray, axes: tuple[int, ...]) -> AnyArray:
@@ -287,7 +289,7 @@ def _best_actions(
         total = generator(value, quotients) + doubt
         for rate, to, reward in (site.at(x, a) for x in model.jumps if x.reads_action):
             assert table is not None
-            gains = reward + table.on_landing(t, to.swapaxes(0, 1)) - local[0]
+            gains = reward + table.at_destinations(t, to.swapaxes(0, 1)) - local[0]
             total += add_up(jnp.where(rate > 0, rate * gains, 0))
         return jnp.where(jnp.isnan(total), -jnp.inf, total)
 

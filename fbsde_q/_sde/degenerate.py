@@ -46,11 +46,11 @@ def roots_of(
     s, a = floats(states._draw(rng, _LINES)), floats(actions._draw(rng, _LINES))
 
     def variance(i: int, places: np.ndarray) -> np.ndarray:
-        times, points, held = (np.concatenate([x] * len(places)) for x in (t, s, a))
+        times, points, each_action = (np.concatenate([x] * len(places)) for x in (t, s, a))
         points[:, i] = np.repeat(places, _LINES)
-        sigma = map_rows(Partial(_row, model.diffusion, np.array(i)), times, points, held).astype(
-            float
-        )
+        sigma = map_rows(
+            Partial(_row, model.diffusion, np.array(i)), times, points, each_action
+        ).astype(float)
         return (np.nan_to_num(sigma, posinf=1e38, neginf=1e38) ** 2).reshape(len(places), -1).sum(1)
 
     for i in sorted({i for part in model.noise_parts for i in {*part.moves} & {*part.reads}}):

@@ -55,8 +55,8 @@ def jumped(
         k = (totals[:-1] < which * totals[-1]).sum()
         to, reward = (jnp.stack(x)[k] for x in zip(*each, strict=True))
         ends, paid = model.exit_at(t, to)
-        landing, gain = jnp.where(ends, to, region.clip(to)), last.gain + reward + paid
-        after = Jumped(landing, gain, ends, Clock(bits, count + 1, 0 * spent))
+        destination, gain = jnp.where(ends, to, region.clip(to)), last.gain + reward + paid
+        after = Jumped(destination, gain, ends, Clock(bits, count + 1, 0 * spent))
         waited = last._replace(clock=Clock(bits, count, spent + left * totals[-1]))
         left += (jnp.log(wait) + spent) / totals[-1]
         return jax.tree.map(lambda x, y: jnp.where(left > 0, x, y), after, waited), left

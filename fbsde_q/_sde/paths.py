@@ -105,12 +105,12 @@ class PathBatch:
         for rows in _chunks(self.going):
             rows, now = self._decided(policy, rows, t), t
             for date, event in self._due(t, t + duration):
-                rows, now = self._held(policy, rows, now, date - now, rng), date
+                rows, now = self._under_one_action(policy, rows, now, date - now, rng), date
                 # Under continuous control, it may be best to act just before an event.
                 if self.stepper.is_limit and date > t:
                     rows = self._decided(policy, rows, date)
                 rows = self._happened(event, rows, date)
-            self._held(policy, rows, now, duration - (now - t), rng)
+            self._under_one_action(policy, rows, now, duration - (now - t), rng)
 
     def finish(self, policy: Policy, t: float) -> None:
         for rows in _chunks(self.going):
@@ -134,7 +134,7 @@ class PathBatch:
         self._end(rows[stops], t, paid, "stopping")
         return rows[~stops]
 
-    def _held(
+    def _under_one_action(
         self, policy: Policy, rows: np.ndarray, t: float, duration: float, rng: np.random.Generator
     ) -> np.ndarray:
         if duration <= 0:
@@ -172,7 +172,7 @@ class PathBatch:
 
     def _landed(self, rows: np.ndarray, t: float, to: States, reward: Any) -> np.ndarray:
         at = floats(np.full(len(rows), t)), to
-        s, ends, paid = map_rows(Partial(_landing, self.stepper.flows), *at, batch=BATCH)
+        s, ends, paid = map_rows(Partial(_destination, self.stepper.flows), *at, batch=BATCH)
         check_finite(t, self.s[rows], self.a[rows], s, reward + paid)
         self.s[rows], self.ends[rows[ends]] = self.box._snapped(s), t
         self.returns[rows] += self.factors[rows] * (reward + paid)
@@ -197,7 +197,7 @@ class PathBatch:
         return s + (s.clip(low, high) - s).clip(-slack, slack)
 
 
-def _landing(flows: Flows, t: Array, to: Array) -> tuple[Array, Array, Array]:
+def _destination(flows: Flows, t: Array, to: Array) -> tuple[Array, Array, Array]:
     ends, paid = flows.model.exit_at(t, to)
     return jnp.where(ends, to, flows.region.clip(to)), ends, paid
 

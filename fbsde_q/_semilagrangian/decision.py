@@ -96,7 +96,9 @@ class Decider:
         if model.stopping is not None:
             payoff = mapped(grid.states, _At(model.stopping, floats(t)), grid.points)
         if model.feasible is not None:
-            allowed = mapped(grid.pairs, _At(model.feasible, floats(t)), grid.points, grid.held)
+            allowed = mapped(
+                grid.pairs, _At(model.feasible, floats(t)), grid.points, grid.action_values
+            )
         return payoff, allowed
 
 
@@ -133,11 +135,11 @@ def first_largest(leader: tuple[Array, Array], height: Array, place: Array) -> t
 def best_node(tile: Tile, q: Flat, added: Flat, allowed: Flat | None, actions: Actions) -> Any:
     """Find the largest of `q` + `added` over the feasible nodes, and the number of its action."""
 
-    def step(held: Tile, leader: tuple[Array, Array]) -> tuple[Array, Array]:
-        height = held(q) + held(added)
-        height = height if allowed is None else jnp.where(held(allowed) > 0, height, -jnp.inf)
+    def step(of_action: Tile, leader: tuple[Array, Array]) -> tuple[Array, Array]:
+        height = of_action(q) + of_action(added)
+        height = height if allowed is None else jnp.where(of_action(allowed) > 0, height, -jnp.inf)
         return first_largest(
-            leader, height, jax.lax.div(held.start, actions.stride).astype(height.dtype)
+            leader, height, jax.lax.div(of_action.start, actions.stride).astype(height.dtype)
         )
 
     return actions.fold(tile, step, (jnp.full(tile.length, -jnp.inf), jnp.zeros(tile.length)))

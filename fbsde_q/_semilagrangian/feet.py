@@ -45,7 +45,7 @@ class Starts:
         return self._kept(("states", feet), lambda: self._repeated(self.grid.points, feet))
 
     def actions(self, feet: int = 1) -> list[Field]:
-        return self._kept(("actions", feet), lambda: self._repeated(self.grid.held, feet))
+        return self._kept(("actions", feet), lambda: self._repeated(self.grid.action_values, feet))
 
     def _repeated(self, fields: list[Field], feet: int) -> list[Field]:
         if feet == 1:
@@ -96,13 +96,13 @@ def flow_table(flow: Characteristic, starts: Starts, quadrature: int) -> FeetTab
     return FeetTable(starts, feet, signed, moves, halted, ends.reward, ends.loss, faces)
 
 
-def landing_table(
+def jump_table(
     outcome: Callable[..., Array], marks: int, starts: Starts
 ) -> tuple[FeetTable, Field, Field]:
     """Tabulate where jumps land. Also return the rate of them all, and that of their rewards.
 
     `outcome(a, *s)` has a row for each mark: the rate of going on, the whole rate, the rate of the
-    reward, and then the landing. The weights of the table are the rates of going on.
+    reward, and then the destination. The weights of the table are the rates of going on.
     """
     span, points = starts.span(marks), (starts.actions(), starts.states())
     going, rate, paid, *moves = _landed(span, outcome, *points, marks=marks)
@@ -186,11 +186,16 @@ def _confined(
 
 @tiled
 def _landed(
-    tile: Tile, outcome: Callable[..., Array], held: list[Flat], at: list[Flat], *, marks: int
+    tile: Tile,
+    outcome: Callable[..., Array],
+    action_values: list[Flat],
+    at: list[Flat],
+    *,
+    marks: int,
 ) -> list[Array]:
     """Its entries run over the marks of one start, and then those of the next."""
     starts = tile.start // marks + jnp.arange(-(-tile.length // marks) + 1)
-    a, s = ([pick(x, starts) for x in columns] for columns in (held, at))
+    a, s = ([pick(x, starts) for x in columns] for columns in (action_values, at))
     going, rate, paid, *to = jnp.moveaxis(jax.vmap(outcome)(jnp.stack(a, 1), *s), -1, 0)
     totals = (jnp.broadcast_to(x.sum(axis=1, keepdims=True), x.shape) for x in (rate, paid))
     columns = going, *totals, *(y - x[:, None] for x, y in zip(s, to, strict=True))

@@ -201,7 +201,7 @@ class FlatGrid:
         return [self.looked_up(x, axis.coordinate) for x, axis in each]
 
     @functools.cached_property
-    def held(self) -> list[Field]:
+    def action_values(self) -> list[Field]:
         """The action of each entry."""
         return [self.looked_up(x, self.action) for x in self.mesh.actions.nodes.T]
 

@@ -45,9 +45,9 @@ def tiled(function: Callable[..., Any], on_cpu: Any = FOR_ELEMENTWISE) -> Callab
         if is_in_turn and (program.compiled.done() or work.layout.spans_processes):
             _launch(program, span, leaves, results)
         else:
-            held = jax.tree.leaves(arguments, is_leaf=lambda x: isinstance(x, Field))
+            fields = jax.tree.leaves(arguments, is_leaf=lambda x: isinstance(x, Field))
             work.backlog.add(
-                program.compiled, lambda: _launch(program, span, jax.tree.leaves(held), results)
+                program.compiled, lambda: _launch(program, span, jax.tree.leaves(fields), results)
             )
         return program.tree.unflatten(results)
 

@@ -41,23 +41,25 @@ def memory_of(cost: Cost, resources: Resources) -> int:
     n, states, model = len(cost.shape), math.prod(cost.shape), cost.model
     capacity, is_tight = capacity_of(cost.shape, cost.size, resources)
 
-    def held(entries: int) -> int:
+    def allocated(entries: int) -> int:
         spare = (SPARE_TILES + 1) * tile_length(capacity, resources.layout)
         return capacity_for(max(entries + spare, min(capacity, CAPACITIES[-1])), is_tight)
 
     def table(feet: int, reads_action: bool, axes: int) -> int:
         """Each axis has a start, a move and two stencils, which are seven numbers."""
-        return (4 + 9 * axes) * held(feet * (cost.size if reads_action else states))
+        return (4 + 9 * axes) * allocated(feet * (cost.size if reads_action else states))
 
     of_pairs, of_states = _fields(n)
-    numbers = of_pairs * held(cost.size) + of_states * held(states)
+    numbers = of_pairs * allocated(cost.size) + of_states * allocated(states)
     crossing = 1 + bool(model.exits)
     for part in model.parts:
         of_noise = [k * cost.quadrature for k in _FEET_OF_NOISE]
         for feet in _FEET_OF_DRIFT if part.column is None else of_noise:
             if is_banded(part, cost.shape, cost.quadrature):  # At worst its matrix is full.
                 size, lines = cost.shape[part.moves[0]], cost.actions if part.reads_action else 1
-                numbers += ROOM_OF_A_BAND * capacity + held(min(2 * size, 8 * feet) * size * lines)
+                numbers += ROOM_OF_A_BAND * capacity + allocated(
+                    min(2 * size, 8 * feet) * size * lines
+                )
             else:
                 numbers += table(crossing * feet, part.reads_action, len(part.moves))
     if model.jumps:
@@ -67,7 +69,7 @@ def memory_of(cost: Cost, resources: Resources) -> int:
     of_q, of_state = math.prod(size + 2 for size in cost.box_shape) * cost.actions, n + 8
     room = SHARE_OF_AN_ARCHIVE * resources.max_memory / cost.itemsize
     for rows, size in (1, of_q), (of_state, states):  # A page may be half empty.
-        numbers += rows * held(size) + int(min(2 * cost.steps * rows * size, room))
+        numbers += rows * allocated(size) + int(min(2 * cost.steps * rows * size, room))
     # The host keeps Q, V, two errors and the policy, beside those of the best level so far.
     return (numbers + cost.steps * 2 * (of_q + 4 * states)) * cost.itemsize
 

@@ -203,7 +203,7 @@ class GridSolver(AbstractSolver[GridSetup, Estimate]):
             return tuple(x.iterates), x.policies, x.errors, tuple(x.indicators), x.iteration_error
 
         key = mesh, scheme.steps, importance, setup.is_precise, scope.has_q, scope.corners
-        iterates, policies, errors, indicators, left = self.limits.recall(key, compute)
+        iterates, policies, errors, indicators, left = self.limits.checkpointed(key, compute)
         return Estimate(
             scheme, Iterates(*iterates), policies, errors, Indicators(*indicators), left
         )

@@ -24,7 +24,7 @@ from .._limits import Tick
 from .._problem.terms import EventTerm
 from .._sde.flows import Flows
 from .expectation import Band, Finish, Interpolation
-from .feet import FeetTable, Starts, flow_table, landing_table
+from .feet import FeetTable, Starts, flow_table, jump_table
 from .grid import FlatAxis, FlatGrid
 from .kernels import mapped, tiled
 from .tiles import Flat, Tile, pick
@@ -192,14 +192,14 @@ class FlatStep(SplitStep):
         model = self.flows.model.thinned(cells_for(self.scheme.steps.quadrature))
         marks = sum(len(x.marks.values) for x in model.jumps)
         starts = self.starts(self.parts["jumps"].reads_action)
-        tables = landing_table(Partial(jump_outcomes, model, floats(t)), marks, starts)
-        return self.landing_stage(*tables, length, HORNER_SHARES)
+        tables = jump_table(Partial(jump_outcomes, model, floats(t)), marks, starts)
+        return self.jump_stage_of(*tables, length, HORNER_SHARES)
 
     def event_stage(self, event: EventTerm, date: float) -> Any:
         outcome = Partial(event_outcome, self.flows.model, event, floats(date))
-        return self.landing_stage(*landing_table(outcome, 1, self.starts(False)), 1.0, (1.0,))
+        return self.jump_stage_of(*jump_table(outcome, 1, self.starts(False)), 1.0, (1.0,))
 
-    def landing_stage(self, table: FeetTable, *rest: Any) -> Any:
+    def jump_stage_of(self, table: FeetTable, *rest: Any) -> Any:
         return JumpStage(table, *rest)
 
     def exit_stage(self, t: float, length: float) -> Any:

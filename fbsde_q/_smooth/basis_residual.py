@@ -16,7 +16,7 @@ from .._arrays import floats
 from .._bellman.cost import passes
 from .._bellman.decision import Decision
 from .._bellman.expectation import Scattered
-from .._bellman.feet import Feet, Held
+from .._bellman.feet import ByAction, Feet
 from .._bellman.scheme import Scheme
 from .._bellman.splitting import Splitting
 from .._bellman.stage import Stage
@@ -49,7 +49,7 @@ def sweep_with_residuals(
     wide = dataclasses.replace(basis, points=np.vstack([basis.points, tests.points]))
     both, is_inside = scheme.with_mesh(space=wide), basis.holds(tests.points)
 
-    def decoded(u: Held) -> Held:
+    def decoded(u: ByAction) -> ByAction:
         return (reader @ applied(hierarchise, u.T)).T
 
     if mesh.is_stationary:
@@ -111,7 +111,9 @@ class _SummingStage:
         self.uses = (1 if feet.part.reads_time else substeps) * (1 + (feet.part.column is not None))
         self.count, self.inputs = 0, np.zeros(())
 
-    def __call__(self, carry: tuple[Held, Held, Held]) -> tuple[Held, Held, Held]:
+    def __call__(
+        self, carry: tuple[ByAction, ByAction, ByAction]
+    ) -> tuple[ByAction, ByAction, ByAction]:
         u, at_nodes, at_tests = carry
         self.count, self.inputs = self.count + 1, self.inputs + u
         if self.count == self.uses:

@@ -174,7 +174,7 @@ class BasisSolver(ResidualSolver[BasisSetup, Grown]):
                 )
             return tuple(iterates), *rest
 
-        iterates, *rest = self.limits.recall(
+        iterates, *rest = self.limits.checkpointed(
             (mesh, scheme.steps, points, tests.chance, has_q), compute
         )
         if np.isfinite((residuals := Residuals(Iterates(*iterates), *rest)).basis):

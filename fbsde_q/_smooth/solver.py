@@ -100,7 +100,9 @@ class ResidualSolver(AbstractSolver[_Setup, _Result]):
 
         def gap(**changes: int) -> float:
             reference = scheme.with_steps(**changes)
-            return self.limits.recall((mesh, reference.steps, table), lambda: swept.gap(reference))
+            return self.limits.checkpointed(
+                (mesh, reference.steps, table), lambda: swept.gap(reference)
+            )
 
         def choice(row: int, s: np.ndarray) -> tuple[Any, Any]:
             s = np.nan_to_num(s.T).clip(*extent)

@@ -187,7 +187,7 @@ class TrainSolver(ResidualSolver[TrainSetup, Found]):
 
         try:
             inputs = mesh, scheme.steps, truncation.farthest, has_q, guess
-            iterates, *rest = self.limits.recall(inputs, compute)
+            iterates, *rest = self.limits.checkpointed(inputs, compute)
         except NotFinite as fault:
             return self._overflow(fault.args[0])
         except RankTooHigh as fault:

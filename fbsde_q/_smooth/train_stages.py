@@ -72,8 +72,8 @@ class Flow(NamedTuple):
         return weights, feet
 
     def _moves(self, lengths: np.ndarray, s: States, a: Actions) -> np.ndarray:
-        held = np.asarray(self.scheme.mesh.actions.nodes)[a]
-        rows = lengths.repeat(len(s)), *(np.tile(x, (len(lengths), 1)) for x in (held, s))
+        each_action = np.asarray(self.scheme.mesh.actions.nodes)[a]
+        rows = lengths.repeat(len(s)), *(np.tile(x, (len(lengths), 1)) for x in (each_action, s))
         feet = map_rows(self.characteristic, *map(floats, rows), batch=_BATCH)
         return feet.reshape(len(lengths), len(s), -1)
 

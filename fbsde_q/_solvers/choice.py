@@ -25,7 +25,7 @@ from .._spaces.kinds import MeshFree
 from .._survey.far_field import sides_of
 from .._survey.features import jumps_in_time
 from .._survey.scales import Scales
-from .halving import HalvingSolver, held_solver
+from .halving import HalvingSolver, piecewise_solver
 
 _Request = TypeVar("_Request", bound=Request)
 
@@ -45,7 +45,7 @@ def solver_for(problem: Problem, model: Model, options: Options) -> AbstractSolv
     options = _with_breaks(sampler, options)
     if options.time_grid is not None:
         _refuse_lost_paths(direct.sampler, options)
-        return held_solver(sampler, options, options.time_grid)
+        return piecewise_solver(sampler, options, options.time_grid)
     if not fits_differences(problem):
         return HalvingSolver(sampler, options, None)
     resources = Resources(min(options.limits.resources.max_memory, _REFERENCE_MEMORY), Layout.of())
@@ -66,10 +66,10 @@ def by_halving_delta(
     if needs_differences(problem, options.is_all):
         return solver, run
     sampler = Sampler(problem, solver.model, check_time=options.limits.check)
-    held = HalvingSolver(sampler, _with_breaks(sampler, options), run.best)
-    second = refine_until(held, options.eps, Run())
+    halving = HalvingSolver(sampler, _with_breaks(sampler, options), run.best)
+    second = refine_until(halving, options.eps, Run())
     is_better = second.best and run.best and second.best.error < run.best.error
-    return (held, second) if is_better else (solver, run)
+    return (halving, second) if is_better else (solver, run)
 
 
 def _checked_start(problem: Problem, kind: MeshFree) -> np.ndarray:

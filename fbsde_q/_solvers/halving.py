@@ -29,7 +29,7 @@ from .._spaces.grid import TensorGrid
 from .._spaces.kinds import Grid, TensorTrain
 from .extrapolation import EXACT, UNKNOWN, Limit, halved, limit_of
 
-HeldSolver = GridSolver | BasisSolver | TrainSolver
+PiecewiseSolver = GridSolver | BasisSolver | TrainSolver
 
 _MOST_HALVINGS = 12
 # The most states at which the values of two deltas are compared.
@@ -61,10 +61,10 @@ class HalvingSolver(AbstractSolver[HalvingSetup, Any]):
         return self._begun(0, (), limit.share, None, eps)
 
     def solve(self, setup: HalvingSetup, eps: float) -> Any:
-        return self._held(setup.halvings).solve(setup.inner, setup.share * eps)
+        return self._inner(setup.halvings).solve(setup.inner, setup.share * eps)
 
     def estimate(self, setup: HalvingSetup, result: Any, eps: float) -> Level:
-        level = self._held(setup.halvings).estimate(setup.inner, result, setup.share * eps)
+        level = self._inner(setup.halvings).estimate(setup.inner, result, setup.share * eps)
         best = level if setup.best is None or level.error < setup.best.error else setup.best
         levels = *setup.done, best
         limit, is_enough = self._judged(setup, levels, eps)
@@ -95,7 +95,7 @@ class HalvingSolver(AbstractSolver[HalvingSetup, Any]):
         last, limit = level.state
         if not last.is_enough:
             own = tuple(x for x in history if x.plan.delta == level.plan.delta)
-            inner = self._held(last.halvings).refine(last.inner, own, last.share * eps)
+            inner = self._inner(last.halvings).refine(last.inner, own, last.share * eps)
             if not isinstance(inner, Failure):
                 return self._admitted(last._replace(inner=inner), last.best.state, eps)
             if last.best.error > eps / 2:
@@ -110,7 +110,7 @@ class HalvingSolver(AbstractSolver[HalvingSetup, Any]):
 
     @property
     def starts_quickly(self) -> bool:
-        return self._held(0).starts_quickly
+        return self._inner(0).starts_quickly
 
     def _judged(
         self, setup: HalvingSetup, levels: Sequence[Level], eps: float
@@ -120,7 +120,7 @@ class HalvingSolver(AbstractSolver[HalvingSetup, Any]):
         is_enough = best.error <= setup.share * eps
         if not self.sampler.problem._has_decisions:
             return EXACT, is_enough
-        gain = self._held(setup.halvings).short_step_gain(best)
+        gain = self._inner(setup.halvings).short_step_gain(best)
         is_enough |= gain > _FAR * best.error
         limit = self._limit(levels) if is_enough or best.error <= eps / 2 else UNKNOWN
         is_enough |= limit.error([x.error for x in levels]) <= eps
@@ -129,17 +129,17 @@ class HalvingSolver(AbstractSolver[HalvingSetup, Any]):
             limit = limit.allowing(gain, best.error, decisions)
         return limit, is_enough
 
-    def _held(self, halvings: int) -> HeldSolver:
+    def _inner(self, halvings: int) -> PiecewiseSolver:
         time_grid = halved(self.sampler, self.request.listed, halvings)
         # The changes under halving are taken all over the box.
-        return held_solver(
+        return piecewise_solver(
             self.sampler, dataclasses.replace(self.request, scope=Scope()), time_grid
         )
 
     def _begun(
         self, halvings: int, done: tuple[Level, ...], share: float, seed: Any, eps: float
     ) -> HalvingSetup | Failure:
-        inner = self._held(halvings).start(share * eps, seed)
+        inner = self._inner(halvings).start(share * eps, seed)
         if isinstance(inner, Failure):
             return inner
         return self._admitted(HalvingSetup(halvings, inner, done, share), seed, eps)
@@ -176,7 +176,7 @@ class HalvingSolver(AbstractSolver[HalvingSetup, Any]):
         return limit_of([answered(x, "value", at) for x in tables], [x.error for x in levels])
 
 
-def held_solver(sampler: Sampler, request: Request, time_grid: TimeGrid) -> HeldSolver:
+def piecewise_solver(sampler: Sampler, request: Request, time_grid: TimeGrid) -> PiecewiseSolver:
     """Return the solver for piecewise-constant control, with decisions on `time_grid`."""
-    kinds: dict[type, type[HeldSolver]] = {Grid: GridSolver, TensorTrain: TrainSolver}
+    kinds: dict[type, type[PiecewiseSolver]] = {Grid: GridSolver, TensorTrain: TrainSolver}
     return kinds.get(type(request.representation), BasisSolver)(sampler, request, time_grid)

@@ -70,7 +70,7 @@ def _trained(solver: AbstractSolver[Any, Any], run: Run, options: Options) -> Ou
     if level is None or not level.error <= options.eps:
         return Outcome(solver.sampler, run)
     budget = (options.eps - level.error) / sum(level.plan._weights)
-    targets = (targets_of(solver.model, x, limits.recall) for x in level.sweeps)
+    targets = (targets_of(solver.model, x, limits.checkpointed) for x in level.sweeps)
     trained = tuple(train(block, x, budget, options.rng, limits) for x in targets if block)
     # The level may have missed its share of eps. That is no failure if the network fits the rest.
     return Outcome(solver.sampler, run._replace(failure=None), trained)

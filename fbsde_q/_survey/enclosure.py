@@ -34,12 +34,12 @@ class Unbounded(Exception):
 def enclosed(
     function: Traced,
     inputs: Sequence[Interval],
-    watched: Callable[[Any], Any] = lambda reads: np.False_,
+    is_relevant: Callable[[Any], Any] = lambda reads: np.False_,
     is_strict: bool = False,
 ) -> Interval:
     """Bound each entry of the function's result, over each cell of its `inputs`.
 
-    A switch or a steep operation is reported only if `watched` holds for what it reads. With
+    A switch or a steep operation is reported only if `is_relevant` holds for what it reads. With
     `is_strict`, an index that may be out of range counts as a switch, with any result.
 
     Raises:
@@ -49,7 +49,7 @@ def enclosed(
         raise Unbounded("a random key")
     with np.errstate(all="ignore"), jax.ensure_compile_time_eval():
         operands = [*map(_constant, function.captured), *inputs]
-        (enclosure,) = _Run(Rules(watched), is_strict).of(function.code.jaxpr, operands)
+        (enclosure,) = _Run(Rules(is_relevant), is_strict).of(function.code.jaxpr, operands)
     cells = np.broadcast_shapes(*(np.shape(x.low)[-1:] for x in inputs))
     return _shaped(enclosure, function.code.jaxpr.outvars[0].aval.shape, *cells)
 

@@ -119,16 +119,18 @@ def select(which: Interval, *cases: Interval) -> Interval:
 
 
 class Rules(NamedTuple):
-    """The operations that can be rough. `watched` says, from an entry's `reads`, if that counts."""
+    """The operations that can be rough. `is_relevant` tells from `reads` whether that counts."""
 
-    watched: Callable[[Any], Any]
+    is_relevant: Callable[[Any], Any]
 
     def switch(self, result: Interval, is_open: Any) -> Interval:
-        return result._replace(switches=result.switches | (is_open & self.watched(result.reads)))
+        return result._replace(
+            switches=result.switches | (is_open & self.is_relevant(result.reads))
+        )
 
     def steep(self, result: Interval, is_steep: Any) -> Interval:
         # No cell is narrow enough to resolve a function across a discontinuity of its argument.
-        is_steep = is_steep & self.watched(result.reads) & ~result.switches
+        is_steep = is_steep & self.is_relevant(result.reads) & ~result.switches
         return result._replace(swing=np.where(is_steep, result.width, result.swing))
 
     def stepped(self, x: Interval, function: Any) -> Interval:

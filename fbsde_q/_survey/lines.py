@@ -7,7 +7,7 @@ from jaxtyping import Float, Int
 
 from .._arrays import floats, rounding
 from .intervals import PIECEWISE_POLYNOMIAL
-from .parts import Cells, Part, Watched, operations
+from .parts import Cells, IsRelevant, Part, operations
 
 # The cells into which each round divides a rough one. Only a few switches, with nothing steep
 # beside them, can take many at once.
@@ -49,7 +49,9 @@ class Found(NamedTuple):
 NOTHING = Found(np.zeros((0, 2)), np.zeros(0, int), np.zeros(0), np.zeros(0))
 
 
-def bisected(part: Part, lines: Cells, bits: np.ndarray, axis: Span, watched: Watched) -> Found:
+def bisected(
+    part: Part, lines: Cells, bits: np.ndarray, axis: Span, is_relevant: IsRelevant
+) -> Found:
     """Divide the cells of `axis` for as long as they are rough, on each of the `lines`.
 
     A line may be a slab, in which the other coordinates are intervals too.
@@ -62,7 +64,7 @@ def bisected(part: Part, lines: Cells, bits: np.ndarray, axis: Span, watched: Wa
     while len(line):
         cells = lines[..., line]
         cells[:, axis.row] = ends
-        bounds = part.bounds(cells, bits, watched)
+        bounds = part.bounds(cells, bits, is_relevant)
         size, swing = (part.effect(x) / least[first] for x in (bounds.width, bounds.swing))
         # A kink's range shrinks with its cell, so only a first cell can show it to be negligible.
         switches = bounds.switches.any(axis=0) & (size > (before is None))

@@ -23,7 +23,7 @@ from .scales import Scales
 # function's other arguments: an action, a mark or a choice.
 Cells = Float[np.ndarray, "2 coordinates count"]
 # Says, from the bits of the coordinates that an operation reads, whether its roughness counts.
-Watched = Callable[[Any], Any]
+IsRelevant = Callable[[Any], Any]
 
 OTHER = np.uint64(2**63)  # The bit of each coordinate that is not an axis of the grid.
 _MOST_SLABS = 32
@@ -55,7 +55,9 @@ class Part(NamedTuple):
     def is_polynomial(self) -> bool:
         return self.name != "domain" and operations(self.function) <= POLYNOMIAL
 
-    def bounds(self, cells: Cells, bits: np.ndarray, watched: Watched, **options: Any) -> Interval:
+    def bounds(
+        self, cells: Cells, bits: np.ndarray, is_relevant: IsRelevant, **options: Any
+    ) -> Interval:
         """Bound the function's entries, which are the rows of the result."""
         if not isinstance(self.function, Traced):
             raise Unbounded("exported code")
@@ -64,7 +66,7 @@ class Part(NamedTuple):
             own = slice(start, start := start + like.size)
             fields = *cells[:, own], bits[own, None]
             inputs.append(Interval(*(x.reshape(*like.shape, -1) for x in fields)))
-        enclosure = enclosed(self.function, inputs, watched, **options)
+        enclosure = enclosed(self.function, inputs, is_relevant, **options)
         enclosure = Interval(*(x.reshape(-1, cells.shape[-1]) for x in enclosure))
         if self.name != "domain":
             return enclosure

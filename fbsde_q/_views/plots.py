@@ -228,10 +228,10 @@ def sample_paths(run: Any, entry: Any, count: int, ax: Any) -> Any:
     box, names = run._box, (*names_of(run._box, "s"), *names_of(run._choices, "a"))
     i, count = index_of("state", entry, names), whole_number("paths", count, 1)
     states, actions = (x[..., :count, :, :] for x in (run.states, run.actions))
-    held = np.concatenate([actions, actions[..., -1:, :]], axis=-2)
+    each_action = np.concatenate([actions, actions[..., -1:, :]], axis=-2)
     ax, paths = (
         _axes(ax),
-        np.concatenate([states, held], axis=-1)[..., i].reshape(-1, len(run.times)),
+        np.concatenate([states, each_action], axis=-1)[..., i].reshape(-1, len(run.times)),
     )
     drawstyle = "default" if i < box.dim else "steps-post"
     for x, end in zip(paths, run.ends[..., : states.shape[-3]].ravel(), strict=True):

@@ -101,7 +101,7 @@ def _rate(problem: Problem) -> float:
 def _delta(problem: Problem) -> float:
     if problem.delta is None:
         raise ProblemError(
-            "The paper's bounds do not support delta=None: they are for held actions."
+            "The paper's bounds do not support delta=None: they are for piecewise-constant control."
         )
     return problem.delta
 

@@ -1,4 +1,4 @@
-"""The promise with held actions, on problems that hide something along one axis of the estimate."""
+"""The promise with a delta, on problems that hide something along one axis of the estimate."""
 
 import jax.numpy as jnp
 import numpy as np

@@ -44,12 +44,12 @@ def answers(devices):
 def on_paths(devices):
     shares, mapped = set(), _batching._map_batch
 
-    def watched(tree, leaves, rows):
+    def is_relevant(tree, leaves, rows):
         if len(rows) == 3 and rows[2].ndim == 3:  # States, actions and noise.
             shares.add(rows[0].addressable_shards[0].data.size / rows[0].size)
         return mapped(tree, leaves, rows)
 
-    with mock.patch.object(_batching, "_map_batch", watched):
+    with mock.patch.object(_batching, "_map_batch", is_relevant):
         given = problem(diffusion=1, terminal=jnp.cos, delta=0.5)
         sol = fq.solve(given, 0.02, representation=fq.MeshFree(0), devices=devices)
     return {"shares": list(shares), "value": float(sol.value(0, 0)), "error": sol.error}

@@ -50,7 +50,7 @@ def family(checkpoint):
     return fq.solve_family(waves, WAVES, 2e-2, checkpoint=checkpoint)
 
 
-def test_held_actions(family, checkpoint, tmp_path, monkeypatch, capsys):
+def test_piecewise_constant_control(family, checkpoint, tmp_path, monkeypatch, capsys):
     """One test, since each worker would train the fixture anew."""
     p, t = members(WAVES)[:, None, None], np.array([0, 0.25, 0.5, 0.75])[:, None]
     misses = [family.q(p, t, S, a) - waves_q(p, t, S, a) for a in (-1, 0.8)]

@@ -229,7 +229,7 @@ def test_regimes_through_the_network():
     assert_allclose(slopes, (exact(1.001) - exact(0.999)) / 0.002, atol=2e-3)
 
 
-def test_a_call_with_jumps_and_held_actions():
+def test_a_call_with_jumps_and_piecewise_constant_control():
     put = fq.gallery.jump_put(american=False)
     given = {name: getattr(put, name) for name in ("drift", "diffusion", "states", "horizon")}
     crash = fq.Jump(0.1, lambda t, s, a, z: s * jnp.exp(z), marks=stats.norm(-0.9, 0.45))
@@ -290,7 +290,7 @@ def test_growth_needs_a_constraint():
         fq.solve(growth("reflect"), 2e-2)
 
 
-def test_a_cake_that_must_last_with_held_actions():
+def test_a_cake_that_must_last_with_piecewise_constant_control():
     cake = problem(
         drift=lambda t, s, a: -a,
         reward=lambda t, s, a: a,

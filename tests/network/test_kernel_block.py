@@ -60,12 +60,12 @@ def test_training_helps(trained):
 def test_the_last_stage_trains_on_bellman_targets(monkeypatch):
     losses, fitted = [], targets.Targets.fitted
 
-    def watched(self, residuals, weights, data, *rest, **options):
+    def is_relevant(self, residuals, weights, data, *rest, **options):
         found = fitted(self, residuals, weights, data, *rest, **options)
         losses.append((residuals, *(np.std(residuals(x, data)) for x in (weights, found))))
         return found
 
-    monkeypatch.setattr(targets.Targets, "fitted", watched)
+    monkeypatch.setattr(targets.Targets, "fitted", is_relevant)
     monkeypatch.setattr(kernel_block, "_ROUNDS", (3,))  # A long first fit would leave it little.
     fq.solve(fq.gallery.merton(), 0.1, block=fq.KernelBlock(reads=0, width=3), throw=False)
     residuals, before, after = losses[-1]
