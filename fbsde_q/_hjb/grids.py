@@ -23,6 +23,7 @@ _OUTER_GRADATION = 0.5
 _FIRST_STEPS, _TIME_GRADATION = 24, 0.4
 # How many times narrower the first cells are at a kink or an exit, and at a discontinuity.
 _AT_A_KINK, _AT_A_JUMP = 4, 32
+_AT_A_PRIZE = {1: 16, 2: 4, 3: 2}  # The same at a far prize, against the far field's cells.
 _AFTER_A_JUMP = 1e-5  # The first step, as a share of the horizon.
 _FAR_NODES = 48  # The first cells of an axis in the search of the far field.
 
@@ -195,6 +196,10 @@ class Grids:
                 remoteness = (1 + 3 * abs(far - side.places[0]) / np.ptp(faces)) ** 1.2
                 growth = np.exp(side.rarity[1:].clip(max=60) / 3) * remoteness
                 x, widths = np.append(x, far), np.append(widths, np.ptp(faces) / cells * growth)
+                # The top of a prize lies within a cell of its node in the far field.
+                places = side.prizes[0] + side.prizes[1] * np.linspace(-1, 1, 9)[:, None]
+                own = np.tile(side.prizes[1] / _AT_A_PRIZE[self.dimension], 9)
+                x, widths = np.append(x, places), np.append(widths, own)
         return x, widths
 
     def _line(self, row: int, x: np.ndarray, widths: np.ndarray, features: Features) -> Nested:

@@ -75,6 +75,7 @@ def _solved(
     sides: Sequence[Side],
     nodes: Sequence[np.ndarray],
     guess: Any,
+    floor: Any = None,
 ) -> Scouted | Failure:
     sampler, times = far.sampler, far.lines[0].x[far.lines[0].coarse(2)]
     lines = tuple(Nested(x, np.full(len(x), 2)) for x in (times, *nodes))
@@ -88,7 +89,8 @@ def _solved(
         when_lost=np.float64(when_lost),
     )
     guess = guess if mesh.is_stationary and guess is not None else scheme.guess
-    solution = solve(mesh, dataclasses.replace(scheme, settings=settings, guess=guess), _shape(far))
+    scheme = dataclasses.replace(scheme, settings=settings, guess=guess, floor=floor)
+    solution = solve(mesh, scheme, _shape(far))
     # Only a residual that would fail at the usual tolerance counts as a failure.
     solution = solution._replace(residual=_TIGHTER * solution.residual)
     return failure_of(sampler, mesh, solution) or Scouted(

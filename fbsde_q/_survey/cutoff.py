@@ -7,7 +7,7 @@ own operator in all states at once, so they know of every coupling, jump and int
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
@@ -18,6 +18,7 @@ from .._limits import Failure
 from .._problem.sampler import Sampler
 from .far_field import Side, far_nodes, marks_of
 from .features import NEGLIGIBLE, Features
+from .prizes import NEAR, doubled_prizes
 from .scales import Scales
 
 # The shares of eps that the cut-off may cost, and that the first guess at it aims for.
@@ -60,8 +61,14 @@ class Scouted(NamedTuple):
         return float(abs(change).max(axis=0)[np.ix_(*asked)].max())
 
 
-# Solves the problem, given its sides, the nodes of each axis and perhaps a guess at V.
-Solve = Callable[[Sequence[Side], Sequence[np.ndarray], np.ndarray | None], Scouted | Failure]
+class Solve(Protocol):
+    def __call__(
+        self, sides: Sequence[Side], nodes: Sequence[np.ndarray], guess: Any, floor: Any = None
+    ) -> Scouted | Failure:
+        """Solve on the `nodes` of each axis, perhaps from a `guess` at V.
+
+        `floor` is a further payoff for stopping, by time and node.
+        """
 
 
 class Cutoff(NamedTuple):
@@ -99,9 +106,11 @@ def cut_off(
         if isinstance(far, Failure):
             return far
         rays = [_Ray.of(x, nodes[x.axis]) for x in near]
-        field = _FarField(rays, nodes, far, far.occupation(), solve)
         tolerance = max(_TOLERANCE * eps, 16 * rounding() * far.largest(far.values))
-        guess = np.array([x.needed(far.values, field.mass, eps) for x in rays])
+        hope, is_prize = _hoped_for(sampler, rays, nodes, far, solve, tolerance)
+        mass = far.occupation() if hope is far else (far.occupation() + hope.occupation()) / 2
+        field = _FarField(rays, nodes, far, mass, solve)
+        guess = np.array([x.needed(hope.values, mass, eps) for x in rays])
         cut = field.searched(guess, tolerance)
         if cut.error <= tolerance:
             break
@@ -113,8 +122,31 @@ def cut_off(
     error = cut.error if cut.error <= tolerance else field.extrapolated(cut)
     error += scales.lifetime * _past_the_marks(sampler, nodes, far, tolerance / scales.lifetime)
     each = zip(rays, cut.lengths, cut.lengths > guess, strict=True)
-    ended = (x.ended(k, far.is_dead, field.mass, is_far) for x, k, is_far in each)
+    ended = (x.ended(k, far.is_dead, is_prize, mass, is_far) for x, k, is_far in each)
     return Cutoff(tuple(ended), error) if error < math.inf else _INFINITE
+
+
+def _hoped_for(
+    sampler: Sampler,
+    rays: Sequence["_Ray"],
+    nodes: Sequence[np.ndarray],
+    far: Scouted,
+    solve: Solve,
+    tolerance: float,
+) -> tuple[Scouted, np.ndarray]:
+    """Solve again with each far prize doubled, and mark the nodes of those prizes."""
+    if not sampler.problem._has_decisions or sampler.model.is_average:
+        return far, np.zeros_like(far.is_dead)
+    in_box, is_kept = [np.arange(len(x)) for x in nodes], [np.ones(len(x), bool) for x in nodes]
+    for ray in rays:
+        in_box[ray.side.axis][ray.numbers] = ray.numbers[0]
+        # V levels off at the end of a grid, which is no prize.
+        last = min(ray.reaching(1 if ray.side.is_whole else _KEPT), max(len(ray.x) - 1 - NEAR, 0))
+        is_kept[ray.side.axis][ray.numbers[last + 1 :]] = False
+    floor = doubled_prizes(far.values, in_box, is_kept, sampler.problem.states._moving, tolerance)
+    is_prize = np.max(floor, axis=0) > -np.inf
+    hope = solve([x.side for x in rays], nodes, far.values[0], floor) if is_prize.any() else far
+    return far if isinstance(hope, Failure) else hope, is_prize
 
 
 class _Cut(NamedTuple):
@@ -217,7 +249,9 @@ class _Ray(NamedTuple):
         is_visited = (further.sum(axis=1) > _VISITED) & (not self.side.absorbs)
         return int(((_beyond((changes * further).sum(axis=1)) > _AIM * eps) | is_visited).sum())
 
-    def ended(self, length: int, is_dead: np.ndarray, mass: np.ndarray, is_far: bool) -> Side:
+    def ended(
+        self, length: int, is_dead: np.ndarray, is_prize: np.ndarray, mass: np.ndarray, is_far: bool
+    ) -> Side:
         """Return the side, with its end a margin past the cut and with the chance of each place.
 
         If the cut `is_far` beyond its guess, the `mass` has missed a way there, so none is rare.
@@ -231,7 +265,9 @@ class _Ray(NamedTuple):
         chance = _beyond(self.along(mass).sum(axis=1))
         rarity = -np.log(np.maximum(chance / chance[0], NEGLIGIBLE * is_far))
         rarity = np.interp(side.outward * side.places, side.outward * self.x, rarity)
-        return side._replace(end=self.place(last), rarity=rarity)
+        (k,) = np.nonzero(self.along(is_prize)[1 : last + 1].any(axis=1))
+        prizes = np.array([self.x[k + 1], np.diff(distances)[k]])
+        return side._replace(end=self.place(last), rarity=rarity, prizes=prizes)
 
 
 def _beyond(x: np.ndarray) -> np.ndarray:

@@ -43,6 +43,8 @@ class Side(NamedTuple):
     absorbs: bool
     end: float  # Where the grid ends.
     rarity: Float[np.ndarray, " places"]  # Minus the logarithm of the chance of getting there.
+    # The places of the prizes that may be worth the journey, and the far field's cell widths there.
+    prizes: Float[np.ndarray, "2 count"] = np.zeros((2, 0))
 
     @property
     def outward(self) -> int:
@@ -203,8 +205,9 @@ def _is_closed(sampler: Sampler, scales: Scales, axis: int, side: int, place: fl
     ends = np.column_stack([[0, scales.horizon if model.reads_time else 0], states])
     ends[:, 1 + axis] = place
     pushes = {f"{x.name}.to" for x in model.interventions if x.is_push}
+    motion = () if _is_fenced(sampler, axis, side, place) else ("diffusion", "drift")
     for part in parts_of(sampler, scales):
-        if part.name in ("diffusion", "drift") or part.name.endswith(".to"):
+        if part.name in motion or part.name.endswith(".to"):
             try:
                 bounds = part.bounds(*part.slabs(box, ends, by_example=False), np.zeros_like)
             except Unbounded:
@@ -215,6 +218,21 @@ def _is_closed(sampler: Sampler, scales: Scales, axis: int, side: int, place: fl
             if not all((way * (x - start) <= 0).all() for way in ways for x in (low, high)):
                 return False
     return True
+
+
+def _is_fenced(sampler: Sampler, axis: int, side: int, place: float) -> bool:
+    """Tell whether no feasible action crosses `place`, and no action is feasible just past it.
+
+    A budget constraint keeps wealth positive in that way.
+    """
+    if sampler.model.feasible is None:
+        return False
+    box, outward = sampler.problem.states, 2 * side - 1
+    on, past = (sampler.draw(BATCH, on_faces=0.5) for _ in range(2))
+    on[1 + axis], past[1 + axis] = place, place + outward * 1e-3 * (box.high - box.low)[axis]
+    there, is_allowed = sampler(on), sampler.is_feasible(on)
+    crosses = (outward * there.drift[axis] > 0) | there.diffusion[axis].any(axis=0)
+    return bool(is_allowed.any() and not (crosses & is_allowed | sampler.is_feasible(past)).any())
 
 
 def _nearest_edge(sampler: Sampler, axis: int, side: int, roots: list[Boundary]) -> Boundary | None:

@@ -5,7 +5,7 @@ import math
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from scipy import special, stats
+from scipy import integrate, special, stats
 
 import fbsde_q as fq
 from benchmarks import unseen
@@ -49,6 +49,54 @@ def test_a_steep_payoff_with_unbounded_effort_is_finite():
 def test_a_far_prize_that_only_just_pays_for_the_journey(seed):
     """V is 0.83 and 0.011. Coarse steps, and coarse cells, make the journey seem too dear."""
     assert unseen.outcome(seed).ratio >= 1
+
+
+@pytest.mark.parametrize("height", [130.0, 102.0, 90.0])
+def test_a_narrow_far_prize_for_stopping(height):
+    """Waiting costs 1 for each unit of distance. No node of the far field is near the top."""
+    given = {
+        "drift": jnp.ones(1),
+        "reward": -1.0,
+        "stopping": lambda t, s: height * jnp.exp(-((s[0] - 100) ** 2) / 2),
+        "horizon": math.inf,
+    }
+    y = np.linspace(97, 103, 60_001)
+    assert_value(
+        problem(**given, delta=None),
+        1e-2,
+        [1],
+        max((height * np.exp(-((y - 100) ** 2) / 2) - y + 1).max(), 0),
+    )
+
+
+def test_a_far_income_that_is_worth_the_walk():
+    """The best plan walks at full speed to some place near the top, and stays there."""
+    given = {
+        "drift": lambda t, s, a: a,
+        "reward": lambda t, s, a: 1.8 * jnp.exp(-((s[0] - 200) ** 2) / 8) - abs(a[0]),
+        "actions": fq.Box([-1], [1]),
+        "horizon": math.inf,
+        "discount": 0.005,
+    }
+    y = np.linspace(1, 201, 200_001)
+    income, factor = 1.8 * np.exp(-((y - 200) ** 2) / 8), np.exp(-0.005 * (y - 1))
+    on_the_way = integrate.cumulative_trapezoid(factor * (income - 1), y, initial=0)
+    assert_value(
+        problem(**given, delta=None), 1e-2, [1], (on_the_way + factor * income / 0.005).max()
+    )
+
+
+def test_a_cake_that_only_the_feasible_set_keeps_positive():
+    given = {
+        "drift": lambda t, s, a: -a,
+        "reward": lambda t, s, a: 2 * jnp.sqrt(a[0]),
+        "feasible": lambda t, s, a: a[0] <= s[0],
+        "states": fq.Box([0.01], [2]),
+        "actions": fq.Box([0], [2]),
+        "horizon": math.inf,
+        "discount": 0.1,
+    }
+    assert_value(problem(**given, delta=None), 1e-2, [0.01], 2 * math.sqrt(0.01 / 0.2))
 
 
 def test_with_a_delta_such_paths_are_refused_and_others_are_not():
