@@ -23,6 +23,7 @@ from .scales import Scales
 
 # The shares of eps that the cut-off may cost, and that the first guess at it aims for.
 _TOLERANCE, _AIM = 0.02, 1e-3
+_NOISY = 0.2  # The most that it may cost if the far field's own iteration leaves that much.
 # Even where V is flat, the grid covers all but this share of the process's time, since
 # `simulate` and `distribution` follow it there.
 _VISITED = 1e-5
@@ -112,6 +113,8 @@ def cut_off(
         field = _FarField(rays, nodes, far, mass, solve)
         guess = np.array([x.needed(hope.values, mass, eps) for x in rays])
         cut = field.searched(guess, tolerance)
+        if cut.error > tolerance and (noise := field.noise()) > tolerance / 2:
+            cut = field.searched(guess, tolerance := max(min(2 * noise, _NOISY * eps), tolerance))
         if cut.error <= tolerance:
             break
         if not (grows := field.blamed(cut) & (reach < [x.remoteness[-1] for x in sides])).any():
@@ -173,6 +176,10 @@ class _FarField(NamedTuple):
             lengths = np.minimum(lengths + grows * np.ceil(stride * limits).astype(int), limits)
             stride *= 2
         return cut
+
+    def noise(self) -> float:
+        """Measure what solving again changes with no cut, as an iteration goes on from its end."""
+        return self.cut(np.array([len(ray.x) - 1 for ray in self.rays])).error
 
     def extrapolated(self, cut: _Cut) -> float:
         """Add to the error of a cut at its limits what lies past the far field.

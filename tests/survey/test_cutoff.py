@@ -8,7 +8,7 @@ import pytest
 from scipy import integrate, special, stats
 
 import fbsde_q as fq
-from benchmarks import unseen
+from benchmarks import jumping, unseen
 from tests.helpers import problem
 
 HALF_LINE = {"exit_value": 1.0, "horizon": math.inf, "delta": None}
@@ -97,6 +97,11 @@ def test_a_cake_that_only_the_feasible_set_keeps_positive():
         "discount": 0.1,
     }
     assert_value(problem(**given, delta=None), 1e-2, [0.01], 2 * math.sqrt(0.01 / 0.2))
+
+
+def test_what_an_iteration_leaves_is_not_taken_for_an_infinite_value():
+    """The search for an impulse's target leaves a change that no longer grid removes."""
+    assert jumping.outcome(3109).ratio >= 1
 
 
 def test_with_a_delta_such_paths_are_refused_and_others_are_not():
