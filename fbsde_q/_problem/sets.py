@@ -100,6 +100,7 @@ class Box(eqx.Module):
             )
         self._low, self._high = tuple(low.tolist()), tuple(high.tolist())
         self.boundary, self.names = _faces(boundary, low.size), _names(names, low.size)
+        self._units = None  # Left unset, it would make this box differ from a stored copy.
 
     @property
     def low(self) -> np.ndarray:

@@ -118,6 +118,5 @@ def test_kinks_that_the_noise_smooths_take_no_more_nodes():
     """V has kinks all along the angle, but only those near the bottom outlast the noise."""
     sol = fq.solve(fq.gallery.pendulum(), 1e-2, method="grid", covers="value", times=[0])
     before, last = (np.asarray(x.plan.nodes[0]) for x in sol.report.history[-2:])
-    upright = [(abs(x) < 1.5).sum() for x in (before, last)]
-    assert upright[1] < 1.5 * upright[0]
+    assert np.diff(last[abs(last) < 1.5]).min() > 1.5 * np.diff(last).min()
     assert np.diff(last).min() < np.diff(before).min() / 2

@@ -1,9 +1,11 @@
 import functools
 
+import jax
 import numpy as np
 import pytest
 
 import fbsde_q as fq
+from fbsde_q._io import schema
 from fbsde_q._network import optimise
 from fbsde_q._semilagrangian import solver as grid
 
@@ -64,3 +66,10 @@ def test_no_other_file_is_used_or_overwritten(tmp_path):
         with pytest.raises(fq.StorageError, match=cause):
             fq.solve(fq.gallery.merton(0.4), 0.1, checkpoint=tmp_path / name)
         assert (tmp_path / name).read_bytes() == before
+
+
+def test_a_stored_box_names_the_same_stages_as_a_new_one():
+    """A stage's key holds the structure of its inputs, and a resumed family's come from a file."""
+    box = fq.Box([0], [1])
+    stored = schema.loaded(2, schema.dumped(box))
+    assert str(jax.tree.structure(stored)) == str(jax.tree.structure(box))
