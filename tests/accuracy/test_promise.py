@@ -130,8 +130,18 @@ def test_a_spike_between_the_first_nodes(sigma):
 
 
 def test_a_jump_that_noise_smooths():
-    digital = problem(diffusion=0.3, terminal=lambda s: s > 0.123)
-    assert_promise(digital, lambda t, s: special.ndtr((s - 0.123) / 0.3 / (1 - t) ** 0.5), 3e-3)
+    """The true error depends on where the jump falls in its cell, and the estimate must not."""
+
+    def looseness(strike):
+        digital, s = problem(diffusion=0.3, terminal=lambda s: s > strike), np.linspace(-1, 1, 999)
+        sol = fq.solve(digital, 3e-3, method="grid")
+        t = sol.times[:, None]
+        exact = special.ndtr((s - strike) / 0.3 / (1 - t) ** 0.5)
+        true = max(abs(x - exact).max() for x in (sol.value(t, s), sol.q(t, s, 0.0)))
+        assert true <= sol.error <= 3e-3
+        return sol.error / true
+
+    assert np.median([looseness(x) for x in (0.123, 0.2, -0.31, 0.05, 0.47)]) < 10
 
 
 @pytest.mark.parametrize("speed", [0.013, 0.37])
