@@ -23,7 +23,7 @@ _OUTER_GRADATION = 0.5
 _FIRST_STEPS, _TIME_GRADATION = 24, 0.4
 # How many times narrower the first cells are at a kink or an exit, and at a discontinuity.
 _AT_A_KINK, _AT_A_JUMP = 4, 32
-_AT_A_PRIZE = {1: 16, 2: 4, 3: 2}  # The same at a far prize, against the far field's cells.
+_AT_A_PRIZE = {1: 16, 2: 4, 3: 2}  # The first cells in one far-field cell beside a prize.
 _AFTER_A_JUMP = 1e-5  # The first step, as a share of the horizon.
 _FAR_NODES = 48  # The first cells of an axis in the search of the far field.
 

@@ -222,7 +222,7 @@ class TrackedStep(FlatStep):
             return TrackedDrift(stage, self.estimates, self.passes)
         return TrackedNoise(stage, self.estimates)
 
-    def jump_stage_of(self, table: FeetTable, *rest: Any) -> TrackedJumps:
+    def stage_from_table(self, table: FeetTable, *rest: Any) -> TrackedJumps:
         return TrackedJumps(JumpStage(table, *rest), self.estimates)
 
     def exit_stage(self, t: float, length: float) -> Callable[[Tracked, Tracked], Tracked]:

@@ -193,13 +193,13 @@ class FlatStep(SplitStep):
         marks = sum(len(x.marks.values) for x in model.jumps)
         starts = self.starts(self.parts["jumps"].reads_action)
         tables = jump_table(Partial(jump_outcomes, model, floats(t)), marks, starts)
-        return self.jump_stage_of(*tables, length, HORNER_SHARES)
+        return self.stage_from_table(*tables, length, HORNER_SHARES)
 
     def event_stage(self, event: EventTerm, date: float) -> Any:
         outcome = Partial(event_outcome, self.flows.model, event, floats(date))
-        return self.jump_stage_of(*jump_table(outcome, 1, self.starts(False)), 1.0, (1.0,))
+        return self.stage_from_table(*jump_table(outcome, 1, self.starts(False)), 1.0, (1.0,))
 
-    def jump_stage_of(self, table: FeetTable, *rest: Any) -> Any:
+    def stage_from_table(self, table: FeetTable, *rest: Any) -> Any:
         return JumpStage(table, *rest)
 
     def exit_stage(self, t: float, length: float) -> Any:

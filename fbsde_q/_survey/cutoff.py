@@ -108,7 +108,7 @@ def cut_off(
             return far
         rays = [_Ray.of(x, nodes[x.axis]) for x in near]
         tolerance = max(_TOLERANCE * eps, 16 * rounding() * far.largest(far.values))
-        hope, is_prize = _hoped_for(sampler, rays, nodes, far, solve, tolerance)
+        hope, is_prize = _with_prizes_doubled(sampler, rays, nodes, far, solve, tolerance)
         mass = far.occupation() if hope is far else (far.occupation() + hope.occupation()) / 2
         field = _FarField(rays, nodes, far, mass, solve)
         guess = np.array([x.needed(hope.values, mass, eps) for x in rays])
@@ -129,7 +129,7 @@ def cut_off(
     return Cutoff(tuple(ended), error) if error < math.inf else _INFINITE
 
 
-def _hoped_for(
+def _with_prizes_doubled(
     sampler: Sampler,
     rays: Sequence["_Ray"],
     nodes: Sequence[np.ndarray],
