@@ -28,6 +28,7 @@ _WHY = "The grid has to cover that point."
 # The nodes around a test point that show how much of its error the sweep's differences detect.
 _WIDE = FEWEST_NODES + 5
 _THROUGH_A_JUMP = 64  # The lines on which a discontinuity is measured.
+_PAYOFFS = "terminal", "stopping", "exit_value"  # The other functions are rates.
 _WIDE_IN_TIME = 4  # A sub-step and its reference may misplace a discontinuity by this many cells.
 
 
@@ -38,6 +39,7 @@ class Unresolved:
     time: np.ndarray  # From features that the sub-steps skip, in time or along the drift.
     states: list[np.ndarray]
     actions: list[np.ndarray]
+    dates: float  # From rounding the dates at which a function is discontinuous.
     worst: np.ndarray  # The test point with the largest hidden error.
     surveyed: GridSurvey
 
@@ -86,7 +88,8 @@ def probe(
         surveyed = GridSurvey.of(sampler, edges, truncation.bounds, negligible)
     points = surveyed.points(sampler, edges)
     exact = sampler.checked(points, _WHY)
-    by_function = _sensitivities(exact, min(schedule.horizon, truncation.lifetime), slopes, size)
+    lifetime = min(schedule.horizon, truncation.lifetime)
+    by_function = _sensitivities(exact, lifetime, slopes, size)
     rows, most, worst = exact.rows, 0.0, points[:, 0]
 
     def hidden(lines: _Lines) -> np.ndarray:
@@ -192,7 +195,20 @@ def probe(
             time.append(hidden(lines._replace(counts=lambda x: x != "stopping")))
     states = [hidden_along(1 + i, axis) for i, axis in enumerate(axes)]
     actions = [hidden_along(1 + n + j, axis) for j, axis in enumerate(mesh.actions.axes)]
-    return Unresolved(np.concatenate(time), states, actions, worst, surveyed)
+    of_rates = np.concatenate([x * (name not in _PAYOFFS) for name, x in by_function.items()])
+    jumps = surveyed.survey.features[0].jumps
+    dates = of_rates @ _misdated(sampler, jumps) / lifetime if len(jumps) else 0
+    return Unresolved(np.concatenate(time), states, actions, float(dates), worst, surveyed)
+
+
+def _misdated(
+    sampler: Sampler, jumps: Float[np.ndarray, "dates 2"]
+) -> Float[np.ndarray, " entries"]:
+    """Integrate each function's change across the `jumps`, which lie between adjacent floats."""
+    points = np.tile(sampler.draw(_THROUGH_A_JUMP, on_faces=0.5), jumps.size)
+    points[0] = jumps.repeat(_THROUGH_A_JUMP)
+    u = sampler.checked_rows(points, _WHY).reshape(-1, *jumps.shape, _THROUGH_A_JUMP)
+    return np.ptp(u, axis=2).max(axis=-1) @ np.ptp(jumps, axis=1)
 
 
 def _misfit(sampler: Sampler, lines: _Lines, part: slice, known: np.ndarray) -> np.ndarray:

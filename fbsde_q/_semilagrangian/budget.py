@@ -77,23 +77,25 @@ def budget_of(
         where = show_point(t[0], s, a)
     unseen[OF_QUADRATURE] = unseen_by_marks(sampler, cells_for(scheme.steps.quadrature))
     unseen[OF_PADDING] = truncation.shortfall
-    unseen[OF_ROUNDING] = _corner_rounding(sampler, swept, truncation.lifetime)
+    unseen[OF_ROUNDING] = _search_rounding(sampler, swept, truncation.lifetime) + hidden.dates
     terms = np.add(swept.indicators.terms[swept.indicators.error.argmax()], unseen)
     rest = _between_times(swept), where, earlier.profiles.sizes if earlier else {}
     return Budget(profiles, truncation, hidden, peaks + unseen, terms, *rest)
 
 
-def _corner_rounding(sampler: Sampler, swept: Estimate, lifetime: float) -> float:
-    """Estimate the error from rounding a corner of the feasible set. A thin set magnifies it."""
+def _search_rounding(sampler: Sampler, swept: Estimate, lifetime: float) -> float:
+    """Estimate the rounding error of the search over several actions.
+
+    Along a ridge, the best Q is a small difference of far larger ones. At a corner of a thin
+    feasible set, the rounding of the action is magnified too.
+    """
     mesh = swept.scheme.mesh
-    if sampler.model.feasible is None or len(mesh.actions.axes) < 2:
+    if len(mesh.actions.axes) < 2:
         return 0.0
     share = max(sampler.is_feasible(sampler.draw(BATCH)).mean(), 1 / BATCH)
-    width, spread = (
-        share ** (1 / (len(mesh.actions.axes) - 1)),
-        np.ptp(swept.iterates.table, axis=-1),
-    )
-    return float(rounding() / width * spread.max() * max(lifetime / mesh.delta, 1))
+    width = share ** (1 / (len(mesh.actions.axes) - 1))
+    spread = np.ptp(swept.iterates.table, axis=-1).max()
+    return float(rounding() / width * spread * max(lifetime / mesh.delta, 1))
 
 
 def _between_times(swept: Estimate) -> np.ndarray:

@@ -112,7 +112,7 @@ class BasisSolver(ResidualSolver[BasisSetup, Grown]):
         )
         terms, truncation, _, by_action = self._checked(swept, setup.pilots, setup.truncation, eps)
         terms = {"basis": residuals.basis, **terms}
-        terms["rounding"] = rounding() * size * (2 + basis.fill**0.5 / 4)
+        terms["rounding"] += rounding() * size * (2 + basis.fill**0.5 / 4)
         where = f"s={show(tests.points[(residuals.scores * tests.chance).argmax()])}"
         grown = Grown(scheme, tests, residuals._replace(actions=by_action))
         state = BasisSetup(scheme, setup.pilots, truncation, tests.selection, grown=grown)

@@ -127,9 +127,9 @@ class TrainSolver(ResidualSolver[TrainSetup, Found]):
             "nodes": residuals.nodes + sum(float(x.max()) for x in checked.hidden.states),
             "rank": residuals.rank,
             **checked.terms,
-            # A query rounds once in each core, and terms of either sign may cancel.
-            "rounding": 2 * rounding() * float(size) * (2 + mesh.states.dim),
         }
+        # A query rounds once in each core, and terms of either sign may cancel.
+        terms["rounding"] += 2 * rounding() * float(size) * (2 + mesh.states.dim)
         state = TrainSetup(
             scheme, setup.pilots, checked.truncation, guess=guess, judged=(residuals, checked)
         )
