@@ -16,6 +16,8 @@ from .._spaces.grid import TensorGrid
 
 # A safety factor on pointwise errors, as a defect and its estimate have slightly different zeros.
 POINTWISE = 2
+# An estimate is checked only where it is large, so none is below this share of the largest.
+_LEAST_SHARE = 0.1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,11 +82,11 @@ class LocalErrors(NamedTuple):
         n, order = len(self.axes), np.argsort(self.times)
         masks = (along(scope.nodes(i, axis), i, n) for i, axis in enumerate(self.axes))
         is_asked = np.broadcast_to(math.prod(masks), self.values.shape) > 0
-        rest = max(error - self.values.max(where=is_asked, initial=0), 0)
+        largest = self.values.max(where=is_asked, initial=0)
         # A cell has the error of its worst corner.
         modes = ["nearest" if x.period is None else "wrap" for x in self.axes]
         worst = ndimage.maximum_filter(self.values, 3, mode=modes, axes=range(1, 1 + n))
-        values = rest + POINTWISE * worst
+        values = max(error - largest, 0) + POINTWISE * worst.clip(min=_LEAST_SHARE * largest)
         values = np.where(is_asked, values.clip(max=error * (1 - 8 * rounding())), values)
         axes = tuple(Axis(floats(x.nodes), x.period, min(x.degree, 1)) for x in self.axes)
         grid = TensorGrid(axes, tuple((0, x.size - 1) for x in axes))

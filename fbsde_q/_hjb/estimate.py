@@ -26,8 +26,6 @@ _SAFETY = 1.5
 # The range of factors by which halving the cells is trusted to cut the error: order 1/3 to order
 # 1.2. A higher order may be observed just before a lower-order term takes over.
 _LEAST_RATIO, _MOST_RATIO = 1.25, 2.3
-# A local error is at least this share of the largest, since the order is measured only there.
-_LEAST_SHARE = 0.1
 
 Index = tuple[Int[np.ndarray, " nodes"], ...]
 
@@ -125,7 +123,7 @@ def local_errors(
     largest = shape[:, *np.ix_(*masks)].max() + 1e-300
     for i in range(n):
         shape = _nearby(shape, 1 + i)
-    values = error * np.maximum(shape / largest, _LEAST_SHARE)
+    values = error * shape / largest
     values += sum(along(x[grid.in_box[i]], i, n) for i, x in enumerate(between[1:]))
     return LocalErrors(times[kept_rows][rows[kept_rows]], grid.box_axes, values)
 
