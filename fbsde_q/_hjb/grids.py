@@ -139,10 +139,14 @@ class Grids:
         return first, last
 
     def importance(self, i: int, x: np.ndarray) -> np.ndarray:
-        """Estimate the chance of reaching each of `x` along axis `i`."""
+        """Estimate the chance of reaching each of `x` along axis `i`.
+
+        The far field measures the time spent at a place, but a prize takes no time to collect.
+        """
         chance = np.ones(len(x))
         for side in (side for side in self.sides if side.axis == i):
             chance *= np.exp(-side.at(x, side.rarity.clip(max=69)))
+            chance[(abs(x[:, None] - side.prizes[0]) <= side.prizes[1]).any(axis=1)] = 1
         return chance
 
     @property
