@@ -1,10 +1,8 @@
 """The limits on a solve's time and memory, and the failure that says eps is out of reach."""
 
-import contextlib
 import dataclasses
-import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ._arrays import is_float64
@@ -51,7 +49,6 @@ class Limits:
     checkpointed: Checkpointed = lambda inputs, compute: compute()
     progress: Progress = lambda label, total: no_tick
     started: float = dataclasses.field(default_factory=time.perf_counter)
-    _is_postponed: threading.Event = dataclasses.field(default_factory=threading.Event)
 
     @property
     def elapsed(self) -> float:
@@ -60,16 +57,6 @@ class Limits:
     @property
     def is_late(self) -> bool:
         return self.elapsed > self.max_seconds
-
-    @contextlib.contextmanager
-    def postponed(self, is_postponed: bool) -> Iterator[None]:
-        """Let some work finish, even if the time runs out meanwhile."""
-        if is_postponed:
-            self._is_postponed.set()
-        try:
-            yield
-        finally:
-            self._is_postponed.clear()
 
     def phase(self, label: str, total: int | None = None) -> Tick:
         """Start a phase. Return its tick, which advances the bar and may raise `OutOfTime`."""
@@ -82,7 +69,7 @@ class Limits:
         return tick
 
     def check(self) -> None:
-        if self.is_late and not self._is_postponed.is_set():
+        if self.is_late:
             raise OutOfTime(f"max_seconds={self.max_seconds:g} ran out. Raise it, or raise eps.")
 
     def lacks(self, needed: float, slack: float = 1) -> str | None:

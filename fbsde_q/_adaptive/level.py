@@ -1,6 +1,7 @@
 """What one level of refinement leaves behind."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -47,6 +48,11 @@ class Level:
     local: LocalErrors | None = None
     kinks: tuple[Any, ...] = ()
     shapes: tuple[tuple[int, ...], ...] = ()
+
+    @staticmethod
+    def unjudged(plan: Plan, values: tuple[Any, ...], **facts: Any) -> "Level":
+        """Return a level whose error has not been estimated."""
+        return Level(plan, values, {"not estimated": math.inf}, "no known place", None, facts=facts)
 
     @property
     def error(self) -> float:

@@ -38,10 +38,19 @@ class AbstractSolver(abc.ABC, Generic[_Setup, _Result]):
     def refine(self, level: Level, history: History, eps: float) -> _Setup | Failure:
         """Choose the setup to try after `level`, which is the last entry of `history`."""
 
-    @property
-    def starts_quickly(self) -> bool:
-        """Tell whether the first level takes little more than its compilation."""
-        return False
+    def level(self, setup: _Setup | Failure, eps: float) -> Level | Failure:
+        """Solve on `setup` and estimate the error, or pass a failure on."""
+        if isinstance(setup, Failure):
+            return setup
+        result = self.solve(setup, eps)
+        return result if isinstance(result, Failure) else self.estimate(setup, result, eps)
+
+    def sketch(self, eps: float) -> Level | Failure | None:
+        """Find any answer in little more than the time to compile, or None if this scheme cannot.
+
+        Its error may be unknown, and is then infinite.
+        """
+        return None
 
     @property
     def model(self) -> Model:

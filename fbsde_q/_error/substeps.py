@@ -11,6 +11,7 @@ import numpy as np
 
 from .._arrays import rounding
 from .._bellman.scheme import Scheme, Steps
+from .._bellman.time_grid import TimeGrid
 from .._problem.sampler import BATCH, Sampler
 
 # For order 1, which leaves a margin for a smooth problem.
@@ -22,6 +23,8 @@ _ROUNDINGS = 256
 # A Runge-Kutta step with this rate times length loses 1e-6 of the state, and decodes nothing.
 _RATE_A_STEP = 0.16
 _MOST_FLOW_STEPS = 16
+# The most work of a quick sweep, and that of a sub-step's calls, in nodes.
+_QUICK, _OF_THE_CALLS = 2e5, 1e3
 
 
 def resolving_substeps(sampler: Sampler, step: float) -> int:
@@ -70,3 +73,9 @@ def steps_for(step_stiffness: float, substeps: int, quadrature: int) -> Steps:
         np.clip(math.ceil(step_stiffness / substeps / _RATE_A_STEP), 1, _MOST_FLOW_STEPS)
     )
     return Steps(substeps, flow_steps, quadrature)
+
+
+def is_a_quick_sweep(sampler: Sampler, time_grid: TimeGrid, nodes: int) -> bool:
+    """Tell whether a first sweep over so many `nodes` takes about a second at most."""
+    substeps = time_grid.size * (1 + sampler.stiffness * time_grid.longest)
+    return substeps * (_OF_THE_CALLS + nodes) < _QUICK

@@ -73,6 +73,13 @@ class Grids:
             lines[0] = grids._line(0, lines[0].x, widths, grids.features[0])
         return dataclasses.replace(grids, lines=tuple(lines))
 
+    def plain(self) -> "Grids":
+        """Lay a grid that ignores the features, and guess how far it must go past the box."""
+        n, reach = self.sampler.n, math.log1p(1 + self.scales.speed * self.scales.lifetime)
+        sides = tuple(x.within(reach) for x in self.sides)
+        grids = dataclasses.replace(self, sides=sides, features=(NO_FEATURES,) * (1 + n))
+        return grids.laid([grids._first_times(), *map(grids._first_widths, range(n))])
+
     def laid(self, wanted: Sequence[tuple[np.ndarray, np.ndarray]]) -> "Grids":
         """Lay new nodes, given for each axis the places and the cell widths that are `wanted`."""
         each = enumerate(zip(wanted, self.features, strict=True))

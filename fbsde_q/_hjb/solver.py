@@ -15,7 +15,7 @@ from .._arrays import floats
 from .._bellman.scheme import Mesh, Steps
 from .._bellman.time_grid import covered_by_default
 from .._error.preconditions import unsolvable
-from .._limits import Failure, OutOfTime, Tick
+from .._limits import Failure, Tick
 from .._plan import Plan
 from .._problem.choices import Choices
 from .._problem.errors import show
@@ -72,7 +72,9 @@ class FiniteDifferenceSolver(AbstractSolver[FiniteDifferenceSetup, NestedSolutio
         far, shapes = Grids.far(sampler, self._listed or (), eps), self.request.shapes
         cutoff = Cutoff(far.sides, 0.0)
         if far.is_open:
-            if isinstance(scouting := self._scouted(far, eps), Failure):
+            tick = self.limits.phase("the far field")
+            solve = functools.partial(self._backward, bounded=None, tick=tick)
+            if isinstance(scouting := scouted(far, self.request.scope, solve, eps), Failure):
                 return scouting
             cutoff, shapes = scouting[0], (*shapes, *scouting[1])
         grids = far.first(cutoff.sides, eps)
@@ -139,16 +141,11 @@ class FiniteDifferenceSolver(AbstractSolver[FiniteDifferenceSetup, NestedSolutio
             scheme = dataclasses.replace(scheme, guess=fine.values[0], kinds=self._kinds(fine))
         if self.sampler.problem._has_decisions and not self.model.is_average:
             terms |= self._missed_gain(budget, scheme, result.shapes, sum(terms.values()))
-        # `simulate` and `Bellman` hold each action for the mesh's delta, with the default steps.
-        plan = Plan(mesh, *Steps(), self.limits.resources.max_memory, _differences=scheme)
         s = [x[k] for x, k in zip(mesh.space.nodes, change.where[1:], strict=True)]
-        grid = tabulated(self.model, mesh.grid)
-        kept = (grid.kept(x[..., None])[..., 0] for x in (fine.values, fine.stops, fine.kinds))
         errors = terms, budget.discretisation, budget.interpolation, change.order
         solved = Solved(grids, mesh, scheme, fine, *errors)
         return Level(
-            plan,
-            (table_rows(self.model, *kept),),
+            *self._tabled(mesh, scheme, fine),
             terms,
             f"t={times[change.where[0]]:.6g}, s={show(s)}",
             _State(solved, setup.cutoff_error, budget.is_upwind, stranded),
@@ -184,26 +181,26 @@ class FiniteDifferenceSolver(AbstractSolver[FiniteDifferenceSetup, NestedSolutio
                 return setup
             stride **= 0.5  # A smaller step may fit the limits, and still improve the answer.
 
-    @property
-    def starts_quickly(self) -> bool:
-        return True
+    def sketch(self, eps: float) -> Level | Failure:
+        """Solve once, on a first grid that has no nodes for the features of the functions."""
+        if failure := unsolvable(self.sampler, steps=1):
+            return failure
+        grids = Grids.far(self.sampler, self._listed or (), eps).plain()
+        mesh, scheme = mesh_of(grids, is_all=True), first_scheme(grids, eps)
+        shape, tick = padded_shape(mesh.states, mesh.shape), self.limits.phase(str(mesh.space))
+        solution = self._backward(mesh, scheme, shape, None, tick)
+        failure = failure_of(self.sampler, mesh, solution)
+        return failure or Level.unjudged(*self._tabled(mesh, scheme, solution))
 
-    def _scouted(self, far: Grids, eps: float) -> tuple[Cutoff, list[tuple[int, ...]]] | Failure:
-        """Choose the cut-off. If the time runs out, guess it, with an unknown error."""
-        advance = self.limits.phase("the far field")
-
-        def tick(steps: int = 1) -> None:
-            advance(steps)
-            if self.limits.is_late:
-                raise OutOfTime
-
-        try:
-            tick(0)
-            solve = functools.partial(self._backward, bounded=None, tick=tick)
-            return scouted(far, self.request.scope, solve, eps)
-        except OutOfTime:
-            reach = math.log1p(1 + far.scales.speed * far.scales.lifetime)
-            return Cutoff(tuple(x.within(reach) for x in far.sides), math.inf), []
+    def _tabled(
+        self, mesh: Mesh, scheme: FiniteDifferences, solution: BackwardSolution
+    ) -> tuple[Plan, tuple[Any]]:
+        """Return the plan and the table of a solution."""
+        # `simulate` and `Bellman` hold each action for the mesh's delta, with the default steps.
+        plan = Plan(mesh, *Steps(), self.limits.resources.max_memory, _differences=scheme)
+        grid = tabulated(self.model, mesh.grid)
+        fields = solution.values, solution.stops, solution.kinds
+        return plan, (table_rows(self.model, *(grid.kept(x[..., None])[..., 0] for x in fields)),)
 
     def _missed_gain(
         self,

@@ -200,7 +200,8 @@ class Regression(Record):
     flow_steps: int = eqx.field(static=True)
 
     @staticmethod
-    def of(agent: Agent, start: np.ndarray, value: float) -> "Regression":
+    def of(agent: Agent, start: np.ndarray, value: float | None = None) -> "Regression":
         shifts = floats(np.zeros(len(agent.rule.t)))
-        shifts[0] = value - agent.at(0).choices(floats(start[None])).value[0]
+        if value is not None:
+            shifts[0] = value - agent.at(0).choices(floats(start[None])).value[0]
         return Regression(agent.rule, agent.search, shifts, agent.flow_steps)

@@ -100,11 +100,6 @@ class RegressionSolver(AbstractSolver[RegressionSetup, Agent]):
         mean, width, terms = self.limits.checkpointed(
             inputs, lambda: self._terms(simulator, effort, eps, rng)
         )
-        time_grid = TimeGrid(effort.schedule, (0.0,), is_limit=problem.delta is None)
-        paths: Any = PathSample(tuple(start.tolist()), effort.samples)
-        domain = problem.states, problem.actions, result.flows.region
-        mesh = Mesh(*domain, paths, ActionGrid(result.search.tries), time_grid)
-        steps = effort.substeps, result.flow_steps // effort.substeps, 0
         # What the policy loses, and what more frequent decisions gain, can only raise the value.
         value, error = mean + terms["gap"] + terms.get("delta", 0), sum(terms.values())
         sign = problem._sign
@@ -114,7 +109,7 @@ class RegressionSolver(AbstractSolver[RegressionSetup, Agent]):
             "simulated": (sign * mean, width),
             "bounds": (sign * value - error, sign * value + error),
         }
-        plan, where = Plan(mesh, *steps, self.limits.resources.max_memory), f"t=0, s={show(start)}"
+        plan, where = self._plan(result, effort), f"t=0, s={show(start)}"
         values, state = (Regression.of(result, start, value),), setup._replace(agent=result)
         return Level(plan, values, terms, where, state, facts=facts)
 
@@ -140,6 +135,23 @@ class RegressionSolver(AbstractSolver[RegressionSetup, Agent]):
                 "another representation."
             )
         return self._too_large(finer) or level.state._replace(effort=finer, number=len(history))
+
+    def sketch(self, eps: float) -> Level | Failure:
+        """Fit with hardly any training of the network, and simulate no bounds."""
+        if isinstance(setup := self.start(eps), Failure):
+            return setup
+        agent = self.solve(setup._replace(effort=setup.effort._replace(steps=1)), eps)
+        values = (Regression.of(agent, self.origin),)
+        return Level.unjudged(self._plan(agent, setup.effort), values, method="mesh-free")
+
+    def _plan(self, agent: Agent, effort: Effort) -> Plan:
+        problem = self.sampler.problem
+        time_grid = TimeGrid(effort.schedule, (0.0,), is_limit=problem.delta is None)
+        paths: Any = PathSample(tuple(self.origin.tolist()), effort.samples)
+        domain = problem.states, problem.actions, agent.flows.region
+        mesh = Mesh(*domain, paths, ActionGrid(agent.search.tries), time_grid)
+        steps = effort.substeps, agent.flow_steps // effort.substeps, 0
+        return Plan(mesh, *steps, self.limits.resources.max_memory)
 
     def _rng(self, number: int, purpose: str) -> np.random.Generator:
         """Return a generator for one stage alone, so that a resumed solve can skip other stages."""

@@ -17,7 +17,7 @@ from .._bellman.sweep import Iterates
 from .._bellman.time_grid import TimeGrid
 from .._error.pilot_paths import PilotPaths
 from .._error.preconditions import survey
-from .._error.substeps import richardson_factor, steps_for
+from .._error.substeps import is_a_quick_sweep, richardson_factor, steps_for
 from .._error.truncation import NEGLIGIBLE, Truncation
 from .._limits import NOT_CONVERGED, Failure, has_stalled
 from .._plan import needs_grid, plan_of
@@ -40,8 +40,6 @@ _STRIDES, _LAST_STRIDE = (30, 8, 3), 1.5
 _ALL_THE_WAY = 1e4
 _POOR = 0.6  # A level is poor if it keeps more than this share of the error.
 _MOST_OVERFLOWS = 3
-# The most work of a quick level, and that of a sub-step's calls, in nodes of the coarsest grid.
-_QUICK, _OF_THE_CALLS = 2e4, 100
 # Past this share of eps, rounding costs more nodes than float64 costs time.
 _MOST_ROUNDING = 0.2
 
@@ -174,11 +172,10 @@ class GridSolver(AbstractSolver[GridSetup, Estimate]):
         )
         return unaffordable(1) or self._too_large(cost, "The next grid") or late
 
-    @property
-    def starts_quickly(self) -> bool:
-        substeps = self.time_grid.size * (1 + self.sampler.stiffness * self.time_grid.longest)
+    def sketch(self, eps: float) -> Level | Failure | None:
         nodes = FEWEST_NODES ** len(self.sampler.problem.states._moving)
-        return substeps * (_OF_THE_CALLS + nodes) < _QUICK
+        is_quick = is_a_quick_sweep(self.sampler, self.time_grid, nodes)
+        return self.level(self.start(eps), eps) if is_quick else None
 
     def short_step_gain(self, level: Level) -> float:
         return short_step_gain(self.model, level.state.scheme, level.sweeps[0].iterates)

@@ -6,7 +6,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from .._adaptive.loop import Run, refine_until
+from .._adaptive.level import Level
+from .._adaptive.loop import Run, attempt, refine_until
 from .._adaptive.request import Request
 from .._adaptive.solver import AbstractSolver
 from .._devices import Layout, Resources
@@ -70,6 +71,24 @@ def by_halving_delta(
     second = refine_until(halving, options.eps, Run())
     is_better = second.best and run.best and second.best.error < run.best.error
     return (halving, second) if is_better else (solver, run)
+
+
+def with_a_sketch(solver: AbstractSolver[Any, Any], run: Run, eps: float) -> Run:
+    """Give a quick, coarse answer to a run whose time ran out before its first level.
+
+    If the scheme has none, as when its steps are very many or very stiff, continuous control
+    stands in. Finite differences take few steps for that.
+    """
+    problem, began = solver.sampler.problem, solver.limits.elapsed
+    limits = dataclasses.replace(solver.limits, max_seconds=math.inf)
+    request = dataclasses.replace(solver.request, limits=limits)
+    sampler = Sampler(problem, solver.model, solver.sampler.allows_forbidden)
+    level = dataclasses.replace(solver, sampler=sampler, request=request).sketch(eps)
+    if level is None and has_few_axes(problem):
+        level = FiniteDifferenceSolver(Sampler(problem, solver.model, True), request).sketch(eps)
+    if not isinstance(level, Level):
+        return run
+    return run._replace(best=level, history=(attempt(level, began, limits.elapsed),))
 
 
 def _checked_start(problem: Problem, kind: MeshFree) -> np.ndarray:

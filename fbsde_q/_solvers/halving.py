@@ -108,9 +108,11 @@ class HalvingSolver(AbstractSolver[HalvingSetup, Any]):
         done = (*last.done, last.best)
         return self._begun(last.halvings + 1, done, limit.share, last.best.state, eps)
 
-    @property
-    def starts_quickly(self) -> bool:
-        return self._inner(0).starts_quickly
+    def sketch(self, eps: float) -> Level | Failure | None:
+        level = self._inner(0).sketch(eps)
+        if not isinstance(level, Level) or not self.sampler.problem._has_decisions:
+            return level
+        return dataclasses.replace(level, terms=level.terms | {"delta": math.inf}, local=None)
 
     def _judged(
         self, setup: HalvingSetup, levels: Sequence[Level], eps: float

@@ -17,7 +17,7 @@ from .._problem.model import Model
 from .._problem.problem import Problem
 from .._problem.sampler import Sampler
 from .._survey.units import with_action_units
-from .choice import by_halving_delta, solver_for
+from .choice import by_halving_delta, solver_for, with_a_sketch
 
 
 class Outcome(NamedTuple):
@@ -52,6 +52,8 @@ def solved(problem: Problem, model: Model, asked: Options) -> Outcome:
     run = refine_until(solver, options.targets_share * eps, Run())
     if run.failure and run.failure.is_slow:
         solver, run = by_halving_delta(solver, run)
+    if run.failure and run.failure.is_late and run.best is None:
+        run = with_a_sketch(solver, run, eps)
 
     outcome = _trained(solver, run, options)
     if outcome.failure and outcome.network_error <= eps / 3:

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from numpy.testing import assert_allclose
 
 import fbsde_q as fq
 from benchmarks import fuzz
@@ -14,6 +15,7 @@ from fbsde_q._limits import Limits
 from fbsde_q._network import training
 from fbsde_q._network.layer_errors import layer_errors
 from fbsde_q._problem.sampler import Sampler
+from fbsde_q._solvers import stages
 from tests.helpers import problem
 
 
@@ -117,17 +119,49 @@ def test_a_time_limit_is_spent_on_the_best_answer_that_the_memory_holds(float64)
 
 
 def test_running_out_of_time_is_not_called_out_of_reach():
+    given = problem(terminal=jnp.sum, states=fq.Box([-1] * 4, [1] * 4), delta=1e-5)
     with pytest.raises(fq.ToleranceError, match=r"was not reached\. max_seconds"):
-        fq.solve(problem(terminal=jnp.cos, delta=1e-5), 1e-3, method="grid", max_seconds=1e-6)
+        fq.solve(given, 1e-3, method="grid", max_seconds=1e-6)
 
 
-@pytest.mark.parametrize("delta", [0.1, None])
-def test_there_is_a_coarse_answer_however_little_time_there_is(delta):
+@pytest.mark.parametrize(
+    ("delta", "options"),
+    [
+        (0.1, {}),
+        (None, {}),
+        (1e-5, {}),
+        (None, {"method": "dqn"}),
+        (0.1, {"representation": fq.TensorTrain()}),
+        (0.1, {"representation": fq.MeshFree([0])}),
+    ],
+)
+def test_there_is_a_coarse_answer_however_little_time_there_is(delta, options, tmp_path):
     given = problem(terminal=jnp.abs, diffusion=0.3, delta=delta)
-    sol = fq.solve(given, 1e-5, method="grid", max_seconds=1e-6, throw=False)
+    fq.solve(given, 1e-5, max_seconds=1e-6, throw=False, **options).save(tmp_path / "coarse.fbq")
+    sol = fq.load(tmp_path / "coarse.fbq")
     assert (len(sol.report.history), sol.converged) == (1, False)
     assert "max_seconds" in sol.report.cause
     assert abs(sol.value(0, 0) - 0.3 * (2 / np.pi) ** 0.5) <= min(sol.error, 0.01)
+
+
+def test_the_coarse_answer_of_a_basis_has_an_error_estimate():
+    given = problem(terminal=jnp.cos, diffusion=0.3)
+    sol = fq.solve(given, 1e-6, representation=fq.SparseGrid(), max_seconds=1e-6, throw=False)
+    assert abs(sol.value(0, 0.3) - np.cos(0.3) * np.exp(-0.045)) <= sol.error < 0.1
+
+
+def test_a_coarse_answer_leaves_out_the_nodes_for_a_slanting_ridge():
+    """The first grid has 400,000 nodes, and was once finished however long it took."""
+    given = problem(
+        terminal=lambda s: jnp.exp(-(((s[0] + 0.7 * s[1]) / 0.05) ** 2)),
+        diffusion=0.3 * np.eye(2),
+        states=fq.Box([-1, -1], [1, 1]),
+        delta=None,
+    )
+    sol = fq.solve(given, 1e-3, method="grid", max_seconds=1e-6, throw=False)
+    assert np.prod(sol.plan.shape) < 65**2
+    assert sol.error == np.inf
+    assert_allclose(sol.value(0, [0, 0]), (1 + 2 * 0.09 * 1.49 / 0.05**2) ** -0.5, rtol=0.1)
 
 
 def test_time_may_run_out_while_the_layers_are_measured(monkeypatch):
@@ -162,6 +196,7 @@ def test_the_time_limit_is_checked_within_long_stages(drift, delta, monkeypatch)
     calls, sample = [], Sampler.__call__
     monkeypatch.setattr(Sampler, "__call__", lambda *x: calls.append(0) or sample(*x))
     monkeypatch.setattr(Limits, "elapsed", property(lambda _: len(calls)))
+    monkeypatch.setattr(stages, "with_a_sketch", lambda solver, run, eps: run)
     with pytest.raises(fq.ToleranceError, match="max_seconds"):
         fq.solve(problem(drift=drift, diffusion=0.2, delta=delta), 1e-2, max_seconds=100)
     assert len(calls) < 110
