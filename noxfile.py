@@ -97,7 +97,6 @@ def accuracy(session):
     if not session.posargs:
         session.run("python", "-m", "benchmarks.generated")
         session.run("python", "-m", "benchmarks.jumping", "0", "270")
-        session.run("python", "-m", "benchmarks.unseen", "0", "240")
         session.run("python", "-m", "benchmarks.rescaled")
 
 

@@ -5,10 +5,9 @@
 Each has a closed form, or a small dense solve with no grid. They are judged as in `generated`.
 """
 
+import functools
 import math
 import sys
-from collections.abc import Callable
-from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -16,15 +15,8 @@ from scipy import linalg, optimize, special, stats
 
 import fbsde_q as fq
 
-from . import generated
-from .generated import PATIENCE, Outcome, spread_over
-
-
-class Case(NamedTuple):
-    given: dict  # The arguments of `Problem`. Numbers are captured as arrays, to compile once.
-    exact: Callable  # Of the time, and of states as rows.
-    delta: float | None = None  # One that leaves the value as it is.
-    gain: float | None = None
+from . import judging
+from .judging import Case, spread_over
 
 
 def regimes(rng):
@@ -220,26 +212,7 @@ def circle(rng):
 
 
 KINDS = regimes, far_strike, dividend, ruin, reset, barrier, borrowing_limit, ellipse, circle
-
-
-def outcome(seed, patience=PATIENCE, kinds=KINDS):
-    rng, kind = np.random.default_rng(seed), kinds[seed % len(kinds)]
-    case = kind(rng)
-    delta = case.delta if rng.random() < 0.5 else None
-    problem = fq.Problem(**case.given, delta=delta)
-    s = problem.states._draw(rng, 1000, on_faces=0.02).astype("f").astype(float)
-    least = 3e-4 if len(problem.states._moving) == 1 else 2e-3
-    eps = spread_over(rng, least, 1e-2) * max(abs(case.exact(0, s)).max(), 0.1)
-    label = f"{seed} {kind.__name__}, delta={delta}, eps={eps:.1e}"
-    try:
-        sol = fq.solve(problem, eps, method="grid", max_seconds=patience, progress=False)
-    except fq.ToleranceError as error:
-        return Outcome(f"{label}: {error}", False, math.nan, math.nan)
-    misses = np.array([abs(sol.value(t, s) - case.exact(t, s)) for t in sol.times]) + 1e-30
-    local = np.array([sol.error_at(t, s) for t in sol.times]) / misses
-    true = max(misses.max(), 0 if case.gain is None else abs(sol.gain - case.gain))
-    return Outcome(label, True, float(sol.error / true), float(local.min()))
-
+outcome = functools.partial(judging.outcome, KINDS)
 
 if __name__ == "__main__":
-    sys.exit(generated.main(*map(int, sys.argv[1:]), kinds=KINDS, outcome=outcome))
+    sys.exit(judging.main(KINDS, outcome, *map(int, sys.argv[1:])))

@@ -16,7 +16,7 @@ import numpy as np
 
 import fbsde_q as fq
 
-from . import generated
+from . import judging
 
 EPS = 3e-3
 
@@ -126,7 +126,7 @@ def in_first_units(kind, delta):
     return fq.solve(problem, EPS / 10, method="grid", covers="value", progress=False)
 
 
-def compared(kind, delta, units, patience=generated.PATIENCE):
+def compared(kind, delta, units, patience=judging.PATIENCE):
     """Solve in the new `units`. Return the error that is reported, and the least that is true."""
     first, problem = in_first_units(kind, delta), restated(kind() | {"delta": delta}, units)
     options = {"method": "grid", "covers": "value", "max_seconds": patience, "progress": False}
@@ -145,10 +145,10 @@ def outcome(seed):
     try:
         reported, true = compared(kind, delta, units)
     except fq.Error as error:
-        return generated.Outcome(f"{label}: {error}", False, math.nan, math.nan)
+        return judging.Outcome(f"{label}: {error}")
     ratio = reported / max(true, reported / 1e3)
-    return generated.Outcome(label, True, ratio, ratio)
+    return judging.Outcome(label, True, ratio, ratio)
 
 
 if __name__ == "__main__":
-    sys.exit(generated.main(*map(int, sys.argv[1:]), kinds=KINDS, outcome=outcome))
+    sys.exit(judging.main(KINDS, outcome, *map(int, sys.argv[1:])))

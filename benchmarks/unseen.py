@@ -15,10 +15,10 @@ from scipy import special, stats
 
 import fbsde_q as fq
 
-from . import generated, jumping
-from .generated import bump, mean_bump, spread_over
+from . import judging
 from .held import hinge
-from .jumping import Case
+from .hiding import bump, mean_bump
+from .judging import Case, spread_over
 
 UNIT, SQUARE = fq.Box([-1], [1]), fq.Box([-1, -1], [1, 1])
 
@@ -33,7 +33,7 @@ def never_returns(rng):
         "states": fq.Box([0], [spread_over(rng, 0.5, 5)], [("absorb", "open")]),
         "horizon": math.inf,
     }
-    return Case(given, lambda t, s: np.exp(-2 * drift * s[:, 0] / noise**2))
+    return Case(given, lambda t, s: np.exp(-2 * drift * s[:, 0] / noise**2), 0.25)
 
 
 def pushed_far(rng):
@@ -160,7 +160,7 @@ def spike(rng):
 
 
 KINDS = never_returns, pushed_far, steered_far, coupled, heavy_tails, odd_dates, thin_wall, spike
-outcome = functools.partial(jumping.outcome, kinds=KINDS)
+outcome = functools.partial(judging.outcome, KINDS)
 
 if __name__ == "__main__":
-    sys.exit(generated.main(*map(int, sys.argv[1:]), kinds=KINDS, outcome=outcome))
+    sys.exit(judging.main(KINDS, outcome, *map(int, sys.argv[1:])))

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import fbsde_q as fq
-from benchmarks import generated, held
+from benchmarks import held, hiding
 from tests.helpers import problem
 
 ON_A_GRID = [name for name in held.PROBLEMS if name not in ("narrow_action", "saver")]
@@ -35,12 +35,15 @@ def test_the_reported_error_is_true(name, representation):
 # sweep's own times miss, a sharp peak in the action, ripples from the edge of the grid. Then
 # differences that only float64 shows, and a wedge in which the search over actions stalled. Then a
 # long wait whose error arises far outside the box, a peak whose flank one action node meets, and a
-# discontinuity in the cell of a kink.
-@pytest.mark.parametrize(
-    "seed", [0, 46, 2, 3, 7, 119, 120, 10359, 10185, 10782, 40120, 50387, 64123, 64428, 66297]
-)
+# discontinuity in the cell of a kink. Then an error that no local estimate shows, and rounding on a
+# steep ridge.
+SEEDS = 0, 46, 2, 3, 7, 119, 120, 10359, 10185, 10782, 40120, 50387, 64123, 64428, 66297
+SEEDS += 72441, 72445
+
+
+@pytest.mark.parametrize("seed", SEEDS)
 def test_generated_problems_keep_the_promise_point_by_point(seed):
-    found = generated.outcome(seed, patience=None)
+    found = hiding.outcome(seed, patience=None)
     assert found.converged, found.label
     assert min(found.ratio, found.local_ratio) >= 1
 
@@ -61,6 +64,14 @@ def test_a_jump_or_a_kink_in_time_between_two_decisions(given, shift, variance, 
     exact = np.cos(3 * (s + shift)) * np.exp(-4.5 * variance)
     for found in (sol, fq.solve_fixed(given, sol.plan)):
         assert abs(found.value(0.25, s) - exact).max() <= sol.error
+
+
+@pytest.mark.parametrize("representation", [None, fq.Chebyshev()])
+def test_the_rounding_of_a_brief_window_is_counted(representation):
+    """The window pays 1, but float32 puts its ends 0.16% too close together."""
+    given = problem(reward=lambda t, s, a: (abs(t - 0.5875) < 1e-5) / 2e-5, delta=0.25)
+    sol = fq.solve(given, 1e-2, method="grid", representation=representation)
+    assert 1e-3 < abs(sol.value(0, 0) - 1) <= sol.error
 
 
 def test_one_point_on_a_slanting_kink_that_the_noise_hardly_crosses():

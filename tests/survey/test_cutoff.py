@@ -51,6 +51,11 @@ def test_a_far_prize_that_only_just_pays_for_the_journey(seed):
     assert unseen.outcome(seed).ratio >= 1
 
 
+def test_a_kink_at_the_top_of_a_far_prize_gets_a_node():
+    """A push at the last moment gets there, so the process spends no time near it."""
+    assert unseen.outcome(2433).local_ratio >= 1
+
+
 @pytest.mark.parametrize("height", [130.0, 102.0, 90.0])
 def test_a_narrow_far_prize_for_stopping(height):
     """Waiting costs 1 for each unit of distance. No node of the far field is near the top."""
