@@ -46,10 +46,16 @@ def judged(label, problem, eps, exact, s, *, asked=slice(None), more=None, **opt
         sol = fq.solve(problem, eps, method="grid", progress=False, **options)
     except fq.Error as error:
         return Outcome(f"{label}: {error}")
-    misses = np.array([abs(sol.value(t, s) - exact(t, s)) for t in sol.times]) + 1e-30
+    misses = np.array([_miss(sol.value(t, s), exact(t, s)) for t in sol.times]) + 1e-30
     local = np.array([sol.error_at(t, s) for t in sol.times]) / misses
     true = max(misses[:, asked].max(), more(sol) if more else 0)
     return Outcome(label, True, float(sol.error / true), float(local.min()))
+
+
+def _miss(value, exact):
+    """An infinite value must be matched. Where the `exact` one is NaN, nothing is asked."""
+    with np.errstate(invalid="ignore"):
+        return np.where(np.isnan(exact) | (value == exact), 0, abs(np.asarray(value) - exact))
 
 
 def outcome(kinds, seed, patience=PATIENCE):
@@ -60,7 +66,8 @@ def outcome(kinds, seed, patience=PATIENCE):
     problem = fq.Problem(**{"delta": delta} | case.given)
     s = problem.states._draw(rng, 1000, on_faces=0.02).astype("f").astype(float)
     least = 3e-4 if len(problem.states._moving) == 1 else 2e-3
-    eps = spread_over(rng, least, 1e-2) * max(abs(case.exact(0, s)).max(), case.size)
+    sizes = abs(case.exact(0, s))
+    eps = spread_over(rng, least, 1e-2) * sizes.max(where=np.isfinite(sizes), initial=case.size)
     label = f"{seed} {kind.__name__}, delta={problem.delta}, eps={eps:.1e}"
     in_gain = None if case.gain is None else lambda sol: abs(sol.gain - case.gain)
     options = {"more": in_gain, "covers": case.covers, "max_seconds": patience}

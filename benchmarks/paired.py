@@ -295,7 +295,38 @@ def steered_by_a_force(rng):
     return _steered(rng, 2)
 
 
-KINDS = pair_on_a_line, pair_in_a_plane, steered_on_a_line, steered_by_a_force
+def deadline(rng):
+    """A store must end in a window that may be thin, and not every state can get there in time.
+
+    It may have a noisy price beside it. With a quadratic cost, it is best filled at an even rate.
+    """
+    n, delta, speed = rng.integers(1, 3), rng.choice(DELTAS), rng.uniform(0.3, 1.5)
+    centre, half, wave = rng.uniform(-0.6, 0.6), spread_over(rng, 1e-3, 0.3), rng.uniform(1, 3)
+
+    def exact(t, s):
+        needed = np.maximum(abs(s[:, -1] - centre) - half, 0) / (1 - t)
+        price = (n - 1) * np.cos(wave * s[:, 0]) * math.exp(-0.045 * wave**2 * (1 - t))
+        value = np.where(needed <= speed, price - (1 - t) * needed**2, -np.inf)
+        return np.where(abs(needed - speed) * (1 - t) < 1e-5, np.nan, value)
+
+    def feasible(t, s, a):
+        return (t < 1 - 1.5 * delta) | (abs(s[-1] + delta * a[0] - centre) <= half)
+
+    given = {
+        "drift": lambda t, s, a: jnp.append(0 * s[1:], a),
+        "diffusion": np.array([[0.3], [0]])[-n:],
+        "reward": lambda t, s, a: -(a[0] ** 2),
+        "terminal": lambda s: (n - 1) * jnp.cos(wave * s[0]),
+        "feasible": feasible,
+        "states": fq.Box([-1] * n, [1] * n, ["open", ["open", "constrain"][rng.integers(2)]][-n:]),
+        "actions": fq.Box([-speed], [speed]),
+        "horizon": 1,
+        "delta": delta,
+    }
+    return Case(given, exact)
+
+
+KINDS = pair_on_a_line, pair_in_a_plane, steered_on_a_line, steered_by_a_force, deadline
 outcome = functools.partial(judging.outcome, KINDS)
 
 if __name__ == "__main__":

@@ -11,8 +11,10 @@ from ._arrays import AnyArray, Record
 from ._bellman.actions import ActionGrid
 from ._bellman.scheme import Mesh, Scheme, Steps
 from ._bellman.time_grid import TimeGrid
+from ._bellman.viability import recomputed
 from ._devices import Layout, Resources, default_memory
 from ._problem.errors import ProblemError, names_its_keywords, whole_number
+from ._problem.model import model_of
 from ._problem.problem import Problem
 from ._problem.product import Product
 from ._problem.schedule import Schedule
@@ -170,7 +172,7 @@ def scheme_of(plan: Plan, layout: Layout | None = None) -> Scheme:
 
 
 def plan_for(problem: Problem, plan: Plan, layout: Layout | None = None) -> Plan:
-    """Check `plan` against `problem`, and return it with the problem's horizon and delta."""
+    """Check `plan` against `problem`, and return it with the problem's times and viable set."""
     if not isinstance(plan, Plan):
         raise ProblemError(f"plan must be `sol.plan` or `Plan.uniform(...)`; got {plan!r}.")
     mesh, time_grid = plan._mesh, plan._mesh.time_grid
@@ -197,9 +199,11 @@ def plan_for(problem: Problem, plan: Plan, layout: Layout | None = None) -> Plan
         return plan
     check_piecewise(problem)
     decisions = Schedule.of(problem.horizon, problem.delta)
-    if decisions == time_grid.decisions and not time_grid.is_limit:
+    if decisions != time_grid.decisions or time_grid.is_limit:
+        plan = plan_of(scheme_of(plan).with_mesh(time_grid=TimeGrid(decisions)))
+    if mesh.viable is None:
         return plan
-    return plan_of(scheme_of(plan).with_mesh(time_grid=TimeGrid(decisions)))
+    return plan_of(scheme_of(plan).with_mesh(viable=recomputed(model_of(problem), plan._mesh)))
 
 
 def needs_continuous_control(problem: Problem) -> str | None:

@@ -19,6 +19,8 @@ class Request:
     limits: Limits
     scope: Scope = dataclasses.field(default_factory=Scope)
     breaks: tuple[float, ...] = ()  # The dates of discontinuities, for `Mesh.breaks`.
+    # Whether V may be minus infinity. A network that is to learn V needs it finite.
+    finds_dead_ends: bool = True
     shapes: tuple[tuple[int, ...], ...] = ()  # Padded grid shapes that similar solves compiled.
 
     def refusal(self, cost: Cost, depth: int) -> Failure | None:

@@ -15,11 +15,13 @@ from jaxtyping import Array, Float
 from scipy.special import ndtri
 from scipy.stats import qmc
 
-from .._arrays import AnyArray, floats, rounding, take
+from .._arrays import AnyArray, floats, rounding
 from .._problem.tracing import Traced
 from .._spaces.axis import Axis
 from .actions import ActionGrid, by_members, peaks, slice_at
 from .climb import central, feasible_end
+from .piyavskii import maximised
+from .viable import ViableActions
 
 # A feasible interval of an axis is found if it holds a node, or one of this many other points.
 _SCAN = 65
@@ -41,28 +43,42 @@ class FeasibleSup(eqx.Module):
     The supremum is -inf if no action is feasible.
     """
 
-    feasible: Traced
+    feasible: Traced | ViableActions
     actions: ActionGrid
 
     def __call__(self, t: Array, s: Array, q: Float[Array, " actions"]) -> Float[Array, " 1+m"]:
         feasible, actions = jax.lax.stop_gradient((self.feasible, self.actions))
         t, s, fixed = jax.lax.stop_gradient((t, s, q))
 
+        safest = feasible.safest(actions, t, s)[1] if isinstance(feasible, ViableActions) else None
+        moving = np.array([j for j, x in enumerate(actions.axes) if not x.is_discrete], int)
+
         def sup(actions: ActionGrid, q: AnyArray, filled: Any = jnp.asarray) -> tuple[Array, Array]:
-            return _feasible_sup(actions, jnp.asarray(q), lambda a: feasible(t, s, filled(a)) > 0)
+            def allowed(a: Array) -> Array:
+                return feasible(t, s, filled(a)) > 0
+
+            known = None if safest is None else safest[moving]
+            return _feasible_sup(actions, jnp.asarray(q), allowed, known)
 
         highest, action = (
             by_members(actions, fixed, sup) if actions.is_mixed else sup(actions, fixed)
         )
-        value = jnp.where(highest == -jnp.inf, highest, self.actions.decode(q, action))
-        return jnp.append(value, action)
+        is_dead = highest == -jnp.inf
+        if isinstance(feasible, ViableActions):
+            # On the edge of the viable set, rounding may rule out the one action that is left.
+            action = jnp.where(is_dead, safest, action)  # type: ignore[arg-type]
+            is_dead &= ~feasible.viable.holds(t, s)
+        return jnp.append(jnp.where(is_dead, -jnp.inf, self.actions.decode(q, action)), action)
 
 
-def _feasible_sup(actions: ActionGrid, q: Array, allowed: Allowed) -> tuple[Array, Array]:
+def _feasible_sup(
+    actions: ActionGrid, q: Array, allowed: Allowed, known: Array | None
+) -> tuple[Array, Array]:
+    """Search the actions. The scans include the `known` action, if one is likely to be allowed."""
     nodes = jnp.asarray(actions.nodes)
     highest, action = _best(nodes, q, jax.vmap(allowed)(nodes))
     if actions.axes:
-        better, other = _search(actions.axes, q.reshape(actions.shape), allowed)
+        better, other = _search(actions.axes, q.reshape(actions.shape), allowed, known)
         highest, action = jnp.maximum(highest, better), jnp.where(better > highest, other, action)
     if len(actions.axes) > 1:
         better, other = _by_rays(actions, q, allowed, action)
@@ -105,7 +121,7 @@ def _by_rays(actions: ActionGrid, q: Array, allowed: Allowed, known: Array) -> t
         if len(angles) == m - 1:
             return end(*angles)
         scan = floats(np.linspace(0, np.pi * (1 if angles else 2), _OUTER_SCAN if m > 2 else _SCAN))
-        return _maximised(lambda x: best(*angles, x), scan, 2 * jnp.finfo(q.dtype).nmant, known)
+        return maximised(lambda x: best(*angles, x), scan, 2 * jnp.finfo(q.dtype).nmant, known)
 
     edge = best()[1]
     inward = (anchor - edge) / (abs(anchor - edge) / jnp.maximum(high, -low) + rounding()).max()
@@ -127,68 +143,47 @@ def _cholesky(offsets: list[Array]) -> Float[Array, "m m"]:
     return jnp.stack(columns, axis=1)
 
 
-def _maximised(
-    f: Callable[[Array], tuple[Array, Array]], scan: AnyArray, halvings: int, like: Array
-) -> tuple[Array, Array]:
-    """Maximise the first result of `f` along a line, and return both results at the maximum.
-
-    This is Piyavskii's method with local slopes. After the `scan`, it bisects the cell in which `f`
-    could rise highest at the slope of a neighbouring cell. So it drops a peak only once another
-    must win.
-    """
-    index = np.arange(len(scan) + halvings)
-
-    def probe(k: Array, state: tuple[Any, ...]) -> tuple[Any, ...]:
-        x, y, best = state
-        width, middle = jnp.diff(x), (x[1:] + x[:-1]) / 2
-        slope = jnp.pad(jnp.nan_to_num(jnp.diff(y) / width, posinf=0, neginf=0), 1)
-        steepest = jnp.maximum(jnp.maximum(slope[:-2], -slope[2:]), abs(slope[1:-1]) / 4)
-        bound = jnp.maximum(y[1:], y[:-1]) - best[0] + width * steepest
-        cell = jnp.where((x[:-1] < middle) & (middle < x[1:]), bound, -jnp.inf).argmax()
-        place = jnp.where(k < len(scan), k, cell + 1)
-        at = jnp.where(k < len(scan), take(scan, jnp.minimum(k, len(scan) - 1)), middle[cell])
-        new = f(at)
-        x, y = (
-            jnp.where(index < place, old, jnp.where(index == place, entry, jnp.roll(old, 1)))
-            for old, entry in ((x, at), (y, new[0]))
-        )
-        return x, y, jax.tree.map(functools.partial(jnp.where, new[0] > best[0]), new, best)
-
-    nothing = jnp.array(-jnp.inf, like.dtype)
-    first = jnp.full(len(index), scan[-1]), jnp.full(len(index), nothing), (nothing, like)
-    return jax.lax.fori_loop(0, len(index), probe, first)[2]
-
-
 def _best(places: Array, values: AnyArray, allowed: Array) -> tuple[Array, Array]:
     values = jnp.where(allowed, values, -jnp.inf)
     return values.max(), places[values.argmax()]
 
 
-def _scan(axis: Axis, count: int) -> Array:
-    """Spread half of the points evenly, and half as the nodes are, which crowd in a thin set."""
+def _scan(axis: Axis, count: int, known: Array | None) -> Array:
+    """Spread half of the points evenly, and half as the nodes are, which crowd in a thin set.
+
+    The first entry of a `known` action replaces the inner point that is nearest to it.
+    """
     x = jnp.asarray(axis.nodes)
     shares = ((x - x[0]) / (x[-1] - x[0]) + floats(np.linspace(0, 1, len(x)))) / 2
-    return jnp.interp(floats(np.linspace(0, 1, count)), shares, x).at[-1].set(x[-1])
+    scan = jnp.interp(floats(np.linspace(0, 1, count)), shares, x).at[-1].set(x[-1])
+    if known is None:
+        return scan
+    return jnp.where(np.arange(count) == 1 + abs(scan[1:-1] - known[0]).argmin(), known[0], scan)
 
 
-def _search(axes: Sequence[Axis], q: Array, allowed: Allowed) -> tuple[Array, Array]:
+def _search(
+    axes: Sequence[Axis], q: Array, allowed: Allowed, known: Array | None
+) -> tuple[Array, Array]:
     first, *rest = axes
     if not rest:
-        value, x = _search_line(first, q, jax.vmap(lambda x: allowed(x[None])))
+        value, x = _search_line(first, q, jax.vmap(lambda x: allowed(x[None])), known)
         return value, x[None]
 
     def across(x: Array) -> tuple[Array, Array]:
-        value, others = _search(rest, slice_at(first, q, x), lambda a: allowed(jnp.append(x, a)))
+        given = slice_at(first, q, x), lambda a: allowed(jnp.append(x, a))
+        value, others = _search(rest, *given, None if known is None else known[1:])
         return value, jnp.append(x, others)
 
-    scan = _scan(first, _OUTER_SCAN)
-    return _maximised(across, scan, _OUTER_HALVINGS, jnp.stack([axis.nodes[0] for axis in axes]))
+    scan = _scan(first, _OUTER_SCAN, known)
+    return maximised(across, scan, _OUTER_HALVINGS, jnp.stack([axis.nodes[0] for axis in axes]))
 
 
-def _search_line(axis: Axis, q: Array, allowed: Allowed) -> tuple[Array, Array]:
+def _search_line(
+    axis: Axis, q: Array, allowed: Allowed, known: Array | None
+) -> tuple[Array, Array]:
     """Maximise along one axis, over the nodes, the cubic's peaks and the feasible set's edges."""
     decode = functools.partial(slice_at, axis, q[:, None])
-    scan = _scan(axis, _SCAN)
+    scan = _scan(axis, _SCAN, known)
     heights, inside = decode(scan), allowed(scan)
     # Only the two highest edges are bisected, as an interval has no more than two.
     edges = jnp.where(inside[1:] != inside[:-1], jnp.maximum(heights[1:], heights[:-1]), -jnp.inf)

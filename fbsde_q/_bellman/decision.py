@@ -90,7 +90,7 @@ class Decision(NamedTuple):
     def of(model: Model, mesh: Mesh, t: Any, q: Float[AnyArray, "actions *grid"]) -> "Decision":
         if model.feasible is None and model.stopping is None:
             return Decision(Choice(*mesh.actions.sup(q), None), None)
-        s = floats(mesh.space.points)
+        model, s = mesh.constrained(model), floats(mesh.space.points)
         flat = choose(model, mesh.actions, floats(t + 0 * s[:, 0]), s, q.reshape(len(q), -1))
         choice = jax.tree.map(lambda x: x.reshape(*x.shape[:-1], *mesh.shape), flat)
         dead = choice.value == -math.inf
@@ -116,8 +116,8 @@ class Decision(NamedTuple):
         )
 
 
-def feasible_nodes(feasible: Traced, mesh: Mesh, t: float) -> Bool[AnyArray, "actions *grid"]:
-    at_node = Partial(_at_node, feasible, floats(t))
+def feasible_nodes(model: Model, mesh: Mesh, t: float) -> Bool[AnyArray, "actions *grid"]:
+    at_node = Partial(_at_node, mesh.constrained(model).feasible, floats(t))
     return map_product(at_node, [mesh.actions.nodes, *mesh.space.nodes]) > 0
 
 

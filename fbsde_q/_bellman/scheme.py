@@ -13,6 +13,7 @@ from jaxtyping import Float
 from .._arrays import AnyArray, Record, moveaxis
 from .._devices import Layout, Resources
 from .._problem.errors import ProblemError
+from .._problem.model import Model
 from .._problem.sets import Box, Discrete
 from .._sde.region import Region
 from .._spaces.axis import Axis
@@ -20,6 +21,7 @@ from .._spaces.grid import TensorGrid
 from .._spaces.space import Space
 from .actions import ActionGrid
 from .time_grid import TimeGrid
+from .viable import ViableActions, ViableSet
 
 
 class Mesh(Record):
@@ -35,6 +37,8 @@ class Mesh(Record):
     breaks: tuple[float, ...] = eqx.field(static=True, default=())
     # If feasible actions can reach states with none, V falls by this per box width into them.
     penalty: float = eqx.field(static=True, default=0.0)
+    # Where it is known, the viability kernel takes the place of that penalty.
+    viable: ViableSet | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -78,6 +82,13 @@ class Mesh(Record):
         """
         chex.assert_shape(q, (..., self.actions.size, *self.shape))
         return self.space.kept(moveaxis(q, -1 - len(self.shape), -1))
+
+    def constrained(self, model: Model) -> Model:
+        """Return the `model` in which an action that leads to a dead end is not feasible."""
+        if self.viable is None:
+            return model
+        feasible: Any = ViableActions(model, self.region, self.viable)
+        return dataclasses.replace(model, feasible=feasible, decision_reads_time=True)
 
     def uncropped(self) -> "Mesh":
         """Return this mesh with the whole extended domain as its box."""

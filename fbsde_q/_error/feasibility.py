@@ -6,6 +6,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import Partial
 from jaxtyping import Array, Float
 
 from .._arrays import floats, take
@@ -13,6 +14,7 @@ from .._batching import map_rows
 from .._bellman.actions import ActionGrid
 from .._bellman.climb import feasible_end
 from .._bellman.decision import choose
+from .._bellman.viable import ViableSet
 from .._problem.errors import ProblemError, show
 from .._problem.sampler import Sampler
 from .._problem.sets import Box
@@ -28,21 +30,22 @@ _MOST_CONFIRMED = 512
 
 
 class Feasibility:
-    def __init__(self, sampler: Sampler) -> None:
-        self.model, self.problem = sampler.model, sampler.problem
+    def __init__(self, sampler: Sampler, viable: ViableSet | None = None) -> None:
+        """A dead end is no fault if the `viable` set allows for it."""
+        self.model, self.problem, self.viable = sampler.model, sampler.problem, viable
 
     def nearest(self, t: np.ndarray, s: np.ndarray, a: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Find a feasible action near each column of `a`, and flag where the search finds none."""
         nearest = map_rows(self._nearest, floats(t), floats(s.T), floats(a.T)).T
         return np.where(nearest[1] > 0, a, nearest[2:]), nearest[0] > 0
 
-    def refuse(self, points: Float[np.ndarray, "1+n count"]) -> None:
-        if fault := self.dead_end(points):
-            raise fault
-
     def dead_end(self, points: Float[np.ndarray, "1+n count"]) -> ProblemError | None:
         """Return an error if a thorough search finds no action at some point. NaNs are skipped."""
         points, box = points[:, ~np.isnan(points[0])], self.problem.states
+        if self.viable is not None and points.size:
+            t, s, (low, high) = floats(points[0]), floats(points[1:].T), self.viable.extent
+            is_past = ((s < low) | (s > high))[:, self.viable.axes].any(axis=1)
+            points = points[:, is_past & map_rows(Partial(ViableSet.holds, self.viable), t, s)]
         if self.model.stopping is not None or not points.size:
             return None
         t, s, slack = points[0], points[1:].T, _SLACK * (box.high - box.low)

@@ -6,6 +6,7 @@ arbitrary first action, as Q does, and then follow the current policy. The rest 
 arbitrary actions, in case there is a reward off the grid that the policy cannot know of.
 """
 
+import copy
 import dataclasses
 import functools
 import math
@@ -15,6 +16,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
+from .._bellman.viable import ViableSet
 from .._problem.errors import THROUGH_AN_OPEN_FACE
 from .._problem.sampler import BATCH, Coefficients, Columns, Sampler
 from .._problem.schedule import Schedule
@@ -171,6 +173,12 @@ class PilotPaths:
         order = np.argsort(self.seen_at.astype(np.int16), axis=None, kind="stable")
         ends = np.searchsorted(self.seen_at.ravel()[order], np.arange(1, self.pieces))
         self.due = np.split(order, ends)
+
+    def within(self, viable: ViableSet) -> "PilotPaths":
+        """Return the same paths, for a solve that knows the viability kernel."""
+        pilots = copy.copy(self)
+        pilots.feasibility = Feasibility(self.sampler, viable)
+        return pilots
 
     def truncation(
         self,

@@ -35,10 +35,6 @@ def survey(
         )
     boundaries = find_boundaries(sampler)
     pilots = PilotPaths(sampler, time_grid.schedules[0], boundaries, scope or Scope())
-    if sampler.model.feasible is not None:
-        points = sampler.draw(BATCH // 8, on_faces=0.3)
-        points[0] = np.resize(time_grid.rows.t, len(points[0]))
-        pilots.feasibility.refuse(points[: 1 + sampler.n])
     truncation = known.afresh() if known else pilots.truncation(NEGLIGIBLE * eps)
     if not abs(truncation.extent()).max() < np.finfo(floats(0).dtype).max ** 0.5:
         return Failure(

@@ -155,7 +155,8 @@ class Planner:
         own = Limits(resources, (limits.max_seconds - limits.elapsed) / 4)
         problem = member(self.make, box, p)
         options = self.options_for(problem, eps, own)
-        options = dataclasses.replace(options, shapes=known[-1].shapes if known else ())
+        shapes = known[-1].shapes if known else ()
+        options = dataclasses.replace(options, shapes=shapes, finds_dead_ends=False)
 
         def solved() -> tuple[float, tuple[Any, ...]]:
             try:

@@ -20,6 +20,7 @@ from .._bellman.actions import ActionGrid
 from .._bellman.scheme import Mesh
 from .._bellman.splitting import Splitting, Untied
 from .._bellman.time_grid import TimeGrid
+from .._bellman.viable import ViableSet
 from .._error.scope import ErrorTable
 from .._hjb.step import Settings
 from .._hjb.time_stepping import FiniteDifferences
@@ -143,7 +144,10 @@ RECORDS = {
         FiniteDifferences, "times restarts settings guess marks kinds candidates pieces"
     ),
     "implicit step": _record(Settings, "blocks tolerance importance walls penalty speed absorbs"),
-    "mesh": _record(Mesh, "states choices region space actions breaks penalty", times="time_grid"),
+    "mesh": _record(
+        Mesh, "states choices region space actions breaks penalty viable", times="time_grid"
+    ),
+    "viable set": _record(ViableSet, "axes extent times following depths error flow_steps"),
     "region": _record(Region, "intervals"),
     "interval": _record(Interval, "low high faces"),
     "times": _record(
@@ -205,6 +209,7 @@ _FROM_FILE: dict[tuple[type, str], Callable[[Any], Any]] = {
 # The counts that size an array which is not in the file. No solve exceeds these.
 _MOST: dict[tuple[type, str], int] = {
     (Schedule, "steps"): MOST_STEPS,
+    (ViableSet, "flow_steps"): MOST_STEPS,
     (Axis, "degree"): max(DEGREES.values()),
 }
 _NAMES = {kind: name for name, (kind, _) in RECORDS.items()}

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from .._arrays import rounding
+from .._bellman.viable import MOST_AXES
 from .._devices import host_memory
 from .._limits import more_precision
 from .._problem.errors import StorageError
@@ -70,6 +71,8 @@ def loaded(stored: dict[str, Any], name: str, problem: Any) -> tuple[Saved, Fing
 def _check_tables(saved: Saved) -> None:
     """Raise if a grid is larger than its table, since a few short axes can span a vast grid."""
     for plan, values in zip(saved.plan._parts, saved.values, strict=True):
+        if (viable := plan._mesh.viable) and viable.depths.ndim > 1 + MOST_AXES:
+            raise ValueError("A viable set has too many axes.")
         if isinstance(grid := plan._mesh.space, TensorGrid):
             rows = plan._mesh.time_grid.size if plan._differences is None else 1
             if rows * math.prod(grid.kept_shape) > values.size:

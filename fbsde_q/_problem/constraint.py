@@ -17,6 +17,18 @@ Function = Callable[..., Array]
 _FLOW_STEPS = 4  # The number of Runge-Kutta steps between two decisions.
 
 
+def runge_kutta(field: Callable[[float, Array], Array], h: Array, zero: Array) -> Array:
+    """Return the change over one classical step. `field` takes a share of it, and a change so far.
+
+    A constraint is called at many places in a search, where diffrax's step would compile slowly.
+    """
+    total, slope = zero, zero
+    for node, weight in zip((0, 0.5, 0.5, 1), (1, 2, 2, 1), strict=True):
+        slope = field(node, node * h * slope)
+        total += weight * h / 6 * slope
+    return total
+
+
 def keeping_inside(
     problem: Any, given: Mapping[str, Function], jumps: Sequence[JumpTerm]
 ) -> Function:
@@ -39,12 +51,10 @@ def keeping_inside(
         h = length / _FLOW_STEPS
 
         def step(k: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-            move, total, slope = carry[0], 0 * s, 0 * s
-            for node, weight in zip((0, 0.5, 0.5, 1), (1, 2, 2, 1), strict=True):
-                there = jnp.clip(s + move + node * h * slope, low, high)
-                slope = drift(t + (k + node) * h, there, a)
-                total += weight * h / 6 * slope
-            move += total
+            def field(u: float, change: Array) -> Array:
+                return drift(t + (k + u) * h, jnp.clip(s + carry[0] + change, low, high), a)
+
+            move = carry[0] + runge_kutta(field, h, 0 * s)
             return move, carry[1] & ((low - s <= move) & (move <= high - s)).all()
 
         return jax.lax.fori_loop(0, _FLOW_STEPS, step, (jnp.zeros_like(s), jnp.array(True)))[1]

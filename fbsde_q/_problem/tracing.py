@@ -41,9 +41,13 @@ class Traced(eqx.Module):
 
     def __call__(self, *args: Array) -> Array:
         """Evaluate the function in the precision of its trace, and cast to the working one."""
-        pairs = zip((*self.captured, *args), self.code.jaxpr.invars, strict=True)
-        given = (x if x.dtype == to.aval.dtype else x.astype(to.aval.dtype) for x, to in pairs)
+        given = self.operands(*args)
         return jnp.asarray(jax.core.eval_jaxpr(self.code.jaxpr, [], *given)[0]).astype(float)
+
+    def operands(self, *args: Array) -> list[Any]:
+        """List all the inputs of the jaxpr at a point, each in the precision of the trace."""
+        pairs = zip((*self.captured, *args), self.code.jaxpr.invars, strict=True)
+        return [x if x.dtype == to.aval.dtype else x.astype(to.aval.dtype) for x, to in pairs]
 
     @property
     def captured(self) -> list[Any]:

@@ -6,12 +6,15 @@ from collections.abc import Sequence
 from typing import Any
 
 import equinox as eqx
-from jaxtyping import Bool, Float
+import jax.numpy as jnp
+from jax.tree_util import Partial
+from jaxtyping import Array, Bool, Float
 
 from .._arrays import AnyArray, Record, add_up, floats, is_traced, moveaxis, rounding, stack
 from .._batching import map_rows
 from .._bellman.decision import Choice, at_horizon, choose
 from .._bellman.scheme import Mesh
+from .._bellman.viable import ViableActions
 from .._hjb.time_stepping import differences_of
 from .._meshfree.agent import Regression
 from .._plan import Plan
@@ -37,7 +40,11 @@ class Table(Record):
         return Table(values, dataclasses.replace(mesh, space=mesh.space.cropped()), model)
 
     def q(self, at: Points) -> Float[AnyArray, "b 1"]:
-        return self.mesh.actions.decode(self.by_action(at), at.a.T)[:, None]
+        q = self.mesh.actions.decode(self.by_action(at), at.a.T)
+        if self.mesh.viable is not None:
+            rule = self.mesh.constrained(self.model).feasible
+            q = map_rows(Partial(_unless_fatal, rule), floats(at.t), at.s, at.a, q)
+        return q[:, None]
 
     def value(self, at: Points) -> Float[AnyArray, "b 1"]:
         return self._choice(at).value[:, None]
@@ -78,7 +85,7 @@ class Table(Record):
 
         def decide(t: float, s: AnyArray) -> tuple[Any, Any]:
             at = Points.at(t, s, s)
-            choice = choose(self.model, self.mesh.actions, floats(at.t), s, self.by_action(at))
+            choice = self._chosen(at.t, s, self.by_action(at))
             for x in s[choice.value == -math.inf][:1]:
                 raise ProblemError(f"No action is feasible at t={t:.6g}, s={show(x)}, on a path.")
             return choice.policy.T, self._stops(choice)
@@ -114,12 +121,19 @@ class Table(Record):
         size = abs(self.mesh.space.heights(self.values[0])).max()
         return choice.stops(margin=16 * rounding() * size)
 
+    def _chosen(self, t: AnyArray, s: AnyArray, q: AnyArray) -> Choice:
+        return choose(self.mesh.constrained(self.model), self.mesh.actions, floats(t), s, q)
+
     def _choice(self, at: Points, stencil: Any = None) -> Choice:
         rows, weights = stencil = stencil or self.mesh.time_grid.stencil(at.t)
         q, s = self.by_action(at, stencil), self.mesh.space.wrapped(at.s)
-        choice = choose(self.model, self.mesh.actions, floats(at.t), s, q)
+        choice = self._chosen(at.t, s, q)
         is_end = ((rows == len(self.values)) & (weights == 1)).any(axis=1)
         return at_horizon(self.model, choice, is_end, q[0])
+
+
+def _unless_fatal(rule: ViableActions, t: Array, s: Array, a: Array, q: Array) -> Array:
+    return jnp.where(rule.is_fatal(t, s, a), -jnp.inf, q)
 
 
 class Extrapolated(Table):

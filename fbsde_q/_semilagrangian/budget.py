@@ -15,6 +15,7 @@ from .._error.truncation import NEGLIGIBLE, Truncation
 from .._problem.errors import show_point
 from .._problem.sampler import BATCH, Sampler
 from .channels import OF_ACTIONS, OF_PADDING, OF_QUADRATURE, OF_ROUNDING, OF_SUBSTEPS, SOURCES
+from .dead_ends import edge_error
 from .estimate import Estimate
 from .profiles import Profiles, Sizes
 
@@ -30,6 +31,7 @@ class Budget:
     between_times: np.ndarray
     where: str
     earlier: dict[int, Sizes]  # By state, on the level before, if there was one.
+    of_dead_ends: float
 
     @property
     def estimate(self) -> Estimate:
@@ -54,7 +56,8 @@ class Budget:
         times = {"times": float(self.between_times.max())} if self.between_times.size else {}
         left = self.estimate.iteration_error
         iteration = {} if left is None else {"iteration": left}
-        return dict(zip(names, self.terms.tolist(), strict=True)) | times | iteration
+        dead_ends = {} if self.scheme.mesh.viable is None else {"dead ends": self.of_dead_ends}
+        return dict(zip(names, self.terms.tolist(), strict=True)) | times | iteration | dead_ends
 
 
 def budget_of(
@@ -80,7 +83,8 @@ def budget_of(
     unseen[OF_ROUNDING] = _search_rounding(sampler, swept, truncation.lifetime) + hidden.dates
     terms = np.add(swept.indicators.terms[swept.indicators.error.argmax()], unseen)
     rest = _between_times(swept), where, earlier.profiles.sizes if earlier else {}
-    return Budget(profiles, truncation, hidden, peaks + unseen, terms, *rest)
+    of_dead_ends = edge_error(scheme.mesh, swept.iterates.values, profiles.scope)
+    return Budget(profiles, truncation, hidden, peaks + unseen, terms, *rest, of_dead_ends)
 
 
 def _search_rounding(sampler: Sampler, swept: Estimate, lifetime: float) -> float:

@@ -12,6 +12,7 @@ from .._bellman.actions import ActionGrid, cell_peak
 from .._bellman.constraints import FeasibleSup
 from .._problem.model import Model
 from .._problem.tracing import Traced
+from .channels import OF_STATES
 from .grid import Actions, FlatAxis, FlatGrid, Stencil, Stride, interpolate
 from .kernels import mapped, tiled, tiled_stencil
 from .tiles import Flat, Tile, pick
@@ -28,6 +29,7 @@ class _Extension(NamedTuple):
     inner: Any  # The node that gives it its slope.
     cells: Any  # The distance from the source, over that of the inner node.
     distance: Any
+    error: Any  # Of that straight line. Past two nodes it is in no feasible action's stencil.
 
 
 class Decision(NamedTuple):
@@ -46,7 +48,7 @@ class Decision(NamedTuple):
 
 class Decider:
     def __init__(self, model: Model, grid: FlatGrid) -> None:
-        self.model, self.grid, self.actions = model, grid, grid.mesh.actions
+        self.model, self.grid, self.actions = grid.mesh.constrained(model), grid, grid.mesh.actions
         self._tables: tuple[Field | None, Field | None] | None = None
         self._cubics = None
         if len(self.actions.axes) == 1 and model.feasible is None:
@@ -90,6 +92,11 @@ class Decider:
             penalty = floats(np.take(penalties, i, mode="clip"))
             v = _extended(self.grid.states, v, extension, floats(is_sloped), penalty)
         return v
+
+    def with_extension_errors(self, decision: Decision, rows: Field) -> Field:
+        """Add the error of extrapolating V, which holds up to the edge of the feasible states."""
+        errors = [x.error for x in decision.extensions]
+        return _with_errors(self.grid.states, rows, errors) if errors else rows
 
     def _tables_at(self, t: float) -> tuple[Field | None, Field | None]:
         model, grid, payoff, allowed = self.model, self.grid, None, None
@@ -245,13 +252,26 @@ def _extension(tile: Tile, v: Flat, axis: FlatAxis) -> _Extension:
     inner = steps + jnp.sign(steps) * is_live(steps + jnp.sign(steps))
     x, source, before = (axis.node(own + k) for k in (0, steps, inner))
     cells = jnp.where(inner == steps, 0, (x - source) / (source - before))
-    entries = (tile.entries + k * axis.stride for k in (steps, inner))
-    return _Extension(*entries, cells, abs(x - source))  # type: ignore[call-arg]
+    third = inner + jnp.sign(steps)
+    past, last = (axis.node(own + k) for k in (steps - steps.clip(-2, 2), third))
+    entries = [tile.entries + k * axis.stride for k in (steps, inner, third)]
+    u, w, z = (pick(v, k) for k in entries)
+    bend = ((u - w) / (source - before) - (w - z) / (before - last)) / (source - last)
+    error = abs(bend * (past - source) * (past - before))
+    error = jnp.where((inner != steps) & is_live(third), error, 0)
+    return _Extension(entries[0], entries[1], cells, abs(x - source), error)
+
+
+@tiled
+def _with_errors(tile: Tile, rows: Flat, of_axes: list[Flat]) -> Array:
+    numbers = jnp.arange(len(rows))[:, None]
+    added = (jnp.where(numbers == OF_STATES + i, tile(x), 0) for i, x in enumerate(of_axes))
+    return sum(added, tile(rows))
 
 
 @tiled
 def _extended(tile: Tile, v: Flat, extension: _Extension, slope: Array, penalty: Array) -> Array:
-    source, inner, cells, distance = map(tile, extension)
+    source, inner, cells, distance = map(tile, extension[:4])
     end = pick(v, source)
     return (
         end + jnp.where(slope * cells == 0, 0, (end - pick(v, inner)) * cells) - penalty * distance

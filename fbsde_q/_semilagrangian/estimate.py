@@ -106,7 +106,8 @@ def estimate(
     exact = no_errors(grid.states, rows=rows_of_errors(len(mesh.shape)))
     backward(step, Tracked(g, exact), grid, tick)
     indicators, states = step.record.unload(), step.record.states
-    _refuse_dead_ends(model, mesh, states.is_dead)
+    if mesh.viable is None:
+        _refuse_dead_ends(model, mesh, states.is_dead)
     iterates = Iterates(step.record.table.fetch(), grid.fetch(g)[0], states.values)
     return Estimate(
         scheme, iterates, states.policies, states.errors, indicators, step.iteration_error
@@ -146,6 +147,9 @@ class _Step:
 
     def __call__(self, v: Tracked, row: Row) -> Tracked:
         """Queue the step to `row`, and add its results to the `record`."""
+        if self.grid.mesh.is_stationary and self.plain.model.feasible is not None:
+            later = self.decide(self.plain(v.u, row), row.t)
+            v = Tracked(v.u, self.decide.with_extension_errors(later, v.errors))
         q = self.tracked(v, row)
         # The last reference shares the drift's table with that step, so it goes first.
         references = [backup(v.u, row) for backup in self.references[::-1]][::-1]
@@ -158,6 +162,7 @@ class _Step:
         passed, action = self.local.decided(q.u, errors, decision)
         rows, in_action = self.local.by_source(defects, action)
         rows = self.decide.extended(decision, self.local.shared_out(passed, rows), is_sloped=False)
+        rows = self.decide.with_extension_errors(decision, rows)
         is_covered = self.grid.mesh.time_grid.covered[row.number]
         queried = self.query(defects, errors, decision) if is_covered else None
         self.record.add(q.u, decision, Tracked(value, rows), (action, in_action), queried)
@@ -169,7 +174,7 @@ def _refuse_dead_ends(model: Model, mesh: Mesh, is_dead: Bool[np.ndarray, "rows 
     for t, dead in zip(mesh.times[::-1], is_dead[::-1], strict=True):
         if model.feasible is None or not dead[box].any():
             continue
-        nodes = np.argwhere((dead & ~feasible_nodes(model.feasible, mesh, t).any(axis=0))[box])
+        nodes = np.argwhere((dead & ~feasible_nodes(model, mesh, t).any(axis=0))[box])
         if len(nodes):
             s = [x[part][i] for x, part, i in zip(mesh.space.nodes, box, nodes[0], strict=True)]
             raise ProblemError(f"No action is feasible at t={t:.6g}, s={show(s)}, in the box.")

@@ -12,6 +12,7 @@ from .._bellman.constraints import FEWEST_SCANNED
 from .._bellman.cost import Cost, passes
 from .._bellman.scheme import Mesh, Scheme
 from .._bellman.time_grid import TimeGrid
+from .._bellman.viable import ViableSet
 from .._devices import Resources
 from .._error.substeps import fewest_substeps, steps_for
 from .._error.truncation import Extent, Truncation, outer
@@ -33,6 +34,7 @@ from .channels import (
     OF_ROUNDING,
     OF_SUBSTEPS,
 )
+from .dead_ends import widths_across
 from .precision import has_wider_floats
 
 # Cells a side in the box of the first grid: the most that are cheap, and fewer for more states.
@@ -67,6 +69,7 @@ class Planner:
     covers_q: bool  # If not, only the actions that might be best need to be resolved.
     breaks: tuple[float, ...]
     eps: float
+    viable: ViableSet | None
 
     def resumed(self, time_grid: TimeGrid, budget: Budget, eps: float) -> Draft:
         """Adapt the grid of a level that had a longer delta, and so interpolated less often."""
@@ -252,9 +255,8 @@ class Planner:
         )
         box = tuple(ends for _, ends in draft.states)
         nodes = TensorGrid(axes, box), ActionGrid.product(given, draft.actions)
-        mesh = Mesh(
-            self.sampler.problem.states, given, self.region, *nodes, draft.time_grid, self.breaks
-        )
+        sets = self._states, given, self.region
+        mesh = Mesh(*sets, *nodes, draft.time_grid, self.breaks, viable=self.viable)
         steps = steps_for(self._step_stiffness, draft.substeps, draft.quadrature)
         return Scheme(mesh, steps, self.resources)
 
@@ -284,7 +286,9 @@ class Planner:
             if (levels := self._states._levels[i]) is not None:
                 return levels, (0, len(levels) - 1)
             spans = tuple(boxes[i]), tuple(extents[i])
-            return place_nodes(*sizes[i], *spans, self._wraps[i], multiples[i])
+            thin = self.viable and widths_across(self.viable, i)
+            wanted = with_samples(*sizes[i], *thin) if thin else sizes[i]
+            return place_nodes(*wanted, *spans, self._wraps[i], multiples[i])
 
         return [placed(i) for i in range(len(sizes))]
 

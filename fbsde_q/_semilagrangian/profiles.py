@@ -51,7 +51,7 @@ class Profiles:
         self.model, self.swept, self.mesh = model, swept, swept.scheme.mesh
         self.stages, n = rounded_stages(model, swept.scheme), len(importance)
         self.importance = [along(floats(x), i, n) for i, x in enumerate(importance)]
-        self.has_q = scope.has_q and not self.mesh.time_grid.is_limit
+        self.scope, self.has_q = scope, scope.has_q and not self.mesh.time_grid.is_limit
         self.asked = self.mesh.space.kept(outer_product(scope.asked(self.mesh.grid))[..., None])
 
     @property
@@ -125,7 +125,7 @@ class Profiles:
         mesh, q = self.mesh, self.swept.iterates.table[row]
         wanted, open_to = np.ones_like(q), q
         if self.model.feasible is not None:
-            allowed = mesh.crop(feasible_nodes(self.model.feasible, mesh, mesh.times[row]))
+            allowed = mesh.crop(feasible_nodes(self.model, mesh, mesh.times[row]))
             wanted, open_to = wanted * allowed, np.where(allowed, q, -np.inf)
         is_best = open_to == open_to.max(axis=-1, keepdims=True)
         if not self.has_q:

@@ -4,7 +4,6 @@ import functools
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array
 
 from .._arrays import floats
@@ -47,8 +46,8 @@ class QueryError:
         grid = self.grid
         if self.has_q and decision.allowed is None:
             return None
-        choice = None if self.has_q else (q, error, decision.best)
-        given = decision.allowed, decision.policy, grid.action_axes, grid.state
+        choice = None if self.has_q else (q, error)
+        given = decision.best, decision.allowed, decision.policy, grid.action_axes, grid.state
         wanted = _contending(grid.pairs, choice, *given)
         for axis in (*grid.action_axes[: len(grid.mesh.actions.axes)], *grid.axes):
             wanted = _dilated(grid.pairs, wanted, axis)
@@ -71,7 +70,8 @@ def _of_a_query(
 @tiled
 def _contending(
     tile: Tile,
-    choice: tuple[Flat, Flat, Flat] | None,
+    choice: tuple[Flat, Flat] | None,
+    best: Flat,
     allowed: Flat | None,
     policy: list[Flat],
     axes: list[FlatAxis],
@@ -80,11 +80,11 @@ def _contending(
     """Weigh the nodes that are feasible and, given a `choice`, might be the best."""
     weight, state = jnp.ones(tile.length) if allowed is None else tile(allowed), tile(states)
     if choice is not None:
-        q, error, best = choice
+        q, error = choice
         weight *= contention(pick(best, state) - tile(q), tile(error))
-    is_nearest = np.True_
+    is_nearest = pick(best, state) != -jnp.inf
     for axis, number in zip(axes, policy, strict=True):
-        is_nearest &= abs(tile(axis.coordinate) - pick(number, state)) <= 0.5  # type: ignore[assignment]
+        is_nearest &= abs(tile(axis.coordinate) - pick(number, state)) <= 0.5
     return jnp.maximum(weight, is_nearest)
 
 

@@ -15,6 +15,7 @@ from .._bellman.cost import Cost, passes
 from .._bellman.scheme import Mesh, Scheme
 from .._bellman.sweep import Iterates
 from .._bellman.time_grid import TimeGrid
+from .._bellman.viable import ViableSet
 from .._error.pilot_paths import PilotPaths
 from .._error.preconditions import survey
 from .._error.substeps import is_a_quick_sweep, richardson_factor, steps_for
@@ -27,6 +28,7 @@ from .._spaces.kinds import DEGREES, Grid
 from .._spaces.placement import FEWEST_NODES
 from .budget import Budget, budget_of
 from .channels import OF_PADDING, OF_ROUNDING
+from .dead_ends import dead_end_in_the_box, viable_set
 from .estimate import Estimate, estimate
 from .memory import memory_of
 from .planner import Draft, Planner
@@ -42,6 +44,9 @@ _POOR = 0.6  # A level is poor if it keeps more than this share of the error.
 _MOST_OVERFLOWS = 3
 # Past this share of eps, rounding costs more nodes than float64 costs time.
 _MOST_ROUNDING = 0.2
+_DEAD_ENDS = Failure(
+    "V is minus infinity at some states, and their edge is not known closely enough. Raise eps."
+)
 
 
 class GridSetup(NamedTuple):
@@ -69,7 +74,14 @@ class GridSolver(AbstractSolver[GridSetup, Estimate]):
         if isinstance(surveyed, Failure):
             return surveyed
         (pilots, region, truncation), budget = surveyed, seed.budget if seed else None
-        planner = self._planner(region)
+        fault, viable = dead_end_in_the_box(pilots, self.time_grid), None
+        if (fault or truncation.penalty) and self.request.finds_dead_ends:
+            viable = viable_set(self.sampler, region, self.time_grid, truncation)
+        if viable is not None:
+            pilots, truncation = pilots.within(viable), dataclasses.replace(truncation, penalty=0.0)
+        elif fault:
+            raise fault
+        planner = self._planner(region, viable)
         if budget:
             draft = planner.resumed(self.time_grid, budget, eps)
         else:
@@ -116,7 +128,10 @@ class GridSolver(AbstractSolver[GridSetup, Estimate]):
         """Cut the error by the largest of the `_STRIDES` that the limits allow."""
         last: GridSetup = level.state
         assert last.budget is not None
-        budget, planner, limits = last.budget, self._planner(last.scheme.mesh.region), self.limits
+        budget, limits, mesh = last.budget, self.limits, last.scheme.mesh
+        planner = self._planner(mesh.region, mesh.viable)
+        if (eps := eps - budget.of_dead_ends) <= 0:
+            return _DEAD_ENDS
         can_widen = has_wider_floats() and not last.is_precise
         if failure := stalled(level, history, budget.peaks[OF_ROUNDING] * (not can_widen), eps):
             return failure
@@ -180,12 +195,12 @@ class GridSolver(AbstractSolver[GridSetup, Estimate]):
     def short_step_gain(self, level: Level) -> float:
         return short_step_gain(self.model, level.state.scheme, level.sweeps[0].iterates)
 
-    def _planner(self, region: Region) -> Planner:
+    def _planner(self, region: Region, viable: ViableSet | None) -> Planner:
         assert isinstance(self.request.representation, Grid)
         degree = DEGREES[self.request.representation.decoder]
         covers_q = self.request.scope.has_q and not self.time_grid.is_limit
         resources, step = self.limits.resources, self.time_grid.longest
-        asked = covers_q, self.request.breaks, self.request.eps
+        asked = covers_q, self.request.breaks, self.request.eps, viable
         return Planner(self.sampler, region, degree, resources, step, *asked)
 
     def _swept(self, scheme: Scheme, setup: GridSetup) -> Estimate:

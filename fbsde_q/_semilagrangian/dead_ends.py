@@ -1,0 +1,121 @@
+"""Find out whether a problem has dead ends, and if so compute its viability kernel."""
+
+import dataclasses
+import math
+
+import jax
+import numpy as np
+from jax.tree_util import Partial
+from jaxtyping import Float
+
+from .._arrays import along, floats, outer_product
+from .._batching import map_rows
+from .._bellman.actions import ActionGrid
+from .._bellman.scheme import Mesh
+from .._bellman.time_grid import TimeGrid
+from .._bellman.viability import blank, misplaced, narrowed
+from .._bellman.viable import MOST_AXES, ViableActions, ViableSet, evaluations
+from .._error.pilot_paths import PilotPaths
+from .._error.scope import Scope
+from .._error.truncation import Truncation
+from .._problem.errors import ProblemError
+from .._problem.sampler import BATCH, Sampler
+from .._sde.region import Region
+from .._spaces.placement import FEWEST_NODES
+
+# The most cells on an axis, the fewest that are of use, and the most tries of an action in all.
+_MOST_CELLS, _FEWEST_CELLS, _MOST_WORK = 2**10, 2**4, 1e8
+_STEPS_IF_STATIONARY = 64
+_MOST_ERROR = 0.02  # As a share of the extent. Past it, the kernel is not used.
+_CELLS_ACROSS = 6  # The solver's grid has so many cells across the kernel, however thin that is.
+
+
+def dead_end_in_the_box(pilots: PilotPaths, time_grid: TimeGrid) -> ProblemError | None:
+    """Describe a state of the box that has no feasible action, if samples show one."""
+    if pilots.sampler.model.feasible is None:
+        return None
+    points = pilots.sampler.draw(BATCH // 8, on_faces=0.3)
+    points[0] = np.resize(time_grid.rows.t[::-1], len(points[0]))
+    return pilots.feasibility.dead_end(points[: 1 + pilots.sampler.n])
+
+
+def viable_set(
+    sampler: Sampler, region: Region, time_grid: TimeGrid, truncation: Truncation
+) -> ViableSet | None:
+    """Compute the kernel over the states that only the drift moves.
+
+    Its error is its distance from two coarser ones, for which the other states are at their
+    extremes. The result is None if that is large, as when noise can lead to a dead end, or if no
+    state of the box is viable.
+    """
+    axes, extent = _steered_axes(sampler), truncation.extent()
+    if not 0 < len(axes) <= MOST_AXES or time_grid.is_limit or time_grid.phases:
+        return None
+    actions = ActionGrid.even(sampler.problem.actions, FEWEST_NODES)
+    is_stationary = time_grid.decisions.is_stationary
+    work = evaluations(actions) * (_STEPS_IF_STATIONARY if is_stationary else time_grid.size)
+    cells = 2 ** math.floor(math.log2(_MOST_WORK / work) / len(axes))
+    cells = min(max(cells, _FEWEST_CELLS), _MOST_CELLS // len(axes) ** 2)
+    steps = np.array(2 * max(math.ceil(2 * sampler.stiffness * time_grid.longest), 2))
+    rule = ViableActions(sampler.model, region, blank(axes, extent, time_grid, cells + 1, steps))
+
+    def kernel(base: np.ndarray, is_coarse: bool) -> ViableSet:
+        sampler.check_time()
+        base = floats(sampler.problem.states._snapped(base))
+        return jax.device_get(narrowed(rule, actions, base, np.bool_(is_coarse), is_stationary))
+
+    viable = kernel(truncation.box.mean(axis=0), False)
+    coarse = (kernel(x, True).depths for x in extent[: 1 + (len(axes) < sampler.n)])
+    error = viable.error + max(misplaced(viable.depths, x) for x in coarse)
+    if error > _MOST_ERROR or not _meets_the_box(viable, truncation.box):
+        return None
+    return dataclasses.replace(viable, error=floats(error))
+
+
+def widths_across(viable: ViableSet, axis: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return places on a state's axis, and the cell widths there that resolve a thin kernel."""
+    if axis not in viable.axes:
+        return np.zeros(0), np.zeros(0)
+    own, is_inside = 1 + viable.axes.index(axis), np.asarray(viable.depths)[:-1] >= 0
+    is_met = np.max(is_inside, axis=tuple(k for k in range(1, is_inside.ndim) if k != own))
+    x = _nodes(viable, axis)
+    ends = np.unique([x[np.flatnonzero(row)[[0, -1]]] for row in is_met], axis=0)
+    widths = (np.ptp(ends, axis=1) + x[1] - x[0]) / _CELLS_ACROSS
+    return ends.ravel(), widths.repeat(2)
+
+
+def edge_error(mesh: Mesh, values: Float[np.ndarray, "rows *grid"], scope: Scope) -> float:
+    """Estimate the error from misplacing the kernel's edge, by V's steepest slope where asked."""
+    if (viable := mesh.viable) is None:
+        return 0.0
+    s, slopes, n = floats(mesh.space.points), np.zeros(len(mesh.shape)), len(mesh.shape)
+    is_asked = outer_product(scope.asked(mesh.grid)) > 0
+    for t, v in zip(mesh.times, values, strict=True):
+        holds = map_rows(Partial(ViableSet.holds, viable), floats(np.full(len(s), t)), s)
+        v = np.where(holds.reshape(mesh.shape) & is_asked, v, np.nan)
+        for i in viable.axes:
+            cells = along(np.diff(mesh.space.nodes[i]), i, n)
+            slopes[i] = np.nanmax(abs(np.diff(v, axis=i)) / cells, initial=slopes[i])
+    return float(viable.slack * slopes @ np.ptp(viable.extent, axis=0))
+
+
+def _steered_axes(sampler: Sampler) -> tuple[int, ...]:
+    """List the continuous states that no noise, jump or event moves."""
+    noisy = {i for part in sampler.model.noise_parts for i in part.moves}
+    noisy |= {*np.nonzero(sampler.in_box.jump_move)[1].tolist()}
+    return tuple(i for i in sampler.problem.states._moving if i not in noisy)
+
+
+def _meets_the_box(viable: ViableSet, box: np.ndarray) -> bool:
+    """Tell whether each decision has a viable state, and some decision has one in the box."""
+    is_inside, lines = (
+        np.asarray(viable.depths)[:-1] >= 0,
+        {i: _nodes(viable, i) for i in viable.axes},
+    )
+    in_box = is_inside[:, *np.ix_(*((box[0, i] <= x) & (x <= box[1, i]) for i, x in lines.items()))]
+    return all(map(np.any, is_inside)) and bool(in_box.any())
+
+
+def _nodes(viable: ViableSet, axis: int) -> np.ndarray:
+    low, high = np.asarray(viable.extent)[:, axis]
+    return np.linspace(low, high, viable.depths.shape[-1])

@@ -1,0 +1,149 @@
+"""Where no policy is feasible, V and Q are minus infinity, and eps covers the rest."""
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import fbsde_q as fq
+from benchmarks import paired
+from fbsde_q._bellman.viability import misplaced
+from fbsde_q._problem.margins import margin
+from fbsde_q._problem.model import model_of
+from tests.helpers import problem
+
+S = np.linspace(0.003, 0.993, 100)
+
+
+def delivery(target=0.3, **more):
+    """The state must end within 1e-4 of the target, and it moves at a speed of 0.5 at most."""
+    given = {
+        "drift": lambda t, s, a: a,
+        "reward": lambda t, s, a: -(a[0] ** 2),
+        "feasible": lambda t, s, a: (t < 0.75) | (abs(s[0] + 0.25 * a[0] - target) <= 1e-4),
+        "states": fq.Box([0], [1]),
+        "actions": fq.Box([-0.5], [0.5]),
+        "delta": 0.25,
+    }
+    return problem(**given | more)
+
+
+def exact(t, s, target=0.3):
+    speed = np.maximum(abs(s - target) - 1e-4, 0) / (1 - t)
+    return np.where(speed <= 0.5, -(1 - t) * speed**2, -np.inf)
+
+
+@functools.cache
+def solved():
+    return fq.solve(delivery(), 1e-2)
+
+
+def test_the_value_and_q_are_right_or_minus_infinity():
+    sol = solved()
+    for t in sol.times:
+        assert_allclose(sol.value(t, S), exact(t, S), rtol=0, atol=sol.error)
+    for a in (-0.5, -0.1, 0.4):
+        wanted = exact(0.5, S + a / 4) - a**2 / 4
+        assert_allclose(sol.q(0.25, S, a), wanted, rtol=0, atol=sol.error)
+
+
+def test_a_path_along_the_edge_gets_there():
+    paths = solved().simulate(0.8001, paths=2)
+    assert_allclose(paths.states[:, -1], 0.3001, atol=1e-5)
+    with pytest.raises(fq.ProblemError, match=r"No action is feasible at t=0, s=\[0.81"):
+        solved().simulate(0.81, paths=2)
+
+
+def test_a_saved_solution_knows_its_dead_ends(tmp_path):
+    solved().save(tmp_path / "delivery.fbq")
+    for given in (None, delivery()):
+        loaded = fq.load(tmp_path / "delivery.fbq", given)
+        assert_allclose(loaded.value(0.5, S), solved().value(0.5, S), atol=1e-6)
+
+
+def test_a_fixed_solve_finds_the_dead_ends_of_its_own_problem():
+    value = jax.jit(lambda x: fq.solve_fixed(delivery(x), solved().plan).value(0, S))(0.4)
+    assert_allclose(value, exact(0, S, 0.4), rtol=0, atol=1e-2)
+
+
+def test_a_store_that_must_be_filled_in_time():
+    given = problem(
+        drift=lambda t, s, a: a,
+        reward=lambda t, s, a: -a[0],
+        feasible=lambda t, s, a: (t <= 3.5) | (s[0] + a[0] >= 0.3),
+        states=fq.Box([0], [1], "constrain"),
+        actions=fq.Box([-0.2], [0.1]),
+        horizon=5,
+        delta=1,
+    )
+    sol = fq.solve(given, 1e-2, method="grid", covers="value")
+    assert_allclose(sol.value(0, 0), -0.3, atol=sol.error)
+    assert_allclose(sol.value(3, [0.099, 0.1, 0.15]), [-np.inf, -0.2, -0.15], atol=sol.error)
+
+
+def test_an_unstable_plant_can_be_held_only_near_zero():
+    """From 0.5, full force brings it to 0 at t = log 2."""
+    given = problem(
+        drift=lambda t, s, a: s + a,
+        reward=lambda t, s, a: -(s[0] ** 2),
+        states=fq.Box([-2], [2], "constrain"),
+        actions=fq.Box([-1], [1]),
+        discount=3.0,
+        horizon=math.inf,
+    )
+    sol = fq.solve(given, 1e-2, method="grid")
+    wanted = [-np.inf, -1 / 3, -1 / 24, -np.inf]
+    assert_allclose(sol.value(0, [-1.001, -1, 0.5, 1.001]), wanted, atol=sol.error)
+
+
+def test_a_car_must_brake_before_the_wall():
+    """From a speed of 1 it needs half a unit, at full force for all of the time."""
+    given = problem(
+        drift=lambda t, s, a: jnp.array([s[1], a[0]]),
+        reward=lambda t, s, a: -(a[0] ** 2),
+        states=fq.Box([-1, -1], [1, 1], ["constrain", "open"]),
+        actions=fq.Box([-1], [1]),
+        delta=0.5,
+    )
+    sol = fq.solve(given, 0.1, method="grid", covers="value", throw=False)
+    # The cheapest forces are -0.72 and -0.24 from 0.3, and -1 and -0.92 from 0.49.
+    wanted = [0, -0.288, -0.9232, -np.inf]
+    found = sol.value(0, [[-0.1, 1], [0.3, 1], [0.49, 1], [0.51, 1]])
+    assert_allclose(found, wanted, atol=min(sol.error, 0.1))
+
+
+@pytest.mark.parametrize("seed", [4, 9])
+def test_generated_deadlines_keep_the_promise(seed):
+    assert paired.outcome(seed, patience=None).local_ratio >= 1
+
+
+@pytest.mark.parametrize("more", [{"diffusion": 0.1}, {"target": 5.0}])
+def test_a_box_with_no_viable_state_is_refused(more):
+    with pytest.raises(fq.ProblemError, match="No action is feasible"):
+        fq.solve(delivery(**more), 1e-2)
+
+
+@pytest.mark.parametrize(
+    ("feasible", "wanted"),
+    [
+        (lambda t, s, a: a[0] <= s[0], -0.25),
+        (lambda t, s, a: (t < 1) | ~(a[0] > s[0]), -0.25),
+        (lambda t, s, a: jnp.all(jnp.array([a[0] > 0.375, s[0] < 1])), 0.125),
+        (lambda t, s, a: jnp.where(t < 1, True, jnp.any(abs(a - s) < 0.125)), -0.125),
+        (lambda t, s, a: a[0] != 0, np.inf),
+    ],
+)
+def test_the_margin_of_a_constraint(feasible, wanted):
+    traced = model_of(delivery(feasible=feasible)).feasible
+    assert_array_equal(margin(traced, *map(jnp.array, (1.0, [0.25], [0.5]))), wanted)
+
+
+def test_the_distance_between_two_edges():
+    x = np.linspace(0, 1, 101)
+    assert_allclose(misplaced(x - 0.302, x - 0.305), 0.003)
+    assert_allclose(misplaced(x - 0.3, x - 0.5), 0.2)
+    assert misplaced(x - 1e-6, 1 + 0 * x) < 1e-5  # A sliver at the end is no large difference.
