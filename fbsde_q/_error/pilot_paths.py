@@ -23,6 +23,7 @@ from .._problem.schedule import Schedule
 from .._survey.boundaries import Boundary, bounds
 from .escape import Beyond
 from .feasibility import Feasibility
+from .prizes import narrow_prizes
 from .scope import Scope
 from .truncation import GROWTH, NEGLIGIBLE, OUTWARD, Extent, Truncation, inner, outer
 
@@ -229,6 +230,13 @@ class PilotPaths:
         usual = (rarity <= levels[-2]) | ~admissible | self.is_aside | attracted
         reached = np.concatenate(list(visited), axis=-1)
         farthest = np.stack([self._span(reached, counted & usual & (rarity <= z)) for z in levels])
+        prizes = last.prizes
+        if approximation is None and any(x.reads_action for x in self.sampler.model.parts):
+            tried = self._span(reached, likely & (rarity <= levels[-2]))
+            prizes = narrow_prizes(self.sampler, farthest[0], tried, self.lifetime, tolerance)
+            if prizes is not None and self.sampler.n > 1:  # The best way there may be a detour.
+                prizes = outer(prizes, self._span(reached, rarity == 0))
+        farthest = farthest if prizes is None else outer(farthest, prizes)
         of_paths = dataclasses.replace(last, levels=levels, farthest=farthest.copy())
         if self.is_stationary:  # Until the policy is good, paths may run away.
             known = self.box if approximation is None else grid
@@ -250,7 +258,7 @@ class PilotPaths:
         is_out = (np.clip(s, *self.box[..., None]) != s).any(axis=0)
         reach = levels, farthest, 0.0, self.lifetime, visits[is_out]
         truncation = Truncation(
-            self.box, self.bounds, *reach, attracted, scale, growth, penalty, trapped
+            self.box, self.bounds, *reach, attracted, scale, growth, penalty, trapped, prizes
         )
         if approximation is None:
             return truncation

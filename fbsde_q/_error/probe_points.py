@@ -58,13 +58,16 @@ class GridSurvey(NamedTuple):
     def points(self, sampler: Sampler, edges: Sequence[np.ndarray]) -> Columns:
         """Place the test points on the grid with these `edges`."""
         scattered = _scattered(sampler, edges, BATCH if self.survey.is_bounded else _MOST_POINTS)
+        return np.hstack([scattered, self.rough_points(sampler, edges)])
+
+    def rough_points(self, sampler: Sampler, edges: Sequence[np.ndarray]) -> Columns:
         rough = floats(np.hstack([self.survey.witnesses, _marked(sampler, self.survey.features)]))
         if not rough.size:
-            return scattered
+            return rough
         s, (low, high) = rough[1 : 1 + sampler.n], _ends(edges)[..., None]
         # A formula such as x log(abs(x)) is undefined at its switch only, which no path meets.
         is_tested = ((low <= s) & (s <= high)).all(axis=0) & sampler(rough).finite
-        return np.hstack([scattered, rough[:, is_tested]])
+        return rough[:, is_tested]
 
 
 def _ends(edges: Sequence[np.ndarray]) -> Extent:

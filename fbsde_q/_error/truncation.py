@@ -37,6 +37,7 @@ class Truncation:
     # The mesh's penalty for dead ends, and for how many levels in a row the policy has met one.
     penalty: float = 0.0
     trapped: int = 0
+    prizes: Extent | None = None  # The extent of the narrow prizes, which no path may have met.
 
     def afresh(self) -> "Truncation":
         return dataclasses.replace(self, attracted=False, scale=1.0, growth=GROWTH)

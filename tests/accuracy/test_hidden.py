@@ -74,6 +74,21 @@ def test_the_rounding_of_a_brief_window_is_counted(representation):
     assert 1e-3 < abs(sol.value(0, 0) - 1) <= sol.error
 
 
+def test_a_narrow_far_prize_that_takes_three_phases_to_reach():
+    """From rest, the forces 2, 2, 0, 0, -2, -2 park exactly on the prize, for 10 - 1.6."""
+    given = problem(
+        drift=lambda t, s, a: jnp.array([s[1], a[0]]),
+        reward=lambda t, s, a: -0.2 * a[0] ** 2,
+        terminal=lambda s: 10 * jnp.exp(-((s[0] - 4) ** 2 + s[1] ** 2) / 0.05),
+        states=fq.Box([-0.2, -0.2], [0.2, 0.2]),
+        actions=fq.Discrete([-2, 0, 2]),
+        horizon=3,
+        delta=0.5,
+    )
+    sol = fq.solve(given, 3.0, method="grid", throw=False)
+    assert abs(sol.value(0, [0, 0]) - 8.4) <= min(sol.error, 1)
+
+
 def test_one_point_on_a_slanting_kink_that_the_noise_hardly_crosses():
     spread = problem(
         diffusion=[[0.3], [0.29]],
