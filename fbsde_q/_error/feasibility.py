@@ -52,15 +52,18 @@ class Feasibility:
         inward = s.clip(box.low, box.high) - s
         deepest = np.argsort(-np.abs(inward / slack).max(axis=1))[:_MOST_CONFIRMED]
         t, s = floats(t[deepest]), floats((s + inward.clip(-slack, slack))[deepest])
-        actions = ActionGrid.even(self.problem.actions, FEWEST_NODES)
-        best = choose(self.model, actions, t, s, floats(np.zeros((actions.size, len(t))))).best
-        for k in np.flatnonzero(best == -np.inf)[-1:]:
+        for k in np.flatnonzero(self.has_no_action(t, s))[-1:]:
             where = "in the box"
             if inward[deepest[k]].any():
                 where = "which feasible actions can reach from the box. Allow an action there, "
                 where += "or give that face another boundary, such as 'constrain'"
             return ProblemError(f"No action is feasible at t={t[k]:.6g}, s={show(s[k])}, {where}.")
         return None
+
+    def has_no_action(self, t: np.ndarray, s: Float[np.ndarray, "count n"]) -> np.ndarray:
+        actions = ActionGrid.even(self.problem.actions, FEWEST_NODES)
+        q = floats(np.zeros((actions.size, len(t))))
+        return np.asarray(choose(self.model, actions, floats(t), floats(s), q).best == -np.inf)
 
     @functools.cached_property
     def _nearest(self) -> "_Nearest":

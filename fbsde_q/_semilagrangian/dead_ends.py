@@ -17,15 +17,20 @@ from .._bellman.viability import blank, misplaced, narrowed
 from .._bellman.viable import MOST_AXES, ViableActions, ViableSet, evaluations
 from .._error.pilot_paths import PilotPaths
 from .._error.scope import Scope
-from .._error.truncation import Truncation
-from .._problem.errors import ProblemError
+from .._error.truncation import NEGLIGIBLE, Truncation
+from .._problem.errors import ProblemError, show
 from .._problem.sampler import BATCH, Sampler
 from .._sde.region import Region
 from .._spaces.placement import FEWEST_NODES
+from .._survey.features import survey_of
+from .._survey.lines import Span
+from .._survey.parts import parts_of
+from .._survey.scales import Scales
 
 # The most cells on an axis, the fewest that are of use, and the most tries of an action in all.
-_MOST_CELLS, _FEWEST_CELLS, _MOST_WORK = 2**10, 2**4, 1e8
+_MOST_CELLS, _FEWEST_CELLS, _MOST_WORK = 2**12, 2**4, 1e8
 _STEPS_IF_STATIONARY = 64
+_FIRST_NODES = 5  # Of the search for bands.
 _MOST_ERROR = 0.02  # As a share of the extent. Past it, the kernel is not used.
 _CELLS_ACROSS = 6  # The solver's grid has so many cells across the kernel, however thin that is.
 
@@ -39,14 +44,41 @@ def dead_end_in_the_box(pilots: PilotPaths, time_grid: TimeGrid) -> ProblemError
     return pilots.feasibility.dead_end(points[: 1 + pilots.sampler.n])
 
 
+def dead_bands(
+    pilots: PilotPaths, time_grid: TimeGrid, truncation: Truncation, eps: float
+) -> Float[np.ndarray, "1+n count"]:
+    """Find dead ends that lie between two switches of `feasible`, which samples would miss."""
+    sampler, extent, found = pilots.sampler, truncation.extent(), []
+    if sampler.model.feasible is not None and sampler.model.stopping is None:
+        scales, axes = Scales.of(sampler), _steered_axes(sampler)
+        nodes = np.linspace(extent[0], extent[1], _FIRST_NODES).T
+        spans = [Span(1 + i, nodes[i], np.full(_FIRST_NODES, NEGLIGIBLE * eps)) for i in axes]
+        parts = [x for x in parts_of(sampler, scales) if x.name == "feasible"]
+        features = survey_of(sampler, scales, spans, parts, is_separate=True).features
+        for i in axes:
+            if len(places := features[1 + i].pieces[0]):
+                points = sampler.draw(BATCH // 8, on_faces=0.3)[: 1 + sampler.n]
+                points[0] = np.resize(time_grid.rows.t[::-1], len(points[0]))
+                points[1 + i] = np.random.default_rng(0).choice(places, len(points[0]))
+                found.append(points[:, pilots.feasibility.has_no_action(points[0], points[1:].T)])
+    return np.hstack([np.zeros((1 + sampler.n, 0)), *found])
+
+
+def band_fault(point: np.ndarray) -> ProblemError:
+    return ProblemError(
+        f"No action is feasible at t={point[0]:.6g}, s={show(point[1:])}, in a thin band of states "
+        "that cannot be resolved. Widen the band, or allow an action there."
+    )
+
+
 def viable_set(
-    sampler: Sampler, region: Region, time_grid: TimeGrid, truncation: Truncation
+    sampler: Sampler, region: Region, time_grid: TimeGrid, truncation: Truncation, dead: np.ndarray
 ) -> ViableSet | None:
     """Compute the kernel over the states that only the drift moves.
 
     Its error is its distance from two coarser ones, for which the other states are at their
     extremes. The result is None if that is large, as when noise can lead to a dead end, or if no
-    state of the box is viable.
+    state of the box is viable, or if it holds a point that is known to be `dead`.
     """
     axes, extent = _steered_axes(sampler), truncation.extent()
     if not 0 < len(axes) <= MOST_AXES or time_grid.is_limit or time_grid.phases:
@@ -55,7 +87,7 @@ def viable_set(
     is_stationary = time_grid.decisions.is_stationary
     work = evaluations(actions) * (_STEPS_IF_STATIONARY if is_stationary else time_grid.size)
     cells = 2 ** math.floor(math.log2(_MOST_WORK / work) / len(axes))
-    cells = min(max(cells, _FEWEST_CELLS), _MOST_CELLS // len(axes) ** 2)
+    cells = min(max(cells, _FEWEST_CELLS), _MOST_CELLS // len(axes) ** 4)
     steps = np.array(2 * max(math.ceil(2 * sampler.stiffness * time_grid.longest), 2))
     rule = ViableActions(sampler.model, region, blank(axes, extent, time_grid, cells + 1, steps))
 
@@ -69,11 +101,15 @@ def viable_set(
     error = viable.error + max(misplaced(viable.depths, x) for x in coarse)
     if error > _MOST_ERROR or not _meets_the_box(viable, truncation.box):
         return None
-    return dataclasses.replace(viable, error=floats(error))
+    viable = dataclasses.replace(viable, error=floats(error))
+    holds = Partial(ViableSet.holds, viable)
+    if dead.size and map_rows(holds, floats(dead[0]), floats(dead[1:].T)).any():
+        return None
+    return viable
 
 
 def widths_across(viable: ViableSet, axis: int) -> tuple[np.ndarray, np.ndarray]:
-    """Return places on a state's axis, and the cell widths there that resolve a thin kernel."""
+    """Return places on an axis, and the cell widths there that resolve thin parts and gaps."""
     if axis not in viable.axes:
         return np.zeros(0), np.zeros(0)
     own, is_inside = 1 + viable.axes.index(axis), np.asarray(viable.depths)[:-1] >= 0
@@ -81,7 +117,11 @@ def widths_across(viable: ViableSet, axis: int) -> tuple[np.ndarray, np.ndarray]
     x = _nodes(viable, axis)
     ends = np.unique([x[np.flatnonzero(row)[[0, -1]]] for row in is_met], axis=0)
     widths = (np.ptp(ends, axis=1) + x[1] - x[0]) / _CELLS_ACROSS
-    return ends.ravel(), widths.repeat(2)
+    # Each earlier decision copies a gap in the kernel into V, as a notch at some other place.
+    flips = [x[np.flatnonzero(np.diff(row))[int(not row[0]) :]] for row in is_met]
+    gap = min((np.diff(y)[::2].min(initial=np.inf) for y in flips), default=np.inf)
+    places = np.append(ends, x[:: 1 if gap < np.inf else len(x)])
+    return places, np.append(widths.repeat(2), np.full(len(places) - ends.size, gap / 2))
 
 
 def edge_error(mesh: Mesh, values: Float[np.ndarray, "rows *grid"], scope: Scope) -> float:

@@ -45,17 +45,24 @@ def precise_estimate(
         wide = _cast(model), _cast(scheme)
         precise = estimate(*wide, scope, importance, factor, tick, earlier, _TOLERANCE)
     indicators, table = precise.indicators, precise.iterates.table
-    extra = _OF_VALUES * rounding() * np.abs(table).max()
-    for i, axis in enumerate(scheme.mesh.grid.cropped().axes):
-        x = along(np.asarray(axis.nodes), 1 + i, table.ndim)
-        slopes = np.abs(np.diff(table, axis=1 + i)) / np.diff(x, axis=1 + i)
-        extra += _OF_PLACES * rounding() * slopes.max() * np.abs(x).max()
+    extra = rounding_left(precise)
     indicators.terms[:, OF_ROUNDING] += extra
     indicators.peaks[:, OF_ROUNDING] += extra
     # V stays in float64. Refinement must see the small differences that add up over many steps.
     iterates = precise.iterates._replace(table=_cast(table))
     narrowed = _cast((precise.policies, precise.errors, indicators))
     return Estimate(scheme, iterates, *narrowed, precise.iteration_error)
+
+
+def rounding_left(swept: Estimate) -> float:
+    """Estimate the rounding error that a sweep in float64 would not remove."""
+    table = swept.iterates.table
+    total = _OF_VALUES * np.abs(table).max()
+    for i, axis in enumerate(swept.scheme.mesh.grid.cropped().axes):
+        x = along(np.asarray(axis.nodes), 1 + i, table.ndim)
+        slopes = np.abs(np.diff(table, axis=1 + i)) / np.diff(x, axis=1 + i)
+        total += _OF_PLACES * slopes.max() * np.abs(x).max()
+    return float(rounding() * total)
 
 
 def _cast(tree: _Tree) -> _Tree:

@@ -28,11 +28,11 @@ from .._spaces.kinds import DEGREES, Grid
 from .._spaces.placement import FEWEST_NODES
 from .budget import Budget, budget_of
 from .channels import OF_PADDING, OF_ROUNDING
-from .dead_ends import dead_end_in_the_box, viable_set
+from .dead_ends import band_fault, dead_bands, dead_end_in_the_box, viable_set
 from .estimate import Estimate, estimate
 from .memory import memory_of
 from .planner import Draft, Planner
-from .precision import has_wider_floats, precise_estimate
+from .precision import has_wider_floats, precise_estimate, rounding_left
 from .profiles import Profiles
 from .record import Indicators
 from .short_steps import short_step_gain
@@ -45,7 +45,8 @@ _MOST_OVERFLOWS = 3
 # Past this share of eps, rounding costs more nodes than float64 costs time.
 _MOST_ROUNDING = 0.2
 _DEAD_ENDS = Failure(
-    "V is minus infinity at some states, and their edge is not known closely enough. Raise eps."
+    "V is minus infinity at some states, and it is too steep beside them for how closely their "
+    "edge is known. Raise eps, or ask with where= for states clear of them."
 )
 
 
@@ -75,11 +76,12 @@ class GridSolver(AbstractSolver[GridSetup, Estimate]):
             return surveyed
         (pilots, region, truncation), budget = surveyed, seed.budget if seed else None
         fault, viable = dead_end_in_the_box(pilots, self.time_grid), None
-        if (fault or truncation.penalty) and self.request.finds_dead_ends:
-            viable = viable_set(self.sampler, region, self.time_grid, truncation)
+        bands = dead_bands(pilots, self.time_grid, truncation, eps)
+        if (fault or truncation.penalty or bands.size) and self.request.finds_dead_ends:
+            viable = viable_set(self.sampler, region, self.time_grid, truncation, bands)
         if viable is not None:
             pilots, truncation = pilots.within(viable), dataclasses.replace(truncation, penalty=0.0)
-        elif fault:
+        elif fault := fault or next(map(band_fault, bands.T), None):
             raise fault
         planner = self._planner(region, viable)
         if budget:
@@ -178,7 +180,9 @@ class GridSolver(AbstractSolver[GridSetup, Estimate]):
             is_rash = cost.work > max(12 * work, 1e9) and stride > _STRIDES[-1]
             if not (limits.lacks(memory_of(cost, limits.resources)) or is_late or is_rash):
                 more = passes(self.model, draft.substeps) / passes(self.model, level.plan.substeps)
-                widens = can_widen and more * budget.peaks[OF_ROUNDING] > _MOST_ROUNDING * eps
+                rounding = more * budget.peaks[OF_ROUNDING]
+                widens = can_widen and rounding > _MOST_ROUNDING * eps
+                widens = widens and rounding > rounding_left(budget.estimate)
                 setup = last._replace(scheme=planner.scheme(draft), truncation=budget.truncation)
                 return setup._replace(is_precise=last.is_precise or bool(widens))
         late = Failure(

@@ -116,6 +116,26 @@ def test_a_car_must_brake_before_the_wall():
     assert_allclose(found, wanted, atol=min(sol.error, 0.1))
 
 
+@pytest.mark.parametrize("width", [0.02, 1e-4])
+def test_a_thin_band_of_dead_ends_is_avoided_or_refused(width):
+    """From 0.31, steps of 1 would land in the band, so one step must be longer."""
+    given = problem(
+        drift=lambda t, s, a: a,
+        reward=lambda t, s, a: -(a[0] ** 2),
+        feasible=lambda t, s, a: abs(s[0] - 3.31) > width / 2,
+        states=fq.Box([0], [1]),
+        actions=fq.Discrete([1, 1.37]),
+        horizon=5,
+        delta=1,
+    )
+    if width < 1e-3:
+        with pytest.raises(fq.ProblemError, match="in a thin band"):
+            fq.solve(given, 3, method="grid")
+    else:
+        sol = fq.solve(given, 3, method="grid", throw=False)
+        assert_allclose(sol.value(0, [0.2, 0.31]), [-5, -4 - 1.37**2], atol=1e-3)
+
+
 @pytest.mark.parametrize("seed", [4, 9])
 def test_generated_deadlines_keep_the_promise(seed):
     assert paired.outcome(seed, patience=None).local_ratio >= 1
