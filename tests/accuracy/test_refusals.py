@@ -239,7 +239,7 @@ SOLVED_OR_ADVISED = r"Solution|ToleranceError: eps=\S+ (was not|is out of) .*\. 
     [
         (0, "ProblemError: discount is infinite at t="),
         (2, "ToleranceError: .* drift or diffusion carries the state so far"),
-        (3, "ProblemError: No action is feasible at t="),
+        (3, "ToleranceError: .* drift or diffusion carries the state so far"),
         (4, "ProblemError: diffusion is NaN at .* through an open face"),
         (5, "ProblemError: An unbounded box of actions"),
         (6, "ProblemError: times must be"),

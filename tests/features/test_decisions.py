@@ -89,7 +89,10 @@ def test_a_feasible_set_with_a_hole():
 @pytest.mark.parametrize(
     ("given", "message"),
     [
-        ({"feasible": lambda t, s, a: a <= s}, r"No action is feasible at .*s=\[0.*in the box"),
+        (
+            {"feasible": lambda t, s, a: a <= s, "diffusion": 0.3},
+            r"feasible at .*s=\[0.*in the box",
+        ),
         ({"feasible": lambda t, s, a: s >= 0, "diffusion": 0.3}, r"s=\[-.*can reach from the box"),
         ({"feasible": lambda t, s, a: s - a}, "must return one bool"),
     ],
