@@ -137,12 +137,13 @@ class RegressionSolver(AbstractSolver[RegressionSetup, Agent]):
         return self._too_large(finer) or level.state._replace(effort=finer, number=len(history))
 
     def sketch(self, eps: float) -> Level | Failure:
-        """Fit with hardly any training of the network, and simulate no bounds."""
+        """Fit once, on few paths and with hardly any training, and simulate no bounds."""
         if isinstance(setup := self.start(eps), Failure):
             return setup
-        agent = self.solve(setup._replace(effort=setup.effort._replace(steps=1)), eps)
+        effort = setup.effort._replace(samples=setup.effort.samples // 4, steps=1)
+        agent = self.solve(setup._replace(effort=effort, number=1), eps)
         values = (Regression.of(agent, self.origin),)
-        return Level.unjudged(self._plan(agent, setup.effort), values, method="mesh-free")
+        return Level.unjudged(self._plan(agent, effort), values, method="mesh-free")
 
     def _plan(self, agent: Agent, effort: Effort) -> Plan:
         problem = self.sampler.problem

@@ -135,7 +135,8 @@ class GridSolver(AbstractSolver[GridSetup, Estimate]):
         if (eps := eps - budget.of_dead_ends) <= 0:
             return _DEAD_ENDS
         can_widen = has_wider_floats() and not last.is_precise
-        if failure := stalled(level, history, budget.peaks[OF_ROUNDING] * (not can_widen), eps):
+        if_widened = rounding_left(budget.estimate) if can_widen else math.inf
+        if failure := stalled(level, history, min(budget.peaks[OF_ROUNDING], if_widened), eps):
             return failure
         if budget.shares[OF_PADDING] - budget.truncation.shortfall > eps / 10:
             # The sweep lost more at its edges than the pilot paths foresaw, so they go further.
@@ -180,9 +181,7 @@ class GridSolver(AbstractSolver[GridSetup, Estimate]):
             is_rash = cost.work > max(12 * work, 1e9) and stride > _STRIDES[-1]
             if not (limits.lacks(memory_of(cost, limits.resources)) or is_late or is_rash):
                 more = passes(self.model, draft.substeps) / passes(self.model, level.plan.substeps)
-                rounding = more * budget.peaks[OF_ROUNDING]
-                widens = can_widen and rounding > _MOST_ROUNDING * eps
-                widens = widens and rounding > rounding_left(budget.estimate)
+                widens = more * budget.peaks[OF_ROUNDING] > max(_MOST_ROUNDING * eps, if_widened)
                 setup = last._replace(scheme=planner.scheme(draft), truncation=budget.truncation)
                 return setup._replace(is_precise=last.is_precise or bool(widens))
         late = Failure(
