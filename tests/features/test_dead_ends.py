@@ -66,7 +66,8 @@ def test_a_saved_solution_knows_its_dead_ends(tmp_path):
 
 
 def test_a_fixed_solve_finds_the_dead_ends_of_its_own_problem():
-    value = jax.jit(lambda x: fq.solve_fixed(delivery(x), solved().plan).value(0, S))(0.4)
+    plan = solved().plan
+    value = jax.jit(lambda x: fq.solve_fixed(delivery(x), plan).value(0, S))(0.4)
     assert_allclose(value, exact(0, S, 0.4), rtol=0, atol=1e-2)
 
 
