@@ -19,6 +19,7 @@ class Request:
     limits: Limits
     scope: Scope = dataclasses.field(default_factory=Scope)
     breaks: tuple[float, ...] = ()  # The dates of discontinuities, for `Mesh.breaks`.
+    lost: tuple[tuple[int, int], ...] = ()  # The faces past which paths are lost, for `Mesh.lost`.
     # Whether V may be minus infinity. A network that is to learn V needs it finite.
     finds_dead_ends: bool = True
     shapes: tuple[tuple[int, ...], ...] = ()  # Padded grid shapes that similar solves compiled.

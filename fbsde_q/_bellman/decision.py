@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import Array, Bool, Float
 
@@ -98,22 +97,20 @@ class Decision(NamedTuple):
         return Decision(choice, dead if has_dead else None)
 
     def value(self, mesh: Mesh) -> Float[AnyArray, "*grid"]:
-        if self.dead is None:
-            return self.choice.value
-        slopes = floats(mesh.penalty / (mesh.states.high - mesh.states.low))
-        return _continued(list(mesh.space.nodes), self.dead, self.choice.value, 1.0, slopes)
+        return self.continued(mesh, self.choice.value, penalty=mesh.penalty)
 
     def applied(self, mesh: Mesh, q: ByAction, sloped: bool = True) -> Float[AnyArray, "*grid"]:
         """Compute V from another `q`, with the policy and the stopping region held fixed."""
         return self.continued(mesh, _applied(mesh.actions, self.choice, q), sloped)
 
-    def continued(self, mesh: Mesh, v: Float[AnyArray, "..."], sloped: bool = True) -> AnyArray:
+    def continued(
+        self, mesh: Mesh, v: Float[AnyArray, "..."], sloped: bool = True, penalty: float = 0.0
+    ) -> AnyArray:
         """Extrapolate `v` to the dead nodes from the nearest others, one axis after another."""
-        if self.dead is None:
-            return v
-        return _continued(
-            list(mesh.space.nodes), self.dead, v, float(sloped), floats(np.zeros(len(mesh.shape)))
-        )
+        if self.dead is not None:
+            slopes = floats(penalty / (mesh.states.high - mesh.states.low))
+            v = _continued(list(mesh.space.nodes), self.dead, v, float(sloped), slopes)
+        return v * ~mesh.is_lost if mesh.lost else v
 
 
 def feasible_nodes(model: Model, mesh: Mesh, t: float) -> Bool[AnyArray, "actions *grid"]:

@@ -79,7 +79,7 @@ def evolved(
         # GMRES keeps its correction in the range of I - P, so it finds the limit from this start.
         step = stepper(0.0, mesh.delta)
         change = step(mass) - mass
-        rest, left = policy_evaluation(step, change, np.ones_like(mass), _SETTLED, restarts=16)
+        rest, left = policy_evaluation(step, change, np.ones_like(mass), 1, _SETTLED, restarts=16)
         if not left <= _UNSETTLED * abs(change).max() + 16 * rounding() * (mass + rest).max():
             raise ToleranceError(
                 "The law of the state does not settle. There may be no stationary law, or the "

@@ -8,7 +8,7 @@ import chex
 import equinox as eqx
 import jax
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from .._arrays import AnyArray, Record, moveaxis
 from .._devices import Layout, Resources
@@ -39,6 +39,8 @@ class Mesh(Record):
     penalty: float = eqx.field(static=True, default=0.0)
     # Where it is known, the viability kernel takes the place of that penalty.
     viable: ViableSet | None = None
+    # The ends (axis, side) of the grid at which a path counts as gone for ever, so that V is 0.
+    lost: tuple[tuple[int, int], ...] = eqx.field(static=True, default=())
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -74,6 +76,14 @@ class Mesh(Record):
     @property
     def box(self) -> tuple[tuple[int, int], ...]:
         return self.grid.box
+
+    @property
+    def is_lost(self) -> Bool[np.ndarray, "*grid"]:
+        """Mark two nodes at each such end. The last cell's one-sided stencil would be unstable."""
+        is_lost = np.zeros(self.shape, bool)
+        for axis, side in self.lost:
+            np.moveaxis(is_lost, axis, 0)[[-1, -2] if side else [0, 1]] = True
+        return is_lost
 
     def crop(self, q: Float[AnyArray, "..."]) -> Float[AnyArray, "... actions"]:
         """Convert Q to a table's form: on a grid, cropped to the box, and on a basis, as surpluses.

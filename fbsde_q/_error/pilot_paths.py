@@ -1,9 +1,9 @@
-"""Choose the truncated domain from pilot paths: Euler paths along which the noise is prescribed.
+"""Lay out the truncated domain by pilot paths: Euler paths along which the noise is prescribed.
 
 A path is forced in one direction over one interval, by z standard deviations in all. As in large
 deviations theory, it stands for paths of probability about exp(-z^2 / 2). Most paths take an
 arbitrary first action, as Q does, and then follow the current policy. The rest explore under
-arbitrary actions, in case there is a reward off the grid that the policy cannot know of.
+arbitrary actions, and so show what the process can reach at all.
 """
 
 import copy
@@ -14,14 +14,13 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from .._bellman.viable import ViableSet
 from .._problem.errors import THROUGH_AN_OPEN_FACE
 from .._problem.sampler import BATCH, Coefficients, Columns, Sampler
 from .._problem.schedule import Schedule
 from .._survey.boundaries import Boundary, bounds
-from .escape import Beyond
 from .feasibility import Feasibility
 from .prizes import narrow_prizes
 from .scope import Scope
@@ -33,12 +32,10 @@ _LEVEL_ODDS = np.array([3, 1, 1, 1, 4, 1]) / 11
 # The number of Euler steps in a path, with an infinite horizon.
 _STATIONARY_PIECES = 256
 _SNAPSHOTS = 3
-# The domain extends past the pilot paths if it would otherwise leave out this many tolerances.
-_FAR = 3
+_CROSSED = 0.01  # The least extension past a face that has noise, in widths of the box.
 # A dead end is a state with no feasible action. These are its first penalty, in units of the range
 # of V, and the number of levels in a row on which the policy may still reach one.
 _PENALTY, _CHANCES = 8, 2
-_MOST_WAITING = 64  # The steps whose payoffs may wait for a full batch of projected points.
 
 
 class Approximation(NamedTuple):
@@ -50,72 +47,13 @@ class Approximation(NamedTuple):
     value: Callable[[int, np.ndarray], Float[np.ndarray, " count"]]
 
 
-class _Walk(NamedTuple):
+class Walk(NamedTuple):
     # Each path's extreme states, until its discount factor falls to the chance of each level.
-    visited: Float[np.ndarray, "levels 2 n paths"]
-    # Each path's return, and that of its projection onto the grid. Both are 0 if there is no grid.
-    payoffs: Float[np.ndarray, "2 paths"]
+    visited: Float[np.ndarray, "2 n levels*paths"]
     admissible: np.ndarray  # Whether all of a path's actions were feasible.
     dead_end: Float[np.ndarray, "1+n paths"]  # Where a path had no feasible action, or NaN.
     snapshots: Float[np.ndarray, "1+n snapshots paths"]  # The rarity z so far, and the state.
-
-
-class _Returns:
-    """Add up the discounted payoffs of each path, and of its projection onto the grid.
-
-    Few paths are off the grid at any step, so their projections wait until they fill a batch.
-    """
-
-    def __init__(self, sampler: Sampler, grid: Extent, dt: float, first_piece: np.ndarray) -> None:
-        self.sampler, self.grid, self.dt, self.first_piece = sampler, grid, dt, first_piece
-        self.collected, self.factor = np.zeros((2, BATCH)), np.ones((2, BATCH))
-        self.stopped = np.full((2, BATCH), -np.inf)  # The best return from stopping so far.
-        # For each step: its number, its payoffs, the paths off the grid, and their projections.
-        self.waiting: list[tuple[int, np.ndarray, np.ndarray, np.ndarray]] = []
-        self.room = BATCH
-
-    def add(self, piece: int, points: Columns, here: Coefficients) -> None:
-        """Add the payoffs of the step from `points`, where the functions have the values `here`."""
-        outside, projected = self._projected(points)
-        if len(outside) > self.room or len(self.waiting) == _MOST_WAITING:
-            self._settle()
-        self.waiting.append((piece, _payoffs(here), outside, projected))
-        self.room -= len(outside)
-
-    def total(self, points: Columns, here: Coefficients) -> Float[np.ndarray, "2 paths"]:
-        """Add the terminal reward at `points`, unless stopping earlier would have paid more."""
-        self._settle()
-        (outside, projected), terminal = self._projected(points), np.stack([here.terminal] * 2)
-        if len(outside):
-            terminal[1, outside] = self.sampler(projected).terminal
-        return np.fmax(self.collected + self.factor * terminal, self.stopped)
-
-    def _projected(self, points: Columns) -> tuple[np.ndarray, Columns]:
-        states, (low, high) = slice(1, 1 + self.sampler.n), self.grid[..., None]
-        outside = np.flatnonzero(((points[states] < low) | (points[states] > high)).any(axis=0))
-        projected = points.take(outside, axis=1)
-        projected[states] = projected[states].clip(low, high)
-        return outside, projected
-
-    def _settle(self) -> None:
-        model, projected = self.sampler.model, np.hstack([x[3] for x in self.waiting])
-        there = _payoffs(self.sampler(projected)) if projected.size else self.waiting[0][1]
-        for piece, here, outside, _ in self.waiting:
-            both = np.stack([here, here], axis=1)
-            both[:, 1, outside], there = there[:, : len(outside)], there[:, len(outside) :]
-            if model.stopping is not None:
-                offer = self.collected + self.factor * both[-1]
-                np.fmax(self.stopped, offer, out=self.stopped, where=piece > self.first_piece)
-            duration = self.dt * (piece >= self.first_piece)
-            self.collected += duration * self.factor * both[0]
-            rate = float(model.discount) if model.varying_discount is None else both[1]
-            self.factor *= np.exp(-duration * rate)
-        self.waiting, self.room = [], BATCH
-
-
-def _payoffs(sample: Coefficients) -> np.ndarray:
-    """Stack the reward rate and, if the problem has them, the discount rate and stopping payoff."""
-    return np.concatenate([sample.reward[None], sample.discount, sample.stopping])
+    gain: Float[np.ndarray, " paths"]  # What each earns off the grid, times its chance, if known.
 
 
 class PilotPaths:
@@ -132,12 +70,14 @@ class PilotPaths:
         problem, rng = sampler.problem, np.random.default_rng(0)
         self.box = np.stack([problem.states.low, problem.states.high])
         self.bounds = bounds(sampler, boundaries)
-        faces = np.argwhere(self.bounds != self.box).tolist()
-        self.beyond = [Beyond.of(sampler, i, side, self.bounds[side, i]) for side, i in faces]
+        # A noise stage crosses a face, however strong the inward drift.
+        crossed = self.box + OUTWARD * _CROSSED * np.ptp(self.box, axis=0)
+        self.shortest = np.where(_noisy_faces(sampler), inner(crossed, self.bounds), self.box)
         span = schedule.horizon - schedule.start
         stable = min(math.ceil(4 * max(sampler.stiffness, sampler.jump_rate) * span), 2**14)
         pieces = max(64, min(2 * schedule.steps, 1024), stable)
         self.pieces = _STATIONARY_PIECES if self.is_stationary else pieces
+        self.dt = span / self.pieces
 
         def often(odds: float, usual: float | np.ndarray, other: np.ndarray) -> np.ndarray:
             return np.where(rng.random(other.shape) < odds, usual, other)
@@ -192,98 +132,110 @@ class PilotPaths:
         if not np.isinf(self.bounds).any() and not self.boundaries:
             return plain
         last = last or plain
-        attracted, scale, growth = last.attracted, last.scale, last.growth
         if approximation is None:
             sample = self.sampler(self.sampler.draw(BATCH))
             payoffs = np.vstack([sample.terminal, sample.stopping, sample.exit_value])
-            value_range = np.ptp(payoffs) + self.lifetime * np.ptp(sample.reward)
-            grid = self.bounds
+            value_range = float(np.ptp(payoffs) + self.lifetime * np.ptp(sample.reward))
         else:
-            value_range, grid = approximation.value_range, approximation.extent
-        levels = _LEVELS * np.clip(math.sqrt(2 * math.log1p(float(value_range) / tolerance)), 3, 8)
-        weight, z = np.exp(-(levels[self.level] ** 2) / 2), scale * levels[self.level]
-        with np.errstate(all="ignore"):  # Exploring paths may run away to infinity.
-            walk = self._walk(z, levels, approximation)
-            visited, (payoff, payoff_on_grid), admissible, dead_end, snapshots = walk
-            gain = np.abs(payoff - payoff_on_grid) * (self.level == len(levels) - 1)
-            if approximation is not None:
-                known = np.maximum(payoff_on_grid, self._values_at_start(approximation))
-                gain = np.where(self.explores, payoff - known, gain)
-            gain = np.nan_to_num(weight * gain, posinf=0)
-        attracted = attracted | (gain > tolerance)
-        likely = self.level < len(levels) - 1
+            value_range = float(approximation.value_range)
+        levels = _LEVELS * np.clip(math.sqrt(2 * math.log1p(value_range / tolerance)), 3, 8)
+        walk = self._walk(last.scale * levels[self.level], levels, approximation)
+        attracted, likely = last.attracted | (walk.gain > tolerance), self.level < len(levels) - 1
         counted = (likely & ~self.explores) | attracted
-        self._check_edges(visited[-2], counted & admissible, likely & admissible)
-        penalty, trapped = last.penalty, 0
-        if not penalty and self.feasibility.dead_end(dead_end[:, likely & admissible]):
-            penalty = _PENALTY * max(float(value_range), tolerance)
-        elif approximation is not None and (
-            fault := self.feasibility.dead_end(dead_end[:, likely & admissible & ~self.explores])
-        ):
-            if (trapped := last.trapped + 1) > _CHANCES:
-                raise fault
-            penalty *= 4
+        self._check_edges(
+            walk.visited[..., -2 * BATCH : -BATCH],
+            counted & walk.admissible,
+            likely & walk.admissible,
+        )
+        penalty, trapped = self._penalty(walk, max(value_range, tolerance), approximation, last)
 
-        # The grid must hold the paths of infeasible actions, but needs little accuracy there.
-        rank = np.where(admissible & ~self.is_aside, self.level, len(levels) - 1)
-        rarity = np.minimum(np.hypot(levels[rank], levels[:, None] * (self.decay > 0)), levels[-1])
-        usual = (rarity <= levels[-2]) | ~admissible | self.is_aside | attracted
-        reached = np.concatenate(list(visited), axis=-1)
-        farthest = np.stack([self._span(reached, counted & usual & (rarity <= z)) for z in levels])
-        prizes = last.prizes
+        farthest, prizes, growth = self._farthest(walk, levels, attracted), last.prizes, last.growth
         if approximation is None and any(x.reads_action for x in self.sampler.model.parts):
-            tried = self._span(reached, likely & (rarity <= levels[-2]))
-            prizes = narrow_prizes(self.sampler, farthest[0], tried, self.lifetime, tolerance)
-            if prizes is not None and self.sampler.n > 1:  # The best way there may be a detour.
-                prizes = outer(prizes, self._span(reached, rarity == 0))
+            prizes = self._narrow_prizes(walk, levels, farthest[0], tolerance)
         farthest = farthest if prizes is None else outer(farthest, prizes)
         of_paths = dataclasses.replace(last, levels=levels, farthest=farthest.copy())
         if self.is_stationary:  # Until the policy is good, paths may run away.
-            known = self.box if approximation is None else grid
+            known = self.box if approximation is None else approximation.extent
             limit = known + OUTWARD * growth * np.ptp(known, axis=0)
             farthest = inner(farthest, limit)
             growth *= GROWTH**2 if (farthest == limit).any() else 1
-        # The paths are too few to measure a rare or slow escape, so the rate function does that.
-        chances = np.append(np.exp(-np.maximum(levels[:-1] ** 2, 1) / 2), 0)
-        for x in self.beyond:
-            ends, further = farthest[:, x.side, x.axis], np.maximum if x.side else np.minimum
-            if x.is_noisy:  # A noise stage crosses the boundary, however strong the inward drift.
-                ends[-1] = further(ends[-1], x.places[:2][-1])
-            if x.left_out(ends[-1]) > _FAR * tolerance:
-                further(ends, x.reach(tolerance, chances), out=ends)
-        z, *s = snapshots.compress(counted, axis=-1).reshape(len(snapshots), -1)
+        farthest[-1] = outer(farthest[-1], self.shortest)
+        shortfall = 0.0
+        if approximation is not None:
+            # V levels off toward the end of the grid, and so cannot show what is lost there.
+            lost = value_range * of_paths.chance_of_leaving(approximation.extent)
+            shortfall = float(max(lost, walk.gain.max() * (walk.gain.max() > tolerance)))
+            if trapped or penalty != last.penalty:  # However flat V is, this level must not pass.
+                shortfall += value_range + 2 * tolerance / NEGLIGIBLE
+        reach = levels, farthest, shortfall, self.lifetime, self._visits(walk, counted)
+        carried = attracted, last.scale, growth, penalty, trapped, prizes
+        return Truncation(*(self.box, self.bounds, *reach, *carried)).holding(last.sides)
+
+    def _penalty(
+        self, walk: Walk, size: float, approximation: Approximation | None, last: Truncation
+    ) -> tuple[float, int]:
+        """Return the penalty for dead ends, and for how many levels the policy has met one."""
+        is_likely = (self.level < len(_LEVELS) - 1) & walk.admissible
+        if not last.penalty and self.feasibility.dead_end(walk.dead_end[:, is_likely]):
+            return _PENALTY * size, 0
+        own = walk.dead_end[:, is_likely & ~self.explores]
+        if approximation is None or not (fault := self.feasibility.dead_end(own)):
+            return last.penalty, 0
+        if last.trapped >= _CHANCES:
+            raise fault
+        return 4 * last.penalty, last.trapped + 1
+
+    def _rarity(self, walk: Walk, levels: np.ndarray) -> Float[np.ndarray, "levels paths"]:
+        """Rank each entry of `walk.visited`, in standard deviations.
+
+        The grid must hold the paths of infeasible actions, but needs little accuracy there.
+        """
+        rank = np.where(walk.admissible & ~self.is_aside, self.level, len(levels) - 1)
+        return np.minimum(np.hypot(levels[rank], levels[:, None] * (self.decay > 0)), levels[-1])
+
+    def _farthest(
+        self, walk: Walk, levels: np.ndarray, attracted: np.ndarray
+    ) -> Float[np.ndarray, "levels 2 n"]:
+        """Find the extent of the paths that count, up to each noise level."""
+        rarity = self._rarity(walk, levels)
+        counted = ((self.level < len(levels) - 1) & ~self.explores) | attracted
+        usual = (rarity <= levels[-2]) | ~walk.admissible | self.is_aside | attracted
+        return np.stack([self._span(walk, counted & usual & (rarity <= z)) for z in levels])
+
+    def _narrow_prizes(
+        self, walk: Walk, levels: np.ndarray, usual: Extent, tolerance: float
+    ) -> Extent | None:
+        rarity = self._rarity(walk, levels)
+        tried = self._span(walk, (self.level < len(levels) - 1) & (rarity <= levels[-2]))
+        prizes = narrow_prizes(self.sampler, usual, tried, self.lifetime, tolerance)
+        if prizes is None or self.sampler.n == 1:
+            return prizes
+        return outer(prizes, self._span(walk, rarity == 0))  # The best way there may be a detour.
+
+    def _visits(self, walk: Walk, counted: np.ndarray) -> Float[np.ndarray, "count 2+n"]:
+        z, *s = walk.snapshots.compress(counted, axis=-1).reshape(len(walk.snapshots), -1)
         age = (self.seen_at - self.first_piece)[:, counted].ravel() / self.pieces
         span = (self.schedule.horizon - self.schedule.start) * (not self.is_stationary)
         visits = np.column_stack([span * age, np.exp(-(z**2) / 2), *s])
-        is_out = (np.clip(s, *self.box[..., None]) != s).any(axis=0)
-        reach = levels, farthest, 0.0, self.lifetime, visits[is_out]
-        truncation = Truncation(
-            self.box, self.bounds, *reach, attracted, scale, growth, penalty, trapped, prizes
-        )
-        if approximation is None:
-            return truncation
-        # V levels off toward the end of the grid, and so cannot show what is lost there.
-        shortfall = max(
-            value_range * of_paths.chance_of_leaving(grid),
-            gain.max() * (gain.max() > tolerance),
-        )
-        if trapped or penalty != last.penalty:  # However flat V is, this level must not pass.
-            shortfall += value_range + 2 * tolerance / NEGLIGIBLE
-        shortfall += sum(x.left_out(grid[x.side, x.axis]) for x in self.beyond)
-        return dataclasses.replace(truncation, shortfall=float(shortfall))
+        return visits[(np.clip(s, *self.box[..., None]) != s).any(axis=0)]
 
+    @np.errstate(all="ignore")  # Exploring paths may run away to infinity.
     def _walk(
-        self, z: np.ndarray, levels: np.ndarray, approximation: Approximation | None
-    ) -> _Walk:
-        """Step all the paths by Euler's method, each forced by its own `z` standard deviations."""
-        schedule, n = self.schedule, self.sampler.n
-        dt = (schedule.horizon - schedule.start) / self.pieces
+        self,
+        z: np.ndarray,
+        levels: np.ndarray,
+        approximation: Approximation | None,
+        observe: Callable[[int, Columns, Coefficients], None] = lambda *step: None,
+    ) -> Walk:
+        """Step all the paths by Euler's method, each forced by its own `z` standard deviations.
+
+        `observe` sees each step's number, its points and the functions there, and then the end.
+        """
+        schedule, n, dt = self.schedule, self.sampler.n, self.dt
         force = self.direction * z * np.sqrt(dt / np.maximum(self.force_length, 8))
         force_end = self.force_start + self.force_length
         s, a, decided = np.ascontiguousarray(self.starts), self.first_action, -1
-        visited, previous, returns = np.stack([s, s]), s, None
-        if approximation is not None:
-            returns = _Returns(self.sampler, approximation.extent, dt, self.first_piece)
+        visited, previous = np.stack([s, s]), s
         stages: list[np.ndarray] = []
         seen, points = np.zeros((n, self.seen_at.size)), np.empty((1 + n + len(a), BATCH))
         admissible, dead_end = np.ones(BATCH, bool), np.full((1 + n, BATCH), np.nan)
@@ -308,11 +260,9 @@ class PilotPaths:
                 stages.append(visited.copy())
             points[0] = schedule.start + (min(piece, self.pieces - 1) + self.phase) * dt
             points[1 : 1 + n] = s
-            here = self.sampler(points)
+            observe(piece, points, here := self.sampler(points))
             if piece == self.pieces:
                 break
-            if returns:
-                returns.add(piece, points, here)
             forced = (self.force_start <= piece) & (piece < force_end)
             move = here.drift * dt + (here.diffusion * (force * forced)).sum(axis=1)
             move = move + self._jumps(here, piece, dt, z) if len(here.jump_rate) else move
@@ -327,8 +277,9 @@ class PilotPaths:
         spent = np.clip((self.seen_at + 1 - self.force_start) / self.force_length, 0, 1)
         rarity = np.sqrt(z**2 * spent + 2 * self.decay * dt * self.seen_at)
         snapshots = np.stack([rarity, *seen.reshape(n, *rarity.shape)])
-        payoffs = returns.total(points, here) if returns else np.zeros((2, BATCH))
-        return _Walk(np.stack(stages), payoffs, admissible, dead_end, snapshots)
+        return Walk(
+            np.concatenate(stages, axis=-1), admissible, dead_end, snapshots, np.zeros(BATCH)
+        )
 
     def _jumps(self, here: Coefficients, piece: int, dt: float, z: np.ndarray) -> np.ndarray:
         """Draw a step's jumps, from the marks that are no rarer than the path itself.
@@ -372,16 +323,9 @@ class PilotPaths:
                 s[i].clip(low, high, out=s[i])
         return s
 
-    def _values_at_start(self, approximation: Approximation) -> np.ndarray:
-        values = np.empty(BATCH)
-        for k in np.unique(self.first_step):
-            paths = self.first_step == k
-            values[paths] = approximation.value(k, self.starts[:, paths])
-        return values
-
-    def _span(self, reached: Float[np.ndarray, "2 n levels*paths"], paths: np.ndarray) -> Extent:
+    def _span(self, walk: Walk, paths: np.ndarray) -> Extent:
         """Find the extent of the starts and of the `paths`, a mask with a row for each level."""
-        low, high = reached.compress(paths.ravel(), axis=-1)
+        low, high = walk.visited.compress(paths.ravel(), axis=-1)
         return outer(np.stack([low.min(axis=1), high.max(axis=1)]), self.asked)
 
     def _check_edges(self, visited: np.ndarray, counted: np.ndarray, likely: np.ndarray) -> None:
@@ -393,6 +337,19 @@ class PilotPaths:
             undefined = np.isnan(self.sampler(boundary.undefined).rows).any()
             if not boundary.natural and (met & (counted | (likely & undefined))).any():
                 self.sampler.checked(boundary.undefined, THROUGH_AN_OPEN_FACE)
+
+
+def _noisy_faces(sampler: Sampler) -> Bool[np.ndarray, "2 n"]:
+    """Mark the open faces of the box that the noise or a jump can cross."""
+    box, is_noisy = sampler.problem.states, np.zeros((2, sampler.n), bool)
+    for side, i in np.argwhere(np.isinf(box._bounds)).tolist():
+        points = sampler.draw(BATCH // 8, on_faces=0.7)
+        points[1 + i] = (box.low, box.high)[side][i]
+        sample = sampler(points)
+        leaves = (sample.jump_rate > 0) & (OUTWARD[side] * sample.jump_move[:, i] > 0)
+        is_inside = (sample.domain > 0).all(axis=0)
+        is_noisy[side, i] = (np.vstack([sample.diffusion[i] != 0, leaves]) & is_inside).any()
+    return is_noisy
 
 
 def _finite(sampler: Sampler, delta: float, decay: float) -> Schedule:

@@ -23,7 +23,8 @@ def survey(
     time_grid: TimeGrid,
     eps: float,
     known: Truncation | None,
-    scope: Scope | None = None,
+    scope: Scope,
+    kind: type[PilotPaths] = PilotPaths,
 ) -> tuple[PilotPaths, Region, Truncation] | Failure:
     """Check the problem. Return its pilot paths, its region and, unless `known`, its truncation."""
     if failure := unsolvable(sampler, time_grid.decisions.steps):
@@ -34,7 +35,7 @@ def survey(
             f"limit is {MOST_STEPS:.0e}. Use a smaller delta, or rescale the problem."
         )
     boundaries = find_boundaries(sampler)
-    pilots = PilotPaths(sampler, time_grid.schedules[0], boundaries, scope or Scope())
+    pilots = kind(sampler, time_grid.schedules[0], boundaries, scope)
     truncation = known.afresh() if known else pilots.truncation(NEGLIGIBLE * eps)
     if not abs(truncation.extent()).max() < np.finfo(floats(0).dtype).max ** 0.5:
         return Failure(

@@ -6,12 +6,14 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from .._arrays import AnyArray
+from .._survey.far_field import Side
 
 # The room beyond the farthest pilot path, as a fraction of that path's distance from the box.
 MARGIN = 0.15
 GROWTH = 2
 # A share of eps too small to plan for.
 NEGLIGIBLE = 0.01
+_LIKELY = 0.5, 3  # Minus the logarithms of the chances of a usual place, and of a likely one.
 OUTWARD = np.array([[-1.0], [1.0]])
 
 Extent = Float[np.ndarray, "2 n"]  # The low ends, then the high ends.
@@ -38,9 +40,21 @@ class Truncation:
     penalty: float = 0.0
     trapped: int = 0
     prizes: Extent | None = None  # The extent of the narrow prizes, which no path may have met.
+    sides: tuple[Side, ...] = ()  # What the far field has shown that a grid must hold.
 
     def afresh(self) -> "Truncation":
         return dataclasses.replace(self, attracted=False, scale=1.0, growth=GROWTH)
+
+    def holding(self, sides: tuple[Side, ...]) -> "Truncation":
+        """Extend the domain to the end of each side, and each level to places of its rarity.
+
+        Only the likely places count for that, as the pilot paths know the rare ones better.
+        """
+        farthest, rarities = self.farthest.copy(), (self.levels**2 / 2).clip(*_LIKELY)
+        for x in sides:
+            ends, further = farthest[:, x.side, x.axis], np.maximum if x.side else np.minimum
+            further(ends, np.append(x.reached(rarities[:-1]), x.end), out=ends)
+        return dataclasses.replace(self, farthest=farthest, sides=(*self.sides, *sides))
 
     def extent(self, margin: float = MARGIN, room: Extent | float = 0.0) -> Extent:
         """Return what a grid must cover, plus `room` where the process leaves the box."""

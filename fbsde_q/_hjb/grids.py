@@ -9,7 +9,7 @@ import numpy as np
 from .._arrays import floats, rounding
 from .._problem.sampler import Sampler
 from .._survey.actions import Scan, scan_of
-from .._survey.far_field import Side, far_nodes, sides_of
+from .._survey.far_field import Side, far_spans, sides_of
 from .._survey.features import NEGLIGIBLE, NO_FEATURES, Features, features_of, time_span
 from .._survey.lines import Span
 from .._survey.scales import Scales
@@ -25,7 +25,6 @@ _FIRST_STEPS, _TIME_GRADATION = 24, 0.4
 _AT_A_KINK, _AT_A_JUMP = 4, 32
 _AT_A_PRIZE = {1: 16, 2: 4, 3: 2}  # The first cells in one far-field cell beside a prize.
 _AFTER_A_JUMP = 1e-5  # The first step, as a share of the horizon.
-_FAR_NODES = 48  # The first cells of an axis in the search of the far field.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,11 +46,8 @@ class Grids:
         sides = sides_of(sampler, scales)
         scan = scan_of(sampler, scales, eps)
         grids = Grids(sampler, scales, covered, sides, (NO_FEATURES,) * (1 + n), (), scan)
-        spans = grids._time_spans(eps)
-        for i in box._moving:
-            x = far_nodes(box, i, sides, np.zeros(0), _FAR_NODES)
-            spans.append(Span(1 + i, x, np.full(len(x), NEGLIGIBLE * eps)))
         if grids.is_open:
+            spans = [*grids._time_spans(eps), *far_spans(box, sides, eps)]
             grids = dataclasses.replace(grids, features=features_of(sampler, scales, spans))
         return dataclasses.replace(grids, lines=(grids._marked(0, *grids._first_times()),))
 

@@ -11,9 +11,10 @@ from scipy import ndimage
 from .._bellman.scheme import Mesh
 from .._problem.choices import MOST_BLOCKS, Choices
 from .._problem.marks import MOST_CELLS
+from .._survey.occupation import occupation
 from .backward import BackwardSolution, padded_shape
 from .grids import Grids
-from .indicators import importance_of, occupation, truncation_shares
+from .indicators import importance_of, truncation_shares
 from .layout import grid_of, index_of, times_of
 from .optimism import MISSED
 from .spacing import equidistributed

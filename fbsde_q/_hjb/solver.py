@@ -20,7 +20,8 @@ from .._plan import Plan
 from .._problem.choices import Choices
 from .._problem.errors import show
 from .._problem.sets import Box
-from .._survey.cutoff import Cutoff
+from .._survey.cutoff import TOO_FAR, Cutoff, cut_off
+from .._survey.scouting import FarSolution
 from .._threads import Beside
 from .backward import BackwardSolution, compared, padded_shape, solve_backward
 from .budget import Budget, NestedSolutions
@@ -31,7 +32,7 @@ from .layout import first_scheme, grid_of, index_of, mesh_of
 from .linear import is_sequential
 from .optimism import MISSED, hopeful_payoff
 from .refinement import Solved, refined
-from .scout import scouted
+from .scout import DifferenceScout
 from .step import DEAD_ENDS
 from .time_stepping import FiniteDifferences, table_rows, tabulated
 
@@ -43,10 +44,6 @@ _WORTH_A_COMPILATION = 2e6
 _STEPS_IF_STATIONARY = 16  # Its one step costs about as much as so many others.
 _LEAST_STRIDE = 2
 _PER_NODE = 28  # The bytes for each node in the tables of this solve and of the best so far.
-_TOO_FAR = Failure(
-    "Too much of the value comes from too far outside the box, as when the marks "
-    "of a jump have heavy tails. The value may even be infinite. Raise eps, or bound the rewards."
-)
 
 
 class FiniteDifferenceSetup(NamedTuple):
@@ -70,13 +67,15 @@ class FiniteDifferenceSolver(AbstractSolver[FiniteDifferenceSetup, NestedSolutio
         if failure := unsolvable(sampler, steps=1):
             return failure
         far, shapes = Grids.far(sampler, self._listed or (), eps), self.request.shapes
-        cutoff = Cutoff(far.sides, 0.0)
+        cutoff: Cutoff | Failure = Cutoff(far.sides, 0.0)
         if far.is_open:
             tick = self.limits.phase("the far field")
             solve = functools.partial(self._backward, bounded=None, tick=tick)
-            if isinstance(scouting := scouted(far, self.request.scope, solve, eps), Failure):
-                return scouting
-            cutoff, shapes = scouting[0], (*shapes, *scouting[1])
+            scout = DifferenceScout(far, self.request.scope, solve, eps)
+            solution, shapes = FarSolution.first(scout, eps), (*shapes, scout.shape)
+            cutoff = solution if isinstance(solution, Failure) else cut_off(solution, eps)
+        if isinstance(cutoff, Failure):
+            return cutoff
         grids = far.first(cutoff.sides, eps)
         scheme = first_scheme(grids, eps)
         return self._admitted(FiniteDifferenceSetup(grids, scheme, shapes, cutoff.error, True))
@@ -161,7 +160,7 @@ class FiniteDifferenceSolver(AbstractSolver[FiniteDifferenceSetup, NestedSolutio
         if last.stranded and len(history) > 1:
             return last.stranded
         if last.cutoff_error > eps:
-            return _TOO_FAR
+            return TOO_FAR
         if failure := stalled(level, history, rounding, eps):
             return dataclasses.replace(failure, is_slow=last.is_upwind and rounding < eps)
         if last.is_upwind and (failure := self._too_slow(level, history, eps)):

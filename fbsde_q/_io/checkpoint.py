@@ -20,7 +20,7 @@ from .program import Program, Untranslatable
 
 _KIND = "checkpoint"
 # Any release that changes what a stage computes from the same inputs must change this.
-_METHOD = 13
+_METHOD = 14
 
 
 class Checkpoint:

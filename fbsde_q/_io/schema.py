@@ -145,7 +145,7 @@ RECORDS = {
     ),
     "implicit step": _record(Settings, "blocks tolerance importance walls penalty speed absorbs"),
     "mesh": _record(
-        Mesh, "states choices region space actions breaks penalty viable", times="time_grid"
+        Mesh, "states choices region space actions breaks penalty viable lost", times="time_grid"
     ),
     "viable set": _record(ViableSet, "axes extent times following depths error flow_steps"),
     "region": _record(Region, "intervals"),

@@ -14,6 +14,7 @@ from .._error.probes import Unresolved, probe
 from .._error.truncation import NEGLIGIBLE, Truncation
 from .._problem.errors import show_point
 from .._problem.sampler import BATCH, Sampler
+from .._survey.far_field import Side
 from .channels import OF_ACTIONS, OF_PADDING, OF_QUADRATURE, OF_ROUNDING, OF_SUBSTEPS, SOURCES
 from .dead_ends import edge_error
 from .estimate import Estimate
@@ -58,6 +59,15 @@ class Budget:
         iteration = {} if left is None else {"iteration": left}
         dead_ends = {} if self.scheme.mesh.viable is None else {"dead ends": self.of_dead_ends}
         return dict(zip(names, self.terms.tolist(), strict=True)) | times | iteration | dead_ends
+
+    def with_loss(self, loss: float, sides: tuple[Side, ...]) -> "Budget":
+        """Add a `loss` past the ends of the grid, which the next grid avoids by these `sides`."""
+        added = np.zeros_like(self.terms)
+        added[OF_PADDING], held = loss, self.truncation.holding(sides)
+        truncation = dataclasses.replace(held, shortfall=held.shortfall + loss)
+        return dataclasses.replace(
+            self, truncation=truncation, peaks=self.peaks + added, terms=self.terms + added
+        )
 
 
 def budget_of(

@@ -50,7 +50,7 @@ class Decider:
     def __init__(self, model: Model, grid: FlatGrid) -> None:
         self.model, self.grid, self.actions = grid.mesh.constrained(model), grid, grid.mesh.actions
         self._tables: tuple[Field | None, Field | None] | None = None
-        self._cubics = None
+        self._cubics, self._is_lost = None, grid.put(grid.mesh.is_lost) if grid.mesh.lost else None
         if len(self.actions.axes) == 1 and model.feasible is None:
             self._cubics = grid.workspace.table(_cubics(np.asarray(self.actions.axes[0].nodes)))
 
@@ -87,11 +87,11 @@ class Decider:
         return self.extended(decision, v, is_sloped)
 
     def extended(self, decision: Decision, v: Field, is_sloped: bool, penalties: Any = 0) -> Field:
-        """Fill in `v` at the nodes that have no feasible action."""
+        """Fill in `v` at the nodes that have no feasible action, and where paths are lost."""
         for i, extension in enumerate(decision.extensions):
             penalty = floats(np.take(penalties, i, mode="clip"))
             v = _extended(self.grid.states, v, extension, floats(is_sloped), penalty)
-        return v
+        return v if self._is_lost is None else _unless(self.grid.states, self._is_lost, v)
 
     def with_extension_errors(self, decision: Decision, rows: Field) -> Field:
         """Add the error of extrapolating V, which holds up to the edge of the feasible states."""
@@ -199,6 +199,11 @@ def _searched(
 @tiled
 def _larger(tile: Tile, best: Flat, payoff: Flat) -> Array:
     return jnp.maximum(tile(best), tile(payoff))
+
+
+@tiled
+def _unless(tile: Tile, is_lost: Flat, v: Flat) -> Array:
+    return jnp.where(tile(is_lost) > 0, 0, tile(v))
 
 
 def cell_of(axis: FlatAxis, number: Array) -> tuple[Array, Array]:

@@ -12,8 +12,9 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from .._arrays import floats
+from .far_axis import FarAxis, widened
 from .feet import FeetTable
-from .grid import FlatAxis, FlatGrid, Stencil, Stride, interpolate
+from .grid import NO_PERIOD, FlatAxis, FlatGrid, Stencil, Stride, interpolate
 from .kernels import tiled, tiled_stencil
 from .memory import ROOM_OF_A_BAND
 from .tiles import Flat, Tile, pick, stored
@@ -80,7 +81,8 @@ class Interpolation:
         for i, moves in table.moves.items():
             axis, line = self.grid.axes[i], self.grid.mesh.axes[i]
             sides = tuple(side for k, side in table.passable if k == i)
-            feet = axis, starts.states(table.feet)[i], moves
+            inner = line.inner if isinstance(line, FarAxis) else (0, NO_PERIOD)
+            feet = axis, np.array(inner, np.int32), starts.states(table.feet)[i], moves
             own, linear = _located(starts.span(table.feet), *feet, degree=line.degree, sides=sides)
             self.strides.append(self.grid.stride(i))
             self.stencils.append(own)
@@ -155,16 +157,29 @@ class Band:
 
 @tiled
 def _located(
-    tile: Tile, axis: FlatAxis, x: Flat, moves: Flat, *, degree: int, sides: tuple[int, ...]
+    tile: Tile,
+    axis: FlatAxis,
+    inner: Array,
+    x: Flat,
+    moves: Flat,
+    *,
+    degree: int,
+    sides: tuple[int, ...],
 ) -> tuple[Stencil, Stencil]:
-    """Find the stencil of each foot, and its linear one.
+    """Find the stencil of each foot, and its linear one. They are alike past the `inner` nodes.
 
     Past the ends on the given `sides`, u goes on along the chord of the last cell.
     """
     start, move = stored(axis.brought_on(tile(x), tile(moves)))
     below = axis.knot_below(start + move)
-    stencil, linear = (axis.stencil(below, start, move, k) for k in (degree, min(degree, 1)))
-    weights = stencil.weights
+    stencil = linear = axis.stencil(below, start, move, min(degree, 1))
+    weights = linear.weights
+    if degree > 1:
+        is_far = (linear.first < inner[0]) | (linear.first >= inner[1])
+        within = below.clip(inner[0] + degree // 2, inner[1] - degree + degree // 2)
+        stencil = axis.stencil(jnp.where(is_far, below, within), start, move, degree)
+        chord = widened(linear.first - stencil.first, weights[0], weights[1], degree)
+        weights = [jnp.where(is_far, *pair) for pair in zip(chord, stencil.weights, strict=True)]
     for side in sides:
         end, inner = (axis.node(k) for k in ((axis.size - 1, axis.size - 2) if side else (0, 1)))
         cells = (((tile(x) - end) + tile(moves)) / (end - inner)).clip(min=0)

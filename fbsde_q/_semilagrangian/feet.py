@@ -15,6 +15,7 @@ from .._bellman.feet import Characteristic, confined, damped, passable_faces, re
 from .._problem.model import Sparsity
 from .._sde.quadrature import normal_rule
 from .._sde.region import Interval
+from .far_axis import FarAxis, shortened
 from .grid import FlatGrid
 from .kernels import gathered, tiled
 from .tiles import Flat, Tile, pick
@@ -42,12 +43,12 @@ class Starts:
         return self.grid.looked_up(values, foot, span)
 
     def states(self, feet: int = 1) -> list[Field]:
-        return self._kept(("states", feet), lambda: self._repeated(self.grid.points, feet))
+        return self._kept(("states", feet), lambda: self.repeated(self.grid.points, feet))
 
     def actions(self, feet: int = 1) -> list[Field]:
-        return self._kept(("actions", feet), lambda: self._repeated(self.grid.action_values, feet))
+        return self._kept(("actions", feet), lambda: self.repeated(self.grid.action_values, feet))
 
-    def _repeated(self, fields: list[Field], feet: int) -> list[Field]:
+    def repeated(self, fields: list[Field], feet: int) -> list[Field]:
         if feet == 1:
             return fields
         start = self.grid.count(1, self.count, self.span(feet), self.pitch)
@@ -85,6 +86,9 @@ def flow_table(flow: Characteristic, starts: Starts, quadrature: int) -> FeetTab
     moves, pitch = dict(ends.moves), np.int32(starts.pitch)
     for i in part.moves:
         interval, span = region.intervals[i], starts.span(len(weights))
+        if is_noise and isinstance(line := starts.grid.mesh.axes[i], FarAxis):
+            cells = starts.grid.looked_up(line.far_cells, starts.grid.axes[i].coordinate)
+            moves[i] = _shortened(span, moves[i], *starts.repeated([cells], len(weights)))
         if is_noise and (part.is_multiplicative or interval.has_ends):
             rule = starts.by_foot(weights), np.int32(len(weights)), pitch
             centring = _centring(starts.span(), interval, starts.states()[i], moves[i], *rule)
@@ -130,6 +134,11 @@ def _flowed(tile: Tile, flow: Characteristic, length: Flat, a: list[Flat], s: li
     decay = ends[n + 1] if part.integrals > 1 else model.discount * tile(length)
     variances = {face.axis: ends[face.axis - n] for face in model.exits}
     return _Ends(moves, variances, ends[n], -jnp.expm1(-decay))
+
+
+@tiled
+def _shortened(tile: Tile, moves: Flat, cells: Flat) -> Any:
+    return shortened(tile(moves), tile(cells))
 
 
 @tiled

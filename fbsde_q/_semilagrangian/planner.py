@@ -68,6 +68,7 @@ class Planner:
     step: float  # The longest decision.
     covers_q: bool  # If not, only the actions that might be best need to be resolved.
     breaks: tuple[float, ...]
+    lost: tuple[tuple[int, int], ...]
     eps: float
     viable: ViableSet | None
 
@@ -256,7 +257,7 @@ class Planner:
         box = tuple(ends for _, ends in draft.states)
         nodes = TensorGrid(axes, box), ActionGrid.product(given, draft.actions)
         sets = self._states, given, self.region
-        mesh = Mesh(*sets, *nodes, draft.time_grid, self.breaks, viable=self.viable)
+        mesh = Mesh(*sets, *nodes, draft.time_grid, self.breaks, viable=self.viable, lost=self.lost)
         steps = steps_for(self._step_stiffness, draft.substeps, draft.quadrature)
         return Scheme(mesh, steps, self.resources)
 

@@ -4,7 +4,7 @@ Rounding adds up over thousands of sub-steps, as with an infinite horizon. The u
 in float32, as their own rounding does not grow with the number of steps, and so does Q's table.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -21,6 +21,7 @@ from .channels import OF_ROUNDING
 from .estimate import Estimate, estimate
 
 _Tree = TypeVar("_Tree")
+_Result = TypeVar("_Result")
 
 # The roundings of V, and of a position, that float32 functions, tables and queries amount to.
 _OF_VALUES, _OF_PLACES = 16, 4
@@ -32,6 +33,16 @@ def has_wider_floats() -> bool:
     return platform() in ("cpu", "gpu") and jnp.result_type(float) == jnp.float32
 
 
+def in_precision(
+    is_precise: bool, sweep: Callable[..., _Result], model: Model, scheme: Scheme, *rest: Any
+) -> _Result:
+    """Run a `sweep`, whose last argument is its tolerance. Use float64 if it `is_precise`."""
+    if not is_precise:
+        return sweep(model, scheme, *rest)
+    with jax.enable_x64():
+        return sweep(_cast(model), _cast(scheme), *rest, _TOLERANCE)
+
+
 def precise_estimate(
     model: Model,
     scheme: Scheme,
@@ -41,9 +52,7 @@ def precise_estimate(
     tick: Tick,
     earlier: Estimate | None,
 ) -> Estimate:
-    with jax.enable_x64():
-        wide = _cast(model), _cast(scheme)
-        precise = estimate(*wide, scope, importance, factor, tick, earlier, _TOLERANCE)
+    precise = in_precision(True, estimate, model, scheme, scope, importance, factor, tick, earlier)
     indicators, table = precise.indicators, precise.iterates.table
     extra = rounding_left(precise)
     indicators.terms[:, OF_ROUNDING] += extra

@@ -26,6 +26,7 @@ from .._problem.sampler import BATCH
 from .._sde.region import Region
 from .._spaces.kinds import DEGREES, Grid
 from .._spaces.placement import FEWEST_NODES
+from .._survey.cutoff import TOO_FAR, Cutoff
 from .budget import Budget, budget_of
 from .channels import OF_PADDING, OF_ROUNDING
 from .dead_ends import band_fault, dead_bands, dead_end_in_the_box, viable_set
@@ -35,6 +36,7 @@ from .planner import Draft, Planner
 from .precision import has_wider_floats, precise_estimate, rounding_left
 from .profiles import Profiles
 from .record import Indicators
+from .scout import FarField, GridScout, Loss
 from .short_steps import short_step_gain
 
 # The factors by which one level tries to cut a term, until a scheme fits the limits.
@@ -57,6 +59,9 @@ class GridSetup(NamedTuple):
     budget: Budget | None  # The error budget of the level before.
     may_coarsen: bool
     is_precise: bool  # Whether to sweep in float64, though JAX works in float32.
+    far: FarField
+    # The error of the last cut-off that the far field gave, or why it could give none.
+    left_out: float | Failure = 0.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,7 +96,10 @@ class GridSolver(AbstractSolver[GridSetup, Estimate]):
         too_large = self._too_large(planner.cost(draft), "Even the first grid")
         is_precise = seed.is_precise if seed else self.time_grid.decisions.is_stationary
         flags = not seed, is_precise and has_wider_floats()
-        return too_large or GridSetup(planner.scheme(draft), pilots, truncation, budget, *flags)
+        far = seed.far if seed else FarField.of(self.sampler, pilots.boundaries, eps)
+        return too_large or GridSetup(
+            planner.scheme(draft), pilots, truncation, budget, *flags, far
+        )
 
     def solve(self, setup: GridSetup, eps: float) -> Estimate | Failure:
         """Sweep once, propagating the errors. If the values overflow, try more sub-steps."""
@@ -116,7 +124,12 @@ class GridSolver(AbstractSolver[GridSetup, Estimate]):
         scheme, scope = result.scheme, self.request.scope
         profiles = Profiles(self.model, result, scope, _importance(setup.truncation, scheme.mesh))
         budget = budget_of(profiles, setup.pilots, setup.truncation, eps, setup.budget)
-        state = setup._replace(scheme=scheme, truncation=budget.truncation, budget=budget)
+        loss, cutoff = self._loss(setup, budget, eps)
+        sides, left_out = ((), cutoff) if isinstance(cutoff, Failure) else cutoff
+        budget = budget.with_loss(loss, sides)
+        state = setup._replace(
+            scheme=scheme, truncation=budget.truncation, budget=budget, left_out=left_out
+        )
         iterates = Iterates(*map(floats, result.iterates))
         sweep = Sweep(scheme, iterates, budget.truncation.importance)
         # The feasible actions of a box are found by scans.
@@ -132,6 +145,10 @@ class GridSolver(AbstractSolver[GridSetup, Estimate]):
         assert last.budget is not None
         budget, limits, mesh = last.budget, self.limits, last.scheme.mesh
         planner = self._planner(mesh.region, mesh.viable)
+        if isinstance(last.left_out, Failure):
+            return last.left_out
+        if last.left_out > max(eps, level.error / 4):
+            return TOO_FAR
         if (eps := eps - budget.of_dead_ends) <= 0:
             return _DEAD_ENDS
         can_widen = has_wider_floats() and not last.is_precise
@@ -198,12 +215,20 @@ class GridSolver(AbstractSolver[GridSetup, Estimate]):
     def short_step_gain(self, level: Level) -> float:
         return short_step_gain(self.model, level.state.scheme, level.sweeps[0].iterates)
 
+    def _loss(self, setup: GridSetup, budget: Budget, eps: float) -> Loss:
+        """Try the first level against the far field, and each later one that may be the answer."""
+        assert not isinstance(setup.left_out, Failure)
+        if setup.budget and budget.error > max(self.request.eps, setup.left_out):
+            return Loss(setup.left_out, Cutoff((), setup.left_out))
+        level = budget.estimate, budget.profiles.has_q, setup.is_precise
+        return GridScout(self.sampler, setup.far, *level, self.limits).loss(budget.error, eps)
+
     def _planner(self, region: Region, viable: ViableSet | None) -> Planner:
         assert isinstance(self.request.representation, Grid)
         degree = DEGREES[self.request.representation.decoder]
         covers_q = self.request.scope.has_q and not self.time_grid.is_limit
         resources, step = self.limits.resources, self.time_grid.longest
-        asked = covers_q, self.request.breaks, self.request.eps, viable
+        asked = covers_q, self.request.breaks, self.request.lost, self.request.eps, viable
         return Planner(self.sampler, region, degree, resources, step, *asked)
 
     def _swept(self, scheme: Scheme, setup: GridSetup) -> Estimate:

@@ -24,6 +24,7 @@ from .._limits import Tick
 from .._problem.terms import EventTerm
 from .._sde.flows import Flows
 from .expectation import Band, Finish, Interpolation
+from .far_axis import FarAxis, shortened
 from .feet import FeetTable, Starts, flow_table, jump_table
 from .grid import FlatAxis, FlatGrid
 from .kernels import mapped, tiled
@@ -50,8 +51,11 @@ class BandStage:
         ((self.axis, moves),), self.grid = feet.moves.items(), grid
         line = grid.mesh.axes[self.axis]
         self.quadrature = feet.quadrature
-        self.feet = feet.weights, moves.reshape(*moves.shape[:2], line.size)
-        first, weights = line.locate(line.nodes, self.feet[1])
+        moves = moves.reshape(*moves.shape[:2], line.size)
+        if isinstance(line, FarAxis):  # Their mean must stay as it is.
+            change = shortened(moves, line.far_cells) - moves
+            moves = moves + (change - np.tensordot(feet.weights, change, 1))
+        self.feet, (first, weights) = (feet.weights, moves), line.locate(line.nodes, moves)
         sources = [(first + j - line.ghosts[0]) % line.size for j in range(len(weights))]
         weights = [feet.weights[:, None, None] * x for x in weights]
         self.mean = Band(grid, self.axis, np.concatenate(sources), np.concatenate(weights), own=1)

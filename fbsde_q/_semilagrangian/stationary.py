@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Float
 
 from .._arrays import floats
-from .._bellman.stationary import Map, Value, linear_part, policy_evaluation
+from .._bellman.stationary import Map, Value, linear_part, pace_of, policy_evaluation
 from .channels import OF_PADDING, OF_STATES
 from .decision import Decision
 from .local import Defects, Errors, LocalError
@@ -68,7 +68,8 @@ def stationary_errors(
     def summed(step: Map, source: Value, floor: float = 0) -> tuple[Value, float]:
         """Sum a source over all steps. The solve is tight enough for it to count at its `most`."""
         tighter = abs(weights * source).max() / (abs(most * source).max() or 1)
-        return policy_evaluation(step, source, weights, tighter * _REDUCTION, floor=tighter * floor)
+        given = step, source, weights, pace_of(step, mesh), tighter * _REDUCTION
+        return policy_evaluation(*given, floor=tighter * floor)
 
     # How many steps the process lasts, counting each at its discount.
     own = step_under(decision)

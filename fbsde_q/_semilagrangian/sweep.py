@@ -61,13 +61,13 @@ class GridBackups:
         """Return what the last row is backed up from: g, or else the stationary V."""
         if not self.mesh.is_stationary:
             return mapped(self.grid.states, self.model.terminal, self.grid.points)
-        return self.grid.put(stationary_value(self._greedy, self.mesh, guess, tolerance))
+        return self.grid.put(stationary_value(self.greedy, self.mesh, guess, tolerance))
 
     def stationary_q(self, v: np.ndarray) -> Field:
         self.tick()
         return self(self.grid.put(v), self.mesh.time_grid.row(0))
 
-    def _greedy(self, v: np.ndarray) -> Greedy:
+    def greedy(self, v: np.ndarray) -> Greedy:
         decision, fetch = self.decide(self.stationary_q(v), 0.0), self.grid.fetch
         return Greedy(
             fetch(self.decide.value(decision))[0],

@@ -16,6 +16,7 @@ from .._bellman.time_grid import TimeGrid
 from .._error.pilot_paths import Approximation, PilotPaths
 from .._error.preconditions import survey
 from .._error.probes import Unresolved, probe
+from .._error.scope import Scope
 from .._error.substeps import RICHARDSON, fewest_substeps, richardson_factor, steps_for
 from .._error.truncation import NEGLIGIBLE, Extent, Truncation
 from .._limits import Failure
@@ -24,6 +25,7 @@ from .._problem.sets import Discrete
 from .._sde.quadrature import LARGEST_RULE, grown_rule
 from .._sde.region import Region
 from .corners import with_corners
+from .exploring import ExploringPaths
 
 _Setup = TypeVar("_Setup")
 _Result = TypeVar("_Result")
@@ -63,7 +65,7 @@ class ResidualSolver(AbstractSolver[_Setup, _Result]):
     def _surveyed(
         self, eps: float, known: Truncation | None
     ) -> tuple[PilotPaths, Region, Truncation] | Failure:
-        surveyed = survey(self.sampler, self.time_grid, eps, known)
+        surveyed = survey(self.sampler, self.time_grid, eps, known, Scope(), ExploringPaths)
         if isinstance(surveyed, Failure):
             return surveyed
         if self.sampler.problem.horizon == math.inf and self.sampler.rates.min() <= 0:

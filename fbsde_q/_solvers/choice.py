@@ -17,7 +17,7 @@ from .._hjb.scout import loss_to_infinity
 from .._hjb.solver import FiniteDifferenceSolver
 from .._meshfree.solver import RegressionSolver
 from .._options import Options, fits_differences, has_few_axes, needs_differences
-from .._problem.errors import DomainError, ProblemError, ToleranceError
+from .._problem.errors import DomainError, ProblemError
 from .._problem.model import Model
 from .._problem.problem import Problem
 from .._problem.sampler import Sampler
@@ -43,9 +43,8 @@ def solver_for(problem: Problem, model: Model, options: Options) -> AbstractSolv
     if isinstance(options.representation, MeshFree):
         start = _checked_start(problem, options.representation)
         return RegressionSolver(sampler, options, start, int(options.rng.integers(2**31)))
-    options = _with_breaks(sampler, options)
+    options = _surveyed(sampler, options)
     if options.time_grid is not None:
-        _refuse_lost_paths(direct.sampler, options)
         return piecewise_solver(sampler, options, options.time_grid)
     if not fits_differences(problem):
         return HalvingSolver(sampler, options, None)
@@ -67,7 +66,7 @@ def by_halving_delta(
     if needs_differences(problem, options.is_all):
         return solver, run
     sampler = Sampler(problem, solver.model, check_time=options.limits.check)
-    halving = HalvingSolver(sampler, _with_breaks(sampler, options), run.best)
+    halving = HalvingSolver(sampler, _surveyed(sampler, options), run.best)
     second = refine_until(halving, options.eps, Run())
     is_better = second.best and run.best and second.best.error < run.best.error
     return (halving, second) if is_better else (solver, run)
@@ -98,21 +97,18 @@ def _checked_start(problem: Problem, kind: MeshFree) -> np.ndarray:
         raise ProblemError(str(fault)) from None
 
 
-def _refuse_lost_paths(sampler: Sampler, options: Options) -> None:
-    """Raise if paths that never return matter, since the grid for a delta sends every path back."""
+def _lost_ends(sampler: Sampler, options: Request) -> tuple[tuple[int, int], ...]:
+    """List the faces through which paths may leave for ever, if V depends on those paths."""
     problem, model, eps = sampler.problem, sampler.model, options.eps
     may_last = problem.horizon == math.inf and not model.discount
     if not (may_last and (model.noise_parts or model.jumps) and has_few_axes(problem)):
-        return
-    if not any(x.absorbs for x in sides_of(sampler, Scales.of(sampler))):
-        return
-    if loss_to_infinity(Grids.far(sampler, (), eps), options.scope, eps) > eps:
-        raise ToleranceError(
-            f"eps={eps:g} is out of reach. With no discount, the process may leave through an open "
-            "face and never return, which needs delta=None. With a delta, make that face 'absorb', "
-            "far enough out."
-        )
+        return ()
+    sampler = Sampler(problem, model, True)
+    ends = tuple((x.axis, x.side) for x in sides_of(sampler, Scales.of(sampler)) if x.absorbs)
+    matters = ends and loss_to_infinity(Grids.far(sampler, (), eps), options.scope, eps) > eps
+    return ends if matters else ()
 
 
-def _with_breaks(sampler: Sampler, options: _Request) -> _Request:
-    return dataclasses.replace(options, breaks=jumps_in_time(sampler, options.eps))
+def _surveyed(sampler: Sampler, options: _Request) -> _Request:
+    breaks, lost = jumps_in_time(sampler, options.eps), _lost_ends(sampler, options)
+    return dataclasses.replace(options, breaks=breaks, lost=lost)

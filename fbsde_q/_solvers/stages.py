@@ -8,7 +8,7 @@ import numpy as np
 
 from .._adaptive.loop import Run, refine_until
 from .._adaptive.solver import AbstractSolver
-from .._error.escape import explosion
+from .._error.explosion import explosion
 from .._error.functions import function_error
 from .._limits import Failure, more_precision
 from .._network.training import Training, targets_of, train

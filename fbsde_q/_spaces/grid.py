@@ -62,6 +62,11 @@ class TensorGrid(Record):
         return tuple(slice(first, last + 1) for first, last in self.box)
 
     @property
+    def kept_box(self) -> tuple[slice, ...]:
+        """The nodes of the box, among those that a table keeps."""
+        return tuple(slice(k := min(first, 1), k + last - first + 1) for first, last in self.box)
+
+    @property
     def box_axes(self) -> tuple[Axis, ...]:
         pairs = zip(self.axes, self.in_box, strict=True)
         return tuple(Axis(axis.nodes[part], axis.period, axis.degree) for axis, part in pairs)

@@ -14,7 +14,8 @@ from .._problem.sets import Box
 from .._sde.region import Region
 from .boundaries import Boundary, closing_roots, domain_edge
 from .enclosure import Unbounded
-from .features import Features
+from .features import NEGLIGIBLE, Features
+from .lines import Span
 from .parts import parts_of, sampled
 from .scales import Scales
 
@@ -27,6 +28,7 @@ _NARROW = 0.05
 # A function dies away if its last decade of distance still takes it below this share of itself.
 _DYING = 0.9
 _PLACES, _LINES = 256, 16
+_SURVEYED_NODES = 48  # The first nodes of an axis in the search for features.
 
 
 class Side(NamedTuple):
@@ -72,6 +74,23 @@ class Side(NamedTuple):
         arrays = {x: getattr(self, x)[kept] for x in ("places", "remoteness", "rarity")}
         return self._replace(**arrays, end=float(arrays["places"][-1]))
 
+    def up_to(self, edge: Boundary) -> "Side":
+        """End at an `edge` of the region, if that is on this side and nearer than its end."""
+        if (edge.axis, edge.side) != self[:2] or self.outward * (self.end - edge.place) <= 0:
+            return self
+        is_before = self.outward * (self.places - edge.place) < 0
+        side = self.within(self.remoteness[is_before].max(initial=-1))
+        return side._replace(
+            places=np.append(side.places[:-1], edge.place), edge=edge, end=edge.place
+        )
+
+    def reached(self, rarities: np.ndarray) -> np.ndarray:
+        """Find the farthest place before the end that has each of the `rarities`, or a prize."""
+        counts = np.searchsorted(np.maximum.accumulate(self.rarity), rarities, "right")
+        prize = (self.outward * self.prizes[0]).max(initial=-np.inf)
+        places = self.outward * self.places[np.maximum(counts - 1, 0)]
+        return self.outward * np.minimum(np.maximum(places, prize), self.outward * self.end)
+
     def spaced(self, count: int, first: float) -> np.ndarray:
         """Place `count` nodes past the face. The first is `first` from it, in remoteness."""
         share, total = np.linspace(0, 1, count + 1)[1:], self.remoteness[-1]
@@ -102,6 +121,12 @@ def far_nodes(
     taken = np.append(fixed, marked[(x[0] < marked) & (marked < x[-1])])
     is_free = abs(x[:, None] - taken).min(axis=1) > np.gradient(x) / 8
     return np.union1d(x[is_free], taken).astype(float)
+
+
+def far_spans(box: Box, sides: Sequence[Side], eps: float) -> list[Span]:
+    """Return the spans in which the survey looks for the features of the far field."""
+    lines = {i: far_nodes(box, i, sides, np.zeros(0), _SURVEYED_NODES) for i in box._moving}
+    return [Span(1 + i, x, np.full(len(x), NEGLIGIBLE * eps)) for i, x in lines.items()]
 
 
 def marks_of(box: Box, i: int, sides: Sequence[Side], features: Features, most: int) -> np.ndarray:

@@ -9,13 +9,15 @@ from scipy import integrate, special, stats
 
 import fbsde_q as fq
 from benchmarks import jumping, unseen
+from benchmarks.held import hinge
+from fbsde_q._semilagrangian.far_axis import FarAxis, shortened
 from tests.helpers import problem
 
 HALF_LINE = {"exit_value": 1.0, "horizon": math.inf, "delta": None}
 
 
 def assert_value(stated, eps, s, right, t=0, digits=0):
-    sol = fq.solve(stated, eps, progress=False)
+    sol = fq.solve(stated, eps, method="grid", progress=False)
     assert abs(sol.value(t, s) - right) <= sol.error + digits
     assert sol.report.survey == "bounded"
 
@@ -109,11 +111,49 @@ def test_what_an_iteration_leaves_is_not_taken_for_an_infinite_value():
     assert jumping.outcome(3109).ratio >= 1
 
 
-def test_with_a_delta_such_paths_are_refused_and_others_are_not():
-    with pytest.raises(fq.ToleranceError, match="never return"):
-        fq.solve(wandering(0.1, delta=0.25), 1e-3, method="grid")
-    sol = fq.solve(wandering(-1.0, delta=0.25), 1e-2, method="grid")
-    assert abs(sol.value(0, [2]) - 1) <= sol.error
+@pytest.mark.parametrize("drift", [0.1, 0.0, -1.0])
+def test_with_a_delta_the_chance_of_ruin_counts_those_paths_too(drift):
+    sol = fq.solve(wandering(drift, delta=0.25), 1e-2, method="grid")
+    assert abs(sol.value(0, [2]) - min(math.exp(-4 * drift), 1)) <= sol.error
+
+
+def test_a_plan_that_loses_paths_is_stored_and_swept_again(tmp_path):
+    stated = wandering(0.5, delta=0.25)
+    fq.solve(stated, 1e-2, method="grid").save(tmp_path / "ruin.fbq")
+    again = fq.solve_fixed(stated, fq.load(tmp_path / "ruin.fbq").plan)
+    assert abs(again.value(0, [2]) - math.exp(-2)) <= 1e-2
+
+
+def test_with_a_delta_a_payoff_that_starts_past_the_first_grid_is_found():
+    stated = problem(diffusion=0.3, terminal=lambda s: 1e6 * jnp.maximum(s[0] - 2.4, 0), delta=0.25)
+    sol = fq.solve(stated, 1e-2, method="grid")
+    assert abs(sol.value(0, [1]) - 1e6 * hinge(-1.4, 0.3)) <= sol.error
+
+
+def test_with_a_delta_a_far_plateau_that_takes_three_turns_is_found():
+    """The steering flips its sign twice, so no path that keeps one or two actions gets there."""
+    stated = problem(
+        drift=lambda t, s, a: a * jnp.where(abs(t - 0.5) < 0.25, -1, 1),
+        reward=lambda t, s, a: -(a[0] ** 2) / 2,
+        terminal=lambda s: 15 + 15 * jnp.tanh(3 * (s[0] - 7.5)),
+        actions=fq.Box([-8], [8]),
+        delta=0.25,
+    )
+    sol = fq.solve(stated, 0.3, method="grid", covers="value", times=[0])
+    y = np.linspace(1, 9, 8001)
+    right = (15 + 15 * np.tanh(3 * (y - 7.5)) - (y - 1) ** 2 / 2).max()
+    assert abs(sol.value(0, [1]) - right) <= sol.error
+
+
+def test_far_cells_keep_the_mean_and_the_variance_of_a_noise_and_no_weight_is_negative():
+    x = np.append(np.linspace(0, 1, 8), 1.5 ** np.arange(1, 9))
+    axis, moves = FarAxis(x, None, 3, (0, 7)), np.array([[-0.05], [0.05]]) + 0 * x
+    first, weights = axis.locate(x, shortened(moves, axis.far_cells))
+    matrix = axis.dense(first, weights).mean(axis=1).T[1:-1]
+    assert matrix[7:].min() >= 0
+    np.testing.assert_allclose(matrix @ x, x[1:-1], rtol=1e-6)
+    variances = np.delete(matrix @ x**2 - x[1:-1] ** 2, 6)  # The last inner node has both kinds.
+    np.testing.assert_allclose(variances, 0.05**2, rtol=1e-3)
 
 
 @pytest.mark.parametrize("premium", [1.2, 1.1])
@@ -177,17 +217,18 @@ def test_a_chain_of_impulses_reaches_a_far_prize():
     assert_value(climbing, 5e-2, [1], 6 - 5e-4)
 
 
-def students(freedom):
+def students(freedom, delta):
     jump = fq.Jump(rate=1.0, to=lambda t, s, a, z: s + z, marks=stats.t(freedom, scale=0.02))
-    return problem(diffusion=0.3, terminal=lambda s: s @ s, jumps=[jump], delta=None)
+    return problem(diffusion=0.3, terminal=lambda s: s @ s, jumps=[jump], delta=delta)
 
 
-def test_heavy_tails_are_solved_counted_or_refused_by_their_weight():
-    assert_value(students(2.5), 3e-3, [0], 0.092)
-    sol = fq.solve(students(2.05), 3e-3, throw=False)
+@pytest.mark.parametrize("delta", [None, 0.25])
+def test_heavy_tails_are_solved_counted_or_refused_by_their_weight(delta):
+    assert_value(students(2.5, delta), 3e-3, [0], 0.092)
+    sol = fq.solve(students(2.05, delta), 3e-3, method="grid", throw=False)
     assert 3e-3 < abs(sol.value(0, [0]) - 0.1064) <= sol.error
     with pytest.raises(fq.ToleranceError, match="value is infinite"):
-        fq.solve(students(2), 3e-3)
+        fq.solve(students(2, delta), 3e-3, method="grid")
 
 
 def test_a_free_unbounded_drift_has_an_infinite_value():

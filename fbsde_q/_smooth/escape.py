@@ -14,15 +14,12 @@ from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float
-from scipy.stats import qmc
 
 from .._arrays import along
-from .._problem.errors import show
+from .._error.explosion import LINES, TRIES, outward_lines
 from .._problem.sampler import Sampler
-from .._problem.sets import Box, Discrete
 from .._survey.scales import Scales
 
-LINES, TRIES = 8, 8
 _PLACES = 2048  # On all the lines together, over eight decades of distance.
 _SLOPE_RANGE = 32  # The bisection for p covers |log p| up to this.
 _LARGEST = 1e38  # This replaces a value that overflows.
@@ -31,20 +28,13 @@ _LARGEST = 1e38  # This replaces a value that overflows.
 class Outlook(NamedTuple):
     """The user's functions, sampled on lines that run outward from one boundary of the box."""
 
-    points: Float[np.ndarray, "1+n+m lines tries places"]
-    drift: Float[np.ndarray, "lines tries places"]  # Outward.
-    variance: Float[np.ndarray, "lines tries places"]  # With that of the outward jumps.
     rate_function: Float[np.ndarray, "lines tries places"]
     # The terminal reward, the stopping payoff and a lifetime's reward, each under its best action.
     payoffs: Float[np.ndarray, "kinds lines places"]
 
     @staticmethod
     def of(sampler: Sampler, scales: Scales, axis: int, side: int, places: np.ndarray) -> "Outlook":
-        choices = sampler.problem.actions
-        is_varied = sampler.n > 1 or sampler.model.reads_time
-        lines = sampler.draw(LINES if is_varied else 1, on_faces=0.7)
-        points = np.tile(lines[:, :, None, None], (1, 1, TRIES, len(places)))
-        points[1 + sampler.n :], points[1 + axis] = _spread(choices)[:, None, :, None], places
+        points = outward_lines(sampler, axis, places)
         sample, shape = sampler(points.reshape(len(points), -1)), points.shape[1:]
         variance = (sample.diffusion[axis].astype(float) ** 2).sum(axis=0).reshape(shape)
         drift = (2 * side - 1) * sample.drift[axis].reshape(shape).astype(float)
@@ -58,10 +48,9 @@ class Outlook(NamedTuple):
             )
         )
         rate_function = _rate_function(scales, places, drift, variance, rates, moves)
-        variance += (rates * moves.clip(0, _LARGEST) ** 2).sum(axis=0)
         payoffs = sample.terminal, sample.stopping, scales.lifetime * sample.reward.astype(float)
         best = np.nan_to_num(np.vstack(payoffs).reshape(-1, *shape)).max(axis=2)
-        return Outlook(points, drift, variance, rate_function, best)
+        return Outlook(rate_function, best)
 
     @property
     def typical(self) -> Float[np.ndarray, "lines places"]:
@@ -77,7 +66,6 @@ class Beyond(NamedTuple):
     places: np.ndarray
     chance: np.ndarray  # The chance of reaching each place.
     stake: np.ndarray  # The changes in the payoffs further out, each times its chance.
-    is_noisy: bool  # Whether there is noise on the boundary of the box.
 
     @staticmethod
     def of(sampler: Sampler, axis: int, side: int, bound: float) -> "Beyond":
@@ -98,14 +86,7 @@ class Beyond(NamedTuple):
             changes = np.diff(outlook.payoffs.clip(-_LARGEST, _LARGEST))
         gains, losses = (np.maximum(x, 0).sum(axis=0).max(axis=0) for x in (changes, -changes))
         stakes = np.append(gains * usual[1:] + losses * least[1:], 0)
-        return Beyond(
-            axis,
-            side,
-            places,
-            usual,
-            stakes[::-1].cumsum()[::-1],
-            bool(outlook.variance[..., 0].any()),
-        )
+        return Beyond(axis, side, places, usual, stakes[::-1].cumsum()[::-1])
 
     def left_out(self, end: float) -> float:
         outward = 2 * self.side - 1
@@ -119,28 +100,6 @@ class Beyond(NamedTuple):
         last = np.count_nonzero(self.stake > tolerance)
         counts = (self.chance >= chances[:, None]).sum(axis=1)
         return self.places[np.minimum(counts - 1, last)]
-
-
-def explosion(sampler: Sampler) -> str | None:
-    """Describe a state from which the drift blows up before T under every action, if any."""
-    box, scales = sampler.problem.states, Scales.of(sampler)
-    for side, axis in np.argwhere(np.isinf(box._bounds)).tolist():
-        face, width = (box.low, box.high)[side][axis], (box.high - box.low)[axis]
-        distances = np.append(0, width * np.geomspace(1e-2, 1e6, 255))
-        outlook = Outlook.of(sampler, scales, axis, side, face + (2 * side - 1) * distances)
-        with np.errstate(all="ignore"):
-            pace = np.where(outlook.drift > 0, 1 / outlook.drift, np.inf).max(axis=1)
-            times = np.cumsum(np.diff(distances) * (pace[:, 1:] + pace[:, :-1]) / 2, axis=1)
-        # Under linear growth, each decade of distance takes equally long. In a blow-up the last
-        # decade takes almost no time.
-        explodes = (times[:, -1] < scales.horizon) & (times[:, -32] > 0.99 * times[:, -1])
-        for line in np.flatnonzero(explodes)[:1]:
-            s = outlook.points[1 : 1 + box.dim, line, 0, 0]
-            return (
-                f"From s={show(s)}, drift carries state {axis} to infinity in a time of about "
-                f"{times[line, -1]:.2g}. Shrink the box or the horizon, or close that face."
-            )
-    return None
 
 
 def _rate_function(
@@ -185,11 +144,3 @@ def _slope_with_jumps(
         )
         power += np.where(p * (drift + variance * p / 2) + jumping < energy, step, -step)
     return np.where(power > 0.999 * _SLOPE_RANGE, np.inf, np.exp(power))
-
-
-def _spread(choices: Box | Discrete) -> Float[np.ndarray, "m tries"]:
-    """Spread actions from end to end of each axis, with as many on either side of its middle."""
-    unit = qmc.Sobol(choices.dim, scramble=False).random(TRIES) * TRIES / (TRIES - 1)
-    if isinstance(choices, Box):
-        return choices._at(unit).T
-    return choices.values[np.rint(unit[:, 0] * (len(choices.values) - 1)).astype(int)].T
