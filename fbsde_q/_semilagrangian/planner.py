@@ -45,6 +45,7 @@ _ROOM = 3
 _THINNEST_LAYER = 1e-3
 # Below this `Cost.work`, a sweep takes less time than the checks around it.
 _CHEAP = 5e7
+_SPARE = 2  # Padding goes only if there is this many times as much as is needed.
 _AIM = 0.75  # The share of their room that the other terms aim for. A near miss costs a level.
 
 
@@ -206,8 +207,10 @@ class Planner:
         )
         pairs = zip(scheme.mesh.axes, scheme.mesh.box, strict=True)
         is_padded = [(i > 0, j < x.size - 1) for x, (i, j) in pairs]
-        keeps = np.transpose(is_padded) & (not coarsen)
-        kept = np.where(keeps, budget.estimate.approximation.extent, budget.truncation.box)
+        ends, box = budget.estimate.approximation.extent, budget.truncation.box
+        # A shorter grid must be checked on the far field again, so a little spare padding stays.
+        is_spare = abs(ends - box) > _SPARE * abs(budget.truncation.extent() - box)
+        kept = np.where(np.transpose(is_padded) & ~(is_spare & coarsen), ends, box)
         states = self._place(sizes, budget.truncation, kept)
         draft = Draft(time_grid, states, actions, substeps, quadrature)
         return self._with_quadrature(draft, min(resolving, LARGEST_RULE))

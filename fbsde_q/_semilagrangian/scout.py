@@ -3,7 +3,6 @@
 On the level's own nodes nothing changes. So whatever changes in the box comes from ending the grid.
 """
 
-import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -15,16 +14,20 @@ from .._arrays import floats
 from .._bellman.cost import Cost
 from .._bellman.scheme import Scheme
 from .._error.scope import Scope
+from .._error.truncation import OUTWARD, Extent
 from .._limits import Failure, Limits
 from .._problem.sampler import Sampler
+from .._problem.sets import Box
 from .._spaces.grid import TensorGrid
 from .._survey.boundaries import Boundary
-from .._survey.cutoff import INFINITE, Cutoff, cut_off
+from .._survey.cutoff import INFINITE, TOO_FAR, Cutoff, cut_off
 from .._survey.far_field import Side, far_spans, marks_of, sides_of
-from .._survey.features import NO_FEATURES, Features, features_of
+from .._survey.features import Features, features_of
 from .._survey.occupation import occupation
 from .._survey.scales import Scales
 from .._survey.scouting import FarSolution, Scout, Scouted
+from .budget import Budget
+from .channels import OF_PADDING
 from .estimate import Estimate
 from .far_axis import FarAxis
 from .far_sweep import FarRows, far_sweep
@@ -37,7 +40,7 @@ _MOST_ROWS = 8  # The time indices at which two sweeps are compared.
 _OF_AN_ESTIMATE = 1 / 3  # The memory of a plain sweep, over that of one which carries its errors.
 # The far field is coarse and finite, so the change that it makes counts this many times.
 _MARGIN = 2
-# A grid is lengthened only if that change is over this share of the level's error.
+# Below this share, an error is small beside a level's error, beside eps or beside the range of V.
 _NOTICEABLE = 0.05
 
 
@@ -46,61 +49,77 @@ class FarField(NamedTuple):
 
     sides: tuple[Side, ...]
     features: tuple[Features, ...]  # Along each state.
+    marks: list[np.ndarray]  # The nearest of those.
 
     @staticmethod
     def of(sampler: Sampler, boundaries: Sequence[Boundary], eps: float) -> "FarField":
-        scales = Scales.of(sampler)
+        scales, box = Scales.of(sampler), sampler.problem.states
         sides = [functools.reduce(Side.up_to, boundaries, x) for x in sides_of(sampler, scales)]
         if not (sides := [x for x in sides if len(x.places) > 1]):
-            return FarField((), (NO_FEATURES,) * sampler.n)
-        spans = far_spans(sampler.problem.states, sides, eps)
-        return FarField(tuple(sides), features_of(sampler, scales, spans)[1:])
+            return FarField((), (), [])
+        features = features_of(sampler, scales, far_spans(box, sides, eps))[1:]
+        marks = [marks_of(box, i, sides, x, _cells(box)) for i, x in enumerate(features)]
+        return FarField(tuple(sides), features, marks)
 
 
 class Loss(NamedTuple):
-    """The error from ending a level's grid, and a better cut-off if that error matters."""
+    """The `error` from ending a grid at these `ends`, and a longer cut if that error matters."""
 
+    ends: Extent
     error: float
     cutoff: Cutoff | Failure = Cutoff((), 0.0)
 
+    @property
+    def sides(self) -> tuple[Side, ...]:
+        return () if isinstance(self.cutoff, Failure) else self.cutoff.sides
 
-@dataclasses.dataclass
+    def holds_for(self, swept: Estimate, eps: float) -> bool:
+        """Tell whether a later level, which is no shorter, may take this error for its own."""
+        is_longer = (OUTWARD * (swept.approximation.extent - self.ends) >= 0).all()
+        return bool(is_longer and self.error <= _NOTICEABLE * eps)
+
+    def failure(self, error: float, eps: float) -> Failure | None:
+        """Give up if no cut is good enough, once that is much of a level's whole `error`."""
+        if isinstance(self.cutoff, Failure):
+            return self.cutoff
+        return TOO_FAR if self.cutoff.error > max(eps, error / 4) else None
+
+
 class GridScout(Scout):
-    """The `Scout` of a level that has been `swept`."""
+    """The semi-Lagrangian sweep on the far field, for the level that has this `budget`."""
 
-    sampler: Sampler
-    far: FarField
-    swept: Estimate
-    has_q: bool
-    is_precise: bool
-    limits: Limits
-
-    def __post_init__(self) -> None:
-        self.mesh, self.scales = self.swept.scheme.mesh, Scales.of(self.sampler)
+    def __init__(
+        self, sampler: Sampler, far: FarField, budget: Budget, is_precise: bool, limits: Limits
+    ) -> None:
+        self.sampler, self.scales, self.far, self.budget = sampler, Scales.of(sampler), far, budget
+        self.swept, self.mesh = budget.estimate, budget.scheme.mesh
+        self.is_precise, self.limits = is_precise, limits
         self.ends = ends = self.swept.approximation.extent
         self.sides = [
             x for x in self.far.sides if x.outward * (floats(x.end) - ends[x.side, x.axis]) > 0
         ]
-        self.marks = [
-            np.append(marks_of(self.mesh.states, i, self.sides, x, self._cells), ends[:, i])
-            for i, x in enumerate(self.far.features)
-        ]
+        self.marks = list(map(np.append, far.marks, ends.T))
 
-    def loss(self, error: float, eps: float) -> Loss:
-        """Measure what the level, whose other terms add up to `error`, loses past its ends."""
+    def can_tell(self, eps: float) -> bool:
+        """Tell whether the level is fine enough to know where a policy can go, or is within eps."""
+        own = self.budget.error - self.budget.terms[OF_PADDING]
+        return not self.sides or own <= max(_NOTICEABLE * self.swept.approximation.value_range, eps)
+
+    def loss(self, eps: float) -> Loss:
+        """Measure what the level loses past its ends."""
         if not self.sides:
-            return Loss(0.0)
+            return Loss(self.ends, 0.0)
         if isinstance(far := FarSolution.first(self, eps), Failure):
-            return Loss(math.inf, far)
+            return Loss(self.ends, math.inf, far)
         if (tails := far.past_the_marks()) == math.inf:
-            return Loss(math.inf, INFINITE)
+            return Loss(self.ends, math.inf, INFINITE)
         change = float(max(abs(x.answers).max() for x in (far.plain, far.hope)))
-        if change > max(far.tolerance, _NOTICEABLE * error) or tails > eps:
-            return Loss(_MARGIN * change + tails, cut_off(far, eps))
-        return Loss(_MARGIN * change + tails)
+        if change > max(far.tolerance, _NOTICEABLE * self.budget.error) or tails > eps:
+            return Loss(self.ends, _MARGIN * change + tails, cut_off(far, eps))
+        return Loss(self.ends, _MARGIN * change + tails)
 
     def nodes(self, sides: Sequence[Side]) -> list[np.ndarray]:
-        count = self._cells
+        count = _cells(self.mesh.states)
         while True:
             nodes = [self._line(i, sides, count) for i in range(self.sampler.n)]
             cost = Cost.of(self.sampler.model, self._scheme(nodes))
@@ -127,15 +146,11 @@ class GridScout(Scout):
         in_table = self.mesh.grid.kept_box
         is_covered, in_box = mesh.time_grid.covered[rows], self.mesh.grid.in_box
         changes = [found.in_box - level.values[rows][:, *in_box]]
-        changes += [found.q - level.table[rows][:, *in_table]] if self.has_q else []
+        changes += [found.q - level.table[rows][:, *in_table]] if self.budget.profiles.has_q else []
         answers = np.nan_to_num(np.concatenate([x[is_covered] for x in changes], axis=None))
         mass = functools.partial(self._occupation, mesh.grid, found.policies)
         asked = Scope().asked(mesh.grid)
         return Scouted(found.values, found.policies[0], answers, asked, found.is_dead, mass)
-
-    @property
-    def _cells(self) -> int:
-        return _CELLS[int(np.clip(len(self.mesh.states._moving), 1, len(_CELLS))) - 1]
 
     @functools.cached_property
     def _rows(self) -> np.ndarray:
@@ -189,6 +204,10 @@ class _Policy(NamedTuple):
     motion: np.ndarray
     actions: np.ndarray
     impulses: np.ndarray
+
+
+def _cells(box: Box) -> int:
+    return _CELLS[int(np.clip(len(box._moving), 1, len(_CELLS))) - 1]
 
 
 def _nearest(nodes: Any, x: np.ndarray) -> np.ndarray:

@@ -26,7 +26,6 @@ from .._problem.sampler import BATCH
 from .._sde.region import Region
 from .._spaces.kinds import DEGREES, Grid
 from .._spaces.placement import FEWEST_NODES
-from .._survey.cutoff import TOO_FAR, Cutoff
 from .budget import Budget, budget_of
 from .channels import OF_PADDING, OF_ROUNDING
 from .dead_ends import band_fault, dead_bands, dead_end_in_the_box, viable_set
@@ -60,8 +59,7 @@ class GridSetup(NamedTuple):
     may_coarsen: bool
     is_precise: bool  # Whether to sweep in float64, though JAX works in float32.
     far: FarField
-    # The error of the last cut-off that the far field gave, or why it could give none.
-    left_out: float | Failure = 0.0
+    loss: Loss | None = None  # The last that the far field has measured.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -124,11 +122,12 @@ class GridSolver(AbstractSolver[GridSetup, Estimate]):
         scheme, scope = result.scheme, self.request.scope
         profiles = Profiles(self.model, result, scope, _importance(setup.truncation, scheme.mesh))
         budget = budget_of(profiles, setup.pilots, setup.truncation, eps, setup.budget)
-        loss, cutoff = self._loss(setup, budget, eps)
-        sides, left_out = ((), cutoff) if isinstance(cutoff, Failure) else cutoff
-        budget = budget.with_loss(loss, sides)
+        if (loss := setup.loss) is None or not loss.holds_for(result, eps):
+            scout = GridScout(self.sampler, setup.far, budget, setup.is_precise, self.limits)
+            loss = scout.loss(eps) if scout.can_tell(self.request.eps) else None
+        budget = budget.with_loss(loss.error, loss.sides) if loss else budget
         state = setup._replace(
-            scheme=scheme, truncation=budget.truncation, budget=budget, left_out=left_out
+            scheme=scheme, truncation=budget.truncation, budget=budget, loss=loss
         )
         iterates = Iterates(*map(floats, result.iterates))
         sweep = Sweep(scheme, iterates, budget.truncation.importance)
@@ -145,10 +144,8 @@ class GridSolver(AbstractSolver[GridSetup, Estimate]):
         assert last.budget is not None
         budget, limits, mesh = last.budget, self.limits, last.scheme.mesh
         planner = self._planner(mesh.region, mesh.viable)
-        if isinstance(last.left_out, Failure):
-            return last.left_out
-        if last.left_out > max(eps, level.error / 4):
-            return TOO_FAR
+        if last.loss and (failure := last.loss.failure(level.error, eps)):
+            return failure
         if (eps := eps - budget.of_dead_ends) <= 0:
             return _DEAD_ENDS
         can_widen = has_wider_floats() and not last.is_precise
@@ -214,14 +211,6 @@ class GridSolver(AbstractSolver[GridSetup, Estimate]):
 
     def short_step_gain(self, level: Level) -> float:
         return short_step_gain(self.model, level.state.scheme, level.sweeps[0].iterates)
-
-    def _loss(self, setup: GridSetup, budget: Budget, eps: float) -> Loss:
-        """Try the first level against the far field, and each later one that may be the answer."""
-        assert not isinstance(setup.left_out, Failure)
-        if setup.budget and budget.error > max(self.request.eps, setup.left_out):
-            return Loss(setup.left_out, Cutoff((), setup.left_out))
-        level = budget.estimate, budget.profiles.has_q, setup.is_precise
-        return GridScout(self.sampler, setup.far, *level, self.limits).loss(budget.error, eps)
 
     def _planner(self, region: Region, viable: ViableSet | None) -> Planner:
         assert isinstance(self.request.representation, Grid)
