@@ -40,7 +40,10 @@ _MOST_ROWS = 8  # The time indices at which two sweeps are compared.
 _OF_AN_ESTIMATE = 1 / 3  # The memory of a plain sweep, over that of one which carries its errors.
 # The far field is coarse and finite, so the change that it makes counts this many times.
 _MARGIN = 2
-# Below this share, an error is small beside a level's error, beside eps or beside the range of V.
+# The grid is lengthened if that change is over this share of the level's error. The kink at an end
+# that is too near shows in the other terms too, about ten times as large.
+_OF_THE_ERROR = 0.01
+# Below this share, an error is small beside eps or beside the range of V.
 _NOTICEABLE = 0.05
 
 
@@ -114,7 +117,7 @@ class GridScout(Scout):
         if (tails := far.past_the_marks()) == math.inf:
             return Loss(self.ends, math.inf, INFINITE)
         change = float(max(abs(x.answers).max() for x in (far.plain, far.hope)))
-        if change > max(far.tolerance, _NOTICEABLE * self.budget.error) or tails > eps:
+        if change > max(far.tolerance, _OF_THE_ERROR * self.budget.error) or tails > eps:
             return Loss(self.ends, _MARGIN * change + tails, cut_off(far, eps))
         return Loss(self.ends, _MARGIN * change + tails)
 

@@ -186,8 +186,12 @@ def test_a_payoff_that_jumps():
 def test_policy_iteration_ends_once_only_rounding_is_left(monkeypatch):
     rounds, resolve = [], stationary.policy_evaluation
     monkeypatch.setattr(stationary, "policy_evaluation", lambda *x: rounds.append(x) or resolve(*x))
-    sol = fq.solve(reverting(delta=0.1), 1e-2, method="grid")
-    assert 0 < len(rounds) <= 10 * len(sol.report.history)
+    runs, iterate = [], stationary.policy_iteration
+    monkeypatch.setattr(
+        stationary, "policy_iteration", lambda *x, **y: runs.append(x) or iterate(*x, **y)
+    )
+    fq.solve(reverting(delta=0.1), 1e-2, method="grid")
+    assert 0 < len(rounds) <= 10 * len(runs)
 
 
 @pytest.mark.parametrize(

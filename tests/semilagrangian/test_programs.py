@@ -127,11 +127,11 @@ def test_an_accelerator_takes_a_field_in_a_few_tiles(capacity, monkeypatch):
 
 
 def test_a_sweep_stays_within_the_memory_that_it_claims(monkeypatch):
-    held, blank = {}, workspace.Workspace.blank
+    held, blank = collections.defaultdict(dict), workspace.Workspace.blank
 
     def counted(work, kind):
         array = blank(work, kind)
-        held[array.unsafe_buffer_pointer()] = array.nbytes  # A kernel's result takes its place.
+        held[work][array.unsafe_buffer_pointer()] = array.nbytes  # A result takes its place.
         return array
 
     monkeypatch.setattr(workspace.Workspace, "blank", counted)
@@ -139,4 +139,4 @@ def test_a_sweep_stays_within_the_memory_that_it_claims(monkeypatch):
     sol = fq.solve(EVERYTHING, 10, method="grid")
     scheme = scheme_of(sol.plan)
     claimed = memory_of(Cost.of(model_of(EVERYTHING), scheme), scheme.resources)
-    assert claimed / 4 < sum(held.values()) <= claimed
+    assert claimed / 4 < max(sum(x.values()) for x in held.values()) <= claimed
