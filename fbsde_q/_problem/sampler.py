@@ -23,6 +23,7 @@ from .sets import Face
 # Every call has this many points, so that the evaluation compiles once.
 BATCH = 2**12
 _LINES = 15
+_INSIDE = 1e-3  # A short distance from a face, in widths of the box.
 _OF_TERMS = {
     "jump_rate": "The rate of a jump",
     "jump_move": "`to` of a jump",
@@ -87,7 +88,10 @@ class Sampler:
         allows_forbidden: bool = False,
         check_time: Callable[[], None] = lambda: None,
     ) -> None:
-        """Set up the sampler. With `allows_forbidden`, a reward of -inf (forbidden) gives 0."""
+        """With `allows_forbidden`, the infinities that finite differences allow become finite.
+
+        Those are a reward of -inf, which forbids an action, and noise on an absorbing face.
+        """
         self.allows_forbidden, self.check_time = allows_forbidden, check_time
         self.problem, self.model, self.n = problem, model, problem.states.dim
         self._drawn = functools.cache(functools.partial(_drawn, problem))
@@ -109,9 +113,23 @@ class Sampler:
         results = [_evaluate(*self._arguments, points[:, k : k + BATCH]) for k in starts]
         rows = np.concatenate([np.asarray(x) for x, _ in results], axis=1)[:, :count]
         if self.allows_forbidden:
-            reward = results[0][1].unpacked(rows).reward
-            reward[reward == -np.inf] = 0
+            sample = results[0][1].unpacked(rows)
+            sample.reward[sample.reward == -np.inf] = 0
+            self._limit_on_exits(points[:, :count], sample.diffusion)
         return rows, results[0][1]
+
+    def _limit_on_exits(self, points: Columns, diffusion: np.ndarray) -> None:
+        """Replace a noise that is infinite on an absorbing face by its value just inside.
+
+        A path ends there, so finite differences need only know that there is noise.
+        """
+        is_undefined, box = ~np.isfinite(_rows(diffusion)).all(axis=0), self.problem.states
+        inside = points[:, is_undefined]
+        for axis, side, place in self.model.exits:
+            gap = (1 - 2 * side) * _INSIDE * (box.high - box.low)[axis]
+            inside[1 + axis] += gap * (inside[1 + axis] == floats(place))
+        if (inside != points[:, is_undefined]).any():
+            diffusion[..., is_undefined] = self(inside).diffusion
 
     @functools.cached_property
     def _arguments(self) -> tuple[Any, list[Array]]:

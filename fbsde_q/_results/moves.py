@@ -15,8 +15,8 @@ from .._problem.sets import Bounds
 from .._problem.terms import InterventionTerm
 from .queries import Points
 
-# A push is integrated in _STEPS steps of this fraction of the grid's extent. A step that would
-# leave the region where pushing is best is halved.
+# A push is integrated in up to _STEPS steps of this fraction of the grid's extent. A step that
+# would leave the region where pushing is best is halved.
 _STRIDE, _STEPS = 1 / 32, 96
 
 
@@ -57,6 +57,7 @@ def _pushed(table: Any, term: InterventionTerm, k: int, site: Site) -> tuple[Arr
     """
     ends = jnp.stack([x[jnp.array([0, -1])] for x in table.mesh.space.nodes], axis=1)[..., None]
     carry, none = jax.vmap(table.mesh.region.clip, -1, -1), jnp.zeros((1, len(site.t)))
+    shortest = 8 * rounding()
 
     def trial(s: Array, stride: Array) -> tuple[Array, Array]:
         direction = site._replace(s=s).at(term, none)[0]
@@ -66,21 +67,23 @@ def _pushed(table: Any, term: InterventionTerm, k: int, site: Site) -> tuple[Arr
         direction, reward = site._replace(s=carry(s + length / 2 * direction)).at(term, none)
         return s + length * direction, length * reward
 
-    def step(_: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
-        s, total, stride = state
+    def step(state: tuple[Any, ...]) -> tuple[Any, ...]:
+        count, s, total, stride = state
         to, reward = trial(s, stride)
         wraps = jnp.array([x.period is not None for x in table.mesh.axes])[:, None]
         goes = (wraps | ((ends[0] <= to) & (to <= ends[1]))).all(axis=0)
         goes &= (table.kinds(Points(site.t, to.T, to.T)) == k) & (reward > -jnp.inf)
-        shorter = jnp.maximum(stride / 2, 8 * rounding())
         return (
+            count + 1,
             jnp.where(goes, carry(to), s),
             total + jnp.where(goes, reward, 0),
-            jnp.where(goes, stride, shorter),
+            jnp.where(goes, stride, jnp.maximum(stride / 2, shortest)),
         )
 
-    s, total, stride = jax.lax.fori_loop(
-        0, _STEPS, step, (site.s, 0 * site.t, _STRIDE + 0 * site.t)
-    )
+    def goes_on(state: tuple[Any, ...]) -> Array:
+        return (state[0] < _STEPS) & (state[3] > shortest).any()
+
+    start = 0, site.s, 0 * site.t, _STRIDE + 0 * site.t
+    _, s, total, stride = jax.lax.while_loop(goes_on, step, start)
     to, reward = trial(s, 2 * stride)
     return carry(to), total + jnp.nan_to_num(reward, neginf=0)

@@ -28,6 +28,8 @@ from .region import State
 
 # The number of normal draws that decide whether and when a path hits one boundary.
 _EXIT_NORMALS = 3
+# The flow of a price stays within this bound until its noise is 2.6 in one sub-step.
+_MOST_EULER_STEPS = 4
 
 
 class Segment(NamedTuple):
@@ -118,8 +120,18 @@ class PathStep(Record):
         s, *integrals = half((start.s, 0, 1), start.t)
         noisy = Start(middle, s, start.a, start.length)
         is_near, matched = self._beside_roots(noisy, dw)
-        s = self._noise_flow(noisy, dw, reverse, is_near)
+        s = self._tamed(noisy, dw, self._noise_flow(noisy, dw, reverse, is_near))
         return half((jnp.where(is_near, matched, s), *integrals), middle)
+
+    def _tamed(self, start: Start, dw: Array, end: State) -> State:
+        """Limit a move to a few Euler steps, on an axis whose noise may have a pole at its exit."""
+        model = self.flows.model
+        has_pole = {x.axis for x in model.exits} & {i for x in model.noise_parts for i in x.reads}
+        for i in sorted(has_pole):
+            sigma = model.diffusion(start.t, start.s, start.a)[i]
+            most = _MOST_EULER_STEPS * (abs(sigma) * (abs(dw) + jnp.sqrt(start.length))).sum()
+            end = end.at[i].set(end[i].clip(start.s[i] - most, start.s[i] + most))
+        return end
 
     def _beside_roots(self, start: Start, dw: Array) -> tuple[Bool[AnyArray, " n"], State]:
         """Find the states near a degenerate boundary, and take their quadratic-exponential step."""

@@ -101,7 +101,7 @@ def _lost_ends(sampler: Sampler, options: Request) -> tuple[tuple[int, int], ...
     """List the faces through which paths may leave for ever, if V depends on those paths."""
     problem, model, eps = sampler.problem, sampler.model, options.eps
     may_last = problem.horizon == math.inf and not model.discount
-    if not (may_last and (model.noise_parts or model.jumps) and has_few_axes(problem)):
+    if not (may_last and has_few_axes(problem)):
         return ()
     sampler = Sampler(problem, model, True)
     ends = tuple((x.axis, x.side) for x in sides_of(sampler, Scales.of(sampler)) if x.absorbs)

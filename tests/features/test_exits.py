@@ -1,7 +1,7 @@
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from scipy import integrate, special
+from scipy import integrate, special, stats
 
 import fbsde_q as fq
 from benchmarks import textbook
@@ -94,3 +94,22 @@ def test_a_square_root_that_would_be_reflected_is_refused():
 def test_an_exit_value_needs_an_exit():
     with pytest.raises(fq.ProblemError, match="exit_value needs"):
         problem(exit_value=1.0)
+
+
+@pytest.mark.parametrize("power", [-0.5, -1.0])
+def test_noise_that_is_infinite_on_an_absorbing_face(power):
+    """A CEV process. By Schroder's formula, its call is a sum of two noncentral chi-squares."""
+    stated = problem(
+        diffusion=lambda t, s, a: 0.75 * s**power,
+        terminal=lambda s: jnp.maximum(s[0] - 2.3, 0),
+        states=fq.Box([0], [4], [("absorb", "open")]),
+        discount=0.15,
+        delta=None,
+    )
+    s, freedom = np.linspace(0.01, 4, 57), 1 / (1 - power)
+    x, k = ((y ** (1 - power) * freedom / 0.75) ** 2 for y in (s, 2.3))
+    call = s * stats.ncx2.sf(k, freedom + 2, x) - 2.3 * stats.ncx2.cdf(x, freedom, k)
+    sol = fq.solve(stated, 1e-3)
+    assert abs(sol.value(0, s) - np.exp(-0.15) * call).max() <= sol.error
+    paths = sol.simulate(s[7], paths=20_000)
+    assert abs(paths.mean - np.exp(-0.15) * call[7]) <= 2e-3

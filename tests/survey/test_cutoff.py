@@ -179,6 +179,15 @@ def test_a_hazard_that_dies_away_may_never_strike(power, floor):
     assert sol.converged == (power > 0.2 or floor > 0)
 
 
+def test_with_a_delta_a_hazard_that_dies_away_may_never_strike():
+    given = {"discount": lambda t, s, a: s[0], "reward": lambda t, s, a: s[0]}
+    fading = problem(
+        drift=lambda t, s, a: -2 * s, states=fq.Box([0.1], [1]), horizon=math.inf, **given
+    )
+    sol = fq.solve(fading, 1e-2, method="grid")
+    assert abs(sol.value(0, [0.1]) - (1 - math.exp(-0.05))) <= sol.error
+
+
 def test_the_time_to_leave_a_quadrant_needs_the_whole_correlation_far_out():
     states = fq.Box([0, 0], [2, 2], [("absorb", "open")] * 2)
     given = {"diffusion": jnp.array([[1, 0], [-0.5, 0.75**0.5]]), "reward": 1.0, "states": states}
