@@ -91,7 +91,9 @@ def stationary_value(
         residual = value - v
 
         def evaluate(damping: float) -> Value:
-            weights = 1 / fetch(_scale(mesh, abs(v) + abs(residual)))
+            # A V that is still 0 in the box, far from any reward, must not have all the weight.
+            least = rounding() ** 0.5 * abs(residual).max()
+            weights = 1 / (fetch(_scale(mesh, abs(v) + abs(residual))) + least)
             transition = linear_part(follow, v)
             pace = pace_of(transition, mesh) if isinstance(mesh.space, TensorGrid) else 1.0
             return (

@@ -152,7 +152,9 @@ class GridSolver(AbstractSolver[GridSetup, Estimate]):
         if_widened = rounding_left(budget.estimate) if can_widen else math.inf
         if failure := stalled(level, history, min(budget.peaks[OF_ROUNDING], if_widened), eps):
             return failure
-        if budget.shares[OF_PADDING] - budget.truncation.shortfall > eps / 10:
+        at_the_ends = budget.estimate.indicators.peaks[:, OF_PADDING].max()
+        is_short = at_the_ends * budget.terms.sum() > budget.peaks.sum() * eps / 10
+        if is_short and not (last.loss and last.loss.sides):
             # The sweep lost more at its edges than the pilot paths foresaw, so they go further.
             further = dataclasses.replace(budget.truncation, scale=1.25 * budget.truncation.scale)
             wider = last.pilots.truncation(NEGLIGIBLE * eps, budget.estimate.approximation, further)

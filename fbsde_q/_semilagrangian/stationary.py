@@ -65,10 +65,12 @@ def stationary_errors(
         rows[OF_STATES:] += terms.reshape(len(terms), -1)
         return step_defects._replace(carried=grid.workspace.table(rows, grid.pairs))
 
-    def summed(step: Map, source: Value, floor: float = 0) -> tuple[Value, float]:
+    def summed(
+        step: Map, source: Value, floor: float = 0, reduction: float = _REDUCTION
+    ) -> tuple[Value, float]:
         """Sum a source over all steps. The solve is tight enough for it to count at its `most`."""
         tighter = abs(weights * source).max() / (abs(most * source).max() or 1)
-        given = step, source, weights, pace_of(step, mesh), tighter * _REDUCTION
+        given = step, source, weights, pace_of(step, mesh), tighter * reduction
         return policy_evaluation(*given, floor=tighter * floor)
 
     # How many steps the process lasts, counting each at its discount.
@@ -92,12 +94,14 @@ def stationary_errors(
     # `passed_on` allows that another action may be better. That is a Bellman equation for V plus
     # its error, so each round is one of Howard's, under the policy that is best for that sum.
     errors, unsolved = np.zeros((len(defects), *v.shape), v.dtype), math.inf
-    for _ in range(_MOST_ROUNDS):
+    for rounds in range(1, 1 + _MOST_ROUNDS):
         now = defects + carried_to_q(errors)
         step = step_under(decide(grid.put(grid.fetch(q) + now[0]), 0.0))
         sources = passed_on(now) - errors
         floor = _REDUCTION * errors.sum(axis=0)[box].max() / lifetime
-        changes, lefts = zip(*(summed(step, source, floor) for source in sources), strict=True)
+        # A loose solve may get a slow mode wrong, even in its sign, so each round is tighter.
+        each = (summed(step, source, floor, _REDUCTION**rounds) for source in sources)
+        changes, lefts = zip(*each, strict=True)
         errors = np.maximum(errors + np.stack(changes), 0)
         unsolved = float(abs(np.sum(changes, axis=0)[box]).max()) + sum(lefts) * lifetime / 2
         if unsolved <= _CONVERGED * errors.sum(axis=0)[box].max():
