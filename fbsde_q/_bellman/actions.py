@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -43,6 +44,8 @@ class ActionGrid(Record):
 
     nodes: Float[AnyArray, "actions m"]
     axes: tuple[Axis, ...] = ()
+    # The scans for feasible actions have this many times their usual points, along each axis.
+    density: int = eqx.field(static=True, default=1)
 
     @staticmethod
     def product(choices: Box | Discrete, lines: Iterable[np.ndarray]) -> "ActionGrid":

@@ -4,6 +4,7 @@ Q is tabulated for every action, feasible or not, so it is as smooth at a constr
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from scipy.special import ndtri
 from scipy.stats import qmc
 
 from .._arrays import AnyArray, floats, rounding
+from .._problem.errors import ProblemError
 from .._problem.tracing import Traced
 from .._spaces.axis import Axis
 from .actions import ActionGrid, by_members, peaks, slice_at
@@ -34,7 +36,21 @@ _ANCHOR_TRIES = 1024
 _RAYS, _PASSES = 32, 4
 _RETREATS = (0, 2, 32)  # Steps back from the edge of the feasible set, in units of rounding.
 
+_MOST_DENSITY = 256  # The most by which a thin piece may multiply the points of all the scans.
+
 Allowed = Callable[[Array], Array]
+
+
+def density_for(shares: np.ndarray) -> int:
+    """Choose the density at which the scans have cells of these `shares` of the actions' axes."""
+    even = np.append(np.full(len(shares) - 1, FEWEST_SCANNED), _SCAN // 2)
+    density = 2 ** max(math.ceil(-np.log2(shares * even).min()), 0)
+    if density ** len(shares) > _MOST_DENSITY:
+        raise ProblemError(
+            "feasible has a detached piece that moves with the state or the time, and is too thin "
+            "to search for. Widen it, or measure the action from that piece."
+        )
+    return density
 
 
 class FeasibleSup(eqx.Module):
@@ -58,7 +74,7 @@ class FeasibleSup(eqx.Module):
                 return feasible(t, s, filled(a)) > 0
 
             known = None if safest is None else safest[moving]
-            return _feasible_sup(actions, jnp.asarray(q), allowed, known)
+            return _feasible_sup(actions, jnp.asarray(q), allowed, known, self.actions.density)
 
         highest, action = (
             by_members(actions, fixed, sup) if actions.is_mixed else sup(actions, fixed)
@@ -72,13 +88,13 @@ class FeasibleSup(eqx.Module):
 
 
 def _feasible_sup(
-    actions: ActionGrid, q: Array, allowed: Allowed, known: Array | None
+    actions: ActionGrid, q: Array, allowed: Allowed, known: Array | None, density: int
 ) -> tuple[Array, Array]:
     """Search the actions. The scans include the `known` action, if one is likely to be allowed."""
     nodes = jnp.asarray(actions.nodes)
     highest, action = _best(nodes, q, jax.vmap(allowed)(nodes))
     if actions.axes:
-        better, other = _search(actions.axes, q.reshape(actions.shape), allowed, known)
+        better, other = _search(actions.axes, q.reshape(actions.shape), allowed, known, density)
         highest, action = jnp.maximum(highest, better), jnp.where(better > highest, other, action)
     if len(actions.axes) > 1:
         better, other = _by_rays(actions, q, allowed, action)
@@ -162,34 +178,32 @@ def _scan(axis: Axis, count: int, known: Array | None) -> Array:
 
 
 def _search(
-    axes: Sequence[Axis], q: Array, allowed: Allowed, known: Array | None
+    axes: Sequence[Axis], q: Array, allowed: Allowed, known: Array | None, density: int
 ) -> tuple[Array, Array]:
     first, *rest = axes
     if not rest:
-        value, x = _search_line(first, q, jax.vmap(lambda x: allowed(x[None])), known)
+        scan = _scan(first, density * (_SCAN - 1) + 1, known)
+        value, x = _search_line(first, q, jax.vmap(lambda x: allowed(x[None])), scan)
         return value, x[None]
 
     def across(x: Array) -> tuple[Array, Array]:
         given = slice_at(first, q, x), lambda a: allowed(jnp.append(x, a))
-        value, others = _search(rest, *given, None if known is None else known[1:])
+        value, others = _search(rest, *given, None if known is None else known[1:], density)
         return value, jnp.append(x, others)
 
-    scan = _scan(first, _OUTER_SCAN, known)
+    scan = _scan(first, density * (_OUTER_SCAN - 1) + 1, known)
     return maximised(across, scan, _OUTER_HALVINGS, jnp.stack([axis.nodes[0] for axis in axes]))
 
 
-def _search_line(
-    axis: Axis, q: Array, allowed: Allowed, known: Array | None
-) -> tuple[Array, Array]:
+def _search_line(axis: Axis, q: Array, allowed: Allowed, scan: Array) -> tuple[Array, Array]:
     """Maximise along one axis, over the nodes, the cubic's peaks and the feasible set's edges."""
     decode = functools.partial(slice_at, axis, q[:, None])
-    scan = _scan(axis, _SCAN, known)
     heights, inside = decode(scan), allowed(scan)
     # Only the two highest edges are bisected, as an interval has no more than two.
     edges = jnp.where(inside[1:] != inside[:-1], jnp.maximum(heights[1:], heights[:-1]), -jnp.inf)
     highest = edges.argmax()
     cells = jnp.stack(
-        [highest, jnp.where(np.arange(_SCAN - 1) == highest, -jnp.inf, edges).argmax()]
+        [highest, jnp.where(np.arange(len(edges)) == highest, -jnp.inf, edges).argmax()]
     )
 
     ends = scan[cells + ~inside[cells]], scan[cells + inside[cells]]

@@ -154,7 +154,7 @@ RECORDS = {
         TimeGrid, "decisions listed phases", continuous="is_limit", covers_all="is_whole"
     ),
     "decisions": _record(Schedule, "horizon delta steps last_duration"),
-    "action nodes": _record(ActionGrid, "nodes axes"),
+    "action nodes": _record(ActionGrid, "nodes axes density"),
     "grid": _record(TensorGrid, "axes box"),
     "axis": _record(Axis, "nodes period degree"),
     "basis": _record(Basis, "lines points hierarchise children waves factors box name"),

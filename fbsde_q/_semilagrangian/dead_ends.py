@@ -22,7 +22,7 @@ from .._problem.errors import ProblemError, show
 from .._problem.sampler import BATCH, Sampler
 from .._sde.region import Region
 from .._spaces.placement import FEWEST_NODES
-from .._survey.features import survey_of
+from .._survey.features import survey_of, time_span, witnesses_of
 from .._survey.lines import Span
 from .._survey.parts import parts_of
 from .._survey.scales import Scales
@@ -47,14 +47,17 @@ def dead_end_in_the_box(pilots: PilotPaths, time_grid: TimeGrid) -> ProblemError
 def dead_bands(
     pilots: PilotPaths, time_grid: TimeGrid, truncation: Truncation, eps: float
 ) -> Float[np.ndarray, "1+n count"]:
-    """Find dead ends that lie between two switches of `feasible`, which samples would miss."""
+    """Find dead ends in thin bands, fixed or slanting, which samples would miss."""
     sampler, extent, found = pilots.sampler, truncation.extent(), []
     if sampler.model.feasible is not None and sampler.model.stopping is None:
-        scales, axes = Scales.of(sampler), _steered_axes(sampler)
+        scales, axes = Scales.of(sampler), sampler.problem.states._moving
         nodes = np.linspace(extent[0], extent[1], _FIRST_NODES).T
         spans = [Span(1 + i, nodes[i], np.full(_FIRST_NODES, NEGLIGIBLE * eps)) for i in axes]
+        spans += [time_span(scales.horizon, eps)] * sampler.model.decision_reads_time
         parts = [x for x in parts_of(sampler, scales) if x.name == "feasible"]
         features = survey_of(sampler, scales, spans, parts, is_separate=True).features
+        if (points := witnesses_of(sampler, scales, spans, parts)[0][: 1 + sampler.n]).size:
+            found.append(points[:, pilots.feasibility.has_no_action(points[0], points[1:].T)])
         for i in axes:
             if len(places := features[1 + i].pieces[0]):
                 points = sampler.draw(BATCH // 8, on_faces=0.3)[: 1 + sampler.n]

@@ -8,7 +8,7 @@ import numpy as np
 
 from .._bellman import phases
 from .._bellman.actions import ActionGrid
-from .._bellman.constraints import FEWEST_SCANNED
+from .._bellman.constraints import FEWEST_SCANNED, density_for
 from .._bellman.cost import Cost, passes
 from .._bellman.scheme import Mesh, Scheme
 from .._bellman.time_grid import TimeGrid
@@ -23,7 +23,7 @@ from .._sde.region import Region
 from .._spaces.axis import Axis
 from .._spaces.grid import TensorGrid
 from .._spaces.placement import FEWEST_NODES, place_nodes, with_samples
-from .._survey.actions import feasible_windows
+from .._survey.actions import feasible_windows, moving_windows
 from .._survey.lines import CELLS_IN_A_FEATURE
 from . import indicators
 from .budget import Budget
@@ -46,6 +46,7 @@ _THINNEST_LAYER = 1e-3
 # Below this `Cost.work`, a sweep takes less time than the checks around it.
 _CHEAP = 5e7
 _SPARE = 2  # Padding goes only if there is this many times as much as is needed.
+_NEW_CELL = 1 / 24  # A cell at a new, likely place, over its distance from the box's far face.
 _AIM = 0.75  # The share of their room that the other terms aim for. A near miss costs a level.
 
 
@@ -111,7 +112,7 @@ class Planner:
         is_price = 0 < extent[0] < box[0]
         x = np.union1d(box, (np.geomspace if is_price else np.linspace)(extent[0], extent[1], 256))
         y, ends = (np.log(x), np.log(box)) if is_price else (x, box)
-        rarity = np.maximum(truncation.importance(i, x), 1e-30) ** (-1 / (self.degree + 1))
+        rarity = self._rarity(truncation, i, x)
         remoteness = 1 + 2 * np.abs(y - np.clip(y, *ends)) / np.ptp(ends)
         widths = np.ptp(ends) / cells * np.maximum(rarity, remoteness) * (x if is_price else 1)
         # Across a layer within one cell the interpolant overshoots, and the policy seeks that out.
@@ -226,6 +227,11 @@ class Planner:
     def _windows(self) -> list[tuple[np.ndarray, np.ndarray]]:
         return feasible_windows(self.sampler, self.eps)
 
+    @functools.cached_property
+    def _density(self) -> int:
+        shares = moving_windows(self.sampler, self.eps)
+        return density_for(shares) if len(shares) else 1
+
     def _with_quadrature(self, draft: Draft, wanted: int) -> Draft:
         """Add as many of the `wanted` quadrature nodes as cost little. In a band they are free."""
         affordable = 2 * _CHEAP + 1.3 * self.cost(draft).work
@@ -258,7 +264,8 @@ class Planner:
             for i, ((x, _), wraps) in pairs
         )
         box = tuple(ends for _, ends in draft.states)
-        nodes = TensorGrid(axes, box), ActionGrid.product(given, draft.actions)
+        actions = ActionGrid.product(given, draft.actions)
+        nodes = TensorGrid(axes, box), dataclasses.replace(actions, density=self._density)
         sets = self._states, given, self.region
         mesh = Mesh(*sets, *nodes, draft.time_grid, self.breaks, viable=self.viable, lost=self.lost)
         steps = steps_for(self._step_stiffness, draft.substeps, draft.quadrature)
@@ -277,6 +284,22 @@ class Planner:
     def _wraps(self) -> list[bool]:
         return ["periodic" in interval.faces for interval in self.region.intervals]
 
+    def _continued(
+        self, truncation: Truncation, i: int, x: np.ndarray, widths: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Add widths past `x`, where no error is known yet, by how likely each place is."""
+        box, extent = truncation.box[:, i], truncation.extent()[:, i]
+        distances = np.geomspace(np.ptp(box), abs(extent - box[::-1]), 32)
+        places = box[::-1] + distances * [-1, 1]
+        own, is_new = _NEW_CELL * distances * self._rarity(truncation, i, places), places < x[0]
+        is_new |= places > x[-1]
+        order = np.argsort(x := np.append(x, places[is_new]))
+        return x[order], np.append(widths, own[is_new])[order]
+
+    def _rarity(self, truncation: Truncation, i: int, x: np.ndarray) -> np.ndarray:
+        """Return how many times wider a cell may be at `x`, for the same error in the box."""
+        return np.maximum(truncation.importance(i, x), 1e-30) ** (-1 / (self.degree + 1))
+
     def _place(
         self, sizes: list[tuple[np.ndarray, np.ndarray]], truncation: Truncation, kept: Extent
     ) -> list[tuple[np.ndarray, tuple[int, int]]]:
@@ -291,7 +314,8 @@ class Planner:
                 return levels, (0, len(levels) - 1)
             spans = tuple(boxes[i]), tuple(extents[i])
             thin = self.viable and widths_across(self.viable, i)
-            wanted = with_samples(*sizes[i], *thin) if thin else sizes[i]
+            wanted = self._continued(truncation, i, *sizes[i])
+            wanted = with_samples(*wanted, *thin) if thin else wanted
             return place_nodes(*wanted, *spans, self._wraps[i], multiples[i])
 
         return [placed(i) for i in range(len(sizes))]

@@ -21,6 +21,7 @@ from .scales import Scales
 
 _MOST_CANDIDATE_BLOCKS, _LINES = 16, 64
 _WIDE = 10  # A cell of so many units may hold all the actions that matter.
+_OVERSTATED = 4  # The most by which halving overstates the width of a window.
 _HALVINGS = 20  # Of a first cell of the scan, in search of a peak's width.
 
 
@@ -44,14 +45,12 @@ def scan_of(sampler: Sampler, scales: Scales, eps: float) -> Scan:
     candidates = _candidates(choices, [*map(np.union1d, marks, _decades(choices))])
     kept = candidates[:_MOST_CANDIDATE_BLOCKS]
 
-    box = sampler.problem.states
-    others = [time_span(scales.horizon, eps)] if sampler.model.reads_time else []
-    for i in box._moving:
-        others.append(Span(1 + i, np.array([box.low[i], box.high[i]]), spans[0].least[:2]))
-    # The search follows the edge of a feasible set itself.
+    # The search follows the edge of a feasible set itself, but cannot cross a gap in that set.
     parts = [x for x in parts if x.actions and x.name != "feasible"]
-    witnesses, is_bounded = witnesses_of(sampler, scales, [*others, *spans], parts)
-    heights, needed = _peaks(sampler, scales, choices, spans, witnesses)
+    witnesses, is_bounded = witnesses_of(sampler, scales, _with_states(sampler, spans, eps), parts)
+    witnesses = np.hstack([witnesses, _detached(sampler, scales, spans, eps)])
+    heights, widths = _peaks(sampler, scales, choices, spans, witnesses)
+    needed = 1 / widths.prod(axis=0)
     is_scanned = needed <= MOST_BLOCKS // 2 - len(kept)
     return Scan(
         kept if len(kept) else None,
@@ -68,6 +67,45 @@ def feasible_windows(sampler: Sampler, eps: float) -> list[tuple[np.ndarray, np.
     parts = [x for x in parts_of(sampler, scales) if x.name == "feasible"]
     features = survey_of(sampler, scales, spans, parts, is_separate=True).features
     return [x._replace(switches=np.sort(x.jumps)).pieces for x in features[1 + sampler.n :]]
+
+
+def moving_windows(sampler: Sampler, eps: float) -> np.ndarray:
+    """Find the cells that meet each detached piece of the feasible set, wherever that moves.
+
+    Each is a share of the axis of a continuous action. With no such piece, the result is empty.
+    """
+    if sampler.model.feasible is None or not (spans := action_spans(sampler, eps)):
+        return np.zeros(0)
+    scales, choices = Scales.of(sampler), Choices.of(sampler.problem.actions)
+    if not (points := _detached(sampler, scales, spans, eps)).size:
+        return np.zeros(0)
+    widths = _peaks(sampler, scales, choices, spans, points)[1].min(axis=1)
+    return widths / (len(np.unique(choices.blocks[0, 0])) - 1) / _OVERSTATED
+
+
+def _with_states(sampler: Sampler, spans: list[Span], eps: float) -> list[Span]:
+    """Put the spans of the time and of the box before those of the actions."""
+    box, least = sampler.problem.states, spans[0].least[:2]
+    others = [time_span(sampler.problem.horizon, eps)] if sampler.model.reads_time else []
+    others += [Span(1 + i, np.array([box.low[i], box.high[i]]), least) for i in box._moving]
+    return [*others, *spans]
+
+
+def _detached(sampler: Sampler, scales: Scales, spans: list[Span], eps: float) -> Columns:
+    """Find points in thin pieces of the feasible set, from which a gap leads to another piece."""
+    parts = [x for x in parts_of(sampler, scales) if x.name == "feasible"]
+    points = witnesses_of(sampler, scales, _with_states(sampler, spans, eps), parts)[0]
+    is_detached = np.zeros(points.shape[1], bool)
+    for span, way in itertools.product(spans if points.size else (), (-1, 1)):
+        x = np.interp(
+            np.linspace(0, len(span.nodes) - 1, _LINES), range(len(span.nodes)), span.nodes
+        )
+        lines = np.repeat(points[..., None], _LINES, axis=2)
+        lines[span.row] = x = x[::way]
+        is_allowed = sampler.is_feasible(lines).reshape(-1, _LINES)
+        is_gap = ~is_allowed & (way * (x - points[span.row, :, None]) > 0)
+        is_detached |= (is_allowed & np.maximum.accumulate(is_gap, axis=1)).any(axis=1)
+    return points[:, is_detached & sampler.is_feasible(points)] if points.size else points
 
 
 def _marks(
@@ -115,13 +153,13 @@ def _candidates(choices: Choices, marks: list[np.ndarray]) -> Float[np.ndarray, 
 
 def _peaks(
     sampler: Sampler, scales: Scales, choices: Choices, spans: list[Span], witnesses: Columns
-) -> tuple[Float[np.ndarray, " count"], Float[np.ndarray, " count"]]:
-    """Measure the height of the peak at each witness, and the blocks that a scan needs to meet it.
+) -> tuple[Float[np.ndarray, " count"], Float[np.ndarray, "continuous count"]]:
+    """Measure the height of the peak at each witness, and its widths in cells of a first scan.
 
     A height is how far a function lies outside its values at some distance on either side. The
     peak's width is twice the least distance that leaves half of the height.
     """
-    heights, needed = np.zeros(witnesses.shape[1]), np.ones(witnesses.shape[1])
+    heights, widths = np.zeros(witnesses.shape[1]), np.ones((len(spans), witnesses.shape[1]))
     shares = 0.5 ** np.arange(_HALVINGS)
     for j, span in enumerate(spans if witnesses.size else ()):
         x = np.unique(np.asarray(choices.blocks)[:, j])
@@ -134,5 +172,5 @@ def _peaks(
         width = 2 * np.where(height >= height.max(axis=0) / 2, shares[:, None], 1).min(axis=0)
         matters = height.max(axis=0) > span.least.min()
         heights = np.maximum(heights, 2 * height.max(axis=0) * matters)
-        needed *= np.where(matters, np.maximum(1 / width, 1), 1)
-    return heights, needed
+        widths[j] = np.where(matters, np.minimum(width, 1), 1)
+    return heights, widths

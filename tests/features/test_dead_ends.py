@@ -137,6 +137,17 @@ def test_a_thin_band_of_dead_ends_is_avoided_or_refused(width):
         assert_allclose(sol.value(0, [0.2, 0.31]), [-5, -4 - 1.37**2], atol=1e-3)
 
 
+@pytest.mark.parametrize("slant", [0.0, 0.37])
+def test_a_thin_band_that_noise_leads_into_is_refused(slant):
+    given = problem(
+        diffusion=0.2,
+        feasible=lambda t, s, a: abs(s[0] - 0.31 - slant * t) > 1e-4,
+        delta=0.25,
+    )
+    with pytest.raises(fq.ProblemError, match="in a thin band"):
+        fq.solve(given, 0.1, method="grid")
+
+
 @pytest.mark.parametrize("seed", [4, 9])
 def test_generated_deadlines_keep_the_promise(seed):
     assert paired.outcome(seed, patience=None).local_ratio >= 1

@@ -112,3 +112,22 @@ def test_the_value_and_the_policy_find_it_and_a_file_keeps_it(name, delta, tmp_p
     _, best, action, _ = CASES[name]
     assert abs(sol.value(0, np.array([-0.7, 0.2])) - best).max() <= sol.error + 1e-6
     assert fq.load(tmp_path / "saved").policy(0, 0.2) == pytest.approx(action, abs=2e-5)
+
+
+def moving_piece(half_width, delta):
+    def feasible(t, s, a):
+        return (a[0] < 0) | (abs(a[0] - 0.6 - 0.1 * s[0]) < half_width)
+
+    given = {"reward": lambda t, s, a: a[0], "actions": fq.Box([-1], [1])}
+    return problem(feasible=feasible, delta=delta, **given)
+
+
+@pytest.mark.parametrize("delta", [None, 0.5])
+def test_a_thin_detached_piece_that_moves_with_the_state_is_found(delta):
+    sol, s = fq.solve(moving_piece(4e-3, delta), 1e-2, method="grid"), np.linspace(-1, 1, 101)
+    assert abs(sol.value(0, s) - (0.604 + 0.1 * s)).max() <= sol.error
+
+
+def test_a_moving_piece_that_is_too_thin_for_any_scan_is_refused():
+    with pytest.raises(fq.ProblemError, match="detached piece"):
+        fq.solve(moving_piece(2e-5, 0.5), 1e-2, method="grid")
