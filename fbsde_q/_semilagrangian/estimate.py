@@ -31,11 +31,8 @@ from .local import LocalError
 from .propagation import Tracked, TrackedStep, no_errors
 from .queries import QueryError
 from .record import Indicators, Record
-from .stationary import stationary_errors
+from .stationary import LEAST_LOSS, stationary_errors
 from .sweep import GridBackups, backward
-
-# With no discount, refinement takes the process to last a thousand steps.
-_LEAST_LOSS = 1e-3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -121,7 +118,7 @@ def rounded_stages(model: Model, scheme: Scheme) -> int:
 
 
 def steps_that_count(model: Model, mesh: Mesh) -> float:
-    loss = max(float(model.discount) * mesh.delta, _LEAST_LOSS)
+    loss = max(float(model.discount) * mesh.delta, LEAST_LOSS)
     return 1 / loss if mesh.is_stationary else mesh.time_grid.depth
 
 

@@ -15,7 +15,7 @@ from .._bellman.cost import Cost
 from .._bellman.scheme import Scheme
 from .._error.scope import Scope
 from .._error.truncation import OUTWARD, Extent
-from .._limits import Failure, Limits
+from .._limits import Failure, Limits, OutOfTime
 from .._problem.sampler import Sampler
 from .._problem.sets import Box
 from .._spaces.grid import TensorGrid
@@ -112,6 +112,12 @@ class GridScout(Scout):
         """Measure what the level loses past its ends."""
         if not self.sides:
             return Loss(self.ends, 0.0)
+        try:
+            return self._measured(eps)
+        except OutOfTime:  # The level is still an answer, though its error is unknown.
+            return Loss(self.ends, math.inf)
+
+    def _measured(self, eps: float) -> Loss:
         if isinstance(far := FarSolution.first(self, eps), Failure):
             return Loss(self.ends, math.inf, far)
         if (tails := far.past_the_marks()) == math.inf:

@@ -1,6 +1,7 @@
 """The error of a stationary Q: e = d + P e, for defects d and the discounted transition P."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,13 +9,17 @@ from jaxtyping import Float
 
 from .._arrays import floats
 from .._bellman.stationary import Map, Value, linear_part, pace_of, policy_evaluation
+from .._spaces.grid import TensorGrid
 from .channels import OF_PADDING, OF_STATES
 from .decision import Decision
+from .far_axis import FarAxis
 from .local import Defects, Errors, LocalError
 from .propagation import floored
 from .sweep import GridBackups
 from .workspace import Field
 
+# A process lasts long if a step discounts less than this. Refinement takes this as the least.
+LEAST_LOSS = 1e-3
 _MOST_ROUNDS = 5
 # A round that changes the error by less than this share is the last.
 _CONVERGED = 0.05
@@ -45,11 +50,12 @@ def stationary_errors(
     largest = float(abs(v[box]).max()) or 1.0
     factors = np.maximum(chance, _LEAST_WEIGHT), largest / np.maximum(abs(v), largest)
     weights, most = np.multiply(*factors), np.minimum(*factors)
-    to_q = linear_part(lambda w: grid.fetch(backups.stationary_q(w)), v)
+    backup = _carrier(backups)
+    to_q = linear_part(lambda w: grid.fetch(backup(w)), v)
 
     def step_under(choice: Decision) -> Map:
         def step(w: np.ndarray) -> np.ndarray:
-            return grid.fetch(decide.applied(choice, backups.stationary_q(w), is_sloped=False))[0]
+            return grid.fetch(decide.applied(choice, backup(w), is_sloped=False))[0]
 
         return linear_part(step, v)
 
@@ -114,3 +120,19 @@ def stationary_errors(
     shares *= errors[0] / shares.sum(axis=0)
     carried = carried_to_q(np.concatenate([shares, errors[1:]]))
     return carrying(carried), Errors(*map(grid.put, defects + carried_to_q(errors))), unsolved
+
+
+def _carrier(backups: GridBackups) -> Callable[[np.ndarray], Field]:
+    """Return the step that carries the errors.
+
+    Over very many steps, cubics on wide cells can wall off the places that a process wanders to,
+    and so hide their own errors. The step is then made monotone outside the box.
+    """
+    mesh, model = backups.mesh, backups.model
+    if float(model.discount) * mesh.delta >= LEAST_LOSS:
+        return backups.stationary_q
+    each = zip(mesh.axes, mesh.box, strict=True)
+    axes = (FarAxis(x.nodes, None, x.degree, k) if np.ptp(k) < x.size - 1 else x for x, k in each)
+    scheme = backups.scheme.with_mesh(space=TensorGrid(tuple(axes), mesh.box))
+    monotone = GridBackups(backups.operator, model, scheme, backups.tick)
+    return lambda w: backups.grid.put(monotone.grid.fetch(monotone.stationary_q(w)))
