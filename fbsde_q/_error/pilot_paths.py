@@ -160,15 +160,15 @@ class PilotPaths:
             farthest = inner(farthest, limit)
             growth *= GROWTH**2 if (farthest == limit).any() else 1
         farthest[-1] = outer(farthest[-1], self.shortest)
-        shortfall = 0.0
+        shortfall = unsettled = 0.0
         if approximation is not None:
             # V levels off toward the end of the grid, and so cannot show what is lost there.
             lost = value_range * of_paths.chance_of_leaving(approximation.extent)
             shortfall = float(max(lost, walk.gain.max() * (walk.gain.max() > tolerance)))
             if trapped or penalty != last.penalty:  # However flat V is, this level must not pass.
-                shortfall += value_range + 2 * tolerance / NEGLIGIBLE
+                unsettled = value_range + 2 * tolerance / NEGLIGIBLE
         reach = levels, farthest, shortfall, self.lifetime, self._visits(walk, counted)
-        carried = attracted, last.scale, growth, penalty, trapped, prizes
+        carried = attracted, last.scale, growth, penalty, trapped, prizes, unsettled
         return Truncation(*(self.box, self.bounds, *reach, *carried)).holding(last.sides)
 
     def _penalty(

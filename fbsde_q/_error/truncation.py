@@ -25,7 +25,7 @@ class Truncation:
     bounds: Extent
     levels: Float[np.ndarray, " levels"]  # The noise levels, in standard deviations.
     farthest: Float[np.ndarray, "levels 2 n"]  # The extent of the pilot paths up to each level.
-    # The error that the last grid had because it was too small. It is usually 0.
+    # By these paths, the error that the last grid had because it was too small. It is usually 0.
     shortfall: float
     lifetime: float  # About how long the process matters.
     # Pilot states outside the box, as rows of (earliest time, chance, state).
@@ -40,6 +40,7 @@ class Truncation:
     penalty: float = 0.0
     trapped: int = 0
     prizes: Extent | None = None  # The extent of the narrow prizes, which no path may have met.
+    unsettled: float = 0.0  # An error that keeps a level from passing while the penalty changes.
     sides: tuple[Side, ...] = ()  # What the far field has shown that a grid must hold.
 
     def afresh(self) -> "Truncation":
@@ -55,6 +56,11 @@ class Truncation:
             ends, further = farthest[:, x.side, x.axis], np.maximum if x.side else np.minimum
             further(ends, np.append(x.reached(rarities[:-1]), x.end), out=ends)
         return dataclasses.replace(self, farthest=farthest, sides=(*self.sides, *sides))
+
+    def within(self, ends: Extent) -> "Truncation":
+        """Cut the paths short, so that the `extent` goes no further than these `ends`."""
+        most = self.box + (ends - self.box) / (MARGIN + self.scale)
+        return dataclasses.replace(self, farthest=inner(self.farthest, most))
 
     def extent(self, margin: float = MARGIN, room: Extent | float = 0.0) -> Extent:
         """Return what a grid must cover, plus `room` where the process leaves the box."""

@@ -60,14 +60,16 @@ class Budget:
         dead_ends = {} if self.scheme.mesh.viable is None else {"dead ends": self.of_dead_ends}
         return dict(zip(names, self.terms.tolist(), strict=True)) | times | iteration | dead_ends
 
-    def with_loss(self, loss: float, sides: tuple[Side, ...]) -> "Budget":
-        """Add a `loss` past the ends of the grid, which the next grid avoids by these `sides`."""
-        added = np.zeros_like(self.terms)
-        added[OF_PADDING], held = loss, self.truncation.holding(sides)
-        truncation = dataclasses.replace(held, shortfall=held.shortfall + loss)
-        return dataclasses.replace(
-            self, truncation=truncation, peaks=self.peaks + added, terms=self.terms + added
-        )
+    def with_loss(self, loss: float, sides: tuple[Side, ...], is_enough: bool) -> "Budget":
+        """Put the `loss` that the far field has measured in place of the pilot paths' guess.
+
+        The next grid holds the `sides`. If this one `is_enough`, the paths do not lengthen it.
+        """
+        change, last = np.zeros_like(self.terms), self.truncation
+        change[OF_PADDING], ends = loss - last.shortfall, self.estimate.approximation.extent
+        truncation = (last.within(ends) if is_enough else last).holding(sides)
+        peaks, terms = ((x + change).clip(0) for x in (self.peaks, self.terms))
+        return dataclasses.replace(self, truncation=truncation, peaks=peaks, terms=terms)
 
 
 def budget_of(
@@ -89,7 +91,7 @@ def budget_of(
         t, s, a = np.split(hidden.worst, [1, 1 + sampler.n])
         where = show_point(t[0], s, a)
     unseen[OF_QUADRATURE] = unseen_by_marks(sampler, cells_for(scheme.steps.quadrature))
-    unseen[OF_PADDING] = truncation.shortfall
+    unseen[OF_PADDING] = truncation.shortfall + truncation.unsettled
     unseen[OF_ROUNDING] = _search_rounding(sampler, swept, truncation.lifetime) + hidden.dates
     terms = np.add(swept.indicators.terms[swept.indicators.error.argmax()], unseen)
     rest = _between_times(swept), where, earlier.profiles.sizes if earlier else {}

@@ -290,7 +290,7 @@ class Planner:
         """Add widths past `x`, where no error is known yet, by how likely each place is."""
         box, extent = truncation.box[:, i], truncation.extent()[:, i]
         distances = np.geomspace(np.ptp(box), abs(extent - box[::-1]), 32)
-        places = box[::-1] + distances * [-1, 1]
+        places = (box[::-1] + distances * [-1, 1]).clip(*extent)
         own, is_new = _NEW_CELL * distances * self._rarity(truncation, i, places), places < x[0]
         is_new |= places > x[-1]
         order = np.argsort(x := np.append(x, places[is_new]))

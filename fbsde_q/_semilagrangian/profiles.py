@@ -155,4 +155,5 @@ class Profiles:
 
 def _profile(errors: Sequence[np.ndarray], weight: np.ndarray | float, position: int) -> Profile:
     others = tuple(i for i in range(errors[0].ndim) if i != position)
-    return np.stack([(x * weight).max(axis=others) for x in errors]).astype(float)
+    profile = np.stack([(x * weight).max(axis=others) for x in errors])
+    return np.nan_to_num(profile, nan=np.finfo(profile.dtype).max).astype(float)  # V may be vast.

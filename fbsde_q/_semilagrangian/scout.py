@@ -110,22 +110,30 @@ class GridScout(Scout):
 
     def loss(self, eps: float) -> Loss:
         """Measure what the level loses past its ends."""
-        if not self.sides:
-            return Loss(self.ends, 0.0)
         try:
-            return self._measured(eps)
+            loss = self._measured(eps) if self.sides else Loss(self.ends, 0.0)
         except OutOfTime:  # The level is still an answer, though its error is unknown.
             return Loss(self.ends, math.inf)
+        # Where the grid goes past the whole far field, only the pilot paths know what is lost.
+        is_past = sum(not x.is_whole for x in self.far.sides) > sum(
+            not x.is_whole for x in self.sides
+        )
+        return loss._replace(error=loss.error + is_past * self.budget.truncation.shortfall)
 
     def _measured(self, eps: float) -> Loss:
         if isinstance(far := FarSolution.first(self, eps), Failure):
             return Loss(self.ends, math.inf, far)
         if (tails := far.past_the_marks()) == math.inf:
             return Loss(self.ends, math.inf, INFINITE)
+        own = self.budget.error - self.budget.truncation.shortfall
         change = float(max(abs(x.answers).max() for x in (far.plain, far.hope)))
-        if change > max(far.tolerance, _OF_THE_ERROR * self.budget.error) or tails > eps:
-            return Loss(self.ends, _MARGIN * change + tails, cut_off(far, eps))
-        return Loss(self.ends, _MARGIN * change + tails)
+        loss = Loss(self.ends, _MARGIN * change + tails)
+        if change <= max(far.tolerance, _OF_THE_ERROR * own) and tails <= eps:
+            return loss
+        # In several states the few far cells overstate any growth, so the pilot paths go on alone.
+        is_rough = _cells(self.mesh.states) < _CELLS[0]
+        cutoff = cut_off(far, eps)
+        return loss if cutoff is INFINITE and is_rough else loss._replace(cutoff=cutoff)
 
     def nodes(self, sides: Sequence[Side]) -> list[np.ndarray]:
         count = _cells(self.mesh.states)

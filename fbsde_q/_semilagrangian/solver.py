@@ -125,7 +125,8 @@ class GridSolver(AbstractSolver[GridSetup, Estimate]):
         if (loss := setup.loss) is None or not loss.holds_for(result, eps):
             scout = GridScout(self.sampler, setup.far, budget, setup.is_precise, self.limits)
             loss = scout.loss(eps) if scout.can_tell(self.request.eps) else None
-        budget = budget.with_loss(loss.error, loss.sides) if loss else budget
+        if loss is not None:
+            budget = budget.with_loss(loss.error, loss.sides, loss.holds_for(result, eps))
         state = setup._replace(
             scheme=scheme, truncation=budget.truncation, budget=budget, loss=loss
         )

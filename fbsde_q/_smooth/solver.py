@@ -123,7 +123,7 @@ class ResidualSolver(AbstractSolver[_Setup, _Result]):
             "actions": float(by_action.sum()),
             "substeps": splitting + float(hidden.time.max()),
             "quadrature": RICHARDSON * gap(quadrature=fuller) if self.model.noise_parts else 0.0,
-            "padding": truncation.shortfall,
+            "padding": truncation.shortfall + truncation.unsettled,
             "rounding": hidden.dates,
         }
         return Checked(terms, with_corners(truncation, self.sampler), hidden, by_action)

@@ -52,7 +52,7 @@ def cut_off(far: FarSolution, eps: float) -> Cutoff | Failure:
         plain, hope, tolerance = far.plain, far.hope, far.tolerance
         mass = plain.occupation() if hope is plain else (plain.occupation() + hope.occupation()) / 2
         search = _Search(far, plain, None, mass)
-        guess = np.array([_needed(x, hope.values, mass, eps) for x in far.rays])
+        guess = np.array([x.least or _needed(x, hope.values, mass, eps) for x in far.rays])
         lengths = guess
         if (gain := hope.distance(plain)) > 2 * tolerance:  # The cut must hold what attracts.
             lengths = _Search(far, hope, far.floor, mass).outward(guess, gain / 2).lengths
@@ -150,7 +150,7 @@ class _Search(NamedTuple):
 
 
 def _needed(ray: Ray, values: np.ndarray, mass: np.ndarray, eps: float) -> int:
-    """Guess how many cells the grid needs.
+    """Guess how many cells the grid needs, if the scout has none past that face yet.
 
     Each change in V counts for the share of its time that the process spends further out.
     """
@@ -158,7 +158,7 @@ def _needed(ray: Ray, values: np.ndarray, mass: np.ndarray, eps: float) -> int:
     further = _beyond(ray.along(mass))[1:]
     is_visited = (further.sum(axis=1) > _VISITED) & (not ray.side.absorbs)
     is_needed = (_beyond((changes * further).sum(axis=1)) > _AIM * eps) | is_visited
-    return max(int(is_needed.sum()), ray.least)
+    return int(is_needed.sum())
 
 
 def _ended(far: FarSolution, ray: Ray, length: int, mass: np.ndarray, is_far: bool) -> Side:

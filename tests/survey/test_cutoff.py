@@ -117,6 +117,30 @@ def test_with_a_delta_the_chance_of_ruin_counts_those_paths_too(drift):
     assert abs(sol.value(0, [2]) - min(math.exp(-4 * drift), 1)) <= sol.error
 
 
+def test_with_a_delta_wide_cells_do_not_hide_an_escape():
+    """A Bessel process in three dimensions hits 1 with the chance 1 / s."""
+    states = fq.Box([1], [3], [("absorb", "open")])
+    given = {"drift": lambda t, s, a: 1 / s, "diffusion": 1.0, "states": states}
+    sol = fq.solve(
+        problem(**given, **HALF_LINE | {"delta": 0.25}), 2e-3, method="grid", throw=False
+    )
+    assert abs(sol.value(0, [3]) - 1 / 3) <= sol.error
+
+
+def test_with_a_delta_paths_that_a_rising_hazard_ends_need_no_grid():
+    """A life annuity under Gompertz's law, with a negative rate of interest."""
+    annuity = problem(
+        drift=lambda t, s, a: 0.09 * s,
+        discount=lambda t, s, a: s[0] - 0.01,
+        reward=1.0,
+        states=fq.Box([5e-4], [0.02]),
+        horizon=math.inf,
+        delta=1.0,
+    )
+    right = integrate.quad(lambda u: math.exp(0.01 * u - math.expm1(0.09 * u) / 180), 0, 200)[0]
+    assert_value(annuity, 0.1, [5e-4], right)
+
+
 def test_a_plan_that_loses_paths_is_stored_and_swept_again(tmp_path):
     stated = wandering(0.5, delta=0.25)
     fq.solve(stated, 1e-2, method="grid").save(tmp_path / "ruin.fbq")
