@@ -77,5 +77,7 @@ def steps_for(step_stiffness: float, substeps: int, quadrature: int) -> Steps:
 
 def is_a_quick_sweep(sampler: Sampler, time_grid: TimeGrid, nodes: int) -> bool:
     """Tell whether a first sweep over so many `nodes` takes about a second at most."""
+    if time_grid.decisions.is_stationary:  # Policy iteration may take thousands of steps.
+        return False
     substeps = time_grid.size * (1 + sampler.stiffness * time_grid.longest)
     return substeps * (_OF_THE_CALLS + nodes) < _QUICK

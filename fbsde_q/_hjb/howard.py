@@ -51,9 +51,11 @@ def updates_in_a_call(shape: tuple[int, ...]) -> int:
     return _WORK_OF_A_CALL.get(platform(), _WORK_OF_A_CALL["other"]) // math.prod(shape)
 
 
-def _rounds_in_a_call(shape: tuple[int, ...]) -> int:
+def _rounds_in_a_call(step: Step) -> int:
     """Return the rounds after which a step pauses, for the host to resume it."""
-    return min(max(2 * updates_in_a_call(shape), _FEWEST_ROUNDS), _USUAL_ROUNDS)
+    marks = sum(len(x.marks.values) for x in step.model.jumps)  # Each costs as much as a node.
+    rounds = 2 * updates_in_a_call(step.geometry.shape) // max(marks, 1)
+    return min(max(rounds, _FEWEST_ROUNDS), _USUAL_ROUNDS)
 
 
 def solve_step(step: Step, trial: Field | None = None) -> tuple[Iterate, Array, Array]:
@@ -63,7 +65,7 @@ def solve_step(step: Step, trial: Field | None = None) -> tuple[Iterate, Array, 
     """
     most = _most_rounds(step.geometry.shape)
     if not step.is_differentiable:
-        pause = jnp.minimum(step.state.paused_at + _rounds_in_a_call(step.geometry.shape), most)
+        pause = jnp.minimum(step.state.paused_at + _rounds_in_a_call(step), most)
         last, size = _iterated(step, trial, pause)
         if step.model.terms:  # The iteration drops the jumps' large arrays, so rebuild them.
             last = last._replace(generator=step.generator(last.policy.actions, last.moves))

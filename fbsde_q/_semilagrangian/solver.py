@@ -209,9 +209,7 @@ class GridSolver(AbstractSolver[GridSetup, Estimate]):
 
     def sketch(self, eps: float) -> Level | Failure | None:
         nodes = FEWEST_NODES ** len(self.sampler.problem.states._moving)
-        # Policy iteration may take thousands of steps.
-        is_stationary = self.time_grid.decisions.is_stationary
-        is_quick = not is_stationary and is_a_quick_sweep(self.sampler, self.time_grid, nodes)
+        is_quick = is_a_quick_sweep(self.sampler, self.time_grid, nodes)
         return self.level(self.start(eps), eps) if is_quick else None
 
     def short_step_gain(self, level: Level) -> float:
