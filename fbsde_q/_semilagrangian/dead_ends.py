@@ -53,7 +53,7 @@ def dead_bands(
         scales, axes = Scales.of(sampler), sampler.problem.states._moving
         nodes = np.linspace(extent[0], extent[1], _FIRST_NODES).T
         spans = [Span(1 + i, nodes[i], np.full(_FIRST_NODES, NEGLIGIBLE * eps)) for i in axes]
-        spans += [time_span(scales.horizon, eps)] * sampler.model.decision_reads_time
+        spans += [time_span(scales.horizon, eps)] if sampler.model.decision_reads_time else []
         parts = [x for x in parts_of(sampler, scales) if x.name == "feasible"]
         features = survey_of(sampler, scales, spans, parts, is_separate=True).features
         if (points := witnesses_of(sampler, scales, spans, parts)[0][: 1 + sampler.n]).size:
