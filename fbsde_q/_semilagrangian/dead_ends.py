@@ -31,6 +31,7 @@ from .._survey.scales import Scales
 _MOST_CELLS, _FEWEST_CELLS, _MOST_WORK = 2**12, 2**4, 1e8
 _STEPS_IF_STATIONARY = 64
 _FIRST_NODES = 5  # Of the search for bands.
+_MOST_MOMENTS = 8  # The decisions at which a band that moves is searched for.
 _MOST_ERROR = 0.02  # As a share of the extent. Past it, the kernel is not used.
 _CELLS_ACROSS = 6  # The solver's grid has so many cells across the kernel, however thin that is.
 
@@ -53,18 +54,36 @@ def dead_bands(
         scales, axes = Scales.of(sampler), sampler.problem.states._moving
         nodes = np.linspace(extent[0], extent[1], _FIRST_NODES).T
         spans = [Span(1 + i, nodes[i], np.full(_FIRST_NODES, NEGLIGIBLE * eps)) for i in axes]
-        spans += [time_span(scales.horizon, eps)] if sampler.model.decision_reads_time else []
         parts = [x for x in parts_of(sampler, scales) if x.name == "feasible"]
-        features = survey_of(sampler, scales, spans, parts, is_separate=True).features
-        if (points := witnesses_of(sampler, scales, spans, parts)[0][: 1 + sampler.n]).size:
-            found.append(points[:, pilots.feasibility.has_no_action(points[0], points[1:].T)])
+
+        def dead(points: np.ndarray) -> np.ndarray:
+            if not points.size:
+                return points
+            return points[:, pilots.feasibility.has_no_action(points[0], points[1:].T)]
+
+        def witnesses(*times: Span) -> np.ndarray:
+            return dead(witnesses_of(sampler, scales, [*spans, *times], parts)[0][: 1 + sampler.n])
+
+        times = [time_span(scales.horizon, eps)] if sampler.model.decision_reads_time else []
+        features = survey_of(sampler, scales, [*spans, *times], parts, is_separate=True).features
+        found.append(witnesses(*times))
+        if times and not time_grid.is_limit:  # Only a decision can meet a band.
+            moments = _decisions_beside(found.pop()[0], time_grid)
+            found += [witnesses(Span(0, np.full(2, t), times[0].least[:2])) for t in moments]
         for i in axes:
             if len(places := features[1 + i].pieces[0]):
                 points = sampler.draw(BATCH // 8, on_faces=0.3)[: 1 + sampler.n]
                 points[0] = np.resize(time_grid.rows.t[::-1], len(points[0]))
                 points[1 + i] = np.random.default_rng(0).choice(places, len(points[0]))
-                found.append(points[:, pilots.feasibility.has_no_action(points[0], points[1:].T)])
+                found.append(dead(points))
     return np.hstack([np.zeros((1 + sampler.n, 0)), *found])
+
+
+def _decisions_beside(times: np.ndarray, time_grid: TimeGrid) -> np.ndarray:
+    """List some decision times that are just before or after the `times`, spread among them."""
+    decisions = np.unique(time_grid.rows.t)
+    beside = np.unique(decisions.take(np.searchsorted(decisions, times) - [[0], [1]], mode="clip"))
+    return beside[:: math.ceil(len(beside) / _MOST_MOMENTS) or 1]
 
 
 def band_fault(point: np.ndarray) -> ProblemError:

@@ -148,7 +148,19 @@ def test_a_thin_band_that_noise_leads_into_is_refused(slant):
         fq.solve(given, 0.1, method="grid")
 
 
-@pytest.mark.parametrize("seed", [4, 9])
+def test_a_band_between_two_decisions_is_never_met():
+    given = problem(
+        diffusion=0.2,
+        terminal=lambda s: s[0],
+        feasible=lambda t, s, a: (abs(s[0] - t) > 1e-2) | (abs(t - 0.375) > 0.1),
+        horizon=1,
+        delta=0.25,
+    )
+    sol = fq.solve(given, 0.01, method="grid")
+    assert_allclose(sol.value(0, [0.375]), 0.375, atol=sol.error)
+
+
+@pytest.mark.parametrize("seed", [4, 9, 14])
 def test_generated_deadlines_keep_the_promise(seed):
     assert paired.outcome(seed, patience=None).local_ratio >= 1
 
