@@ -154,9 +154,15 @@ def central(
 ) -> Actions:
     """Choose an anchor: among the `allowed` trial actions, the one nearest to their mean."""
     centre = (tries * allowed).sum(axis=1) / jnp.maximum(allowed.sum(axis=0), 1)
-    distance = jnp.where(allowed, abs(tries - centre[:, None]).sum(axis=0), jnp.inf)
-    whole = jnp.broadcast_to(tries, (len(tries), *allowed.shape))
-    return jnp.take_along_axis(whole, distance.argmin(axis=0)[None, None], axis=1)[:, 0]
+
+    def compared(best: tuple[Array, Actions], each: Any) -> tuple[tuple[Array, Actions], None]:
+        a, is_allowed = each
+        distance = jnp.where(is_allowed, abs(a - centre).sum(axis=0), jnp.inf)
+        return (jnp.minimum(distance, best[0]), jnp.where(distance < best[0], a, best[1])), None
+
+    # On a CPU, this loop is many times faster than an argmin over the first axis.
+    first = jnp.full_like(centre[0], jnp.inf), jnp.broadcast_to(tries[:, 0], centre.shape)
+    return jax.lax.scan(compared, first, (tries.swapaxes(0, 1), allowed), unroll=8)[0][1]
 
 
 def feasible_end(allowed: Objective, good: Array, bad: Array, halvings: int) -> Array:

@@ -113,9 +113,11 @@ class Site(NamedTuple):
     def retracted(self, inside: Array, tries: Array) -> Array:
         """Move each infeasible action in `tries` toward `inside`, to the edge of the feasible set.
 
-        Only the infeasible actions are bisected, in batches. At a state constraint there are few.
+        Only the infeasible actions are bisected, in batches, and only if `inside` is feasible. At a
+        state constraint there are few.
         """
-        is_out, count = ~self.is_feasible(tries).ravel(), self.s[0].size
+        is_out = (~self.is_feasible(tries) & self.is_feasible(inside)).ravel()
+        count = self.s[0].size
         size, s = max(is_out.size // _BATCHES, 1), self.s.reshape(len(self.s), -1)
         order = jnp.nonzero(is_out, size=is_out.size + size, fill_value=is_out.size)[0]
         good, bad = (x.reshape(len(x), -1) for x in (inside, tries))
