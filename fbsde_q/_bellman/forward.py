@@ -27,6 +27,7 @@ from .cost import Cost
 from .scheme import Scheme
 from .splitting import Splitting
 from .stationary import policy_evaluation
+from .surrogate import Surrogate
 
 # Each axis is refined by up to this factor, within this many (state, action) nodes.
 _MOST_FINER, _MOST_NODES = 16, 2**19
@@ -79,7 +80,8 @@ def evolved(
         # GMRES keeps its correction in the range of I - P, so it finds the limit from this start.
         step = stepper(0.0, mesh.delta)
         change = step(mass) - mass
-        rest, left = policy_evaluation(step, change, np.ones_like(mass), 1, _SETTLED, restarts=16)
+        given = step, change, np.ones_like(mass), Surrogate()
+        rest, left = policy_evaluation(*given, _SETTLED, restarts=16)
         if not left <= _UNSETTLED * abs(change).max() + 16 * rounding() * (mass + rest).max():
             raise ToleranceError(
                 "The law of the state does not settle. There may be no stationary law, or the "

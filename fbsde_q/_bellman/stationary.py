@@ -14,13 +14,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
-from scipy import ndimage
 from scipy.sparse import linalg
 
-from .._arrays import AnyArray, cond, floats, outer_product, rounding, while_loop
+from .._arrays import AnyArray, cond, floats, rounding, while_loop
 from .._devices import fetch
-from .._spaces.grid import TensorGrid
 from .scheme import Mesh
+from .surrogate import Surrogate
 
 Value = Float[AnyArray, "*grid"]
 Map = Callable[[Any], Any]
@@ -36,7 +35,6 @@ _REDUCTION = 0.02
 # GMRES keeps at most this many vectors, and fewer if they would exceed this many numbers.
 _MOST_VECTORS, _MOST_NUMBERS = 150, 2 * 10**7
 _RESTARTS = 4
-_NEIGHBOURS = 5  # The nodes on each axis over which the preconditioner takes its largest entry.
 _LEAST_DAMPING = 1e-7
 # Under a transformation, V is NaN if its relative residual stays above this.
 _UNSETTLED = 1e-2
@@ -95,10 +93,8 @@ def stationary_value(
             least = rounding() ** 0.5 * abs(residual).max()
             weights = 1 / (fetch(_scale(mesh, abs(v) + abs(residual))) + least)
             transition = linear_part(follow, v)
-            pace = pace_of(transition, mesh) if isinstance(mesh.space, TensorGrid) else 1.0
-            return (
-                v + policy_evaluation(transition, residual, weights, pace, _REDUCTION, damping)[0]
-            )
+            chain = Surrogate.of(transition, mesh, damping)
+            return v + policy_evaluation(transition, residual, weights, chain, _REDUCTION)[0]
 
         return (abs(residual) / fetch(_scale(mesh, v))).max() / max(rounding(), tolerance), evaluate
 
@@ -122,36 +118,24 @@ def linear_part(affine: Map, like: Value) -> Map:
     return linear
 
 
-def pace_of(transition: Map, mesh: Mesh) -> np.ndarray:
-    """Estimate the chance that a step leaves each node, from its effect on a checkerboard.
-
-    That is the diagonal of I - P. A long move may land on its own colour, so neighbours count too.
-    """
-    board = outer_product([(-1.0) ** np.arange(size) for size in mesh.shape])
-    changes = ndimage.maximum_filter(np.nan_to_num(abs(board - transition(board))), _NEIGHBOURS)
-    return changes.clip(rounding() ** 0.5, 1)
-
-
 def policy_evaluation(
     transition: Map,
     source: Value,
     weights: Value,
-    pace: Any,
+    chain: Surrogate,
     reduction: float,
-    damping: float = 0.0,
     floor: float = 0.0,
     restarts: int = _RESTARTS,
 ) -> tuple[np.ndarray, float]:
-    """Solve (1 + damping pace) x = source + P x. Return x and the largest weighted residual.
+    """Solve (1 + `chain.damping`) x = source + P x. Return x and the largest weighted residual.
 
-    The `pace` is Jacobi's preconditioner, without which wide cells would take very many iterations.
     GMRES stops once it has cut the weighted residual by the factor `reduction`, or to `floor`.
     """
     shape, weights = source.shape, weights.astype(float)
 
     def apply(y: np.ndarray) -> np.ndarray:
-        x = y.reshape(shape) / (weights * pace)
-        return (weights * ((1 + damping * pace) * x - transition(x))).ravel()
+        x = chain.inverse(y.reshape(shape) / weights)
+        return (weights * ((1 + chain.damping) * x - transition(x))).ravel()
 
     wanted = (weights * source).ravel()
     vectors = int(np.clip(_MOST_NUMBERS // wanted.size, 20, _MOST_VECTORS))
@@ -159,7 +143,7 @@ def policy_evaluation(
     y, _ = linalg.gmres(
         matrix, wanted, rtol=reduction, atol=floor, restart=vectors, maxiter=restarts
     )
-    return floats(y.reshape(shape) / (weights * pace)), float(abs(wanted - apply(y)).max())
+    return floats(chain.inverse(y.reshape(shape) / weights)), float(abs(wanted - apply(y)).max())
 
 
 def differentiable_root(residual_of: Map, mesh: Mesh) -> Array:

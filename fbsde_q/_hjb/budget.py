@@ -132,6 +132,8 @@ class Budget:
         residual = 1 + fine.excess / 2 / (grids.scales.lifetime if has_time else 1)
         inside = (fine.values[self.counted] * fine.inside)[:, *np.ix_(*self.asked)]
         in_box = fine.values[:, *mesh.grid.in_box]
+        if has_time and self.model.stopping is not None:  # V may jump at T, which is no rate.
+            in_box = np.concatenate([in_box[:-1], in_box[-2:-1]])
         of_dates = date_rounding_error(self.times, grids.features[0].jumps, in_box)
         return terms | {
             "iteration": float(self.bounds[SEARCH] * residual),

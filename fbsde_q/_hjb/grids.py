@@ -71,7 +71,7 @@ class Grids:
 
     def plain(self) -> "Grids":
         """Lay a grid that ignores the features, and guess how far it must go past the box."""
-        n, reach = self.sampler.n, math.log1p(1 + self.scales.speed * self.scales.lifetime)
+        n, reach = self.sampler.n, math.log1p(1 + self.scales.travel)
         sides = tuple(x.within(reach) for x in self.sides)
         grids = dataclasses.replace(self, sides=sides, features=(NO_FEATURES,) * (1 + n))
         return grids.laid([grids._first_times(), *map(grids._first_widths, range(n))])
@@ -259,7 +259,8 @@ class Grids:
         def growth(x: np.ndarray) -> np.ndarray:
             return np.where((faces[0] < x) & (x <= faces[1]), gradation, _OUTER_GRADATION)
 
-        return nested(np.array(corners), x, widths, growth, "periodic" in box.boundary[row - 1])
+        wraps = "periodic" in box.boundary[row - 1]
+        return nested(np.array(corners), x, widths, growth, wraps, size=np.ptp(faces))
 
 
 def _apart(places: np.ndarray, taken: Sequence[float], distance: float) -> list[float]:

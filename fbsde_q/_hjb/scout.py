@@ -1,5 +1,6 @@
 """Finite differences on the far field, from which the cut-off is chosen."""
 
+import copy
 import dataclasses
 import functools
 import math
@@ -8,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from .._arrays import floats
 from .._bellman.scheme import Mesh
 from .._error.scope import Scope
 from .._limits import Failure
 from .._survey.far_field import Side, far_nodes, marks_of
 from .._survey.occupation import occupation
-from .._survey.scouting import Scout, Scouted
+from .._survey.scouting import FINER, Scout, Scouted
 from .backward import BackwardSolution, compared, padded_shape, solve_backward
 from .diagnosis import failure_of
 from .estimate import asked_nodes
@@ -24,6 +26,7 @@ from .time_stepping import FiniteDifferences
 
 # The nodes on an axis, by the number of continuous states. Each fits the shape of a first grid.
 _NODES = {1: 769, 2: 65, 3: 33}
+_MOST_WORK = 2**18  # The most node updates of one solve, if its steps are refined.
 # The scout's iteration stops at this share of the usual tolerance, so as not to hide the cut-off.
 # A path that is never discounted may last 1e12 times as long as in the box, and it gathers the
 # residual for all that time.
@@ -45,8 +48,23 @@ class DifferenceScout(Scout):
         self.ends = np.stack([box.low, box.high])
         each = enumerate(far.features[1:])
         self.marks = [marks_of(box, i, far.sides, x, self.count // 4) for i, x in each]
-        sizes = (self.count if x is None else len(x) for x in box._levels)
-        self.shape = padded_shape(box, tuple(sizes))  # One program serves every cut.
+        self.times = far.lines[0].x[far.lines[0].coarse(2)]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Return the padded shape. One program serves every cut."""
+        box = self.sampler.problem.states
+        return padded_shape(box, tuple(self.count if x is None else len(x) for x in box._levels))
+
+    def finer(self) -> "DifferenceScout | None":
+        """Cut each time step in four. With no horizon and one state, cut each cell instead."""
+        finer, steps = copy.copy(self), len(self.times) - 1
+        if not steps:
+            finer.count = FINER * self.count
+            return finer if self.count == _NODES[1] else None
+        times = np.interp(np.arange(FINER * steps + 1) / FINER, range(steps + 1), self.times)
+        finer.times = np.unique(floats(times)).astype(float)
+        return finer if len(finer.times) * math.prod(self.shape) <= _MOST_WORK else None
 
     def nodes(self, sides: Sequence[Side]) -> list[np.ndarray]:
         box = self.sampler.problem.states
@@ -55,7 +73,7 @@ class DifferenceScout(Scout):
     def solve(
         self, sides: Sequence[Side], nodes: Sequence[np.ndarray], guess: Any, floor: Any = None
     ) -> Scouted | Failure:
-        sampler, times = self.sampler, self.far.lines[0].x[self.far.lines[0].coarse(2)]
+        sampler, times = self.sampler, self.times
         lines = tuple(Nested(x, np.full(len(x), 2)) for x in (times, *nodes))
         grids = dataclasses.replace(self.far, sides=tuple(sides), lines=lines)
         share = _UNDISCOUNTED if any(x.absorbs for x in sides) else _TIGHTER
@@ -92,7 +110,8 @@ def loss_to_infinity(far: Grids, scope: Scope, eps: float) -> float:
     """
     backward = functools.partial(solve_backward, far.sampler.model)
     scouts = (DifferenceScout(far, scope, backward, eps, x) for x in (0, -far.scales.value))
-    free, charged = (x.solve(far.sides, x.nodes(far.sides), None) for x in scouts)
+    sides = [x.surveyed for x in far.sides]
+    free, charged = (x.solve(sides, x.nodes(sides), None) for x in scouts)
     if isinstance(free, Failure) or isinstance(charged, Failure):
         return math.inf
     return free.distance(charged)

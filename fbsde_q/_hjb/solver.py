@@ -159,7 +159,7 @@ class FiniteDifferenceSolver(AbstractSolver[FiniteDifferenceSetup, NestedSolutio
         rounding = level.terms["rounding"]
         if last.stranded and len(history) > 1:
             return last.stranded
-        if last.cutoff_error > eps:
+        if last.cutoff_error > max(eps, level.error / 2):
             return TOO_FAR
         if failure := stalled(level, history, rounding, eps):
             return dataclasses.replace(failure, is_slow=last.is_upwind and rounding < eps)

@@ -12,7 +12,7 @@ from .._spaces.placement import CellCount, graded
 
 # The largest factors by which one refinement narrows a cell, and widens it.
 _FINER, _COARSER = 16, 1.5
-# A share of the axis. A node nearer than this to zero gets the rounding error of one this far away.
+# A share of the box. If an axis holds zero, a nearer node gets the rounding of one this far away.
 NEAREST = 1e-9
 
 
@@ -39,17 +39,19 @@ def nested(
     gradation: Callable[[np.ndarray], Any],
     periodic: bool = False,
     least: float = 32,
+    size: float | None = None,
 ) -> Nested:
     """Place nodes at all the `corners`, and between them at most about `widths` apart at `x`.
 
     The width may grow with distance at the rate `gradation(x)`, and is at least `least` units of
     rounding. Two corners that are almost within rounding of each other get no nodes between them.
+    `size` is the width of the box, if the axis goes on past it.
     """
     corners = np.unique(floats(corners)).astype(float)
     lengths, span = np.diff(corners), np.ptp(corners)
-    is_whole = lengths > 256 * rounding() * np.maximum(abs(corners[1:]), abs(corners[:-1])).clip(
-        NEAREST * span
-    )
+    nearest, size = NEAREST * (corners[0] <= 0 <= corners[-1]), size or span
+    sizes = np.maximum(abs(corners[1:]), abs(corners[:-1])).clip(nearest * size)
+    is_whole = lengths > 256 * rounding() * sizes
     x = np.concatenate([x, corners[:-1][is_whole], corners[1:][is_whole], corners])
     quarters = lengths[is_whole] / 4
     widths = np.concatenate([widths, quarters, quarters, np.full(len(corners), span)])
@@ -57,9 +59,7 @@ def nested(
     order = order[(corners[0] <= x[order]) & (x[order] <= corners[-1])]
     order = order[np.append(True, np.diff(x[order]) > 0)]
     x = x[order]
-    finest = (
-        least * rounding() * np.maximum(abs(x), NEAREST * lengths.min(where=is_whole, initial=span))
-    )
+    finest = least * rounding() * abs(x).clip(nearest * lengths.min(where=is_whole, initial=size))
     h = np.maximum(graded(x, np.maximum(widths[order], finest), periodic, gradation(x)), finest)
     cells = CellCount.of(x, h)
     counts = 4 * np.ceil(np.diff(cells.up_to(corners)) / 4 - 1e-6).clip(1)

@@ -311,12 +311,12 @@ class Step:
         return generator.jumping(*self.site.jumps(terms, a))
 
     def _fitted(self, rate: Array) -> Array:
-        """On the far field, replace a negative discount rate by one whose step grows as much.
+        """Replace a discount rate below -1 / (2 step) by one whose step grows about as much.
 
-        A rate there may be far below -1 / step, which would make the step's matrix indefinite.
+        Far from the box a rate may be below -1 / step, which would make the matrix indefinite.
         """
-        fitted = self.weight * jnp.expm1(jnp.minimum(rate, 0) / self.weight)
-        return jnp.where(self.settings.is_scout & (rate < 0), fitted, rate)
+        excess = jnp.minimum(rate / self.weight + 1 / 2, 0)
+        return jnp.where(excess < 0, self.weight * (jnp.exp(excess) / 2 - 1), rate)
 
     def _exit_value_at(self, s: Array) -> Field:
         assert self.model.exit_value is not None

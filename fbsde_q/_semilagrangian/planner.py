@@ -24,6 +24,7 @@ from .._spaces.axis import Axis
 from .._spaces.grid import TensorGrid
 from .._spaces.placement import FEWEST_NODES, place_nodes, with_samples
 from .._survey.actions import feasible_windows, moving_windows
+from .._survey.far_field import Side
 from .._survey.lines import CELLS_IN_A_FEATURE
 from . import indicators
 from .budget import Budget
@@ -73,6 +74,7 @@ class Planner:
     lost: tuple[tuple[int, int], ...]
     eps: float
     viable: ViableSet | None
+    sides: tuple[Side, ...]
 
     def resumed(self, time_grid: TimeGrid, budget: Budget, eps: float) -> Draft:
         """Adapt the grid of a level that had a longer delta, and so interpolated less often."""
@@ -291,10 +293,16 @@ class Planner:
         box, extent = truncation.box[:, i], truncation.extent()[:, i]
         distances = np.geomspace(np.ptp(box), abs(extent - box[::-1]), 32)
         places = (box[::-1] + distances * [-1, 1]).clip(*extent)
-        own, is_new = _NEW_CELL * distances * self._rarity(truncation, i, places), places < x[0]
-        is_new |= places > x[-1]
+        own = _NEW_CELL * distances * self._rarity(truncation, i, places)
+        # On the way to zero, `place_nodes` lets the new cells shrink.
+        is_new = (places < x[0]) & (extent[0] <= 0) | (places > x[-1])
         order = np.argsort(x := np.append(x, places[is_new]))
         return x[order], np.append(widths, own[is_new])[order]
+
+    def _widest(self, i: int, x: np.ndarray) -> np.ndarray:
+        """Let V at most double across a cell. A cubic could otherwise overshoot even its sign."""
+        each = [side.doubling(x) for side in self.sides if side.axis == i]
+        return np.min([np.full(len(x), np.inf), *each], axis=0)
 
     def _rarity(self, truncation: Truncation, i: int, x: np.ndarray) -> np.ndarray:
         """Return how many times wider a cell may be at `x`, for the same error in the box."""
@@ -316,7 +324,8 @@ class Planner:
             thin = self.viable and widths_across(self.viable, i)
             wanted = self._continued(truncation, i, *sizes[i])
             wanted = with_samples(*wanted, *thin) if thin else wanted
-            return place_nodes(*wanted, *spans, self._wraps[i], multiples[i])
+            widest = functools.partial(self._widest, i)
+            return place_nodes(*wanted, *spans, self._wraps[i], multiples[i], widest)
 
         return [placed(i) for i in range(len(sizes))]
 

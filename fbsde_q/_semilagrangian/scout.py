@@ -3,6 +3,7 @@
 On the level's own nodes nothing changes. So whatever changes in the box comes from ending the grid.
 """
 
+import copy
 import functools
 import math
 from collections.abc import Sequence
@@ -19,13 +20,13 @@ from .._limits import Failure, Limits, OutOfTime
 from .._problem.sampler import Sampler
 from .._problem.sets import Box
 from .._spaces.grid import TensorGrid
-from .._survey.boundaries import Boundary
-from .._survey.cutoff import INFINITE, TOO_FAR, Cutoff, cut_off
+from .._survey.boundaries import WITH_A_DELTA, Boundary
+from .._survey.cutoff import INFINITE, TOO_FAR, Cutoff, cut_off, past_the_far_field
 from .._survey.far_field import Side, far_spans, marks_of, sides_of
 from .._survey.features import Features, features_of
 from .._survey.occupation import occupation
 from .._survey.scales import Scales
-from .._survey.scouting import FarSolution, Scout, Scouted
+from .._survey.scouting import FINER, FarSolution, Scout, Scouted
 from .budget import Budget
 from .channels import OF_PADDING
 from .estimate import Estimate
@@ -57,7 +58,8 @@ class FarField(NamedTuple):
     @staticmethod
     def of(sampler: Sampler, boundaries: Sequence[Boundary], eps: float) -> "FarField":
         scales, box = Scales.of(sampler), sampler.problem.states
-        sides = [functools.reduce(Side.up_to, boundaries, x) for x in sides_of(sampler, scales)]
+        whole = sides_of(sampler, scales, WITH_A_DELTA)
+        sides = [functools.reduce(Side.up_to, boundaries, x) for x in whole]
         if not (sides := [x for x in sides if len(x.places) > 1]):
             return FarField((), (), [])
         features = features_of(sampler, scales, far_spans(box, sides, eps))[1:]
@@ -96,10 +98,12 @@ class GridScout(Scout):
     ) -> None:
         self.sampler, self.scales, self.far, self.budget = sampler, Scales.of(sampler), far, budget
         self.swept, self.mesh = budget.estimate, budget.scheme.mesh
-        self.is_precise, self.limits = is_precise, limits
+        self.is_precise, self.limits, self.count = is_precise, limits, _cells(self.mesh.states)
         self.ends = ends = self.swept.approximation.extent
         self.sides = [
-            x for x in self.far.sides if x.outward * (floats(x.end) - ends[x.side, x.axis]) > 0
+            x
+            for x in self.far.sides
+            if not x.is_whole or x.outward * (floats(x.end) - ends[x.side, x.axis]) > 0
         ]
         self.marks = list(map(np.append, far.marks, ends.T))
 
@@ -111,14 +115,14 @@ class GridScout(Scout):
     def loss(self, eps: float) -> Loss:
         """Measure what the level loses past its ends."""
         try:
-            loss = self._measured(eps) if self.sides else Loss(self.ends, 0.0)
+            return self._measured(eps) if self.sides else Loss(self.ends, 0.0)
         except OutOfTime:  # The level is still an answer, though its error is unknown.
             return Loss(self.ends, math.inf)
-        # Where the grid goes past the whole far field, only the pilot paths know what is lost.
-        is_past = sum(not x.is_whole for x in self.far.sides) > sum(
-            not x.is_whole for x in self.sides
-        )
-        return loss._replace(error=loss.error + is_past * self.budget.truncation.shortfall)
+
+    def finer(self) -> "GridScout | None":
+        finer = copy.copy(self)
+        finer.count *= FINER
+        return finer if self.count == _CELLS[0] else None
 
     def _measured(self, eps: float) -> Loss:
         if isinstance(far := FarSolution.first(self, eps), Failure):
@@ -126,17 +130,19 @@ class GridScout(Scout):
         if (tails := far.past_the_marks()) == math.inf:
             return Loss(self.ends, math.inf, INFINITE)
         own = self.budget.error - self.budget.truncation.shortfall
-        change = float(max(abs(x.answers).max() for x in (far.plain, far.hope)))
-        loss = Loss(self.ends, _MARGIN * change + tails)
-        if change <= max(far.tolerance, _OF_THE_ERROR * own) and tails <= eps:
+        rest = past_the_far_field(far, change := far.largest)
+        loss = Loss(self.ends, _MARGIN * change + tails + rest)
+        if max(change, rest) <= max(far.tolerance, _OF_THE_ERROR * own) and tails <= eps:
             return loss
-        # In several states the few far cells overstate any growth, so the pilot paths go on alone.
-        is_rough = _cells(self.mesh.states) < _CELLS[0]
         cutoff = cut_off(far, eps)
-        return loss if cutoff is INFINITE and is_rough else loss._replace(cutoff=cutoff)
+        if isinstance(cutoff, Failure):
+            # In several states the few far cells overstate any growth, so the pilot paths go on.
+            is_rough = cutoff is INFINITE and self.count < _CELLS[0]
+            return loss if is_rough else Loss(self.ends, math.inf, cutoff)
+        return Loss(self.ends, _MARGIN * cutoff.largest + cutoff.beyond, cutoff)
 
     def nodes(self, sides: Sequence[Side]) -> list[np.ndarray]:
-        count = _cells(self.mesh.states)
+        count = self.count
         while True:
             nodes = [self._line(i, sides, count) for i in range(self.sampler.n)]
             cost = Cost.of(self.sampler.model, self._scheme(nodes))
@@ -198,12 +204,12 @@ class GridScout(Scout):
     def _scheme(self, nodes: Sequence[np.ndarray]) -> Scheme:
         axes, box = [], []
         for axis, (first, last), x in zip(self.mesh.axes, self.mesh.box, nodes, strict=True):
-            before = int(np.searchsorted(x, axis.nodes[0]))
-            inner = before, before + axis.size - 1
-            axes.append(
-                FarAxis(floats(x), None, axis.degree, inner) if len(x) > axis.size else axis
-            )
-            box.append((before + first, before + last))
+            low, high, *ends = np.searchsorted(
+                x, axis.nodes[np.array([0, -1, first, last])]
+            ).tolist()
+            inner, is_same = (low, min(high, len(x) - 1)), np.array_equal(x, axis.nodes)
+            axes.append(axis if is_same else FarAxis(floats(x), None, axis.degree, inner))
+            box.append(tuple(ends))
         return self.swept.scheme.with_mesh(space=TensorGrid(tuple(axes), tuple(box)))
 
     def _occupation(self, grid: TensorGrid, policies: np.ndarray) -> np.ndarray:

@@ -86,7 +86,8 @@ class GridSolver(AbstractSolver[GridSetup, Estimate]):
             pilots, truncation = pilots.within(viable), dataclasses.replace(truncation, penalty=0.0)
         elif fault := fault or next(map(band_fault, bands.T), None):
             raise fault
-        planner = self._planner(region, viable)
+        far = seed.far if seed else FarField.of(self.sampler, pilots.boundaries, eps)
+        planner = self._planner(region, viable, far)
         if budget:
             draft = planner.resumed(self.time_grid, budget, eps)
         else:
@@ -94,7 +95,6 @@ class GridSolver(AbstractSolver[GridSetup, Estimate]):
         too_large = self._too_large(planner.cost(draft), "Even the first grid")
         is_precise = seed.is_precise if seed else self.time_grid.decisions.is_stationary
         flags = not seed, is_precise and has_wider_floats()
-        far = seed.far if seed else FarField.of(self.sampler, pilots.boundaries, eps)
         return too_large or GridSetup(
             planner.scheme(draft), pilots, truncation, budget, *flags, far
         )
@@ -144,7 +144,7 @@ class GridSolver(AbstractSolver[GridSetup, Estimate]):
         last: GridSetup = level.state
         assert last.budget is not None
         budget, limits, mesh = last.budget, self.limits, last.scheme.mesh
-        planner = self._planner(mesh.region, mesh.viable)
+        planner = self._planner(mesh.region, mesh.viable, last.far)
         if last.loss and (failure := last.loss.failure(level.error, eps)):
             return failure
         if (eps := eps - budget.of_dead_ends) <= 0:
@@ -215,13 +215,13 @@ class GridSolver(AbstractSolver[GridSetup, Estimate]):
     def short_step_gain(self, level: Level) -> float:
         return short_step_gain(self.model, level.state.scheme, level.sweeps[0].iterates)
 
-    def _planner(self, region: Region, viable: ViableSet | None) -> Planner:
+    def _planner(self, region: Region, viable: ViableSet | None, far: FarField) -> Planner:
         assert isinstance(self.request.representation, Grid)
         degree = DEGREES[self.request.representation.decoder]
         covers_q = self.request.scope.has_q and not self.time_grid.is_limit
         resources, step = self.limits.resources, self.time_grid.longest
         asked = covers_q, self.request.breaks, self.request.lost, self.request.eps, viable
-        return Planner(self.sampler, region, degree, resources, step, *asked)
+        return Planner(self.sampler, region, degree, resources, step, *asked, far.sides)
 
     def _swept(self, scheme: Scheme, setup: GridSetup) -> Estimate:
         mesh, earlier = scheme.mesh, setup.budget.estimate if setup.budget else None

@@ -1,5 +1,6 @@
 """The error of a stationary Q: e = d + P e, for defects d and the discounted transition P."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +9,8 @@ import numpy as np
 from jaxtyping import Float
 
 from .._arrays import floats
-from .._bellman.stationary import Map, Value, linear_part, pace_of, policy_evaluation
+from .._bellman.stationary import Map, Value, linear_part, policy_evaluation
+from .._bellman.surrogate import Surrogate
 from .._spaces.grid import TensorGrid
 from .channels import OF_PADDING, OF_STATES
 from .decision import Decision
@@ -51,6 +53,7 @@ def stationary_errors(
     factors = np.maximum(chance, _LEAST_WEIGHT), largest / np.maximum(abs(v), largest)
     weights, most = np.multiply(*factors), np.minimum(*factors)
     backup = _carrier(backups)
+    chain_of = functools.lru_cache(2)(functools.partial(Surrogate.of, mesh=mesh))
     to_q = linear_part(lambda w: grid.fetch(backup(w)), v)
 
     def step_under(choice: Decision) -> Map:
@@ -76,7 +79,7 @@ def stationary_errors(
     ) -> tuple[Value, float]:
         """Sum a source over all steps. The solve is tight enough for it to count at its `most`."""
         tighter = abs(weights * source).max() / (abs(most * source).max() or 1)
-        given = step, source, weights, pace_of(step, mesh), tighter * reduction
+        given = step, source, weights, chain_of(step), tighter * reduction
         return policy_evaluation(*given, floor=tighter * floor)
 
     # How many steps the process lasts, counting each at its discount.

@@ -1,5 +1,6 @@
 """Graded meshes on one axis, by equidistribution: every cell has the same integral of 1 / width."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -51,12 +52,19 @@ class CellCount(NamedTuple):
 
 
 def place_nodes(
-    x: np.ndarray, widths: np.ndarray, box: Span, extent: Span, periodic: bool, multiple: int = 1
+    x: np.ndarray,
+    widths: np.ndarray,
+    box: Span,
+    extent: Span,
+    periodic: bool,
+    multiple: int = 1,
+    widest: Callable[[np.ndarray], np.ndarray] | None = None,
 ) -> tuple[np.ndarray, tuple[int, int]]:
     """Place cell edges over `extent`, with spacings of about `widths` at the points `x`.
 
     Returns the edges, and the indices of the first and last nodes in `box`. The box gets extra
-    cells if needed, to make the number of nodes a multiple of `multiple`.
+    cells if needed, to make the number of nodes a multiple of `multiple`. `widest` maps places to a
+    further limit on the cells there.
     """
     corners = [extent[0], *box, extent[1]]
     pads = [(face, abs(face - end)) for face, end in zip(box, extent, strict=True) if face != end]
@@ -64,12 +72,14 @@ def place_nodes(
     allowed = np.interp(samples, x, widths, left=np.inf, right=np.inf)
     if extent[0] > 0:  # New outer cells shrink towards zero, where a function may have a pole.
         allowed = np.where(samples < x[0], samples / 2, allowed)
+    allowed = allowed if widest is None else np.minimum(allowed, widest(samples))
     inside = (box[0] <= samples) & (samples <= box[1])
     allowed[inside] = np.minimum(allowed[inside], (box[1] - box[0]) / (FEWEST_NODES - 1))
     for face, pad in pads:  # A thin extension is one cell, which its neighbours must not dwarf.
         allowed[samples == face] = np.minimum(allowed[samples == face], 2 * pad)
     # Keep nodes apart in floating point.
-    finest = 64 * rounding() * np.maximum(np.abs(samples), 1e-3 * np.ptp(box))
+    at_zero = 1e-3 * np.ptp(box) * (extent[0] <= 0 <= extent[1])
+    finest = 64 * rounding() * np.maximum(np.abs(samples), at_zero)
     cells = CellCount.of(samples, graded(samples, np.maximum(allowed, finest), periodic))
     needed = np.diff(cells.up_to(corners))
     counts = np.maximum(np.ceil(needed - 1e-6), needed > 0).astype(int)
@@ -111,8 +121,9 @@ def graded(
     if periodic:
         copies = np.concatenate([x - np.ptp(x), x, x + np.ptp(x)])
         return graded(copies, np.tile(widths, 3), False, np.min(gradation))[len(x) : 2 * len(x)]
-    ramp = np.cumsum(gradation * np.diff(x, prepend=x[0]))
+    # The ramp starts at the narrowest cell, where cancellation would otherwise lose the widths.
+    rises, k = gradation * np.diff(x, prepend=x[0]), widths.argmin()
+    ramp = np.concatenate([-rises[k:0:-1].cumsum()[::-1], [0], rises[k + 1 :].cumsum()])
     from_left = np.minimum.accumulate(widths - ramp) + ramp
     from_right = np.minimum.accumulate((widths + ramp)[::-1])[::-1] - ramp
-    # If `ramp` is huge, cancellation can lose the widths, so they are bounded below.
     return np.minimum(from_left, from_right).clip(widths.min())

@@ -11,6 +11,10 @@ from .._sde.region import Region
 
 _LINES = 64
 _PLACES = BATCH // _LINES
+_INSET = 1e-6  # The share of the way to an edge that is left out, as derivatives may be infinite.
+# With a delta, the states and the functions stay within this factor of their sizes in the box,
+# because a step squares them in float32.
+WITH_A_DELTA = 1e18
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,12 +25,15 @@ class Boundary:
     # Whether the process cannot cross it, as a price or a variance cannot cross zero.
     natural: bool
     undefined: Columns  # One point past the boundary, for the error message.
+    # Whether the `place` stands for a natural boundary further on, at which a function is
+    # undefined. The process may linger between the two, as a price does near zero.
+    is_short: bool = False
 
 
 def find_boundaries(sampler: Sampler) -> list[Boundary]:
     faces = np.array(sampler.problem.states.boundary)
     sides = [(int(i), int(side)) for i, side in np.argwhere(faces == "open")]
-    edges = [domain_edge(sampler, *side) for side in sides]
+    edges = [domain_edge(sampler, *side, WITH_A_DELTA) for side in sides]
     others = (side for edge, side in zip(edges, sides, strict=True) if edge is None)
     natural = [x for side in others if (x := _natural_boundary(sampler, *side))]
     # A price needs no boundary at 0, as no node is put past it. A proportion in [0, 1] needs both.
@@ -105,8 +112,11 @@ def _natural_boundary(sampler: Sampler, axis: int, side: int) -> Boundary | None
     return Boundary(axis, side, place, True, lines[:, :1]) if quiet and inward else None
 
 
-def domain_edge(sampler: Sampler, axis: int, side: int) -> Boundary | None:
-    """Find how far outside the box all the functions stay finite, by repeated subdivision."""
+def domain_edge(sampler: Sampler, axis: int, side: int, factor: float) -> Boundary | None:
+    """Find how far outside the box all the functions stay finite, by repeated subdivision.
+
+    A natural boundary at zero is put this `factor` nearer than the face, if no function grows more.
+    """
     box, outward = sampler.problem.states, 2 * side - 1
     face, width = (box.low, box.high)[side][axis], (box.high - box.low)[axis]
     lines = sampler.draw(_LINES, on_faces=0.5)
@@ -131,9 +141,14 @@ def domain_edge(sampler: Sampler, axis: int, side: int) -> Boundary | None:
 
     # Put the boundary a little inside, where the derivatives are finite too.
     gap = abs(places[0] - face)
-    inset = max(1e-6 * min(gap, width) or 1e-12 * width, 2 * rounding() * abs(places[0]))
+    inset = max(_INSET * min(gap, width) or _INSET**2 * width, 2 * rounding() * abs(places[0]))
     place = float(places[0] - outward * inset)
     near, inside = sampler(at(np.array([place]))), sampler(lines)
     quiet = np.abs(near.diffusion[axis]).max() <= 0.05 * np.abs(inside.diffusion[axis]).max()
     inward = (outward * near.drift[axis]).max() <= 1e-3 * np.abs(inside.drift[axis]).max()
-    return Boundary(axis, side, place, bool(quiet and inward), undefined)
+    if (is_natural := bool(quiet and inward)) and abs(places[0]) < _INSET * inset < gap:
+        nearer = np.geomspace(place, face / factor, _PLACES)
+        sizes = abs(sampler(at(nearer)).rows).reshape(-1, _PLACES, _LINES).max(axis=(0, 2))
+        is_tame = np.logical_and.accumulate(sizes / factor <= abs(inside.rows).max())
+        place = float(floats(nearer[max(is_tame.sum() - 1, 0)]))
+    return Boundary(axis, side, place, is_natural, undefined, is_natural and gap > 0)

@@ -5,8 +5,9 @@ their discretisation error, so their difference is the error of the cut-off. Bot
 own operator in all states at once, so they know of every coupling, jump and intervention.
 """
 
+import dataclasses
+import functools
 import math
-from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ from jaxtyping import Bool, Int
 from .._limits import Failure
 from .far_field import Side
 from .features import NEGLIGIBLE
-from .scouting import KEPT, FarSolution, Ray, Scouted, rest_of_series
+from .scouting import KEPT, SLOWEST, FarSolution, Ray, Scouted, rest_of_series
 
 _AIM = 1e-3  # The share of eps that the first guess at a cut aims for.
 _NOISY = 0.2  # The most that a cut may cost if the far field's own iteration leaves that much.
@@ -43,37 +44,49 @@ Lengths = Int[np.ndarray, " sides"]  # The cells that a cut keeps past each face
 class Cutoff(NamedTuple):
     sides: tuple[Side, ...]
     error: float
+    beyond: float = 0.0  # The part of the error that lies past the far field, and past the marks.
+    largest: float = 0.0  # The largest answer on that far field.
 
 
 def cut_off(far: FarSolution, eps: float) -> Cutoff | Failure:
-    """Choose the end of each side. The far field goes further where no cut is good enough."""
-    scout = far.scout
+    """Choose the end of each side. The far field goes further while too much lies past it."""
     while True:
         plain, hope, tolerance = far.plain, far.hope, far.tolerance
         mass = plain.occupation() if hope is plain else (plain.occupation() + hope.occupation()) / 2
-        search = _Search(far, plain, None, mass)
+        search = _Search(far, plain, None)
         guess = np.array([x.least or _needed(x, hope.values, mass, eps) for x in far.rays])
         lengths = guess
         if (gain := hope.distance(plain)) > 2 * tolerance:  # The cut must hold what attracts.
-            lengths = _Search(far, hope, far.floor, mass).outward(guess, gain / 2).lengths
-        cut = search.outward(lengths, tolerance)
-        if cut.error > tolerance and (noise := search.noise()) > tolerance / 2:
-            cut = search.outward(lengths, tolerance := max(min(2 * noise, _NOISY * eps), tolerance))
-        if cut.error <= tolerance:
+            lengths = _Search(far, hope, far.floor).outward(guess, gain / 2, mass).lengths
+        cut = search.outward(lengths, tolerance, mass)
+        if cut.error > tolerance and (noise := search.noise) > tolerance / 2:
+            tolerance = max(min(2 * noise, _NOISY * eps), tolerance)
+            cut = search.outward(lengths, tolerance, mass)
+        last, rest = search.remainder(cut, tolerance)
+        if max(cut.error, rest) <= tolerance:
             break
-        grows = search.blamed(cut) & (far.reach < [x.remoteness[-1] for x in scout.sides])
-        if not grows.any():
+        is_blamed = search.blamed(cut if cut.error > tolerance else last, mass)
+        grows = is_blamed & (far.reach < [x.remoteness[-1] for x in far.scout.sides])
+        if not ((finer := far.scout.finer()) or grows.any()):
+            if cut.error > tolerance:  # No cut is good enough, so the grid takes all there is.
+                cut = search.cut(np.where(is_blamed, search.reaching(1), cut.lengths))
             break
-        if isinstance(further := FarSolution.of(scout, far.reach * (1 + grows), eps), Failure):
+        further = FarSolution.of(finer or far.scout, far.reach * (1 + grows), eps)
+        if isinstance(further, Failure):
             return further
         far = further
     if isinstance(cut.solution, Failure):
         return cut.solution
-    error = cut.error if cut.error <= tolerance else search.extrapolated(cut)
-    error += far._replace(tolerance=tolerance).past_the_marks()
+    rest += far._replace(tolerance=tolerance).past_the_marks()
     each = zip(far.rays, cut.lengths, cut.lengths > guess, strict=True)
     sides = tuple(_ended(far, ray, length, mass, is_far) for ray, length, is_far in each)
-    return Cutoff(sides, error) if error < math.inf else INFINITE
+    return Cutoff(sides, cut.error + rest, rest, far.largest) if rest < math.inf else INFINITE
+
+
+def past_the_far_field(far: FarSolution, change: float) -> float:
+    """Estimate what lies past the far field, if the shortest cut makes this `change`."""
+    search = _Search(far, far.plain, None)
+    return search.remainder(_Cut(search.shortest, (), TOO_FAR, change), far.tolerance)[1]
 
 
 class _Cut(NamedTuple):
@@ -83,41 +96,50 @@ class _Cut(NamedTuple):
     error: float
 
 
-class _Search(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class _Search:
     """The search for a cut that keeps the `whole` solution, which has that `floor`."""
 
     far: FarSolution
     whole: Scouted
     floor: np.ndarray | None
-    mass: np.ndarray
 
-    def outward(self, guess: Lengths, tolerance: float) -> _Cut:
+    def outward(self, guess: Lengths, tolerance: float, mass: np.ndarray) -> _Cut:
         """Move a cut outward from a `guess`, until it meets `tolerance` or its limits."""
-        limits, stride = self.reaching(KEPT), _FIRST_STRIDE
+        limits, stride = np.maximum(self.reaching(KEPT), self.shortest), _FIRST_STRIDE
         lengths = np.minimum(guess, limits)
         while (cut := self.cut(lengths)).error > tolerance:
-            if not (grows := self.blamed(cut) & (lengths < limits)).any():
+            if not (grows := self.blamed(cut, mass) & (lengths < limits)).any():
                 break
             lengths = np.minimum(lengths + grows * np.ceil(stride * limits).astype(int), limits)
             stride *= 2
         return cut
 
+    @functools.cached_property
     def noise(self) -> float:
         """Measure what solving again changes with no cut, as an iteration goes on from its end."""
-        return self.cut(np.array([len(ray.x) - 1 for ray in self.far.rays])).error
+        return self.cut(self.reaching(1)).error
 
-    def extrapolated(self, cut: _Cut) -> float:
-        """Add to the error of a cut at its limits what lies past the far field.
+    def remainder(self, known: _Cut, tolerance: float) -> tuple[_Cut, float]:
+        """Estimate what lies past the far field. Also return the cut before its last third.
 
-        The changes over the last two thirds of the far field start a geometric series.
+        The changes over the last two thirds start a geometric series. A small change may be that of
+        a series which hardly falls, so it is passed over only if it is far below the `tolerance`.
         """
-        is_last, third = cut.lengths == self.reaching(KEPT), self.reaching(2 * KEPT - 1)
-        if any(
-            0 < x.least == k for x, k in compress(zip(self.far.rays, third, strict=True), is_last)
+        lengths = self.reaching(KEPT)
+        if SLOWEST * known.error <= tolerance and (known.lengths <= lengths).all():
+            return known, 0.0
+        last = known if (known.lengths == lengths).all() else self.cut(lengths)
+        if SLOWEST * last.error <= tolerance or last.error <= max(
+            2 * self.noise, self.whole.rounding
         ):
-            return cut.error  # The scout has no cut so short.
-        shorter = self.cut(np.where(is_last, third, cut.lengths))
-        return cut.error + rest_of_series(shorter.error - cut.error, cut.error)
+            return last, 0.0
+        before = self.cut(self.reaching(2 * KEPT - 1)).error - last.error
+        return last, rest_of_series(before, last.error, tolerance)
+
+    @property
+    def shortest(self) -> Lengths:
+        return np.array([x.least for x in self.far.rays])
 
     def reaching(self, share: float) -> Lengths:
         return np.array([x.reaching(share) for x in self.far.rays])
@@ -134,7 +156,7 @@ class _Search(NamedTuple):
         error = math.inf if isinstance(solution, Failure) else solution.distance(self.whole)
         return _Cut(lengths, block, solution, error)
 
-    def blamed(self, cut: _Cut) -> Bool[np.ndarray, " sides"]:
+    def blamed(self, cut: _Cut, mass: np.ndarray) -> Bool[np.ndarray, " sides"]:
         """Find the ends at which V has changed most, by how often either solve gets there."""
         rays = self.far.rays
         blame = 1.0 * (cut.lengths < [len(ray.x) - 1 for ray in rays])
@@ -144,8 +166,8 @@ class _Search(NamedTuple):
             for k, (ray, length) in enumerate(zip(rays, cut.lengths, strict=True)):
                 i, end = ray.side.axis, -ray.side.side
                 across = *cut.block[:i], slice(None), *cut.block[i + 1 :]
-                mass = ray.along(self.mass[across])[length:].sum(axis=0) + own.take(end, i).ravel()
-                blame[k] *= mass @ change.take(end, i).ravel()
+                there = ray.along(mass[across])[length:].sum(axis=0) + own.take(end, i).ravel()
+                blame[k] *= there @ change.take(end, i).ravel()
         return blame >= blame.max() / 10
 
 
@@ -173,7 +195,7 @@ def _ended(far: FarSolution, ray: Ray, length: int, mass: np.ndarray, is_far: bo
     last = max(is_near.sum(), (remoteness < _LEAST_PADDING).sum(), length + 1)
     last = min([last, len(ray.x) - 1, *(length + np.flatnonzero(is_shut[length + 1 :]))])
     chance = _beyond(ray.along(mass).sum(axis=1))
-    rarity = -np.log(np.maximum(chance / chance[0], NEGLIGIBLE * is_far))
+    rarity = -np.log(np.maximum(chance / chance[0], NEGLIGIBLE if is_far else 1e-300))
     rarity = np.interp(side.outward * side.places, side.outward * ray.x, rarity)
     (k,) = np.nonzero(ray.along(far.floor.max(axis=0) > -np.inf)[1 : last + 1].any(axis=1))
     prizes = np.array([ray.x[k + 1], np.diff(distances)[k]])

@@ -20,14 +20,17 @@ from .parts import parts_of, sampled
 from .scales import Scales
 
 # The far field may go to this multiple of the box's width, or of the distance that the process
-# covers if that is more, or this many times nearer to zero or to an edge. It ends sooner if a
-# function has grown by the square of this factor.
-_FARTHEST = 1e9
+# covers if that is more, or this many times nearer to zero: in one state, where floats set the
+# limit, and in more, where the nodes do.
+_FARTHEST = 1e30, 1e9
+# The survey goes this far, and the nodes go this many times nearer to an edge that has a node.
+_SURVEYED = 1e9
+_LARGEST = 1e36  # Float32 overflows not much later.
 # A narrow feature gets nodes of its own if it is less than this wide, in remoteness.
 _NARROW = 0.05
 # A function dies away if its last decade of distance still takes it below this share of itself.
 _DYING = 0.9
-_PLACES, _LINES = 256, 16
+_IN_A_DECADE, _LINES = 11, 16  # The places at which the functions are sampled.
 _SURVEYED_NODES = 48  # The first nodes of an axis in the search for features.
 
 
@@ -40,6 +43,7 @@ class Side(NamedTuple):
     # also rises on the way to zero or an edge, and as the user's functions grow.
     places: Float[np.ndarray, " places"]
     remoteness: Float[np.ndarray, " places"]
+    growth: Float[np.ndarray, " places"]  # About the logarithm of V, over V at the face.
     edge: Boundary | None  # A limit to the extension, as where a function becomes undefined.
     # Whether a path that gets to the end counts as gone for ever. Otherwise the end reflects.
     absorbs: bool
@@ -55,9 +59,14 @@ class Side(NamedTuple):
     @property
     def is_whole(self) -> bool:
         """Tell whether the far field covers all that the process can reach."""
+        edge = self.edge
         return len(self.places) == 1 or (
-            self.edge is not None and self.places[-1] == self.edge.place
+            edge is not None and not edge.is_short and self.places[-1] == edge.place
         )
+
+    @property
+    def surveyed(self) -> "Side":
+        return self.within(2 * math.log(_SURVEYED))  # The functions' growth counts too.
 
     @property
     def is_wall(self) -> bool:
@@ -68,10 +77,18 @@ class Side(NamedTuple):
         """Interpolate `values` from the places to `x`."""
         return np.interp(self.outward * x, self.outward * self.places, values)
 
+    def doubling(self, x: np.ndarray) -> np.ndarray:
+        """Return the distance over which V doubles at each of `x`. It is infinite off this side."""
+        rates = np.pad(np.diff(self.growth) / abs(np.diff(self.places)), 1)
+        with np.errstate(divide="ignore"):
+            return (
+                math.log(2) / rates[np.searchsorted(self.outward * self.places, self.outward * x)]
+            )
+
     def within(self, remoteness: float) -> "Side":
         """Leave out the places that are more remote than this."""
         kept = slice(np.count_nonzero(self.remoteness <= remoteness) + 1)
-        arrays = {x: getattr(self, x)[kept] for x in ("places", "remoteness", "rarity")}
+        arrays = {x: getattr(self, x)[kept] for x in ("places", "remoteness", "growth", "rarity")}
         return self._replace(**arrays, end=float(arrays["places"][-1]))
 
     def up_to(self, edge: Boundary) -> "Side":
@@ -98,11 +115,19 @@ class Side(NamedTuple):
         return np.interp(near * share + (total - near) * share**2, self.remoteness, self.places)
 
 
-def sides_of(sampler: Sampler, scales: Scales) -> tuple[Side, ...]:
+class _Limits(NamedTuple):
+    distance: float
+    growth: float
+
+
+def sides_of(sampler: Sampler, scales: Scales, factor: float = math.inf) -> tuple[Side, ...]:
+    """Describe each open side, as far as no state and no function grows by more than `factor`."""
     box = sampler.problem.states
     roots = closing_roots(sampler, Region.of(box))
     faces = np.argwhere(np.array(box.boundary) == "open").tolist()
-    return tuple(_side(sampler, scales, axis, side, roots) for axis, side in faces)
+    farthest = min(_FARTHEST[len(box._moving) > 1], factor)
+    most = _Limits(farthest, min(farthest**2, _LARGEST, factor))
+    return tuple(_side(sampler, scales, axis, side, roots, most) for axis, side in faces)
 
 
 def far_nodes(
@@ -125,6 +150,7 @@ def far_nodes(
 
 def far_spans(box: Box, sides: Sequence[Side], eps: float) -> list[Span]:
     """Return the spans in which the survey looks for the features of the far field."""
+    sides = [x.surveyed for x in sides]
     lines = {i: far_nodes(box, i, sides, np.zeros(0), _SURVEYED_NODES) for i in box._moving}
     return [Span(1 + i, x, np.full(len(x), NEGLIGIBLE * eps)) for i, x in lines.items()]
 
@@ -151,10 +177,12 @@ def marks_of(box: Box, i: int, sides: Sequence[Side], features: Features, most: 
     return x[np.diff(x, prepend=-np.inf) > 1e-4 * np.ptp(faces)]
 
 
-def _side(sampler: Sampler, scales: Scales, axis: int, side: int, roots: list[Boundary]) -> Side:
+def _side(
+    sampler: Sampler, scales: Scales, axis: int, side: int, roots: list[Boundary], most: _Limits
+) -> Side:
     box, outward = sampler.problem.states, 2 * side - 1
     face, width = (box.low, box.high)[side][axis], (box.high - box.low)[axis]
-    edge, gap = _nearest_edge(sampler, axis, side, roots), math.inf
+    edge, gap = _nearest_edge(sampler, axis, side, roots, most.distance), math.inf
     if edge is not None:
         gap = max(outward * (edge.place - face), 0)
         edge = edge if gap else dataclasses.replace(edge, place=face)
@@ -162,34 +190,49 @@ def _side(sampler: Sampler, scales: Scales, axis: int, side: int, roots: list[Bo
     closed = (x for x in barriers if _is_closed(sampler, scales, axis, side, face + outward * x))
     barrier = next(closed, gap)
     if barrier == 0:
-        return Side(axis, side, np.array([face]), np.zeros(1), edge, False, face, np.zeros(1))
+        none = np.zeros(1)
+        return Side(axis, side, np.array([face]), none, none, edge, False, face, none)
 
-    farthest = _FARTHEST * max(scales.speed * scales.lifetime, 1)
-    distances = np.append(0, width * np.geomspace(1e-3, farthest, _PLACES // 2))
-    remoteness = np.log1p(distances / width)
+    distances = np.append(0, width * _spread(1e-3, most.distance * max(scales.travel, 1)))
+    places, remoteness = face + outward * distances, np.log1p(distances / width)
     if barrier < distances[-1]:  # A function may have a pole there, so the cells shrink toward it.
-        left = np.geomspace(0.9, 1 / _FARTHEST, _PLACES // 2 - 2)
-        distances = np.union1d(distances[distances < barrier / 10], barrier * (1 - left))
-        remoteness = np.log1p(distances / width) - np.log1p(-distances / barrier)
-    places, kept = np.unique(floats(outward * face + distances), return_index=True)
+        own = edge if barrier == gap else None
+        nearest = _SURVEYED if own and not own.is_short else most.distance
+        left = np.append(
+            1 - distances[distances < barrier / 10] / barrier, 1 / _spread(1.1, nearest)
+        )
+        places = (own.place if own else 0) - outward * barrier * left
+        remoteness = np.log1p(barrier * (1 - left) / width) - np.log(left)
+        places[0], places[-1] = face, own.place if own else places[-1]
+    places, kept = np.unique(floats(outward * places.clip(-_LARGEST, _LARGEST)), return_index=True)
     places, remoteness = outward * places.astype(float), remoteness[kept]
-    if edge is not None and barrier == gap < width * farthest:
+    if edge is not None and places[-1] == floats(edge.place):
         places[-1] = edge.place
 
-    points = _along(sampler, axis, places)
-    sizes = np.maximum.accumulate(abs(sampled(sampler, scales, points)).max(axis=(0, 1)))
-    growth = np.log((sizes + scales.value) / (sizes[0] + scales.value)) / 2
-    count = max(int((growth <= math.log(_FARTHEST)).sum()), 2)
-    places, remoteness = places[:count], (remoteness + growth)[:count]
+    growth = _growth(sampler, scales, _along(sampler, axis, places))
+    count = max(int((growth <= math.log(most.growth)).sum()), 2)
+    places, growth = places[:count], growth[:count].clip(max=math.log(most.growth))
+    remoteness = remoteness[:count] + growth / 2
     at_edge = edge is not None and places[-1] == edge.place
     last = places[np.searchsorted(remoteness, remoteness[-1] - np.log([10, 1]))]
-    if abs(places[-1]) < 1e-5 * abs(face):  # Floats go far nearer to zero than the grid does.
-        last = face * np.array([1e-29, 1e-30])
+    if abs(places[-1]) < 1e-5 * abs(face):  # Floats may go far nearer to zero than the grid does.
+        last = face * np.array([10, 1]) / _FARTHEST[0]
     absorbs = _is_idle(sampler, scales, _along(sampler, axis, last), axis if at_edge else None)
-    if absorbs and at_edge:  # It lies just short of zero, and the cut-off must measure that gap.
-        is_kept = abs(places - places[-1]) >= min(abs(places[-1]), barrier / 1e3)
-        places, remoteness = places[is_kept], remoteness[is_kept]
-    return Side(axis, side, places, remoteness, edge, absorbs, places[-1], 2 * remoteness)
+    return Side(axis, side, places, remoteness, growth, edge, absorbs, places[-1], 2 * remoteness)
+
+
+def _spread(first: float, last: float) -> np.ndarray:
+    return np.geomspace(first, last, math.ceil(_IN_A_DECADE * math.log10(last / first)))
+
+
+def _growth(sampler: Sampler, scales: Scales, lines: np.ndarray) -> np.ndarray:
+    """Estimate the logarithm of V's growth along some `lines`. An overflow makes it infinite."""
+    sample = sampler(lines.reshape(len(lines), -1))
+    sizes = abs(sampled(sampler, scales, lines)).max(axis=(0, 1))
+    rates = sample.discount.sum(axis=0).reshape(lines.shape[1:]).min(axis=0).astype(float)
+    growth = np.log(sizes + scales.value) - scales.lifetime * np.nan_to_num(rates).clip(max=0)
+    overflows = (abs(sample.rows) > _LARGEST).any(axis=0).reshape(lines.shape[1:]).any(axis=0)
+    return np.maximum.accumulate(np.where(overflows, np.inf, growth - growth[0]))
 
 
 def _along(sampler: Sampler, axis: int, places: np.ndarray) -> np.ndarray:
@@ -225,7 +268,7 @@ def _is_idle(sampler: Sampler, scales: Scales, pairs: np.ndarray, edge_axis: int
 def _is_closed(sampler: Sampler, scales: Scales, axis: int, side: int, place: float) -> bool:
     """Prove that no path crosses `place`, whatever the other states, the time and the action."""
     model, box, outward = sampler.model, sampler.problem.states, 2 * side - 1
-    reach = _FARTHEST * (box.high - box.low)
+    reach = _SURVEYED * (box.high - box.low)
     states = box._bounds.clip(box.low - reach, box.high + reach)
     ends = np.column_stack([[0, scales.horizon if model.reads_time else 0], states])
     ends[:, 1 + axis] = place
@@ -260,7 +303,9 @@ def _is_fenced(sampler: Sampler, axis: int, side: int, place: float) -> bool:
     return bool(is_allowed.any() and not (crosses & is_allowed | sampler.is_feasible(past)).any())
 
 
-def _nearest_edge(sampler: Sampler, axis: int, side: int, roots: list[Boundary]) -> Boundary | None:
+def _nearest_edge(
+    sampler: Sampler, axis: int, side: int, roots: list[Boundary], factor: float
+) -> Boundary | None:
     """Find the nearest degenerate boundary, or else the place past which a function is undefined.
 
     A degenerate boundary that the process can reach needs a node exactly on it. A grid that ended
@@ -274,4 +319,4 @@ def _nearest_edge(sampler: Sampler, axis: int, side: int, roots: list[Boundary])
         points[1 + axis, : BATCH // 16] = root.place
         if sampler(points).finite.all():
             return root
-    return domain_edge(sampler, axis, side) or root
+    return domain_edge(sampler, axis, side, factor) or root

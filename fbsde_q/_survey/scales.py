@@ -16,6 +16,11 @@ class Scales(NamedTuple):
     rate: float  # The least discount rate, or 0.
     horizon: float
 
+    @property
+    def travel(self) -> float:
+        """About how many widths of the box the process covers while it matters."""
+        return self.speed * self.lifetime
+
     @staticmethod
     def of(sampler: Sampler) -> "Scales":
         sample, box, horizon = sampler.in_box, sampler.problem.states, sampler.problem.horizon

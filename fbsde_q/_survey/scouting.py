@@ -18,6 +18,10 @@ from .scales import Scales
 TOLERANCE = 0.02  # The share of eps that the cut-off may cost.
 # The share of the far field that the grid may cover. The rest shows what a cut leaves out.
 KEPT = 2 / 3
+FINER = 4
+SLOWEST = 64  # The most that the rest of a series counts for, over a last term within tolerance.
+# On the rest of a series, in which a slower one may hide. It covers a rest that falls like 1 / n.
+_MARGIN = 4
 # The remoteness of a first far field, past the distance that the process covers: in one state, and
 # in more. There the nodes are fewer, and cells of very unlike sides slow the linear solver.
 _FIRST_REACH = math.log(1e6), math.log(1e2)
@@ -34,6 +38,11 @@ class Scouted(NamedTuple):
     # Computes the share of its time that the process spends at each node, from starts in the box.
     occupation: Callable[[], np.ndarray]
 
+    @property
+    def rounding(self) -> float:
+        """The change in the answers that rounding could make."""
+        return 4 * rounding() * float(abs(self.values).max(axis=0)[np.ix_(*self.asked)].max())
+
     def distance(self, other: "Scouted") -> float:
         return float(abs(self.answers - other.answers).max())
 
@@ -49,6 +58,12 @@ class Scout(Protocol):
 
     def nodes(self, sides: Sequence[Side]) -> list[np.ndarray]:
         """Place the nodes of each axis, out to the end of each of the `sides`."""
+
+    def finer(self) -> "Scout | None":
+        """Return a scout that is `FINER`, if one is affordable.
+
+        Wide cells and long steps misjudge the tails of the process, the more so the further out.
+        """
 
     def solve(
         self, sides: Sequence[Side], nodes: Sequence[np.ndarray], guess: Any, floor: Any = None
@@ -80,7 +95,7 @@ class Ray(NamedTuple):
         """
         remoteness = self.side.at(self.x, self.side.remoteness)
         is_near = remoteness[1:] <= (1 if self.side.is_whole else share) * remoteness[-1]
-        return max(int(is_near.sum()), self.least)
+        return int(is_near.sum())
 
     def place(self, length: int) -> float:
         """Return where a cut ends. At the face or an edge that is the exact place, not its node."""
@@ -106,7 +121,7 @@ class FarSolution(NamedTuple):
         """Solve on a far field that holds the scout's marks."""
         of_marks = [x.at(scout.marks[x.axis], x.remoteness).max(initial=0) for x in scout.sides]
         usual = _FIRST_REACH[len(scout.sampler.problem.states._moving) > 1]
-        usual += math.log1p(scout.scales.speed * scout.scales.lifetime)
+        usual += math.log1p(scout.scales.travel)
         least = (np.array(of_marks) + 1) / KEPT
         far = FarSolution.of(scout, np.maximum(least, usual), eps)
         if isinstance(far, Failure):  # Its widest cells may be all that is at fault.
@@ -120,18 +135,20 @@ class FarSolution(NamedTuple):
         if isinstance(plain := scout.solve(sides, nodes, None), Failure):
             return plain
         rays = [Ray.of(x, nodes[x.axis], scout.ends[x.side, x.axis]) for x in sides]
-        size = abs(plain.values).max(axis=0)[np.ix_(*plain.asked)].max()
-        tolerance = max(TOLERANCE * eps, 16 * rounding() * float(size))
+        tolerance = max(TOLERANCE * eps, 4 * plain.rounding)
         floor = _doubled_prizes(scout.sampler, rays, nodes, plain.values, tolerance)
         hope = scout.solve(sides, nodes, plain.values[0], floor) if floor.max() > -np.inf else plain
         hope = plain if isinstance(hope, Failure) else hope
         return FarSolution(scout, reach, rays, nodes, tolerance, plain, hope, floor)
 
+    @property
+    def largest(self) -> float:
+        return float(max(abs(x.answers).max() for x in (self.plain, self.hope)))
+
     def past_the_marks(self) -> float:
         """Estimate what V gains from the marks past the last quantiles of their rules.
 
-        The gains from the two outermost marks at each end start a geometric series, unless they
-        are within the tolerance.
+        The gains from the two outermost marks at each end start a geometric series.
         """
         sampler, far, lifetime = self.scout.sampler, self.plain, self.scout.scales.lifetime
         if not any(x.marks.is_continuous for x in sampler.model.jumps):
@@ -148,13 +165,17 @@ class FarSolution(NamedTuple):
         for jump in sampler.model.jumps:
             own = gains[first : (first := first + len(jump.marks.few.values))]
             for inner, outer in (own[1::-1], own[-2:]) if jump.marks.is_continuous else ():
-                total += rest_of_series(inner, outer) if outer > self.tolerance else outer
+                total += rest_of_series(inner, outer, self.tolerance)
         return float(total)
 
 
-def rest_of_series(first: float, second: float) -> float:
-    """Sum the terms that follow these two in a geometric series."""
-    return second**2 / (first - second) if second < first else math.inf
+def rest_of_series(first: float, second: float, tolerance: float) -> float:
+    """Sum the terms that follow these two in a geometric series, and add a margin.
+
+    Two terms within the `tolerance` are too uncertain to show that a series diverges.
+    """
+    rest = _MARGIN * second**2 / (first - second) if second < first else math.inf
+    return rest if second > tolerance else min(rest, SLOWEST * second)
 
 
 def _doubled_prizes(
@@ -172,7 +193,7 @@ def _doubled_prizes(
     for ray in rays:
         in_box[ray.side.axis][ray.numbers] = ray.numbers[0]
         # V levels off at the end of a grid, which is no prize.
-        last = min(ray.reaching(KEPT), max(len(ray.x) - 1 - NEAR, 0))
+        last = min(max(ray.reaching(KEPT), ray.least), max(len(ray.x) - 1 - NEAR, 0))
         is_kept[ray.side.axis][ray.numbers[last + 1 :]] = False
         is_held[ray.side.axis][ray.numbers[ray.least + 1 :]] = False
     floor = doubled_prizes(values, in_box, is_kept, sampler.problem.states._moving, tolerance)

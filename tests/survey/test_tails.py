@@ -1,0 +1,124 @@
+"""Values whose tails fall slowly, toward zero or toward infinity. Each has a closed form."""
+
+import math
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import stats
+
+import fbsde_q as fq
+from fbsde_q._hjb.spacing import nested
+from fbsde_q._survey.scouting import rest_of_series
+from tests.helpers import problem
+
+
+def price(growth, volatility, **given):
+    usual = {"states": fq.Box([1], [3]), "horizon": math.inf, "delta": None}
+    moves = {"drift": lambda t, s, a: growth * s, "diffusion": lambda t, s, a: volatility * s}
+    return problem(**usual | moves | given)
+
+
+def checked(stated, eps, s, right):
+    """Solve, and assert that the error is true even if it misses eps."""
+    sol = fq.solve(stated, eps, method="grid", throw=False)
+    assert abs(sol.value(0, [s]) - right) <= sol.error
+    return sol
+
+
+@pytest.mark.parametrize(
+    ("growth", "volatility", "power", "discount"),
+    [(0.04, 0.25, 1, 0.05), (0, 0.2, -1, 0.055), (-0.055, 0.3, 2, 0.001)],
+)
+def test_a_power_that_grows_nearly_as_fast_as_it_is_discounted(growth, volatility, power, discount):
+    given = price(growth, volatility, reward=lambda t, s, a: s[0] ** power, discount=discount)
+    right = 1 / (discount - power * growth - power * (power - 1) * volatility**2 / 2)
+    assert checked(given, 3e-3 * right, 1, right).converged
+
+
+@pytest.mark.parametrize(("growth", "delta"), [(0, None), (0.16, None), (0, 1.0)])
+def test_the_logarithm_of_a_price_that_drifts_far(growth, delta):
+    given = price(growth, 0.4, reward=lambda t, s, a: jnp.log(s[0]), discount=0.02, delta=delta)
+    assert checked(given, 0.3 if delta is None else 5, 1, (growth - 0.08) / 0.02**2).converged
+
+
+def test_the_logarithm_of_a_price_that_falls_for_forty_years():
+    given = price(-0.4, 0.6, terminal=lambda s: jnp.log(s[0]), horizon=40)
+    assert checked(given, 0.02, 1, -0.58 * 40).converged
+
+
+def test_a_cake_that_is_eaten_for_ever_with_log_utility():
+    cake = price(
+        0,
+        0,
+        drift=lambda t, s, a: -(a + 0.05) * s,
+        reward=lambda t, s, a: jnp.log(a[0] * s[0]),
+        actions=fq.Box([1e-3], [1]),
+        discount=0.02,
+    )
+    assert checked(cake, 0.4, 1, math.log(0.02) / 0.02 - 0.07 / 0.02**2).converged
+
+
+@pytest.mark.parametrize("royalty", [1e-5, 2e-4])
+def test_a_small_slow_tail_behind_a_larger_one(royalty):
+    given = price(0.0495, 0.2, reward=lambda t, s, a: s[0] ** 0.5 + royalty * s[0], discount=0.05)
+    checked(given, 0.06, 3, 3**0.5 / 0.03025 + 3 * royalty / 0.0005)
+
+
+@pytest.mark.parametrize("growth", [0.025, 0.021, 0.02])
+def test_the_chance_that_a_price_ever_falls_when_it_hardly_drifts(growth):
+    given = price(growth, 0.2, states=fq.Box([1], [3], [("absorb", "open")]), exit_value=1.0)
+    checked(given, 1e-3, 3, 3 ** (1 - growth / 0.02))
+
+
+def test_a_high_moment_over_a_long_time():
+    given = price(0, 0.5, terminal=lambda s: s[0] ** 3, horizon=5)
+    assert checked(given, 1, 2, 8 * math.exp(3.75)).converged
+
+
+@pytest.mark.parametrize("horizon", [0.1, 1.0])
+def test_a_discount_that_is_unbounded_below(horizon):
+    """Cameron and Martin's formula."""
+    given = {"discount": lambda t, s, a: -(s[0] ** 2) / 2, "terminal": 1.0, "horizon": horizon}
+    stated = problem(diffusion=1.0, delta=None, **given)
+    assert checked(stated, 5e-3, 0, math.cos(horizon) ** -0.5).converged
+
+
+def test_a_long_bond_whose_rate_goes_far_below_zero():
+    """Vasicek's formula."""
+    bond = problem(
+        drift=lambda t, s, a: 0.02 * (0.03 - s),
+        diffusion=0.02,
+        discount=lambda t, s, a: s[0],
+        terminal=1.0,
+        states=fq.Box([0], [0.08]),
+        horizon=50,
+        delta=None,
+    )
+    b = -math.expm1(-1) / 0.02
+    assert checked(bond, 0.1, 0, math.exp(-0.47 * (b - 50) - 0.005 * b**2)).converged
+
+
+@pytest.mark.parametrize("delta", [None, 0.25])
+def test_the_mean_that_lies_past_the_last_mark(delta):
+    claims = fq.Jump(0.1, lambda t, s, a, z: s + z, marks=stats.pareto(1.1))
+    checked(problem(jumps=[claims], terminal=lambda s: s[0], delta=delta), 3e-3, 0, 1.1)
+
+
+def test_a_brownian_bridge_is_stopped_though_its_drift_has_a_pole():
+    """Shepp's problem. Close to T, float32 turns that drift into a staircase."""
+    given = {"drift": lambda t, s, a: -s / jnp.maximum(1 - t, 1e-6), "stopping": lambda t, s: s[0]}
+    assert checked(problem(diffusion=1.0, delta=None, **given), 2e-3, 0, 0.36914).converged
+
+
+@pytest.mark.parametrize("rest", [lambda n: 0.9**n, lambda n: 1 / n, lambda n: 0.1**n + 0.3**n])
+def test_the_rest_of_a_series_is_covered(rest):
+    assert rest_of_series(rest(1) - rest(2), rest(2) - rest(3), 0) >= rest(3) * (1 - 1e-12)
+
+
+def test_nodes_span_sixty_decades_and_still_resolve_the_box():
+    x = 2.0 ** np.arange(-100, 101)
+    widths = np.where(x == 1, 0.01, x / 2)
+    nodes = nested(np.array([x[0], 1, 3, x[-1]]), x, widths, lambda x: 0.5, size=2).x
+    assert (np.diff(nodes) / nodes[:-1]).max() < 1
+    assert np.diff(nodes)[np.searchsorted(nodes, 1)] < 0.015
