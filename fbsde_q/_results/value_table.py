@@ -71,8 +71,8 @@ class ValueTable(Record):
         mesh = dataclasses.replace(mesh, space=space)
         floor = giving_up(model, scheme.settings, mesh.is_stationary)
         remainders = None
-        if (rounded := floats(values[..., 0])).dtype.itemsize < values.dtype.itemsize:
-            with np.errstate(invalid="ignore"):
+        with np.errstate(invalid="ignore", over="ignore"):  # V may be infinite in float32.
+            if (rounded := floats(values[..., 0])).dtype.itemsize < values.dtype.itemsize:
                 remainders = floats(values[..., 0] - rounded)
         rest = scheme.settings.blocks, floor, mesh, model, scheme.marks, remainders
         return ValueTable(values, scheme.times, *rest, scheme.candidates, scheme.pieces)

@@ -72,7 +72,9 @@ def occupation(
     # Three implicit steps stand for a finite horizon.
     count = 1 if scales.horizon == math.inf else 3
     decay = max(scales.rate + count / scales.horizon, 1e-3 / scales.lifetime)
-    entries = np.ravel([sum(rates) + decay, *(-x for x in rates)])
+    rates = [rate * (to != number) for rate, to in zip(rates, targets, strict=True)]
+    # Far out the rates may be so large that the decay would be lost to rounding.
+    entries = np.ravel([(1 + 1e-14) * sum(rates) + decay, *(-x for x in rates)])
     places = np.ravel([number, *targets]), np.tile(number.ravel(), 1 + len(targets))
     solve = linalg.splu(sparse.csc_array((entries, places))).solve
 
