@@ -13,7 +13,7 @@ MARGIN = 0.15
 GROWTH = 2
 # A share of eps too small to plan for.
 NEGLIGIBLE = 0.01
-_LIKELY = 0.5, 3  # Minus the logarithms of the chances of a usual place, and of a likely one.
+_USUAL, LIKELY = 0.5, 3  # Minus the logarithms of the chances of such places.
 OUTWARD = np.array([[-1.0], [1.0]])
 
 Extent = Float[np.ndarray, "2 n"]  # The low ends, then the high ends.
@@ -51,16 +51,15 @@ class Truncation:
 
         Only the likely places count for that, as the pilot paths know the rare ones better.
         """
-        farthest, rarities = self.farthest.copy(), (self.levels**2 / 2).clip(*_LIKELY)
+        farthest, rarities = self.farthest.copy(), (self.levels**2 / 2).clip(_USUAL, LIKELY)
         for x in sides:
             ends, further = farthest[:, x.side, x.axis], np.maximum if x.side else np.minimum
             further(ends, np.append(x.reached(rarities[:-1]), x.end), out=ends)
         return dataclasses.replace(self, farthest=farthest, sides=(*self.sides, *sides))
 
     def within(self, ends: Extent) -> "Truncation":
-        """Cut the paths short, so that the `extent` goes no further than these `ends`."""
-        most = self.box + (ends - self.box) / (MARGIN + self.scale)
-        return dataclasses.replace(self, farthest=inner(self.farthest, most))
+        """Let the `extent` go no further than these `ends`."""
+        return dataclasses.replace(self, bounds=inner(self.bounds, ends))
 
     def extent(self, margin: float = MARGIN, room: Extent | float = 0.0) -> Extent:
         """Return what a grid must cover, plus `room` where the process leaves the box."""

@@ -67,7 +67,7 @@ class Budget:
         """
         change, last = np.zeros_like(self.terms), self.truncation
         change[OF_PADDING], ends = loss - last.shortfall, self.estimate.approximation.extent
-        truncation = (last.within(ends) if is_enough else last).holding(sides)
+        truncation = (last.within(ends) if is_enough and not sides else last).holding(sides)
         peaks, terms = ((x + change).clip(0) for x in (self.peaks, self.terms))
         return dataclasses.replace(self, truncation=truncation, peaks=peaks, terms=terms)
 

@@ -82,7 +82,8 @@ def dead_bands(
 def _decisions_beside(times: np.ndarray, time_grid: TimeGrid) -> np.ndarray:
     """List some decision times that are just before or after the `times`, spread among them."""
     decisions = np.unique(time_grid.rows.t)
-    beside = np.unique(decisions.take(np.searchsorted(decisions, times) - [[0], [1]], mode="clip"))
+    later = np.searchsorted(decisions, times)
+    beside = np.unique(decisions.take(np.append(later - 1, later), mode="clip"))
     return beside[:: math.ceil(len(beside) / _MOST_MOMENTS) or 1]
 
 

@@ -40,14 +40,16 @@ class Indicator(NamedTuple):
         return with_samples(x, widths, places[is_needed], own[is_needed])
 
 
-def of_state(budget: Budget, i: int, term: float, spread: np.ndarray, noisy: bool) -> Indicator:
+def of_state(
+    budget: Budget, i: int, term: float, weights: np.ndarray, spread: np.ndarray, noisy: bool
+) -> Indicator:
     """Locate the error along state `i`, where one step's noise has the deviation `spread`."""
     smoothed = 3 if budget.scheme.mesh.time_grid.shortest else 1  # At T itself, g keeps its kinks.
     axis = budget.scheme.mesh.axes[i]
     x, indicators = axis.edges, budget.estimate.indicators
     edges = np.arange(len(x)) % axis.size
     passed_on, ceiling, queried = (p[..., edges] for p in budget.profiles.of_states[i])
-    passed_on = passed_on * budget.truncation.importance(i, x[edges])
+    passed_on = passed_on * weights
 
     # Noise averages an error over its spread, so a narrow peak counts for less than its height.
     averaged = spread > np.gradient(x) / 4

@@ -37,6 +37,7 @@ from .channels import (
 )
 from .dead_ends import widths_across
 from .precision import has_wider_floats
+from .visits import weights_of
 
 # Cells a side in the box of the first grid: the most that are cheap, and fewer for more states.
 _FIRST_CELLS = (48, 24, 12, 9, 6, 4)
@@ -171,18 +172,20 @@ class Planner:
         allowed[:n] *= (passes(model, scheme.steps.substeps) / passes(model, substeps)) ** 0.5
 
         sizes, resolving = [], 0
+        by_axis = weights_of(self.sampler, budget.estimate, budget.truncation)
         for i, axis in enumerate(scheme.mesh.axes):
             x = axis.edges
             if axis.is_discrete:
                 sizes.append((x, np.gradient(x)))
                 continue
             spread = self.sampler.volatility(i, x) * math.sqrt(self.step)
-            indicator = indicators.of_state(budget, i, terms[i], spread, bool(model.noise_parts))
+            weights, noisy = np.resize(by_axis[i], len(x)), bool(model.noise_parts)
+            indicator = indicators.of_state(budget, i, terms[i], weights, spread, noisy)
             if hopes:
                 indicator = indicator._replace(order=np.full(len(x), self.degree + 1))
             widths = indicator.widths(x, allowed[i], stride, coarsen and not (cheap or broadly))
             if broadly:
-                excess = terms[i] / allowed[i] * budget.truncation.importance(i, x)
+                excess = terms[i] / allowed[i] * weights
                 widths = np.minimum(widths, np.gradient(x) / np.clip(excess ** (1 / 3), 1, 2))
             sizes.append(indicator.resolving(x, widths, allowed[i], spread))
             # Too few quadrature nodes copy a kink where they should smooth it.

@@ -24,7 +24,6 @@ from .._survey.boundaries import WITH_A_DELTA, Boundary
 from .._survey.cutoff import INFINITE, TOO_FAR, Cutoff, cut_off, past_the_far_field
 from .._survey.far_field import Side, far_spans, marks_of, sides_of
 from .._survey.features import Features, features_of
-from .._survey.occupation import occupation
 from .._survey.scales import Scales
 from .._survey.scouting import FINER, FarSolution, Scout, Scouted
 from .budget import Budget
@@ -34,10 +33,10 @@ from .far_axis import FarAxis
 from .far_sweep import FarRows, far_sweep
 from .memory import memory_of
 from .precision import in_precision
+from .visits import spread_rows, visits
 
 # The cells past each end of the grid, by the number of continuous states. The last serves for more.
 _CELLS = (64, 12, 6, 3)
-_MOST_ROWS = 8  # The time indices at which two sweeps are compared.
 _OF_AN_ESTIMATE = 1 / 3  # The memory of a plain sweep, over that of one which carries its errors.
 # The far field is coarse and finite, so the change that it makes counts this many times.
 _MARGIN = 2
@@ -122,7 +121,7 @@ class GridScout(Scout):
     def finer(self) -> "GridScout | None":
         finer = copy.copy(self)
         finer.count *= FINER
-        return finer if self.count == _CELLS[0] else None
+        return finer if _CELLS[0] <= self.count <= FINER * _CELLS[0] else None
 
     def _measured(self, eps: float) -> Loss:
         if isinstance(far := FarSolution.first(self, eps), Failure):
@@ -171,7 +170,7 @@ class GridScout(Scout):
         changes = [found.in_box - level.values[rows][:, *in_box]]
         changes += [found.q - level.table[rows][:, *in_table]] if self.budget.profiles.has_q else []
         answers = np.nan_to_num(np.concatenate([x[is_covered] for x in changes], axis=None))
-        mass = functools.partial(self._occupation, mesh.grid, found.policies)
+        mass = functools.partial(visits, self.sampler, mesh.grid, mesh.times[rows], found.policies)
         asked = Scope().asked(mesh.grid)
         return Scouted(found.values, found.policies[0], answers, asked, found.is_dead, mass)
 
@@ -179,9 +178,7 @@ class GridScout(Scout):
     def _rows(self) -> np.ndarray:
         """Spread a few time indices over all the rows, and as many over the covered ones."""
         covered = self.mesh.time_grid.covered
-        each = np.arange(len(covered)), np.flatnonzero(covered)
-        chosen = (x[np.linspace(0, len(x) - 1, _MOST_ROWS).round().astype(int)] for x in each)
-        return np.union1d(*chosen)
+        return np.union1d(*map(spread_rows, (np.arange(len(covered)), np.flatnonzero(covered))))
 
     def _line(self, i: int, sides: Sequence[Side], count: int) -> np.ndarray:
         """Add `count` cells past each end of axis `i`, and a node on the features in each cell.
@@ -211,22 +208,6 @@ class GridScout(Scout):
             axes.append(axis if is_same else FarAxis(floats(x), None, axis.degree, inner))
             box.append(tuple(ends))
         return self.swept.scheme.with_mesh(space=TensorGrid(tuple(axes), tuple(box)))
-
-    def _occupation(self, grid: TensorGrid, policies: np.ndarray) -> np.ndarray:
-        s, motions = np.asarray(grid.points).T, []
-        for t, a in zip(self.mesh.times[self._rows], policies, strict=True):
-            sample = self.sampler(np.vstack([t + 0 * s[0], s, a.reshape(len(a), -1)]))
-            variance = (sample.diffusion.astype(float) ** 2).sum(axis=1)
-            motions.append(np.nan_to_num([-sample.drift, sample.drift, variance], posinf=0).clip(0))
-        motion = np.mean(motions, axis=0).reshape(3, -1, *grid.shape)
-        policy = _Policy(motion, policies[0], s.reshape(-1, *grid.shape))
-        return occupation(policy, grid, self.scales, self.sampler)
-
-
-class _Policy(NamedTuple):
-    motion: np.ndarray
-    actions: np.ndarray
-    impulses: np.ndarray
 
 
 def _cells(box: Box) -> int:
