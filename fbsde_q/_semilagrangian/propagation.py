@@ -278,12 +278,14 @@ def _met(
     """Add to the total of each continuous axis its interpolation error, read at the feet.
 
     Across a cell the error follows 4 x (1 - x), at a kink too. Only the `part` of that factor
-    between two bounds counts.
+    between two bounds counts. Each end of a cell has a figure that covers it, so the lesser does.
     """
 
     def along(k: int, corner: Array, stencils: list[Stencil]) -> Array:
         share = jnp.abs(4 * math.prod(stencils[k].weights)).clip(*part) - part[0]
-        return share * interpolate(errors[k], corner, feet.strides, stencils)  # type: ignore[arg-type]
+        nodes = (Stencil(stencils[k].first + j, ()) for j in (0, 1))
+        ends = ([*stencils[:k], x, *stencils[k + 1 :]] for x in nodes)
+        return share * jnp.minimum(*(interpolate(errors[k], corner, feet.strides, x) for x in ends))  # type: ignore[arg-type]
 
     return [
         None if total is None else tile(total) + feet.mean(tile, functools.partial(along, k))

@@ -4,6 +4,7 @@ import functools
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
 from .._arrays import floats
@@ -30,12 +31,17 @@ class QueryError:
         """Unless it `has_q`, only the actions that might be best count."""
         self.local, self.grid, self.has_q = local, local.grid, has_q
         self.noise = floats(1.5 * relative_noise(stages))
+        # The nodes on the faces of the box, or -1 where the grid has no cell beyond.
+        box, mesh = np.array(self.grid.mesh.box), self.grid.mesh
+        is_inner = (box > 0) & (box < np.array(mesh.shape)[:, None] - 1) & (np.diff(box) > 0)
+        self.faces = self.grid.workspace.put(floats(np.where(is_inner, box, -1)))
 
     def __call__(self, defects: Defects, errors: Errors, decision: Decision) -> Queried:
         grid, q = self.grid, defects.q
         decoding = [x.largest(q).largest if x else grid.zeros for x in self.local.in_states]
         wanted = self._wanted(q, errors.inner, decision)
-        total = _of_a_query(grid.pairs, q, errors, decoding, self.noise, wanted)
+        between = decoding, grid.axes, self.faces
+        total = _of_a_query(grid.pairs, q, errors, between, self.noise, wanted)
         worst, action = best_node(grid.states, total, grid.zeros, None, grid.actions)
         return Queried(
             worst, action, self.local.by_source(defects, action, decoding, self.noise)[0]
@@ -61,9 +67,18 @@ def contention(lead: Any, error: Any) -> Any:
 
 @tiled
 def _of_a_query(
-    tile: Tile, q: Flat, errors: Errors, decoding: list[Flat], noise: Array, wanted: Flat | None
+    tile: Tile,
+    q: Flat,
+    errors: Errors,
+    between: tuple[list[Flat], list[FlatAxis], Array],
+    noise: Array,
+    wanted: Flat | None,
 ) -> Array:
-    total = sum(map(tile, [*errors, *decoding]), noise * abs(tile(q)))
+    total = sum(map(tile, errors), noise * abs(tile(q)))
+    for decoding, axis, (first, last) in zip(*between, strict=True):
+        # A node's figure is for both its cells. On a face, only the cell in the box is queried.
+        (below, own, above), node = axis.around(tile, decoding), tile(axis.coordinate)
+        total += own.clip(max=jnp.where(node == first, above, jnp.where(node == last, below, own)))
     return total if wanted is None else total * tile(wanted)
 
 
