@@ -8,6 +8,7 @@ import pytest
 from scipy import stats
 
 import fbsde_q as fq
+from benchmarks import tails
 from fbsde_q._hjb.spacing import nested
 from fbsde_q._survey.scouting import rest_of_series
 from tests.helpers import problem
@@ -122,3 +123,10 @@ def test_nodes_span_sixty_decades_and_still_resolve_the_box():
     nodes = nested(np.array([x[0], 1, 3, x[-1]]), x, widths, lambda x: 0.5, size=2).x
     assert (np.diff(nodes) / nodes[:-1]).max() < 1
     assert np.diff(nodes)[np.searchsorted(nodes, 1)] < 0.015
+
+
+@pytest.mark.parametrize("seed", [1008, 1017])
+def test_with_a_delta_a_far_grid_is_refined_where_the_process_goes(seed):
+    found = tails.outcome(seed, patience=None)
+    assert found.converged
+    assert found.ratio >= 1
