@@ -17,6 +17,7 @@ from .._bellman.decision import feasible_nodes
 from .._error.interpolation import Differences, relative_noise
 from .._error.scope import Scope
 from .._problem.model import Model
+from .channels import OF_ACTIONS
 from .estimate import Estimate, rounded_stages, steps_that_count
 from .queries import contention
 
@@ -108,7 +109,8 @@ class Profiles:
         steps = steps_that_count(self.model, self.mesh)
         cube = *table.shape[1:-1], *self.mesh.actions.shape
         known = {j: Differences.of(x, self.stages) for j, x in enumerate(axes) if not x.is_discrete}
-        for k in self._some_rows(table[0].size):
+        worst = self.swept.indicators.peaks[:, OF_ACTIONS].argmax()
+        for k in np.union1d(self._some_rows(table[0].size), [worst]):
             errors = {j: x.error(table[k].reshape(cube), n + j) for j, x in known.items()}
             more = sum((x.largest for x in errors.values()), np.zeros(cube, table.dtype))
             wanted, is_best = self._wanted(k, np.reshape(more, table[k].shape))

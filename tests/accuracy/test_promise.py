@@ -20,6 +20,7 @@ from tests.helpers import assert_promise, problem
         *((f"random-{seed}", 1) for seed in (101, 103, 108)),
         pytest.param("random-110", 1, marks=pytest.mark.slow),
         ("execution", 30),
+        pytest.param("execution", 1, marks=pytest.mark.slow),
         ("pendulum", 10),
         ("warped_lq-3", 2),
     ],
