@@ -76,6 +76,9 @@ class ViableSet(Record):
     def holds(self, t: Array, s: Array) -> Bool[Array, ""]:
         return self.depth(self.row(t), s) >= -self.slack
 
+    def surely_holds(self, t: Array, s: Array) -> Bool[Array, ""]:
+        return self.depth(self.row(t), s) > self.slack
+
 
 class ViableActions(Record):
     """The constraint that an action is feasible, and leads to a viable state."""

@@ -101,7 +101,7 @@ def viable_set(
 
     Its error is its distance from two coarser ones, for which the other states are at their
     extremes. The result is None if that is large, as when noise can lead to a dead end, or if no
-    state of the box is viable, or if it holds a point that is known to be `dead`.
+    state of the box is viable, or if it surely holds a point that is known to be `dead`.
     """
     axes, extent = _steered_axes(sampler), truncation.extent()
     if not 0 < len(axes) <= MOST_AXES or time_grid.is_limit or time_grid.phases:
@@ -125,7 +125,7 @@ def viable_set(
     if error > _MOST_ERROR or not _meets_the_box(viable, truncation.box):
         return None
     viable = dataclasses.replace(viable, error=floats(error))
-    holds = Partial(ViableSet.holds, viable)
+    holds = Partial(ViableSet.surely_holds, viable)
     if dead.size and map_rows(holds, floats(dead[0]), floats(dead[1:].T)).any():
         return None
     return viable

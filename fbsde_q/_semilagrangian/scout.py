@@ -99,11 +99,7 @@ class GridScout(Scout):
         self.swept, self.mesh = budget.estimate, budget.scheme.mesh
         self.is_precise, self.limits, self.count = is_precise, limits, _cells(self.mesh.states)
         self.ends = ends = self.swept.approximation.extent
-        self.sides = [
-            x
-            for x in self.far.sides
-            if not x.is_whole or x.outward * (floats(x.end) - ends[x.side, x.axis]) > 0
-        ]
+        self.sides = [x for x in self.far.sides if x.goes_past(ends[x.side, x.axis])]
         self.marks = list(map(np.append, far.marks, ends.T))
 
     def can_tell(self, eps: float) -> bool:

@@ -51,6 +51,7 @@ class Side(NamedTuple):
     rarity: Float[np.ndarray, " places"]  # Minus the logarithm of the chance of getting there.
     # The places of the prizes that may be worth the journey, and the far field's cell widths there.
     prizes: Float[np.ndarray, "2 count"] = np.zeros((2, 0))
+    stays_off_zero: bool = False  # Whether no path crosses zero, which the places then approach.
 
     @property
     def outward(self) -> int:
@@ -63,6 +64,12 @@ class Side(NamedTuple):
         return len(self.places) == 1 or (
             edge is not None and not edge.is_short and self.places[-1] == edge.place
         )
+
+    def goes_past(self, end: float) -> bool:
+        """Tell whether the process can go past a grid that has this `end`."""
+        if self.is_whole:
+            return bool(self.outward * (floats(self.end) - end) > 0)
+        return not (self.stays_off_zero and self.outward * end >= 0)
 
     @property
     def surveyed(self) -> "Side":
@@ -218,7 +225,8 @@ def _side(
     if abs(places[-1]) < 1e-5 * abs(face):  # Floats may go far nearer to zero than the grid does.
         last = face * np.array([10, 1]) / _FARTHEST[0]
     absorbs = _is_idle(sampler, scales, _along(sampler, axis, last), axis if at_edge else None)
-    return Side(axis, side, places, remoteness, growth, edge, absorbs, places[-1], 2 * remoteness)
+    far = Side(axis, side, places, remoteness, growth, edge, absorbs, places[-1], 2 * remoteness)
+    return far._replace(stays_off_zero=bool(barrier < gap))
 
 
 def _spread(first: float, last: float) -> np.ndarray:
