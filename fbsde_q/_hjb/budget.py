@@ -34,6 +34,7 @@ class NestedSolutions(NamedTuple):
     # The first is the half grid, whose solve carries the error bounds.
     coarse: list[tuple[Index, BackwardSolution]]
     shapes: tuple[tuple[int, ...], ...]
+    cutoff_error: float  # From ending the grid, and from capping an infinite action.
 
 
 class Budget:
@@ -83,7 +84,7 @@ class Budget:
         wanted = [np.asarray(self.counted | on_the_way), *likely]
         later = richardson(wanted, self._values, self._coarse, order)
         is_smeared = min(later.order, self.grids.upwind_order) < _RESOLVED
-        return later if is_smeared and later.error > change.error else change
+        return later if is_smeared and later.total > change.total else change
 
     @functools.cached_property
     def bounds(self) -> np.ndarray:
@@ -96,7 +97,7 @@ class Budget:
     @functools.cached_property
     def discretisation(self) -> np.ndarray:
         """Split among the axes the error at the nodes: Richardson's, and what all grids share."""
-        by_axis = self.change.error * self.change.shares
+        by_axis = self.change.error * self.change.shares + self.change.slow
         # The bounds were carried on cells twice as wide.
         by_axis[0] += self.bounds[PEAKS] / 3
         shared = self.bounds[CONTACT] / 3
@@ -117,10 +118,10 @@ class Budget:
     @property
     def local(self) -> LocalErrors:
         where = self.times, self.mesh.grid, self.counted, self.asked
-        return local_errors(*where, self.change.error, self._values, self._coarse[0], self._between)
+        return local_errors(*where, self.change.total, self._values, self._coarse[0], self._between)
 
-    def terms(self, cutoff_error: float) -> dict[str, float]:
-        """Return the error by source, as the report lists it."""
+    def terms(self) -> dict[str, float]:
+        """Return the error by source, as the report lists it, but for the cut-off."""
         grids, mesh, fine, has_time = self.grids, self.mesh, self.fine, len(self.times) > 1
         sizes = self.discretisation + [x.max() for x in self.interpolation]
         terms = {f"state {i}": float(sizes[1 + i]) for i in mesh.states._moving}
@@ -138,7 +139,7 @@ class Budget:
         return terms | {
             "iteration": float(self.bounds[SEARCH] * residual),
             "rounding": rounding_error(mesh, self.asked, inside) + of_dates,
-            "padding": cutoff_error + float(self.bounds[DEAD_ENDS]),
+            "padding": float(self.bounds[DEAD_ENDS]),
         }
 
     @functools.cached_property

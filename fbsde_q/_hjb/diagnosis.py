@@ -11,16 +11,18 @@ from .._problem.errors import THROUGH_AN_OPEN_FACE, ProblemError, show
 from .._problem.model import Model
 from .._problem.sampler import Sampler
 from .._problem.sets import Box
+from .._survey.scouting import rest_of_series
 from .backward import BackwardSolution, solve_backward
 from .grids import Grids
 from .step import DEAD_ENDS, FAILED, PENALTY, giving_up
 from .time_stepping import FiniteDifferences
 
 WITHOUT_LIMIT = Failure(
-    "The best action is infinite, and the value grows with it. The value may be infinite, as when "
-    "an unbounded action earns without limit. Bound the actions, or give them a cost. If "
-    "it pushes against a reflecting face, make that face 'constrain'."
+    "The value is infinite: an unbounded action earns without limit. Bound the actions, or give "
+    "them a cost. If it pushes against a reflecting face, make that face 'constrain'."
 )
+_LOWER_CAP = 100
+_OF_A_SEARCH = 0.1  # The share of eps by which two searches over the same actions may differ.
 
 
 def check_dead_ends(
@@ -74,25 +76,29 @@ def unreachable(
     )
 
 
-def earns_without_limit(
+def past_the_cap(
     model: Model,
     mesh: Mesh,
     scheme: FiniteDifferences,
     shape: tuple[int, ...],
     solution: BackwardSolution,
     eps: float,
-) -> bool:
-    """Tell whether V depends on the large number that stands for an infinite action.
+) -> float:
+    """Estimate what V gains from actions past the large number that stands for an infinite one.
 
-    The test solves again with a lower cap on the actions. A singular control's value is unchanged.
+    The losses from two lower caps start a geometric series. A singular control loses nothing.
     """
     choices = mesh.choices
     if not isinstance(choices, Box) or choices._is_bounded:
-        return False
-    less = choices._in_units(choices._sizes / 100)
-    other = solve_backward(model, dataclasses.replace(mesh, choices=less), scheme, shape)
-    values, capped = (x.values[0][mesh.grid.in_box] for x in (solution, other))
-    return bool((values - capped).max() > eps)
+        return 0.0
+
+    def loss(factor: float) -> float:
+        capped = dataclasses.replace(mesh, choices=choices._in_units(choices._sizes / factor))
+        values = solve_backward(model, capped, scheme, shape).values
+        return float((solution.values[0] - values[0])[mesh.grid.in_box].max())
+
+    last, noise = loss(_LOWER_CAP), _OF_A_SEARCH * eps
+    return rest_of_series(loss(_LOWER_CAP**2) - last - noise, last, 0) if last > noise else 0.0
 
 
 def failure_of(sampler: Sampler, mesh: Mesh, solution: BackwardSolution) -> Failure | None:

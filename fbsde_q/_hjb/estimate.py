@@ -35,6 +35,12 @@ class Change(NamedTuple):
     shares: Float[np.ndarray, " axes"]  # Time comes first.
     order: float
     where: tuple[int, ...]  # The node of the largest change.
+    # What is added to the `error` by a place whose changes fall more slowly than the largest.
+    slow: Float[np.ndarray, " axes"]
+
+    @property
+    def total(self) -> float:
+        return self.error + float(self.slow.sum())
 
 
 def richardson(
@@ -63,7 +69,8 @@ def richardson(
         [abs(at(*x, counted(x[0])) - at(*half, counted(x[0]))).max() for x in quarters]
     )
     common = counted(tuple(min(x, key=len) for x in zip(*(x[0] for x in quarters), strict=True)))
-    second = sum(at(*x, common) - at(*half, common) for x in quarters)
+    seconds = np.array([at(*x, common) - at(*half, common) for x in quarters])
+    second = seconds.sum(axis=0)
     ratio = np.abs(second).max() / max(first.max(), 1e-300)
     # A change can be small by accident, or because those of two axes cancel.
     size = max(first.max(), parts.sum() / 5)
@@ -83,8 +90,24 @@ def richardson(
         error = max(_SAFETY * (first.max() + defect) / 3, error * (ratio < _MOST_RATIO))
     place = np.unravel_index(first.argmax(), first.shape)
     where = tuple(int(k[j]) for k, j in zip(counted(half[0]), place, strict=True))
-    shares = np.append(np.zeros(fine.ndim - len(parts)), parts + 1e-300)
-    return Change(float(error), shares / shares.sum(), math.log2(np.clip(ratio, 1, 16)), where)
+
+    def shares(sizes: np.ndarray) -> np.ndarray:
+        return np.append(np.zeros(fine.ndim - len(sizes)), (sizes + 1e-300) / sum(sizes + 1e-300))
+
+    # Each place also sums its own series, at its own ratio.
+    near = at(counted(half[0]), _beside(first, 2), common) + 1e-300
+    before = _beside(abs(seconds).max(axis=0).clip(abs(second)), 1)
+    sums = _SAFETY * near / ((before / near).clip(_LEAST_RATIO) - 1)
+    at_worst = abs(seconds).reshape(len(seconds), -1)[:, sums.argmax()]
+    slow = max(sums.max() - error, 0) * shares(at_worst)
+    return Change(float(error), shares(parts), math.log2(np.clip(ratio, 1, 16)), where, slow)
+
+
+def _beside(changes: np.ndarray, radius: int) -> np.ndarray:
+    """Take the largest within so many nodes in each state, as a change may pass through 0."""
+    return ndimage.maximum_filter(
+        changes.astype(float), 2 * radius + 1, axes=range(1, changes.ndim)
+    )
 
 
 def asked_nodes(scope: Scope, grid: TensorGrid, is_average: bool) -> list[np.ndarray]:

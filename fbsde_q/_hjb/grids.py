@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from .._arrays import floats, rounding
-from .._problem.sampler import Sampler
+from .._problem.sampler import BATCH, Sampler
 from .._survey.actions import Scan, scan_of
 from .._survey.far_field import Side, far_spans, sides_of
 from .._survey.features import NEGLIGIBLE, NO_FEATURES, Features, features_of, time_span
@@ -55,7 +55,8 @@ class Grids:
         """Lay the first grid, whose `sides` cut the far field short, and survey it."""
         n, spans = self.sampler.n, self._time_spans(eps)
         grids = dataclasses.replace(self, sides=sides, features=(NO_FEATURES,) * (1 + n))
-        wanted = [grids._first_times(), *map(grids._first_widths, range(n))]
+        times, steps = grids._first_times()
+        wanted = [(times, steps.clip(max=grids._longest_step)), *map(grids._first_widths, range(n))]
         for i in self.sampler.problem.states._moving:
             line = grids._line(1 + i, *wanted[1 + i], NO_FEATURES)
             x = line.x[line.coarse(2)]
@@ -185,6 +186,16 @@ class Grids:
             return np.zeros(1), np.ones(1)
         u = np.linspace(0, 1, _FIRST_STEPS + 1)
         return horizon * (1 - u**2), horizon * (2 * u + 1 / _FIRST_STEPS) / _FIRST_STEPS
+
+    @property
+    def _longest_step(self) -> float:
+        """Keep a negative discount from outweighing an implicit step, on the quarter grid too."""
+        points, box = self.sampler.draw(BATCH, on_faces=0.5), self.sampler.problem.states
+        for i in box._moving:
+            points[1 + i] = np.interp(points[1 + i], [box.low[i], box.high[i]], self.extent(i))
+        rates = self.sampler(points).discount.sum(axis=0) + float(self.sampler.model.discount)
+        growth = -float(rates.min(where=np.isfinite(rates), initial=0))
+        return 1 / (4 * growth) if growth else math.inf
 
     def _first_widths(self, i: int) -> tuple[np.ndarray, np.ndarray]:
         box, ends = self.sampler.problem.states, self.extent(i)

@@ -48,6 +48,9 @@ def refined(last: Solved, errors: Sequence[float], aim: float) -> tuple[Grids, F
     grids, mesh, old, _, terms = last[:5]
     box, grid = grids.sampler.problem.states, mesh.grid
     weight = occupation(last.fine, grid, grids.scales, grids.sampler)
+    # The chain overstates the tails. A place where V is far larger must be as much rarer.
+    sizes = np.nan_to_num(abs(last.fine.values)).max(axis=0)
+    weight = np.minimum(weight, (largest := sizes[grid.in_box].max() or 1.0) / sizes.clip(largest))
     shares = truncation_shares(grids.lines[0].x, grid, last.fine, weight)
     others = terms["rounding"] + terms["iteration"] + terms["padding"]
     others += min(terms.get("marks", 0), _MARKS * aim)
@@ -75,12 +78,12 @@ def refined(last: Solved, errors: Sequence[float], aim: float) -> tuple[Grids, F
             new = np.minimum(new, widths / 2)
         wanted.append((x, new))
     finer = grids.laid(wanted)
-    sizes = grids.shape, padded_shape(box, grids.shape), finer.shape
-    before, compiled, after = map(math.prod, sizes)
+    shapes = grids.shape, padded_shape(box, grids.shape), finer.shape
+    before, compiled, after = map(math.prod, shapes)
     if grids.dimension > 1:
         finer = finer.filled(padded_shape(box, finer.shape))
     elif _WORTH_A_TRY * before < compiled < after < _WORTH_A_TRY * compiled:
-        finer = finer.filled(sizes[1])
+        finer = finer.filled(shapes[1])
 
     settings = dataclasses.replace(old.settings, importance=importance_of(weight, grid))
     if terms["iteration"] > _MINOR * aim:

@@ -25,7 +25,7 @@ from .._survey.scouting import FarSolution
 from .._threads import Beside
 from .backward import BackwardSolution, compared, padded_shape, solve_backward
 from .budget import Budget, NestedSolutions
-from .diagnosis import WITHOUT_LIMIT, check_dead_ends, earns_without_limit, failure_of, unreachable
+from .diagnosis import WITHOUT_LIMIT, check_dead_ends, failure_of, past_the_cap, unreachable
 from .estimate import Index, asked_nodes
 from .grids import Grids
 from .layout import first_scheme, grid_of, index_of, mesh_of
@@ -86,7 +86,7 @@ class FiniteDifferenceSolver(AbstractSolver[FiniteDifferenceSetup, NestedSolutio
         In a stationary problem, each solve starts from the one before. Otherwise the whole grid,
         which costs as much as the others together, is solved beside them on another core.
         """
-        grids, scheme, shapes, _, is_first = setup
+        grids, scheme, shapes, cutoff_error, is_first = setup
         states, whole = self.sampler.problem.states, self._mesh(grids)
         rows = [0] * (scheme.guess is None) + [1 + i for i in states._moving]
         halvings = [[1 + (j == row) for j in range(len(grids.lines))] for row in rows]
@@ -119,19 +119,22 @@ class FiniteDifferenceSolver(AbstractSolver[FiniteDifferenceSetup, NestedSolutio
         if failure := failure_of(self.sampler, whole, fine):
             return failure
         *quarters, half = coarse
-        if is_first and earns_without_limit(self.model, whole, scheme, large, fine, eps):
+        if is_first:
+            cutoff_error += past_the_cap(self.model, whole, scheme, large, fine, eps)
+        if cutoff_error == math.inf:
             return WITHOUT_LIMIT
         # A discrete axis has no coarser form.
         by_row = dict(zip(rows, quarters, strict=True))
         quarters = [by_row.get(k, half) for k in range(scheme.guess is not None, len(grids.lines))]
-        return NestedSolutions(fine, [half, *quarters], tuple(sorted({*shapes, large, small})))
+        shapes = tuple(sorted({*shapes, large, small}))
+        return NestedSolutions(fine, [half, *quarters], shapes, cutoff_error)
 
     def estimate(self, setup: FiniteDifferenceSetup, result: NestedSolutions, eps: float) -> Level:
         grids, scheme, fine = setup.grids, setup.scheme, result.fine
         mesh, times = self._mesh(grids), grids.lines[0].x
         asked = asked_nodes(self.request.scope, mesh.grid, self.model.is_average)
         budget = Budget(grids, mesh, scheme, result, self._counted(times), asked)
-        terms, change, stranded = budget.terms(setup.cutoff_error), budget.change, None
+        terms, change, stranded = budget.terms(), budget.change, None
         if budget.bounds[DEAD_ENDS] > eps:
             stranded = unreachable(self.model, mesh, scheme, fine, asked)
         if stranded is None:
@@ -141,13 +144,15 @@ class FiniteDifferenceSolver(AbstractSolver[FiniteDifferenceSetup, NestedSolutio
         if self.sampler.problem._has_decisions and not self.model.is_average:
             terms |= self._missed_gain(budget, scheme, result.shapes, sum(terms.values()))
         s = [x[k] for x, k in zip(mesh.space.nodes, change.where[1:], strict=True)]
-        errors = terms, budget.discretisation, budget.interpolation, change.order
+        # On a first grid some place always seems slow, which says little of the next grid.
+        planned = budget.discretisation - setup.is_first * change.slow
+        errors = terms, planned, budget.interpolation, change.order
         solved = Solved(grids, mesh, scheme, fine, *errors)
         return Level(
             *self._tabled(mesh, scheme, fine),
-            terms,
+            terms | {"padding": terms["padding"] + result.cutoff_error},
             f"t={times[change.where[0]]:.6g}, s={show(s)}",
-            _State(solved, setup.cutoff_error, budget.is_upwind, stranded),
+            _State(solved, result.cutoff_error, budget.is_upwind, stranded),
             facts={"order": change.order, "survey": "bounded" if grids.is_bounded else "sampled"},
             local=budget.local,
             shapes=result.shapes,
@@ -168,8 +173,10 @@ class FiniteDifferenceSolver(AbstractSolver[FiniteDifferenceSetup, NestedSolutio
         n, errors = last.solved.grids.dimension, [x.error for x in history]
         stride, left = float(_STRIDE[n]), self.limits.max_seconds - self.limits.elapsed
         pace = history[-1].seconds / (_work(last.solved.grids) + _WORTH_A_COMPILATION)
+        # No refinement changes the cut-off, so the other terms share what it leaves.
+        room, error = eps - last.cutoff_error, level.error - last.cutoff_error
         while True:
-            aim = _AIM[n] * max(eps, level.error / stride)
+            aim = _AIM[n] * max(room, error / stride)
             setup = self._admitted(
                 FiniteDifferenceSetup(
                     *refined(last.solved, errors, aim), level.shapes, last.cutoff_error

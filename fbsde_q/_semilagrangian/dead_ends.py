@@ -31,6 +31,7 @@ from .._survey.scales import Scales
 _MOST_CELLS, _FEWEST_CELLS, _MOST_WORK = 2**12, 2**4, 1e8
 _STEPS_IF_STATIONARY = 64
 _FIRST_NODES = 5  # Of the search for bands.
+_ACROSS = 4.0 ** -np.arange(6)  # Shares of the way from a dead point to the end of the grid.
 _MOST_MOMENTS = 8  # The decisions at which a band that moves is searched for.
 _MOST_ERROR = 0.02  # As a share of the extent. Past it, the kernel is not used.
 _CELLS_ACROSS = 6  # The solver's grid has so many cells across the kernel, however thin that is.
@@ -76,7 +77,21 @@ def dead_bands(
                 points[0] = np.resize(time_grid.rows.t[::-1], len(points[0]))
                 points[1 + i] = np.random.default_rng(0).choice(places, len(points[0]))
                 found.append(dead(points))
-    return np.hstack([np.zeros((1 + sampler.n, 0)), *found])
+    points = np.hstack([np.zeros((1 + sampler.n, 0)), *found])
+    return points[:, _is_in_a_band(pilots, points, extent)] if points.size else points
+
+
+def _is_in_a_band(pilots: PilotPaths, points: np.ndarray, extent: np.ndarray) -> np.ndarray:
+    """Mark the dead `points` with a feasible state on either side. The grid sees the others."""
+    t, s = np.tile(points[0], len(_ACROSS)), np.tile(points[1:], len(_ACROSS))
+
+    def has_way_out(i: int, end: float) -> np.ndarray:
+        moved = s.copy()
+        moved[i] += (end - s[i]) * _ACROSS.repeat(points.shape[1])
+        return ~pilots.feasibility.has_no_action(t, moved.T).reshape(len(_ACROSS), -1).all(axis=0)
+
+    axes = pilots.sampler.problem.states._moving
+    return np.any([has_way_out(i, extent[0, i]) & has_way_out(i, extent[1, i]) for i in axes], 0)
 
 
 def _decisions_beside(times: np.ndarray, time_grid: TimeGrid) -> np.ndarray:

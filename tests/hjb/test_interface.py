@@ -184,5 +184,5 @@ def test_float64():
 )
 def test_an_infinite_value_is_named(given):
     given = problem(diffusion=1.0, actions=fq.Box([0], [math.inf]), delta=None, **given)
-    with pytest.raises(fq.Error, match="value may be infinite"):
+    with pytest.raises(fq.Error, match="value is infinite"):
         fq.solve(given, 1e-2, max_seconds=30)

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from scipy import special
 
 import fbsde_q as fq
 from fbsde_q._sde.degenerate import quadratic_exponential
@@ -112,3 +113,23 @@ def test_many_starts_keep_their_shape():
     np.testing.assert_allclose(run.mean, s0 + 1, atol=1e-5)
     assert len(run.plot(paths=2).lines) == 12
     assert isinstance(sol.simulate([[0.5]], 5).mean, float)
+
+
+@pytest.mark.parametrize(
+    ("pull", "mean", "noise", "horizon", "top", "eps"),
+    [(0.2, 0.02, 0.76, 0.98, 0.22, 0.016), (1.9, 0.02, 1.4, 3.6, 0.79, 0.048)],
+)
+def test_the_mean_volatility_converges_slowly_at_the_root(pull, mean, noise, horizon, top, eps):
+    """There the order is 1/2, while the larger changes of the time steps have order 2."""
+    given = {
+        "drift": lambda t, s, a: pull * (mean - s),
+        "diffusion": lambda t, s, a: noise * jnp.sqrt(s),
+        "terminal": lambda s: 100 * jnp.sqrt(s),
+    }
+    sol = fq.solve(problem(**given, states=fq.Box([0], [top]), horizon=horizon, delta=None), eps)
+    v, half = top * np.linspace(0, 1, 33) ** 2, 2 * pull * mean / noise**2
+    for t in sol.times:
+        kept = np.exp(-pull * (horizon - t))
+        scale = noise**2 * (1 - kept) / (2 * pull)
+        right = scale**0.5 * special.poch(half, 0.5) * special.hyp1f1(-0.5, half, -v * kept / scale)
+        assert abs(sol.value(t, v) - 100 * right).max() <= sol.error

@@ -199,8 +199,7 @@ def test_a_hazard_that_dies_away_may_never_strike(power, floor):
     sol = fq.solve(fading, 1e-2, throw=False)
     right = 1 if floor else 1 - math.exp(-(0.1**power) / 2 / power)
     assert abs(sol.value(0, [0.1]) - right) <= sol.error
-    # With the least power, the states below 1e-7 still hold over 2% of the value.
-    assert sol.converged == (power > 0.2 or floor > 0)
+    assert sol.converged
 
 
 def test_with_a_delta_a_hazard_that_dies_away_may_never_strike():

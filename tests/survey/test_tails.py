@@ -130,3 +130,14 @@ def test_with_a_delta_a_far_grid_is_refined_where_the_process_goes(seed):
     found = tails.outcome(seed, patience=None)
     assert found.converged
     assert found.ratio >= 1
+
+
+def test_consumption_that_outgrows_any_cap_is_not_called_infinite():
+    given = {
+        "drift": lambda t, s, a: 0.11 * s - a,
+        "reward": lambda t, s, a: jnp.log(a[0]),
+        "feasible": lambda t, s, a: a[0] <= s[0],
+        "actions": fq.Box([0], [math.inf]),
+    }
+    right = math.log(0.02) / 0.02 + (0.11 - 0.3**2 / 2 - 0.02) / 0.02**2
+    assert math.isfinite(checked(price(0, 0.3, discount=0.02, **given), 0.3, 1, right).error)
