@@ -13,6 +13,8 @@ from .._arrays import rounding
 from .._bellman.scheme import Scheme, Steps
 from .._bellman.time_grid import TimeGrid
 from .._problem.sampler import BATCH, Sampler
+from .._sde.region import Region
+from .interpolation import KINK_MARGIN
 
 # For order 1, which leaves a margin for a smooth problem.
 RICHARDSON = 2.0
@@ -20,6 +22,8 @@ RICHARDSON = 2.0
 _IF_ROUGH = 1 / (1 - 2**-0.5)
 # The roundings of a function that its sixth difference may hold: 64 for its weights, times a few.
 _ROUNDINGS = 256
+_LINES, _BESIDE = 16, 1e-4  # The samples of an end, and their distance in widths of the box.
+_LEAST_POWER = 1 / 8
 # A Runge-Kutta step with this rate times length loses 1e-6 of the state, and decodes nothing.
 _RATE_A_STEP = 0.16
 _MOST_FLOW_STEPS = 16
@@ -38,8 +42,35 @@ def resolving_substeps(sampler: Sampler, step: float) -> int:
 
 def richardson_factor(sampler: Sampler, scheme: Scheme) -> float:
     """Return the factor from the change under twice the sub-steps to the error of the splitting."""
+    if (region := scheme.mesh.region).has_ends:
+        return max(_IF_ROUGH, KINK_MARGIN / (1 - 2 ** -_holder_exponent(sampler, region)))
     length = scheme.mesh.time_grid.longest / scheme.steps.substeps
-    return _IF_ROUGH if scheme.mesh.region.has_ends or _is_rough(sampler, length) else RICHARDSON
+    return _IF_ROUGH if _is_rough(sampler, length) else RICHARDSON
+
+
+def _holder_exponent(sampler: Sampler, region: Region) -> float:
+    """Find the least power at which a payoff leaves a degenerate end, on which the process lingers.
+
+    The drift's last half step moves all that mass off the end, so the splitting has that order.
+    """
+    box, powers = sampler.problem.states, [1.0]
+    for i, interval in enumerate(region.intervals):
+        for inward, end in ((1, interval.low), (-1, interval.high)):
+            if end is None or not sampler.model.noise_parts:
+                continue
+            points = np.tile(sampler.draw(_LINES), 3)
+            width = inward * (box.high - box.low)[i]
+            points[1 + i] = float(end) + _BESIDE * width * np.arange(3).repeat(_LINES)
+            x = sampler(points)
+            drift, noise = (y.reshape(3, -1) for y in (x.drift[i], abs(x.diffusion[i]).sum(axis=0)))
+            # The noise fades at such an end, but the drift does not.
+            lingers = (2 * noise[0] < noise[1]) & (2 * inward * drift[0] > abs(drift[1]))
+            payoffs = np.vstack([x.terminal, x.reward, x.stopping]).reshape(-1, 3, _LINES)
+            on, *beside = np.moveaxis(np.where(lingers, payoffs, 0).astype(float), 1, 0)
+            near, far = (abs(y - on).max(axis=1) for y in beside)
+            is_seen = near > _ROUNDINGS * rounding() * abs(on).max(axis=1)
+            powers += np.log2((far[is_seen] / near[is_seen]).clip(2**_LEAST_POWER)).tolist()
+    return min(powers)
 
 
 def _is_rough(sampler: Sampler, length: float) -> bool:

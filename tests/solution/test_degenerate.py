@@ -133,3 +133,11 @@ def test_the_mean_volatility_converges_slowly_at_the_root(pull, mean, noise, hor
         scale = noise**2 * (1 - kept) / (2 * pull)
         right = scale**0.5 * special.poch(half, 0.5) * special.hyp1f1(-0.5, half, -v * kept / scale)
         assert abs(sol.value(t, v) - 100 * right).max() <= sol.error
+
+
+@pytest.mark.parametrize(("power", "eps"), [(0.5, 5), (0.25, 20)])
+def test_with_a_delta_a_low_power_at_the_root_sets_the_order_of_the_splitting(power, eps):
+    given = VARIANCE | {"terminal": lambda s: 100 * s[0] ** power, "delta": 1}
+    sol = fq.solve(problem(**given), eps, method="grid")
+    right = 100 * (-np.expm1(-0.5)) ** power * special.poch(0.04, power)
+    assert abs(sol.value(0, 0) - right) <= sol.error
