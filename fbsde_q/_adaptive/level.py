@@ -35,6 +35,7 @@ class Level:
         local: the part of the error that is known node by node, if any is.
         kinks: for each state, the nodes that must stay on a kink or a discontinuity of a function.
         shapes: the padded grid shapes for which finite differences have been compiled so far.
+        is_guessed: whether the error of the cut-off rests on pilot paths alone.
     """
 
     plan: Plan
@@ -48,6 +49,7 @@ class Level:
     local: LocalErrors | None = None
     kinks: tuple[Any, ...] = ()
     shapes: tuple[tuple[int, ...], ...] = ()
+    is_guessed: bool = False
 
     @staticmethod
     def unjudged(plan: Plan, values: tuple[Any, ...], **facts: Any) -> "Level":

@@ -1,6 +1,7 @@
 """The adaptive loop that every scheme shares."""
 
 import dataclasses
+import math
 from typing import Any, NamedTuple
 
 from .._limits import Failure, OutOfTime
@@ -21,6 +22,11 @@ class Run(NamedTuple):
 def refine_until(solver: AbstractSolver[Any, Any], eps: float, run: Run) -> Run:
     """Solve, estimate and refine, until the error is within `eps` or the solver gives up."""
     best, level, history, limits = run.best, run.last, run.history, solver.limits
+
+    def rank(x: Level) -> tuple[float, ...]:
+        """Of the levels that miss eps, prefer one whose error was measured."""
+        return x.error > eps, x.error == math.inf, x.is_guessed, x.error
+
     try:
         while level is None or not level.error <= eps:
             limits.check()
@@ -29,7 +35,7 @@ def refine_until(solver: AbstractSolver[Any, Any], eps: float, run: Run) -> Run:
             if isinstance(result := solver.level(setup, eps), Failure):
                 return Run(best, level, history, result)
             level, history = result, (*history, attempt(result, began, limits.elapsed))
-            best = best if best is not None and best.error < level.error else level
+            best = min(level, best or level, key=rank)
     except OutOfTime as late:
         cause = f"{late} {largest(best)}" if best else str(late)
         return Run(best, level, history, Failure(cause, is_late=True))

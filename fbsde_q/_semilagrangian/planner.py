@@ -203,7 +203,7 @@ class Planner:
         ):
             if indicator.error.max() > each and not axes[j].is_discrete:
                 x = actions[j]
-                widths = indicator.widths(x, each, stride, coarsen=True)
+                widths = indicator.widths(x, each, stride, coarsen)
                 if broadly and self.covers_q:
                     excess = np.clip((indicator.error.max() / each) ** (1 / 2), 1, 2)
                     widths = np.minimum(widths, np.gradient(x) / excess)

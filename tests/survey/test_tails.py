@@ -141,3 +141,10 @@ def test_consumption_that_outgrows_any_cap_is_not_called_infinite():
     }
     right = math.log(0.02) / 0.02 + (0.11 - 0.3**2 / 2 - 0.02) / 0.02**2
     assert math.isfinite(checked(price(0, 0.3, discount=0.02, **given), 0.3, 1, right).error)
+
+
+def test_a_miss_returns_a_level_that_the_far_field_has_checked():
+    """Pilot paths understate this tail, so a coarse level claims a smaller error than a finer."""
+    given = {"reward": lambda t, s, a: s[0] ** -2, "discount": 0.05, "states": fq.Box([1], [5])}
+    right = 1 / (0.05 + 2 * 0.02 - 3 * 0.16**2)
+    checked(price(0.02, 0.16, delta=0.25, **given), 3e-3 * right, 1, right)
