@@ -91,7 +91,7 @@ def _is_in_a_band(pilots: PilotPaths, points: np.ndarray, extent: np.ndarray) ->
         return ~pilots.feasibility.has_no_action(t, moved.T).reshape(len(_ACROSS), -1).all(axis=0)
 
     axes = pilots.sampler.problem.states._moving
-    return np.any([has_way_out(i, extent[0, i]) & has_way_out(i, extent[1, i]) for i in axes], 0)
+    return np.max([has_way_out(i, extent[0, i]) & has_way_out(i, extent[1, i]) for i in axes], 0)
 
 
 def _decisions_beside(times: np.ndarray, time_grid: TimeGrid) -> np.ndarray:

@@ -137,8 +137,8 @@ class GridSolver(AbstractSolver[GridSetup, Estimate]):
         is_bounded = budget.hidden.surveyed.survey.is_bounded and not is_scanned
         facts = {"survey": "bounded" if is_bounded else "sampled"}
         judged = budget.named_terms, budget.where, state, (sweep,), facts
-        tabled = plan_of(scheme), (result.iterates.table,)
-        return Level(*tabled, *judged, local=result.local, is_guessed=loss is None)
+        plan, tables = plan_of(scheme), (result.iterates.table,)
+        return Level(plan, tables, *judged, local=result.local, is_guessed=loss is None)
 
     def refine(self, level: Level, history: History, eps: float) -> GridSetup | Failure:
         """Cut the error by the largest of the `_STRIDES` that the limits allow."""
