@@ -85,13 +85,13 @@ def _is_in_a_band(pilots: PilotPaths, points: np.ndarray, extent: np.ndarray) ->
     """Mark the dead `points` with a feasible state on either side. The grid sees the others."""
     t, s = np.tile(points[0], len(_ACROSS)), np.tile(points[1:], len(_ACROSS))
 
-    def has_way_out(i: int, end: float) -> np.ndarray:
+    def way_out(i: int, end: float) -> np.ndarray:
         moved = s.copy()
         moved[i] += (end - s[i]) * _ACROSS.repeat(points.shape[1])
-        return ~pilots.feasibility.has_no_action(t, moved.T).reshape(len(_ACROSS), -1).all(axis=0)
+        return ~pilots.feasibility.has_no_action(t, moved.T).reshape(len(_ACROSS), -1).min(axis=0)
 
     axes = pilots.sampler.problem.states._moving
-    return np.max([has_way_out(i, extent[0, i]) & has_way_out(i, extent[1, i]) for i in axes], 0)
+    return np.max([way_out(i, extent[0, i]) & way_out(i, extent[1, i]) for i in axes], axis=0)
 
 
 def _decisions_beside(times: np.ndarray, time_grid: TimeGrid) -> np.ndarray:
