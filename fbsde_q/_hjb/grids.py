@@ -43,7 +43,7 @@ class Grids:
     def far(sampler: Sampler, covered: tuple[float, ...], eps: float) -> "Grids":
         """Survey the far field. Only its times are laid."""
         scales, box, n = Scales.of(sampler), sampler.problem.states, sampler.n
-        sides = sides_of(sampler, scales)
+        sides = sides_of(sampler, scales, eps)
         scan = scan_of(sampler, scales, eps)
         grids = Grids(sampler, scales, covered, sides, (NO_FEATURES,) * (1 + n), (), scan)
         if grids.is_open:

@@ -57,7 +57,7 @@ class FarField(NamedTuple):
     @staticmethod
     def of(sampler: Sampler, boundaries: Sequence[Boundary], eps: float) -> "FarField":
         scales, box = Scales.of(sampler), sampler.problem.states
-        whole = sides_of(sampler, scales, WITH_A_DELTA)
+        whole = sides_of(sampler, scales, eps, WITH_A_DELTA)
         sides = [functools.reduce(Side.up_to, boundaries, x) for x in whole]
         if not (sides := [x for x in sides if len(x.places) > 1]):
             return FarField((), (), [])
@@ -86,7 +86,8 @@ class Loss(NamedTuple):
         """Give up if no cut is good enough, once that is much of a level's whole `error`."""
         if isinstance(self.cutoff, Failure):
             return self.cutoff
-        return TOO_FAR if self.cutoff.error > max(eps, error / 4) else None
+        is_hopeless = self.cutoff.error > max(eps, error / 4) or self.error == math.inf
+        return TOO_FAR if is_hopeless else None
 
 
 class GridScout(Scout):

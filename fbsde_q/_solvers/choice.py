@@ -104,7 +104,8 @@ def _lost_ends(sampler: Sampler, options: Request) -> tuple[tuple[int, int], ...
     if not (may_last and has_few_axes(problem)):
         return ()
     sampler = Sampler(problem, model, True)
-    ends = tuple((x.axis, x.side) for x in sides_of(sampler, Scales.of(sampler)) if x.absorbs)
+    sides = sides_of(sampler, Scales.of(sampler), eps)
+    ends = tuple((x.axis, x.side) for x in sides if x.absorbs)
     matters = ends and loss_to_infinity(Grids.far(sampler, (), eps), options.scope, eps) > eps
     return ends if matters else ()
 

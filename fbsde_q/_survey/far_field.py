@@ -127,9 +127,12 @@ class _Limits(NamedTuple):
     growth: float
 
 
-def sides_of(sampler: Sampler, scales: Scales, factor: float = math.inf) -> tuple[Side, ...]:
+def sides_of(
+    sampler: Sampler, scales: Scales, eps: float, factor: float = math.inf
+) -> tuple[Side, ...]:
     """Describe each open side, as far as no state and no function grows by more than `factor`."""
-    box = sampler.problem.states
+    # The box may hold only the faint tail of a payoff, from which any prize would be a vast growth.
+    box, scales = sampler.problem.states, scales._replace(value=max(scales.value, NEGLIGIBLE * eps))
     roots = closing_roots(sampler, Region.of(box))
     faces = np.argwhere(np.array(box.boundary) == "open").tolist()
     farthest = min(_FARTHEST[len(box._moving) > 1], factor)

@@ -133,7 +133,7 @@ def test_an_index_past_a_table_is_refused_unless_it_changes_nothing():
 def test_zero_bounds_the_far_field_only_if_no_other_state_can_push_past_it():
     def lowest(drift):
         sampler = sampler_of(states=fq.Box([1, 0], [2, 1]), drift=lambda t, s, a: [drift(s), 0])
-        return sides_of(sampler, Scales.of(sampler))[0].places[-1]
+        return sides_of(sampler, Scales.of(sampler), 1e-3)[0].places[-1]
 
     assert 0 <= lowest(lambda s: -s[0] * s[1]) < 1e-6
     assert lowest(lambda s: -s[0] + jnp.minimum(s[1], 0)) < -1e6

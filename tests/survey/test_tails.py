@@ -148,3 +148,10 @@ def test_a_miss_returns_a_level_that_the_far_field_has_checked():
     given = {"reward": lambda t, s, a: s[0] ** -2, "discount": 0.05, "states": fq.Box([1], [5])}
     right = 1 / (0.05 + 2 * 0.02 - 3 * 0.16**2)
     checked(price(0.02, 0.16, delta=0.25, **given), 3e-3 * right, 1, right)
+
+
+@pytest.mark.parametrize("delta", [None, 0.5])
+def test_a_faint_tail_in_the_box_does_not_shorten_the_far_field(delta):
+    """The payoff is 1e-35 on the box's face, and 1 at the end of the drift's path from there."""
+    given = {"drift": 3.0, "terminal": lambda s: jnp.exp(-9 * (s[0] - 4) ** 2), "delta": delta}
+    assert checked(problem(diffusion=0.3, **given), 1e-3, 1, (1 + 18 * 0.3**2) ** -0.5).converged
