@@ -35,9 +35,11 @@ def resolving_substeps(sampler: Sampler, step: float) -> int:
     """Count the sub-steps of a decision below which doubling them may change nothing.
 
     A stage holds at most two jumps, so more than one must be rare. And noise that outlasts the
-    drift's relaxation spreads too far, so that both steps can wash out the same feature.
+    drift's relaxation spreads too far, so that both steps can wash out the same feature. So can
+    a drift that carries both past the boundary layer at an exit.
     """
-    return max(1, math.ceil(step * max(sampler.jump_rate, sampler.relaxation_rate)))
+    layers = (sampler.layer(face).rate for face in sampler.model.exits)
+    return max(1, math.ceil(step * max(sampler.jump_rate, sampler.relaxation_rate, *layers)))
 
 
 def richardson_factor(sampler: Sampler, scheme: Scheme) -> float:

@@ -24,6 +24,7 @@ from .sets import Face
 BATCH = 2**12
 _LINES = 15
 _INSIDE = 1e-3  # A short distance from a face, in widths of the box.
+_THINNEST_LAYER = 1e-3  # As a share of the box. A thinner one is left for refinement to find.
 _OF_TERMS = {
     "jump_rate": "The rate of a jump",
     "jump_move": "`to` of a jump",
@@ -34,6 +35,11 @@ _OF_TERMS = {
 
 # Each column is a point: its time, then its state, then its action.
 Columns = Float[np.ndarray, "1+n+m count"]
+
+
+class Layer(NamedTuple):
+    width: float  # The least.
+    rate: float  # The fastest at which the drift outruns the noise there, b^2 / sigma^2.
 
 
 class Coefficients(NamedTuple):
@@ -178,8 +184,8 @@ class Sampler:
         size = np.linalg.norm(self(points).diffusion[axis].astype(float), axis=0)
         return np.median(np.nan_to_num(size).reshape(len(x), _LINES), axis=1)
 
-    def layer(self, face: Face) -> float:
-        """Find the least width sigma^2 / (2 b) of the boundary layer at an absorbing boundary.
+    def layer(self, face: Face) -> Layer:
+        """Measure the boundary layer of width sigma^2 / (2 b) at an absorbing boundary.
 
         Here b is the inward drift. The width is infinite if no sample has both b > 0 and noise.
         """
@@ -189,7 +195,10 @@ class Sampler:
         drift = (1 - 2 * face.side) * sample.drift[face.axis]
         variance = (sample.diffusion[face.axis].astype(float) ** 2).sum(axis=0)
         resists = (drift > 0) & (variance > 0)
-        return float(np.min(variance[resists] / (2 * drift[resists]), initial=np.inf))
+        box, drift = self.problem.states, drift[resists]
+        thinnest = _THINNEST_LAYER * (box.high - box.low)[face.axis]
+        widths = (variance[resists] / (2 * drift)).clip(thinnest)
+        return Layer(float(widths.min(initial=np.inf)), float((drift / widths).max(initial=0)) / 2)
 
     def _snapped(self, points: Columns) -> Columns:
         """Move each discrete coordinate to the nearest member of its set."""

@@ -43,8 +43,6 @@ from .visits import weights_of
 _FIRST_CELLS = (48, 24, 12, 9, 6, 4)
 # Cells between the box and the place where a flow meets the edge, which puts a kink in Q.
 _ROOM = 3
-# As a share of the box. A thinner boundary layer at an exit is left for later levels to find.
-_THINNEST_LAYER = 1e-3
 # Below this `Cost.work`, a sweep takes less time than the checks around it.
 _CHEAP = 5e7
 _SPARE = 2  # Padding goes only if there is this many times as much as is needed.
@@ -121,8 +119,7 @@ class Planner:
         # Across a layer within one cell the interpolant overshoots, and the policy seeks that out.
         for face in self.sampler.model.exits:
             if face.axis == i:
-                layer = max(self.sampler.layer(face), _THINNEST_LAYER * np.ptp(box))
-                widths = np.minimum(widths, layer + np.abs(x - face.place))
+                widths = np.minimum(widths, self.sampler.layer(face).width + np.abs(x - face.place))
         return x, widths
 
     def next(

@@ -4,7 +4,7 @@ import pytest
 from scipy import integrate, special, stats
 
 import fbsde_q as fq
-from benchmarks import textbook
+from benchmarks import practice, textbook
 from fbsde_q._sde.passage import first_passage
 from tests.helpers import assert_promise, problem
 
@@ -113,3 +113,10 @@ def test_noise_that_is_infinite_on_an_absorbing_face(power):
     assert abs(sol.value(0, s) - np.exp(-0.15) * call).max() <= sol.error
     paths = sol.simulate(s[7], paths=20_000)
     assert abs(paths.mean - np.exp(-0.15) * call[7]) <= 2e-3
+
+
+def test_a_sub_step_resolves_the_layer_at_an_exit():
+    """The drift clears the layer in a tenth of delta. Doubling a longer sub-step changes little."""
+    given, eps, true_error = practice.named("mixed-15427")
+    sol = fq.solve(given, eps, method="grid")
+    assert true_error(sol) <= sol.error
