@@ -32,12 +32,18 @@ _SAFE_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": ""} if _HAS_FAULTY_FUSI
 
 # XLA's options on a CPU, for programs that take longer to compile than to run. Each set saves a
 # fifth to a half of the compile time, and does not slow the programs that it is named for.
+_SKIPPED = (
+    "cse_barrier_expander",  # It would fuse across `stored`.
+    "cpu-parallel-task-assigner",  # Sharing a tile among threads costs more than its work.
+    "while-loop-invariant-code-motion",  # Each scalar that it moves becomes a function to compile.
+)
 FOR_STENCILS: dict[str, Any] = {
     "xla_backend_optimization_level": 1,
-    "xla_disable_hlo_passes": "cse_barrier_expander",  # It would fuse across `stored`.
+    "xla_disable_hlo_passes": ",".join(_SKIPPED),
+    "xla_cpu_parallel_codegen_split_count": 1,  # Whole programs compile side by side instead.
 }
 # XLA compiles a loop that moves under 1 kB as one function, in which it cannot place `stored`.
-FOR_TINY_TILES = {"xla_disable_hlo_passes": "cse_barrier_expander,small-while-loop-hoisting"}
+FOR_TINY_TILES = {"xla_disable_hlo_passes": ",".join((*_SKIPPED, "small-while-loop-hoisting"))}
 # XLA's older code generator is the quicker one, but its code for a gather is half as fast.
 FOR_ELEMENTWISE = FOR_STENCILS | {"xla_cpu_use_fusion_emitters": False}
 FOR_MANY_KERNELS: dict[str, Any] = {

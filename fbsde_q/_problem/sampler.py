@@ -13,7 +13,7 @@ from jaxtyping import Array, Float
 
 from .._arrays import AnyArray, floats
 from .._batching import map_rows
-from .._compiling import jit
+from .._compiling import FOR_ELEMENTWISE, jit
 from .errors import ProblemError, show, show_point
 from .model import Model
 from .problem import Problem
@@ -283,7 +283,7 @@ def _rows(entries: np.ndarray) -> np.ndarray:
     return entries.reshape(math.prod(entries.shape[:-1]), entries.shape[-1])
 
 
-@functools.partial(jit, static_argnums=0)
+@functools.partial(jit, static_argnums=0, on_cpu=FOR_ELEMENTWISE)
 def _evaluate(tree: Any, leaves: list[Array], points: AnyArray) -> tuple[Array, _Packing]:
     """Evaluate all the functions on a batch. Transfers are slow, so one array goes each way."""
     model, horizon = tree.unflatten(leaves)

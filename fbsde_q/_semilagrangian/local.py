@@ -182,7 +182,7 @@ def _by_source(
 
 @tiled
 def _shared_out(tile: Tile, errors: Errors, by_source: Flat) -> Array:
-    rows = jnp.arange(len(by_source))[:, None]
+    rows = np.arange(len(by_source))[:, None]
     total = functools.reduce(jnp.add, map(tile, by_source[OF_STATES:OF_PADDING]))
     inner = tile(by_source) / stored(floored(total)) * tile(errors.inner)
     return floored(jnp.where(rows == rows[OF_PADDING], tile(errors.padding), inner))

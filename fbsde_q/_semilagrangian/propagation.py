@@ -44,7 +44,7 @@ def floored(errors: Any) -> Any:
 
 def in_rows(count: int, amounts: Sequence[tuple[int, Array]]) -> Any:
     """Return `count` rows, with each of some amounts in the row of its number."""
-    rows = jnp.arange(count)[:, None]
+    rows = np.arange(count)[:, None]
     return sum(jnp.where(rows == row % count, x, 0) for row, x in amounts)
 
 
