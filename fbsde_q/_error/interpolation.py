@@ -139,12 +139,8 @@ class Differences(NamedTuple):
         x: Float[np.ndarray, " nodes"], degree: int, stages: int = 1, ghosts: int = 0
     ) -> "Differences":
         """Prepare them for values at `x` that have been through so many `stages`."""
-        stencils = {k: _stencil(x, k) for k in {2, degree + 1, degree + 3}}
-        even, own = _even_indicators(len(x), degree), _least_indicators(x, degree)
-        # Near an end a node has fewer distinct differences, so one may vanish by chance.
-        factors = even / own.clip(even / 8, even)
-        cells = Cells(_stretch(x, degree), _is_end(x), *factors.astype(x.dtype))
-        return Differences(stencils, cells, relative_noise(stages), degree, ghosts)
+        geometry = _geometry(x.tobytes(), x.dtype, degree)
+        return Differences(*geometry, relative_noise(stages), degree, ghosts)
 
     def within(self, nodes: Int[np.ndarray, "width ..."]) -> "Differences":
         """Restrict them to many runs of consecutive `nodes` at once."""
@@ -182,6 +178,16 @@ class Differences(NamedTuple):
 def relative_noise(stages: int, dtype: Any = None) -> Any:
     """Return the relative rounding error of values that have been through so many `stages`."""
     return floats(np.finfo(dtype or floats(0).dtype).eps * 2 * stages**0.5)
+
+
+@functools.lru_cache(maxsize=16)  # The sweep, the probes and the planner all ask for each axis.
+def _geometry(nodes: bytes, dtype: Any, degree: int) -> tuple[dict[int, np.ndarray], Cells]:
+    x = np.frombuffer(nodes, dtype)
+    stencils = {k: _stencil(x, k) for k in {2, degree + 1, degree + 3}}
+    even, own = _even_indicators(len(x), degree), _least_indicators(x, degree)
+    # Near an end a node has fewer distinct differences, so one may vanish by chance.
+    factors = even / own.clip(even / 8, even)
+    return stencils, Cells(_stretch(x, degree), _is_end(x), *factors.astype(dtype))
 
 
 def _is_end(like: np.ndarray) -> np.ndarray:

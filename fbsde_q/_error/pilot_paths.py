@@ -18,7 +18,7 @@ from jaxtyping import Bool, Float
 
 from .._bellman.viable import ViableSet
 from .._problem.errors import THROUGH_AN_OPEN_FACE
-from .._problem.sampler import BATCH, Coefficients, Columns, Sampler
+from .._problem.sampler import BATCH, SMALL_BATCH, Coefficients, Columns, Sampler
 from .._problem.schedule import Schedule
 from .._survey.boundaries import Boundary, bounds
 from .feasibility import Feasibility
@@ -77,43 +77,54 @@ class PilotPaths:
         stable = min(math.ceil(4 * max(sampler.stiffness, sampler.jump_rate) * span), 2**14)
         pieces = max(64, min(2 * schedule.steps, 1024), stable)
         self.pieces = _STATIONARY_PIECES if self.is_stationary else pieces
-        self.dt = span / self.pieces
+        self.dt, self.count = span / self.pieces, self._count()
+        count = self.count
 
         def often(odds: float, usual: float | np.ndarray, other: np.ndarray) -> np.ndarray:
             return np.where(rng.random(other.shape) < odds, usual, other)
 
-        self.starts = problem.states._draw(rng, BATCH, on_faces=0.8).T
+        self.starts = problem.states._draw(rng, count, on_faces=0.8).T
         # The grid must hold paths that start where eps need not hold, but needs little accuracy.
-        self.asked, self.is_aside = self.box, np.zeros(BATCH, bool)
+        self.asked, self.is_aside = self.box, np.zeros(count, bool)
         if scope.corners is not None:
             self.asked = np.stack([scope.corners[0].min(axis=0), scope.corners[1].max(axis=0)])
-            self.is_aside = np.arange(BATCH) % 3 == 0
+            self.is_aside = np.arange(count) % 3 == 0
             moved = map(np.interp, self.starts, self.box.T, self.asked.T)
             self.starts = np.where(self.is_aside, self.starts, np.stack([*moved]))
-        self.first_step = often(0.6, 0, rng.integers(schedule.steps, size=BATCH))
+        self.first_step = often(0.6, 0, rng.integers(schedule.steps, size=count))
         self.first_step *= not self.is_stationary
-        self.first_action = problem.actions._draw(rng, BATCH, on_faces=0.7).T
-        self.explores = np.arange(BATCH) % 4 == 0
-        self.turn = often(0.5, 0, rng.integers(schedule.steps, size=BATCH))
-        self.later_action = problem.actions._draw(rng, BATCH, on_faces=0.5).T
-        self.level = rng.choice(len(_LEVELS), BATCH, p=_LEVEL_ODDS)
+        self.first_action = problem.actions._draw(rng, count, on_faces=0.7).T
+        self.explores = np.arange(count) % 4 == 0
+        self.turn = often(0.5, 0, rng.integers(schedule.steps, size=count))
+        self.later_action = problem.actions._draw(rng, count, on_faces=0.5).T
+        self.level = rng.choice(len(_LEVELS), count, p=_LEVEL_ODDS)
         first_piece = np.ceil(self.first_step * schedule.delta / span * self.pieces - 1e-6)
         self.first_piece = np.minimum(first_piece, self.pieces - 1).astype(int)
         left = self.pieces - self.first_piece
-        self.force_length = np.ceil(often(0.5, left, left * (8 / left) ** rng.random(BATCH)))
+        self.force_length = np.ceil(often(0.5, left, left * (8 / left) ** rng.random(count)))
         self.force_length = np.minimum(self.force_length, left)
-        delay = often(0.5, 0, rng.random(BATCH)) * (left - self.force_length)
+        delay = often(0.5, 0, rng.random(count)) * (left - self.force_length)
         self.force_start = self.first_piece + np.floor(delay)
         noises = sampler.model.noises
-        direction = rng.normal(size=(noises, BATCH)) * often(0.3, 1e-6, np.ones((noises, BATCH)))
+        direction = rng.normal(size=(noises, count)) * often(0.3, 1e-6, np.ones((noises, count)))
         self.direction = direction / np.linalg.norm(direction, axis=0)
-        self.seen_at = self.first_piece + np.floor(rng.random((_SNAPSHOTS, BATCH)) * left)
+        self.seen_at = self.first_piece + np.floor(rng.random((_SNAPSHOTS, count)) * left)
         # Each path samples the functions at its own offset in a step, so some meet a brief event.
-        self.phase, self.mark = rng.random(BATCH), rng.integers(2**20, size=BATCH)
+        self.phase, self.mark = rng.random(count), rng.integers(2**20, size=count)
         # For each Euler step, the snapshots that are taken after it, as indices into `seen_at`.
         order = np.argsort(self.seen_at.astype(np.int16), axis=None, kind="stable")
         ends = np.searchsorted(self.seen_at.ravel()[order], np.arange(1, self.pieces))
         self.due = np.split(order, ends)
+
+    @property
+    def only_lay_out(self) -> bool:
+        """Tell whether the paths have no dead end and no undefined state to look out for."""
+        return self.sampler.model.feasible is None and not self.boundaries
+
+    def _count(self) -> int:
+        """A few paths can lay out one or two states, as the far field checks their layout."""
+        is_simple = self.only_lay_out and len(self.sampler.problem.states._moving) <= 2
+        return SMALL_BATCH if is_simple else BATCH
 
     def within(self, viable: ViableSet) -> "PilotPaths":
         """Return the same paths, for a solve that knows the viability kernel."""
@@ -143,7 +154,7 @@ class PilotPaths:
         attracted, likely = last.attracted | (walk.gain > tolerance), self.level < len(levels) - 1
         counted = (likely & ~self.explores) | attracted
         self._check_edges(
-            walk.visited[..., -2 * BATCH : -BATCH],
+            walk.visited[..., -2 * self.count : -self.count],
             counted & walk.admissible,
             likely & walk.admissible,
         )
@@ -237,19 +248,19 @@ class PilotPaths:
         s, a, decided = np.ascontiguousarray(self.starts), self.first_action, -1
         visited, previous = np.stack([s, s]), s
         stages: list[np.ndarray] = []
-        seen, points = np.zeros((n, self.seen_at.size)), np.empty((1 + n + len(a), BATCH))
-        admissible, dead_end = np.ones(BATCH, bool), np.full((1 + n, BATCH), np.nan)
+        seen, points = np.zeros((n, self.seen_at.size)), np.empty((1 + n + len(a), self.count))
+        admissible, dead_end = np.ones(self.count, bool), np.full((1 + n, self.count), np.nan)
         for piece in range(self.pieces + 1):
             self.sampler.check_time()
             step = min(int((piece + 1e-6) * dt / schedule.delta), schedule.steps - 1)
             if step > decided:
                 a, decided = self._actions(step, s, approximation), step
                 if self.sampler.model.feasible is not None:
-                    now = np.full(BATCH, schedule.times[step])
+                    now = np.full(self.count, schedule.times[step])
                     legal, has_none = self.feasibility.nearest(now, s, a)
                     # A quarter of the paths keep an infeasible first action. A dead end is recorded
                     # at the previous state, as the last Euler step may have overshot.
-                    tries = (step <= self.first_step) & (np.arange(BATCH) % 4 == 1)
+                    tries = (step <= self.first_step) & (np.arange(self.count) % 4 == 1)
                     admissible &= ~(tries & (step == self.first_step) & (legal != a).any(axis=0))
                     is_new = has_none & (step > self.first_step) & np.isnan(dead_end[0])
                     dead_end = np.where(is_new, np.vstack([now, previous]), dead_end)
@@ -270,7 +281,7 @@ class PilotPaths:
                 move[~is_finite] = 0
             move *= (piece >= self.first_piece) & np.isnan(dead_end[0])
             previous, s = s, self._confine(s + move)
-            seen[:, self.due[piece]] = s[:, self.due[piece] % BATCH]
+            seen[:, self.due[piece]] = s[:, self.due[piece] % self.count]
             np.minimum(visited[0], s, out=visited[0])
             np.maximum(visited[1], s, out=visited[1])
         stages += [visited] * (len(levels) - len(stages))
@@ -278,7 +289,7 @@ class PilotPaths:
         rarity = np.sqrt(z**2 * spent + 2 * self.decay * dt * self.seen_at)
         snapshots = np.stack([rarity, *seen.reshape(n, *rarity.shape)])
         return Walk(
-            np.concatenate(stages, axis=-1), admissible, dead_end, snapshots, np.zeros(BATCH)
+            np.concatenate(stages, axis=-1), admissible, dead_end, snapshots, np.zeros(self.count)
         )
 
     def _jumps(self, here: Coefficients, piece: int, dt: float, z: np.ndarray) -> np.ndarray:

@@ -56,7 +56,7 @@ def origins(equation: Any, values: list[Any]) -> list[np.ndarray] | None:
         arguments[i] = np.arange(count, count := count + like.size, dtype="f").reshape(like.shape)
     if any(x is None for x in arguments) or count > 2**24:
         return None
-    return [np.nan_to_num(np.asarray(x)).astype(int) for x in applied(equation, arguments)]
+    return [np.fmax(np.asarray(x), 0).astype(int) for x in applied(equation, arguments)]
 
 
 def applied(equation: Any, values: list[Any]) -> list[Any]:

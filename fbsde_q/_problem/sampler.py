@@ -20,8 +20,8 @@ from .problem import Problem
 from .product import Product
 from .sets import Face
 
-# Every call has this many points, so that the evaluation compiles once.
-BATCH = 2**12
+BATCH = 2**12  # The usual number of random points.
+SMALL_BATCH = 2**10  # Every call of the program has this many points, so that it compiles once.
 _LINES = 15
 _INSIDE = 1e-3  # A short distance from a face, in widths of the box.
 _THINNEST_LAYER = 1e-3  # As a share of the box. A thinner one is left for refinement to find.
@@ -113,10 +113,10 @@ class Sampler:
 
     def _packed(self, points: Columns) -> tuple[Float[np.ndarray, "entries count"], _Packing]:
         count, points = points.shape[1], floats(self._snapped(points))
-        if count % BATCH:
-            points = np.hstack([points, points[:, -1:].repeat(-count % BATCH, axis=1)])
-        starts = range(0, count, BATCH)
-        results = [_evaluate(*self._arguments, points[:, k : k + BATCH]) for k in starts]
+        if count % SMALL_BATCH:
+            points = np.hstack([points, points[:, -1:].repeat(-count % SMALL_BATCH, axis=1)])
+        starts = range(0, count, SMALL_BATCH)
+        results = [_evaluate(*self._arguments, points[:, k : k + SMALL_BATCH]) for k in starts]
         rows = np.concatenate([np.asarray(x) for x, _ in results], axis=1)[:, :count]
         if self.allows_forbidden:
             sample = results[0][1].unpacked(rows)
@@ -306,7 +306,7 @@ def _evaluate(tree: Any, leaves: list[Array], points: AnyArray) -> tuple[Array, 
 
     batched: Callable[..., tuple[Array, ...]] = jax.vmap(at, in_axes=-1, out_axes=-1)
     fields = batched(points[0], points[1 : 1 + n], points[1 + n :])
-    rows = jnp.concatenate([x.reshape(-1, BATCH) for x in fields])
+    rows = jnp.concatenate([x.reshape(-1, SMALL_BATCH) for x in fields])
     return rows, _Packing(tuple(x.shape[:-1] for x in fields))
 
 

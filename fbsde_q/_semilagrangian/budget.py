@@ -9,7 +9,6 @@ from .._bellman.jumps import cells_for
 from .._bellman.scheme import Scheme
 from .._error.interpolation import Differences
 from .._error.marks import unseen_by_marks
-from .._error.pilot_paths import PilotPaths
 from .._error.probes import Unresolved, probe
 from .._error.truncation import NEGLIGIBLE, Truncation
 from .._problem.errors import show_point
@@ -73,10 +72,9 @@ class Budget:
 
 
 def budget_of(
-    profiles: Profiles, pilots: PilotPaths, last: Truncation, eps: float, earlier: Budget | None
+    profiles: Profiles, sampler: Sampler, truncation: Truncation, eps: float, earlier: Budget | None
 ) -> Budget:
-    sampler, swept, scheme = pilots.sampler, profiles.swept, profiles.swept.scheme
-    truncation = pilots.truncation(NEGLIGIBLE * eps, swept.approximation, last)
+    swept, scheme = profiles.swept, profiles.swept.scheme
     sizes = profiles.slopes, np.abs(swept.extremes).max()
     hidden = probe(
         sampler, scheme, truncation, *sizes, NEGLIGIBLE * eps, earlier.hidden if earlier else None

@@ -137,10 +137,9 @@ class _Step:
         self.iteration_error: float | None = None
 
         self.tracked = plain.like(scheme, functools.partial(TrackedStep, self.local.in_states))
-        self.references = [plain.like(scheme.with_steps(substeps=2 * scheme.steps.substeps))]
-        if model.has_quadrature:
-            fuller = scheme.with_steps(quadrature=2 * scheme.steps.quadrature - 1)
-            self.references.append(plain.like(fuller))
+        self.finer = plain.like(scheme.with_steps(substeps=2 * scheme.steps.substeps))
+        self.fuller = plain.like(scheme.with_steps(quadrature=2 * scheme.steps.quadrature - 1))
+        self.has_marks = any(x.marks.is_continuous for x in model.jumps)
 
     def __call__(self, v: Tracked, row: Row) -> Tracked:
         """Queue the step to `row`, and add its results to the `record`."""
@@ -148,8 +147,9 @@ class _Step:
             later = self.decide(self.plain(v.u, row), row.t)
             v = Tracked(v.u, self.decide.with_extension_errors(later, v.errors))
         q = self.tracked(v, row)
-        # The last reference shares the drift's table with that step, so it goes first.
-        references = [backup(v.u, row) for backup in self.references[::-1]][::-1]
+        # This reference shares the drift's table with that step, so it goes first.
+        fuller = self.fuller(v.u, row) if self.has_marks or not self.plain.tables.is_dense else q.u
+        references = self.finer(v.u, row), fuller
         decision = self.decide(q.u, row.t)
         value, defects = self.decide.value(decision), self.local.defects(v, q, *references)
         errors = self.local.errors(defects)

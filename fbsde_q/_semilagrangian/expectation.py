@@ -90,13 +90,13 @@ class Interpolation:
         counts = starts.pitch, table.feet * starts.pitch, starts.count
         self.rows = self.grid.workspace.put(_Rows(*map(np.int32, counts)))
 
-    def __call__(self, u: Field, finish: Finish = _NOTHING, is_linear: bool = False) -> Field:
-        span, feet = self.grid.span(self.span, u), self.located(u, is_linear)
+    def __call__(self, u: Field, finish: Finish = _NOTHING, is_monotone: bool = False) -> Field:
+        span, feet = self.grid.span(self.span, u), self.located(u, is_monotone)
         return _interpolated(span, u, feet, finish.arguments, finish=finish.function)
 
-    def located(self, u: Field, is_linear: bool) -> Located:
+    def located(self, u: Field, is_monotone: bool) -> Located:
         """Multilinear interpolation is cheaper than cubic, and it keeps errors positive."""
-        table, stencils = self.table, self.linear if is_linear else self.stencils
+        table, stencils = self.table, self.linear if is_monotone else self.stencils
         weights = table.weights if table.feet > 1 or table.loss is None else None
         corner = self.grid.corner(u, tuple(table.moves))
         return Located(corner, self.strides, stencils, weights, self.rows)
@@ -138,21 +138,21 @@ class Band:
         # A kernel is fastest if each diagonal is spread over one period of the entries, and a tile
         # more. A wide band has no room for that, so its kernel looks up each weight.
         pitch, count = period + work.tile, actions * size
-        self.diagonals: Any = work.table(matrix), self.lookup
         if len(steps) * pitch + SPARE_TILES * work.tile <= ROOM_OF_A_BAND * work.capacity:
             span = work.span(len(steps) * pitch, row=pitch, room=ROOM_OF_A_BAND)
-            self.diagonals = _spread(span, *self.diagonals, np.int32(pitch), np.int32(count)), None
+            given = work.argument(matrix), self.lookup, np.int32(pitch), np.int32(count)
+            self.diagonals: Any = _spread(span, *given), None
         else:
-            pitch = count
+            self.diagonals, pitch = (work.table(matrix), self.lookup), count
         rows = _Rows(*map(np.int32, (_DIAGONALS_A_PASS * pitch, len(steps) * pitch, period)))
         self.shifts = work.table((steps * stride).astype(np.int32))
         self.rows, self.pitch, self.own = work.put((rows, np.int32(pitch), floats(own)))
 
-    def __call__(self, u: Field, finish: Finish = _NOTHING, least: Array | None = None) -> Field:
-        """Apply the map. Each row of `u` may have a `least` weight."""
-        u, given = self.grid.spread(u, self.span), (self.rows, self.pitch, self.own, least)
-        matrix = self.diagonals, self.shifts, *given
-        return _banded(self.grid.span(u), u, *matrix, finish.arguments, finish=finish.function)
+    def __call__(self, u: Field, finish: Finish = _NOTHING, is_monotone: bool = False) -> Field:
+        """Apply the map. If it `is_monotone`, it leaves out the negative weights."""
+        u = self.grid.spread(u, self.span)
+        given = self.diagonals, self.shifts, self.rows, self.pitch, self.own, finish.arguments
+        return _banded(self.grid.span(u), u, *given, finish=finish.function, is_monotone=is_monotone)
 
 
 @tiled
@@ -205,10 +205,10 @@ def _banded(
     rows: _Rows,
     pitch: Array,
     own: Array,
-    least: Array | None,
     arguments: tuple[Any, ...],
     *,
     finish: Any,
+    is_monotone: bool,
 ) -> Array:
     u, (matrix, lookup) = tile(source), diagonals
 
@@ -221,9 +221,9 @@ def _banded(
         first, total = jax.lax.div(offset, pitch), jnp.zeros(())
         for j in range(_DIAGONALS_A_PASS):
             weight = weights((first + j) * pitch)
-            weight = weight if least is None else jnp.maximum(weight, least[:, None])
+            is_used = weight > 0 if is_monotone else weight != 0  # A margin may hold NaN.
             change = tile.shifted(pick(shifts, first + j))(source) - u
-            total += jnp.where(weight == 0, 0, weight * change)  # A margin may hold NaN.
+            total += jnp.where(is_used, weight * change, 0)
         return total
 
     mean = own * u + rows.added(some_diagonals, jnp.zeros_like(u))

@@ -193,7 +193,7 @@ class FlatGrid:
 
     def looked_up(self, values: np.ndarray, index: Field, span: Span | None = None) -> Field:
         """Spread some values from the host over all the entries."""
-        return gathered(span or self.continued, self.workspace.table(floats(values)), index)
+        return gathered(span or self.continued, self.workspace.argument(floats(values)), index)
 
     @functools.cached_property
     def points(self) -> list[Field]:

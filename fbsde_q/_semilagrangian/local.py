@@ -109,12 +109,12 @@ class LocalError:
         self.constants = work.put((floats(unit), floats(factor)))
         self.by_action = work.span(grid.pairs.size, row=grid.states.size)
 
-    def defects(self, v: Tracked, q: Tracked, finer: Field, fuller: Field | None = None) -> Defects:
+    def defects(self, v: Tracked, q: Tracked, finer: Field, fuller: Field) -> Defects:
         in_actions = self.grid.zeros
         for estimate in self.in_actions:
             in_actions = estimate.added(in_actions, q.u, q.errors, v.errors)
         places = _rounded_places(self.grid.states, v.u, self.places)
-        return Defects(*q, v.errors, finer, fuller or q.u, in_actions, places, *self.constants)
+        return Defects(*q, v.errors, finer, fuller, in_actions, places, *self.constants)
 
     def errors(self, defects: Defects) -> Errors:
         return _added_up(self.by_action, defects, self.grid.actions.stride)

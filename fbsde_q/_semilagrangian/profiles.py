@@ -82,9 +82,9 @@ class Profiles:
         known = Differences.of(self.mesh.axes[i], self.stages)._replace(noise=noise)
         weight = math.prod(x for j, x in enumerate(self.importance) if j != i)
         values, counts = zip(*self._later_values(), strict=True)
-        each = np.stack([_profile(known.error(v, i), weight, i) for v in values])
+        each = _profile(known.error(np.stack(values), 1 + i), weight, 0, 1 + i)
         (carried,) = _profile([self.swept.indicators.carried[i]], weight, i)
-        return np.tensordot(counts, each, 1), carried + each[:, 1].max(axis=0)
+        return np.array(counts) @ each, carried + each[1].max(axis=0)
 
     def _of_q(self, i: int) -> Profile:
         """Find the largest error of a query along state `i`."""
@@ -155,7 +155,7 @@ class Profiles:
         return np.unique(last - np.round(last * np.linspace(0, 1, count) ** 1.5).astype(int))
 
 
-def _profile(errors: Sequence[np.ndarray], weight: np.ndarray | float, position: int) -> Profile:
-    others = tuple(i for i in range(errors[0].ndim) if i != position)
+def _profile(errors: Sequence[np.ndarray], weight: np.ndarray | float, *kept: int) -> Profile:
+    others = tuple(i for i in range(errors[0].ndim) if i not in kept)
     profile = np.stack([(x * weight).max(axis=others) for x in errors])
     return np.nan_to_num(profile, nan=np.finfo(profile.dtype).max).astype(float)  # V may be vast.

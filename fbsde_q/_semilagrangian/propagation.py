@@ -13,9 +13,9 @@ from jaxtyping import Array
 from .._arrays import floats
 from .._bellman.feet import Characteristic
 from .._bellman.jumps import slowed
-from .channels import FRESH, OF_PADDING, OF_STATES, rows_of_errors
+from .channels import FRESH, OF_PADDING, OF_STATES
 from .differences import StateError
-from .expectation import Band, Finish, Interpolation, Located
+from .expectation import Finish, Interpolation, Located
 from .feet import FeetTable
 from .grid import FlatAxis, FlatGrid, Stencil, interpolate
 from .kernels import tiled, tiled_stencil
@@ -138,7 +138,7 @@ class TrackedDrift:
         (u, errors), mean = tracked, self.stage.mean
         defects = _defects_at_feet(mean, u, self.travel.estimates, self.passes)
         given = defects, self.travel.overshoot(u), mean.table.loss, mean.rows.period
-        return Tracked(self.stage(u), mean(errors, Finish(_discounted, given), is_linear=True))
+        return Tracked(self.stage(u), mean(errors, Finish(_discounted, given), is_monotone=True))
 
 
 class TrackedNoise:
@@ -150,11 +150,6 @@ class TrackedNoise:
             self.travel = _Travel.of_band(stage, estimates)
         else:
             self.travel = _Travel.of_table(stage.mean.table, estimates, lambda *face: True)
-        # Negative weights would hide the ripples in which the large error at the edge of the grid
-        # reaches the box.
-        least = np.full(rows_of_errors(len(estimates)), -np.inf)
-        least[OF_PADDING] = 0
-        self.least = self.grid.workspace.put(floats(least))
 
     def __call__(self, tracked: Tracked) -> Tracked:
         grid, mean, travel = self.grid, self.stage.mean, self.travel
@@ -163,9 +158,8 @@ class TrackedNoise:
             if estimate := travel.estimates[i]:
                 errors = estimate.add_mean(errors, u, reach[:2], travel.lookup)
         finish = Finish(_discounted, ({}, travel.overshoot(u), None, None))
-        if isinstance(mean, Band):
-            return Tracked(mean(u), mean(errors, finish, self.least))
-        return Tracked(mean(u), mean(errors, finish, is_linear=True))
+        # Negative weights would hide the ripples in which a large error travels.
+        return Tracked(mean(u), mean(errors, finish, is_monotone=True))
 
 
 class TrackedJumps:
@@ -184,7 +178,7 @@ class TrackedJumps:
         u, errors = (self.grid.spread(x, mean.span) for x in tracked)
         defects = _defects_at_feet(mean, u, travel.estimates)
         given = errors, defects, travel.overshoot(u), stage.rate, mean.rows.period, stage.length
-        return Tracked(stage(u), mean(errors, Finish(_jumped, given), is_linear=True))
+        return Tracked(stage(u), mean(errors, Finish(_jumped, given), is_monotone=True))
 
 
 def _defects_at_feet(
@@ -196,7 +190,7 @@ def _defects_at_feet(
     """
     grid = mean.grid
     errors = [x.largest(u) if (x := estimates[i]) else None for i in mean.table.moves]
-    span, feet = grid.span(mean.span, u), mean.located(u, is_linear=True)
+    span, feet = grid.span(mean.span, u), mean.located(u, is_monotone=True)
     defects = [x and grid.zeros for x in errors]
     defects = _met(span, defects, [x and x.largest for x in errors], feet, floats([0, 1 / passes]))
     if passes > 1:

@@ -121,8 +121,12 @@ class GridSolver(AbstractSolver[GridSetup, Estimate]):
     def estimate(self, setup: GridSetup, result: Estimate, eps: float) -> Level:
         scheme, scope = result.scheme, self.request.scope
         profiles = Profiles(self.model, result, scope, _importance(setup.truncation, scheme.mesh))
-        budget = budget_of(profiles, setup.pilots, setup.truncation, eps, setup.budget)
-        if (loss := setup.loss) is None or not loss.holds_for(result, eps):
+        loss, truncation = setup.loss, setup.truncation
+        is_measured = loss is not None and loss.holds_for(result, eps)
+        if not (is_measured and setup.pilots.only_lay_out):
+            truncation = setup.pilots.truncation(NEGLIGIBLE * eps, result.approximation, truncation)
+        budget = budget_of(profiles, self.sampler, truncation, eps, setup.budget)
+        if not is_measured:
             scout = GridScout(self.sampler, setup.far, budget, setup.is_precise, self.limits)
             loss = scout.loss(eps) if scout.can_tell(self.request.eps) else None
         if loss is not None:

@@ -23,6 +23,7 @@ from .._bellman.splitting import SplitStep
 from .._limits import Tick
 from .._problem.terms import EventTerm
 from .._sde.flows import Flows
+from .._sde.quadrature import normal_rule
 from .expectation import Band, Finish, Interpolation
 from .far_axis import FarAxis, shortened
 from .feet import FeetTable, Starts, flow_table, jump_table
@@ -30,6 +31,8 @@ from .grid import FlatAxis, FlatGrid
 from .kernels import mapped, tiled
 from .tiles import Flat, Tile, pick
 from .workspace import Field
+
+_LIKELY = 2  # In standard deviations of the noise.
 
 
 class FlowStage:
@@ -59,6 +62,10 @@ class BandStage:
         sources = [(first + j - line.ghosts[0]) % line.size for j in range(len(weights))]
         weights = [feet.weights[:, None, None] * x for x in weights]
         self.mean = Band(grid, self.axis, np.concatenate(sources), np.concatenate(weights), own=1)
+        likely = moves[-feet.quadrature :][abs(normal_rule(feet.quadrature)[0]) < _LIKELY]
+        gaps = abs(np.diff(likely, axis=0))
+        # With a foot in every cell, the rule errs by far less than the interpolation does.
+        self.is_dense = bool(len(gaps) and (gaps < np.gradient(line.nodes)).all())
 
     def __call__(self, u: Field) -> Field:
         return self.mean(u)
@@ -152,6 +159,7 @@ class Tables:
         self._stages = weakref.WeakValueDictionary[Any, FlowStage | BandStage]()
         # A drift that depends on time is held by no step, but the next may need the same table.
         self._last_drift: FlowStage | BandStage | None = None
+        self.is_dense = True  # Whether each noise so far has had a quadrature node in every cell.
 
     def flow_stage(self, flow: Characteristic, scheme: Scheme) -> FlowStage | BandStage:
         """Build the stage of `flow`, unless another step still holds it."""
@@ -167,6 +175,8 @@ class Tables:
         self._stages[key] = stage
         if part.column is None:
             self._last_drift = stage
+        else:
+            self.is_dense &= isinstance(stage, BandStage) and stage.is_dense
         return stage
 
 

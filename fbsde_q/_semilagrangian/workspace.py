@@ -70,12 +70,18 @@ class Workspace:
 
     def table(self, values: np.ndarray, span: "Span | None" = None) -> "Field":
         """Send an array from the host. With a `span`, kernels take it as they do its results."""
+        field = self.argument(values, span)
+        field.array = self.put(field.array)
+        return field
+
+    def argument(self, values: np.ndarray, span: "Span | None" = None) -> "Field":
+        """Return a `table` for one kernel only. Its launch sends it, which is quicker than `put`."""
         values, size = floats(values) if values.dtype.kind == "f" else values, values.shape[-1]
         small = self.capacity_for(max(size, min(self.capacity, CAPACITIES[1])))
         capacity, margin = (span.capacity, self.tile) if span else (small, 0)
         padded = np.zeros((*values.shape[:-1], capacity), values.dtype)
         padded[..., margin : margin + size] = values
-        return Field(self.put(padded), size, margin, self.backlog)
+        return Field(padded, size, margin, self.backlog)
 
     def blank(self, kind: tuple[tuple[int, ...], Any]) -> Array:
         """Return an array of that shape and type, whose entries may be anything."""

@@ -22,6 +22,9 @@ class ExploringPaths(PilotPaths):
         faces = np.argwhere(self.bounds != self.box).tolist()
         self.beyond = [Beyond.of(self.sampler, i, side, self.bounds[side, i]) for side, i in faces]
 
+    def _count(self) -> int:
+        return BATCH
+
     def truncation(
         self,
         tolerance: float,

@@ -62,13 +62,15 @@ def _constant(value: Any) -> Interval:
 
 def _shaped(x: Interval, shape: Sequence[int], cells: int | None = None) -> Interval:
     """Broadcast all the fields of `x` to an array's `shape`, followed by the cells."""
-    cells = cells or max(np.shape(y)[-1] if np.ndim(y) else 1 for y in x)
-    return Interval(*(_filled(y, (*shape, cells)) for y in x))
+    return x.filled((*shape, cells or x.shape[-1]))
 
 
-def _filled(x: Any, shape: tuple[int, ...]) -> np.ndarray:
-    """Broadcast `x`. For a small array, a copy is several times quicker than NumPy's view."""
-    return x if np.shape(x) == shape else np.full(shape, x)
+@functools.cache
+def _kind(dtype: Any) -> type:
+    for kind in (np.floating, np.integer, bool):
+        if jax.dtypes.issubdtype(dtype, kind):
+            return kind
+    raise Unbounded(str(dtype))
 
 
 def _is_known(x: Interval) -> bool:
@@ -103,11 +105,9 @@ class _Run:
 
     def _stored(self, x: Interval, like: Any) -> Interval:
         """Round a result to its type. An entry that is constant on a cell is not rough there."""
-        if not any(jax.dtypes.issubdtype(like.dtype, y) for y in (np.floating, np.integer, bool)):
-            raise Unbounded(str(like.dtype))
         self._spend(like.size)
         low, high = x.low, x.high
-        if like.dtype.itemsize < 8 and jax.dtypes.issubdtype(like.dtype, np.floating):
+        if _kind(like.dtype) is np.floating and like.dtype.itemsize < 8:
             low, high = (np.asarray(y, like.dtype).astype(float) for y in (low, high))
         width = np.fmax(high - low, 0)
         return Interval(low, high, x.reads, x.switches & (low < high), np.fmin(x.swing, width))
@@ -124,7 +124,7 @@ class _Run:
         if not all(isinstance(x.aval, jax.core.ShapedArray) for x in equation.invars):
             raise Unbounded("a mutable array")
         dtype = equation.outvars[0].aval.dtype
-        is_integer = jax.dtypes.issubdtype(dtype, np.integer)
+        is_integer = _kind(dtype) is np.integer
         if name in ELEMENTWISE and not (is_integer and name in ("and", "or", "xor", "not")):
             options = [given[OPTIONS[name]]] if name in OPTIONS else []
             result = ELEMENTWISE[name](self.rules, *operands, *options)
@@ -146,9 +146,11 @@ class _Run:
         pairs = zip(shaped, equation.invars, strict=True)
         values = [x.low[..., 0].astype(y.aval.dtype) if _is_known(x) else None for x, y in pairs]
         if name in MOVES and not inner_jaxprs(equation) and (taken := origins(equation, values)):
-            moved = (x.map(lambda y: y.reshape(-1, y.shape[-1])) for x in shaped[MOVES[name]])
-            entries = _joined([_shaped(point(np.nan), [1]), *moved])
-            return [Interval(*(y[k] for y in entries)) for k in taken]
+            moved = [x.map(lambda y: y.reshape(-1, y.shape[-1])) for x in shaped[MOVES[name]]]
+            # An entry that comes from nowhere has the number 0, and so takes the last.
+            moved += [_shaped(point(np.nan), [1])] * (not all(map(np.all, taken)))
+            entries = _joined(moved) if len(moved) > 1 else moved[0]
+            return [Interval(*(y[k - 1] for y in entries)) for k in taken]
         if equation.effects or any(x is None for x in values):
             raise Unbounded(name)
         return [*map(_constant, bound(equation, values))]

@@ -48,8 +48,16 @@ class Interval(NamedTuple):
         """The least absolute value."""
         return np.maximum(np.maximum(self.low, -self.high), 0)
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return np.broadcast(*self).shape or (1,)
+
+    def filled(self, shape: tuple[int, ...]) -> "Interval":
+        """Broadcast the fields. For a small array, a copy is several times quicker than a view."""
+        return Interval(*[x if np.shape(x) == shape else np.full(shape, x) for x in self])
+
     def map(self, function: Callable[[Any], Any]) -> "Interval":
-        return Interval(*map(function, np.broadcast_arrays(*self)))
+        return Interval(*map(function, self.filled(np.broadcast(*self).shape)))
 
 
 def point(x: Any) -> Interval:
