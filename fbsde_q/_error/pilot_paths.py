@@ -29,6 +29,8 @@ from .truncation import GROWTH, NEGLIGIBLE, OUTWARD, Extent, Truncation, inner, 
 # Noise levels z, as fractions of the largest that the grid must hold. The last looks past the grid.
 _LEVELS = np.array([0.0, 0.25, 0.5, 0.75, 1.0, 1.3])
 _LEVEL_ODDS = np.array([3, 1, 1, 1, 4, 1]) / 11
+# The number of paths, and the fewest Euler steps in each.
+_FEW, _MANY = (SMALL_BATCH, 32), (BATCH, 64)
 # The number of Euler steps in a path, with an infinite horizon.
 _STATIONARY_PIECES = 256
 _SNAPSHOTS = 3
@@ -75,10 +77,10 @@ class PilotPaths:
         self.shortest = np.where(_noisy_faces(sampler), inner(crossed, self.bounds), self.box)
         span = schedule.horizon - schedule.start
         stable = min(math.ceil(4 * max(sampler.stiffness, sampler.jump_rate) * span), 2**14)
-        pieces = max(64, min(2 * schedule.steps, 1024), stable)
+        count, fewest = _FEW if self._is_simple else _MANY
+        pieces = max(fewest, min(2 * schedule.steps, 1024), stable)
         self.pieces = _STATIONARY_PIECES if self.is_stationary else pieces
-        self.dt, self.count = span / self.pieces, self._count()
-        count = self.count
+        self.dt, self.count = span / self.pieces, count
 
         def often(odds: float, usual: float | np.ndarray, other: np.ndarray) -> np.ndarray:
             return np.where(rng.random(other.shape) < odds, usual, other)
@@ -121,10 +123,10 @@ class PilotPaths:
         """Tell whether the paths have no dead end and no undefined state to look out for."""
         return self.sampler.model.feasible is None and not self.boundaries
 
-    def _count(self) -> int:
-        """A few paths can lay out one or two states, as the far field checks their layout."""
-        is_simple = self.only_lay_out and len(self.sampler.problem.states._moving) <= 2
-        return SMALL_BATCH if is_simple else BATCH
+    @property
+    def _is_simple(self) -> bool:
+        """A few rough paths can lay out one or two states, as the far field checks their layout."""
+        return self.only_lay_out and len(self.sampler.problem.states._moving) <= 2
 
     def within(self, viable: ViableSet) -> "PilotPaths":
         """Return the same paths, for a solve that knows the viability kernel."""

@@ -6,6 +6,7 @@ quasi-random points stand in.
 """
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from jaxtyping import Float
 from scipy.stats import qmc
 
 from .._arrays import floats
-from .._problem.sampler import BATCH, Columns, Sampler
+from .._problem.sampler import BATCH, SMALL_BATCH, Columns, Sampler
 from .._survey.features import NEGLIGIBLE, Features, Survey, action_spans, survey_of, time_span
 from .._survey.lines import CELLS_IN_A_FEATURE, Span
 from .._survey.parts import parts_of
@@ -57,8 +58,8 @@ class GridSurvey(NamedTuple):
 
     def points(self, sampler: Sampler, edges: Sequence[np.ndarray]) -> Columns:
         """Place the test points on the grid with these `edges`."""
-        scattered = _scattered(sampler, edges, BATCH if self.survey.is_bounded else _MOST_POINTS)
-        return np.hstack([scattered, self.rough_points(sampler, edges)])
+        count = SMALL_BATCH if self.survey.is_bounded else _MOST_POINTS
+        return np.hstack([_scattered(sampler, edges, count), self.rough_points(sampler, edges)])
 
     def rough_points(self, sampler: Sampler, edges: Sequence[np.ndarray]) -> Columns:
         rough = floats(np.hstack([self.survey.witnesses, _marked(sampler, self.survey.features)]))
@@ -84,7 +85,9 @@ def _marked(sampler: Sampler, features: Sequence[Features]) -> Columns:
         places, widths = along.pieces
         across = places + np.outer(_ACROSS, widths)
         marks.append(np.concatenate([along.centres, along.switches, along.jumps, across], None))
-    count = min(BATCH * -(-4 * max(map(len, marks)) // BATCH), _MOST_POINTS)
+    each, together = max(map(len, marks)), math.prod(len(x) or 1 for x in marks)
+    wanted = max(4 * each, min(4 * together, BATCH)) if each else 0
+    count = min(SMALL_BATCH * -(-wanted // SMALL_BATCH), _MOST_POINTS)
     points, rng = sampler.draw(count), np.random.default_rng(0)
     for row, x in enumerate(marks):
         if len(x):

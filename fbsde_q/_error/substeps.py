@@ -5,6 +5,7 @@ splitting has order 2 only on functions that are smooth over the distance of one
 payoff also blurs the change itself, as the two steps interpolate it in different cells.
 """
 
+import functools
 import math
 
 import numpy as np
@@ -75,6 +76,7 @@ def _holder_exponent(sampler: Sampler, region: Region) -> float:
     return min(powers)
 
 
+@functools.lru_cache(maxsize=1)  # Most levels have the sub-steps of the one before.
 def _is_rough(sampler: Sampler, length: float) -> bool:
     """Tell whether a function's differences over a sub-step's moves grow with their order."""
     points, here, box = sampler.draw(BATCH), sampler.in_box, sampler.problem.states

@@ -14,7 +14,7 @@ from .._error.truncation import NEGLIGIBLE, Truncation
 from .._problem.errors import show_point
 from .._problem.sampler import BATCH, Sampler
 from .._survey.far_field import Side
-from .channels import OF_ACTIONS, OF_PADDING, OF_QUADRATURE, OF_ROUNDING, OF_SUBSTEPS, SOURCES
+from .channels import OF_ACTIONS, OF_QUADRATURE, OF_ROUNDING, OF_SUBSTEPS, SOURCES
 from .dead_ends import edge_error
 from .estimate import Estimate
 from .profiles import Profiles, Sizes
@@ -27,6 +27,7 @@ class Budget:
     hidden: Unresolved
     peaks: np.ndarray  # The largest of each term. They lie in different places.
     terms: np.ndarray  # The terms at the node where their sum is largest.
+    padding: float  # The error from ending the grid.
     # With `times="all"`, the interpolation error in time at each phase. Otherwise empty.
     between_times: np.ndarray
     where: str
@@ -57,18 +58,17 @@ class Budget:
         left = self.estimate.iteration_error
         iteration = {} if left is None else {"iteration": left}
         dead_ends = {} if self.scheme.mesh.viable is None else {"dead ends": self.of_dead_ends}
-        return dict(zip(names, self.terms.tolist(), strict=True)) | times | iteration | dead_ends
+        own = dict(zip(names, self.terms.tolist(), strict=True))
+        return own | {"padding": self.padding} | times | iteration | dead_ends
 
     def with_loss(self, loss: float, sides: tuple[Side, ...], is_enough: bool) -> "Budget":
         """Put the `loss` that the far field has measured in place of the pilot paths' guess.
 
         The next grid holds the `sides`. If this one `is_enough`, the paths do not lengthen it.
         """
-        change, last = np.zeros_like(self.terms), self.truncation
-        change[OF_PADDING], ends = loss - last.shortfall, self.estimate.approximation.extent
+        last, ends = self.truncation, self.estimate.approximation.extent
         truncation = (last.within(ends) if is_enough and not sides else last).holding(sides)
-        peaks, terms = ((x + change).clip(0) for x in (self.peaks, self.terms))
-        return dataclasses.replace(self, truncation=truncation, peaks=peaks, terms=terms)
+        return dataclasses.replace(self, truncation=truncation, padding=loss + last.unsettled)
 
 
 def budget_of(
@@ -89,10 +89,10 @@ def budget_of(
         t, s, a = np.split(hidden.worst, [1, 1 + sampler.n])
         where = show_point(t[0], s, a)
     unseen[OF_QUADRATURE] = unseen_by_marks(sampler, cells_for(scheme.steps.quadrature))
-    unseen[OF_PADDING] = truncation.shortfall + truncation.unsettled
     unseen[OF_ROUNDING] = _search_rounding(sampler, swept, truncation.lifetime) + hidden.dates
     terms = np.add(swept.indicators.terms[swept.indicators.error.argmax()], unseen)
-    rest = _between_times(swept), where, earlier.profiles.sizes if earlier else {}
+    padding = truncation.shortfall + truncation.unsettled
+    rest = padding, _between_times(swept), where, earlier.profiles.sizes if earlier else {}
     of_dead_ends = edge_error(scheme.mesh, swept.iterates.values, profiles.scope)
     return Budget(profiles, truncation, hidden, peaks + unseen, terms, *rest, of_dead_ends)
 

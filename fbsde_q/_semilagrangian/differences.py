@@ -1,6 +1,5 @@
 """The interpolation error of a field along one axis of a flat grid, from its high differences."""
 
-import functools
 from typing import Any
 
 import jax.numpy as jnp
@@ -15,7 +14,7 @@ from .._error.interpolation import (
     largest_error,
     mean_error,
 )
-from .channels import FRESH, OF_PADDING, OF_STATES, explained_by_padding, rows_of_errors
+from .channels import FRESH, OF_STATES, rows_of_errors
 from .expectation import Band
 from .grid import FlatAxis, FlatGrid
 from .kernels import tiled, tiled_stencil
@@ -77,14 +76,12 @@ class ActionError:
             nodes, weights = (x[:, (own + step).clip(0, own[-1])] for x in known.by_node(order))
             table[own, k, nodes - first] = weights
         table[:, -1, : len(Cells._fields)] = np.transpose(known.cells)
-        self.grid, self.span = grid, work.span(grid.pairs.size, row=grid.states.size)
+        self.span = work.span(grid.pairs.size, row=grid.states.size)
         self.tables = grid.action_axes[j], work.table(table.ravel()), work.put(floats(known.noise))
 
-    def added(self, total: Field, q: Field, lost: Field, lost_later: Field) -> Field:
-        """Add the estimate to `total`, less what the padding errors of Q and of V explain of it."""
-        return _in_the_action(
-            self.span, total, q, lost, lost_later, self.grid.actions.stride, *self.tables
-        )
+    def added(self, total: Field, q: Field) -> Field:
+        """Add the estimate to `total`."""
+        return _in_the_action(self.span, total, q, *self.tables)
 
 
 @tiled_stencil
@@ -129,9 +126,6 @@ def _in_the_action(
     tile: Tile,
     total: Flat,
     q: Flat,
-    errors: Flat,
-    later_errors: Flat,
-    states: Array,
     axis: FlatAxis,
     table: Flat,
     noise: Array,
@@ -150,6 +144,4 @@ def _in_the_action(
     largest, smooth = largest_error(
         3, differences[:3], differences[3:], noise * abs(tile(q)), cells
     )  # type: ignore[arg-type]
-    lost = functools.reduce(jnp.maximum, (x(errors[OF_PADDING]) for x in window))
-    edge = explained_by_padding(lost, tile.wrapped(states)(later_errors[OF_PADDING]))
-    return tile(total) + (jnp.maximum(largest, _IN_THE_ACTION * smooth) - edge).clip(min=0)
+    return tile(total) + jnp.maximum(largest, _IN_THE_ACTION * smooth)

@@ -42,7 +42,7 @@ class Estimate:
     scheme: Scheme
     iterates: Iterates
     policies: Float[np.ndarray, "rows m *grid"]
-    errors: Float[np.ndarray, "rows *grid"]  # Of V, but for the padding.
+    errors: Float[np.ndarray, "rows *grid"]  # Of V.
     indicators: Indicators  # With the row as the first axis.
     iteration_error: float | None  # Of the iterative solves, with an infinite horizon.
 
@@ -151,17 +151,17 @@ class _Step:
         fuller = self.fuller(v.u, row) if self.has_marks or not self.plain.tables.is_dense else q.u
         references = self.finer(v.u, row), fuller
         decision = self.decide(q.u, row.t)
-        value, defects = self.decide.value(decision), self.local.defects(v, q, *references)
-        errors = self.local.errors(defects)
+        value, defects = self.decide.value(decision), self.local.defects(v.u, q, *references)
+        error = self.local.error(defects)
         if self.grid.mesh.is_stationary and np.isfinite(value.fetch()).all():
-            step = self.plain, self.local, v.u, decision, defects, errors
-            defects, errors, self.iteration_error = stationary_errors(*step, self.chance)
-        passed, action = self.local.decided(q.u, errors, decision)
+            step = self.plain, self.local, v.u, decision, defects, error
+            defects, error, self.iteration_error = stationary_errors(*step, self.chance)
+        passed, action = self.local.decided(q.u, error, decision)
         rows, in_action = self.local.by_source(defects, action)
         rows = self.decide.extended(decision, self.local.shared_out(passed, rows), is_sloped=False)
         rows = self.decide.with_extension_errors(decision, rows)
         is_covered = self.grid.mesh.time_grid.covered[row.number]
-        queried = self.query(defects, errors, decision) if is_covered else None
+        queried = self.query(defects, error, decision) if is_covered else None
         self.record.add(q.u, decision, Tracked(value, rows), (action, in_action), queried)
         return Tracked(value, rows)
 

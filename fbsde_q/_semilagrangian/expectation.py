@@ -152,7 +152,9 @@ class Band:
         """Apply the map. If it `is_monotone`, it leaves out the negative weights."""
         u = self.grid.spread(u, self.span)
         given = self.diagonals, self.shifts, self.rows, self.pitch, self.own, finish.arguments
-        return _banded(self.grid.span(u), u, *given, finish=finish.function, is_monotone=is_monotone)
+        return _banded(
+            self.grid.span(u), u, *given, finish=finish.function, is_monotone=is_monotone
+        )
 
 
 @tiled

@@ -7,12 +7,8 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from .._arrays import floats
-from .._bellman.scheme import Scheme
-from .._bellman.splitting import Splitting
 from .._bellman.stationary import Greedy, stationary_value
 from .._bellman.time_grid import Row
-from .._limits import Tick
-from .._problem.model import Model
 from .decision import actions_of
 from .kernels import tiled
 from .sweep import GridBackups, backward
@@ -31,22 +27,20 @@ class FarRows(NamedTuple):
 
 
 def far_sweep(
-    model: Model,
-    scheme: Scheme,
+    backups: GridBackups,
     rows: Int[np.ndarray, " rows"],
     stand_in: np.ndarray,
     guess: np.ndarray,
     floor: np.ndarray | None,
-    tick: Tick,
-    tolerance: float = 0.0,
+    tolerance: float,
 ) -> FarRows:
     """Sweep once, and keep the `rows`. V takes the `stand_in` wherever it is undefined.
 
     V is at least the `floor`, which is given like the values that are kept. A stationary V starts
     from the `guess`, and may keep a relative residual of `tolerance`.
     """
-    backups, mesh, kept = GridBackups(Splitting(), model, scheme, tick), scheme.mesh, []
-    grid, decide, box = backups.grid, backups.decide, mesh.grid.in_box
+    grid, decide, mesh, kept = backups.grid, backups.decide, backups.mesh, []
+    box = mesh.grid.in_box
     other, lowest = grid.put(stand_in), grid.put(np.full(mesh.shape, -np.inf))
     floors = {} if floor is None else dict(zip([*rows.tolist(), -1], floor, strict=False))
 
@@ -74,7 +68,7 @@ def far_sweep(
         last = grid.put(stationary_value(greedy, mesh, floats(guess), tolerance))
     else:
         last = limited(backups.terminal(), -1)
-    backward(step, last, grid, tick)
+    backward(step, last, grid, backups.tick)
     values, in_box, q, policies, is_dead = map(np.stack, zip(*kept[::-1], strict=True))
     values = values if mesh.is_stationary else np.concatenate([values, grid.fetch(last)])
     return FarRows(values, in_box, q, policies, is_dead.min(axis=0))

@@ -13,8 +13,7 @@ from jaxtyping import Array
 from .._arrays import floats
 from .._error.interpolation import KINK_MARGIN
 from .._error.substeps import RICHARDSON
-from .._spaces.axis import lagrange_weights
-from .channels import FRESH, OF_ACTIONS, OF_PADDING, OF_ROUNDING, OF_STATES, explained_by_padding
+from .channels import FRESH, OF_ACTIONS, OF_ROUNDING, OF_STATES
 from .decision import Decision, best_node, cell_of
 from .differences import ActionError, StateError
 from .grid import FlatAxis, FlatGrid, Stencil, Stride, interpolate
@@ -29,19 +28,11 @@ _SPARE_AT_A_KINK, _SPARE_IF_SMOOTH = 1 - 1 / KINK_MARGIN, RICHARDSON - 4 / 3
 _STEPS_OF_ROUNDED_PLACES = 8
 
 
-class Errors(NamedTuple):
-    """The error at each node."""
-
-    inner: Any  # From all that happens on the grid.
-    padding: Any  # From its ends.
-
-
 class Defects(NamedTuple):
     """A step and its references, from which its own errors follow."""
 
     q: Any
     carried: Any  # The errors that passed through the stages.
-    later: Any  # Those of V a step later.
     finer: Any  # Q with twice the sub-steps.
     fuller: Any  # Q with twice the quadrature nodes.
     in_actions: Any  # The interpolation error in the action.
@@ -50,15 +41,14 @@ class Defects(NamedTuple):
     factor: Any  # On the change from twice the sub-steps.
 
     def terms(self, at_pair: Any, at_state: Any) -> list[Array]:
-        """Add the step's own errors to those carried, for each source but the padding.
+        """Add the step's own errors to those carried, for each source.
 
         The two functions read a field at the entries in question, and at their states.
         """
         # XLA vectorises the loop only if each row is read by itself.
         q, carried = at_pair(self.q), list(map(at_pair, self.carried))
         rounding = self.unit * (abs(q) + at_state(self.places))
-        edge = explained_by_padding(carried[OF_PADDING], at_state(self.later[OF_PADDING]))
-        changes = [(abs(at_pair(x) - q) - edge).clip(min=0) for x in (self.finer, self.fuller)]
+        changes = [abs(at_pair(x) - q) for x in (self.finer, self.fuller)]
         finer, fuller = ((x - rounding).clip(min=0) for x in changes)
         # What rounding may explain could still be the sub-steps, and then has their factor.
         rounding = jnp.maximum(rounding, self.factor * (changes[0] - finer))
@@ -77,11 +67,8 @@ class Defects(NamedTuple):
         ripple = jnp.minimum(in_a, 8 * fuller)
         substeps = self.factor * (finer - 2 * fuller).clip(min=0)
         quadrature = RICHARDSON * fuller + self.factor * jnp.minimum(finer, 2 * fuller) + ripple
-        others = zip(
-            carried[OF_ACTIONS:OF_PADDING],
-            (in_a - ripple, substeps, quadrature, rounding),
-            strict=True,
-        )
+        of_step = in_a - ripple, substeps, quadrature, rounding
+        others = zip(carried[OF_ACTIONS:], of_step, strict=True)
         return [*(growth * x for x in of_states), *(x + own for x, own in others)]
 
 
@@ -109,26 +96,26 @@ class LocalError:
         self.constants = work.put((floats(unit), floats(factor)))
         self.by_action = work.span(grid.pairs.size, row=grid.states.size)
 
-    def defects(self, v: Tracked, q: Tracked, finer: Field, fuller: Field) -> Defects:
+    def defects(self, v: Field, q: Tracked, finer: Field, fuller: Field) -> Defects:
         in_actions = self.grid.zeros
         for estimate in self.in_actions:
-            in_actions = estimate.added(in_actions, q.u, q.errors, v.errors)
-        places = _rounded_places(self.grid.states, v.u, self.places)
-        return Defects(*q, v.errors, finer, fuller, in_actions, places, *self.constants)
+            in_actions = estimate.added(in_actions, q.u)
+        places = _rounded_places(self.grid.states, v, self.places)
+        return Defects(*q, finer, fuller, in_actions, places, *self.constants)
 
-    def errors(self, defects: Defects) -> Errors:
+    def error(self, defects: Defects) -> Field:
+        """Return the whole error of Q."""
         return _added_up(self.by_action, defects, self.grid.actions.stride)
 
-    def decided(self, q: Field, errors: Errors, decision: Decision) -> tuple[Errors, Field]:
-        """Return the errors of V, and the number of the action that they come from.
+    def decided(self, q: Field, error: Field, decision: Decision) -> tuple[Field, Field]:
+        """Return the error of V, and the number of the action that it comes from.
 
-        That is the chosen action, unless another might truly be better. For that the padding is
-        left out, or every action that runs off the grid would seem worth a try.
+        That is the chosen action, unless another might truly be better.
         """
         grid = self.grid
-        rival = best_node(grid.states, q, errors.inner, decision.allowed, grid.actions)
+        rival = best_node(grid.states, q, error, decision.allowed, grid.actions)
         given = decision[:3], grid.action_axes, rival, grid.actions.stride
-        return _of_value(grid.states, errors, *given, degrees=grid.action_degrees)
+        return _of_value(grid.states, error, *given, degrees=grid.action_degrees)
 
     def by_source(
         self, defects: Defects, action: Field, decoding: Sequence[Field] = (), noise: Any = None
@@ -141,9 +128,9 @@ class LocalError:
         added = list(decoding or [grid.zeros] * len(grid.axes)), noise or floats(0)
         return _by_source(grid.states, defects, action, grid.actions.stride, *added)
 
-    def shared_out(self, errors: Errors, by_source: Field) -> Field:
-        """Return the rows of the `errors` of V, in the proportions of those `by_source`."""
-        return _shared_out(self.grid.states, errors, by_source)
+    def shared_out(self, error: Field, by_source: Field) -> Field:
+        """Split the `error` of V into rows, in the proportions of those `by_source`."""
+        return _shared_out(self.grid.states, error, by_source)
 
 
 @tiled
@@ -157,10 +144,9 @@ def _rounded_places(tile: Tile, v: Flat, places: list[tuple[FlatAxis, Flat]]) ->
 
 
 @tiled
-def _added_up(tile: Tile, defects: Defects, states: Array) -> Errors:
+def _added_up(tile: Tile, defects: Defects, states: Array) -> Array:
     """All the entries of its tile have one action."""
-    inner = functools.reduce(jnp.add, defects.terms(tile, tile.wrapped(states)))
-    return Errors(inner, tile(defects.carried[OF_PADDING]))
+    return functools.reduce(jnp.add, defects.terms(tile, tile.wrapped(states)))
 
 
 @tiled
@@ -172,7 +158,7 @@ def _by_source(
     def at_pair(field: Flat) -> Array:
         return stored(pick(field, entry))
 
-    terms = [*defects.terms(at_pair, tile), at_pair(defects.carried[OF_PADDING])]
+    terms = defects.terms(at_pair, tile)
     for i, x in enumerate(decoding):
         terms[i] += at_pair(x)
     terms[OF_ROUNDING] += noise * abs(at_pair(defects.q))
@@ -181,56 +167,44 @@ def _by_source(
 
 
 @tiled
-def _shared_out(tile: Tile, errors: Errors, by_source: Flat) -> Array:
-    rows = np.arange(len(by_source))[:, None]
-    total = functools.reduce(jnp.add, map(tile, by_source[OF_STATES:OF_PADDING]))
-    inner = tile(by_source) / stored(floored(total)) * tile(errors.inner)
-    return floored(jnp.where(rows == rows[OF_PADDING], tile(errors.padding), inner))
+def _shared_out(tile: Tile, error: Flat, by_source: Flat) -> Array:
+    total = functools.reduce(jnp.add, map(tile, by_source[OF_STATES:]))
+    return floored(tile(by_source) / stored(floored(total)) * tile(error))
 
 
 @tiled
 def _of_value(
     tile: Tile,
-    errors: Errors,
+    error: Flat,
     choice: tuple[Flat, list[Flat], Flat | None],
     axes: list[FlatAxis],
     rival: tuple[Flat, Flat],
     stride: Array,
     *,
     degrees: tuple[int, ...],
-) -> tuple[Errors, Array]:
+) -> tuple[Array, Array]:
     (best, policy, payoff), (upper, other) = jax.tree.map(tile, (choice, rival))
 
-    strides = [Stride(axis.stride) for axis in axes]
-    linear, cubic = (
-        list(map(_even_stencil, axes, policy, [min(k, most) for k in degrees])) for most in (1, 3)
-    )
-
-    def read(values: Flat, stencils: list[Stencil]) -> Array:
-        return interpolate(values, tile.entries, strides, stencils)
+    def read(stencils: list[Stencil]) -> Array:
+        return interpolate(error, tile.entries, [Stride(x.stride) for x in axes], stencils)
 
     # An error can be so steep that a cubic through it would dip to 0, so it is read linearly.
-    chosen = read(errors.inner, linear)
-    inner = jnp.fmax(chosen, upper - best)
-    # But an action that runs off the grid may be in the cubic's stencil, with a negative weight.
-    padding = jnp.maximum(read(errors.padding, linear), abs(read(errors.padding, cubic)))
+    chosen = read(linear := list(map(_linear_stencil, axes, policy, degrees)))
+    passed = jnp.fmax(chosen, upper - best)
     if payoff is not None:  # Where stopping wins by more than the error, V is exact.
-        kept = (1 - (payoff - best).clip(min=0) / floored(inner + padding)).clip(min=0)
-        inner, padding = kept * inner, kept * padding
+        passed = (passed - (payoff - best).clip(min=0)).clip(min=0)
 
     # Along each axis, the source is the side of the policy's cell that adds more to the error.
     source: Any = 0
     for j, (first, weights) in enumerate(linear):
         above = [*linear[:j], Stencil(first + 1, ()), *linear[j + 1 :]]
-        is_above = bool(weights) and weights[0] * read(errors.inner, above) > chosen / 2
+        is_above = bool(weights) and weights[0] * read(above) > chosen / 2
         source += (first + is_above) * (axes[j].stride / stride)
-    return Errors(inner, padding), jnp.where(upper - best > chosen, other, source)
+    return passed, jnp.where(upper - best > chosen, other, source)
 
 
-def _even_stencil(axis: FlatAxis, number: Array, degree: int) -> Stencil:
-    """Return the stencil of a policy as if the nodes were evenly spaced."""
+def _linear_stencil(axis: FlatAxis, number: Array, degree: int) -> Stencil:
     if degree == 0:
         return Stencil(number.round().astype(jnp.int32), ())
-    first = (cell_of(axis, number)[0] - degree // 2).clip(0, axis.size - 1 - degree)
-    near = list(range(degree + 1))
-    return Stencil(first, lagrange_weights([number - first - k for k in near], near))
+    cell, share = cell_of(axis, number)
+    return Stencil(cell, (share,))

@@ -28,13 +28,7 @@ from .._survey.far_field import Side
 from .._survey.lines import CELLS_IN_A_FEATURE
 from . import indicators
 from .budget import Budget
-from .channels import (
-    OF_ACTIONS,
-    OF_PADDING,
-    OF_QUADRATURE,
-    OF_ROUNDING,
-    OF_SUBSTEPS,
-)
+from .channels import OF_ACTIONS, OF_QUADRATURE, OF_ROUNDING, OF_SUBSTEPS
 from .dead_ends import widths_across
 from .precision import has_wider_floats
 from .visits import weights_of
@@ -135,6 +129,7 @@ class Planner:
         if is_far := budget.error > stride * eps:
             eps = max(budget.error / stride, min(6, stride / 4) * eps)
         time_grid, spent = phases.refined(scheme.mesh.time_grid, budget.between_times, eps, stride)
+        spent += min(budget.padding, eps / 10)  # If it is more, the grid gets longer.
         terms, error, eps = budget.peaks.copy(), budget.terms.sum(), eps - spent
         # Terms that peak in different places do not add up, if the grid stays much the same.
         overlap = (error / terms.sum()) ** min(1.5 * eps / error, 1)
@@ -333,7 +328,7 @@ class Planner:
 def _shares(terms: np.ndarray, budget: float) -> np.ndarray:
     """Split the error `budget` among the terms. What one does not need goes to the others."""
     weights = np.ones_like(terms)
-    weights[[OF_ACTIONS, OF_SUBSTEPS, OF_QUADRATURE, OF_ROUNDING, OF_PADDING]] = 0.8, 0, 0.7, 0, 0.2
+    weights[[OF_ACTIONS, OF_SUBSTEPS, OF_QUADRATURE, OF_ROUNDING]] = 0.8, 0, 0.7, 0
     units = np.geomspace(budget / weights.sum(), 5 * budget, 64)
     used = np.minimum(1.2 * terms, units[:, None] * weights).sum(axis=1)
     unit = units[max(int(np.searchsorted(used, budget)) - 1, 0)]

@@ -4,7 +4,8 @@ Rounding adds up over thousands of sub-steps, as with an infinite horizon. The u
 in float32, as their own rounding does not grow with the number of steps, and so does Q's table.
 """
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -21,7 +22,6 @@ from .channels import OF_ROUNDING
 from .estimate import Estimate, estimate
 
 _Tree = TypeVar("_Tree")
-_Result = TypeVar("_Result")
 
 # The roundings of V, and of a position, that float32 functions, tables and queries amount to.
 _OF_VALUES, _OF_PLACES = 16, 4
@@ -33,14 +33,11 @@ def has_wider_floats() -> bool:
     return platform() in ("cpu", "gpu") and jnp.result_type(float) == jnp.float32
 
 
-def in_precision(
-    is_precise: bool, sweep: Callable[..., _Result], model: Model, scheme: Scheme, *rest: Any
-) -> _Result:
-    """Run a `sweep`, whose last argument is its tolerance. Use float64 if it `is_precise`."""
-    if not is_precise:
-        return sweep(model, scheme, *rest)
-    with jax.enable_x64():
-        return sweep(_cast(model), _cast(scheme), *rest, _TOLERANCE)
+@contextlib.contextmanager
+def working_precision(is_precise: bool) -> Iterator[float]:
+    """Work in float64 if a sweep `is_precise`. Yield the tolerance of its policy iteration."""
+    with jax.enable_x64() if is_precise else contextlib.nullcontext():
+        yield _TOLERANCE * is_precise
 
 
 def precise_estimate(
@@ -52,14 +49,16 @@ def precise_estimate(
     tick: Tick,
     earlier: Estimate | None,
 ) -> Estimate:
-    precise = in_precision(True, estimate, model, scheme, scope, importance, factor, tick, earlier)
+    with working_precision(True) as tolerance:
+        given = scope, importance, factor, tick, earlier, tolerance
+        precise = estimate(cast(model), cast(scheme), *given)
     indicators, table = precise.indicators, precise.iterates.table
     extra = rounding_left(precise)
     indicators.terms[:, OF_ROUNDING] += extra
     indicators.peaks[:, OF_ROUNDING] += extra
     # V stays in float64. Refinement must see the small differences that add up over many steps.
-    iterates = precise.iterates._replace(table=_cast(table))
-    narrowed = _cast((precise.policies, precise.errors, indicators))
+    iterates = precise.iterates._replace(table=cast(table))
+    narrowed = cast((precise.policies, precise.errors, indicators))
     return Estimate(scheme, iterates, *narrowed, precise.iteration_error)
 
 
@@ -74,11 +73,11 @@ def rounding_left(swept: Estimate) -> float:
     return float(rounding() * total)
 
 
-def _cast(tree: _Tree) -> _Tree:
+def cast(tree: _Tree) -> _Tree:
     """Cast the floats of `tree` to JAX's working precision."""
 
-    def cast(x: Any) -> Any:
+    def of_leaf(x: Any) -> Any:
         is_float = hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jnp.floating)
         return x.astype(jnp.result_type(float)) if is_float else x
 
-    return jax.tree.map(cast, tree)
+    return jax.tree.map(of_leaf, tree)

@@ -13,21 +13,18 @@ from jaxtyping import Array
 from .._arrays import floats
 from .._bellman.feet import Characteristic
 from .._bellman.jumps import slowed
-from .channels import FRESH, OF_PADDING, OF_STATES
+from .channels import FRESH, OF_STATES
 from .differences import StateError
 from .expectation import Finish, Interpolation, Located
 from .feet import FeetTable
-from .grid import FlatAxis, FlatGrid, Stencil, interpolate
+from .grid import FlatGrid, Stencil, interpolate
 from .kernels import tiled, tiled_stencil
 from .stages import BandStage, ExitStage, FlatStep, FlowStage, JumpStage
-from .tiles import Flat, Tile, pick, stored
+from .tiles import Flat, Tile
 from .workspace import Field
 
 # The cubic interpolation error grows as 1/12 of the distance from a node, up to 3/128.
 _FULL_TRAVEL = 12 * 3 / 128
-# The padding error is this many times the chord's. An eighth of it covers a V that steepens. The
-# rest covers the errors that `explained_by_padding` takes from the other terms.
-_PADDING_MARGIN = 16
 
 Estimates = Sequence[StateError | None]  # For each state axis. A discrete one has no error.
 
@@ -49,135 +46,74 @@ def in_rows(count: int, amounts: Sequence[tuple[int, Array]]) -> Any:
 
 
 class _Reach(NamedTuple):
-    """How far the feet of each start go along one axis, as means under their weights."""
+    """How far the feet of a noise go along one axis, as means under their weights."""
 
     share: Any  # Of the interpolation error, which is less for a foot near its node.
     near: Any  # The part of that share from the feet within a cell.
-    past: Any  # How many end cells the feet lie past the grid. It is negative if mostly below.
 
     @staticmethod
-    def of(mean: Callable[..., Any], x: Any, cell: Any, ends: Any) -> "_Reach":
-        """`mean(f)` is that of a function of the move. For each end, `ends` has its place, and the
-        inverse of its outward cell, or 0 if nothing is lost there."""
-
-        def met(move: Any) -> Any:
-            return (abs(move) / (_FULL_TRAVEL * cell)).clip(max=1)
-
-        shares = mean(met), mean(lambda move: met(move) * (abs(move) < cell))
-        below, above = (
-            mean(lambda move, end=end: ((x + move - end[0]) * end[1]).clip(min=0)) for end in ends
-        )
-        return _Reach(*shares, (below + above) * (1 - 2 * (below > above)))
+    def of(move: Any, cell: Any) -> "_Reach":
+        """Return the figures of a single foot."""
+        share = (abs(move) / (_FULL_TRAVEL * cell)).clip(max=1)
+        return _Reach(share, share * (abs(move) < cell))
 
 
-class _Travel:
-    """What the errors of any stage need to know of its feet."""
-
-    def __init__(self, grid: FlatGrid, estimates: Estimates, lookup: Field) -> None:
-        self.grid, self.estimates, self.lookup = grid, estimates, lookup
-        self.reaches: dict[int, _Reach] = {}
-
-    @staticmethod
-    def of_table(
-        table: FeetTable, estimates: Estimates, is_open: Callable[[int, int], bool]
-    ) -> "_Travel":
-        """`is_open(i, side)` says whether anything is lost past that end of an axis."""
-        starts, grid = table.starts, table.starts.grid
-        travel = _Travel(grid, estimates, starts.home)
-        rows = [np.int32(k * starts.pitch) for k in (table.halted, table.feet, 1)]
-        for i in (i for i in table.moves if estimates[i]):
-            cells = grid.looked_up(np.gradient(grid.mesh.space.nodes[i]), grid.axes[i].coordinate)
-            given = grid.points[i], cells, travel._ends(i, is_open), table.moves[i], table.weights
-            travel.reaches[i] = _reach(starts.results, *given, *rows)
-        return travel
-
-    @staticmethod
-    def of_band(stage: BandStage, estimates: Estimates) -> "_Travel":
-        travel, i = _Travel(stage.grid, estimates, stage.mean.lookup), stage.axis
-        x, ends = stage.grid.mesh.space.nodes[i], travel._ends(i, lambda i, side: True)
-        weights, moves = (np.asarray(y[-stage.quadrature :]) for y in stage.feet)
-        reach = _Reach.of(lambda f: (f(moves).T @ abs(weights)).T, x, np.gradient(x), ends)
-        travel.reaches[i] = _Reach(*(stage.grid.workspace.table(floats(y.ravel())) for y in reach))
-        return travel
-
-    def overshoot(self, u: Field) -> "_Overshoot":
-        axes, wraps = self.grid.axes, [x.period is not None for x in self.grid.mesh.axes]
-        past = [(axes[i], reach.past) for i, reach in self.reaches.items() if not wraps[i]]
-        return _Overshoot(u, self.grid.home(u), self.lookup, past)
-
-    def _ends(self, i: int, is_open: Callable[[int, int], bool]) -> np.ndarray:
-        x, pairs = self.grid.mesh.space.nodes[i], enumerate([(0, 1), (-1, -2)])
-        return floats([(x[k], is_open(i, side) / (x[k] - x[inner])) for side, (k, inner) in pairs])
+def _reach_of_table(table: FeetTable, i: int) -> _Reach:
+    starts, grid = table.starts, table.starts.grid
+    rows = [np.int32(k * starts.pitch) for k in (table.halted, table.feet, 1)]
+    cells = grid.looked_up(np.gradient(grid.mesh.space.nodes[i]), grid.axes[i].coordinate)
+    return _reach(starts.results, cells, table.moves[i], table.weights, *rows)
 
 
-class _Overshoot(NamedTuple):
-    u: Any
-    home: Any
-    lookup: Any
-    past: list[tuple[FlatAxis, Any]]
-
-    def lost(self, tile: Tile) -> Array:
-        """Estimate what is lost past the grid, where the decoder is flat and u may steepen."""
-        total = jnp.zeros(tile.length)
-        for axis, past in self.past:
-            cells, own = pick(past, tile(self.lookup)), tile(axis.coordinate)
-            end = tile(self.home) + (jnp.where(cells < 0, 0, axis.size - 2) - own) * axis.stride
-            total += _PADDING_MARGIN * abs(
-                cells * (pick(self.u, end + axis.stride) - pick(self.u, end))
-            )
-        return stored(total)
+def _reach_of_band(stage: BandStage) -> _Reach:
+    grid, (weights, moves) = stage.grid, stage.free_feet
+    each = _Reach.of(moves, np.gradient(grid.mesh.space.nodes[stage.axis]))
+    return _Reach(*(grid.workspace.table(np.tensordot(abs(weights), x, 1).ravel()) for x in each))
 
 
 class TrackedDrift:
     def __init__(self, stage: FlowStage, estimates: Estimates, passes: int) -> None:
-        self.stage, self.grid, table = stage, stage.mean.grid, stage.mean.table
-        self.travel = _Travel.of_table(table, estimates, lambda *face: face not in table.passable)
-        self.passes = passes
+        self.stage, self.estimates, self.passes = stage, estimates, passes
 
     def __call__(self, tracked: Tracked) -> Tracked:
         (u, errors), mean = tracked, self.stage.mean
-        defects = _defects_at_feet(mean, u, self.travel.estimates, self.passes)
-        given = defects, self.travel.overshoot(u), mean.table.loss, mean.rows.period
-        return Tracked(self.stage(u), mean(errors, Finish(_discounted, given), is_monotone=True))
+        defects = _defects_at_feet(mean, u, self.estimates, self.passes)
+        finish = Finish(_discounted, (defects, mean.table.loss, mean.rows.period))
+        return Tracked(self.stage(u), mean(errors, finish, is_monotone=True))
 
 
 class TrackedNoise:
     """Noise averages the interpolation error, so each node adds the mean of its own cells."""
 
     def __init__(self, stage: FlowStage | BandStage, estimates: Estimates) -> None:
-        self.stage, self.grid = stage, stage.mean.grid
+        self.mean, self.estimates = stage.mean, estimates
         if isinstance(stage, BandStage):
-            self.travel = _Travel.of_band(stage, estimates)
+            self.lookup, self.reaches = stage.mean.lookup, {stage.axis: _reach_of_band(stage)}
         else:
-            self.travel = _Travel.of_table(stage.mean.table, estimates, lambda *face: True)
+            table, self.lookup = stage.mean.table, stage.mean.table.starts.home
+            self.reaches = {i: _reach_of_table(table, i) for i in table.moves if estimates[i]}
+        self.stage = stage  # `Tables` shares a stage for as long as something holds it.
 
     def __call__(self, tracked: Tracked) -> Tracked:
-        grid, mean, travel = self.grid, self.stage.mean, self.travel
-        u, errors = (grid.spread(x, mean.span) for x in tracked)
-        for i, reach in travel.reaches.items():
-            if estimate := travel.estimates[i]:
-                errors = estimate.add_mean(errors, u, reach[:2], travel.lookup)
-        finish = Finish(_discounted, ({}, travel.overshoot(u), None, None))
+        u, errors = (self.mean.grid.spread(x, self.mean.span) for x in tracked)
+        for i, reach in self.reaches.items():
+            if estimate := self.estimates[i]:
+                errors = estimate.add_mean(errors, u, reach, self.lookup)
         # Negative weights would hide the ripples in which a large error travels.
-        return Tracked(mean(u), mean(errors, finish, is_monotone=True))
+        return Tracked(self.mean(u), self.mean(errors, Finish(_above_zero), is_monotone=True))
 
 
 class TrackedJumps:
     """For the errors, one pass of the jumps is enough."""
 
     def __init__(self, stage: JumpStage, estimates: Estimates) -> None:
-        self.stage, self.grid = stage, stage.mean.grid
-        faces = self.grid.mesh.states.boundary
-        # A face that is not open stops a jump, so nothing is lost there.
-        self.travel = _Travel.of_table(
-            stage.mean.table, estimates, lambda i, side: faces[i][side] == "open"
-        )
+        self.stage, self.estimates = stage, estimates
 
     def __call__(self, tracked: Tracked) -> Tracked:
-        stage, travel, mean = self.stage, self.travel, self.stage.mean
-        u, errors = (self.grid.spread(x, mean.span) for x in tracked)
-        defects = _defects_at_feet(mean, u, travel.estimates)
-        given = errors, defects, travel.overshoot(u), stage.rate, mean.rows.period, stage.length
+        stage, mean = self.stage, self.stage.mean
+        u, errors = (mean.grid.spread(x, mean.span) for x in tracked)
+        defects = _defects_at_feet(mean, u, self.estimates)
+        given = errors, defects, stage.rate, mean.rows.period, stage.length
         return Tracked(stage(u), mean(errors, Finish(_jumped, given), is_monotone=True))
 
 
@@ -241,27 +177,16 @@ def _floored(tile: Tile, errors: Flat) -> Array:
 
 @tiled
 def _reach(
-    tile: Tile,
-    x: Flat,
-    cell: Flat,
-    ends: Array,
-    moves: Flat,
-    weights: Flat,
-    first: Array,
-    last: Array,
-    pitch: Array,
+    tile: Tile, cell: Flat, moves: Flat, weights: Flat, first: Array, last: Array, pitch: Array
 ) -> _Reach:
     """Add up over the rows of a table from the entry `first` until `last`."""
 
     def add(state: tuple[Array, _Reach]) -> tuple[Array, _Reach]:
         foot = tile.shifted(state[0])
-        own = _Reach.of(lambda f: abs(foot(weights)) * f(foot(moves)), tile(x), tile(cell), ends)
-        share, near, past = state[1]
-        size = abs(past) + abs(own.past)
-        past = jnp.where(past + own.past < 0, -size, size)
-        return state[0] + pitch, _Reach(share + own.share, near + own.near, past)
+        pairs = zip(state[1], _Reach.of(foot(moves), tile(cell)), strict=True)
+        return state[0] + pitch, _Reach(*(x + abs(foot(weights)) * y for x, y in pairs))
 
-    none = _Reach(*jnp.zeros((3, tile.length)))
+    none = _Reach(*jnp.zeros((2, tile.length)))
     return jax.lax.while_loop(lambda x: x[0] < last, add, (first, none))[1]
 
 
@@ -287,21 +212,19 @@ def _met(
     ]
 
 
-def _added(tile: Tile, rows: int, defects: dict[int, Flat], overshoot: _Overshoot) -> Array:
+def _added(tile: Tile, rows: int, defects: dict[int, Flat]) -> Array:
     fresh = [(k, tile(x).clip(min=0)) for i, x in defects.items() for k in (FRESH, OF_STATES + i)]
-    return in_rows(rows, [*fresh, (OF_PADDING, overshoot.lost(tile))])
+    return in_rows(rows, fresh)
+
+
+def _above_zero(_: Tile, mean: Array) -> Array:
+    return floored(mean)
 
 
 def _discounted(
-    tile: Tile,
-    mean: Array,
-    defects: dict[int, Flat],
-    overshoot: _Overshoot,
-    loss: Flat | None,
-    period: Array,
+    tile: Tile, mean: Array, defects: dict[int, Flat], loss: Flat, period: Array
 ) -> Array:
-    errors = floored(mean) + _added(tile, len(mean), defects, overshoot)
-    return errors if loss is None else (1 - tile.wrapped(period)(loss)) * errors
+    return (1 - tile.wrapped(period)(loss)) * (floored(mean) + _added(tile, len(mean), defects))
 
 
 def _jumped(
@@ -309,12 +232,11 @@ def _jumped(
     mean: Array,
     errors: Flat,
     defects: dict[int, Flat],
-    overshoot: _Overshoot,
     rates: Flat,
     period: Array,
     length: Array,
 ) -> Array:
     """The weights of the feet are rates here, and so are `mean` and what is added to it."""
     rate = tile.wrapped(period)(rates)
-    change = mean + _added(tile, len(mean), defects, overshoot) - rate * tile(errors)
+    change = mean + _added(tile, len(mean), defects) - rate * tile(errors)
     return floored(tile(errors) + slowed(length, rate) * change)

@@ -12,7 +12,7 @@ from .._error.interpolation import relative_noise
 from .decision import Decision, best_node
 from .grid import FlatAxis
 from .kernels import tiled
-from .local import Defects, Errors, LocalError
+from .local import Defects, LocalError
 from .propagation import floored
 from .tiles import Flat, Tile, pick
 from .workspace import Field
@@ -36,12 +36,12 @@ class QueryError:
         is_inner = (box > 0) & (box < np.array(mesh.shape)[:, None] - 1) & (np.diff(box) > 0)
         self.faces = self.grid.workspace.put(floats(np.where(is_inner, box, -1)))
 
-    def __call__(self, defects: Defects, errors: Errors, decision: Decision) -> Queried:
+    def __call__(self, defects: Defects, error: Field, decision: Decision) -> Queried:
         grid, q = self.grid, defects.q
         decoding = [x.largest(q).largest if x else grid.zeros for x in self.local.in_states]
-        wanted = self._wanted(q, errors.inner, decision)
+        wanted = self._wanted(q, error, decision)
         between = decoding, grid.axes, self.faces
-        total = _of_a_query(grid.pairs, q, errors, between, self.noise, wanted)
+        total = _of_a_query(grid.pairs, q, error, between, self.noise, wanted)
         worst, action = best_node(grid.states, total, grid.zeros, None, grid.actions)
         return Queried(
             worst, action, self.local.by_source(defects, action, decoding, self.noise)[0]
@@ -69,12 +69,12 @@ def contention(lead: Any, error: Any) -> Any:
 def _of_a_query(
     tile: Tile,
     q: Flat,
-    errors: Errors,
+    error: Flat,
     between: tuple[list[Flat], list[FlatAxis], Array],
     noise: Array,
     wanted: Flat | None,
 ) -> Array:
-    total = sum(map(tile, errors), noise * abs(tile(q)))
+    total = tile(error) + noise * abs(tile(q))
     for decoding, axis, (first, last) in zip(*between, strict=True):
         # A node's figure is for both its cells. On a face, only the cell in the box is queried.
         (below, own, above), node = axis.around(tile, decoding), tile(axis.coordinate)

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 from .._arrays import floats, outer_product
 from .._bellman.scheme import Mesh
 from .._error.scope import POINTWISE, Scope
-from .channels import OF_ACTIONS, OF_PADDING, OF_STATES, SOURCES
+from .channels import OF_ACTIONS, OF_STATES, SOURCES
 from .decision import Decision, actions_of, first_largest
 from .grid import FlatGrid
 from .kernels import tiled
@@ -118,9 +118,9 @@ class Record:
 
 @tiled
 def _stacked(tile: Tile, errors: Flat, fields: tuple[Flat, ...]) -> Array:
-    """Stack the error's term for each state, all of it but the padding, and the `fields`."""
-    inner = functools.reduce(jnp.add, map(tile, errors[OF_STATES:OF_PADDING]))
-    rows = [*map(tile, errors[OF_STATES:OF_ACTIONS]), inner, *map(tile, fields)]
+    """Stack the error's term for each state, the whole error, and the `fields`."""
+    whole = functools.reduce(jnp.add, map(tile, errors[OF_STATES:]))
+    rows = [*map(tile, errors[OF_STATES:OF_ACTIONS]), whole, *map(tile, fields)]
     return in_rows(len(rows), list(enumerate(rows)))
 
 

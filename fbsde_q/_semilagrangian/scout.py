@@ -14,6 +14,7 @@ import numpy as np
 from .._arrays import floats
 from .._bellman.cost import Cost
 from .._bellman.scheme import Scheme
+from .._bellman.splitting import Splitting
 from .._error.scope import Scope
 from .._error.truncation import OUTWARD, Extent
 from .._limits import Failure, Limits, OutOfTime
@@ -27,12 +28,12 @@ from .._survey.features import Features, features_of
 from .._survey.scales import Scales
 from .._survey.scouting import FINER, FarSolution, Scout, Scouted
 from .budget import Budget
-from .channels import OF_PADDING
 from .estimate import Estimate
 from .far_axis import FarAxis
 from .far_sweep import FarRows, far_sweep
 from .memory import memory_of
-from .precision import in_precision
+from .precision import cast, working_precision
+from .sweep import GridBackups
 from .visits import spread_rows, visits
 
 # The cells past each end of the grid, by the number of continuous states. The last serves for more.
@@ -102,10 +103,11 @@ class GridScout(Scout):
         self.ends = ends = self.swept.approximation.extent
         self.sides = [x for x in self.far.sides if x.goes_past(ends[x.side, x.axis])]
         self.marks = list(map(np.append, far.marks, ends.T))
+        self._last: tuple[Sequence[np.ndarray], GridBackups] | None = None
 
     def can_tell(self, eps: float) -> bool:
         """Tell whether the level is fine enough to know where a policy can go, or is within eps."""
-        own = self.budget.error - self.budget.terms[OF_PADDING]
+        own = self.budget.error - self.budget.padding
         return not self.sides or own <= max(_NOTICEABLE * self.swept.approximation.value_range, eps)
 
     def loss(self, eps: float) -> Loss:
@@ -117,7 +119,7 @@ class GridScout(Scout):
 
     def finer(self) -> "GridScout | None":
         finer = copy.copy(self)
-        finer.count *= FINER
+        finer.count, finer._last = FINER * self.count, None
         return finer if _CELLS[0] <= self.count <= FINER * _CELLS[0] else None
 
     def _measured(self, eps: float) -> Loss:
@@ -150,15 +152,15 @@ class GridScout(Scout):
         self, sides: Sequence[Side], nodes: Sequence[np.ndarray], guess: Any, floor: Any = None
     ) -> Scouted:
         """Solve as a `Scout` does. The answers are the changes from the level's own."""
-        scheme, level, model = self._scheme(nodes), self.swept.iterates, self.sampler.model
+        scheme, level = self._scheme(nodes), self.swept.iterates
         mesh, rows = scheme.mesh, self._rows
         own = level.terminal if mesh.is_stationary else level.values[0]
         own = own[np.ix_(*map(_nearest, self.mesh.space.nodes, nodes))]
         given = rows, own, own if guess is None else guess, floor
 
         def compute() -> tuple[np.ndarray, ...]:
-            tick = self.limits.phase("the far field")
-            return tuple(in_precision(self.is_precise, far_sweep, model, scheme, *given, tick))
+            with working_precision(self.is_precise) as tolerance:
+                return tuple(far_sweep(self._backups(nodes, scheme), *given, tolerance))
 
         key = mesh, scheme.steps, self.is_precise, given
         found = FarRows(*self.limits.checkpointed(key, compute))
@@ -170,6 +172,14 @@ class GridScout(Scout):
         mass = functools.partial(visits, self.sampler, mesh.grid, mesh.times[rows], found.policies)
         asked = Scope().asked(mesh.grid)
         return Scouted(found.values, found.policies[0], answers, asked, found.is_dead, mass)
+
+    def _backups(self, nodes: Sequence[np.ndarray], scheme: Scheme) -> GridBackups:
+        """Build the step, unless the last solve had the same `nodes`."""
+        if self._last is None or self._last[0] is not nodes:
+            self._last = None  # Its tables go first.
+            given = cast(self.sampler.model), cast(scheme), self.limits.phase("the far field")
+            self._last = nodes, GridBackups(Splitting(), *given)
+        return self._last[1]
 
     @functools.cached_property
     def _rows(self) -> np.ndarray:

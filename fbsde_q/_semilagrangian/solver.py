@@ -27,7 +27,7 @@ from .._sde.region import Region
 from .._spaces.kinds import DEGREES, Grid
 from .._spaces.placement import FEWEST_NODES
 from .budget import Budget, budget_of
-from .channels import OF_PADDING, OF_ROUNDING
+from .channels import OF_ROUNDING
 from .dead_ends import band_fault, dead_bands, dead_end_in_the_box, viable_set
 from .estimate import Estimate, estimate
 from .memory import memory_of
@@ -158,10 +158,8 @@ class GridSolver(AbstractSolver[GridSetup, Estimate]):
         if_widened = rounding_left(budget.estimate) if can_widen else math.inf
         if failure := stalled(level, history, min(budget.peaks[OF_ROUNDING], if_widened), eps):
             return failure
-        at_the_ends = budget.estimate.indicators.peaks[:, OF_PADDING].max()
-        is_short = at_the_ends * budget.terms.sum() > budget.peaks.sum() * eps / 10
-        if is_short and not (last.loss and last.loss.sides):
-            # The sweep lost more at its edges than the pilot paths foresaw, so they go further.
+        if last.loss and last.loss.error > eps / 10 and not last.loss.sides:
+            # More is lost than the pilot paths foresaw, and the far field has found no better cut.
             further = dataclasses.replace(budget.truncation, scale=1.25 * budget.truncation.scale)
             wider = last.pilots.truncation(NEGLIGIBLE * eps, budget.estimate.approximation, further)
             budget = dataclasses.replace(budget, truncation=wider)

@@ -53,16 +53,17 @@ class BandStage:
     def __init__(self, grid: FlatGrid, feet: Feet) -> None:
         ((self.axis, moves),), self.grid = feet.moves.items(), grid
         line = grid.mesh.axes[self.axis]
-        self.quadrature = feet.quadrature
         moves = moves.reshape(*moves.shape[:2], line.size)
         if isinstance(line, FarAxis):  # Their mean must stay as it is.
             change = shortened(moves, line.far_cells) - moves
             moves = moves + (change - np.tensordot(feet.weights, change, 1))
-        self.feet, (first, weights) = (feet.weights, moves), line.locate(line.nodes, moves)
+        # Any feet before these stop on an absorbing face.
+        self.free_feet = [np.asarray(x[-feet.quadrature :]) for x in (feet.weights, moves)]
+        first, weights = line.locate(line.nodes, moves)
         sources = [(first + j - line.ghosts[0]) % line.size for j in range(len(weights))]
         weights = [feet.weights[:, None, None] * x for x in weights]
         self.mean = Band(grid, self.axis, np.concatenate(sources), np.concatenate(weights), own=1)
-        likely = moves[-feet.quadrature :][abs(normal_rule(feet.quadrature)[0]) < _LIKELY]
+        likely = self.free_feet[1][abs(normal_rule(feet.quadrature)[0]) < _LIKELY]
         gaps = abs(np.diff(likely, axis=0))
         # With a foot in every cell, the rule errs by far less than the interpolation does.
         self.is_dense = bool(len(gaps) and (gaps < np.gradient(line.nodes)).all())

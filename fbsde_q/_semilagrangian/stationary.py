@@ -12,10 +12,10 @@ from .._arrays import floats
 from .._bellman.stationary import Map, Value, linear_part, policy_evaluation
 from .._bellman.surrogate import Surrogate
 from .._spaces.grid import TensorGrid
-from .channels import OF_PADDING, OF_STATES
+from .channels import OF_ROUNDING, OF_STATES
 from .decision import Decision
 from .far_axis import FarAxis
-from .local import Defects, Errors, LocalError
+from .local import Defects, LocalError
 from .propagation import floored
 from .sweep import GridBackups
 from .workspace import Field
@@ -35,18 +35,18 @@ def stationary_errors(
     later: Field,
     decision: Decision,
     step_defects: Defects,
-    step_errors: Errors,
+    step_error: Field,
     chance: Float[np.ndarray, "*grid"],
-) -> tuple[Defects, Errors, float]:
+) -> tuple[Defects, Field, float]:
     """Add up the errors of one step from the stationary V, `later`, over all the steps.
 
-    Return the defects with those errors carried, the errors of Q, and that of the iterative solves.
+    Return the defects with those errors carried, the error of Q, and that of the iterative solves.
     """
     grid, decide, mesh, q = backups.grid, backups.decide, backups.mesh, step_defects.q
     box: tuple[Any, ...] = (..., *mesh.grid.in_box)
-    v, defects = grid.fetch(later)[0], np.stack(list(map(grid.fetch, step_errors)))
-    own_rows = local.by_source(step_defects, local.decided(q, step_errors, decision)[1])[0]
-    by_source = grid.fetch(own_rows)[OF_STATES:OF_PADDING]
+    v, defect = grid.fetch(later)[0], grid.fetch(step_error)
+    own_rows = local.by_source(step_defects, local.decided(q, step_error, decision)[1])[0]
+    by_source = grid.fetch(own_rows)[OF_STATES:]
     # A place where V is far larger than in the box must be as much rarer. If that is the rarity
     # which `chance` measures, and no further one, the place counts for its `most`.
     largest = float(abs(v[box]).max()) or 1.0
@@ -62,12 +62,12 @@ def stationary_errors(
 
         return linear_part(step, v)
 
-    def carried_to_q(errors: np.ndarray) -> np.ndarray:
-        return floored(floats(np.stack(list(map(to_q, errors)))))
+    def carried_to_q(error: np.ndarray) -> np.ndarray:
+        return floored(floats(to_q(error)))
 
-    def passed_on(errors: np.ndarray) -> np.ndarray:
-        decided = local.decided(q, Errors(*map(grid.put, errors)), decision)[0]
-        return np.stack([grid.fetch(decide.extended(decision, x, False))[0] for x in decided])
+    def passed_on(error: np.ndarray) -> np.ndarray:
+        decided = local.decided(q, grid.put(error), decision)[0]
+        return grid.fetch(decide.extended(decision, decided, False))[0]
 
     def carrying(terms: np.ndarray) -> Defects:
         rows = step_defects.carried.fetch()
@@ -87,42 +87,38 @@ def stationary_errors(
     steps, left = summed(own, np.ones_like(v))
     lifetime = float(steps[box].max()) if left < 0.5 and steps[box].min() > -0.5 else math.inf
     # The residual of V itself, beyond the rounding that is counted already.
-    residual = np.abs(grid.fetch(decide.value(decision))[0] - v) - by_source[-1]
+    residual = np.abs(grid.fetch(decide.value(decision))[0] - v) - by_source[OF_ROUNDING]
     if lifetime == math.inf:
         # On a coarse grid the step may not contract, though the true one does, by the discount.
         loss = -math.expm1(-float(backups.model.discount) * mesh.delta)
         if loss == 0:
-            return step_defects, step_errors, math.inf
-        worst = (weights * defects).max(axis=tuple(range(1, defects.ndim)), keepdims=True)
+            return step_defects, step_error, math.inf
         unsolved = float((weights * residual).max(initial=0)) / loss
         # The rows of the terms are then read only for their proportions.
         shares = (weights * by_source).max(axis=tuple(range(1, by_source.ndim)))
-        carried = np.multiply.outer([*shares, worst[1].item()], np.ones_like(defects[0])) / loss
-        return carrying(carried), Errors(*map(grid.put, defects + worst / loss)), unsolved
+        carried = np.multiply.outer(shares, np.ones_like(defect)) / loss
+        return carrying(carried), grid.put(defect + (weights * defect).max() / loss), unsolved
 
     # `passed_on` allows that another action may be better. That is a Bellman equation for V plus
     # its error, so each round is one of Howard's, under the policy that is best for that sum.
-    errors, unsolved = np.zeros((len(defects), *v.shape), v.dtype), math.inf
+    error, unsolved = np.zeros_like(v), math.inf
     for rounds in range(1, 1 + _MOST_ROUNDS):
-        now = defects + carried_to_q(errors)
-        step = step_under(decide(grid.put(grid.fetch(q) + now[0]), 0.0))
-        sources = passed_on(now) - errors
-        floor = _REDUCTION * errors.sum(axis=0)[box].max() / lifetime
+        now = defect + carried_to_q(error)
+        step = step_under(decide(grid.put(grid.fetch(q) + now), 0.0))
+        floor = _REDUCTION * error[box].max() / lifetime
         # A loose solve may get a slow mode wrong, even in its sign, so each round is tighter.
-        each = (summed(step, source, floor, _REDUCTION**rounds) for source in sources)
-        changes, lefts = zip(*each, strict=True)
-        errors = np.maximum(errors + np.stack(changes), 0)
-        unsolved = float(abs(np.sum(changes, axis=0)[box]).max()) + sum(lefts) * lifetime / 2
-        if unsolved <= _CONVERGED * errors.sum(axis=0)[box].max():
+        change, left = summed(step, passed_on(now) - error, floor, _REDUCTION**rounds)
+        error = np.maximum(error + change, 0)
+        unsolved = float(abs(change[box]).max()) + left * lifetime / 2
+        if unsolved <= _CONVERGED * error[box].max():
             break
 
     if residual.max() > 0:
         unsolved += 2 * float(summed(own, np.maximum(residual, 0))[0][box].max())
-    floor = _REDUCTION * errors[0][box].max() / lifetime
+    floor = _REDUCTION * error[box].max() / lifetime
     shares = floored(np.stack([np.maximum(summed(step, x, floor)[0], x) for x in by_source]))
-    shares *= errors[0] / shares.sum(axis=0)
-    carried = carried_to_q(np.concatenate([shares, errors[1:]]))
-    return carrying(carried), Errors(*map(grid.put, defects + carried_to_q(errors))), unsolved
+    carried = np.stack([carried_to_q(x) for x in shares * (error / shares.sum(axis=0))])
+    return carrying(carried), grid.put(defect + carried_to_q(error)), unsolved
 
 
 def _carrier(backups: GridBackups) -> Callable[[np.ndarray], Field]:

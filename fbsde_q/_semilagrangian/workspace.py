@@ -75,7 +75,7 @@ class Workspace:
         return field
 
     def argument(self, values: np.ndarray, span: "Span | None" = None) -> "Field":
-        """Return a `table` for one kernel only. Its launch sends it, which is quicker than `put`."""
+        """Return a `table` for one launch only. That sends it, more quickly than `put` does."""
         values, size = floats(values) if values.dtype.kind == "f" else values, values.shape[-1]
         small = self.capacity_for(max(size, min(self.capacity, CAPACITIES[1])))
         capacity, margin = (span.capacity, self.tile) if span else (small, 0)

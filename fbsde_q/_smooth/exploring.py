@@ -17,13 +17,12 @@ _MOST_WAITING = 64  # The steps whose payoffs may wait for a full batch of proje
 
 
 class ExploringPaths(PilotPaths):
+    only_lay_out = False
+
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         faces = np.argwhere(self.bounds != self.box).tolist()
         self.beyond = [Beyond.of(self.sampler, i, side, self.bounds[side, i]) for side, i in faces]
-
-    def _count(self) -> int:
-        return BATCH
 
     def truncation(
         self,

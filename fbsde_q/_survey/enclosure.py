@@ -25,6 +25,7 @@ from .intervals import ELEMENTWISE, OPTIONS, Interval, Rules, chosen, hull, poin
 _MOST_WORK, _OVERHEAD = 2**15, 16
 # The binary operation with which each reduction joins entries.
 _JOINS = {"sum": "add", "prod": "mul", "max": "max", "min": "min", "and": "and", "or": "or"}
+_EXACT = {"slice", "squeeze", "reshape", "broadcast_in_dim", "concatenate"}  # They round nothing.
 
 
 class Unbounded(Exception):
@@ -73,6 +74,15 @@ def _kind(dtype: Any) -> type:
     raise Unbounded(str(dtype))
 
 
+def _stored(x: Interval, like: Any) -> Interval:
+    """Round a result to its type. An entry that is constant on a cell is not rough there."""
+    low, high = x.low, x.high
+    if _kind(like.dtype) is np.floating and like.dtype.itemsize < 8:
+        low, high = (np.asarray(y, like.dtype).astype(float) for y in (low, high))
+    width = np.fmax(high - low, 0)
+    return Interval(low, high, x.reads, x.switches & (low < high), np.fmin(x.swing, width))
+
+
 def _is_known(x: Interval) -> bool:
     return np.shape(x.low)[-1:] in ((), (1,)) and not (np.any(x.reads) or np.any(x.low < x.high))
 
@@ -82,6 +92,21 @@ def _joined(parts: Sequence[Interval], join: Any = np.concatenate) -> Interval:
     cells = max(x.low.shape[-1] for x in parts)
     parts = [_shaped(x, x.low.shape[:-1], cells) for x in parts]
     return Interval(*map(join, zip(*parts, strict=True)))
+
+
+@functools.lru_cache(maxsize=256)  # A search runs one program many times.
+def _fixed_origins(equation: Any) -> list[np.ndarray] | None:
+    """Return the `origins` of a move that takes no index."""
+    return origins(equation, [None] * len(equation.invars))
+
+
+def _moved(operands: Sequence[Interval], taken: list[np.ndarray]) -> list[Interval]:
+    """Take entries of shaped `operands` by their `origins`."""
+    flat = [Interval(*(y.reshape(-1, y.shape[-1]) for y in x)) for x in operands]
+    # An entry that comes from nowhere has the number 0, and so takes the last.
+    flat += [] if all(k.all() for k in taken) else [_shaped(point(np.nan), [1])]
+    entries = _joined(flat) if len(flat) > 1 else flat[0]
+    return [Interval(*(y[k - 1] for y in entries)) for k in taken]
 
 
 class _Run:
@@ -100,17 +125,9 @@ class _Run:
         for equation in (x for x in jaxpr.eqns if x.outvars):
             results = self._applied(equation, [*map(read, equation.invars)])
             for var, x in zip(equation.outvars, results, strict=True):
-                known[var] = self._stored(x, var.aval)
+                self._spend(var.aval.size)
+                known[var] = x if equation.primitive.name in _EXACT else _stored(x, var.aval)
         return [*map(read, jaxpr.outvars)]
-
-    def _stored(self, x: Interval, like: Any) -> Interval:
-        """Round a result to its type. An entry that is constant on a cell is not rough there."""
-        self._spend(like.size)
-        low, high = x.low, x.high
-        if _kind(like.dtype) is np.floating and like.dtype.itemsize < 8:
-            low, high = (np.asarray(y, like.dtype).astype(float) for y in (low, high))
-        width = np.fmax(high - low, 0)
-        return Interval(low, high, x.reads, x.switches & (low < high), np.fmin(x.swing, width))
 
     def _spend(self, entries: int) -> None:
         self.work += max(entries, _OVERHEAD)
@@ -143,14 +160,12 @@ class _Run:
             return [self._reduced(_JOINS[name[7:]], shaped[0], given["axes"])]
         if name.startswith("cum") and name[3:] in _JOINS:
             return [self._running(_JOINS[name[3:]], shaped[0], given["axis"], given["reverse"])]
+        if MOVES.get(name) == slice(None) and (taken := _fixed_origins(equation)):
+            return _moved(shaped, taken)
         pairs = zip(shaped, equation.invars, strict=True)
         values = [x.low[..., 0].astype(y.aval.dtype) if _is_known(x) else None for x, y in pairs]
         if name in MOVES and not inner_jaxprs(equation) and (taken := origins(equation, values)):
-            moved = [x.map(lambda y: y.reshape(-1, y.shape[-1])) for x in shaped[MOVES[name]]]
-            # An entry that comes from nowhere has the number 0, and so takes the last.
-            moved += [_shaped(point(np.nan), [1])] * (not all(map(np.all, taken)))
-            entries = _joined(moved) if len(moved) > 1 else moved[0]
-            return [Interval(*(y[k - 1] for y in entries)) for k in taken]
+            return _moved(shaped[MOVES[name]], taken)
         if equation.effects or any(x is None for x in values):
             raise Unbounded(name)
         return [*map(_constant, bound(equation, values))]
