@@ -182,11 +182,9 @@ class Programs:
 
     def get(self, tree: Any, leaves: list[Any], settings: Any, build: Callable[[], Any]) -> Any:
         """Return the program for those arguments. `build` returns a new one, and its jaxpr."""
-        key = (
-            tree,
-            settings,
-            *[(getattr(x, "shape", None), getattr(x, "dtype", None)) for x in leaves],
-        )
+        # An array's `aval` has its shape and type as plain attributes, which are quicker to read.
+        kinds = [getattr(x, "aval", x) for x in leaves]
+        key = tree, settings, *[getattr(x, y, None) for x in kinds for y in ("shape", "dtype")]
         if (entry := self.programs.get(key)) is None:
             program, jaxpr = build()
             entry = _Entry(program, _LEAST_SIZE + _size(jaxpr), _has_users_code(tree), 0)

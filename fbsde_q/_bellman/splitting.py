@@ -113,7 +113,8 @@ class SplitStep(abc.ABC):
     def steady_stages(self, duration: Any, known: Collection[Any] = ()) -> dict[Any, Any]:
         """Build the stages that do not depend on time, except those whose keys are in `known`."""
         keys = (k for k, part in self.parts.items() if not (part.reads_time or k in known))
-        return {k: self._stage(k, 0.0, duration) for k in keys}
+        # The host waits for the feet of a noise, so the drift's long table is started last.
+        return {k: self._stage(k, 0.0, duration) for k in reversed([*keys])}
 
     def back(self, carry: Carry, t: Any, stored: dict[Any, Any]) -> Carry:
         """Pass `carry` back through the decision that starts at `t`, reusing `stored` stages."""

@@ -4,7 +4,8 @@ import numpy as np
 from jaxtyping import Float
 
 from .._problem.sampler import BATCH, Columns, Sampler
-from .probe_points import GridSurvey
+from .._survey.features import may_be_rough
+from .probe_points import GridSurvey, spans_over
 from .truncation import Extent
 
 
@@ -19,6 +20,9 @@ def narrow_prizes(
     if not abs(reach).max() < np.finfo(np.float32).max ** 0.5:  # Some paths have run away.
         return None
     edges, states = list(reach.T), slice(1, 1 + sampler.n)
+    (open_axes,) = np.nonzero(np.isinf(sampler.problem.states._bounds).any(axis=0))
+    if not may_be_rough(sampler, spans_over(sampler, reach, edges, tolerance), open_axes):
+        return None
     rough = GridSurvey.of(sampler, edges, reach, tolerance).rough_points(sampler, edges)
     if not rough.size:
         return None

@@ -39,17 +39,11 @@ class GridSurvey(NamedTuple):
     def of(
         sampler: Sampler, edges: Sequence[np.ndarray], bounds: Extent, negligible: float
     ) -> "GridSurvey":
-        ends, eps = _ends(edges), negligible / NEGLIGIBLE
+        ends = _ends(edges)
         wider = ends + OUTWARD * np.ptp(ends, axis=0) / 2
         # A function may have a pole at zero, so a state that stays on one side does so here too.
         extent = inner(np.where(OUTWARD * ends < 0, inner(wider, ends / 16), wider), bounds)
-        spans = [time_span(sampler.problem.horizon, eps)] if sampler.model.reads_time else []
-        for i in sampler.problem.states._moving:
-            shares = np.linspace(0, len(edges[i]) - 1, _FIRST_CELLS + 1)[1:-1]
-            x = np.union1d(extent[:, i], np.interp(shares, range(len(edges[i])), edges[i]))
-            spans.append(Span(1 + i, x, np.full(len(x), negligible)))
-        spans += action_spans(sampler, eps)
-        scales = Scales.of(sampler)
+        spans, scales = spans_over(sampler, extent, edges, negligible), Scales.of(sampler)
         parts = [x for x in parts_of(sampler, scales) if x.name != "feasible"]
         return GridSurvey(extent, survey_of(sampler, scales, spans, parts))
 
@@ -69,6 +63,19 @@ class GridSurvey(NamedTuple):
         # A formula such as x log(abs(x)) is undefined at its switch only, which no path meets.
         is_tested = ((low <= s) & (s <= high)).all(axis=0) & sampler(rough).finite
         return rough[:, is_tested]
+
+
+def spans_over(
+    sampler: Sampler, extent: Extent, edges: Sequence[np.ndarray], negligible: float
+) -> list[Span]:
+    """Cover the time, the actions and the `extent`, in a few cells that follow the `edges`."""
+    eps = negligible / NEGLIGIBLE
+    spans = [time_span(sampler.problem.horizon, eps)] if sampler.model.reads_time else []
+    for i in sampler.problem.states._moving:
+        shares = np.linspace(0, len(edges[i]) - 1, _FIRST_CELLS + 1)[1:-1]
+        x = np.union1d(extent[:, i], np.interp(shares, range(len(edges[i])), edges[i]))
+        spans.append(Span(1 + i, x, np.full(len(x), negligible)))
+    return spans + action_spans(sampler, eps)
 
 
 def _ends(edges: Sequence[np.ndarray]) -> Extent:

@@ -130,6 +130,9 @@ class _Step:
     ) -> None:
         model, scheme, mesh = plain.model, plain.scheme, plain.mesh
         self.plain, self.grid, self.decide = plain, plain.grid, plain.decide
+        self.finer = plain.like(scheme.with_steps(substeps=2 * scheme.steps.substeps))
+        for backups in plain, self.finer:  # Their tables fill while the host prepares the rest.
+            backups.step_to(mesh.time_grid.row(mesh.time_grid.size - 1))
         self.local = LocalError(self.grid, stages := rounded_stages(model, scheme), factor)
         self.query = QueryError(self.local, scope.has_q and not mesh.time_grid.is_limit, stages)
         self.chance = outer_product(importance)
@@ -137,7 +140,6 @@ class _Step:
         self.iteration_error: float | None = None
 
         self.tracked = plain.like(scheme, functools.partial(TrackedStep, self.local.in_states))
-        self.finer = plain.like(scheme.with_steps(substeps=2 * scheme.steps.substeps))
         self.fuller = plain.like(scheme.with_steps(quadrature=2 * scheme.steps.quadrature - 1))
         self.has_marks = any(x.marks.is_continuous for x in model.jumps)
 

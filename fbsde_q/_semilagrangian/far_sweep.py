@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float, Int
 from .._arrays import floats
 from .._bellman.stationary import Greedy, stationary_value
 from .._bellman.time_grid import Row
-from .decision import actions_of
+from .decision import Decision, actions_of
 from .kernels import tiled
 from .sweep import GridBackups, backward
 from .tiles import Flat, Tile
@@ -39,8 +39,8 @@ def far_sweep(
     V is at least the `floor`, which is given like the values that are kept. A stationary V starts
     from the `guess`, and may keep a relative residual of `tolerance`.
     """
-    grid, decide, mesh, kept = backups.grid, backups.decide, backups.mesh, []
-    box = mesh.grid.in_box
+    grid, decide, mesh = backups.grid, backups.decide, backups.mesh
+    box, kept, waiting = mesh.grid.in_box, list[Any](), list[Any]()
     other, lowest = grid.put(stand_in), grid.put(np.full(mesh.shape, -np.inf))
     floors = {} if floor is None else dict(zip([*rows.tolist(), -1], floor, strict=False))
 
@@ -52,16 +52,19 @@ def far_sweep(
         bounded = grid.fetch(limited(grid.put(value), 0))[0]
         return Greedy(bounded, lambda w: np.where(bounded == value, follow(w), bounded))
 
+    def fetched(v: Field, decision: Decision, q: Field) -> tuple[np.ndarray, ...]:
+        (value,), (best,), table = map(grid.fetch, (v, decision.value, q))
+        allowed = 1 if decision.allowed is None else grid.fetch(decision.allowed)[:, *box]
+        table = np.moveaxis(np.where(allowed, table[:, *box], np.nan), 0, -1)
+        policy = np.nan_to_num(np.concatenate([*map(grid.fetch, decision.policy)]))
+        in_box = np.where(best > -np.inf, value, np.nan)[box]
+        return value, in_box, table, actions_of(mesh.actions, policy), best == -np.inf
+
     def step(v: Field, row: Row) -> Field:
         decision = decide(q := backups(v, row), row.t)
         v = limited(decide.value(decision), row.number)
-        if row.number in rows:
-            (value,), (best,), table = map(grid.fetch, (v, decision.value, q))
-            allowed = 1 if decision.allowed is None else grid.fetch(decision.allowed)[:, *box]
-            table = np.moveaxis(np.where(allowed, table[:, *box], np.nan), 0, -1)
-            policy = np.nan_to_num(np.concatenate([*map(grid.fetch, decision.policy)]))
-            in_box = np.where(best > -np.inf, value, np.nan)[box]
-            kept.append((value, in_box, table, actions_of(mesh.actions, policy), best == -np.inf))
+        kept.extend(fetched(*x) for x in waiting)  # The device is busy with this row meanwhile.
+        waiting[:] = [(v, decision, q)] * (row.number in rows)
         return v
 
     if mesh.is_stationary:
@@ -69,6 +72,7 @@ def far_sweep(
     else:
         last = limited(backups.terminal(), -1)
     backward(step, last, grid, backups.tick)
+    kept.extend(fetched(*x) for x in waiting)
     values, in_box, q, policies, is_dead = map(np.stack, zip(*kept[::-1], strict=True))
     values = values if mesh.is_stationary else np.concatenate([values, grid.fetch(last)])
     return FarRows(values, in_box, q, policies, is_dead.min(axis=0))

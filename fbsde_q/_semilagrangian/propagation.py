@@ -140,8 +140,8 @@ class TrackedStep(FlatStep):
     """A step that passes the errors of V through the same stages as V."""
 
     def __init__(self, estimates: Estimates, *arguments: Any) -> None:
-        super().__init__(*arguments)
         self.estimates = estimates
+        super().__init__(*arguments)
 
     def settled(self, carry: Any) -> Any:
         return Tracked(*map(super().settled, carry))

@@ -24,7 +24,7 @@ from .._spaces.grid import TensorGrid
 from .._survey.boundaries import WITH_A_DELTA, Boundary
 from .._survey.cutoff import INFINITE, TOO_FAR, Cutoff, cut_off, past_the_far_field
 from .._survey.far_field import Side, far_spans, marks_of, sides_of
-from .._survey.features import Features, features_of
+from .._survey.features import NO_FEATURES, Features, features_of, may_be_rough
 from .._survey.scales import Scales
 from .._survey.scouting import FINER, FarSolution, Scout, Scouted
 from .budget import Budget
@@ -62,7 +62,9 @@ class FarField(NamedTuple):
         sides = [functools.reduce(Side.up_to, boundaries, x) for x in whole]
         if not (sides := [x for x in sides if len(x.places) > 1]):
             return FarField((), (), [])
-        features = features_of(sampler, scales, far_spans(box, sides, eps))[1:]
+        spans, features = far_spans(box, sides, eps), (NO_FEATURES,) * sampler.n
+        if may_be_rough(sampler, spans, (x.axis for x in sides)):
+            features = features_of(sampler, scales, spans)[1:]
         marks = [marks_of(box, i, sides, x, _cells(box)) for i, x in enumerate(features)]
         return FarField(tuple(sides), features, marks)
 

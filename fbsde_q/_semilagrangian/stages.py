@@ -189,10 +189,7 @@ class FlatStep(SplitStep):
     ) -> None:
         super().__init__(flows, scheme, duration, tick)
         self.grid, self.starts, self.tables = tables.grid, tables.starts, tables
-
-    @functools.cached_property
-    def stored(self) -> dict[Any, Any]:
-        return self.steady_stages(self.duration)
+        self.stored = self.steady_stages(duration)
 
     def __call__(self, v: Any, t: float) -> Any:
         return self.settled(self.back(v, t, self.stored))

@@ -44,10 +44,14 @@ class GridBackups:
         self._last: tuple[tuple[float, int], FlatStep] | None = None
 
     def __call__(self, v: Any, row: Row) -> Any:
+        return self.step_to(row)(v, row.t)
+
+    def step_to(self, row: Row) -> FlatStep:
+        """Return the step to `row`. A new one starts to fill the tables that it keeps."""
         key = row.duration, row.depth if isinstance(self.operator, Untied) else 0
         if self._last is None or self._last[0] != key:
             self._last = key, self._built(*key)
-        return self._last[1](v, row.t)
+        return self._last[1]
 
     def like(self, scheme: Scheme, kind: Callable[..., FlatStep] = FlatStep) -> "GridBackups":
         """Return backups with other steps on the same grid. They share tables with these."""

@@ -47,7 +47,7 @@ class Workspace:
     def __init__(self, capacity: int, is_tight: bool, layout: Layout) -> None:
         self.capacity_for = functools.partial(capacity_for, is_tight=is_tight)
         self.capacity, self.layout, self.tile = capacity, layout, tile_length(capacity, layout)
-        self.settings = layout, floats(0).dtype, jax.default_device.value
+        self.settings = layout.mesh, floats(0).dtype, jax.default_device.value
         self.backlog, self.spare = Backlog(), _spare_arrays(capacity, self.settings)
         # Several devices must run their programs in the same order.
         is_one_cpu = layout.platform == "cpu" and layout.mesh is None

@@ -6,8 +6,8 @@ then evaluated there, since most switches of a table or of a special function le
 """
 
 import functools
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float
@@ -26,6 +26,7 @@ from .scales import Scales
 # What changes the value by less than this share of eps is ignored.
 NEGLIGIBLE = 0.01
 _FEWEST_LINES = 16
+_ALL_BITS = ~np.uint64(0)
 _TIME_CELLS, _ACTION_CELLS = 8, 4
 # The functions that act at the decision times only, if there are any.
 _AT_DECISIONS = "stopping", "feasible"
@@ -71,6 +72,16 @@ class Survey(NamedTuple):
 def features_of(sampler: Sampler, scales: Scales, spans: Sequence[Span]) -> tuple[Features, ...]:
     """Find the features along the time, and then along each state. Only `spans` are searched."""
     return survey_of(sampler, scales, spans, parts_of(sampler, scales)).features[: 1 + sampler.n]
+
+
+def may_be_rough(sampler: Sampler, spans: Sequence[Span], states: Iterable[int]) -> bool:
+    """Tell quickly whether a survey of the `spans` could find anything along the `states`."""
+    scales, wanted = Scales.of(sampler), sum({bit(1 + i) for i in states}, np.uint64(0))
+    ends = _ends(sampler, scales, spans)
+    try:
+        return any(_rough_spans(sampler, x, ends, spans, wanted) for x in parts_of(sampler, scales))
+    except Unbounded:
+        return True
 
 
 def survey_of(
@@ -172,14 +183,17 @@ def _ends(sampler: Sampler, scales: Scales, spans: Sequence[Span]) -> Float[np.n
 
 
 def _rough_spans(
-    sampler: Sampler, part: Part, ends: np.ndarray, spans: Sequence[Span]
+    sampler: Sampler, part: Part, ends: np.ndarray, spans: Sequence[Span], wanted: Any = _ALL_BITS
 ) -> list[Span]:
-    """Keep the spans that a function depends on, unless it is nearly linear over all of them."""
+    """Keep the spans that a function depends on, unless it is nearly linear over all of them.
+
+    An operation counts as rough only if it depends on a coordinate whose bit is `wanted`.
+    """
     spans = [x for x in spans if x.row <= sampler.n + part.actions]
     if part.is_polynomial or not spans:
         return []
     slabs, bits = part.slabs(sampler.problem.states, ends, False, [x.row for x in spans])
-    whole = part.bounds(slabs, bits, lambda reads: reads > 0)
+    whole = part.bounds(slabs, bits, lambda reads: reads & wanted > 0)
     is_rough = whole.switches | (whole.swing > 0)
     reads = np.bitwise_or.reduce(whole.reads, axis=None, where=is_rough, initial=0)
     return [x for x in spans if reads & bits[x.row] & ~OTHER]
