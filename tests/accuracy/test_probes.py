@@ -8,7 +8,7 @@ import pytest
 import fbsde_q as fq
 from fbsde_q._error.probe_points import GridSurvey
 from fbsde_q._problem.model import model_of
-from fbsde_q._problem.sampler import BATCH, Sampler
+from fbsde_q._problem.sampler import BATCH, SMALL_BATCH, Sampler
 from tests.helpers import problem
 
 EDGES, NO_BOUNDS = [np.linspace(-1, 1, 25)] * 2, np.array([[-np.inf] * 2, [np.inf] * 2])
@@ -39,7 +39,7 @@ def test_a_needle_is_tested_near_its_top(needle):
 
 def test_a_smooth_function_needs_few_points_and_a_callback_many():
     survey, rewards = probed(lambda t, s, a: s @ s + jnp.exp(a[0] / 4))
-    assert (survey.is_bounded, len(rewards)) == (True, BATCH)
+    assert (survey.is_bounded, len(rewards)) == (True, SMALL_BATCH)
     survey, rewards = probed(
         lambda t, s, a: jax.pure_callback(np.negative, a, a, vmap_method="expand_dims")
     )
