@@ -47,6 +47,7 @@ FOR_TINY_TILES = {"xla_disable_hlo_passes": ",".join((*_SKIPPED, "small-while-lo
 # XLA's older code generator is the quicker one, but its code for a gather is half as fast.
 FOR_ELEMENTWISE = FOR_STENCILS | {"xla_cpu_use_fusion_emitters": False}
 FOR_MANY_KERNELS: dict[str, Any] = {
+    "xla_backend_optimization_level": 1,
     "xla_cpu_use_fusion_emitters": False,
     # A sum stays one kernel. It adds up its terms one by one, which suits float64 only.
     "xla_disable_hlo_passes": "tree_reduction_rewriter",

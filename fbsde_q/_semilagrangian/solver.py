@@ -1,6 +1,7 @@
 """Value iteration on a tensor grid, refined where its error budget points."""
 
 import dataclasses
+import functools
 import math
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -174,13 +175,15 @@ class GridSolver(AbstractSolver[GridSetup, Estimate]):
         errors = [x.error for x in history]
         is_misread = passes(self.model, 2) > 1 and has_stalled(errors[-2:], errors[1:-2])
 
+        @functools.cache
         def draft_for(stride: float) -> Draft:
             draft = planner.next(budget, eps, stride, broadly, coarsen)
             substeps = max(draft.substeps, 2 * level.plan.substeps * is_misread)
             return dataclasses.replace(draft, substeps=substeps)
 
         def unaffordable(slack: float) -> Failure | None:
-            cost = planner.cost(draft_for(_ALL_THE_WAY))
+            is_near = level.error <= _STRIDES[0] * eps
+            cost = planner.cost(draft_for(_STRIDES[0] if is_near else _ALL_THE_WAY))
             return self._too_large(cost, f"{largest(level)} Reaching eps", slack)
 
         # With no limit on the time, a search that cannot end well is not worth the wait.
