@@ -30,13 +30,13 @@ def runge_kutta(field: Callable[[float, Array], Array], h: Array, zero: Array) -
 
 
 def keeping_inside(
-    problem: Any, given: Mapping[str, Function], jumps: Sequence[JumpTerm]
+    problem: Any, given: Mapping[str, Function], jumps: Sequence[JumpTerm], is_held: bool
 ) -> Function:
     """Combine the user's `feasible`, if `given` has one, with the `"constrain"` boundaries.
 
     On such a boundary, a feasible action has no noise across it and no outward drift. No jump may
-    land beyond it. Under piecewise-constant control, the flow of the drift must also stay inside
-    until the next decision, and the action's noise across the boundary must vanish there.
+    land beyond it. If the action `is_held` until the next decision, the flow of the drift must
+    also stay inside until then, and the action's noise across the boundary must vanish there.
     """
     box, drift = problem.states, given["drift"]
     is_closed = np.transpose(box.boundary) == "constrain"
@@ -66,7 +66,7 @@ def keeping_inside(
         allowed &= ~leaves.any()
         for jump in jumps:
             allowed &= box._keeps(jump.thinned(FEW_CELLS)(t, s, a)[1]).all()
-        if problem.delta is not None:
+        if is_held:
             allowed &= flows_inside(t, s, a)
             # Between two decisions, the noise can carry the state to a boundary at any distance.
             for side, i in np.argwhere(is_closed).tolist():

@@ -239,7 +239,7 @@ def model_of(problem: Problem) -> Model:
     jumps = tuple(x for x in terms if isinstance(x, JumpTerm))
     interventions = tuple(x for x in terms if isinstance(x, InterventionTerm))
     if problem.states._is_constrained:
-        feasible = keeping_inside(problem, traced, jumps)
+        feasible = keeping_inside(problem, traced, jumps, is_held=problem.delta is not None)
         traced["feasible"] = trace(feasible, ((), (n,), (problem.actions.dim,)))
         masks["feasible"] = dependence(traced["feasible"], n)
 

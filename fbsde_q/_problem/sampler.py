@@ -14,11 +14,14 @@ from jaxtyping import Array, Float
 from .._arrays import AnyArray, floats
 from .._batching import map_rows
 from .._compiling import FOR_ELEMENTWISE, jit
+from .constraint import keeping_inside
 from .errors import ProblemError, show, show_point
+from .forms import forms_of
 from .model import Model
 from .problem import Problem
 from .product import Product
 from .sets import Face
+from .tracing import trace
 
 BATCH = 2**12  # The usual number of random points.
 SMALL_BATCH = 2**10  # Every call of the program has this many points, so that it compiles once.
@@ -176,6 +179,19 @@ class Sampler:
             floats(self._snapped(points.reshape(len(points), -1)).T), [1, 1 + self.n], axis=1
         )
         return map_rows(self.model.feasible, t[:, 0], s, a) > 0
+
+    @functools.cached_property
+    def surveyed_functions(self) -> dict[str, Any]:
+        """Return the model's functions, but let `feasible` not look ahead to a state constraint.
+
+        That edge is as smooth as the drift, and intervals bound its long program only loosely.
+        """
+        problem, functions = self.problem, self.model.functions
+        if problem.delta is None or not problem.states._is_constrained:
+            return functions
+        given = {name: form.function for name, form in forms_of(problem).items()}
+        feasible = keeping_inside(problem, given, self.model.jumps, is_held=False)
+        return functions | {"feasible": trace(feasible, ((), (self.n,), (problem.actions.dim,)))}
 
     def volatility(self, axis: int, x: np.ndarray) -> np.ndarray:
         """Return the median volatility along `axis`, with that state set to each value in `x`."""

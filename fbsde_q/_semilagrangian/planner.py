@@ -130,9 +130,9 @@ class Planner:
             eps = max(budget.error / stride, min(6, stride / 4) * eps)
         time_grid, spent = phases.refined(scheme.mesh.time_grid, budget.between_times, eps, stride)
         spent += min(budget.padding, eps / 10)  # If it is more, the grid gets longer.
-        terms, error, eps = budget.peaks.copy(), budget.terms.sum(), eps - spent
+        terms, error, eps = budget.peaks.copy(), budget.terms.sum() + budget.padding, eps - spent
         # Terms that peak in different places do not add up, if the grid stays much the same.
-        overlap = (error / terms.sum()) ** min(1.5 * eps / error, 1)
+        overlap = (error / (terms.sum() + budget.padding)) ** min(1.5 * eps / error, 1)
         # A coarse grid makes Q look rough in every other way too.
         pollution = max(budget.shares[:n].sum() - eps, 0) / 10
         terms[n:OF_ROUNDING] = np.maximum(

@@ -119,7 +119,7 @@ def parts_of(sampler: Sampler, scales: Scales) -> list[Part]:
     parts = [
         Part(name, f, weights.get(name, 1.0), *(actions if "a" in given else none))
         for name, given in FUNCTIONS.items()
-        if (f := getattr(model, name)) is not None
+        if (f := sampler.surveyed_functions.get(name)) is not None
     ]
     for jump in model.jumps:
         marks = np.reshape(jump.marks.few.values, (len(jump.marks.few.values), -1))

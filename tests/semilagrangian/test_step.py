@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import fbsde_q as fq
+from benchmarks.held import hinge
 from fbsde_q._bellman.splitting import Splitting
 from fbsde_q._error.scope import Scope
 from fbsde_q._limits import no_tick
@@ -15,6 +16,7 @@ from fbsde_q._problem.model import model_of
 from fbsde_q._semilagrangian import expectation, workspace
 from fbsde_q._semilagrangian.estimate import estimate
 from fbsde_q._semilagrangian.operators import HostBackups
+from fbsde_q._semilagrangian.sweep import GridBackups
 from fbsde_q._semilagrangian.workspace import CAPACITIES, capacity_for
 from tests.bellman.test_operator import ROTATING
 from tests.helpers import problem
@@ -70,3 +72,28 @@ def test_a_large_capacity_wastes_at_most_a_quarter():
     sizes = np.geomspace(3e6, 1e9, 200).astype(int).tolist()
     assert all(size <= capacity_for(size) <= 1.25 * size for size in sizes)
     assert {capacity_for(size) for size in range(1, CAPACITIES[-1], 999)} == {*CAPACITIES}
+
+
+def band(volatility, quadrature=33):
+    """The stage of a constant noise, over half a unit of time, on cells of width 0.05."""
+    given = problem(diffusion=volatility * np.sqrt(2), delta=1)
+    plan = fq.Plan.uniform(given, 40, padding=40, quadrature=quadrature)
+    backups = GridBackups(Splitting(), model_of(given), scheme_of(plan))
+    return backups.step_to(backups.mesh.time_grid.row(0)).stored[1]
+
+
+@pytest.mark.parametrize("cells", [0.3, 1, 2, 3.9])
+def test_a_dense_rule_errs_by_far_less_than_interpolation_at_a_kink(cells):
+    stages = [band(0.05 * cells, k) for k in (33, 513)]
+    x, misses = stages[0].grid.mesh.space.nodes[0].astype(float), []
+    for kink in np.linspace(0, 0.05, 9):
+        hinges = (y.grid.fetch(y(y.grid.put(np.maximum(x - kink, 0))))[0] for y in stages)
+        usual, fullest, exact = (y[40:80] for y in (*hinges, hinge(x - kink, 0.05 * cells)))
+        misses.append([abs(usual - fullest).max(), abs(fullest - exact).max()])
+    of_the_rule, of_interpolation = np.max(misses, axis=0)
+    assert stages[0].is_dense
+    assert of_the_rule < of_interpolation / 3
+
+
+def test_a_rule_that_steps_over_cells_is_not_dense():
+    assert not band(0.05 * 5).is_dense

@@ -11,7 +11,7 @@ import fbsde_q as fq
 from fbsde_q._problem.model import model_of
 from fbsde_q._problem.sampler import Sampler
 from fbsde_q._survey.far_field import sides_of
-from fbsde_q._survey.features import features_of, time_span
+from fbsde_q._survey.features import features_of, may_be_rough, time_span
 from fbsde_q._survey.indices import check_indices
 from fbsde_q._survey.lines import Span
 from fbsde_q._survey.scales import Scales
@@ -137,3 +137,32 @@ def test_zero_bounds_the_far_field_only_if_no_other_state_can_push_past_it():
 
     assert 0 <= lowest(lambda s: -s[0] * s[1]) < 1e-6
     assert lowest(lambda s: -s[0] + jnp.minimum(s[1], 0)) < -1e6
+
+
+@pytest.mark.parametrize(
+    ("reward", "is_rough"),
+    [
+        (lambda t, s, a: jnp.abs(s[0]) - s[1] ** 2, False),
+        (lambda t, s, a: jnp.exp(-1e4 * (s[1] - 0.3) ** 2), True),
+        (lambda t, s, a: s[0] + 0.1 * s[1] > 0.2, True),
+        (lambda t, s, a: jnp.sort(s)[0], True),
+    ],
+    ids=["along the other state", "a spike", "a slanting step", "no interval form"],
+)
+def test_a_quick_check_tells_whether_one_state_needs_a_survey(reward, is_rough):
+    spans = [Span(row, np.array([-1.0, 1]), np.full(2, 1e-5)) for row in (1, 2)]
+    assert may_be_rough(sampler_of(reward=reward, states=SQUARE), spans, [1]) == is_rough
+
+
+def test_a_state_constraint_is_surveyed_on_its_face_but_not_along_the_flow():
+    stated = problem(
+        drift=lambda t, s, a: a,
+        feasible=lambda t, s, a: a[0] > -0.5,
+        states=fq.Box([-1], [1], "constrain"),
+        actions=fq.Box([-1], [1]),
+    )
+    sampler = Sampler(stated, model_of(stated))
+    points = np.array([[0, 0, 0], [1, 0.99, 0], [1, 1, -0.6]], "f")
+    surveyed = jax.vmap(sampler.surveyed_functions["feasible"])(points[0], *points[1:, :, None])
+    assert surveyed.tolist() == [0, 1, 0]
+    assert not sampler.is_feasible(points).any()
