@@ -18,11 +18,9 @@ def stalled(level: Level, history: History, rounding: float, eps: float) -> Fail
     errors = [attempt.error for attempt in history]
     recent, earlier = errors[-_PATIENCE:], errors[1:-_PATIENCE]
     is_stalled = len(errors) >= _MOST_LEVELS or has_stalled(recent, earlier)
-    # With an infinite horizon, errors as large as the values feed back, and inflate all terms.
+    # An error as large as the values makes any action seem best, and so inflates all terms.
     mesh = level.plan._mesh
-    is_sound = (
-        not mesh.is_stationary or level.error < abs(mesh.space.heights(level.values[0])).max() / 10
-    )
+    is_sound = level.error < abs(mesh.space.heights(level.values[0])).max() / 10
     name = max(level.terms, key=level.terms.__getitem__)
     if rounding > eps and is_sound and level.terms[name] > 4 * rounding:
         return Failure(
@@ -33,7 +31,7 @@ def stalled(level: Level, history: History, rounding: float, eps: float) -> Fail
         return Failure(f"At its worst, rounding alone is {rounding:.2g}. {more_precision()}")
     if not is_stalled:
         return None
-    if name == "iteration" and is_sound:
+    if name == "iteration" and (is_sound or not mesh.is_stationary):
         return NOT_CONVERGED
     return Failure(
         f"Refining has stopped helping. {largest(level)} If a function jumps or is singular there, "
