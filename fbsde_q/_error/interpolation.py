@@ -77,7 +77,7 @@ def largest_error(
     smooth = constants.smooth * low * cells.stretch
     largest = smooth + constants.kink * (KINK_MARGIN * roughness * kink + step)
     # An end cell has a one-sided stencil, and a kink in it shows at a single node.
-    lone = high.clip(max=low) * ratio.clip(max=1) ** 2
+    lone = low * (cells.at_kink * ratio).clip(max=1) ** 3
     return InterpolationError(largest + cells.is_end * (largest + lone), smooth)
 
 

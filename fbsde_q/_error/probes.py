@@ -56,6 +56,8 @@ class _Lines(NamedTuple):
     counts: Callable[[str], bool] = lambda function: True
     # How far one step's noise spreads along the line, given the indices of test points.
     spread: Callable[[np.ndarray], np.ndarray] = lambda k: np.zeros(len(k))
+    # About how far the process gets along the line in its whole lifetime.
+    roams: Callable[[np.ndarray], np.ndarray] = lambda k: np.full(len(k), np.inf)
     # The sweep takes no differences in time, so a kink or a discontinuity in time is counted here,
     # for the length of its cell.
     is_time: bool = False
@@ -72,12 +74,13 @@ def probe(
     size: float,
     negligible: float,
     earlier: Unresolved | None = None,
+    known_error: float = math.inf,
 ) -> Unresolved:
     """Estimate by how much features between the nodes could change Q.
 
     `size` is about the largest |V|, and `slopes` holds V's largest slope along each state. A test
-    point is skipped if its interpolation error changes Q by less than `negligible`. The survey of
-    an `earlier` level is used again if it covers the grid.
+    point is skipped if its interpolation error changes Q by less than `negligible`, and by little
+    beside the `known_error`. The survey of an `earlier` level is used again if it covers the grid.
     """
     mesh, n, steps = scheme.mesh, sampler.n, scheme.steps
     schedule, axes = mesh.time_grid.decisions, getattr(mesh.space, "axes", ())
@@ -86,7 +89,7 @@ def probe(
     surveyed = earlier and earlier.surveyed
     if not (surveyed and surveyed.covers(edges)):
         surveyed = GridSurvey.of(sampler, edges, truncation.bounds, negligible)
-    points = surveyed.points(sampler, edges)
+    points, negligible = surveyed.points(sampler, edges), min(negligible, known_error / 10)
     exact = sampler.checked(points, _WHY)
     lifetime = min(schedule.horizon, truncation.lifetime)
     by_function = _sensitivities(exact, lifetime, slopes, size)
@@ -133,7 +136,9 @@ def probe(
                 shown = weight * (sensitivities @ (np.minimum(error, largest) - 2 * smooth).clip(0))
                 np.maximum.at(rough, cell, shown * np.diff(nodes)[cell] / schedule.horizon)
             # Where noise spans the cell, the sweep counts the mean error, with or without a kink.
-            error -= np.maximum(largest, 16 * smooth * (cells > 1 / 2))
+            counted = np.maximum(largest, 16 * smooth * (cells > 1 / 2))
+            # An error that stays in its cell reaches no node, and fades from the differences.
+            error -= counted * (lines.roams(tested[top]) > np.diff(nodes)[cell])
         unseen = weight * (sensitivities @ np.maximum(error, 0))
         for side in (0, 1):
             np.maximum.at(profile, cell + side, unseen)
@@ -157,8 +162,11 @@ def probe(
         lines = along(row, np.arange(points.shape[1]), nodes, axis.degree)
         lines = lines._replace(is_action=row > n)
         if row <= n:
-            noise, root = exact.diffusion[row - 1], mesh.time_grid.shortest**0.5
-            lines = lines._replace(spread=lambda k: root * np.linalg.norm(noise[:, k], axis=0))
+            noise, speed = np.linalg.norm(exact.diffusion[row - 1], axis=0), exact.drift[row - 1]
+            lines = lines._replace(
+                spread=lambda k: mesh.time_grid.shortest**0.5 * noise[k],
+                roams=lambda k: lifetime**0.5 * noise[k] + lifetime * abs(speed[k]),
+            )
         profile = hidden(lines)
         return np.maximum(profile, masked(row, lines, sensitivities)) if row <= n else profile
 

@@ -14,6 +14,7 @@ from .._arrays import rounding
 from .._bellman.scheme import Scheme, Steps
 from .._bellman.time_grid import TimeGrid
 from .._problem.sampler import BATCH, Sampler
+from .._problem.sets import Face
 from .._sde.region import Region
 from .interpolation import KINK_MARGIN
 
@@ -37,16 +38,28 @@ def resolving_substeps(sampler: Sampler, step: float) -> int:
 
     A stage holds at most two jumps, so more than one must be rare. And noise that outlasts the
     drift's relaxation spreads too far, so that both steps can wash out the same feature. So can
-    a drift that carries both past the boundary layer at an exit.
+    a drift that carries both past the boundary layer at an exit. And the noise empties the layer
+    at a reflecting face in both steps, which matters if a function is rough within its reach.
     """
-    layers = (sampler.layer(face).rate for face in sampler.model.exits)
+    layers = [sampler.layer(face).rate for face in sampler.model.exits]
+    layers.append(_rough_layer_rate(sampler, step))
     return max(1, math.ceil(step * max(sampler.jump_rate, sampler.relaxation_rate, *layers)))
+
+
+def _rough_layer_rate(sampler: Sampler, step: float) -> float:
+    """Return the fastest rate of a layer at a reflecting face, or 0 if all functions are smooth."""
+    box, rates = sampler.problem.states, [0.0]
+    for axis, side in np.argwhere(np.array(box.boundary) == "reflect").tolist():
+        rates.append(sampler.layer(Face(axis, side, (box.low, box.high)[side][axis])).rate)
+    return max(rates) and max(rates) * _is_rough(sampler, step)
 
 
 def richardson_factor(sampler: Sampler, scheme: Scheme) -> float:
     """Return the factor from the change under twice the sub-steps to the error of the splitting."""
     if (region := scheme.mesh.region).has_ends:
-        return max(_IF_ROUGH, KINK_MARGIN / (1 - 2 ** -_holder_exponent(sampler, region)))
+        in_a_layer = _rough_layer_rate(sampler, scheme.mesh.time_grid.longest) > 0
+        order = min(_holder_exponent(sampler, region), 1 / 2 if in_a_layer else 1)
+        return max(_IF_ROUGH, KINK_MARGIN / (1 - 2**-order))
     length = scheme.mesh.time_grid.longest / scheme.steps.substeps
     return _IF_ROUGH if _is_rough(sampler, length) else RICHARDSON
 

@@ -201,14 +201,16 @@ class Sampler:
         return np.median(np.nan_to_num(size).reshape(len(x), _LINES), axis=1)
 
     def layer(self, face: Face) -> Layer:
-        """Measure the boundary layer of width sigma^2 / (2 b) at an absorbing boundary.
+        """Measure the boundary layer of width sigma^2 / (2 b) at a face of the box.
 
-        Here b is the inward drift. The width is infinite if no sample has both b > 0 and noise.
+        Here b is the drift away from an absorbing face, or into a reflecting one. The width is
+        infinite if no sample has both b > 0 and noise.
         """
         points = self.draw(BATCH // 8, on_faces=0.3)
         points[1 + face.axis] = face.place
         sample = self(points)
-        drift = (1 - 2 * face.side) * sample.drift[face.axis]
+        is_exit = self.problem.states.boundary[face.axis][face.side] == "absorb"
+        drift = (1 if face.side != is_exit else -1) * sample.drift[face.axis]
         variance = (sample.diffusion[face.axis].astype(float) ** 2).sum(axis=0)
         resists = (drift > 0) & (variance > 0)
         box, drift = self.problem.states, drift[resists]

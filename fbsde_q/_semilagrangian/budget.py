@@ -76,9 +76,8 @@ def budget_of(
 ) -> Budget:
     swept, scheme = profiles.swept, profiles.swept.scheme
     sizes = profiles.slopes, np.abs(swept.extremes).max()
-    hidden = probe(
-        sampler, scheme, truncation, *sizes, NEGLIGIBLE * eps, earlier.hidden if earlier else None
-    )
+    known = earlier.hidden if earlier else None, swept.error
+    hidden = probe(sampler, scheme, truncation, *sizes, NEGLIGIBLE * eps, *known)
     peaks = np.asarray(swept.indicators.peaks.max(axis=0), float)
     unseen = np.zeros_like(peaks)
     unseen[: len(scheme.mesh.shape)] = [profile.max() for profile in hidden.states]

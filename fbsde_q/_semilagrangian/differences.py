@@ -5,6 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
+from scipy.ndimage import maximum_filter1d
 
 from .._arrays import floats
 from .._error.interpolation import (
@@ -33,7 +34,9 @@ class StateError:
     def __init__(self, grid: FlatGrid, i: int, stages: int) -> None:
         self.grid, self.i, self.known = grid, i, Differences.of(grid.mesh.axes[i], stages)
         nodes = slice(self.known.ghosts, self.known.ghosts + grid.mesh.shape[i])
-        spread = (grid.looked_up(x[nodes], grid.axes[i].coordinate) for x in self.known.cells)
+        # A cell has the lesser figure of its two nodes, so both nodes of an end cell are marked.
+        cells = self.known.cells._replace(is_end=maximum_filter1d(self.known.cells.is_end, 3))
+        spread = (grid.looked_up(x[nodes], grid.axes[i].coordinate) for x in cells)
         self.cells, self.axis = Cells(*spread), grid.axes[i]
         rows = np.isin(np.arange(rows_of_errors(len(grid.axes))), [FRESH, OF_STATES + i])
         self.noise, self.rows = grid.workspace.put((self.known.noise, rows))

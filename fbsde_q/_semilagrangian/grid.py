@@ -110,10 +110,21 @@ class FlatAxis(NamedTuple):
         return Stencil(first, tuple(lagrange_weights(gaps, near)) if degree else ())
 
 
+def _weighted(weights: list[Array], near: list[Array]) -> Array:
+    return functools.reduce(jnp.add, map(jnp.multiply, weights, near))
+
+
 def interpolate(
-    values: Flat, corner: Array, strides: Sequence[Stride], stencils: Sequence[Stencil]
+    values: Flat,
+    corner: Array,
+    strides: Sequence[Stride],
+    stencils: Sequence[Stencil],
+    join: Callable[[list[Array], list[Array]], Array] = _weighted,
 ) -> Array:
-    """Interpolate along some axes, from the entries `corner`, at which their coordinates are 0."""
+    """Interpolate along some axes, from the entries `corner`, at which their coordinates are 0.
+
+    `join` makes one value of the weights and the values along an axis.
+    """
     if not strides:
         return pick(values, corner)
     (stride, *others), (stencil, *rest) = strides, stencils
@@ -122,8 +133,8 @@ def interpolate(
         near = pick_run(values, corner + stencil.first, count)
     else:
         starts = (corner + stride.offset(stencil.first + j) for j in range(count))
-        near = [interpolate(values, x, others, rest) for x in starts]
-    return functools.reduce(jnp.add, map(jnp.multiply, weights, near))
+        near = [interpolate(values, x, others, rest, join) for x in starts]
+    return join(weights, near)
 
 
 class Actions(NamedTuple):

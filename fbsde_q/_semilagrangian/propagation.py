@@ -13,6 +13,7 @@ from jaxtyping import Array
 from .._arrays import floats
 from .._bellman.feet import Characteristic
 from .._bellman.jumps import slowed
+from .._error.interpolation import KINK_MARGIN, InterpolationError
 from .channels import FRESH, OF_STATES
 from .differences import StateError
 from .expectation import Finish, Interpolation, Located
@@ -20,7 +21,7 @@ from .feet import FeetTable
 from .grid import FlatGrid, Stencil, interpolate
 from .kernels import tiled, tiled_stencil
 from .stages import BandStage, ExitStage, FlatStep, FlowStage, JumpStage
-from .tiles import Flat, Tile
+from .tiles import Flat, Tile, stored
 from .workspace import Field
 
 # The cubic interpolation error grows as 1/12 of the distance from a node, up to 3/128.
@@ -72,14 +73,22 @@ def _reach_of_band(stage: BandStage) -> _Reach:
 
 
 class TrackedDrift:
-    def __init__(self, stage: FlowStage, estimates: Estimates, passes: int) -> None:
+    def __init__(
+        self, stage: FlowStage, estimates: Estimates, passes: int, quiet: set[int]
+    ) -> None:
+        """No noise moves the `quiet` axes."""
         self.stage, self.estimates, self.passes = stage, estimates, passes
+        self.sharp = [i in quiet and passes > 1 for i in stage.mean.table.moves]
 
     def __call__(self, tracked: Tracked) -> Tracked:
         (u, errors), mean = tracked, self.stage.mean
-        defects = _defects_at_feet(mean, u, self.estimates, self.passes)
-        finish = Finish(_discounted, (defects, mean.table.loss, mean.rows.period))
-        return Tracked(self.stage(u), mean(errors, finish, is_monotone=True))
+        passes = _Passes(floats(self.passes), errors) if self.passes > 1 else None
+        defects = _defects_at_feet(mean, u, self.estimates, passes)
+        feet = mean.located(errors, is_monotone=True)
+        each = zip(self.sharp, mean.stencils, mean.linear, strict=True)
+        sharp = [x if is_sharp else y for is_sharp, x, y in each] if any(self.sharp) else None
+        span = mean.grid.span(mean.span, errors)
+        return Tracked(self.stage(u), _drifted(span, errors, feet, sharp, defects, mean.table.loss))
 
 
 class TrackedNoise:
@@ -117,22 +126,20 @@ class TrackedJumps:
         return Tracked(stage(u), mean(errors, Finish(_jumped, given), is_monotone=True))
 
 
-def _defects_at_feet(
-    mean: Interpolation, u: Field, estimates: Estimates, passes: int = 1
-) -> dict[int, Field]:
-    """Estimate the error of `mean(u)` from interpolating along each continuous axis.
+class _Passes(NamedTuple):
+    """What a step of several passes knows of the kinks that it has met."""
 
-    A step of several `passes` incurs the extra error at a kink once, so each pass bears a share.
-    """
-    grid = mean.grid
+    count: Any  # type: ignore[assignment]
+    errors: Any  # Those so far.
+
+
+def _defects_at_feet(
+    mean: Interpolation, u: Field, estimates: Estimates, passes: _Passes | None = None
+) -> dict[int, Field]:
+    """Estimate the error of `mean(u)` from interpolating along each continuous axis."""
     errors = [x.largest(u) if (x := estimates[i]) else None for i in mean.table.moves]
-    span, feet = grid.span(mean.span, u), mean.located(u, is_monotone=True)
-    defects = [x and grid.zeros for x in errors]
-    defects = _met(span, defects, [x and x.largest for x in errors], feet, floats([0, 1 / passes]))
-    if passes > 1:
-        defects = _met(
-            span, defects, [x and x.smooth for x in errors], feet, floats([1 / passes, 1])
-        )
+    span, feet = mean.grid.span(mean.span, u), mean.located(u, is_monotone=True)
+    defects = _met(span, errors, feet, passes)
     return {i: x for i, x in zip(mean.table.moves, defects, strict=True) if x is not None}
 
 
@@ -149,7 +156,8 @@ class TrackedStep(FlatStep):
     def flow_stage(self, flow: Characteristic) -> TrackedDrift | TrackedNoise:
         stage = super().flow_stage(flow)
         if flow.part.column is None:
-            return TrackedDrift(stage, self.estimates, self.passes)
+            noisy = {i for part in self.flows.model.noise_parts for i in part.moves}
+            return TrackedDrift(stage, self.estimates, self.passes, {*flow.part.moves} - noisy)
         return TrackedNoise(stage, self.estimates)
 
     def stage_from_table(self, table: FeetTable, *rest: Any) -> TrackedJumps:
@@ -192,24 +200,33 @@ def _reach(
 
 @tiled_stencil
 def _met(
-    tile: Tile, totals: list[Flat | None], errors: list[Flat | None], feet: Located, part: Array
+    tile: Tile, errors: list[InterpolationError | None], feet: Located, passes: _Passes | None
 ) -> list[Array | None]:
-    """Add to the total of each continuous axis its interpolation error, read at the feet.
+    """Read the interpolation error of each continuous axis at the feet.
 
-    Across a cell the error follows 4 x (1 - x), at a kink too. Only the `part` of that factor
-    between two bounds counts. Each end of a cell has a figure that covers it, so the lesser does.
+    Across a cell the error follows 4 x (1 - x), at a kink too. Each end of a cell has a figure that
+    covers it, so the lesser does. Several `passes` incur the extra error at a kink only once. The
+    first that sees the kink adds all of it, with a margin, as the later ones see it smoothed.
     """
 
-    def along(k: int, corner: Array, stencils: list[Stencil]) -> Array:
-        share = jnp.abs(4 * math.prod(stencils[k].weights)).clip(*part) - part[0]
+    def along(k: int, error: InterpolationError, corner: Array, stencils: list[Stencil]) -> Array:
         nodes = (Stencil(stencils[k].first + j, ()) for j in (0, 1))
-        ends = ([*stencils[:k], x, *stencils[k + 1 :]] for x in nodes)
-        return share * jnp.minimum(*(interpolate(errors[k], corner, feet.strides, x) for x in ends))  # type: ignore[arg-type]
+        ends = [[*stencils[:k], x, *stencils[k + 1 :]] for x in nodes]
 
-    return [
-        None if total is None else tile(total) + feet.mean(tile, functools.partial(along, k))
-        for k, total in enumerate(totals)
-    ]
+        def lesser(figures: Flat) -> Array:
+            return jnp.minimum(*(interpolate(figures, corner, feet.strides, x) for x in ends))
+
+        share, largest = jnp.abs(4 * math.prod(stencils[k].weights)), lesser(error.largest)
+        if passes is None:
+            return share * largest
+        counted = interpolate(passes.errors[FRESH], corner, feet.strides, stencils)
+        smooth = lesser(error.smooth)
+        at_a_kink = (share * passes.count).clip(max=1) * (largest - smooth)
+        return share * smooth + jnp.maximum(
+            at_a_kink / passes.count, KINK_MARGIN * at_a_kink - counted
+        )
+
+    return [x and feet.mean(tile, functools.partial(along, k, x)) for k, x in enumerate(errors)]
 
 
 def _added(tile: Tile, rows: int, defects: dict[int, Flat]) -> Array:
@@ -221,10 +238,33 @@ def _above_zero(_: Tile, mean: Array) -> Array:
     return floored(mean)
 
 
-def _discounted(
-    tile: Tile, mean: Array, defects: dict[int, Flat], loss: Flat, period: Array
+@tiled_stencil
+def _drifted(
+    tile: Tile,
+    errors: Flat,
+    feet: Located,
+    sharp: list[Stencil] | None,
+    defects: dict[int, Flat],
+    loss: Flat,
 ) -> Array:
-    return (1 - tile.wrapped(period)(loss)) * (floored(mean) + _added(tile, len(mean), defects))
+    """Read the errors at the feet, add the `defects`, and discount the sum.
+
+    Over many passes, linear interpolation would flatten the peak that a kink leaves. The `sharp`
+    stencils keep that peak, but never raise it above their highest node.
+    """
+
+    def read(corner: Array, stencils: list[Stencil], *join: Any) -> Array:
+        return interpolate(errors, corner, feet.strides, stencils, *join)
+
+    def highest(corner: Array, stencils: list[Stencil]) -> Array:
+        top = read(corner, stencils, lambda _, near: functools.reduce(jnp.maximum, near))
+        return jnp.minimum(read(corner, stencils), top)
+
+    mean = feet.mean(tile, read)
+    if sharp is not None:
+        mean = jnp.maximum(mean, feet._replace(stencils=sharp).mean(tile, highest))
+    kept = 1 - tile.wrapped(feet.rows.period)(loss)
+    return kept * (floored(stored(mean)) + _added(tile, len(mean), defects))
 
 
 def _jumped(
