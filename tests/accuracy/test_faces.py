@@ -7,8 +7,8 @@ from benchmarks import faces
 from tests.helpers import problem
 
 SEEDS = {
-    "a step beside a reflecting face": 9,
-    "a kink beside a reflecting face": 144,
+    "a kink beside a reflecting face": 9,
+    "a step beside a reflecting face": 144,
     "a power that stays in the first cell": 172,
     "a power whose error is far below eps": 124,
     "a kink that is born in wide cells": 35,

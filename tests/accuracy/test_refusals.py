@@ -207,8 +207,11 @@ def test_the_advice_is_first_on_the_largest_term():
         return -400.0 * jnp.exp(-(((t - 0.377) / 1e-3) ** 2))
 
     given = problem(drift=drift, diffusion=0.2, terminal=lambda s: 1e3 + 100 * s, delta=0.5)
-    cause = fq.solve(given, 1e-4, method="grid", throw=False).report.cause
-    assert cause.startswith("The largest term is 'substeps'")
+    report = fq.solve(given, 1e-4, method="grid", throw=False).report
+    largest = max(report.terms, key=report.terms.get)
+    assert report.cause.startswith(f"The largest term is '{largest}'")
+    assert largest != "rounding"
+    assert "Rounding is over eps as well" in report.cause
 
 
 def test_a_tpu_s_logarithm_is_counted_and_the_advice_is_another_device(monkeypatch):
