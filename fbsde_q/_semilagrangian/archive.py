@@ -7,7 +7,7 @@ import numpy as np
 
 from .workspace import SPARE_TILES, Field, Span
 
-# Receives on the host the number of a field, counted as they were added, and its entries.
+# Receives on the host the number of a field, counted as they were added. It copies the entries.
 Keep = Callable[[int, np.ndarray], None]
 
 
@@ -35,7 +35,7 @@ class Archive:
     def unload(self) -> None:
         """Hand each field that is still on the device to `keep`."""
         while self.pages:
-            page = self.pages.pop(0).fetch()
-            for field in np.split(page, page.shape[-1] // self.span.size, axis=-1):
+            page = self.pages.pop(0)
+            for field in np.split(page.viewed(), page.size // self.span.size, axis=-1):
                 self.keep(self.kept, field)
                 self.kept += 1

@@ -63,7 +63,7 @@ class StateRows:
         self.policies[row] = actions_of(mesh.actions, fields[6:])
         np.maximum(self.carried, carried, out=self.carried)
         largest, outside = np.zeros_like(self.past_box), self.is_outside
-        numbers = np.nan_to_num(action[outside]).round().astype(int).clip(0, len(largest) - 1)
+        numbers = np.fmax(action[outside], 0).round().clip(max=len(largest) - 1).astype(int)
         np.fmax.at(largest, numbers, floats(self.chance[outside] * in_action[outside]))
         self.past_box += largest
 

@@ -146,11 +146,15 @@ class Field:
 
     def fetch(self) -> np.ndarray:
         """Copy the entries in use to the host."""
+        return np.array(self.viewed())
+
+    def viewed(self) -> np.ndarray:
+        """Return the entries in use, which may be overwritten once this field is dropped."""
         self.wait()
         array, end = self.array, self.margin + self.size
         if next(iter(array.devices())).platform != "cpu":  # A CPU shares the array, for nothing.
             array = array[..., : capacity_for(end)]
-        return np.array(fetch(array)[..., self.margin : end])
+        return fetch(array)[..., self.margin : end]
 
 
 jax.tree_util.register_pytree_node(

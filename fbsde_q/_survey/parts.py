@@ -1,5 +1,6 @@
 """Each of the user's functions over cells of time and state, in the units of the value."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -108,6 +109,7 @@ class Part(NamedTuple):
         return floats(np.stack(slabs, axis=-1)).astype(float), bits
 
 
+@functools.lru_cache(maxsize=1)  # Each survey of a solve asks for them.
 def parts_of(sampler: Sampler, scales: Scales) -> list[Part]:
     model, life = sampler.model, scales.lifetime
     slope, often = _slopes(sampler, scales), life * sampler.jump_rate

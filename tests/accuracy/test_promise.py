@@ -7,7 +7,7 @@ from scipy import integrate, special
 
 import fbsde_q as fq
 from benchmarks import answers, cases
-from tests.helpers import assert_promise, problem
+from tests.helpers import assert_promise, problem, states
 
 
 @pytest.mark.parametrize(
@@ -167,7 +167,7 @@ def test_a_prize_far_outside_the_box():
         true = max(abs(sol.q(t, s, a) - q(t, s[:, 0], a)).max() for t in sol.times for a in (0, 3))
         return sol.error / true
 
-    assert np.median([looseness(x) for x in np.linspace(3.8, 4.4, 7)]) < 20
+    assert np.median([looseness(x) for x in np.linspace(3.9, 4.5, 7)]) < 20
 
 
 def test_a_stiff_drift():
