@@ -51,7 +51,7 @@ def _rough_layer_rate(sampler: Sampler, step: float) -> float:
     box, rates = sampler.problem.states, [0.0]
     for axis, side in np.argwhere(np.array(box.boundary) == "reflect").tolist():
         rates.append(sampler.layer(Face(axis, side, (box.low, box.high)[side][axis])).rate)
-    return max(rates) and max(rates) * _is_rough(sampler, step)
+    return max(rates) if any(rates) and _is_rough(sampler, step) else 0.0
 
 
 def richardson_factor(sampler: Sampler, scheme: Scheme) -> float:

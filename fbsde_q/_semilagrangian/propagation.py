@@ -77,12 +77,13 @@ class TrackedDrift:
         self, stage: FlowStage, estimates: Estimates, passes: int, quiet: set[int]
     ) -> None:
         """No noise moves the `quiet` axes."""
-        self.stage, self.estimates, self.passes = stage, estimates, passes
+        self.stage, self.estimates = stage, estimates
+        self.count = stage.mean.grid.workspace.put(floats(passes))
         self.sharp = [i in quiet and passes > 1 for i in stage.mean.table.moves]
 
     def __call__(self, tracked: Tracked) -> Tracked:
         (u, errors), mean = tracked, self.stage.mean
-        passes = _Passes(floats(self.passes), errors) if self.passes > 1 else None
+        passes = _Passes(self.count, errors)
         defects = _defects_at_feet(mean, u, self.estimates, passes)
         feet = mean.located(errors, is_monotone=True)
         each = zip(self.sharp, mean.stencils, mean.linear, strict=True)
@@ -209,7 +210,8 @@ def _met(
     first that sees the kink adds all of it, with a margin, as the later ones see it smoothed.
     """
 
-    def along(k: int, error: InterpolationError, corner: Array, stencils: list[Stencil]) -> Array:
+    def along(k: int, passes: _Passes | None, corner: Array, stencils: list[Stencil]) -> Array:
+        error: Any = errors[k]
         nodes = (Stencil(stencils[k].first + j, ()) for j in (0, 1))
         ends = [[*stencils[:k], x, *stencils[k + 1 :]] for x in nodes]
 
@@ -226,7 +228,14 @@ def _met(
             at_a_kink / passes.count, KINK_MARGIN * at_a_kink - counted
         )
 
-    return [x and feet.mean(tile, functools.partial(along, k, x)) for k, x in enumerate(errors)]
+    def each(passes: _Passes | None) -> list[Array | None]:
+        reads = (functools.partial(along, k, passes) for k in range(len(errors)))
+        return [x and feet.mean(tile, read) for x, read in zip(errors, reads, strict=True)]
+
+    if passes is None:
+        return each(None)
+    # One program serves for any number of passes, so that more sub-steps compile nothing.
+    return jax.lax.cond(passes.count > 1, lambda: each(passes), lambda: each(None))
 
 
 def _added(tile: Tile, rows: int, defects: dict[int, Flat]) -> Array:

@@ -178,7 +178,7 @@ class GridScout(Scout):
     def _backups(self, nodes: Sequence[np.ndarray], scheme: Scheme) -> GridBackups:
         """Build the step, unless the last solve had the same `nodes`."""
         if self._last is None or self._last[0] is not nodes:
-            self._last = None  # Its tables go first.
+            self._last = None  # Free the old tables before the new ones are filled.
             given = cast(self.sampler.model), cast(scheme), self.limits.phase("the far field")
             self._last = nodes, GridBackups(Splitting(), *given)
         return self._last[1]

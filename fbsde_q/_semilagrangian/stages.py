@@ -23,7 +23,7 @@ from .._bellman.splitting import SplitStep
 from .._limits import Tick
 from .._problem.terms import EventTerm
 from .._sde.flows import Flows
-from .._sde.quadrature import normal_rule
+from .._sde.quadrature import LARGEST_GAUSS_RULE, normal_rule
 from .expectation import Band, Finish, Interpolation
 from .far_axis import FarAxis, shortened
 from .feet import FeetTable, Starts, flow_table, jump_table
@@ -65,8 +65,9 @@ class BandStage:
         self.mean = Band(grid, self.axis, np.concatenate(sources), np.concatenate(weights), own=1)
         likely = self.free_feet[1][abs(normal_rule(feet.quadrature)[0]) < _LIKELY]
         gaps = abs(np.diff(likely, axis=0))
-        # With a foot in every cell, the rule errs by far less than the interpolation does.
-        self.is_dense = bool(len(gaps) and (gaps < np.gradient(line.nodes)).all())
+        # With a foot in every cell, a midpoint rule errs by far less than the interpolation does.
+        is_midpoint = feet.quadrature > LARGEST_GAUSS_RULE
+        self.is_dense = is_midpoint and bool((gaps < np.gradient(line.nodes)).all())
 
     def __call__(self, u: Field) -> Field:
         return self.mean(u)

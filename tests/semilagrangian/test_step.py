@@ -95,5 +95,7 @@ def test_a_dense_rule_errs_by_far_less_than_interpolation_at_a_kink(cells):
     assert of_the_rule < of_interpolation / 3
 
 
-def test_a_rule_that_steps_over_cells_is_not_dense():
+def test_a_rule_that_steps_over_cells_or_has_few_nodes_is_not_dense(monkeypatch):
+    monkeypatch.setattr("fbsde_q._semilagrangian.stages.is_banded", lambda x, *_: x.column == 0)
     assert not band(0.05 * 5).is_dense
+    assert not band(0.05 * 0.55, quadrature=3).is_dense
