@@ -54,6 +54,8 @@ FOR_MANY_KERNELS: dict[str, Any] = {
     # Each part of the code is copied for a thread of its own. The default is 32 parts.
     "xla_cpu_parallel_codegen_split_count": min(2 * (os.cpu_count() or 1), 32),
 }
+# Trying out kernels takes a GPU longer than all of this package's small products do.
+_ON_A_GPU = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 
 _UNTRACED = get_opaque_trace_state()
 # The room for all programs, in equations of their jaxprs. On a CPU, four equations take about one
@@ -116,7 +118,7 @@ def jit(
 
 
 def compiler_options(on_cpu: Mapping[str, Any] | None, target: str) -> dict[str, Any]:
-    wanted = on_cpu.items() if on_cpu and target == "cpu" else ()
+    wanted = {"cpu": on_cpu or {}, "gpu": _ON_A_GPU}.get(target, {}).items()
     return _SAFE_OPTIONS | {name: value for name, value in wanted if _is_known(name, value)}
 
 

@@ -16,10 +16,12 @@ from jaxlib.xla_client import execution_stream_id
 
 _Result = TypeVar("_Result")
 
-_THREADS = min(os.cpu_count() or 1, 4)  # More would only wait for the interpreter.
+_CORES = os.cpu_count() or 1
+_THREADS = min(_CORES, 4)  # More would only wait for the interpreter, which compiling does not use.
 # A caller that ran further ahead than so many calls would check `max_seconds` too early.
 _LONGEST_BACKLOG = 500
-_background = ThreadPoolExecutor(_THREADS)
+_PART = 2**17  # The entries of an array whose intermediate results stay in the cache.
+_background = ThreadPoolExecutor(_CORES)
 _streams = itertools.count(1)
 
 
@@ -33,6 +35,14 @@ def map_in_threads(function: Callable[[Any], _Result], items: Iterable[Any]) -> 
     quiet = np.errstate(all="ignore")(function)
     with ThreadPoolExecutor(_THREADS) as pool:
         return list(pool.map(functools.partial(_with_these_settings(), quiet), items))
+
+
+def map_over_parts(
+    function: Callable[[np.ndarray], _Result], array: np.ndarray, axis: int
+) -> list[_Result]:
+    """Split a large array along `axis`, and map `function` over the parts on several cores."""
+    parts = np.array_split(array, min(-(-array.size // _PART), array.shape[axis]), axis)
+    return map_in_threads(function, parts) if parts[1:] else [function(array)]
 
 
 class Beside(Generic[_Result]):

@@ -16,6 +16,7 @@ from jaxtyping import Float, Int
 from .._arrays import AnyArray, floats
 from .._spaces.axis import Axis
 from .._spaces.placement import FEWEST_NODES
+from .._threads import map_over_parts
 
 _GHOSTS = FEWEST_NODES // 2 + 1
 
@@ -157,14 +158,21 @@ class Differences(NamedTuple):
 
     def error(self, u: np.ndarray, position: int) -> InterpolationError:
         """Estimate the error of interpolating samples on the host along their axis `position`."""
-        u, ghosts = np.moveaxis(u, position, 0), self.ghosts
-        u = np.concatenate([u[-ghosts:], u, u[:ghosts]]) if ghosts else u
+        u = np.moveaxis(u, position, 0)
+        if self.cells.stretch.ndim > 1:  # Each line has its own nodes.
+            errors: Any = self._along_lines(u)
+        else:
+            parts = map_over_parts(self._along_lines, u.reshape(len(u), -1), 1)
+            errors = (np.hstack(x).reshape(u.shape) for x in zip(*parts, strict=True))
+        return InterpolationError(*(np.moveaxis(x, 0, position) for x in errors))
+
+    def _along_lines(self, u: np.ndarray) -> list[np.ndarray]:
+        ghosts = self.ghosts
+        u = np.concatenate([u[-ghosts:], u, u[:ghosts]]) if ghosts else np.ascontiguousarray(u)
         lower, higher = (self._difference(u, self.degree + k) for k in (1, 3))
         cells = Cells(*(x.reshape(*x.shape, *[1] * (u.ndim - x.ndim)) for x in self.cells))
         errors = largest_error(self.degree, lower, higher, self.noise * abs(u), cells)
-        return InterpolationError(
-            *(np.moveaxis(x[ghosts : len(x) - ghosts], 0, position) for x in errors)
-        )
+        return [x[ghosts : len(x) - ghosts] for x in errors]
 
     def _difference(self, u: np.ndarray, order: int) -> Triple:
         """Centre the difference of that order on each node, or on the nearest whole stencil."""

@@ -66,6 +66,8 @@ def applied(equation: Any, values: list[Any]) -> list[Any]:
         result = _OPERATORS[name](*map(np.asarray, values))
     elif name in _WITH_OPTIONS:
         result = _WITH_OPTIONS[name](*map(np.asarray, values), **equation.params)
+    elif name == "unstack":
+        return list(np.moveaxis(np.asarray(values[0]), equation.params["axis"], 0))
     else:
         return bound(equation, values)
     return [np.broadcast_to(result, equation.outvars[0].aval.shape)]

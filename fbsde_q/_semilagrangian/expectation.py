@@ -20,8 +20,8 @@ from .memory import ROOM_OF_A_BAND
 from .tiles import Flat, Tile, pick, stored
 from .workspace import SPARE_TILES, Field
 
-# The diagonals of a band that one pass over a tile adds up.
-_DIAGONALS_A_PASS = 4
+# The diagonals of a band that one pass over a tile adds up. A GPU asks the host after each pass.
+_DIAGONALS_A_PASS = {"gpu": 16, "other": 4}
 
 
 class Finish(NamedTuple):
@@ -122,7 +122,8 @@ class Band:
         is_used = np.bincount(numbers.ravel(), (weights != 0).ravel(), 2 * size) > 0
         is_used[size] = False
         steps, row = np.flatnonzero(is_used) - size, np.cumsum(is_used) - 1
-        steps = np.pad(steps, (0, -len(steps) % _DIAGONALS_A_PASS))
+        self.a_pass = _DIAGONALS_A_PASS.get(work.layout.platform, _DIAGONALS_A_PASS["other"])
+        steps = np.pad(steps, (0, -len(steps) % self.a_pass))
         entries = row.clip(0)[numbers] * actions * size + np.arange(actions * size).reshape(
             -1, size
         )
@@ -144,7 +145,7 @@ class Band:
             self.diagonals: Any = _spread(span, *given), None
         else:
             self.diagonals, pitch = (work.table(matrix), self.lookup), count
-        rows = _Rows(*map(np.int32, (_DIAGONALS_A_PASS * pitch, len(steps) * pitch, period)))
+        rows = _Rows(*map(np.int32, (self.a_pass * pitch, len(steps) * pitch, period)))
         self.shifts = work.table((steps * stride).astype(np.int32))
         self.rows, self.pitch, self.own = work.put((rows, np.int32(pitch), floats(own)))
 
@@ -153,7 +154,12 @@ class Band:
         u = self.grid.spread(u, self.span)
         given = self.diagonals, self.shifts, self.rows, self.pitch, self.own, finish.arguments
         return _banded(
-            self.grid.span(u), u, *given, finish=finish.function, is_monotone=is_monotone
+            self.grid.span(u),
+            u,
+            *given,
+            finish=finish.function,
+            is_monotone=is_monotone,
+            a_pass=self.a_pass,
         )
 
 
@@ -211,6 +217,7 @@ def _banded(
     *,
     finish: Any,
     is_monotone: bool,
+    a_pass: int,
 ) -> Array:
     u, (matrix, lookup) = tile(source), diagonals
 
@@ -221,7 +228,7 @@ def _banded(
 
     def some_diagonals(offset: Array) -> Array:
         first, total = jax.lax.div(offset, pitch), jnp.zeros(())
-        for j in range(_DIAGONALS_A_PASS):
+        for j in range(a_pass):
             weight = weights((first + j) * pitch)
             is_used = weight > 0 if is_monotone else weight != 0  # A margin may hold NaN.
             change = tile.shifted(pick(shifts, first + j))(source) - u

@@ -8,7 +8,14 @@ from .._bellman.cost import Cost
 from .._bellman.expectation import is_banded
 from .._devices import Resources
 from .channels import rows_of_errors
-from .workspace import CAPACITIES, SPARE_TILES, capacity_for, tile_length
+from .workspace import (
+    CAPACITIES,
+    LARGER_CAPACITIES,
+    SPARE_TILES,
+    capacity_for,
+    least_capacity,
+    tile_length,
+)
 
 # The step itself, one with twice the sub-steps, and one with twice the quadrature nodes.
 _FEET_OF_NOISE, _FEET_OF_DRIFT = (1, 1, 2), (1, 1)
@@ -18,32 +25,34 @@ ROOM_OF_A_BAND = 2
 SHARE_OF_AN_ARCHIVE = 1 / 32
 
 
-def capacity_of(shape: Sequence[int], size: int, resources: Resources) -> tuple[int, bool]:
-    """Choose the capacity for `size` entries, and say whether memory is tight.
+def capacity_of(shape: Sequence[int], size: int, resources: Resources) -> tuple[int, list[int]]:
+    """Choose the capacity for `size` entries, and those that the sweep prefers for its arrays.
 
-    Unless it is, the capacity is generous, so that finer grids share it.
+    They are generous, so that finer grids share them. If memory is tight, none is preferred.
     """
 
-    def grown(capacity: int, is_tight: bool) -> int:
+    def grown(capacity: int, preferred: list[int]) -> int:
         # A periodic table runs on for a tile.
         while capacity < size + (SPARE_TILES + 1) * tile_length(capacity, resources.layout):
-            capacity = capacity_for(capacity + 1, is_tight)
+            capacity = capacity_for(capacity + 1, preferred)
         return capacity
 
     affordable = resources.max_memory / 4 / (sum(_fields(len(shape))) * floats(0).itemsize)
+    larger = () if resources.layout.platform == "cpu" else LARGER_CAPACITIES
+    preferred = [*CAPACITIES, *(x for x in larger if x <= affordable)]
     most = min(CAPACITIES[1 if len(shape) == 1 else 2], affordable)
-    generous = grown(max((x for x in CAPACITIES if x <= most), default=CAPACITIES[0]), False)
-    return (generous, False) if generous <= affordable else (grown(1, True), True)
+    generous = grown(max((x for x in CAPACITIES if x <= most), default=CAPACITIES[0]), preferred)
+    return (generous, preferred) if generous <= affordable else (grown(1, []), [])
 
 
 def memory_of(cost: Cost, resources: Resources) -> int:
     """Estimate the bytes of the fields and the tables on the device, and of the results."""
     n, states, model = len(cost.shape), math.prod(cost.shape), cost.model
-    capacity, is_tight = capacity_of(cost.shape, cost.size, resources)
+    capacity, preferred = capacity_of(cost.shape, cost.size, resources)
 
     def allocated(entries: int) -> int:
         spare = (SPARE_TILES + 1) * tile_length(capacity, resources.layout)
-        return capacity_for(max(entries + spare, min(capacity, CAPACITIES[-1])), is_tight)
+        return capacity_for(max(entries + spare, least_capacity(capacity, preferred)), preferred)
 
     def table(feet: int, reads_action: bool, axes: int) -> int:
         """Each axis has a start, a move and two stencils, which are seven numbers."""

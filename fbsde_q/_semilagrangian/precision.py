@@ -18,6 +18,7 @@ from .._error.scope import Scope
 from .._limits import Tick
 from .._platform import platform
 from .._problem.model import Model
+from .._threads import map_over_parts
 from .channels import OF_ROUNDING
 from .estimate import Estimate, estimate
 
@@ -64,13 +65,16 @@ def precise_estimate(
 
 def rounding_left(swept: Estimate) -> float:
     """Estimate the rounding error that a sweep in float64 would not remove."""
-    table = swept.iterates.table
-    total = _OF_VALUES * np.abs(table).max()
-    for i, axis in enumerate(swept.scheme.mesh.grid.cropped().axes):
-        x = along(np.asarray(axis.nodes), 1 + i, table.ndim)
-        slopes = np.abs(np.diff(table, axis=1 + i)) / np.diff(x, axis=1 + i)
-        total += _OF_PLACES * slopes.max() * np.abs(x).max()
-    return float(rounding() * total)
+    nodes = [np.asarray(axis.nodes) for axis in swept.scheme.mesh.grid.cropped().axes]
+
+    def sizes(rows: np.ndarray) -> list[float]:
+        found = [_OF_VALUES * np.abs(rows).max()]
+        for i, x in enumerate(nodes, 1):
+            slopes = np.abs(np.diff(rows, axis=i)) / along(np.diff(x), i, rows.ndim)
+            found.append(_OF_PLACES * slopes.max() * np.abs(x).max())
+        return found
+
+    return float(rounding() * np.max(map_over_parts(sizes, swept.iterates.table, 0), axis=0).sum())
 
 
 def cast(tree: _Tree) -> _Tree:

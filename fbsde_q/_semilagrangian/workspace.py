@@ -3,9 +3,11 @@
 import collections
 import contextlib
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
@@ -16,6 +18,8 @@ from .tiles import Flat
 
 # A kernel is compiled again for each capacity, so a small array takes one of only these.
 CAPACITIES = (2**12, 2**16, 2**19)
+# An accelerator also takes these, if it has the memory. It sweeps them faster than it compiles.
+LARGER_CAPACITIES = (2**22, 2**24)
 # Up to here a larger capacity is a power of two. Past it, memory counts for more than compiling.
 _LARGE = 2**21
 # Beside its entries a field has a margin, and room for the tiles that run on past its end.
@@ -25,10 +29,15 @@ SPARE_TILES = 3
 Spare = collections.deque[Array]
 
 
-def capacity_for(size: int, is_tight: bool = False) -> int:
-    """Round a size up to a capacity. If memory `is_tight`, any power of two will do."""
+def capacity_for(size: int, preferred: Sequence[int] = CAPACITIES) -> int:
+    """Round a size up to a capacity, which is one of the `preferred` if any is large enough."""
     step = 1 << ((size - 1).bit_length() - 3 * (size > _LARGE))
-    return next((x for x in CAPACITIES if x >= size and not is_tight), -(-size // step) * step)
+    return next((x for x in preferred if x >= size), -(-size // step) * step)
+
+
+def least_capacity(capacity: int, preferred: Sequence[int]) -> int:
+    """Return what the smaller fields of a sweep take, so that they share kernels with the rest."""
+    return min(capacity, max(preferred, default=CAPACITIES[-1]))
 
 
 def tile_length(capacity: int, layout: Layout) -> int:
@@ -44,8 +53,9 @@ class Workspace:
     proportion to its capacity.
     """
 
-    def __init__(self, capacity: int, is_tight: bool, layout: Layout) -> None:
-        self.capacity_for = functools.partial(capacity_for, is_tight=is_tight)
+    def __init__(self, capacity: int, preferred: Sequence[int], layout: Layout) -> None:
+        self.capacity_for = functools.partial(capacity_for, preferred=preferred)
+        self._least = least_capacity(capacity, preferred)
         self.capacity, self.layout, self.tile = capacity, layout, tile_length(capacity, layout)
         self.settings = layout.mesh, floats(0).dtype, jax.default_device.value
         self.backlog, self.spare = Backlog(), _spare_arrays(capacity, self.settings)
@@ -58,7 +68,7 @@ class Workspace:
 
         No tile runs on from one `row` of entries into the next.
         """
-        needed, usual = size + SPARE_TILES * self.tile, room * min(self.capacity, CAPACITIES[-1])
+        needed, usual = size + SPARE_TILES * self.tile, room * self._least
         bounds = self.put(np.array([size, row or size, 0], np.int32))
         return Span(
             self, size, bounds, usual if needed <= usual else self.capacity_for(needed), self.tile
@@ -88,7 +98,9 @@ class Workspace:
         try:
             return self.spare[kind].popleft()
         except IndexError:
-            return jax.device_put(np.zeros(*kind), self.layout.replicated, may_alias=False)
+            if self.layout.platform == "cpu":  # This spares it a compilation for each shape.
+                return jax.device_put(np.zeros(*kind), self.layout.replicated, may_alias=False)
+            return jnp.zeros(*kind, device=self.layout.replicated)
 
 
 def _spare_arrays(capacity: int, settings: Any) -> dict[Any, Spare]:
@@ -151,10 +163,10 @@ class Field:
     def viewed(self) -> np.ndarray:
         """Return the entries in use, which may be overwritten once this field is dropped."""
         self.wait()
-        array, end = self.array, self.margin + self.size
+        array, start = self.array, self.margin
         if next(iter(array.devices())).platform != "cpu":  # A CPU shares the array, for nothing.
-            array = array[..., : capacity_for(end)]
-        return fetch(array)[..., self.margin : end]
+            array, start = array[..., start : start + capacity_for(self.size)], 0
+        return fetch(array)[..., start : start + self.size]
 
 
 jax.tree_util.register_pytree_node(

@@ -14,6 +14,8 @@ from .line import BRANCHES, Line, fourier_angles
 # The number of matrix entries that are built at a time, so that they stay in cache.
 _CHUNK = 2**18
 NEGLIGIBLE = 1e-14
+# The complex step, as a fraction of a cell. It is small enough to give the derivative to rounding.
+_STEP = 1e-9
 
 
 def csr(index: Int[AnyArray, "width rows"], weights: AnyArray, columns: int) -> sparse.csr_array:
@@ -34,12 +36,14 @@ def modes(share: np.ndarray, count: int, wraps: bool) -> Float[np.ndarray, "coun
 
 def slots(line: Line, x: np.ndarray, slope: bool = False) -> tuple[Any, Any]:
     """Return the cell of each point, and each slot's value or slope as in `Line.__call__`."""
-    cell, share, values = line.polynomials(_warped(line, x), slope)
+    cell, share = line.located(_warped(line, x))
+    share = share + 1j * _STEP if slope else share
+    values = line.polynomials(cell, share)
     if line.modes is not None and line.spectral is not None:
         near = np.where(abs(share.real - 0.5) <= 1, share, 0)
         sums = line.modes @ modes(near, line.modes.shape[1], line.wraps)
         values = values + np.take_along_axis(np.asarray(sums), np.asarray(line.spectral[cell]).T, 0)
-    return cell, line.by_slot(x, cell, values, slope)[1]
+    return cell, values.imag / (_STEP * line.widths[cell] * x**line.is_log) if slope else values
 
 
 def cells(line: Line, x: np.ndarray) -> Int[np.ndarray, " b"]:

@@ -1,17 +1,17 @@
 """The hierarchical functions of one axis, as tables, and their evaluation in JAX."""
 
 import math
+from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Inexact, Int
 
 from .._arrays import AnyArray, Record, search, take
 
 BRANCHES = 4  # The most children that a function has along one axis.
-# The complex step, as a fraction of a cell. It is small enough to give the derivative to rounding.
-_STEP = 1e-9
 
 
 class Line(Record):
@@ -34,38 +34,37 @@ class Line(Record):
 
     def __call__(self, x: Float[Array, " b"], slope: bool) -> tuple[AnyArray, AnyArray]:
         """Return the branch, and the value or the slope, of each slot. Both are (slots, b)."""
+        if slope:
+            _, values, cell = jax.jvp(self._values, (x,), (jnp.ones_like(x),), has_aux=True)
+        else:
+            values, cell = self._values(x)
+        return take(self.branches, cell).T, values
+
+    def _values(self, x: Float[Array, " b"]) -> tuple[AnyArray, AnyArray]:
         y = jnp.log(jnp.maximum(x, jnp.finfo(jnp.float32).tiny)) if self.is_log else self.wrapped(x)
-        cell, share, values = self.polynomials(y, slope)
+        cell, share = self.located(y)
+        values = self.polynomials(cell, share)
         if self.modes is not None and self.spectral is not None:
-            share = jnp.where(abs(share.real - 0.5) <= 1, share, 0)  # Far out, modes overflow.
+            share = jnp.where(abs(share - 0.5) <= 1, share, 0)  # Far out, modes overflow.
             modes = (_fourier if self.wraps else _chebyshev)(share, self.modes.shape[1])
             sums = jnp.matmul(self.modes, modes, precision="highest")
             values += jnp.take_along_axis(sums, take(self.spectral, cell).T, axis=0)
-        return self.by_slot(x, cell, values, slope)
+        return values, cell
 
     def wrapped(self, x: AnyArray) -> AnyArray:
         low, period = self.breaks[0], self.breaks[-1] - self.breaks[0]
         return x - period * ((x - low) // period) if self.wraps else x
 
-    def polynomials(self, y: AnyArray, slope: bool) -> tuple[AnyArray, AnyArray, AnyArray]:
-        """Return each point's cell, its local coordinate, and each slot's polynomial there.
-
-        For a `slope`, the coordinate takes an imaginary step (complex-step differentiation).
-        """
+    def located(self, y: AnyArray) -> tuple[AnyArray, Any]:
+        """Return each point's cell, and its share of that cell."""
         cell = search(self.breaks[:-1], y) + (y > self.breaks[-1])
-        share = (y - take(self.origins, cell)) / take(self.widths, cell)
-        share = share + 1j * _STEP if slope else share
+        return cell, (y - take(self.origins, cell)) / take(self.widths, cell)
+
+    def polynomials(self, cell: AnyArray, share: AnyArray) -> Inexact[AnyArray, "slots b"]:
         values = 0 * share[:, None]
         for power in self.powers[::-1]:
             values = values * share[:, None] + take(power, cell)
-        return cell, share, values.T
-
-    def by_slot(
-        self, x: AnyArray, cell: AnyArray, values: AnyArray, slope: bool
-    ) -> tuple[AnyArray, AnyArray]:
-        if slope:
-            values = values.imag / (_STEP * take(self.widths, cell) * x**self.is_log)
-        return take(self.branches, cell).T, values
+        return values.T
 
 
 def _chebyshev(share: Array, count: int) -> Float[Array, "count b"]:

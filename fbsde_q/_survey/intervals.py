@@ -310,6 +310,7 @@ OPTIONS = {"integer_pow": "y", "round": "rounding_method"}
 POLYNOMIAL = {
     *("add", "add_any", "sub", "neg", "mul", "square", "dot_general", "reduce_sum", "copy"),
     *("broadcast_in_dim", "concatenate", "reshape", "slice", "squeeze", "stack", "transpose"),
+    "unstack",
 }
 # One with these too is nowhere steep.
 PIECEWISE_POLYNOMIAL = POLYNOMIAL | {

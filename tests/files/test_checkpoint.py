@@ -51,8 +51,9 @@ def test_a_resumed_run_is_an_unbroken_one(stage, tail, tmp_path, monkeypatch):
     for _ in range(2):
         resumed = solve(PROBLEM, EPS, checkpoint=file)
         assert len(left) == len(in_all) - 1
-        assert resumed.error == unbroken.error
-        np.testing.assert_array_equal(resumed.q(0, S, 0.15), unbroken.q(0, S, 0.15))
+        found, wanted = ([x.error, *x.q(0, S, 0.15)] for x in (resumed, unbroken))
+        # A GPU adds up gradients in no fixed order, so even two unbroken runs differ there.
+        np.testing.assert_allclose(found, wanted, 0, 0 if jax.default_backend() == "cpu" else 1e-5)
 
 
 def test_no_other_file_is_used_or_overwritten(tmp_path):
