@@ -82,14 +82,15 @@ MODES = {
     "families": [{"kind": "families", "name": name} for name in families.FAMILIES],
     # The most wanted come first, in case time runs out.
     "gpu": [
-        _sweep("pendulum", None, 20),
-        _solve("pendulum", 1e-3),
-        *_peers({"pendulum": [1e-2], "warped-lq-3": [5e-2]}, {"bellgrid"} & {*_OPTIONAL}),
-        _sweep("warped-lq-3", None, 10),
-        _sweep("warped-lq-4", None, 10),
+        _solve("pendulum", 1e-2, "dqn"),
         _solve("warped-lq-3", 1e-2),
-        _solve("warped-lq-4", 1e-1),
+        _solve("pendulum", 2e-3),
+        _sweep("pendulum", None, 20),
+        _sweep("warped-lq-3", None, 10),
+        *_peers({"pendulum": [1e-2], "warped-lq-3": [5e-2]}, {"bellgrid"} & {*_OPTIONAL}),
         _solve("timed-lq-2", 1e-3, "dqn"),
+        _sweep("warped-lq-4", None, 10),
+        _solve("warped-lq-4", 1e-1),
     ],
 }
 

@@ -20,8 +20,9 @@ from .memory import ROOM_OF_A_BAND
 from .tiles import Flat, Tile, pick, stored
 from .workspace import SPARE_TILES, Field
 
-# The diagonals of a band that one pass over a tile adds up. A GPU asks the host after each pass.
-_DIAGONALS_A_PASS = {"gpu": 16, "other": 4}
+# The diagonals of a band that one pass over a tile adds up. A GPU waits for the host after each
+# pass, so it reads many in one gather. Other devices are faster with a slice for each.
+_GATHERED_DIAGONALS, _SLICED_DIAGONALS = 16, 4
 
 
 class Finish(NamedTuple):
@@ -122,8 +123,9 @@ class Band:
         is_used = np.bincount(numbers.ravel(), (weights != 0).ravel(), 2 * size) > 0
         is_used[size] = False
         steps, row = np.flatnonzero(is_used) - size, np.cumsum(is_used) - 1
-        self.a_pass = _DIAGONALS_A_PASS.get(work.layout.platform, _DIAGONALS_A_PASS["other"])
-        steps = np.pad(steps, (0, -len(steps) % self.a_pass))
+        self.gathers = work.layout.platform == "gpu"
+        a_pass = _GATHERED_DIAGONALS if self.gathers else _SLICED_DIAGONALS
+        steps = np.pad(steps, (0, -len(steps) % a_pass))
         entries = row.clip(0)[numbers] * actions * size + np.arange(actions * size).reshape(
             -1, size
         )
@@ -139,13 +141,14 @@ class Band:
         # A kernel is fastest if each diagonal is spread over one period of the entries, and a tile
         # more. A wide band has no room for that, so its kernel looks up each weight.
         pitch, count = period + work.tile, actions * size
-        if len(steps) * pitch + SPARE_TILES * work.tile <= ROOM_OF_A_BAND * work.capacity:
+        has_room = len(steps) * pitch + SPARE_TILES * work.tile <= ROOM_OF_A_BAND * work.capacity
+        if has_room and not self.gathers:
             span = work.span(len(steps) * pitch, row=pitch, room=ROOM_OF_A_BAND)
             given = work.argument(matrix), self.lookup, np.int32(pitch), np.int32(count)
             self.diagonals: Any = _spread(span, *given), None
         else:
             self.diagonals, pitch = (work.table(matrix), self.lookup), count
-        rows = _Rows(*map(np.int32, (self.a_pass * pitch, len(steps) * pitch, period)))
+        rows = _Rows(*map(np.int32, (a_pass * pitch, len(steps) * pitch, period)))
         self.shifts = work.table((steps * stride).astype(np.int32))
         self.rows, self.pitch, self.own = work.put((rows, np.int32(pitch), floats(own)))
 
@@ -153,14 +156,8 @@ class Band:
         """Apply the map. If it `is_monotone`, it leaves out the negative weights."""
         u = self.grid.spread(u, self.span)
         given = self.diagonals, self.shifts, self.rows, self.pitch, self.own, finish.arguments
-        return _banded(
-            self.grid.span(u),
-            u,
-            *given,
-            finish=finish.function,
-            is_monotone=is_monotone,
-            a_pass=self.a_pass,
-        )
+        static = {"finish": finish.function, "is_monotone": is_monotone, "gathers": self.gathers}
+        return _banded(self.grid.span(u), u, *given, **static)
 
 
 @tiled
@@ -217,9 +214,13 @@ def _banded(
     *,
     finish: Any,
     is_monotone: bool,
-    a_pass: int,
+    gathers: bool,
 ) -> Array:
     u, (matrix, lookup) = tile(source), diagonals
+
+    def term(weight: Array, change: Array) -> Array:
+        is_used = weight > 0 if is_monotone else weight != 0  # A margin may hold NaN.
+        return jnp.where(is_used, weight * change, 0)
 
     def weights(offset: Array) -> Array:
         if lookup is None:
@@ -228,11 +229,12 @@ def _banded(
 
     def some_diagonals(offset: Array) -> Array:
         first, total = jax.lax.div(offset, pitch), jnp.zeros(())
-        for j in range(a_pass):
-            weight = weights((first + j) * pitch)
-            is_used = weight > 0 if is_monotone else weight != 0  # A margin may hold NaN.
-            change = tile.shifted(pick(shifts, first + j))(source) - u
-            total += jnp.where(is_used, weight * change, 0)
+        if gathers:
+            k = first + jnp.arange(_GATHERED_DIAGONALS, dtype=jnp.int32)[:, None]
+            changes = pick(source, tile.entries + pick(shifts, k)) - u[..., None, :]
+            return term(weights(k * pitch), changes).sum(axis=-2)
+        for k in (first + j for j in range(_SLICED_DIAGONALS)):
+            total += term(weights(k * pitch), tile.shifted(pick(shifts, k))(source) - u)
         return total
 
     mean = own * u + rows.added(some_diagonals, jnp.zeros_like(u))
