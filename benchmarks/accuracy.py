@@ -17,7 +17,7 @@ from concurrent.futures import ThreadPoolExecutor
 METHODS, BASES = ("grid", "dqn"), ("Chebyshev", "SparseGrid")
 # The gallery's tolerances, as multiples of the tightest.
 LOOSER = (10, 3, 1)
-# A representation is given so long, as it may be ill suited to the problem.
+# A representation, or the halving of delta, is given so long: it may be ill suited to the problem.
 PATIENCE = 150
 SEEDS_IN_A_DRAW = 960  # A multiple of each period with which a seed picks its kind and size.
 COLUMNS = "problem", "method", "eps", "reported", "true", "seconds", "peak MB", "converged"
@@ -50,7 +50,8 @@ def measure(name, method, looser):
         eps, options = looser * case.size, {"representation": fq.MeshFree(start)}
     elif method not in METHODS:
         options = {"method": "grid", "representation": getattr(fq, method)()}
-    patience = None if method in METHODS else PATIENCE
+    is_halved = method == "dqn" and problem.delta is None
+    patience = None if method in METHODS and not is_halved else PATIENCE
     patience = PATIENCE / 3 if name in awkward.PROBLEMS else patience
     began = time.perf_counter()
     sol = fq.solve(problem, eps, throw=False, progress=False, max_seconds=patience, **options)

@@ -11,14 +11,14 @@ import pytest
 
 import fbsde_q as fq
 from fbsde_q._bellman.cost import Cost
-from fbsde_q._devices import Layout
+from fbsde_q._devices import Layout, Resources
 from fbsde_q._error.scope import Scope
 from fbsde_q._limits import no_tick
 from fbsde_q._plan import scheme_of
 from fbsde_q._problem.model import model_of
 from fbsde_q._semilagrangian import archive, grid, kernels, workspace
 from fbsde_q._semilagrangian.estimate import estimate
-from fbsde_q._semilagrangian.memory import memory_of
+from fbsde_q._semilagrangian.memory import capacity_of, memory_of
 from tests.helpers import compilations, problem
 from tests.semilagrangian.test_step import EVERYTHING
 
@@ -92,7 +92,7 @@ def test_other_numbers_and_finer_grids_compile_nothing():
     with compilations() as compiled:
         second = fq.solve(steering(1.25), 1e-3, method="grid")
     assert compiled == []
-    assert second.plan.shape > first.plan.shape
+    assert second.plan.size > first.plan.size
 
 
 def test_a_discrete_set_of_any_size_takes_the_same_programs():
@@ -124,6 +124,15 @@ def test_every_kernel_lowers_for_an_accelerator():
 def test_an_accelerator_takes_a_field_in_a_few_tiles(capacity, monkeypatch):
     monkeypatch.setattr(Layout, "platform", "gpu")
     assert capacity / workspace.tile_length(capacity, Layout()) <= 8
+
+
+@pytest.mark.parametrize(("max_memory", "count"), [(48 * 10**9, 3), (12 * 10**9, 2)])
+def test_an_accelerator_sweeps_millions_of_nodes_with_few_programs(max_memory, count, monkeypatch):
+    monkeypatch.setattr(Layout, "platform", "gpu")
+    sizes = np.geomspace(1e4, max_memory / 6000, 50).astype(int).tolist()
+    chosen = [capacity_of((k // 70, 10), k, Resources(max_memory, Layout())) for k in sizes]
+    assert len({capacity for capacity, _ in chosen}) == count
+    assert all(workspace.least_capacity(*x) == x[0] for x in chosen)
 
 
 def test_a_sweep_stays_within_the_memory_that_it_claims(monkeypatch):

@@ -9,6 +9,7 @@ import pytest
 import fbsde_q as fq
 from benchmarks.held import hinge
 from fbsde_q._bellman.splitting import Splitting
+from fbsde_q._devices import Layout
 from fbsde_q._error.scope import Scope
 from fbsde_q._limits import no_tick
 from fbsde_q._plan import scheme_of
@@ -57,6 +58,21 @@ def test_kernels_give_the_same_results_in_order_and_out_of_order(monkeypatch):
     monkeypatch.setattr(workspace, "out_of_order", contextlib.nullcontext)
     for x, y in zip(alone, swept(), strict=True):
         np.testing.assert_array_equal(x, y)
+
+
+def test_the_kernels_of_a_gpu_give_the_same_sweep(monkeypatch):
+    given = fq.gallery.uncertain_volatility()
+    scheme = scheme_of(fq.Plan.uniform(given, 48, padding=8, quadrature=9))
+
+    def swept():
+        found = estimate(model_of(given), scheme, Scope(), [np.ones(scheme.mesh.shape)], 2, no_tick)
+        return found.iterates.table, found.errors
+
+    usual = swept()
+    monkeypatch.setattr(Layout, "platform", "gpu")
+    monkeypatch.setattr(expectation, "_spread", None)
+    for x, y in zip(usual, swept(), strict=True):
+        np.testing.assert_allclose(y, x, rtol=1e-3, atol=1e-4)
 
 
 def test_a_band_with_no_room_looks_up_the_same_weights(monkeypatch):
