@@ -132,7 +132,7 @@ def one_touch(level=107.3, rate=0.05, volatility=0.25):
     return problem, exact
 
 
-def _merton(actions, rate=0.03, premium=0.05, volatility=0.25, impatience=0.1, aversion=3.0):
+def merton(actions, rate=0.03, premium=0.05, volatility=0.25, impatience=0.1, aversion=3.0):
     problem = perpetual(
         drift=lambda t, s, a: (rate + premium * a[1] - a[0]) * s,
         diffusion=lambda t, s, a: volatility * a[1] * s,
@@ -150,12 +150,12 @@ def _merton(actions, rate=0.03, premium=0.05, volatility=0.25, impatience=0.1, a
 @listed
 def wide_shares():
     """Merton's consumption, with a box of actions a thousand times too wide."""
-    return _merton(fq.Box([1e-4, -50], [50, 50]))
+    return merton(fq.Box([1e-4, -50], [50, 50]))
 
 
 @listed
 def free_shares():
-    return _merton(fq.Box([0, -math.inf], [math.inf, math.inf]))
+    return merton(fq.Box([0, -math.inf], [math.inf, math.inf]))
 
 
 @listed

@@ -87,8 +87,8 @@ class Site(NamedTuple):
     geometry: StencilGeometry | None = None
     # For each axis and side, whether the drift is forbidden to point out of that boundary.
     walls: Bool[Array, "n 2"] | None = None
-    # Triples (axis, side, limit) on the flux that an action may cause through a boundary.
-    most_flux: tuple[tuple[int, int, Array], ...] = ()
+    # Some boundaries, by axis and side, and a limit on the `outflow` through them.
+    most_outflow: tuple[list[tuple[int, int]], Array] | None = None
     # By (axis, step), V where a link crosses the domain's edge, minus V at the node outside.
     offsets: dict[tuple[int, int], Array] | None = None
     is_scout: Any = False
@@ -141,8 +141,8 @@ class Site(NamedTuple):
                 drift, (first, last) = generator.drift[i], self.geometry.axes[i].faces
                 allowed &= ~(first & self.walls[i, 0] & (drift < 0))
                 allowed &= ~(last & self.walls[i, 1] & (drift > 0))
-            for i, side, most in self.most_flux:
-                allowed &= self.flux(generator, i, side) <= most
+            if self.most_outflow is not None:
+                allowed &= self.outflow(generator, self.most_outflow[0]) <= self.most_outflow[1]
             allowed &= ~self.exits(generator)
         return generator._replace(reward=jnp.where(allowed, generator.reward, -jnp.inf))
 
@@ -198,6 +198,12 @@ class Site(NamedTuple):
         outward = jnp.maximum((2 * side - 1) * generator.drift[i], 0)
         noise = generator.variance[i] / self.geometry.gap(i, 1 - 2 * side)
         return jnp.where(self.geometry.axes[i].faces[side], outward + noise, 0)
+
+    def outflow(self, generator: Generator, faces: list[tuple[int, int]]) -> Any:
+        """Return the rate of the chain's moves that these boundaries reflect."""
+        geometry = self.geometry
+        assert geometry is not None
+        return sum(self.flux(generator, i, k) / geometry.gap(i, 1 - 2 * k) for i, k in faces)
 
     def exits(self, generator: Generator) -> Array:
         """Tell where an action ends the process at once. With no noise, inward drift does not."""

@@ -176,5 +176,5 @@ def _iterated(step: Step, trial: Field | None, last_round: Any) -> tuple[Iterate
         return jnp.where(last.change < 0, jnp.inf, jnp.fmin(size, last.change)), evaluate
 
     blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(step.site.generator, state.policy.actions))
-    first = Iterate(guess, state.policy, state.moves, stops, blank, -jnp.ones(()), done)
+    first = Iterate(guess, step.policy, state.moves, stops, blank, -jnp.ones(()), done)
     return policy_iteration(improve, first, done, last_round)

@@ -16,7 +16,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from .._arrays import AnyArray, Record, along
-from .._bellman.climb import Incumbent
+from .._bellman.climb import Incumbent, best_of
 from .._problem.choices import Choices
 from .._problem.model import Model
 from .._problem.sets import Bounds, Box
@@ -40,7 +40,7 @@ PENALTY = 1e3  # The cost of a state with no feasible action, as a multiple of t
 # Policy iteration has failed if its residual is this many times the tolerance.
 FAILED = 100
 _OF_AN_INSTANT = 1e-3  # The share of all the steps' tolerance that one across a date may use.
-_MOST_FLUX = 16  # The largest flux through an end of the grid, as a multiple of the usual flux.
+_SHRUNK = np.array([1, 1 / 8, 1 / 64, 1 / 512, 0])  # The factors that make an action smaller.
 
 
 class Settings(Record):
@@ -187,8 +187,9 @@ class Step:
             outer = jnp.nan_to_num(self._exit_value_at(self.site.s), posinf=0, neginf=0)
             offsets = edge.offsets(self.geometry, self._exit_value_at, outer)
             self.site = self.site._replace(offsets=offsets)
-        if not system.choices.is_bounded:
-            self.site = self.site._replace(most_flux=self._most_flux())
+        self.policy = state.policy  # Where the search starts.
+        if not system.choices.is_bounded and open_faces(system.states):
+            self._limit_outflow()
         self.stopping = jnp.full(self.geometry.shape, -jnp.inf)
         if self.model.stopping is not None:
             self.stopping = self.site.at(self.model.stopping)
@@ -329,24 +330,43 @@ class Step:
         leaves = self.site.exits(self._scanned()).any(axis=0)
         return jnp.where(leaves, self._exit_value_at(self.site.s), -jnp.inf)
 
-    def _most_flux(self) -> tuple[tuple[int, int, Array], ...]:
-        """Limit the flux through each open end of the grid.
+    def _limit_outflow(self) -> None:
+        """Let no action leave an open end faster than the process does by itself, or than it must.
 
         The ends reflect at no cost, which an unbounded action would exploit.
         """
-        generator, limits = self._scanned(), []
-        for i, side in open_faces(self.system.states):
-            flux = jnp.where(
-                generator.reward > -jnp.inf, self.site.flux(generator, i, side), jnp.inf
-            )
-            usual = flux.min(axis=0) + self.settings.speed * self.geometry.gap(i, 1 - 2 * side)
-            limits.append((i, side, _MOST_FLUX * usual))
-        return tuple(limits)
+        choices, faces = self.system.choices, open_faces(self.system.states)
+
+        def outflow(a: Array, if_forbidden: float | None = None) -> Array:
+            rate = self.site.outflow(generator := self.site.generator(a), faces)
+            is_forbidden = ~(generator.reward > -jnp.inf)
+            return rate if if_forbidden is None else jnp.where(is_forbidden, if_forbidden, rate)
+
+        def slowest(tries: Array) -> tuple[Array, Array]:
+            none = jnp.full(self.geometry.shape, -jnp.inf), self.policy.actions
+            height, a, _ = best_of(lambda a: -outflow(a, jnp.inf), tries, none)
+            return -height, a
+
+        # The scan of an unbounded set is coarse, so its slowest action is also tried smaller.
+        a, moving = slowest(self._tries())[1][:, None], np.array(choices.moving)
+        idle = along(jnp.clip(0, *choices.ends), 0, a.ndim)
+        smaller = idle + (a[moving] - idle) * along(_SHRUNK, 1, a.ndim)
+        tries = a.repeat(len(_SHRUNK), axis=1).at[moving].set(smaller)
+        least, a = slowest(tries)
+        most = jnp.fmax(least, outflow(tries[:, -1]))
+        most += self.rounding(most)
+        # The search could miss the few actions that are left, so it starts from one.
+        is_over = outflow(self.policy.actions) > most
+        self.policy = self.policy._replace(actions=jnp.where(is_over, a, self.policy.actions))
+        self.site = self.site._replace(most_outflow=(faces, most))
 
     def _scanned(self) -> Generator:
         """Return the generator under each action in the first block of a scan."""
+        return self.site.generator(self._tries())
+
+    def _tries(self) -> Array:
         tries = jnp.asarray(self.system.choices.block(0), float)
-        return self.site.generator(tries.reshape(*tries.shape, *[1] * len(self.geometry.axes)))
+        return tries.reshape(*tries.shape, *[1] * len(self.geometry.axes))
 
 
 def giving_up(model: Model, settings: Settings, is_stationary: bool) -> Any:

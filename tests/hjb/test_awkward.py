@@ -40,6 +40,30 @@ def test_the_reported_error_is_true_at_a_kink_or_a_barrier_that_the_policy_makes
     assert abs(sol.value(0, s) - exact(0, s[:, 0])).max() <= sol.error <= eps
 
 
+def test_a_saver_cannot_live_off_the_end_of_the_grid():
+    """If the reflection there paid for consumption, the end would have to be far nearer to zero."""
+    problem, exact = awkward.merton(fq.Box([0, -np.inf], [np.inf, np.inf]), aversion=2.0)
+    sol, s = fq.solve(problem, 0.25), np.linspace(1, 4, 101)
+    assert abs(sol.value(0, s) - exact(0, s)).max() <= sol.error
+    assert sol.plan.nodes[0][0] > 1e-4
+
+
+@pytest.mark.slow
+def test_the_end_of_the_grid_does_not_make_a_firm_pay_to_stop_its_growth():
+    problem = fq.Problem(
+        drift=lambda t, s, a: 0.03 * s + a,
+        diffusion=lambda t, s, a: 0.3 * s,
+        reward=lambda t, s, a: s[0] - 50 * a[0] ** 2,
+        discount=0.08,
+        states=fq.Box([1], [4]),
+        actions=fq.Box([-np.inf], [np.inf]),
+        horizon=np.inf,
+        delta=None,
+    )
+    sol, s = fq.solve(problem, 0.5), np.linspace(1, 4, 101)
+    assert abs(sol.value(0, s) - (20 * s + 20**2 / 200 / 0.08)).max() <= sol.error
+
+
 def test_lump_sums_are_paid_above_the_barrier_alone():
     sol = fq.solve(awkward.lump_sums()[0], 1e-2)  # Its barrier is at 0.547.
     assert (sol.policy(0, np.linspace(0.01, 0.5, 50)) == 0).all()
