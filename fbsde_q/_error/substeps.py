@@ -64,6 +64,14 @@ def richardson_factor(sampler: Sampler, scheme: Scheme) -> float:
     return _IF_ROUGH if _is_rough(sampler, length) else RICHARDSON
 
 
+def slow_decay(factor: float) -> float | None:
+    """Return the share of its error that a doubling leaves, if that `factor` is of a low order.
+
+    The term of order 1 can then cancel that of the low order, so that one doubling shows nothing.
+    """
+    return 1 - KINK_MARGIN / factor if factor > _IF_ROUGH else None
+
+
 def _holder_exponent(sampler: Sampler, region: Region) -> float:
     """Find the least power at which a payoff leaves a degenerate end, on which the process lingers.
 

@@ -22,6 +22,7 @@ from .._bellman.sweep import Iterates
 from .._bellman.time_grid import Row
 from .._error.pilot_paths import Approximation
 from .._error.scope import LocalErrors, Scope
+from .._error.substeps import slow_decay
 from .._limits import Tick
 from .._problem.errors import ProblemError, show
 from .._problem.model import Model
@@ -141,6 +142,9 @@ class _Step:
 
         self.tracked = plain.like(scheme, functools.partial(TrackedStep, self.local.in_states))
         self.fuller = plain.like(scheme.with_steps(quadrature=2 * scheme.steps.quadrature - 1))
+        self.decay = slow_decay(factor)
+        if self.decay is not None:
+            self.finest = plain.like(scheme.with_steps(substeps=4 * scheme.steps.substeps))
         self.has_marks = any(x.marks.is_continuous for x in model.jumps)
 
     def __call__(self, v: Tracked, row: Row) -> Tracked:
@@ -151,9 +155,11 @@ class _Step:
         q = self.tracked(v, row)
         # This reference shares the drift's table with that step, so it goes first.
         fuller = self.fuller(v.u, row) if self.has_marks or not self.plain.tables.is_dense else q.u
-        references = self.finer(v.u, row), fuller
+        finer = self.finer(v.u, row)
+        if self.decay is not None:
+            finer = self.local.farther(q.u, finer, self.finest(v.u, row), self.decay)
         decision = self.decide(q.u, row.t)
-        value, defects = self.decide.value(decision), self.local.defects(v.u, q, *references)
+        value, defects = self.decide.value(decision), self.local.defects(v.u, q, finer, fuller)
         error = self.local.error(defects)
         if self.grid.mesh.is_stationary and np.isfinite(value.fetch()).all():
             step = self.plain, self.local, v.u, decision, defects, error

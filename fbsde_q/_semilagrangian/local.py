@@ -103,6 +103,10 @@ class LocalError:
         places = _rounded_places(self.grid.states, v, self.places)
         return Defects(*q, finer, fuller, in_actions, places, *self.constants)
 
+    def farther(self, q: Field, finer: Field, finest: Field, decay: float) -> Field:
+        """Move `finer` away from `q`, if a second doubling of the sub-steps shows more error."""
+        return _farther(self.grid.pairs, q, finer, finest, floats(decay))
+
     def error(self, defects: Defects) -> Field:
         """Return the whole error of Q."""
         return _added_up(self.by_action, defects, self.grid.actions.stride)
@@ -141,6 +145,13 @@ def _rounded_places(tile: Tile, v: Flat, places: list[tuple[FlatAxis, Flat]]) ->
         beside = jnp.where(tile(axis.coordinate) == axis.size - 1, below, above)
         total += tile(cells) * abs(beside - own)
     return total
+
+
+@tiled
+def _farther(tile: Tile, q: Flat, finer: Flat, finest: Flat, decay: Array) -> Array:
+    """Romberg's rule, for one term that a doubling cuts to `decay` and one that it halves."""
+    first, second = tile(finer) - tile(q), tile(finest) - tile(finer)
+    return tile(q) + jnp.maximum(abs(first), abs(2 * second + (1 - 2 * decay) * first))
 
 
 @tiled

@@ -1,5 +1,6 @@
 """With a delta, the error is true where V is rough at a face of the box, or because of one."""
 
+import jax.numpy as jnp
 import pytest
 
 import fbsde_q as fq
@@ -33,3 +34,16 @@ def test_the_chance_that_a_queue_is_not_nearly_empty():
     )
     sol = fq.solve(given, 0.086, method="grid")
     assert abs(sol.value(0, [0.0]) - 0.8256) <= sol.error
+
+
+def test_a_volatility_swap_whose_error_is_the_same_at_twice_the_sub_steps():
+    """From 6 to 12 sub-steps it is 1e-3. The value is a moment of the noncentral chi-square."""
+    given = problem(
+        drift=lambda t, s, a: 0.01 - s,
+        diffusion=lambda t, s, a: 0.3 * jnp.sqrt(s),
+        terminal=jnp.sqrt,
+        states=fq.Box([0], [0.2]),
+        delta=1,
+    )
+    sol = fq.solve(given, 2e-3, method="grid")
+    assert abs(sol.value(0, [0.000914]) - 0.053298) <= sol.error
