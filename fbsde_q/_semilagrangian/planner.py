@@ -177,7 +177,7 @@ class Planner:
                 indicator = indicator._replace(order=np.full(len(x), self.degree + 1))
             widths = indicator.widths(x, allowed[i], stride, coarsen and not (cheap or broadly))
             if broadly:
-                excess = terms[i] / allowed[i] * weights
+                excess = terms[i] / allowed[i]
                 widths = np.minimum(widths, np.gradient(x) / np.clip(excess ** (1 / 3), 1, 2))
             sizes.append(indicator.resolving(x, widths, allowed[i], spread))
             # Too few quadrature nodes copy a kink where they should smooth it.

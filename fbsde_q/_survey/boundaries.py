@@ -25,9 +25,9 @@ class Boundary:
     # Whether the process cannot cross it, as a price or a variance cannot cross zero.
     natural: bool
     undefined: Columns  # One point past the boundary, for the error message.
-    # Whether the `place` stands for a natural boundary further on, at which a function is
-    # undefined. The process may linger between the two, as a price does near zero.
-    is_short: bool = False
+    # A natural boundary further on, at which a function is undefined, if `place` stands for one.
+    # The process may linger between the two, as a price does near zero.
+    short_of: float | None = None
 
 
 def find_boundaries(sampler: Sampler) -> list[Boundary]:
@@ -146,9 +146,11 @@ def domain_edge(sampler: Sampler, axis: int, side: int, factor: float) -> Bounda
     near, inside = sampler(at(np.array([place]))), sampler(lines)
     quiet = np.abs(near.diffusion[axis]).max() <= 0.05 * np.abs(inside.diffusion[axis]).max()
     inward = (outward * near.drift[axis]).max() <= 1e-3 * np.abs(inside.drift[axis]).max()
-    if (is_natural := bool(quiet and inward)) and abs(places[0]) < _INSET * inset < gap:
-        nearer = np.geomspace(place, face / factor, _PLACES)
+    is_natural = bool(quiet and inward)
+    short_of = float(places[0]) if is_natural and gap > 0 else None
+    if is_natural and abs(places[0]) < _INSET * inset < gap:
+        short_of, nearer = 0.0, np.geomspace(place, face / factor, _PLACES)
         sizes = abs(sampler(at(nearer)).rows).reshape(-1, _PLACES, _LINES).max(axis=(0, 2))
         is_tame = np.logical_and.accumulate(sizes / factor <= abs(inside.rows).max())
         place = float(floats(nearer[max(is_tame.sum() - 1, 0)]))
-    return Boundary(axis, side, place, is_natural, undefined, is_natural and gap > 0)
+    return Boundary(axis, side, place, is_natural, undefined, short_of)

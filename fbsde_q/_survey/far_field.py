@@ -62,7 +62,7 @@ class Side(NamedTuple):
         """Tell whether the far field covers all that the process can reach."""
         edge = self.edge
         return len(self.places) == 1 or (
-            edge is not None and not edge.is_short and self.places[-1] == edge.place
+            edge is not None and edge.short_of is None and self.places[-1] == edge.place
         )
 
     def goes_past(self, end: float) -> bool:
@@ -207,13 +207,7 @@ def _side(
     places, remoteness = face + outward * distances, np.log1p(distances / width)
     if barrier < distances[-1]:  # A function may have a pole there, so the cells shrink toward it.
         own = edge if barrier == gap else None
-        nearest = _SURVEYED if own and not own.is_short else most.distance
-        left = np.append(
-            1 - distances[distances < barrier / 10] / barrier, 1 / _spread(1.1, nearest)
-        )
-        places = (own.place if own else 0) - outward * barrier * left
-        remoteness = np.log1p(barrier * (1 - left) / width) - np.log(left)
-        places[0], places[-1] = face, own.place if own else places[-1]
+        places, remoteness = _approach(face, width, distances, own, most.distance)
     places, kept = np.unique(floats(outward * places.clip(-_LARGEST, _LARGEST)), return_index=True)
     places, remoteness = outward * places.astype(float), remoteness[kept]
     if edge is not None and places[-1] == floats(edge.place):
@@ -230,6 +224,28 @@ def _side(
     absorbs = _is_idle(sampler, scales, _along(sampler, axis, last), axis if at_edge else None)
     far = Side(axis, side, places, remoteness, growth, edge, absorbs, places[-1], 2 * remoteness)
     return far._replace(stays_off_zero=bool(barrier < gap))
+
+
+def _approach(
+    face: float, width: float, distances: np.ndarray, edge: Boundary | None, nearest: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return places from the face toward an `edge`, or else toward zero, and their remoteness.
+
+    Both follow the logarithm of the distance left to the true boundary. A path takes no longer
+    over the last bit before an edge that falls short of it than over any other bit.
+    """
+    pole = 0.0
+    if edge is not None and edge.short_of is not None:
+        pole, nearest = edge.short_of, (face - edge.short_of) / (edge.place - edge.short_of)
+    elif edge is not None:
+        pole, nearest = edge.place, _SURVEYED
+    length = abs(face - pole)
+    first = 1 - distances[distances < length / 10] / length
+    left = np.append(first, 1 / _spread(1.1, max(nearest, 2)))
+    left = np.append(left[:-1][left[:-1] > 1 / nearest], 1 / nearest)
+    places = pole + (face - pole) * left
+    places[0], places[-1] = face, edge.place if edge else places[-1]
+    return places, np.log1p(length * (1 - left) / width) - np.log(left)
 
 
 def _spread(first: float, last: float) -> np.ndarray:

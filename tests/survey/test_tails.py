@@ -10,6 +10,10 @@ from scipy import stats
 import fbsde_q as fq
 from benchmarks import tails
 from fbsde_q._hjb.spacing import nested
+from fbsde_q._problem.model import model_of
+from fbsde_q._problem.sampler import Sampler
+from fbsde_q._survey.far_field import sides_of
+from fbsde_q._survey.scales import Scales
 from fbsde_q._survey.scouting import rest_of_series
 from tests.helpers import problem
 
@@ -155,3 +159,13 @@ def test_a_faint_tail_in_the_box_does_not_shorten_the_far_field(delta):
     """The payoff is 1e-35 on the box's face, and 1 at the end of the drift's path from there."""
     given = {"drift": 3.0, "terminal": lambda s: jnp.exp(-9 * (s[0] - 4) ** 2), "delta": delta}
     assert checked(problem(diffusion=0.3, **given), 1e-3, 1, (1 + 18 * 0.3**2) ** -0.5).converged
+
+
+@pytest.mark.parametrize("power", [-2, -0.5])
+def test_equal_parts_of_the_far_field_span_equal_ratios_toward_a_pole(power):
+    """The series for what lies past the far field is geometric only if they do."""
+    stated = price(0.02, 0.16, reward=lambda t, s, a: s[0] ** power, discount=0.05)
+    sampler = Sampler(stated, model_of(stated))
+    side = sides_of(sampler, Scales.of(sampler), 1e-3, 1e18)[0]
+    ends = np.interp([1 / 3, 2 / 3, 1], side.remoteness / side.remoteness[-1], np.log(side.places))
+    assert ends[2] - ends[1] == pytest.approx(ends[1] - ends[0], rel=0.05)
