@@ -115,7 +115,7 @@ class Agent(Record):
             values = jax.vmap(lambda a: agent.q(state, a))(search.tries)
             a = take(search.tries, jnp.nan_to_num(values, nan=-jnp.inf).argmax())
         if search.box is not None:
-            limits = search.box, search.tolerance, _MOST_STEPS
+            limits = search.box, lambda _: search.tolerance, _MOST_STEPS
             a = ascend(lambda a: agent.q(state, a), a, *limits).place
         stopping = self.model.stopping
         return Choice(self.q(s, a), a, None if stopping is None else stopping(self.rule.t, s))

@@ -36,12 +36,13 @@ def ascend(
     function: Callable[[Array], Array],
     start: Array,
     box: Float[Array, "2 m"],
-    tolerance: Array,
+    tolerance: Callable[[Array], Array],
     most_steps: int,
     nonmonotone: bool = False,
 ) -> Maximum:
-    """Climb toward a local maximum until the estimated remaining gain is under `tolerance`.
+    """Climb toward a local maximum until the estimated remaining gain is small enough.
 
+    `tolerance` maps the gain so far to the remaining gain that may be left.
     The step length |dx|^2 / (-dx . dg) is exact on an isotropic quadratic. On a narrow ridge the
     method is fast only if some steps may lower the value. `nonmonotone` accepts any step that
     stays above the starting value.
@@ -84,7 +85,8 @@ def ascend(
 
     def goes_on(state: _State) -> Array:
         next_gain = (state.now.slope * move(state.now, state.now.length)).sum()
-        can_improve = jnp.maximum(remaining(state), next_gain) > tolerance
+        enough = tolerance(state.best.value - state.first)
+        can_improve = jnp.maximum(remaining(state), next_gain) > enough
         return (state.steps < 3) | ((state.steps < most_steps) & can_improve)
 
     zero = jnp.zeros((), start.dtype)

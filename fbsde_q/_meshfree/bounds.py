@@ -29,6 +29,9 @@ _CHUNK = 2**20
 _PATHWISE_BATCH, _PATHWISE_STEPS = 64, 100
 # With no noise the bound is attained, so an ascent that ends a little short needs a margin.
 _ASCENT_MARGIN = 1.1
+# An ascent ends when the gain that it foresees is this share of its gain so far. On a ridge it
+# foresees too little, by up to the condition number, which is thousands for a path's actions.
+_LEFT = 1e-5
 # The spacing of the actions in `_regret`, as a fraction of the box. With a smaller spacing, the
 # noise of the jumps would swamp the curvature.
 _REGRET_STEP = 1 / 4
@@ -254,7 +257,7 @@ def _pathwise_gain(agent: Agent, start: Array, actions: Array, stops: Array, noi
         return total + factor * model.terminal(s)
 
     assert search.box is not None
-    limits = search.box, search.tolerance, _PATHWISE_STEPS
+    limits = search.box, lambda gain: _LEFT * gain, _PATHWISE_STEPS
     top = ascend(total, actions, *limits, nonmonotone=True)
     # At a kink the gradient overestimates the remaining gain.
     return _ASCENT_MARGIN * top.gain + jnp.minimum(top.remaining, top.gain)

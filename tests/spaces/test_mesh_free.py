@@ -72,9 +72,10 @@ def test_continuous_control_of_many_actions():
 
 
 @pytest.mark.slow
-def test_the_best_actions_of_a_whole_path_lie_on_a_narrow_ridge():
-    sol = solved(fq.gallery.execution(), 1, 3e-3)
-    assert abs(sol.value(0, 1) - 0.31858415) <= sol.error <= 3e-3
+@pytest.mark.parametrize("eps", [3e-3, 0.3])
+def test_the_best_actions_of_a_whole_path_lie_on_a_narrow_ridge(eps):
+    sol = solved(fq.gallery.execution(), 1, eps)
+    assert abs(sol.value(0, 1) - 0.31858415) <= sol.error <= eps
 
 
 @pytest.mark.slow
@@ -200,7 +201,8 @@ def test_a_bias_that_no_pair_of_paths_shows_is_counted(monkeypatch):
 def test_ascent_finds_a_maximum_on_a_face():
     peak, bend = jnp.linspace(-2, 2, 50), jnp.linspace(1, 4, 50)
     ends = -jnp.ones(50), jnp.ones(50)
-    top = ascent.ascend(lambda a: -(bend * (a - peak) ** 2).sum(), 0 * peak, ends, 1e-9, 40)
+    limits = ends, lambda gain: 1e-9, 40
+    top = ascent.ascend(lambda a: -(bend * (a - peak) ** 2).sum(), 0 * peak, *limits)
     np.testing.assert_allclose(top.place, peak.clip(-1, 1), atol=5e-3)
 
 
