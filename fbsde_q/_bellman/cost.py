@@ -50,7 +50,7 @@ class Cost:
             sizes = mesh.time_grid.size, basis.shape, (basis.size,), *counts
             is_factored = on_host(basis) and basis.is_factored
             fill = _FACTORED_FILL + _PANEL_SHARE * basis.fill if is_factored else basis.fill
-            return BasisCost(model, *sizes, fill=fill)
+            return BasisCost(model, *sizes, fill=fill, is_factored=is_factored)
         box = tuple(last - first + 1 for first, last in mesh.box)
         return Cost(model, mesh.time_grid.size, mesh.shape, box, *counts)
 
@@ -158,15 +158,23 @@ class BasisCost(Cost):
     """The cost on a basis, whose stages are sparse matrices with 12 bytes an entry."""
 
     fill: float
+    is_factored: bool
 
     def __str__(self) -> str:
         return f"{self.box_shape[0]} nodes, {self.actions} actions, {self.steps} steps"
 
     def _stage_bytes(self, reading_action: bool) -> int:
-        # A part that spans one axis needs next to nothing at the nodes.
-        parts = [x for x in self.model.parts if x.reads_action == reading_action]
-        rows = sum(self.shape[0] - self.box_shape[0] * (len(x.spans) == 1) for x in parts)
-        return int(12 * rows * self.fill)
+        parts = (x for x in self.model.parts if x.reads_action == reading_action)
+        return int(12 * sum(map(self._entries, parts)))
+
+    def _entries(self, part: Sparsity) -> float:
+        # A part that spans one axis needs far less at the nodes than at the test points.
+        rows = self.shape[0] - self.box_shape[0] * (len(part.spans) == 1)
+        feet = 1 if part.column is None else self.quadrature
+        if self.is_factored:  # Feet that differ along only one axis are summed in its factor.
+            return rows * self.fill * (feet if len(part.moves) > 1 else 1)
+        # The feet share the coarse half of their functions.
+        return rows * min(self.fill * (1 + feet) / 2, self.box_shape[0])
 
     @property
     def _slice_bytes(self) -> int:

@@ -12,6 +12,7 @@ from jaxtyping import Float
 
 from .._arrays import AnyArray, Record, add_up, along, fold, moveaxis, on_host, stack
 from .._devices import Layout
+from .._limits import Tick, no_tick
 from .._problem.model import Sparsity
 from .._spaces.axis import Axis
 from .._spaces.basis import Basis, applied
@@ -117,13 +118,16 @@ class Scattered(Record):
     readers: list[list[Any]]
 
     @staticmethod
-    def of(feet: Feet, basis: Basis, starts: np.ndarray | None = None) -> "Scattered":
+    def of(
+        feet: Feet, basis: Basis, starts: np.ndarray | None = None, tick: Tick = no_tick
+    ) -> "Scattered":
         """Build the expectation for `feet` that start from the nodes, or from `starts` if given."""
         moves, readers = feet.moves, []
         # Weights whose sum is off 1 by a rounding error would bias each of many stages alike.
         weights = feet.weights.astype(float) / feet.weights.astype(float).sum()
         homes = basis.nodes if starts is None else starts.T[:, None]
         for k in range(max((x.shape[1] for x in moves.values()), default=starts is not None)):
+            tick(0)
             ends = [x + moves[i][:, k] if i in moves else x for i, x in enumerate(homes)]
             if len(feet.part.spans) == 1 and starts is None and on_host(basis, ends):
                 (i,) = moves

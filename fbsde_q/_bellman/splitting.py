@@ -177,6 +177,7 @@ class _ShapedStep(SplitStep):
         self.build, self.actions = backup.kind.build, actions
 
     def flow_stage(self, flow: Characteristic) -> Callable[[Any], Any]:
+        self.tick(0)
         return self.build(feet_of(flow, self.scheme, self.actions), self.scheme.mesh.space)
 
     def jump_stage(self, t: Any, length: Any) -> JumpStage:

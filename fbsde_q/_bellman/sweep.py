@@ -95,13 +95,17 @@ class Backups:
         self.mesh, durations = scheme.mesh, scheme.mesh.time_grid.rows.duration
         self.chunk = Cost.of(model, scheme).chunk(scheme.resources.max_memory, is_alone)
         self.duration, self.all_usual = float(durations[0]), np.ptp(durations) == 0
-        self._backup = functools.lru_cache(maxsize=1)(self._built)
+        chunk = self.chunk
+
+        # A cached method would form a cycle, which keeps the stages until a rare full collection.
+        @functools.lru_cache(maxsize=1)
+        def built(duration: float) -> Backup:
+            assert not isinstance(operator, Untied)
+            return operator.backup(model, scheme, duration, chunk)
+
+        self._backup = built
         if is_traced(scheme) and not isinstance(operator, Untied):
             self._backup(self.duration)  # Build it outside the loop that is about to be traced.
-
-    def _built(self, duration: float) -> Backup:
-        assert not isinstance(self.operator, Untied)
-        return self.operator.backup(self.model, self.scheme, duration, self.chunk)
 
     def __call__(self, v: Any, row: Row) -> Any:
         operator = self.operator

@@ -57,7 +57,7 @@ def sweep_with_residuals(
         g = np.append(stationary, decoded(stationary[None]))
     else:
         g = np.asarray(wide.encode(model.terminal))
-    build = functools.partial(_SummingStage, basis, passes(model, scheme.steps.substeps))
+    build = functools.partial(_SummingStage, basis, passes(model, scheme.steps.substeps), tick)
     backups = Backups(Splitting(build=build, tick=tick), model, both)
 
     errors = ErrorRecursion(mesh, least_rate, has_q, own=1)
@@ -103,10 +103,10 @@ class _SummingStage:
     stage is affine, so the test points are evaluated once a step too, on the mean of its inputs.
     """
 
-    def __init__(self, basis: Basis, substeps: int, feet: Feet, wide: Basis) -> None:
+    def __init__(self, basis: Basis, substeps: int, tick: Tick, feet: Feet, wide: Basis) -> None:
         own, rest = (feet.of_points(x) for x in (slice(basis.size), slice(basis.size, None)))
         self.at_nodes = Stage.of(own, basis)
-        expect = Scattered.of(rest, basis, np.asarray(wide.points[basis.size :]))
+        expect = Scattered.of(rest, basis, np.asarray(wide.points[basis.size :]), tick)
         self.at_tests = Stage(expect, rest.reward, rest.loss, feet.layout, 1)
         self.uses = (1 if feet.part.reads_time else substeps) * (1 + (feet.part.column is not None))
         self.count, self.inputs = 0, np.zeros(())

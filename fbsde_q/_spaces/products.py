@@ -109,13 +109,23 @@ class Products:
 
     def _along(self, i: int, feet: Feet, weights: np.ndarray) -> sparse.csr_array:
         """Build the matrix from surpluses along axis `i` to weighted sums at each node's `feet`."""
-        table, own = self._values(i, feet, weights), self.index[i]
+        own = self.index[i]
         line = np.unique(column_keys(np.delete(self.index, i, 0)), return_inverse=True)[1]
-        on_line = sparse.csr_array((np.ones(len(own)), (np.arange(len(own)), line)))
-        pairs = on_line @ on_line.T
-        pairs.data = table[own[pairs.indices], own.repeat(np.diff(pairs.indptr))]
+        # The basis function, counted from 1, that each line has for each function of the axis.
+        members = sparse.csr_array((1 + np.arange(len(own)), (line, own)))
+        read = self._sums(i, feet, weights)[own]
+        columns = members[line.repeat(np.diff(read.indptr)), read.indices]
+        entries = read.data * (columns > 0), (columns - 1).clip(min=0), read.indptr
+        pairs = sparse.csr_array(entries, (len(own), len(own)))
         pairs.eliminate_zeros()
         return pairs
+
+    def _sums(self, i: int, feet: Feet, weights: np.ndarray) -> sparse.csr_array:
+        """Return the transpose of `_values` as a sparse matrix, for an axis with many functions."""
+        cell, values = host_basis.slots(self.lines[i], feet.ravel())
+        count, points = len(self.nodes[i]), feet.shape[1]
+        each = host_basis.csr(self.owners[i][:, cell], values, count + 1)[:, :count]
+        return sparse.kron(weights[None], sparse.eye_array(points), "csr") @ each
 
     @functools.cached_property
     def _halves(self) -> list[Half]:
