@@ -71,16 +71,17 @@ def probe(
     scheme: Scheme,
     truncation: Truncation,
     slopes: AnyArray,
-    size: float,
+    size_at: Callable[[np.ndarray], np.ndarray],
     negligible: float,
     earlier: Unresolved | None = None,
     known_error: float = math.inf,
 ) -> Unresolved:
     """Estimate by how much features between the nodes could change Q.
 
-    `size` is about the largest |V|, and `slopes` holds V's largest slope along each state. A test
-    point is skipped if its interpolation error changes Q by less than `negligible`, and by little
-    beside the `known_error`. The survey of an `earlier` level is used again if it covers the grid.
+    `size_at` bounds |V| at states, given as columns, and `slopes` holds V's largest slope along
+    each state. A test point is skipped if its interpolation error changes Q by less than
+    `negligible`, and by little beside the `known_error`. The survey of an `earlier` level is used
+    again if it covers the grid.
     """
     mesh, n, steps = scheme.mesh, sampler.n, scheme.steps
     schedule, axes = mesh.time_grid.decisions, getattr(mesh.space, "axes", ())
@@ -92,7 +93,11 @@ def probe(
     points, negligible = surveyed.points(sampler, edges), min(negligible, known_error / 10)
     exact = sampler.checked(points, _WHY)
     lifetime = min(schedule.horizon, truncation.lifetime)
-    by_function = _sensitivities(exact, lifetime, slopes, size)
+    sizes = size_at(points[1 : 1 + n])
+    by_function = _sensitivities(exact, lifetime, slopes, sizes.max())
+    # The discount acts only on the value where it applies, which may be far below the largest.
+    is_discount = np.concatenate([np.full(len(x), k == "discount") for k, x in by_function.items()])
+    shares = sizes / (sizes.max() or 1)
     rows, most, worst = exact.rows, 0.0, points[:, 0]
 
     def hidden(lines: _Lines) -> np.ndarray:
@@ -109,6 +114,7 @@ def probe(
         # With many states, most entries of the functions do not vary along any one line.
         used = error.any(axis=1)
         error, sensitivities = error[used], sensitivities[used]
+        error[is_discount[used]] *= shares[tested]
         effect = sensitivities @ error
         top = np.flatnonzero(effect > negligible)  # No weight is above 1.
         if not top.size:
@@ -127,6 +133,7 @@ def probe(
             near = _stencils(np.arange(len(nodes)), cell, min(len(nodes), _WIDE))
             x, known = nodes[near], Differences.at(nodes, degree).within(near[:, None])
             u = np.stack([sampler.checked_rows(lines.moved(tested[top], y), _WHY)[used] for y in x])
+            u[:, is_discount[used]] *= shares[tested[top]]
             shown_at = known.error(u, 0)
             largest, smooth = (m.max(0) for m in shown_at)
             if lines.is_action:

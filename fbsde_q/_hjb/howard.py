@@ -103,7 +103,7 @@ def _iterated(step: Step, trial: Field | None, last_round: Any) -> tuple[Iterate
 
     def improve(last: Iterate) -> tuple[Array, Callable[[Any], Iterate]]:
         v, quotients = last.value, geometry.differences(last.value)
-        allowed = jnp.where(step.is_live, step.slack(v, last.generator.reward), jnp.inf)
+        allowed = jnp.where(step.is_live, step.slack(v, quotients, last.generator), jnp.inf)
         policy = step.search((v, quotients))(
             last.policy,
             step.settings.blocks,
@@ -112,7 +112,7 @@ def _iterated(step: Step, trial: Field | None, last_round: Any) -> tuple[Iterate
             lead=step.rounding(last.generator.reward),
         )
         generator, moves = step.waiting(policy.actions), last.moves
-        slack = step.slack(v, generator.reward)
+        slack = step.slack(v, quotients, generator)
         going_on = generator(v, quotients) + step.slope(v)
         is_moving = jnp.array(False)
         # The first round keeps the given interventions, which are better than an interpolated V.
@@ -135,7 +135,7 @@ def _iterated(step: Step, trial: Field | None, last_round: Any) -> tuple[Iterate
                 step.interventions.taken(generator, moves),
                 jnp.where(acts, gain, going_on),
             )
-            slack = step.slack(v, generator.reward)
+            slack = step.slack(v, quotients, generator)
         chain = Chain.of(geometry, generator, step.decay(generator), jnp.array(False))
         stopping = (step.payoff - v) * chain.total_rate
         # A tie keeps the last decision, or rounding would stop and free whole regions in turn.

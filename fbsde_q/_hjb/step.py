@@ -284,9 +284,14 @@ class Step:
     def decay(self, generator: Generator) -> Field:
         return generator.rate + generator.clock * self.weight
 
-    def slack(self, v: Field, reward: Field) -> Field:
-        """Return the residual that policy iteration may leave: the tolerance plus rounding."""
-        return self.tolerance + self.rounding(reward, self.model.discount * v, self.slope(v))
+    def slack(self, v: Field, quotients: Quotients, generator: Generator) -> Field:
+        """Return the residual that policy iteration may leave: the tolerance plus rounding.
+
+        The terms of the equation cancel, so each counts for its own rounding error.
+        """
+        terms = [generator.reward, self.model.discount * v, self.slope(v)]
+        terms += [generator.drift[i] * x for i, x in quotients.first.items()]
+        return self.tolerance + self.rounding(*terms)
 
     def search(self, at: tuple[Field, Quotients] | None) -> Search:
         is_feasible = None if self.model.feasible is None else self.site.is_feasible

@@ -75,7 +75,7 @@ def budget_of(
     profiles: Profiles, sampler: Sampler, truncation: Truncation, eps: float, earlier: Budget | None
 ) -> Budget:
     swept, scheme = profiles.swept, profiles.swept.scheme
-    sizes = profiles.slopes, np.abs(swept.extremes).max()
+    sizes = profiles.slopes, swept.size_at
     known = earlier.hidden if earlier else None, swept.error
     hidden = probe(sampler, scheme, truncation, *sizes, NEGLIGIBLE * eps, *known)
     peaks = np.asarray(swept.indicators.peaks.max(axis=0), float)

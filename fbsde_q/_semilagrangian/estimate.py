@@ -12,6 +12,7 @@ from collections.abc import Sequence
 
 import numpy as np
 from jaxtyping import Bool, Float
+from scipy import ndimage
 
 from .._arrays import floats, outer_product
 from .._bellman.cost import passes
@@ -56,6 +57,13 @@ class Estimate:
         """The least and the largest V."""
         both = self.iterates.values, self.iterates.terminal
         return np.array([np.min([x.min() for x in both]), np.max([x.max() for x in both])])
+
+    def size_at(self, s: Float[np.ndarray, "n count"]) -> Float[np.ndarray, " count"]:
+        """Bound |V| around each state at all times, but not below the largest in the box."""
+        sizes = np.maximum(abs(self.iterates.values).max(axis=0), abs(self.iterates.terminal))
+        near = ndimage.maximum_filter(sizes, 5).clip(min=abs(self.iterates.table).max())
+        nodes = map(np.asarray, self.scheme.mesh.space.nodes)
+        return near[*map(np.searchsorted, (x[:-1] for x in nodes), s)]
 
     @property
     def local(self) -> LocalErrors:

@@ -115,7 +115,8 @@ class ResidualSolver(AbstractSolver[_Setup, _Result]):
             NEGLIGIBLE * eps, Approximation(extent, spread, *rules), last
         )
         slopes = spread / np.ptp(extent, axis=0)
-        hidden = probe(self.sampler, scheme, truncation, slopes, size, NEGLIGIBLE * eps)
+        scales = slopes, lambda s: np.full(s.shape[1], size)
+        hidden = probe(self.sampler, scheme, truncation, *scales, NEGLIGIBLE * eps)
         by_action = by_action + [x.max() for x in hidden.actions]
         splitting = richardson_factor(self.sampler, scheme) * gap(substeps=2 * substeps)
         fuller = min(2 * quadrature - 1, LARGEST_RULE)

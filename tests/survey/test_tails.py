@@ -5,7 +5,7 @@ import math
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from scipy import stats
+from scipy import integrate, stats
 
 import fbsde_q as fq
 from benchmarks import tails
@@ -169,3 +169,33 @@ def test_equal_parts_of_the_far_field_span_equal_ratios_toward_a_pole(power):
     side = sides_of(sampler, Scales.of(sampler), 1e-3, 1e18)[0]
     ends = np.interp([1 / 3, 2 / 3, 1], side.remoteness / side.remoteness[-1], np.log(side.places))
     assert ends[2] - ends[1] == pytest.approx(ends[1] - ends[0], rel=0.05)
+
+
+def test_a_force_of_mortality_counts_for_the_value_where_it_applies():
+    """V is a thousand times larger at the grid's end, which must not magnify the rounding of t."""
+    annuity = price(
+        0.01,
+        0.1,
+        reward=lambda t, s, a: s[0] * (t >= 15),
+        discount=lambda t, s, a: 0.03 + 5e-5 * jnp.exp(0.09 * (50 + t)),
+        horizon=50.0,
+        delta=10.0,
+    )
+    gompertz = 5e-5 * math.exp(4.5) / 0.09
+    right = integrate.quad(lambda t: math.exp(-0.02 * t - gompertz * math.expm1(0.09 * t)), 15, 50)
+    assert checked(annuity, 2e-3, 3, 3 * right[0]).converged
+
+
+def test_the_least_chance_of_ruin_with_any_investment():
+    """Browne's problem. With no reward and no discount, the terms of the equation cancel."""
+    insurer = problem(
+        drift=lambda t, s, a: 0.1 + 0.1 * a,
+        diffusion=lambda t, s, a: jnp.array([[0.3 * a[0], 0.5]]),
+        exit_value=1.0,
+        minimize=True,
+        states=fq.Box([0], [4], [("absorb", "open")]),
+        actions=fq.Box([-math.inf], [math.inf]),
+        horizon=math.inf,
+        delta=None,
+    )
+    assert checked(insurer, 1e-4, 1, math.exp(-max(np.roots([0.125, -0.1, -1 / 18])))).converged
