@@ -13,9 +13,11 @@ import numpy as np
 from .._arrays import rounding
 from .._bellman.scheme import Scheme, Steps
 from .._bellman.time_grid import TimeGrid
-from .._problem.sampler import BATCH, Sampler
+from .._problem.sampler import BATCH, SMALL_BATCH, Sampler
 from .._problem.sets import Face
+from .._sde.quadrature import LARGEST_RULE, normal_rule
 from .._sde.region import Region
+from .._survey.boundaries import Boundary
 from .interpolation import KINK_MARGIN
 
 # For order 1, which leaves a margin for a smooth problem.
@@ -121,6 +123,22 @@ def fewest_substeps(sampler: Sampler, step: float) -> int:
     """Count the sub-steps that keep Runge-Kutta stable, and the error of the splitting visible."""
     stable = math.ceil(sampler.stiffness * step / 2 / _MOST_FLOW_STEPS)
     return max(stable, resolving_substeps(sampler, step))
+
+
+def substeps_off_a_pole(sampler: Sampler, edge: Boundary, step: float, quadrature: int) -> int:
+    """Count the sub-steps at which no foot of a price's noise lands on the pole past this `edge`.
+
+    Along a noise sigma s, a Runge-Kutta step ends at zero once sigma dW is -2. The true flow never
+    gets there, and V may be vast there.
+    """
+    if edge.short_of is None:
+        return 1
+    box, points = sampler.problem.states, sampler.draw(SMALL_BATCH, on_faces=0.7)
+    points[1 + edge.axis] = place = (box.high, box.low)[edge.side][edge.axis]
+    sigma = abs(sampler(points).diffusion[edge.axis]).max() / abs(place - edge.short_of)
+    # A stage lasts half a sub-step, and the error estimate has twice the nodes.
+    farthest = normal_rule(min(2 * quadrature - 1, LARGEST_RULE))[0].max()
+    return math.ceil(step / 2 * (sigma * farthest / 2) ** 2)
 
 
 def steps_for(step_stiffness: float, substeps: int, quadrature: int) -> Steps:

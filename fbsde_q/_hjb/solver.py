@@ -32,7 +32,7 @@ from .layout import first_scheme, grid_of, index_of, mesh_of
 from .linear import is_sequential
 from .optimism import MISSED, hopeful_payoff
 from .refinement import Solved, refined
-from .scout import DifferenceScout
+from .scout import DifferenceScout, far_shape
 from .step import DEAD_ENDS
 from .time_stepping import FiniteDifferences, table_rows, tabulated
 
@@ -191,10 +191,11 @@ class FiniteDifferenceSolver(AbstractSolver[FiniteDifferenceSetup, NestedSolutio
         """Solve once, on a first grid that has no nodes for the features of the functions."""
         if failure := unsolvable(self.sampler, steps=1):
             return failure
-        grids = Grids.far(self.sampler, self._listed or (), eps).plain()
-        mesh, scheme = mesh_of(grids, is_all=True), first_scheme(grids, eps)
-        shape, tick = padded_shape(mesh.states, mesh.shape), self.limits.phase(str(mesh.space))
-        solution = self._backward(mesh, scheme, shape, None, tick)
+        far = Grids.far(self.sampler, self._listed or (), eps)
+        mesh, scheme = mesh_of(grids := far.plain(), is_all=True), first_scheme(grids, eps)
+        # The time has usually run out while the step of the far field was compiling.
+        shape = _padded(mesh.states, mesh.shape, len(scheme.times), [far_shape(far)] * far.is_open)
+        solution = self._backward(mesh, scheme, shape, None, self.limits.phase(str(mesh.space)))
         failure = failure_of(self.sampler, mesh, solution)
         return failure or Level.unjudged(*self._tabled(mesh, scheme, solution))
 

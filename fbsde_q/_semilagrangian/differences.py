@@ -16,7 +16,7 @@ from .._error.interpolation import (
     mean_error,
 )
 from .channels import FRESH, OF_STATES, rows_of_errors
-from .expectation import Band
+from .expectation import Band, Diagonals
 from .grid import FlatAxis, FlatGrid
 from .kernels import tiled, tiled_stencil
 from .tiles import Flat, Tile, pick, stored
@@ -61,8 +61,8 @@ class StateError:
 
     def _band(self, order: int) -> Band:
         if order not in self._bands:
-            nodes, weights = self.known.by_node(order)
-            self._bands[order] = Band(self.grid, self.i, nodes[:, None], weights[:, None], own=0)
+            matrix = Diagonals.of(*self.known.by_node(order))
+            self._bands[order] = Band(self.grid, self.i, [matrix], own=0)
         return self._bands[order]
 
 

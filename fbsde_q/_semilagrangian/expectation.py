@@ -103,35 +103,43 @@ class Interpolation:
         return Located(corner, self.strides, stencils, weights, self.rows)
 
 
-class Band:
-    """The map u -> `own` u + sum_k weights_k (u(sources_k) - u), for sources along state axis `i`.
+class Diagonals(NamedTuple):
+    """A square matrix, without its main diagonal and without those that are all zero."""
 
-    It takes one contiguous read for each diagonal of its matrix, however many sources there are.
-    The matrix is small, and the host assembles it.
-    """
+    steps: Int[np.ndarray, " diagonals"]  # From a node to its source.
+    weights: Float[np.ndarray, "diagonals size"]
 
-    def __init__(
-        self,
-        grid: FlatGrid,
-        i: int,
-        sources: Int[np.ndarray, "k #actions size"],
-        weights: Float[np.ndarray, "k #actions size"],
-        own: float,
-    ) -> None:
-        work, (_, actions, size), stride = grid.workspace, sources.shape, grid.strides[i]
+    @staticmethod
+    def of(sources: Int[np.ndarray, "k size"], weights: Float[np.ndarray, "k size"]) -> "Diagonals":
+        """Add up the `weights` that each node gives to its `sources`."""
+        size = sources.shape[1]
         numbers = sources - np.arange(size) + size
         is_used = np.bincount(numbers.ravel(), (weights != 0).ravel(), 2 * size) > 0
         is_used[size] = False
         steps, row = np.flatnonzero(is_used) - size, np.cumsum(is_used) - 1
+        entries, count = row.clip(0)[numbers] * size + np.arange(size), len(steps) * size
+        sums = np.bincount(entries.ravel(), (weights * is_used[numbers]).ravel(), count)
+        return Diagonals(steps, sums[:count].reshape(-1, size))
+
+
+class Band:
+    """The map u -> `own` u + sum_k weights_k (u(sources_k) - u), for sources along state axis `i`.
+
+    It takes one contiguous read for each diagonal of its matrix, however many sources there are.
+    The host assembles the `matrices`: one for each action, or one for all.
+    """
+
+    def __init__(self, grid: FlatGrid, i: int, matrices: list[Diagonals], own: float) -> None:
+        work, stride = grid.workspace, grid.strides[i]
+        actions, size = len(matrices), grid.mesh.shape[i]
         self.gathers = work.layout.platform == "gpu"
         a_pass = _GATHERED_DIAGONALS if self.gathers else _SLICED_DIAGONALS
-        steps = np.pad(steps, (0, -len(steps) % a_pass))
-        entries = row.clip(0)[numbers] * actions * size + np.arange(actions * size).reshape(
-            -1, size
-        )
-        matrix = np.bincount(
-            entries.ravel(), (weights * is_used[numbers]).ravel(), len(steps) * actions * size
-        )
+        used = np.unique(np.concatenate([x.steps for x in matrices]))
+        steps = np.pad(used, (0, -len(used) % a_pass))
+        matrix = floats(np.zeros((len(steps), actions, size)))
+        for k, x in enumerate(matrices):
+            matrix[np.searchsorted(used, x.steps), k] = x.weights
+        matrix = matrix.ravel()
 
         self.grid, self.span = grid, grid.pairs if actions > 1 else grid.states
         self.lookup, period = grid.axes[i].coordinate, size * stride

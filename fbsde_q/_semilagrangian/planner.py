@@ -14,7 +14,7 @@ from .._bellman.scheme import Mesh, Scheme
 from .._bellman.time_grid import TimeGrid
 from .._bellman.viable import ViableSet
 from .._devices import Resources
-from .._error.substeps import fewest_substeps, steps_for
+from .._error.substeps import fewest_substeps, steps_for, substeps_off_a_pole
 from .._error.truncation import Extent, Truncation, outer
 from .._problem.sampler import Sampler
 from .._problem.sets import Box, Discrete
@@ -97,7 +97,7 @@ class Planner:
             draft = Draft(time_grid, states, actions, substeps, quadrature=3)
             if self.cost(draft).work < 4 * _CHEAP:
                 break
-        return self._with_quadrature(draft, 33)
+        return self._off_poles(self._with_quadrature(draft, 33))
 
     def _first_widths(
         self, truncation: Truncation, i: int, cells: int
@@ -211,7 +211,7 @@ class Planner:
         kept = np.where(np.transpose(is_padded) & ~(is_spare & coarsen), ends, box)
         states = self._place(sizes, budget.truncation, kept)
         draft = Draft(time_grid, states, actions, substeps, quadrature)
-        return self._with_quadrature(draft, min(resolving, LARGEST_RULE))
+        return self._off_poles(self._with_quadrature(draft, min(resolving, LARGEST_RULE)))
 
     def _action_nodes(self, j: int, x: np.ndarray, widths: np.ndarray) -> np.ndarray:
         """Place the nodes of action `j`, and crowd them in any window that a scan would miss."""
@@ -238,6 +238,11 @@ class Planner:
                 return fuller
             wanted = wanted // 2 | 1
         return draft
+
+    def _off_poles(self, draft: Draft) -> Draft:
+        edges = filter(None, (side.edge for side in self.sides))
+        each = (substeps_off_a_pole(self.sampler, x, self.step, draft.quadrature) for x in edges)
+        return dataclasses.replace(draft, substeps=max([draft.substeps, *each]))
 
     def cost(self, draft: Draft) -> Cost:
         given = self.sampler.problem.actions

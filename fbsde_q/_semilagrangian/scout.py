@@ -108,9 +108,13 @@ class GridScout(Scout):
         self._last: tuple[Sequence[np.ndarray], GridBackups] | None = None
 
     def can_tell(self, eps: float) -> bool:
-        """Tell whether the level is fine enough to know where a policy can go, or is within eps."""
-        own = self.budget.error - self.budget.padding
-        return not self.sides or own <= max(_NOTICEABLE * self.swept.approximation.value_range, eps)
+        """Tell whether the level is fine enough to know where a policy can go, or is within eps.
+
+        The range of V may be vast outside the box, so the error must also be under Q in the box.
+        """
+        own, swept = self.budget.error - self.budget.padding, self.swept
+        fine = min(_NOTICEABLE * swept.approximation.value_range, abs(swept.iterates.table).max())
+        return not self.sides or bool(own <= max(fine, eps))
 
     def loss(self, eps: float) -> Loss:
         """Measure what the level loses past its ends."""

@@ -24,7 +24,7 @@ from .._limits import Tick
 from .._problem.terms import EventTerm
 from .._sde.flows import Flows
 from .._sde.quadrature import LARGEST_GAUSS_RULE, normal_rule
-from .expectation import Band, Finish, Interpolation
+from .expectation import Band, Diagonals, Finish, Interpolation
 from .far_axis import FarAxis, shortened
 from .feet import FeetTable, Starts, flow_table, jump_table
 from .grid import FlatAxis, FlatGrid
@@ -50,7 +50,7 @@ class FlowStage:
 class BandStage:
     """For noise along one axis that reads no other: a product with its transition matrix."""
 
-    def __init__(self, grid: FlatGrid, feet: Feet) -> None:
+    def __init__(self, grid: FlatGrid, feet: Feet, tick: Tick) -> None:
         ((self.axis, moves),), self.grid = feet.moves.items(), grid
         line = grid.mesh.axes[self.axis]
         moves = moves.reshape(*moves.shape[:2], line.size)
@@ -59,10 +59,15 @@ class BandStage:
             moves = moves + (change - np.tensordot(feet.weights, change, 1))
         # Any feet before these stop on an absorbing face.
         self.free_feet = [np.asarray(x[-feet.quadrature :]) for x in (feet.weights, moves)]
-        first, weights = line.locate(line.nodes, moves)
-        sources = [(first + j - line.ghosts[0]) % line.size for j in range(len(weights))]
-        weights = [feet.weights[:, None, None] * x for x in weights]
-        self.mean = Band(grid, self.axis, np.concatenate(sources), np.concatenate(weights), own=1)
+
+        def matrix(moves: np.ndarray) -> Diagonals:
+            tick(0)
+            first, weights = line.locate(line.nodes, moves)
+            sources = [(first + j - line.ghosts[0]) % line.size for j in range(len(weights))]
+            weights = [feet.weights[:, None] * x for x in weights]
+            return Diagonals.of(np.concatenate(sources), np.concatenate(weights))
+
+        self.mean = Band(grid, self.axis, list(map(matrix, moves.swapaxes(0, 1))), own=1)
         likely = self.free_feet[1][abs(normal_rule(feet.quadrature)[0]) < _LIKELY]
         gaps = abs(np.diff(likely, axis=0))
         # With a foot in every cell, a midpoint rule errs by far less than the interpolation does.
@@ -163,7 +168,7 @@ class Tables:
         self._last_drift: FlowStage | BandStage | None = None
         self.is_dense = True  # Whether each noise so far has had a quadrature node in every cell.
 
-    def flow_stage(self, flow: Characteristic, scheme: Scheme) -> FlowStage | BandStage:
+    def flow_stage(self, flow: Characteristic, scheme: Scheme, tick: Tick) -> FlowStage | BandStage:
         """Build the stage of `flow`, unless another step still holds it."""
         part, mesh = flow.part, self.grid.mesh
         quadrature = scheme.steps.quadrature * (part.column is not None)
@@ -171,7 +176,7 @@ class Tables:
         stage = self._stages.get(key)
         if stage is None and is_banded(part, mesh.shape, quadrature):
             on_host = scheme.on_one_device().with_mesh(space=mesh.space)
-            stage = BandStage(self.grid, feet_of(flow, on_host, mesh.actions.nodes))
+            stage = BandStage(self.grid, feet_of(flow, on_host, mesh.actions.nodes), tick)
         elif stage is None:
             stage = FlowStage(flow_table(flow, self.starts(part.reads_action), quadrature))
         self._stages[key] = stage
@@ -199,7 +204,7 @@ class FlatStep(SplitStep):
         return self.grid.spread(carry, self.grid.pairs)
 
     def flow_stage(self, flow: Characteristic) -> Any:
-        return self.tables.flow_stage(flow, self.scheme)
+        return self.tables.flow_stage(flow, self.scheme, self.tick)
 
     def jump_stage(self, t: float, length: float) -> Any:
         model = self.flows.model.thinned(cells_for(self.scheme.steps.quadrature))

@@ -199,3 +199,18 @@ def test_the_least_chance_of_ruin_with_any_investment():
         delta=None,
     )
     assert checked(insurer, 1e-4, 1, math.exp(-max(np.roots([0.125, -0.1, -1 / 18])))).converged
+
+
+def test_leverage_over_a_long_decision_does_not_ruin_a_price():
+    """One Runge-Kutta step along so much noise would land on the pole of the utility."""
+    merton = problem(
+        drift=lambda t, s, a: s * (0.02 + 0.06 * a),
+        diffusion=lambda t, s, a: 0.2 * a * s,
+        terminal=lambda s: s[0] ** -2.0 / -2,
+        states=fq.Box([0.5], [2]),
+        actions=fq.Box([0], [4]),
+        horizon=5.0,
+        delta=1.0,
+    )
+    sol = fq.solve(merton, 1e-2, method="grid", covers="value")
+    assert abs(sol.value(0, [0.5]) + 2 * math.exp(-0.35)) <= sol.error
