@@ -1,9 +1,8 @@
 """The stage of the jumps: u -> exp(length G) u, for G u = sum rate (reward + u(to) - u).
 
 The exponential is replaced by its Taylor polynomial of degree 3, in Horner's form. That is monotone
-while the total rate times the length is at most 1. Faster jumps are slowed to that rate, and the
-comparison with more sub-steps reveals the error. An event is one pass, u + G u, of a jump that is
-certain.
+while the total rate times the length is at most 1. Faster jumps are slowed to that rate, which the
+error estimate counts. An event is one pass, u + G u, of a jump that is certain.
 """
 
 import math

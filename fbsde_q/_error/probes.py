@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from .._arrays import AnyArray
+from .._arrays import AnyArray, rounding
 from .._bellman.scheme import Scheme
 from .._problem.sampler import BATCH, Coefficients, Columns, Sampler
 from .._problem.sets import SLACK
@@ -28,6 +28,7 @@ _WHY = "The grid has to cover that point."
 # The nodes around a test point that show how much of its error the sweep's differences detect.
 _WIDE = FEWEST_NODES + 5
 _THROUGH_A_JUMP = 64  # The lines on which a discontinuity is measured.
+_ROUNDINGS = 16  # A change over so many roundings of the time outweighs the function's own.
 _PAYOFFS = "terminal", "stopping", "exit_value"  # The other functions are rates.
 _WIDE_IN_TIME = 4  # A sub-step and its reference may misplace a discontinuity by this many cells.
 
@@ -39,7 +40,7 @@ class Unresolved:
     time: np.ndarray  # From features that the sub-steps skip, in time or along the drift.
     states: list[np.ndarray]
     actions: list[np.ndarray]
-    dates: float  # From rounding the dates at which a function is discontinuous.
+    dates: float  # From rounding the times, and above all the dates of discontinuities.
     worst: np.ndarray  # The test point with the largest hidden error.
     surveyed: GridSurvey
 
@@ -213,6 +214,9 @@ def probe(
     of_rates = np.concatenate([x * (name not in _PAYOFFS) for name, x in by_function.items()])
     jumps = surveyed.survey.features[0].jumps
     dates = of_rates @ _misdated(sampler, jumps) / lifetime if len(jumps) else 0
+    if sampler.model.step_reads_time:
+        # The roundings within one decision are independent, but the next may repeat them.
+        dates += of_rates @ _mistimed(sampler) / math.sqrt(2 * steps.substeps * steps.flow_steps)
     return Unresolved(np.concatenate(time), states, actions, float(dates), worst, surveyed)
 
 
@@ -224,6 +228,14 @@ def _misdated(
     points[0] = jumps.repeat(_THROUGH_A_JUMP)
     u = sampler.checked_rows(points, _WHY).reshape(-1, *jumps.shape, _THROUGH_A_JUMP)
     return np.ptp(u, axis=2).max(axis=-1) @ np.ptp(jumps, axis=1)
+
+
+def _mistimed(sampler: Sampler) -> Float[np.ndarray, " entries"]:
+    """Measure each function's mean change over one rounding of the time."""
+    points = np.tile(sampler.draw(_THROUGH_A_JUMP), 2)
+    points[0, _THROUGH_A_JUMP:] *= 1 - _ROUNDINGS * rounding()
+    now, before = np.split(sampler.checked_rows(points, _WHY), 2, axis=1)
+    return abs(now - before).mean(axis=1) / _ROUNDINGS
 
 
 def _misfit(sampler: Sampler, lines: _Lines, part: slice, known: np.ndarray) -> np.ndarray:
@@ -239,7 +251,8 @@ def _misfit(sampler: Sampler, lines: _Lines, part: slice, known: np.ndarray) -> 
     for j, own in enumerate(offsets):
         weight = math.prod(y / (y - own) for k, y in enumerate(offsets) if k != j)
         miss += weight * (u[j] - known)
-    return np.maximum(np.abs(miss) - 8 * np.finfo(known.dtype).eps * np.abs(u[0]), 0)
+    size = np.maximum(abs(u[0]), abs(u[-1]))
+    return np.maximum(np.abs(miss) - 8 * np.finfo(known.dtype).eps * size, 0)
 
 
 def _cells(nodes: np.ndarray, x: np.ndarray) -> np.ndarray:

@@ -14,7 +14,7 @@ from .._arrays import floats
 from .._bellman.feet import Characteristic
 from .._bellman.jumps import slowed
 from .._error.interpolation import KINK_MARGIN, InterpolationError
-from .channels import FRESH, OF_STATES
+from .channels import FRESH, OF_STATES, OF_SUBSTEPS
 from .differences import StateError
 from .expectation import Finish, Interpolation, Located
 from .feet import FeetTable
@@ -114,7 +114,7 @@ class TrackedNoise:
 
 
 class TrackedJumps:
-    """For the errors, one pass of the jumps is enough."""
+    """The errors take two passes, the fewest that give the count of jumps its variance."""
 
     def __init__(self, stage: JumpStage, estimates: Estimates) -> None:
         self.stage, self.estimates = stage, estimates
@@ -123,8 +123,11 @@ class TrackedJumps:
         stage, mean = self.stage, self.stage.mean
         u, errors = (mean.grid.spread(x, mean.span) for x in tracked)
         defects = _defects_at_feet(mean, u, self.estimates)
-        given = errors, defects, stage.rate, mean.rows.period, stage.length
-        return Tracked(stage(u), mean(errors, Finish(_jumped, given), is_monotone=True))
+        after, partial_sum, rates = stage(u), errors, (stage.rate, mean.rows.period, stage.length)
+        for share in floats(stage.shares[-2:]):
+            given = errors, partial_sum, defects, (u, after), *rates, share
+            partial_sum = mean(partial_sum, Finish(_jumped, given), is_monotone=True)
+        return Tracked(after, partial_sum)
 
 
 class _Passes(NamedTuple):
@@ -280,12 +283,21 @@ def _jumped(
     tile: Tile,
     mean: Array,
     errors: Flat,
+    last: Flat,
     defects: dict[int, Flat],
+    values: tuple[Flat, Flat],
     rates: Flat,
     period: Array,
     length: Array,
+    share: Array,
 ) -> Array:
-    """The weights of the feet are rates here, and so are `mean` and what is added to it."""
-    rate = tile.wrapped(period)(rates)
-    change = mean + _added(tile, len(mean), defects) - rate * tile(errors)
-    return floored(tile(errors) + slowed(length, rate) * change)
+    """Take one pass of Horner's rule. The weights of the feet are rates here, and so is `mean`.
+
+    Where the jumps are slowed, neither V nor its errors learn where the process would have gone.
+    So the share of the jumps that is left out counts as that share of the `values`.
+    """
+    rate, (before, after) = tile.wrapped(period)(rates), map(tile, values)
+    skipped = (1 - slowed(1, rate * length)) * jnp.maximum(abs(before), abs(after))
+    change = mean + _added(tile, len(mean), defects) - rate * tile(last)
+    change = slowed(length, rate) * change + in_rows(len(mean), [(OF_SUBSTEPS, skipped)])
+    return floored(tile(errors) + share * change)

@@ -15,6 +15,7 @@ from .._arrays import floats
 from .._bellman.cost import Cost
 from .._bellman.scheme import Scheme
 from .._bellman.splitting import Splitting
+from .._error.explosion import outward_lines
 from .._error.scope import Scope
 from .._error.truncation import OUTWARD, Extent
 from .._limits import Failure, Limits, OutOfTime
@@ -26,7 +27,7 @@ from .._survey.cutoff import INFINITE, TOO_FAR, Cutoff, cut_off, past_the_far_fi
 from .._survey.far_field import Side, far_spans, marks_of, sides_of
 from .._survey.features import NO_FEATURES, Features, features_of, may_be_rough
 from .._survey.scales import Scales
-from .._survey.scouting import FINER, FarSolution, Scout, Scouted
+from .._survey.scouting import FINER, SLOWEST, FarSolution, Scout, Scouted
 from .budget import Budget
 from .estimate import Estimate
 from .far_axis import FarAxis
@@ -54,6 +55,7 @@ class FarField(NamedTuple):
     sides: tuple[Side, ...]
     features: tuple[Features, ...]  # Along each state.
     marks: list[np.ndarray]  # The nearest of those.
+    jump_rate: float = 0.0  # The largest total rate of the jumps out there.
 
     @staticmethod
     def of(sampler: Sampler, boundaries: Sequence[Boundary], eps: float) -> "FarField":
@@ -66,7 +68,8 @@ class FarField(NamedTuple):
         if may_be_rough(sampler, spans, (x.axis for x in sides)):
             features = features_of(sampler, scales, spans)[1:]
         marks = [marks_of(box, i, sides, x, _cells(box)) for i, x in enumerate(features)]
-        return FarField(tuple(sides), features, marks)
+        rate = max(_jump_rate(sampler, x) for x in sides) if sampler.model.jumps else 0.0
+        return FarField(tuple(sides), features, marks, rate)
 
 
 class Loss(NamedTuple):
@@ -135,7 +138,7 @@ class GridScout(Scout):
             return Loss(self.ends, math.inf, INFINITE)
         own = self.budget.error - self.budget.truncation.shortfall
         rest = past_the_far_field(far, change := far.largest)
-        loss = Loss(self.ends, _MARGIN * change + tails + rest)
+        loss = Loss(self.ends, self._margin * change + tails + rest)
         if max(change, rest) <= max(far.tolerance, _OF_THE_ERROR * own) and tails <= eps:
             return loss
         cutoff = cut_off(far, eps)
@@ -143,7 +146,13 @@ class GridScout(Scout):
             # In several states the few far cells overstate any growth, so the pilot paths go on.
             is_rough = cutoff is INFINITE and self.count < _CELLS[0]
             return loss if is_rough else Loss(self.ends, math.inf, cutoff)
-        return Loss(self.ends, _MARGIN * cutoff.largest + cutoff.beyond, cutoff)
+        return Loss(self.ends, self._margin * cutoff.largest + cutoff.beyond, cutoff)
+
+    @property
+    def _margin(self) -> float:
+        """Jumps that the far field slows may have gone on to add far more than it shows."""
+        stage = self.mesh.time_grid.longest / self.swept.scheme.steps.substeps / 2
+        return SLOWEST if self.far.jump_rate * stage > 1 else _MARGIN
 
     def nodes(self, sides: Sequence[Side]) -> list[np.ndarray]:
         count = self.count
@@ -221,6 +230,13 @@ class GridScout(Scout):
             axes.append(axis if is_same else FarAxis(floats(x), None, axis.degree, inner))
             box.append(tuple(ends))
         return self.swept.scheme.with_mesh(space=TensorGrid(tuple(axes), tuple(box)))
+
+
+def _jump_rate(sampler: Sampler, side: Side) -> float:
+    points = outward_lines(sampler, side.axis, side.places)
+    return float(
+        np.nan_to_num(sampler(points.reshape(len(points), -1)).jump_rate).sum(axis=0).max()
+    )
 
 
 def _cells(box: Box) -> int:

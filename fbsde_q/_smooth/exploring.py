@@ -9,6 +9,8 @@ from jaxtyping import Float
 from .._error.pilot_paths import Approximation, PilotPaths, Walk
 from .._error.truncation import Extent, Truncation
 from .._problem.sampler import BATCH, Coefficients, Columns
+from .._survey.far_field import is_closed
+from .._survey.scales import Scales
 from .escape import Beyond
 
 # The domain extends past the pilot paths if it would otherwise leave out this many tolerances.
@@ -21,8 +23,12 @@ class ExploringPaths(PilotPaths):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        faces = np.argwhere(self.bounds != self.box).tolist()
-        self.beyond = [Beyond.of(self.sampler, i, side, self.bounds[side, i]) for side, i in faces]
+        sampler, scales = self.sampler, Scales.of(self.sampler)
+        self.beyond = [
+            Beyond.of(sampler, i, side, self.bounds[side, i])
+            for side, i in np.argwhere(self.bounds != self.box).tolist()
+            if not is_closed(sampler, scales, i, side, self.box[side, i])
+        ]
 
     def truncation(
         self,

@@ -80,8 +80,7 @@ class Hierarchy:
         self._group([root], -1, self._faces)
 
     def warped(self, x: Span) -> Span:
-        with np.errstate(divide="ignore"):
-            low, high = np.log(np.maximum(x, 0)) if self.is_log else x
+        low, high = host_basis.logarithm(np.array(x)) if self.is_log else x
         return float(low), float(high)
 
     def unwarped(self, y: np.ndarray) -> np.ndarray:

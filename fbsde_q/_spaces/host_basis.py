@@ -50,8 +50,13 @@ def cells(line: Line, x: np.ndarray) -> Int[np.ndarray, " b"]:
     return np.searchsorted(line.breaks, _warped(line, x))
 
 
+def logarithm(x: np.ndarray) -> np.ndarray:
+    """Return the coordinate of a price. The axis ends where float32 does."""
+    return np.log(np.maximum(x, np.finfo(np.float32).tiny))
+
+
 def _warped(line: Line, x: np.ndarray) -> AnyArray:
-    return np.log(np.maximum(x, np.finfo(np.float32).tiny)) if line.is_log else line.wrapped(x)
+    return logarithm(x) if line.is_log else line.wrapped(x)
 
 
 def reader(basis: Any, s: np.ndarray, weights: Any, slope: int | None) -> sparse.csr_array:

@@ -197,7 +197,7 @@ def _side(
         gap = max(outward * (edge.place - face), 0)
         edge = edge if gap else dataclasses.replace(edge, place=face)
     barriers = (x for x in (0, -outward * face) if 0 <= x < gap * (1 - 1e-3))
-    closed = (x for x in barriers if _is_closed(sampler, scales, axis, side, face + outward * x))
+    closed = (x for x in barriers if is_closed(sampler, scales, axis, side, face + outward * x))
     barrier = next(closed, gap)
     if barrier == 0:
         none = np.zeros(1)
@@ -292,7 +292,7 @@ def _is_idle(sampler: Sampler, scales: Scales, pairs: np.ndarray, edge_axis: int
     return bool(((far <= _DYING * near) & (far < np.inf)).all(axis=0).any())
 
 
-def _is_closed(sampler: Sampler, scales: Scales, axis: int, side: int, place: float) -> bool:
+def is_closed(sampler: Sampler, scales: Scales, axis: int, side: int, place: float) -> bool:
     """Prove that no path crosses `place`, whatever the other states, the time and the action."""
     model, box, outward = sampler.model, sampler.problem.states, 2 * side - 1
     reach = _SURVEYED * (box.high - box.low)

@@ -226,3 +226,16 @@ def test_the_slope_in_time_is_toward_the_next_decision():
     slope = jax.jit(jax.grad(fq.solve_fixed(given, fq.Plan.uniform(given, 8)).value))
     found = [slope(t, 0.0) for t in (0.0, 0.3, 0.35, 1.0)]
     assert found == pytest.approx([-1.05, -1.35, -1.35, -1.95], abs=1e-3)
+
+
+@pytest.mark.slow
+def test_the_rounding_of_a_late_time_is_counted():
+    seasons = problem(
+        drift=lambda t, s, a: -s,
+        diffusion=0.3,
+        reward=lambda t, s, a: (1 + s[0]) * jnp.cos(2 * jnp.pi * t),
+        horizon=32,
+        delta=4.0,
+    )
+    sol = fq.solve(seasons, 0.05, method="grid", representation=fq.TensorTrain())
+    assert abs(sol.value(8, -1) + 1 / (1 + 4 * math.pi**2)) <= sol.error

@@ -339,3 +339,12 @@ def test_steps_and_heavy_tails_in_a_mark_are_counted(law, band, power, delta):
     mean = law.mean() if power else np.ptp(law.cdf(band))
     sol = fq.solve(paid, 5e-4 * mean, method="grid", throw=False)
     assert abs(sol.value(0, 0) - mean) <= sol.error < 0.15 * mean
+
+
+@pytest.mark.parametrize(("rise", "delta", "eps"), [(1.5, 0.5, 0.3), (1.8, 0.1, 1), (2.2, 0.1, 3)])
+def test_a_hawkes_process_whose_rate_outgrows_the_sub_steps(rise, delta, eps):
+    """Each event pays 1 and raises the rate, which is the state."""
+    events = fq.Jump(lambda t, s, a: s[0], lambda t, s, a: s + rise, 1.0)
+    given = {"drift": lambda t, s, a: 2 * (1 - s), "states": fq.Box([1], [5]), "horizon": 4}
+    sol, k = fq.solve(problem(jumps=[events], delta=delta, **given), eps, method="grid"), 2 - rise
+    assert abs(sol.value(0, 5) - 8 / k + (5 - 2 / k) * math.expm1(-4 * k) / k) <= sol.error

@@ -10,6 +10,7 @@ import fbsde_q as fq
 from benchmarks import cases, many_states
 from fbsde_q._smooth import basis_solver as solver
 from fbsde_q._spaces import basis as spaces
+from fbsde_q._spaces.hierarchy import Hierarchy
 from tests.helpers import assert_promise, problem, states
 
 CHEBYSHEV, SPARSE = fq.Chebyshev(), fq.SparseGrid()
@@ -205,3 +206,19 @@ def test_what_is_not_supported_says_so(other, given, options, named):
 def test_a_grid_that_cannot_fit_names_what_to_try(n, named):
     with pytest.raises(fq.ToleranceError, match=named):
         fq.solve(fq.gallery.warped_lq(n), 1e-2, max_memory=1e8)
+
+
+def test_a_face_that_no_path_crosses_gets_no_padding():
+    """Just below 0, the logistic equation runs off to minus infinity."""
+    logistic = problem(
+        drift=lambda t, s, a: 2 * s * (1 - s), terminal=lambda s: s[0], states=fq.Box([0], [1.5])
+    )
+    assert_promise(
+        logistic, lambda t, s: s / (s + (1 - s) * np.exp(2 * t - 2)), 1e-2, representation=CHEBYSHEV
+    )
+
+
+def test_the_axis_of_a_price_ends_where_float32_does():
+    axis = Hierarchy((50, 150), (0, np.inf), (0, 1e3), 5, wraps=False, is_log=True)
+    used = sorted(k for group in axis.frame() for k in axis.groups[group].functions)
+    assert np.isfinite(axis.part(used).surpluses).all()

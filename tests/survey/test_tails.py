@@ -214,3 +214,12 @@ def test_leverage_over_a_long_decision_does_not_ruin_a_price():
     )
     sol = fq.solve(merton, 1e-2, method="grid", covers="value")
     assert abs(sol.value(0, [0.5]) + 2 * math.exp(-0.35)) <= sol.error
+
+
+def test_a_drift_that_is_linear_in_the_action_hides_nothing_at_any_wealth():
+    """Kelly's problem. At the action 0 the drift is 0, but its interpolant is still rounded."""
+    moves = {"drift": lambda t, s, a: 0.1 * a * s, "diffusion": lambda t, s, a: 0.3 * a * s}
+    sets = {"states": fq.Box([1e3], [1e6]), "actions": fq.Box([0], [3])}
+    kelly = problem(terminal=lambda s: jnp.log(s[0]), horizon=10, delta=1.0, **moves, **sets)
+    sol = checked(kelly, 0.05, 1e3, math.log(1e3) + 10 / 18)
+    assert sol.report.history[0].terms["actions"] < 1e-3
