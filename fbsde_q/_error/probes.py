@@ -95,7 +95,7 @@ def probe(
     exact = sampler.checked(points, _WHY)
     lifetime = min(schedule.horizon, truncation.lifetime)
     sizes = size_at(points[1 : 1 + n])
-    by_function = _sensitivities(exact, lifetime, slopes, sizes.max())
+    by_function = sensitivities_of(exact, lifetime, slopes, sizes.max())
     # The discount acts only on the value where it applies, which may be far below the largest.
     is_discount = np.concatenate([np.full(len(x), k == "discount") for k, x in by_function.items()])
     shares = sizes / (sizes.max() or 1)
@@ -303,7 +303,7 @@ def _along_the_drift(
     return _Lines(tested, at, nodes, 3, moved, lambda x: x in ("reward", "drift", "discount"))
 
 
-def _sensitivities(
+def sensitivities_of(
     like: Coefficients, horizon: float, slopes: Any, size: float
 ) -> dict[str, np.ndarray]:
     """Bound the change in Q from a unit change in each entry of each function."""

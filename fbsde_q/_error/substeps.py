@@ -13,6 +13,7 @@ import numpy as np
 from .._arrays import rounding
 from .._bellman.scheme import Scheme, Steps
 from .._bellman.time_grid import TimeGrid
+from .._limits import MOST_STEPS
 from .._problem.sampler import BATCH, SMALL_BATCH, Sampler
 from .._problem.sets import Face
 from .._sde.quadrature import LARGEST_RULE, normal_rule
@@ -30,6 +31,7 @@ _LINES, _BESIDE = 16, 1e-4  # The samples of an end, and their distance in width
 _LEAST_POWER = 1 / 8
 # A Runge-Kutta step with this rate times length loses 1e-6 of the state, and decodes nothing.
 _RATE_A_STEP = 0.16
+_STABLE = 1.5  # Steps are stable up to 2.8, but a difference understates the largest rate.
 _MOST_FLOW_STEPS = 16
 # The most work of a quick sweep, and that of a sub-step's calls, in nodes.
 _QUICK, _OF_THE_CALLS = 2e5, 1e3
@@ -74,6 +76,7 @@ def slow_decay(factor: float) -> float | None:
     return 1 - KINK_MARGIN / factor if factor > _IF_ROUGH else None
 
 
+@np.errstate(all="ignore")  # An end may be where a function overflows.
 def _holder_exponent(sampler: Sampler, region: Region) -> float:
     """Find the least power at which a payoff leaves a degenerate end, on which the process lingers.
 
@@ -139,6 +142,19 @@ def substeps_off_a_pole(sampler: Sampler, edge: Boundary, step: float, quadratur
     # A stage lasts half a sub-step, and the error estimate has twice the nodes.
     farthest = normal_rule(min(2 * quadrature - 1, LARGEST_RULE))[0].max()
     return math.ceil(step / 2 * (sigma * farthest / 2) ** 2)
+
+
+@np.errstate(all="ignore")
+def flow_stiffness(sampler: Sampler, extent: np.ndarray) -> float:
+    """Return the rate that sets the Runge-Kutta steps: accurate in the box, and stable outside it.
+
+    A drift that reverts faster than linearly, as in a double well, is stiffest at the grid's ends.
+    """
+    box, points = sampler.problem.states, sampler.draw(_LINES * 4, on_faces=0.7)
+    for i in box._moving:
+        points[1 + i] = np.interp(points[1 + i], [box.low[i], box.high[i]], extent[:, i])
+    outside = float(abs(np.linalg.eigvals(sampler.jacobians_over(extent, points))).max())
+    return max(sampler.stiffness, min(outside * _RATE_A_STEP / _STABLE, MOST_STEPS))
 
 
 def steps_for(step_stiffness: float, substeps: int, quadrature: int) -> Steps:

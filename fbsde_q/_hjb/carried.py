@@ -139,7 +139,7 @@ def _peaks(step: Step, solved: Iterate) -> Terms:
 def _search(step: Step, solved: Iterate) -> Terms:
     """Bound the error from the allowed residual, and from better actions in a denser scan."""
     at, blocks = (solved.value, step.geometry.differences(solved.value)), step.settings.blocks
-    slack = step.slack(*at, solved.generator)
+    slack = step.slack(solved.value, solved.generator.reward) + step.jitter(at[1], solved.generator)
     # Each time step checks a different part of the denser scan.
     turns = 1 if step.system.is_stationary else _AUDIT
     first, count = blocks * (1 + step.now.number % turns), blocks * _AUDIT // turns

@@ -103,7 +103,8 @@ def _iterated(step: Step, trial: Field | None, last_round: Any) -> tuple[Iterate
 
     def improve(last: Iterate) -> tuple[Array, Callable[[Any], Iterate]]:
         v, quotients = last.value, geometry.differences(last.value)
-        allowed = jnp.where(step.is_live, step.slack(v, quotients, last.generator), jnp.inf)
+        jitter = step.jitter(quotients, last.generator)
+        allowed = jnp.where(step.is_live, step.slack(v, last.generator.reward) + jitter, jnp.inf)
         policy = step.search((v, quotients))(
             last.policy,
             step.settings.blocks,
@@ -112,7 +113,7 @@ def _iterated(step: Step, trial: Field | None, last_round: Any) -> tuple[Iterate
             lead=step.rounding(last.generator.reward),
         )
         generator, moves = step.waiting(policy.actions), last.moves
-        slack = step.slack(v, quotients, generator)
+        slack = step.slack(v, generator.reward)
         going_on = generator(v, quotients) + step.slope(v)
         is_moving = jnp.array(False)
         # The first round keeps the given interventions, which are better than an interpolated V.
@@ -135,7 +136,7 @@ def _iterated(step: Step, trial: Field | None, last_round: Any) -> tuple[Iterate
                 step.interventions.taken(generator, moves),
                 jnp.where(acts, gain, going_on),
             )
-            slack = step.slack(v, quotients, generator)
+            slack = step.slack(v, generator.reward)
         chain = Chain.of(geometry, generator, step.decay(generator), jnp.array(False))
         stopping = (step.payoff - v) * chain.total_rate
         # A tie keeps the last decision, or rounding would stop and free whole regions in turn.
@@ -143,6 +144,8 @@ def _iterated(step: Step, trial: Field | None, last_round: Any) -> tuple[Iterate
         fixed = ~(going_on > stopping + margin) | ~step.is_live
         counts = step.is_live & ~(fixed & last.fixed)
         residual = jnp.where(counts, abs(jnp.fmax(going_on, stopping)), 0)
+        # Where the action has stayed, the residual is that of the damping, which must die away.
+        slack += jitter * (policy.actions != last.policy.actions).any(axis=0)
         # A residual that the rounding of V explains may stall the iteration, but is no failure.
         is_rounding = residual < 4 * rounding() * chain.total_rate * abs(v)
         size = jnp.minimum(residual / slack, jnp.where(is_rounding, FAILED / 2, jnp.inf)).max()

@@ -284,14 +284,18 @@ class Step:
     def decay(self, generator: Generator) -> Field:
         return generator.rate + generator.clock * self.weight
 
-    def slack(self, v: Field, quotients: Quotients, generator: Generator) -> Field:
-        """Return the residual that policy iteration may leave: the tolerance plus rounding.
+    def slack(self, v: Field, reward: Field) -> Field:
+        """Return the residual that policy iteration may leave: the tolerance plus rounding."""
+        return self.tolerance + self.rounding(reward, self.model.discount * v, self.slope(v))
 
-        The terms of the equation cancel, so each counts for its own rounding error.
+    def jitter(self, quotients: Quotients, generator: Generator) -> Field | float:
+        """Return what another action may gain by the rounding of the drift alone.
+
+        With no reward, the terms of H cancel, and this is all that limits a search.
         """
-        terms = [generator.reward, self.model.discount * v, self.slope(v)]
-        terms += [generator.drift[i] * x for i, x in quotients.first.items()]
-        return self.tolerance + self.rounding(*terms)
+        if not self.system.choices.moving:
+            return 0.0
+        return self.rounding(*(generator.drift[i] * x for i, x in quotients.first.items()))
 
     def search(self, at: tuple[Field, Quotients] | None) -> Search:
         is_feasible = None if self.model.feasible is None else self.site.is_feasible
@@ -307,7 +311,7 @@ class Step:
 
     def rounding(self, *terms: Array) -> Field:
         sizes = (jnp.nan_to_num(abs(x), posinf=0) for x in terms)
-        return 4 * self.system.precision * functools.reduce(jnp.add, sizes)
+        return 4 * self.system.precision * functools.reduce(jnp.add, sizes, jnp.zeros(()))
 
     def _controlled(self, a: Array) -> Generator:
         terms = (x for x in self.model.jumps if x.reads_action)

@@ -32,6 +32,7 @@ from .._spaces.path_sample import PathSample
 from .agent import ActionSearch, Agent, Regression, Rule
 from .bounds import Simulator
 from .continuation import Continuation
+from .dates import Dates
 from .draws import is_even
 from .intervals import Goal, fresh_returns, half_width, unseen_change, upper_limit
 from .learning import Effort, learn
@@ -39,6 +40,7 @@ from .learning import Effort, learn
 _FIRST_SAMPLES, _MOST_SAMPLES = 2**12, 2**20
 _FIRST_TRAINING, _MOST_TRAINING = 300, 8000
 _FIRST_DECISIONS, _MOST_DECISIONS = 8, 2**10
+_MANY_SUBSTEPS = 64  # The first round takes no more than these for a brief event.
 _PATHS, _DUAL_PATHS = 2**12, 2**9
 # The most paths for a bound, per path in the fit. Past that, a better fit is cheaper.
 _MOST_PATHS_PER_SAMPLE = 64
@@ -52,6 +54,7 @@ class RegressionSetup(NamedTuple):
     agent: Agent  # The last policy, under which the new paths are drawn.
     effort: Effort
     stiffness: float
+    dates: Dates
     number: int = 0
 
 
@@ -69,6 +72,9 @@ class RegressionSolver(AbstractSolver[RegressionSetup, Agent]):
         count = max(_FIRST_DECISIONS, 2 * math.ceil(stiffness * problem.horizon))
         schedule = Schedule.of(problem.horizon, problem.delta or problem.horizon / count)
         substeps = max(1, math.ceil(stiffness * min(schedule.delta, problem.horizon)))
+        dates = Dates.of(self.sampler, eps)
+        while dates.missed_by_substeps(schedule, substeps) > eps / 4 and substeps < _MANY_SUBSTEPS:
+            substeps *= 2
         # With no action to search for, a path costs far less, and a better fit saves many later.
         effort = Effort(
             schedule, substeps, _FIRST_SAMPLES * (1 if search.has_choice else 4), _FIRST_TRAINING
@@ -79,10 +85,10 @@ class RegressionSolver(AbstractSolver[RegressionSetup, Agent]):
         agent = Agent(
             Flows(self.model, region), search, rule, 1, roots, self.limits.resources.layout
         )
-        return self._too_large(effort) or RegressionSetup(agent, effort, stiffness)
+        return self._too_large(effort) or RegressionSetup(agent, effort, stiffness, dates)
 
     def solve(self, setup: RegressionSetup, eps: float) -> Agent:
-        (agent, effort, stiffness, number), schedule = setup, setup.effort.schedule
+        (agent, effort, stiffness, _, number), schedule = setup, setup.effort.schedule
         steps = steps_for(stiffness * schedule.durations[0], effort.substeps, 0)
         search = dataclasses.replace(agent.search, tolerance=floats(eps / schedule.steps / 100))
         agent = dataclasses.replace(
@@ -98,7 +104,7 @@ class RegressionSolver(AbstractSolver[RegressionSetup, Agent]):
         simulator = Simulator(result, start, effort.substeps, self.limits.phase("bounding"))
         inputs, rng = (result.rule, effort, start, eps, self.seed), self._rng(setup.number, "bound")
         mean, width, terms = self.limits.checkpointed(
-            inputs, lambda: self._terms(simulator, effort, eps, rng)
+            inputs, lambda: self._terms(simulator, setup, eps, rng)
         )
         # What the policy loses, and what more frequent decisions gain, can only raise the value.
         value, error = mean + terms["gap"] + terms.get("delta", 0), sum(terms.values())
@@ -171,9 +177,11 @@ class RegressionSolver(AbstractSolver[RegressionSetup, Agent]):
         )
 
     def _terms(
-        self, simulator: Simulator, effort: Effort, eps: float, rng: np.random.Generator
+        self, simulator: Simulator, setup: RegressionSetup, eps: float, rng: np.random.Generator
     ) -> tuple[float, float, dict[str, float]]:
         """Estimate the policy's mean return, its confidence half-width, and the error terms."""
+        effort, dates = setup.effort, setup.dates
+        missed = dates.missed_by_substeps(effort.schedule, effort.substeps)
         seeds, most = iter(rng.integers(2**31, size=64)), _MOST_PATHS_PER_SAMPLE * effort.samples
         k, search = effort.substeps, simulator.agent.search
         scale = (effort.samples / _FIRST_SAMPLES) ** 0.5
@@ -198,7 +206,7 @@ class RegressionSolver(AbstractSolver[RegressionSetup, Agent]):
                 coarser = simulator.paths(count, seed, 2 * k, k, every=2).returns
                 changes["delta"] = _TAIL_FACTOR / 2, usual - coarser
             terms |= {key: c * (abs(x.mean()) + half_width(x)) for key, (c, x) in changes.items()}
-            terms["substeps"] += unseen
+            terms["substeps"] += unseen + missed
             noise = unseen + sum(c * half_width(x) for c, x in changes.values())
             clean = sum(terms.values()) - noise
             room = max(eps - clean, 0.2 * clean, 0.2 * eps) / 2
@@ -209,7 +217,9 @@ class RegressionSolver(AbstractSolver[RegressionSetup, Agent]):
             early = upper_limit(simulator.early_stopping_dual(_DUAL_PATHS, inner, next(seeds)))
             # A term is half the width of a range. These few stopping times find about half of the
             # gain or more, so it is not halved.
-            terms["delta"] = max(terms["delta"], early - usual.mean())
+            terms["delta"] = max(
+                terms["delta"], early - usual.mean(), dates.missed_by_decisions(effort.schedule)
+            )
         terms["rounding"] = rounding() * float(abs(usual).mean()) * (4 + effort.schedule.steps**0.5)
         rest = sum(terms.values())
         # With regret, the sampling noise counts a second time, in the "fit" term.

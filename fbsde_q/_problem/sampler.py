@@ -278,15 +278,18 @@ class Sampler:
 
     @functools.cached_property
     def _jacobians(self) -> Float[np.ndarray, "count n n"]:
-        """Sample the drift's Jacobian, by differences over an eighth of the box."""
-        points, box = self.draw(BATCH // 8), self.problem.states
-        middle, width = (box.low + box.high) / 2, box.high - box.low
+        box = self.problem.states
+        return self.jacobians_over(np.stack([box.low, box.high]), self.draw(BATCH // 8))
+
+    def jacobians_over(self, extent: np.ndarray, points: Columns) -> Float[np.ndarray, "count n n"]:
+        """Sample the drift's Jacobian, by differences over an eighth of the `extent`."""
+        middle, width = extent.mean(axis=0), np.ptp(extent, axis=0)
         drift, columns = self(points).drift, []
         for i in range(self.n):
             moved = points.copy()
             step = np.where(points[1 + i] < middle[i], 1, -1) * width[i] / 8
             moved[1 + i] += step
-            columns.append((self(moved).drift - drift) / step * (i in box._moving))
+            columns.append((self(moved).drift - drift) / step * (i in self.problem.states._moving))
         return np.nan_to_num(np.stack(columns).T)
 
 

@@ -14,7 +14,7 @@ from .._bellman.scheme import Mesh, Scheme
 from .._bellman.time_grid import TimeGrid
 from .._bellman.viable import ViableSet
 from .._devices import Resources
-from .._error.substeps import fewest_substeps, steps_for, substeps_off_a_pole
+from .._error.substeps import fewest_substeps, flow_stiffness, steps_for, substeps_off_a_pole
 from .._error.truncation import Extent, Truncation, outer
 from .._problem.sampler import Sampler
 from .._problem.sets import Box, Discrete
@@ -270,13 +270,9 @@ class Planner:
         nodes = TensorGrid(axes, box), dataclasses.replace(actions, density=self._density)
         sets = self._states, given, self.region
         mesh = Mesh(*sets, *nodes, draft.time_grid, self.breaks, viable=self.viable, lost=self.lost)
-        steps = steps_for(self._step_stiffness, draft.substeps, draft.quadrature)
+        stiffness = flow_stiffness(self.sampler, np.array([x.edges[[0, -1]] for x in axes]).T)
+        steps = steps_for(stiffness * self.step, draft.substeps, draft.quadrature)
         return Scheme(mesh, steps, self.resources)
-
-    @property
-    def _step_stiffness(self) -> float:
-        """The drift's fastest rate times one decision. Runge-Kutta is stable up to 2.8 a step."""
-        return self.sampler.stiffness * self.step
 
     @property
     def _states(self) -> Box:

@@ -166,10 +166,15 @@ def jumps_in_time(sampler: Sampler, eps: float) -> tuple[float, ...]:
     """Find the first moment after each discontinuity in time, for piecewise-constant control."""
     if not sampler.model.step_reads_time:
         return ()
+    jumps = features_in_time(sampler, eps, _AT_DECISIONS).jumps
+    return tuple(merged(np.sort(jumps))[:, 1].tolist())
+
+
+def features_in_time(sampler: Sampler, eps: float, skipped: Sequence[str] = ()) -> Features:
+    """Find the features that depend on the time alone, in all but the `skipped` functions."""
     scales, spans = Scales.of(sampler), [time_span(sampler.problem.horizon, eps)]
-    parts = [x for x in parts_of(sampler, scales) if x.name not in _AT_DECISIONS]
-    survey = survey_of(sampler, scales, spans, parts, is_separate=True)
-    return tuple(merged(np.sort(survey.features[0].jumps))[:, 1].tolist())
+    parts = [x for x in parts_of(sampler, scales) if x.name not in skipped]
+    return survey_of(sampler, scales, spans, parts, is_separate=True).features[0]
 
 
 def _ends(sampler: Sampler, scales: Scales, spans: Sequence[Span]) -> Float[np.ndarray, "2 rows"]:

@@ -11,7 +11,10 @@ from scipy import stats
 import fbsde_q as fq
 from benchmarks import many_states
 from fbsde_q._meshfree import ascent, draws, intervals, learning, regression, solver
+from fbsde_q._meshfree.dates import Dates
 from fbsde_q._problem.model import model_of
+from fbsde_q._problem.sampler import Sampler
+from fbsde_q._problem.schedule import Schedule
 from tests.helpers import problem
 
 
@@ -219,3 +222,34 @@ def test_ascent_finds_a_maximum_on_a_face():
 def test_mistakes_are_named(given, start, options, named):
     with pytest.raises(fq.ProblemError, match=named):
         solved(problem(**given), start, 0.1, **options)
+
+
+def dates_of(**given):
+    stated = problem(**given)
+    return Dates.of(Sampler(stated, model_of(stated)), 1e-3)
+
+
+@pytest.mark.parametrize(
+    "reward",
+    [lambda t: 50.0 * (abs(t - 0.43) < 0.01), lambda t: 56.4 * jnp.exp(-1e4 * (t - 0.43) ** 2)],
+)
+def test_a_brief_reward_that_the_substeps_skip_is_counted(reward):
+    """Each is worth 1."""
+    dates = dates_of(reward=lambda t, s, a: reward(t))
+    coarse, fine = (dates.missed_by_substeps(Schedule.of(1, 0.25), k) for k in (1, 1024))
+    assert coarse >= 1 > 10 * fine
+
+
+def test_a_date_hides_nothing_on_a_decision_nor_where_a_payoff_only_rises():
+    dates = dates_of(reward=lambda t, s, a: t >= 0.5, stopping=lambda t, s: 1.0 * (t > 0.3))
+    assert dates.missed_by_substeps(Schedule.of(1, 0.25), 1) == 0
+    assert dates.missed_by_decisions(Schedule.of(1, 0.25)) == 0
+    brief = dates_of(stopping=lambda t, s: 1.0 * (abs(t - 0.3) < 1e-4))
+    assert brief.missed_by_decisions(Schedule.of(1, 0.25)) == 1
+
+
+@pytest.mark.slow
+def test_a_burst_of_jumps_between_two_decisions():
+    burst = fq.Jump(lambda t, s, a: 600 * jnp.exp(-2500 * (t - 0.4) ** 2), lambda t, s, a: s + 0.1)
+    sol = solved(problem(jumps=[burst], terminal=lambda s: s[0], delta=0.5), 0, 0.5)
+    assert abs(sol.value(0, 0) - 1.2 * np.pi**0.5) <= sol.error

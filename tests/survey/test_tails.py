@@ -223,3 +223,9 @@ def test_a_drift_that_is_linear_in_the_action_hides_nothing_at_any_wealth():
     kelly = problem(terminal=lambda s: jnp.log(s[0]), horizon=10, delta=1.0, **moves, **sets)
     sol = checked(kelly, 0.05, 1e3, math.log(1e3) + 10 / 18)
     assert sol.report.history[0].terms["actions"] < 1e-3
+
+
+def test_a_drift_that_is_stiff_only_outside_the_box():
+    given = {"drift": lambda t, s, a: -(s**3), "terminal": lambda s: s[0] ** 4, "horizon": 4}
+    stated = problem(diffusion=2.0, states=fq.Box([-0.3], [0.3]), delta=0.25, **given)
+    assert checked(stated, 0.1, 0, 2).converged  # In the long run, E s^4 is half the variance rate.
