@@ -212,6 +212,7 @@ def probe(
     states = [hidden_along(1 + i, axis) for i, axis in enumerate(axes)]
     actions = [hidden_along(1 + n + j, axis) for j, axis in enumerate(mesh.actions.axes)]
     of_rates = np.concatenate([x * (name not in _PAYOFFS) for name, x in by_function.items()])
+    of_rates[is_discount] *= shares.min()  # These are read in the box.
     jumps = surveyed.survey.features[0].jumps
     dates = of_rates @ _misdated(sampler, jumps) / lifetime if len(jumps) else 0
     if sampler.model.step_reads_time:

@@ -46,8 +46,9 @@ _PATHS, _DUAL_PATHS = 2**12, 2**9
 _MOST_PATHS_PER_SAMPLE = 64
 _RARE = 30 / _PATHS  # The first paths meet a rarer jump too seldom to measure its variance.
 _MOST_ROUNDS, _PATIENCE = 10, 2
-# At order 1/2, the changes still to come as delta halves are 2.4 times the last.
-_TAIL_FACTOR = 2.5
+# At order 1/2, the changes still to come as delta halves are 2.4 times the last. Stopping at a
+# discontinuity nears that order from below, so it has a margin of a half.
+_TAIL_FACTOR, _WITH_STOPPING = 2.5, 3.6
 
 
 class RegressionSetup(NamedTuple):
@@ -204,7 +205,8 @@ class RegressionSolver(AbstractSolver[RegressionSetup, Agent]):
             changes = {"substeps": (2.0, finer - usual)}
             if self.sampler.problem.delta is None:
                 coarser = simulator.paths(count, seed, 2 * k, k, every=2).returns
-                changes["delta"] = _TAIL_FACTOR / 2, usual - coarser
+                factor = _TAIL_FACTOR if self.model.stopping is None else _WITH_STOPPING
+                changes["delta"] = factor / 2, usual - coarser
             terms |= {key: c * (abs(x.mean()) + half_width(x)) for key, (c, x) in changes.items()}
             terms["substeps"] += unseen + missed
             noise = unseen + sum(c * half_width(x) for c, x in changes.values())

@@ -127,7 +127,10 @@ class Flows(eqx.Module):
             n = start.s.size
             s = self.region.clip(start.s + move[:n])
             # Stay just inside the step, so a discontinuity at a decision time costs no accuracy.
-            inset = 4 * jnp.finfo(s.dtype).eps * (start.t + start.length)
+            # The functions read the time in their own precision, even if the sweep has more.
+            inset = (
+                4 * jnp.finfo(self.model.terminal.inputs[0].dtype).eps * (start.t + start.length)
+            )
             t = start.t + jnp.clip(u * start.length, inset, start.length - inset)
             point = t, s, start.a
             reward = self._discount(u * start.length, move[n + 1 :]) * self.model.reward(*point)

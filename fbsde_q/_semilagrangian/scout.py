@@ -13,7 +13,7 @@ import numpy as np
 
 from .._arrays import floats
 from .._bellman.cost import Cost
-from .._bellman.scheme import Scheme
+from .._bellman.scheme import Scheme, Steps
 from .._bellman.splitting import Splitting
 from .._error.explosion import outward_lines
 from .._error.scope import Scope
@@ -29,7 +29,8 @@ from .._survey.features import NO_FEATURES, Features, features_of, may_be_rough
 from .._survey.scales import Scales
 from .._survey.scouting import FINER, SLOWEST, FarSolution, Scout, Scouted
 from .budget import Budget
-from .estimate import Estimate
+from .channels import OF_SUBSTEPS
+from .estimate import Estimate, steps_that_count
 from .far_axis import FarAxis
 from .far_sweep import FarRows, far_sweep
 from .memory import memory_of
@@ -47,6 +48,7 @@ _MARGIN = 2
 _OF_THE_ERROR = 0.01
 # Below this share, an error is small beside eps or beside the range of V.
 _NOTICEABLE = 0.05
+_MANY_SUBSTEPS = 16  # Even with three feet a stage, so many reach ten standard deviations.
 
 
 class FarField(NamedTuple):
@@ -78,6 +80,8 @@ class Loss(NamedTuple):
     ends: Extent
     error: float
     cutoff: Cutoff | Failure = Cutoff((), 0.0)
+    # The steps for which alone it holds, if they were so coarse that finer ones reach further.
+    steps: Steps | None = None
 
     @property
     def sides(self) -> tuple[Side, ...]:
@@ -86,7 +90,8 @@ class Loss(NamedTuple):
     def holds_for(self, swept: Estimate, eps: float) -> bool:
         """Tell whether a later level, which is no shorter, may take this error for its own."""
         is_longer = (OUTWARD * (swept.approximation.extent - self.ends) >= 0).all()
-        return bool(is_longer and self.error <= _NOTICEABLE * eps)
+        is_alike = self.steps in (None, swept.scheme.steps)
+        return bool(is_longer and is_alike and self.error <= _NOTICEABLE * eps)
 
     def failure(self, error: float, eps: float) -> Failure | None:
         """Give up if no cut is good enough, once that is much of a level's whole `error`."""
@@ -122,9 +127,19 @@ class GridScout(Scout):
     def loss(self, eps: float) -> Loss:
         """Measure what the level loses past its ends."""
         try:
-            return self._measured(eps) if self.sides else Loss(self.ends, 0.0)
+            loss = self._measured(eps) if self.sides else Loss(self.ends, 0.0)
         except OutOfTime:  # The level is still an answer, though its error is unknown.
             return Loss(self.ends, math.inf)
+        return loss if self._has_true_tails else loss._replace(steps=self.swept.scheme.steps)
+
+    @property
+    def _has_true_tails(self) -> bool:
+        """A stage goes only as far as its last foot, so the tails need many accurate stages."""
+        substeps = self.swept.scheme.steps.substeps * steps_that_count(
+            self.sampler.model, self.mesh
+        )
+        size = abs(self.swept.iterates.table).max()
+        return substeps >= _MANY_SUBSTEPS and self.budget.peaks[OF_SUBSTEPS] <= _NOTICEABLE * size
 
     def finer(self) -> "GridScout | None":
         finer = copy.copy(self)

@@ -253,3 +253,10 @@ def test_a_burst_of_jumps_between_two_decisions():
     burst = fq.Jump(lambda t, s, a: 600 * jnp.exp(-2500 * (t - 0.4) ** 2), lambda t, s, a: s + 0.1)
     sol = solved(problem(jumps=[burst], terminal=lambda s: s[0], delta=0.5), 0, 0.5)
     assert abs(sol.value(0, 0) - 1.2 * np.pi**0.5) <= sol.error
+
+
+@pytest.mark.slow
+def test_a_barrier_that_pays_at_any_moment():
+    touch = {"terminal": lambda s: s[0] >= 1, "stopping": lambda t, s: s[0] >= 1}
+    sol = solved(problem(diffusion=1.0, delta=None, **touch), 0, 0.15, key=1)
+    assert abs(sol.value(0, 0) - 2 * stats.norm.sf(1)) <= sol.error

@@ -229,3 +229,9 @@ def test_a_drift_that_is_stiff_only_outside_the_box():
     given = {"drift": lambda t, s, a: -(s**3), "terminal": lambda s: s[0] ** 4, "horizon": 4}
     stated = problem(diffusion=2.0, states=fq.Box([-0.3], [0.3]), delta=0.25, **given)
     assert checked(stated, 0.1, 0, 2).converged  # In the long run, E s^4 is half the variance rate.
+
+
+def test_the_far_field_of_two_long_steps_is_measured_again_with_more_sub_steps():
+    given = {"terminal": lambda s: jnp.maximum(s[0] - 1, 0), "horizon": 10, "delta": 5.0}
+    right = math.erf(0.8 * 10**0.5 / 8**0.5)  # Black and Scholes, at the money.
+    assert checked(price(0, 0.8, states=fq.Box([0.5], [1]), **given), 1e-3, 1, right).converged
