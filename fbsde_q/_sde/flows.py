@@ -128,9 +128,8 @@ class Flows(eqx.Module):
             s = self.region.clip(start.s + move[:n])
             # Stay just inside the step, so a discontinuity at a decision time costs no accuracy.
             # The functions read the time in their own precision, even if the sweep has more.
-            inset = (
-                4 * jnp.finfo(self.model.terminal.inputs[0].dtype).eps * (start.t + start.length)
-            )
+            unit = jnp.finfo(self.model.terminal.inputs[0].dtype).eps
+            inset = 4 * unit * (start.t + start.length)
             t = start.t + jnp.clip(u * start.length, inset, start.length - inset)
             point = t, s, start.a
             reward = self._discount(u * start.length, move[n + 1 :]) * self.model.reward(*point)

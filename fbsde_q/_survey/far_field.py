@@ -231,8 +231,8 @@ def _approach(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return places from the face toward an `edge`, or else toward zero, and their remoteness.
 
-    Both follow the logarithm of the distance left to the true boundary. A path takes no longer
-    over the last bit before an edge that falls short of it than over any other bit.
+    Both follow the logarithm of the distance to the pole, even if the edge is short of it. The
+    process knows nothing of such an edge, so it does not slow down there.
     """
     pole = 0.0
     if edge is not None and edge.short_of is not None:
