@@ -21,6 +21,7 @@ from .._error.truncation import OUTWARD, Extent
 from .._limits import Failure, Limits, OutOfTime
 from .._problem.sampler import Sampler
 from .._problem.sets import Box
+from .._sde.quadrature import normal_rule
 from .._spaces.grid import TensorGrid
 from .._survey.boundaries import WITH_A_DELTA, Boundary
 from .._survey.cutoff import INFINITE, TOO_FAR, Cutoff, cut_off, past_the_far_field
@@ -48,7 +49,7 @@ _MARGIN = 2
 _OF_THE_ERROR = 0.01
 # Below this share, an error is small beside eps or beside the range of V.
 _NOTICEABLE = 0.05
-_MANY_SUBSTEPS = 16  # Even with three feet a stage, so many reach ten standard deviations.
+_DEVIATIONS = 10  # A noise whose last feet add up to this many standard deviations has its tails.
 
 
 class FarField(NamedTuple):
@@ -135,11 +136,13 @@ class GridScout(Scout):
     @property
     def _has_true_tails(self) -> bool:
         """A stage goes only as far as its last foot, so the tails need many accurate stages."""
-        substeps = self.swept.scheme.steps.substeps * steps_that_count(
-            self.sampler.model, self.mesh
+        (substeps, _, quadrature), size = (
+            self.swept.scheme.steps,
+            abs(self.swept.iterates.table).max(),
         )
-        size = abs(self.swept.iterates.table).max()
-        return substeps >= _MANY_SUBSTEPS and self.budget.peaks[OF_SUBSTEPS] <= _NOTICEABLE * size
+        stages = 2 * substeps * steps_that_count(self.sampler.model, self.mesh)
+        reach = normal_rule(quadrature)[0].max() * math.sqrt(stages)
+        return reach >= _DEVIATIONS and self.budget.peaks[OF_SUBSTEPS] <= _NOTICEABLE * size
 
     def finer(self) -> "GridScout | None":
         finer = copy.copy(self)
