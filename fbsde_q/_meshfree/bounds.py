@@ -31,7 +31,7 @@ _PATHWISE_BATCH, _PATHWISE_STEPS = 64, 100
 _ASCENT_MARGIN = 1.1
 # An ascent ends when the gain that it foresees is this share of its gain so far. On a ridge it
 # foresees too little, by up to the condition number, which is thousands for a path's actions.
-_LEFT = 1e-5
+_REMAINING_SHARE = 1e-5
 # The spacing of the actions in `_regret`, as a fraction of the box. With a smaller spacing, the
 # noise of the jumps would swamp the curvature.
 _REGRET_STEP = 1 / 4
@@ -257,7 +257,7 @@ def _pathwise_gain(agent: Agent, start: Array, actions: Array, stops: Array, noi
         return total + factor * model.terminal(s)
 
     assert search.box is not None
-    limits = search.box, lambda gain: _LEFT * gain, _PATHWISE_STEPS
+    limits = search.box, lambda gain: _REMAINING_SHARE * gain, _PATHWISE_STEPS
     top = ascend(total, actions, *limits, nonmonotone=True)
     # At a kink the gradient overestimates the remaining gain.
     return _ASCENT_MARGIN * top.gain + jnp.minimum(top.remaining, top.gain)

@@ -32,10 +32,10 @@ from .._spaces.path_sample import PathSample
 from .agent import ActionSearch, Agent, Regression, Rule
 from .bounds import Simulator
 from .continuation import Continuation
-from .dates import Dates
 from .draws import is_even
 from .intervals import Goal, fresh_returns, half_width, unseen_change, upper_limit
 from .learning import Effort, learn
+from .time_features import TimeFeatures
 
 _FIRST_SAMPLES, _MOST_SAMPLES = 2**12, 2**20
 _FIRST_TRAINING, _MOST_TRAINING = 300, 8000
@@ -55,7 +55,7 @@ class RegressionSetup(NamedTuple):
     agent: Agent  # The last policy, under which the new paths are drawn.
     effort: Effort
     stiffness: float
-    dates: Dates
+    dates: TimeFeatures
     number: int = 0
 
 
@@ -73,7 +73,7 @@ class RegressionSolver(AbstractSolver[RegressionSetup, Agent]):
         count = max(_FIRST_DECISIONS, 2 * math.ceil(stiffness * problem.horizon))
         schedule = Schedule.of(problem.horizon, problem.delta or problem.horizon / count)
         substeps = max(1, math.ceil(stiffness * min(schedule.delta, problem.horizon)))
-        dates = Dates.of(self.sampler, eps)
+        dates = TimeFeatures.of(self.sampler, eps)
         while dates.missed_by_substeps(schedule, substeps) > eps / 4 and substeps < _MANY_SUBSTEPS:
             substeps *= 2
         # With no action to search for, a path costs far less, and a better fit saves many later.

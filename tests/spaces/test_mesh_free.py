@@ -11,7 +11,7 @@ from scipy import stats
 import fbsde_q as fq
 from benchmarks import many_states
 from fbsde_q._meshfree import ascent, draws, intervals, learning, regression, solver
-from fbsde_q._meshfree.dates import Dates
+from fbsde_q._meshfree.time_features import TimeFeatures
 from fbsde_q._problem.model import model_of
 from fbsde_q._problem.sampler import Sampler
 from fbsde_q._problem.schedule import Schedule
@@ -226,7 +226,7 @@ def test_mistakes_are_named(given, start, options, named):
 
 def dates_of(**given):
     stated = problem(**given)
-    return Dates.of(Sampler(stated, model_of(stated)), 1e-3)
+    return TimeFeatures.of(Sampler(stated, model_of(stated)), 1e-3)
 
 
 @pytest.mark.parametrize(

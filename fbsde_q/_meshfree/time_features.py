@@ -17,18 +17,20 @@ from .._survey.scales import Scales
 _LINES = 16  # The states and actions at which the functions are read.
 
 
-class Dates(NamedTuple):
+class TimeFeatures(NamedTuple):
     """The `times` of the kinks, discontinuities and narrow peaks that the survey has found."""
 
     sampler: Sampler
     times: np.ndarray
 
     @staticmethod
-    def of(sampler: Sampler, eps: float) -> "Dates":
+    def of(sampler: Sampler, eps: float) -> "TimeFeatures":
         if not sampler.model.reads_time:
-            return Dates(sampler, np.zeros(0))
+            return TimeFeatures(sampler, np.zeros(0))
         found = features_in_time(sampler, eps)
-        return Dates(sampler, np.concatenate([found.pieces[0], found.kinks, found.jumps], None))
+        return TimeFeatures(
+            sampler, np.concatenate([found.pieces[0], found.kinks, found.jumps], None)
+        )
 
     def missed_by_substeps(self, schedule: Schedule, substeps: int) -> float:
         """Count each function's distance from its chord for the whole sub-step that holds it."""
