@@ -177,15 +177,14 @@ def has_few_axes(problem: Problem) -> bool:
     return all(len(x._moving) <= 3 for x in sets if isinstance(x, Box))
 
 
-def needs_differences(problem: Problem, is_all: bool) -> str | None:
+def needs_differences(problem: Problem, is_all: bool, has_kernel: bool = False) -> str | None:
     """Name the first feature in use that needs finite differences under continuous control."""
     used = {
         "times='all'": is_all and problem.horizon < math.inf,
         "An unbounded box of actions": not problem.actions._is_bounded,
     }
-    return next(
-        (name for name, is_used in used.items() if is_used), needs_continuous_control(problem)
-    )
+    others = needs_continuous_control(problem, has_kernel)
+    return next((name for name, is_used in used.items() if is_used), others)
 
 
 def _check_support(

@@ -194,26 +194,28 @@ def plan_for(problem: Problem, plan: Plan, layout: Layout | None = None) -> Plan
             raise ProblemError(
                 "With delta=None, plan must be from a solve with delta=None and the same horizon."
             )
-        if plan._differences is None and (feature := needs_continuous_control(problem)):
+        feature = needs_continuous_control(problem, mesh.viable is not None)
+        if plan._differences is None and feature:
             raise ProblemError(f"{feature} needs a plan of finite differences; got {plan!r}.")
-        return plan
-    check_piecewise(problem)
-    decisions = Schedule.of(problem.horizon, problem.delta)
-    if decisions != time_grid.decisions or time_grid.is_limit:
-        plan = plan_of(scheme_of(plan).with_mesh(time_grid=TimeGrid(decisions)))
+    else:
+        check_piecewise(problem)
+        decisions = Schedule.of(problem.horizon, problem.delta)
+        if decisions != time_grid.decisions or time_grid.is_limit:
+            plan = plan_of(scheme_of(plan).with_mesh(time_grid=TimeGrid(decisions)))
     if mesh.viable is None:
         return plan
     return plan_of(scheme_of(plan).with_mesh(viable=recomputed(model_of(problem), plan._mesh)))
 
 
-def needs_continuous_control(problem: Problem) -> str | None:
+def needs_continuous_control(problem: Problem, has_kernel: bool = False) -> str | None:
     """Name the first feature in use that only finite differences support."""
+    # With no delta, only a viability kernel says how long an action must keep the state inside.
+    may_leave = problem.delta is None and not has_kernel
     used = {
         "interventions": problem.interventions,
         "domain": problem.domain is not None,
         "average=True": problem.average,
-        # With no delta, nothing says for how long an action must keep the state inside.
-        "boundary='constrain'": problem.states._is_constrained and problem.delta is None,
+        "boundary='constrain'": problem.states._is_constrained and may_leave,
     }
     return next((name for name, is_used in used.items() if is_used), None)
 

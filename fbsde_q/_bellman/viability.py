@@ -7,6 +7,7 @@ grid, and the edge is found by bisection between neighbours that differ.
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -14,18 +15,23 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from .._arrays import along, floats, rounding
+from .._arrays import AnyArray, along, floats, rounding
 from .._compiling import jit
 from .._problem.model import Model
 from .._spaces.placement import FEWEST_NODES
 from .actions import ActionGrid
 from .scheme import Mesh
 from .time_grid import TimeGrid
-from .viable import ViableActions, ViableSet
+from .viable import ViableActions, ViableSet, evaluations
 
-_BATCH = 2**11
+_BATCH, _SEARCHED = 2**11, 2**5  # The states that are scanned at once, and searched at once.
 _CROSSINGS = 6  # How often the edge may cross each line of nodes, on average.
 _MOST_ITERATIONS = 2**12
+_WORK_OF_A_CALL = 2**21  # The tries of an action between two checks of the time.
+_CUTS_AT_ONCE = 2**8  # A search of fewer points than this takes no less time.
+
+# The steps taken so far, the depths, and how far the last step moved the edge.
+_State = tuple[Any, Any, Any]
 
 
 def blank(
@@ -53,35 +59,61 @@ def recomputed(model: Model, mesh: Mesh) -> ViableSet | None:
     return dataclasses.replace(new, error=old.error)
 
 
-@functools.partial(jit, static_argnums=4)
 def narrowed(
-    rule: ViableActions, actions: ActionGrid, base: Array, is_coarse: Any, is_stationary: bool
+    rule: ViableActions,
+    actions: ActionGrid,
+    base: AnyArray,
+    is_coarse: Any,
+    is_stationary: bool,
+    check_time: Callable[[], None] | None = None,
 ) -> ViableSet:
     """Find the kernel, on the grid of the `rule`. The states off its axes are as in `base`.
 
     If the grid `is_coarse`, every other node is dropped, and the steps are twice as long. With no
-    horizon the one decision is repeated until the set has stopped shrinking.
+    horizon the one decision is repeated until the set has stopped shrinking. Without `check_time`
+    that is all one call, which JAX can trace.
     """
+    viable = rule.viable
+    total = _MOST_ITERATIONS if is_stationary else len(viable.following)
+    each = max(_WORK_OF_A_CALL // (viable.depths[0].size * evaluations(actions)), 1)
+    state = np.zeros((), int), floats(np.ones(viable.depths.shape)), floats(1)
+    for last in (*range(each, total, each), total) if check_time else (total,):
+        state = _stepped(rule, actions, base, is_coarse, is_stationary, state, np.array(last))
+        if check_time:
+            if state[0] < last:
+                break
+            check_time()
+    count, depths, change = state
+    # An iteration that took so many steps may have as many such changes to come.
+    return dataclasses.replace(viable, depths=depths, error=is_stationary * count * change)
+
+
+@functools.partial(jit, static_argnums=4)
+def _stepped(
+    rule: ViableActions,
+    actions: ActionGrid,
+    base: Any,
+    is_coarse: Any,
+    is_stationary: bool,
+    state: _State,
+    last: Any,
+) -> _State:
+    """Step back until `last` steps have been taken in all, or a stationary kernel has settled."""
     rule, base = jax.lax.stop_gradient((rule, base))
     viable = dataclasses.replace(rule.viable, flow_steps=rule.viable.flow_steps // (1 + is_coarse))
-    rows = len(viable.following)
 
-    def step(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+    def step(state: _State) -> _State:
         k, depths, _ = state
-        row = 0 if is_stationary else rows - 1 - k
+        row = 0 if is_stationary else len(viable.following) - 1 - k
         so_far = dataclasses.replace(rule, viable=dataclasses.replace(viable, depths=depths))
         new = _depths(so_far, actions, viable.times[0, row], base)
         new = jnp.where(is_coarse, _coarsened(new), new)
         return k + 1, depths.at[row].set(new), misplaced(new, depths[row])
 
-    def goes_on(state: tuple[Array, Array, Array]) -> Array:
-        k, _, change = state
-        return (k < _MOST_ITERATIONS) & (change > rounding()) if is_stationary else k < rows
+    def goes_on(state: _State) -> Array:
+        return (state[0] < last) & ((state[2] > rounding()) | (not is_stationary))
 
-    first = jnp.zeros((), int), jnp.ones_like(viable.depths), jnp.ones(())
-    count, depths, change = jax.lax.while_loop(goes_on, step, first)
-    # An iteration that took so many steps may have as many such changes to come.
-    return dataclasses.replace(viable, depths=depths, error=is_stationary * count * change)
+    return jax.lax.while_loop(goes_on, step, state)
 
 
 def misplaced(depths: Any, others: Any) -> Any:
@@ -104,12 +136,14 @@ def _depths(rule: ViableActions, actions: ActionGrid, t: Array, base: Array) -> 
     (low, high), axes, shape = viable.extent, np.array(viable.axes), viable.depths.shape[1:]
     n, cell = len(shape), 1 / (shape[0] - 1)
 
-    def is_viable(unit: Float[Array, " k"]) -> Array:
-        s = base.at[axes].set(low[axes] * (1 - unit) + high[axes] * unit)
-        return rule.safest(actions, t, s)[0] >= 0
+    def are_viable(units: Float[AnyArray, "count k"]) -> Bool[Array, " count"]:
+        places = low[axes] * (1 - units) + high[axes] * units
+        return _are_viable(
+            rule, actions, t, jnp.tile(base, (len(units), 1)).at[:, axes].set(places)
+        )
 
     nodes = floats(np.indices(shape).reshape(n, -1).T * cell)
-    is_inside = _mapped(is_viable, nodes)
+    is_inside = are_viable(nodes)
     grid = is_inside.reshape(shape)
     following = np.minimum(np.arange(shape[0]) + 1, shape[0] - 1)
     differs = jnp.stack([grid != grid.take(following, i) for i in range(n)])
@@ -118,15 +152,39 @@ def _depths(rule: ViableActions, actions: ActionGrid, t: Array, base: Array) -> 
     axis, node = jnp.divmod(crossed.clip(max=differs.size - 1), len(nodes))
     start, way = jnp.asarray(nodes)[node], cell * (axis[:, None] == np.arange(n))
 
-    def halved(k: Array, share: Array) -> Array:
-        middle = share + 0.5 ** (k + 1)
-        is_same = _mapped(is_viable, start + middle[:, None] * way) == is_inside[node]
-        return jnp.where(is_same, middle, share)
+    pieces = 2 ** max(int(math.log2(_CUTS_AT_ONCE / most)), 1)
 
-    halvings = math.ceil(math.log2(cell / rounding())) + 1
-    shares = jax.lax.fori_loop(0, halvings, halved, jnp.zeros(most)) + 0.5 ** (halvings + 1)
+    def divided(k: Array, share: Array) -> Array:
+        length = (1 / pieces) ** (k + 1)
+        cuts = start + (share + length * np.arange(1, pieces)[:, None])[..., None] * way
+        is_same = are_viable(cuts.reshape(-1, n)).reshape(-1, most) == is_inside[node]
+        return share + length * is_same.cumprod(axis=0).sum(axis=0)
+
+    rounds = math.ceil(math.log(2 * cell / rounding(), pieces))
+    shares = jax.lax.fori_loop(0, rounds, divided, jnp.zeros(most)) + 0.5 / pieces**rounds
     shares = jnp.full(differs.size, 0.5).at[crossed].set(shares, mode="drop")
     return jnp.where(grid, cell, -cell) * _cells_to_the_edge(differs, shares.reshape(differs.shape))
+
+
+def _are_viable(rule: ViableActions, actions: ActionGrid, t: Array, s: Array) -> Array:
+    """Scan the actions at each state. Search only where a height might rise to 0 between them."""
+
+    def verdict(s: Array) -> Array:
+        heights = rule.scanned(actions, t, s)
+        best, least = heights.max(), heights.min(where=heights > -jnp.inf, initial=jnp.inf)
+        return jnp.where(best >= 0, 1, jnp.where(2 * best - least >= 0, 0, -1))
+
+    verdicts = _mapped(verdict, s)
+    if all(x.is_discrete for x in actions.axes):
+        return verdicts > 0
+    (unsure,) = jnp.nonzero(verdicts == 0, size=len(s) + _SEARCHED, fill_value=len(s))
+
+    def searched(k: Array, known: Array) -> Array:
+        index = jax.lax.dynamic_slice_in_dim(unsure, k * _SEARCHED, _SEARCHED)
+        heights = jax.vmap(lambda x: rule.safest(actions, t, x)[0])(s.take(index, 0, mode="clip"))
+        return known.at[index].set(heights >= 0, mode="drop")
+
+    return jax.lax.fori_loop(0, -(-(verdicts == 0).sum() // _SEARCHED), searched, verdicts > 0)
 
 
 def _mapped(function: Any, rows: Any) -> Array:

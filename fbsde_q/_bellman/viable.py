@@ -20,6 +20,7 @@ from .._problem.margins import margin
 from .._problem.model import Model
 from .._problem.sets import SLACK
 from .._sde.region import Region
+from .._spaces.axis import Axis
 from .actions import ActionGrid
 from .piyavskii import maximised
 
@@ -109,41 +110,59 @@ class ViableActions(Record):
 
         end = jax.lax.fori_loop(0, viable.flow_steps, step, s)
         depth = viable.depth(take(viable.following, row), end)
+        for i in viable.axes:
+            interval, length = self.region.intervals[i], viable.extent[1, i] - viable.extent[0, i]
+            walls = zip(interval.faces, (interval.low, interval.high), (1, -1), strict=True)
+            for wall, inward in ((x, way) for face, x, way in walls if face == "constrain"):
+                depth = jnp.minimum(depth, inward * (end[i] - wall) / length)
         exits = (x for x in self.model.exits if x.axis in viable.axes)
         for axis, side, place in exits:  # A path that has ended needs no more actions.
             depth = jnp.where((2 * side - 1) * (end[axis] - place) >= 0, 1, depth)
         return depth
 
+    def height(self, t: Array, s: Array, a: Array) -> Array:
+        """Return the margin by which an action meets both conditions, or fails one if below 0."""
+        assert self.model.feasible is not None
+        return jnp.minimum(margin(self.model.feasible, t, s, a), self.depth_after(t, s, a))
+
+    def scanned(self, actions: ActionGrid, t: Array, s: Array) -> Float[Array, " tries"]:
+        """Return the heights at the actions from which `safest` starts."""
+        tries = jnp.asarray(actions.nodes)
+        if actions.axes:
+            lines = jnp.meshgrid(*(_scan(actions, x) for x in actions.axes))
+            tries = jnp.stack(lines, axis=-1).reshape(-1, len(lines))
+        return jax.vmap(lambda a: self.height(t, s, a))(tries)
+
     def safest(self, actions: ActionGrid, t: Array, s: Array) -> tuple[Array, Array]:
-        """Maximise the margin by which an action meets both conditions. Return it, and the action.
-
-        The margin is below 0 if the action fails either.
-        """
-        feasible, nodes = self.model.feasible, jnp.asarray(actions.nodes)
-        assert feasible is not None
-
-        def height(a: Array) -> tuple[Array, Array]:
-            return jnp.minimum(margin(feasible, t, s, a), self.depth_after(t, s, a)), a
+        """Maximise the `height`. Return it, and the action."""
+        nodes = jnp.asarray(actions.nodes)
 
         def best(*chosen: Array) -> tuple[Array, Array]:
             if len(chosen) == len(actions.axes):
-                return height(jnp.stack(chosen))
-            axis = actions.axes[len(chosen)]
+                return self.height(t, s, a := jnp.stack(chosen)), a
+            scan = _scan(actions, axis := actions.axes[len(chosen)])
             if axis.is_discrete:
-                return _highest(*jax.vmap(lambda x: best(*chosen, x))(jnp.asarray(axis.nodes)))
-            points, halvings = _SEARCH[sum(not x.is_discrete for x in actions.axes)]
-            unit = floats(np.linspace(0, 1, points))
-            scan = axis.nodes[0] * (1 - unit) + axis.nodes[-1] * unit
-            return maximised(lambda x: best(*chosen, x), scan, halvings, nodes[0])
+                return _highest(*jax.vmap(lambda x: best(*chosen, x))(scan))
+            return maximised(lambda x: best(*chosen, x), scan, _effort(actions)[1], nodes[0])
 
-        return best() if actions.axes else _highest(*jax.vmap(height)(nodes))
+        return best() if actions.axes else _highest(self.scanned(actions, t, s), nodes)
 
 
 def evaluations(actions: ActionGrid) -> int:
-    """Count the actions that `safest` tries."""
-    moving = sum(not x.is_discrete for x in actions.axes)
-    each = (x.size if x.is_discrete else sum(_SEARCH[moving]) for x in actions.axes)
+    """Count the most actions that `safest` tries."""
+    each = (x.size if x.is_discrete else sum(_effort(actions)) for x in actions.axes)
     return math.prod(each) if actions.axes else actions.size
+
+
+def _effort(actions: ActionGrid) -> tuple[int, int]:
+    return _SEARCH[sum(not x.is_discrete for x in actions.axes)]
+
+
+def _scan(actions: ActionGrid, axis: Axis) -> Array:
+    if axis.is_discrete:
+        return jnp.asarray(axis.nodes)
+    unit = floats(np.linspace(0, 1, _effort(actions)[0]))
+    return jnp.asarray(axis.nodes[0] * (1 - unit) + axis.nodes[-1] * unit)
 
 
 def _highest(heights: Array, actions: Array) -> tuple[Array, Array]:

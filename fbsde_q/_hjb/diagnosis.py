@@ -7,7 +7,7 @@ import numpy as np
 from .._arrays import floats
 from .._bellman.scheme import Mesh
 from .._limits import NOT_CONVERGED, Failure
-from .._problem.errors import THROUGH_AN_OPEN_FACE, ProblemError, show
+from .._problem.errors import THROUGH_AN_OPEN_FACE, DeadEnd, show
 from .._problem.model import Model
 from .._problem.sampler import Sampler
 from .._problem.sets import Box
@@ -47,7 +47,7 @@ def check_dead_ends(
             "face another boundary, such as 'constrain'"
         )
         place = "in the box" if distances[k] == 0 else outside
-        raise ProblemError(f"No action is feasible at t={t:.6g}, s={show(s[k])}, {place}.")
+        raise DeadEnd(f"No action is feasible at t={t:.6g}, s={show(s[k])}, {place}.")
     for side in sorted(grids.sides, key=lambda x: x.rarity[-1]):
         if side.edge is not None and side.is_wall:
             grids.sampler.checked(side.edge.undefined, why)

@@ -27,6 +27,10 @@ class ProblemError(Error, ValueError):
     """The problem, or an argument of `solve`, is not valid."""
 
 
+class DeadEnd(ProblemError):
+    """The process cannot avoid a state with no feasible action."""
+
+
 class DomainError(Error, ValueError):
     """A query asks about a time, state or action that the solution does not cover."""
 

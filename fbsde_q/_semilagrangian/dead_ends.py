@@ -30,10 +30,11 @@ from .._survey.scales import Scales
 # The most cells on an axis, the fewest that are of use, and the most tries of an action in all.
 _MOST_CELLS, _FEWEST_CELLS, _MOST_WORK = 2**12, 2**4, 1e8
 _STEPS_IF_STATIONARY = 64
+_DELTAS = 16  # Under continuous control, the kernels of many deltas share that work.
 _FIRST_NODES = 5  # Of the search for bands.
 _ACROSS = 4.0 ** -np.arange(6)  # Shares of the way from a dead point to the end of the grid.
 _MOST_MOMENTS = 8  # The decisions at which a band that moves is searched for.
-_MOST_ERROR = 0.02  # As a share of the extent. Past it, the kernel is not used.
+MOST_ERROR = 0.02  # As a share of the extent. Past it, the kernel is not used.
 _CELLS_ACROSS = 6  # The solver's grid has so many cells across the kernel, however thin that is.
 
 
@@ -118,26 +119,26 @@ def viable_set(
     extremes. The result is None if that is large, as when noise can lead to a dead end, or if no
     state of the box is viable, or if it surely holds a point that is known to be `dead`.
     """
-    axes, extent = _steered_axes(sampler), truncation.extent()
-    if not 0 < len(axes) <= MOST_AXES or time_grid.is_limit or time_grid.phases:
+    axes, extent = steered_axes(sampler), truncation.extent()
+    if not 0 < len(axes) <= MOST_AXES or time_grid.phases:
         return None
     actions = ActionGrid.even(sampler.problem.actions, FEWEST_NODES)
     is_stationary = time_grid.decisions.is_stationary
     work = evaluations(actions) * (_STEPS_IF_STATIONARY if is_stationary else time_grid.size)
+    work *= _DELTAS if time_grid.is_limit else 1
     cells = 2 ** math.floor(math.log2(_MOST_WORK / work) / len(axes))
     cells = min(max(cells, _FEWEST_CELLS), _MOST_CELLS // len(axes) ** 4)
     steps = np.array(2 * max(math.ceil(2 * sampler.stiffness * time_grid.longest), 2))
     rule = ViableActions(sampler.model, region, blank(axes, extent, time_grid, cells + 1, steps))
 
     def kernel(base: np.ndarray, is_coarse: bool) -> ViableSet:
-        sampler.check_time()
-        base = floats(sampler.problem.states._snapped(base))
-        return jax.device_get(narrowed(rule, actions, base, np.bool_(is_coarse), is_stationary))
+        given = floats(sampler.problem.states._snapped(base)), np.bool_(is_coarse), is_stationary
+        return jax.device_get(narrowed(rule, actions, *given, sampler.check_time))
 
     viable = kernel(truncation.box.mean(axis=0), False)
     coarse = (kernel(x, True).depths for x in extent[: 1 + (len(axes) < sampler.n)])
     error = viable.error + max(misplaced(viable.depths, x) for x in coarse)
-    if error > _MOST_ERROR or not _meets_the_box(viable, truncation.box):
+    if error > MOST_ERROR or not _meets_the_box(viable, truncation.box):
         return None
     viable = dataclasses.replace(viable, error=floats(error))
     holds = Partial(ViableSet.surely_holds, viable)
@@ -177,7 +178,7 @@ def edge_error(mesh: Mesh, values: Float[np.ndarray, "rows *grid"], scope: Scope
     return float(viable.slack * slopes @ np.ptp(viable.extent, axis=0))
 
 
-def _steered_axes(sampler: Sampler) -> tuple[int, ...]:
+def steered_axes(sampler: Sampler) -> tuple[int, ...]:
     """List the continuous states that no noise, jump or event moves."""
     noisy = {i for part in sampler.model.noise_parts for i in part.moves}
     noisy |= {*np.nonzero(sampler.in_box.jump_move)[1].tolist()}

@@ -1,5 +1,6 @@
 """What deciding more often would gain, when continuous control is solved by halving delta."""
 
+import dataclasses
 import math
 from itertools import pairwise
 from typing import Any
@@ -7,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from .._arrays import floats
-from .._bellman.scheme import Scheme
+from .._bellman.decision import feasible_nodes
+from .._bellman.scheme import Mesh, Scheme
 from .._bellman.splitting import Splitting
 from .._bellman.sweep import Iterates
 from .._bellman.time_grid import Row
@@ -38,6 +40,17 @@ def short_step_gain(model: Model, scheme: Scheme, iterates: Iterates) -> float:
             pairs = zip(later, floats(rows.t[covered] + duration * start).tolist(), strict=True)
             later = [backups.decided(backups(v, Row(0, t, length, 0)), t) for v, t in pairs]
         for k, v in zip(covered, later, strict=True):
-            rise = np.broadcast_to(v - iterates.values[k], (mesh.actions.size, *v.shape))
+            rise = (v - iterates.values[k]) * _is_clear_of_dead_ends(mesh, model, rows.t[k])
+            rise = np.broadcast_to(rise, (mesh.actions.size, *v.shape))
             gain = max(gain, mesh.space.largest(np.asarray(mesh.crop(rise))[None]))
     return gain
+
+
+def _is_clear_of_dead_ends(mesh: Mesh, model: Model, t: float) -> Any:
+    """Mark the nodes where no action leads to a dead end, which is known only for whole steps."""
+    if mesh.viable is None:
+        return True
+    own, plain = (
+        feasible_nodes(model, x, t) for x in (mesh, dataclasses.replace(mesh, viable=None))
+    )
+    return np.asarray((own == plain).all(axis=0) & own.any(axis=0))

@@ -17,21 +17,39 @@ from .._hjb.scout import loss_to_infinity
 from .._hjb.solver import FiniteDifferenceSolver
 from .._meshfree.solver import RegressionSolver
 from .._options import Options, fits_differences, has_few_axes, needs_differences
-from .._problem.errors import DomainError, ProblemError
+from .._problem.errors import DeadEnd, DomainError, ProblemError
 from .._problem.model import Model
 from .._problem.problem import Problem
 from .._problem.sampler import Sampler
 from .._results import queries
-from .._spaces.kinds import MeshFree
+from .._semilagrangian.dead_ends import steered_axes
+from .._spaces.kinds import Grid, MeshFree
 from .._survey.far_field import sides_of
 from .._survey.features import jumps_in_time
 from .._survey.scales import Scales
 from .halving import HalvingSolver, piecewise_solver
+from .viable_halving import ViableHalvingSolver
 
 _Request = TypeVar("_Request", bound=Request)
 
 # The bytes that finite differences may take when they only check a solve that halves delta.
 _REFERENCE_MEMORY = 2 * 10**8
+
+
+def first_run(
+    problem: Problem, model: Model, options: Options
+) -> tuple[AbstractSolver[Any, Any], Run]:
+    """Choose a scheme, and refine its targets to their share of eps."""
+    eps = options.targets_share * options.eps
+    try:
+        solver = solver_for(problem, model, options)
+        return solver, refine_until(solver, eps, Run())
+    except DeadEnd as fault:
+        sampler = Sampler(problem, model, check_time=options.limits.check)
+        if not _may_have_a_kernel(sampler, options):
+            raise
+        solver = ViableHalvingSolver(sampler, _surveyed(sampler, options), None, fault)
+    return solver, refine_until(solver, eps, Run())
 
 
 def solver_for(problem: Problem, model: Model, options: Options) -> AbstractSolver[Any, Any]:
@@ -88,6 +106,15 @@ def with_a_sketch(solver: AbstractSolver[Any, Any], run: Run, eps: float) -> Run
     if not isinstance(level, Level):
         return run
     return run._replace(best=level, history=(attempt(level, began, limits.elapsed),))
+
+
+def _may_have_a_kernel(sampler: Sampler, options: Options) -> bool:
+    """Tell whether a grid may find dead ends. Only the drift may move a constrained state."""
+    problem, steered = sampler.problem, steered_axes(sampler)
+    walled = {i for i, faces in enumerate(problem.states.boundary) if "constrain" in faces}
+    is_supported = not needs_differences(problem, options.is_all, has_kernel=True)
+    is_grid = isinstance(options.representation, Grid) and options.finds_dead_ends
+    return is_grid and is_supported and bool(steered) and walled <= {*steered}
 
 
 def _checked_start(problem: Problem, kind: MeshFree) -> np.ndarray:

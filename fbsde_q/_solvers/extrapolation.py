@@ -4,6 +4,7 @@ Each solve halves delta. Successive differences of V give the observed order p a
 the limit. If p is steady, V + (V - V_before) / (2^p - 1) removes the leading error term.
 """
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -53,8 +54,8 @@ UNKNOWN = Limit(0, math.inf, math.nan)
 EXACT = Limit(0, 0.0, math.nan, share=0.6)
 
 
-def halved(sampler: Sampler, listed: tuple[float, ...] | None, count: int) -> TimeGrid:
-    """Return the time grid after `count` halvings of a delta that resolves drift and discount."""
+def first_times(sampler: Sampler, listed: tuple[float, ...] | None) -> TimeGrid:
+    """Return the time grid of a delta that resolves the drift and the discount."""
     horizon, rate = sampler.problem.horizon, float(np.abs(sampler.rates).max())
     if horizon == math.inf:
         delta = 1 / max(8 * rate, 4 * sampler.stiffness, 4 / sampler.crossing_time)
@@ -62,7 +63,12 @@ def halved(sampler: Sampler, listed: tuple[float, ...] | None, count: int) -> Ti
         excess = max(horizon * max(rate, sampler.stiffness) / _FIRST_STEPS, 1)
         delta = horizon / _FIRST_STEPS / 2 ** math.ceil(math.log2(excess))
     listed = covered_by_default(horizon, listed)
-    return TimeGrid(Schedule.of(horizon, delta / 2**count), listed, is_limit=True)
+    return TimeGrid(Schedule.of(horizon, delta), listed, is_limit=True)
+
+
+def halved(time_grid: TimeGrid, count: int) -> TimeGrid:
+    horizon, delta = time_grid.decisions.horizon, time_grid.decisions.delta
+    return dataclasses.replace(time_grid, decisions=Schedule.of(horizon, delta / 2**count))
 
 
 def limit_of(values: Sequence[AnyArray], errors: Sequence[float]) -> Limit:
@@ -70,14 +76,8 @@ def limit_of(values: Sequence[AnyArray], errors: Sequence[float]) -> Limit:
     changes = np.diff(np.array(values[-4:], float), axis=0)
     if len(changes) < 2:
         return UNKNOWN
-    sizes, noise, has_trend = _sizes(changes), sum(errors[-2:]), len(changes) > 2
-    orders = -np.diff(np.log2(sizes))
-    # Assume that a falling order goes on falling, and that a single measurement may fall too.
-    coming = 2 * orders[-1] - orders[0] if has_trend else 0
-    lasting = min(orders[-1], max(coming, _ORDERS[0]))
-    candidates = [
-        Limit(0, _remainder(sizes, lasting, noise), orders[-1], 0.35 if has_trend else 0.2)
-    ]
+    noise, (orders, coming) = sum(errors[-2:]), _orders(changes)
+    candidates = [unextrapolated(changes, noise)]
     for order in _ORDERS:
         if np.abs(np.append(orders, coming) / order - 1).max() < _STEADY:
             gain = 1 / (2**order - 1)
@@ -88,8 +88,22 @@ def limit_of(values: Sequence[AnyArray], errors: Sequence[float]) -> Limit:
     return min(candidates, key=lambda limit: limit.error(errors))
 
 
+def unextrapolated(changes: np.ndarray, noise: float) -> Limit:
+    """Take the last value for the limit, given two or three `changes` and their `noise`."""
+    orders, coming = _orders(changes)
+    term = _remainder(_sizes(changes), min(orders[-1], max(coming, _ORDERS[0])), noise)
+    return Limit(0, term, orders[-1], 0.35 if len(changes) > 2 else 0.2)
+
+
+def _orders(changes: np.ndarray) -> tuple[np.ndarray, float]:
+    """Return the observed orders, and a guess at the next."""
+    orders = -np.diff(np.log2(_sizes(changes)))
+    # Assume that a falling order goes on falling, and that a single measurement may fall too.
+    return orders, 2 * orders[-1] - orders[0] if len(orders) > 1 else 0
+
+
 def _sizes(changes: np.ndarray) -> np.ndarray:
-    return np.abs(changes).reshape(len(changes), -1).max(axis=1) + 1e-300
+    return np.abs(changes).reshape(len(changes), -1).max(axis=1, initial=0) + 1e-300
 
 
 def _remainder(sizes: np.ndarray, order: float, noise: float) -> float:

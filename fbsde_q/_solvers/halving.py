@@ -6,6 +6,7 @@ enough, the next level halves delta and starts from the same grid.
 
 import collections
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -27,7 +28,7 @@ from .._smooth.basis_solver import BasisSolver
 from .._smooth.train_solver import TrainSolver
 from .._spaces.grid import TensorGrid
 from .._spaces.kinds import Grid, TensorTrain
-from .extrapolation import EXACT, UNKNOWN, Limit, halved, limit_of
+from .extrapolation import EXACT, UNKNOWN, Limit, first_times, halved, limit_of
 
 PiecewiseSolver = GridSolver | BasisSolver | TrainSolver
 
@@ -131,8 +132,12 @@ class HalvingSolver(AbstractSolver[HalvingSetup, Any]):
             limit = limit.allowing(gain, best.error, decisions)
         return limit, is_enough
 
+    @functools.cached_property
+    def _first(self) -> TimeGrid:
+        return first_times(self.sampler, self.request.listed)
+
     def _inner(self, halvings: int) -> PiecewiseSolver:
-        time_grid = halved(self.sampler, self.request.listed, halvings)
+        time_grid = halved(self._first, halvings)
         # The changes under halving are taken all over the box.
         return piecewise_solver(
             self.sampler, dataclasses.replace(self.request, scope=Scope()), time_grid
@@ -168,14 +173,17 @@ class HalvingSolver(AbstractSolver[HalvingSetup, Any]):
         return distance + known.error if known.error < eps / 2 else 2 * (distance - known.error)
 
     def _limit(self, levels: Sequence[Level]) -> Limit:
-        """Estimate the limit from the values at the covered times, on the last level's nodes."""
+        return limit_of(self._compared(levels), [x.error for x in levels])
+
+    def _compared(self, levels: Sequence[Level]) -> list[Any]:
+        """Return the last four values at the covered times, on the last level's nodes."""
         mesh = levels[-1].plan._mesh
         s = np.random.default_rng(0).permutation(mesh.space.inside)[:_MOST_COMPARED]
         if not isinstance(mesh.space, TensorGrid):  # A sparse grid has no nodes in the corners.
             s = np.vstack([s[:1000], self.sampler.draw(2000, 0.3)[1 : 1 + s.shape[1]].T])
         at = Points(np.array(mesh.time_grid.listed or [0.0])[:, None], s, np.zeros(1))
         tables = [table_of(self.model, x.plan, x.values) for x in levels[-4:]]
-        return limit_of([answered(x, "value", at) for x in tables], [x.error for x in levels])
+        return [answered(x, "value", at) for x in tables]
 
 
 def piecewise_solver(sampler: Sampler, request: Request, time_grid: TimeGrid) -> PiecewiseSolver:

@@ -17,7 +17,7 @@ from .._problem.model import Model
 from .._problem.problem import Problem
 from .._problem.sampler import Sampler
 from .._survey.units import with_action_units
-from .choice import by_halving_delta, solver_for, with_a_sketch
+from .choice import by_halving_delta, first_run, with_a_sketch
 
 
 class Outcome(NamedTuple):
@@ -47,9 +47,8 @@ def solved(problem: Problem, model: Model, asked: Options) -> Outcome:
         problem = with_action_units(Sampler(problem, model), asked.eps)
     inexact = function_error(Sampler(problem, model, asked.uses_differences))
     options = dataclasses.replace(asked, eps=max(asked.eps - inexact, asked.eps / 2))
-    solver, eps = solver_for(problem, model, options), options.eps
 
-    run = refine_until(solver, options.targets_share * eps, Run())
+    (solver, run), eps = first_run(problem, model, options), options.eps
     if run.failure and run.failure.is_slow:
         solver, run = by_halving_delta(solver, run)
     if run.failure and run.failure.is_late and run.best is None:

@@ -1,6 +1,7 @@
 """Where no policy is feasible, V and Q are minus infinity, and eps covers the rest."""
 
 import functools
+import itertools
 import math
 
 import jax
@@ -12,8 +13,12 @@ from numpy.testing import assert_allclose, assert_array_equal
 import fbsde_q as fq
 from benchmarks import paired
 from fbsde_q._bellman.viability import misplaced
+from fbsde_q._options import Options, checked_limits
+from fbsde_q._problem.errors import DeadEnd
 from fbsde_q._problem.margins import margin
 from fbsde_q._problem.model import model_of
+from fbsde_q._problem.sampler import Sampler
+from fbsde_q._solvers.viable_halving import ViableHalvingSolver
 from tests.helpers import problem
 
 S = np.linspace(0.003, 0.993, 100)
@@ -191,3 +196,64 @@ def test_the_distance_between_two_edges():
     assert_allclose(misplaced(x - 0.302, x - 0.305), 0.003)
     assert_allclose(misplaced(x - 0.3, x - 0.5), 0.2)
     assert misplaced(x - 1e-6, 1 + 0 * x) < 1e-5  # A sliver at the end is no large difference.
+
+
+def in_continuous_time(date=0.9, **more):
+    """The state must have reached 0.8 by the date, at a speed of 1 at most."""
+    given = {
+        "feasible": lambda t, s, a: (t < date) | (s[0] >= 0.8),
+        "actions": fq.Box([0], [1]),
+        "delta": None,
+    }
+    return delivery(**given | more)
+
+
+def test_a_deadline_under_continuous_control(tmp_path):
+    sol = fq.solve(in_continuous_time(), 1e-2)
+    sol.save(tmp_path / "delivery.fbq")
+    for each, t in itertools.product((sol, fq.load(tmp_path / "delivery.fbq")), sol.times):
+        speed = np.maximum(0.8 - S, 0) / (0.9 - t)
+        wanted = np.where(speed <= 1, -(0.9 - t) * speed**2, -np.inf)
+        assert_allclose(each.value(t, S), wanted, rtol=0, atol=sol.error)
+    assert_allclose(sol.simulate(0.1, paths=2).states[:, -1], 0.8, atol=1e-2)
+
+
+def test_an_unstable_plant_under_continuous_control():
+    given = problem(
+        drift=lambda t, s, a: s + a,
+        reward=lambda t, s, a: -(s[0] ** 2),
+        states=fq.Box([-2], [2], "constrain"),
+        actions=fq.Box([-1], [1]),
+        discount=3.0,
+        horizon=math.inf,
+        delta=None,
+    )
+    sol, s = fq.solve(given, 1e-2), 4 * S - 2
+    wanted = np.where(abs(s) <= 1, -(abs(s) ** 3) / 3, -np.inf)
+    assert_allclose(sol.value(0, s), wanted, rtol=0, atol=sol.error)
+    assert_allclose(fq.solve_fixed(given, sol.plan).value(0, s), wanted, rtol=0, atol=sol.error)
+
+
+def first_delta(given):
+    options = Options.checked(given, 1e-2, "grid", None, None, None, 0, checked_limits(*[None] * 4))
+    sampler = Sampler(given, model_of(given))
+    return ViableHalvingSolver(sampler, options, None, DeadEnd("Stuck."))._first.decisions.delta
+
+
+def test_under_continuous_control_each_date_is_a_decision_time():
+    assert_allclose(first_delta(in_continuous_time(0.9)), 1 / 20)
+    assert_allclose(first_delta(in_continuous_time(2 / 3)), 1 / 12)
+    assert_allclose(first_delta(in_continuous_time(0.99)), 1 / 200)
+    with pytest.raises(fq.ProblemError, match=r"Stuck\..* Give a delta"):
+        first_delta(in_continuous_time(0.9001))
+
+
+def test_under_continuous_control_no_step_skips_a_speed_limit():
+    def limited(t, s, a):
+        return (abs(s[0] - 0.4) > 0.01) | (a[0] < 0.1)
+
+    def target(t, s, a):
+        return (t < 0.75) | (abs(s[0] - 0.4) < 0.01)
+
+    assert 0.005 < first_delta(in_continuous_time(feasible=limited)) <= 0.0101
+    assert first_delta(in_continuous_time(feasible=target)) == 1 / 8
