@@ -9,9 +9,9 @@ also be run alone.
 
 import sys
 
-from . import faces, hiding, judging, laws, paired, tails, unseen
+from . import faces, hiding, judging, laws, paired, tails, transport, unseen
 
-SUITES = hiding, unseen, tails, paired, faces, laws
+SUITES = hiding, unseen, tails, paired, faces, transport, laws
 KINDS = tuple(kind for suite in SUITES for kind in suite.KINDS)
 
 

@@ -46,8 +46,9 @@ def judged(label, problem, eps, exact, s, *, asked=slice(None), more=None, **opt
         sol = fq.solve(problem, eps, method="grid", progress=False, **options)
     except fq.Error as error:
         return Outcome(f"{label}: {error}")
-    misses = np.array([_miss(sol.value(t, s), exact(t, s)) for t in sol.times]) + 1e-30
-    local = np.array([sol.error_at(t, s) for t in sol.times]) / misses
+    times = options.get("times") or sol.times
+    misses = np.array([_miss(sol.value(t, s), exact(t, s)) for t in times]) + 1e-30
+    local = np.array([sol.error_at(t, s) for t in times]) / misses
     true = max(misses[:, asked].max(), more(sol) if more else 0)
     return Outcome(label, True, float(sol.error / true), float(local.min()))
 

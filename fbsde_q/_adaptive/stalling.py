@@ -17,7 +17,9 @@ def stalled(level: Level, history: History, rounding: float, eps: float) -> Fail
     """Return a failure if the last levels show that more refinement would not help."""
     errors = [attempt.error for attempt in history]
     recent, earlier = errors[-_PATIENCE:], errors[1:-_PATIENCE]
-    is_stalled = len(errors) >= _MOST_LEVELS or has_stalled(recent, earlier)
+    # A level that first sees a feature raises the error, which then has to fall from there.
+    is_falling = not has_stalled(errors[-1:], errors[-2:-1])
+    is_stalled = len(errors) >= _MOST_LEVELS or (has_stalled(recent, earlier) and not is_falling)
     # An error as large as the values makes any action seem best, and so inflates all terms.
     mesh = level.plan._mesh
     is_sound = level.error < abs(mesh.space.heights(level.values[0])).max() / 10

@@ -26,17 +26,20 @@ Triple = tuple[Any, Any, Any]
 
 class _Constants(NamedTuple):
     smooth: float  # The largest error on a polynomial, over the difference.
+    next_term: float  # That of the higher difference in Bessel's formula, over `smooth`.
     kink: float  # What a kink in the middle of a cell adds to that.
     kink_ratio: tuple[float, float]  # The range of the higher difference over the lower, there.
     mean: float  # The integral of the error around a kink, at worst, over that of the difference.
 
 
 _BY_DEGREE = {
-    1: _Constants(1 / 8, 3 / 8, (1, 2), 1 / 8),
-    3: _Constants(3 / 128, 45 / 128, (8 / 3, 3), 1 / 48),
+    1: _Constants(1 / 8, 3 / 16, 3 / 8, (1, 2), 1 / 8),
+    3: _Constants(3 / 128, 5 / 24, 45 / 128, (8 / 3, 3), 1 / 48),
 }
 # A kink may sit on a curve.
 KINK_MARGIN = 1.5
+# The terms of that formula past the second are left out.
+SMOOTH_MARGIN = 1.25
 # Of the second difference at a kink. It keeps that margin under normal noise of any width.
 _UNCANCELLED = 1 / 4
 _SHARES = np.array([0.25, 0.5, 0.75])  # The places in a cell at which its shape is examined.
@@ -77,9 +80,12 @@ def largest_error(
     step = (3 * (cells.at_step * ratio - constants.kink_ratio[1])).clip(0, 1) * low
     smooth = constants.smooth * low * cells.stretch
     largest = smooth + constants.kink * (KINK_MARGIN * roughness * kink + step)
+    largest = largest.clip(min=SMOOTH_MARGIN * smooth * (1 + constants.next_term * ratio))
     # An end cell has a one-sided stencil, and a kink in it shows at a single node.
     lone = low * (cells.at_kink * ratio).clip(max=1) ** 3
-    return InterpolationError(largest + cells.is_end * (largest + lone), smooth)
+    # Its difference is centred a cell further in, and may grow by this much on the way out.
+    growth = 2 * smooth * ratio**0.5
+    return InterpolationError(largest + cells.is_end * (largest + lone + growth), smooth)
 
 
 def mean_error(degree: int, second: Triple, lower: AnyArray, noise: AnyArray, near: Any) -> Any:

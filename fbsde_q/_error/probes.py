@@ -26,7 +26,7 @@ from .truncation import Truncation
 
 _WHY = "The grid has to cover that point."
 # The nodes around a test point that show how much of its error the sweep's differences detect.
-_WIDE = FEWEST_NODES + 5
+WIDE = FEWEST_NODES + 5
 _THROUGH_A_JUMP = 64  # The lines on which a discontinuity is measured.
 _ROUNDINGS = 16  # A change over so many roundings of the time outweighs the function's own.
 _PAYOFFS = "terminal", "stopping", "exit_value"  # The other functions are rates.
@@ -120,7 +120,7 @@ def probe(
         top = np.flatnonzero(effect > negligible)  # No weight is above 1.
         if not top.size:
             return profile
-        cell = _cells(nodes, at[top])
+        cell = cells_of(nodes, at[top])
         cells = lines.spread(tested[top]) / np.diff(nodes)[cell]
         chance = math.prod(truncation.importance(i, points[1 + i, tested[top]]) for i in range(n))
         weight = chance / np.maximum(2 * cells, 1)
@@ -131,7 +131,7 @@ def probe(
         top, cell, cells, weight = (x[kept] for x in (top, cell, cells, weight))
         error, rough = error[:, top], np.zeros(len(nodes))
         if top.size and len(nodes) >= FEWEST_NODES:
-            near = _stencils(np.arange(len(nodes)), cell, min(len(nodes), _WIDE))
+            near = stencils(np.arange(len(nodes)), cell, min(len(nodes), WIDE))
             x, known = nodes[near], Differences.at(nodes, degree).within(near[:, None])
             u = np.stack([sampler.checked_rows(lines.moved(tested[top], y), _WHY)[used] for y in x])
             u[:, is_discount[used]] *= shares[tested[top]]
@@ -184,8 +184,8 @@ def probe(
         jumps = surveyed.survey.features[row].jumps
         is_on_grid = ((nodes[0] < jumps) & (jumps < nodes[-1])).all(axis=1)
         for sides in jumps[is_on_grid] if len(nodes) >= FEWEST_NODES else ():
-            cell = _cells(nodes, sides.max(keepdims=True))
-            x = np.append(sides, _stencils(nodes, cell, 4))
+            cell = cells_of(nodes, sides.max(keepdims=True))
+            x = np.append(sides, stencils(nodes, cell, 4))
             u = sampler.checked_rows(lines.moved(np.tile(k, len(x)), x.repeat(len(k))), _WHY)
             u = u.reshape(len(u), len(x), -1).swapaxes(0, 1).astype(float)
             unseen = sensitivities @ masked_step(lines.degree, u[0] - u[1], x[2:], u[2:])
@@ -201,7 +201,7 @@ def probe(
     for i, x in enumerate(edges):
         widths = 2 * np.diff(x) * bool(axes)
         k = np.flatnonzero(abs(stride[i]) > widths.min())
-        is_fast[k] |= abs(stride[i, k]) > widths[_cells(x, points[1 + i, k])]
+        is_fast[k] |= abs(stride[i, k]) > widths[cells_of(x, points[1 + i, k])]
     time = [hidden(_along_the_drift(points, np.flatnonzero(is_fast), stride, edges))]
     if sampler.model.step_reads_time:
         for nodes in _times_read(scheme):
@@ -245,7 +245,7 @@ def _misfit(sampler: Sampler, lines: _Lines, part: slice, known: np.ndarray) -> 
     `known` has a row for each entry of the functions, and a column for each line in `part`.
     """
     tested, at = lines.tested[part], lines.at[part]
-    x = _stencils(lines.nodes, _cells(lines.nodes, at), lines.degree + 1)
+    x = stencils(lines.nodes, cells_of(lines.nodes, at), lines.degree + 1)
     u = [sampler.checked_rows(lines.moved(tested, y), _WHY) for y in x]
     # Lagrange's weights add up to 1. Applied to differences, they need only single precision.
     offsets, miss = ((x - at) / (x[-1] - x[0])).astype(known.dtype), np.zeros_like(known)
@@ -256,11 +256,11 @@ def _misfit(sampler: Sampler, lines: _Lines, part: slice, known: np.ndarray) -> 
     return np.maximum(np.abs(miss) - 8 * np.finfo(known.dtype).eps * size, 0)
 
 
-def _cells(nodes: np.ndarray, x: np.ndarray) -> np.ndarray:
+def cells_of(nodes: np.ndarray, x: np.ndarray) -> np.ndarray:
     return np.searchsorted(nodes[1:-1], x)
 
 
-def _stencils(nodes: np.ndarray, cell: np.ndarray, width: int) -> Float[np.ndarray, "width count"]:
+def stencils(nodes: np.ndarray, cell: np.ndarray, width: int) -> Float[np.ndarray, "width count"]:
     """Take the `width` nodes around each cell."""
     first = np.clip(cell - (width - 1) // 2, 0, len(nodes) - width)
     return np.stack([nodes[j:].take(first) for j in range(width)])
@@ -295,12 +295,10 @@ def _along_the_drift(
 
     def moved(k: np.ndarray, x: np.ndarray) -> Columns:
         shifted, states = points.take(k, axis=1), slice(1, 1 + len(stride))
-        shifted[states] = np.clip(
-            shifted[states] + (x - _WIDE // 2 + 0.5) * stride[:, k], low, high
-        )
+        shifted[states] = np.clip(shifted[states] + (x - WIDE // 2 + 0.5) * stride[:, k], low, high)
         return shifted
 
-    at, nodes = np.full(len(tested), _WIDE // 2 - 0.5), np.arange(_WIDE, dtype=float)
+    at, nodes = np.full(len(tested), WIDE // 2 - 0.5), np.arange(WIDE, dtype=float)
     return _Lines(tested, at, nodes, 3, moved, lambda x: x in ("reward", "drift", "discount"))
 
 

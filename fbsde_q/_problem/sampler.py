@@ -200,6 +200,12 @@ class Sampler:
         size = np.linalg.norm(self(points).diffusion[axis].astype(float), axis=0)
         return np.median(np.nan_to_num(size).reshape(len(x), _LINES), axis=1)
 
+    def spread(self, duration: float) -> Float[np.ndarray, " n"]:
+        """Estimate each state's deviation after a time, from its noise and through the drift."""
+        noise = np.linalg.norm(self.in_box.diffusion[..., :256].astype(float), axis=1).mean(axis=1)
+        couplings = abs(self._jacobians).mean(axis=0) * (1 - np.eye(self.n))
+        return (noise + couplings @ noise * duration / math.sqrt(3)) * math.sqrt(duration)
+
     def layer(self, face: Face) -> Layer:
         """Measure the boundary layer of width sigma^2 / (2 b) at a face of the box.
 
@@ -265,6 +271,18 @@ class Sampler:
         """Find the fastest rate in the box: of the drift's Jacobian, or of a varying discount."""
         discounting = np.abs(self.rates).max() if self.model.varying_discount else 0
         return float(max(np.abs(np.linalg.eigvals(self._jacobians)).max(), discounting))
+
+    @functools.cached_property
+    def expansion(self) -> Float[np.ndarray, " n"]:
+        """Find, along each state, the fastest rate at which the drift draws paths apart."""
+        return np.diagonal(self._jacobians, axis1=1, axis2=2).max(axis=0, initial=0)
+
+    @functools.cached_property
+    def is_steered(self) -> bool:
+        """Tell whether the actions change the drift."""
+        points = self.draw(BATCH)
+        points[1 + self.n :] = points[1 + self.n :, ::-1]
+        return bool((self(points).drift != self.in_box.drift).any())
 
     @functools.cached_property
     def relaxation_rate(self) -> float:

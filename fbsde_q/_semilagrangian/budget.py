@@ -18,6 +18,7 @@ from .channels import OF_ACTIONS, OF_QUADRATURE, OF_ROUNDING, OF_SUBSTEPS, SOURC
 from .dead_ends import edge_error
 from .estimate import Estimate
 from .profiles import Profiles, Sizes
+from .transported import Transported, transported
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Budget:
     where: str
     earlier: dict[int, Sizes]  # By state, on the level before, if there was one.
     of_dead_ends: float
+    transported: list[Transported]  # By state. `hidden` includes their errors.
 
     @property
     def estimate(self) -> Estimate:
@@ -78,6 +80,9 @@ def budget_of(
     sizes = profiles.slopes, swept.size_at
     known = earlier.hidden if earlier else None, swept.error
     hidden = probe(sampler, scheme, truncation, *sizes, NEGLIGIBLE * eps, *known)
+    moved = transported(sampler, swept, truncation, NEGLIGIBLE * eps)
+    states = [np.maximum(x, y.errors) for x, y in zip(hidden.states, moved, strict=True)]
+    hidden = dataclasses.replace(hidden, states=states)
     peaks = np.asarray(swept.indicators.peaks.max(axis=0), float)
     unseen = np.zeros_like(peaks)
     unseen[: len(scheme.mesh.shape)] = [profile.max() for profile in hidden.states]
@@ -93,7 +98,7 @@ def budget_of(
     padding = truncation.shortfall + truncation.unsettled
     rest = padding, _between_times(swept), where, earlier.profiles.sizes if earlier else {}
     of_dead_ends = edge_error(scheme.mesh, swept.iterates.values, profiles.scope)
-    return Budget(profiles, truncation, hidden, peaks + unseen, terms, *rest, of_dead_ends)
+    return Budget(profiles, truncation, hidden, peaks + unseen, terms, *rest, of_dead_ends, moved)
 
 
 def _search_rounding(sampler: Sampler, swept: Estimate, lifetime: float) -> float:

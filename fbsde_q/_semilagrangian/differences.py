@@ -22,8 +22,6 @@ from .kernels import tiled, tiled_stencil
 from .tiles import Flat, Tile, pick, stored
 from .workspace import Field
 
-# No noise averages the interpolation error in the action, so its smooth term needs a margin.
-_IN_THE_ACTION = 1.25
 # The action nodes that the differences at one node and at its two neighbours can reach.
 _WINDOW = 9
 
@@ -144,7 +142,5 @@ def _in_the_action(
         sum(row[j] * rise for j, rise in enumerate(rises)) for row in weights[:-1]
     )
     cells = Cells(*weights[-1, : len(Cells._fields)])
-    largest, smooth = largest_error(
-        3, differences[:3], differences[3:], noise * abs(tile(q)), cells
-    )  # type: ignore[arg-type]
-    return tile(total) + jnp.maximum(largest, _IN_THE_ACTION * smooth)
+    given = differences[:3], differences[3:], noise * abs(tile(q)), cells
+    return tile(total) + largest_error(3, *given).largest

@@ -8,7 +8,7 @@ meet it.
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 from jaxtyping import Bool, Float
@@ -96,19 +96,21 @@ def estimate(
     factor: float,
     tick: Tick,
     earlier: Estimate | None = None,
+    faint: Collection[int] = (),
     tolerance: float = 0.0,
 ) -> Estimate:
     """Sweep once. `importance` is, by axis, the chance of reaching each node from the box.
 
     The error of the splitting is `factor` times its change under twice the sub-steps.
     A stationary V starts from the `earlier` one, and may keep a relative residual of `tolerance`.
+    Along the `faint` axes, the noise spreads an error less than linear interpolation would.
     """
     mesh, guess = scheme.mesh, None
     if earlier is not None and mesh.is_stationary:
         guess = floats(resample(earlier.iterates.terminal, earlier.scheme.mesh.axes, mesh.axes))
     plain = GridBackups(Splitting(), model, scheme, tick)
     grid, g = plain.grid, plain.terminal(guess, tolerance)
-    step = _Step(plain, scope, importance, factor)
+    step = _Step(plain, scope, importance, factor, faint)
     exact = no_errors(grid.states, rows=rows_of_errors(len(mesh.shape)))
     backward(step, Tracked(g, exact), grid, tick)
     indicators, states = step.record.unload(), step.record.states
@@ -135,7 +137,12 @@ class _Step:
     """A Bellman step with its errors, and reference schemes with more sub-steps or quadrature."""
 
     def __init__(
-        self, plain: GridBackups, scope: Scope, importance: Sequence[np.ndarray], factor: float
+        self,
+        plain: GridBackups,
+        scope: Scope,
+        importance: Sequence[np.ndarray],
+        factor: float,
+        faint: Collection[int],
     ) -> None:
         model, scheme, mesh = plain.model, plain.scheme, plain.mesh
         self.plain, self.grid, self.decide = plain, plain.grid, plain.decide
@@ -148,7 +155,8 @@ class _Step:
         self.record = Record(self.grid, scope, self.chance)
         self.iteration_error: float | None = None
 
-        self.tracked = plain.like(scheme, functools.partial(TrackedStep, self.local.in_states))
+        tracking = functools.partial(TrackedStep, self.local.in_states, faint)
+        self.tracked = plain.like(scheme, tracking)
         self.fuller = plain.like(scheme.with_steps(quadrature=2 * scheme.steps.quadrature - 1))
         self.decay = slow_decay(factor)
         if self.decay is not None:

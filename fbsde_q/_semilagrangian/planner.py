@@ -179,7 +179,8 @@ class Planner:
             if broadly:
                 excess = terms[i] / allowed[i]
                 widths = np.minimum(widths, np.gradient(x) / np.clip(excess ** (1 / 3), 1, 2))
-            sizes.append(indicator.resolving(x, widths, allowed[i], spread))
+            resolved = indicator.resolving(x, widths, allowed[i], spread)
+            sizes.append(budget.transported[i].resolving(*resolved, allowed[i]))
             # Too few quadrature nodes copy a kink where they should smooth it.
             inside = slice(*scheme.mesh.box[i])
             kinks = (indicator.rough & (indicator.error > allowed[i] / 2))[inside]

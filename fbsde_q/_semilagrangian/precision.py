@@ -5,7 +5,7 @@ in float32, as their own rounding does not grow with the number of steps, and so
 """
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -49,9 +49,10 @@ def precise_estimate(
     factor: float,
     tick: Tick,
     earlier: Estimate | None,
+    faint: Collection[int],
 ) -> Estimate:
     with working_precision(True) as tolerance:
-        given = scope, importance, factor, tick, earlier, tolerance
+        given = scope, importance, factor, tick, earlier, faint, tolerance
         precise = estimate(cast(model), cast(scheme), *given)
     indicators, table = precise.indicators, precise.iterates.table
     extra = rounding_left(precise)

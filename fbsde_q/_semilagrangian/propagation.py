@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -74,12 +74,12 @@ def _reach_of_band(stage: BandStage) -> _Reach:
 
 class TrackedDrift:
     def __init__(
-        self, stage: FlowStage, estimates: Estimates, passes: int, quiet: set[int]
+        self, stage: FlowStage, estimates: Estimates, passes: int, sharp: set[int]
     ) -> None:
-        """No noise moves the `quiet` axes."""
+        """Along the `sharp` axes, too little noise acts to flatten the peaks of the error."""
         self.stage, self.estimates = stage, estimates
         self.count = stage.mean.grid.workspace.put(floats(passes))
-        self.sharp = [i in quiet and passes > 1 for i in stage.mean.table.moves]
+        self.sharp = [i in sharp for i in stage.mean.table.moves]
 
     def __call__(self, tracked: Tracked) -> Tracked:
         (u, errors), mean = tracked, self.stage.mean
@@ -150,8 +150,8 @@ def _defects_at_feet(
 class TrackedStep(FlatStep):
     """A step that passes the errors of V through the same stages as V."""
 
-    def __init__(self, estimates: Estimates, *arguments: Any) -> None:
-        self.estimates = estimates
+    def __init__(self, estimates: Estimates, faint: Collection[int], *arguments: Any) -> None:
+        self.estimates, self.faint = estimates, faint
         super().__init__(*arguments)
 
     def settled(self, carry: Any) -> Any:
@@ -161,7 +161,9 @@ class TrackedStep(FlatStep):
         stage = super().flow_stage(flow)
         if flow.part.column is None:
             noisy = {i for part in self.flows.model.noise_parts for i in part.moves}
-            return TrackedDrift(stage, self.estimates, self.passes, {*flow.part.moves} - noisy)
+            # Noise that comes through another state has little effect within one decision.
+            quiet = {*flow.part.moves} - noisy if self.passes > 1 else set()
+            return TrackedDrift(stage, self.estimates, self.passes, {*quiet, *self.faint})
         return TrackedNoise(stage, self.estimates)
 
     def stage_from_table(self, table: FeetTable, *rest: Any) -> TrackedJumps:
@@ -261,7 +263,7 @@ def _drifted(
 ) -> Array:
     """Read the errors at the feet, add the `defects`, and discount the sum.
 
-    Over many passes, linear interpolation would flatten the peak that a kink leaves. The `sharp`
+    Over many passes, linear interpolation would flatten the peaks of the error. The `sharp`
     stencils keep that peak, but never raise it above their highest node.
     """
 

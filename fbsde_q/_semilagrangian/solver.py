@@ -38,6 +38,7 @@ from .profiles import Profiles
 from .record import Indicators
 from .scout import FarField, GridScout, Loss
 from .short_steps import short_step_gain
+from .transported import faint_axes
 
 # The factors by which one level tries to cut a term, until a scheme fits the limits.
 _STRIDES, _LAST_STRIDE = (30, 8, 3), 1.5
@@ -234,10 +235,11 @@ class GridSolver(AbstractSolver[GridSetup, Estimate]):
         importance = _importance(setup.truncation, mesh)
         tick = self.limits.phase(str(mesh.space), None if mesh.is_stationary else len(mesh.times))
         scope, factor = self.request.scope, richardson_factor(self.sampler, scheme)
+        faint = faint_axes(self.sampler, mesh)
 
         def compute() -> tuple[Any, ...]:
             sweep = precise_estimate if setup.is_precise else estimate
-            x = sweep(self.model, scheme, scope, importance, factor, tick, earlier)
+            x = sweep(self.model, scheme, scope, importance, factor, tick, earlier, faint)
             return tuple(x.iterates), x.policies, x.errors, tuple(x.indicators), x.iteration_error
 
         key = mesh, scheme.steps, importance, setup.is_precise, scope.has_q, scope.corners

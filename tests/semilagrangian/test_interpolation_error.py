@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from fbsde_q._error.interpolation import KINK_MARGIN, Differences, mean_error
+from fbsde_q._error.interpolation import KINK_MARGIN, SMOOTH_MARGIN, Differences, mean_error
 from fbsde_q._semilagrangian.propagation import _FULL_TRAVEL
 from fbsde_q._spaces.axis import Axis
 
@@ -23,6 +23,7 @@ def errors(function, x):
 def test_a_cell_that_is_wider_than_its_neighbours_has_a_larger_error(seed):
     x = np.cumsum(np.random.default_rng(seed).uniform(0.8, 1.25, 40))
     true, found = errors(lambda x: (x - 20) ** 4, x)
+    true *= SMOOTH_MARGIN
     # The estimate reads the node polynomial at three points of a cell, which are near its top.
     assert (true <= 1.01 * np.minimum(found[:-1], found[1:])).all()
     assert found.max() <= 1.01 * true.max()
@@ -81,3 +82,19 @@ def test_runs_of_nodes_have_the_differences_of_their_axis():
     known, values, runs = Differences.at(x, 3), abs(x - 20), np.arange(13)[:, None] + [12, 14]
     found = known.within(runs).error(values[runs], 0).largest
     np.testing.assert_allclose(found[4:-4], known.error(values, 0).largest[runs[4:-4]], atol=1e-12)
+
+
+@pytest.mark.parametrize("rate", [0.1, 0.3, 0.5, 1.0])
+def test_a_boundary_layer_in_an_end_cell(rate):
+    x, between = np.arange(20.0), np.linspace(0, 1, 101)
+    cubic = np.polynomial.Polynomial.fit(x[:4], np.exp(-rate * x[:4]), 3)
+    true = abs(cubic(between) - np.exp(-rate * between)).max()
+    assert true < Differences.at(x, 3).error(np.exp(-rate * x), 0).largest[0] < 2 * true
+
+
+@pytest.mark.parametrize("width", [1.5, 2.0, 3.0, 6.0])
+def test_a_smooth_peak_that_is_a_few_cells_wide(width):
+    x = np.arange(-20.5, 21)
+    u = np.exp(-((x / width) ** 2) / 2)
+    true = 1 - u[19:23] @ np.array([-1, 9, 9, -1]) / 16
+    assert true < Differences.at(x, 3).error(u, 0).largest.max() < 2 * true
