@@ -1,4 +1,4 @@
-"""Seeded problems with little or no noise, in which the drift carries a peak or narrows it.
+"""Seeded problems with little or no noise, in which the drift or a jump moves a narrow peak.
 
     python -m benchmarks.transport [first seed] [count] [processes]
 
@@ -11,7 +11,7 @@ import sys
 
 import jax.numpy as jnp
 import numpy as np
-from scipy import special
+from scipy import special, stats
 
 import fbsde_q as fq
 
@@ -79,7 +79,25 @@ def balanced(rng):
     return given, exact, lambda left: centre + 0.3 * _ACROSS * math.exp(-rate * left)
 
 
-KINDS = carried, epidemic, balanced
+def copied(rng):
+    """Jumps of one size make copies of a narrow peak."""
+    size, rate, centre = rng.uniform(0.15, 0.4), rng.uniform(0.3, 2), rng.uniform(0.75, 0.95)
+    p, counts = jnp.array([size, rate, centre, width := spread_over(rng, 5e-4, 1e-2)]), np.arange(7)
+    given = {
+        "jumps": [fq.Jump(lambda t, s, a: p[1], lambda t, s, a: s + p[0])],
+        "terminal": lambda s: _bump(s[0], p[2], p[3], xp=jnp),
+        "states": fq.Box([0], [1]),
+    }
+
+    def exact(left, s):
+        copies = _bump(s + size * counts[:, None], centre, width)
+        return stats.poisson.pmf(counts, rate * left) @ copies
+
+    places = (centre - size * counts[:, None] + width * _ACROSS[::4]).ravel()
+    return given, exact, lambda left: places
+
+
+KINDS = carried, epidemic, balanced, copied
 
 
 def _outcome(kinds, seed, patience=judging.PATIENCE):
@@ -87,7 +105,7 @@ def _outcome(kinds, seed, patience=judging.PATIENCE):
     given, exact, near = kind(rng)
     problem = fq.Problem(**given, horizon=1, delta=1 / rng.choice([1, 2, 4, 10, 40]))
     eps, box = spread_over(rng, 3e-3, 0.5), problem.states
-    s = np.append([near(k / 40) for k in range(1, 41)], np.linspace(box.low, box.high, 1001))
+    s = np.union1d([near(k / 40) for k in range(1, 41)], np.linspace(box.low, box.high, 1001))
     s = s.clip(box.low, box.high).astype("f").astype(float)[:, None]
     options = {"times": [0.0] if rng.random() < 0.5 else None, "max_seconds": patience}
     label = f"{seed} {kind.__name__}, delta={problem.delta:.3g}, eps={eps:.1e}"

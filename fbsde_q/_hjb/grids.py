@@ -9,6 +9,7 @@ import numpy as np
 from .._arrays import floats, rounding
 from .._problem.sampler import BATCH, Sampler
 from .._survey.actions import Scan, scan_of
+from .._survey.copies import with_copies
 from .._survey.far_field import Side, far_spans, sides_of
 from .._survey.features import NEGLIGIBLE, NO_FEATURES, Features, features_of, time_span
 from .._survey.lines import Span
@@ -61,7 +62,10 @@ class Grids:
             line = grids._line(1 + i, *wanted[1 + i], NO_FEATURES)
             x = line.x[line.coarse(2)]
             spans.append(Span(1 + i, x, NEGLIGIBLE * eps / grids.importance(i, x)))
-        grids = dataclasses.replace(grids, features=features_of(self.sampler, self.scales, spans))
+        in_time, *features = features_of(self.sampler, self.scales, spans)
+        extent = np.transpose([grids.extent(i) for i in range(n)])
+        copied = with_copies(self.sampler, features, extent, NEGLIGIBLE * eps)
+        grids = dataclasses.replace(grids, features=(in_time, *copied))
         lines = [grids._marked(row, *x) for row, x in enumerate(wanted)]
         if self.scales.horizon < math.inf and any(len(x.jumps) for x in grids.features[1:]):
             # After a discontinuous terminal payoff, the first step's error has so low an order that

@@ -17,8 +17,9 @@ from .._survey.far_field import Side
 from .channels import OF_ACTIONS, OF_QUADRATURE, OF_ROUNDING, OF_SUBSTEPS, SOURCES
 from .dead_ends import edge_error
 from .estimate import Estimate
+from .landings import Landings
 from .profiles import Profiles, Sizes
-from .transported import Transported, transported
+from .transported import transported
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Budget:
     where: str
     earlier: dict[int, Sizes]  # By state, on the level before, if there was one.
     of_dead_ends: float
-    transported: list[Transported]  # By state. `hidden` includes their errors.
+    landings: list[Landings]  # By state. `hidden` includes their errors.
 
     @property
     def estimate(self) -> Estimate:
@@ -80,7 +81,7 @@ def budget_of(
     sizes = profiles.slopes, swept.size_at
     known = earlier.hidden if earlier else None, swept.error
     hidden = probe(sampler, scheme, truncation, *sizes, NEGLIGIBLE * eps, *known)
-    moved = transported(sampler, swept, truncation, NEGLIGIBLE * eps)
+    moved = transported(sampler, scheme.mesh, swept.iterates, truncation, NEGLIGIBLE * eps)
     states = [np.maximum(x, y.errors) for x, y in zip(hidden.states, moved, strict=True)]
     hidden = dataclasses.replace(hidden, states=states)
     peaks = np.asarray(swept.indicators.peaks.max(axis=0), float)

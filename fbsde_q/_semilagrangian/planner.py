@@ -180,7 +180,7 @@ class Planner:
                 excess = terms[i] / allowed[i]
                 widths = np.minimum(widths, np.gradient(x) / np.clip(excess ** (1 / 3), 1, 2))
             resolved = indicator.resolving(x, widths, allowed[i], spread)
-            sizes.append(budget.transported[i].resolving(*resolved, allowed[i]))
+            sizes.append(budget.landings[i].resolving(*resolved, allowed[i]))
             # Too few quadrature nodes copy a kink where they should smooth it.
             inside = slice(*scheme.mesh.box[i])
             kinks = (indicator.rough & (indicator.error > allowed[i] / 2))[inside]

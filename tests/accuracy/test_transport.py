@@ -1,4 +1,4 @@
-"""With little noise, the drift carries a peak of V in between the nodes, or narrows it."""
+"""With little noise, the drift or a jump takes a peak of V in between the nodes."""
 
 import math
 
@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from scipy import special
+from scipy import special, stats
 
 import fbsde_q as fq
 from benchmarks import transport
@@ -46,6 +46,31 @@ def test_a_butterfly_after_thirty_years_of_growth():
     assert_allclose(sol.value(0, starts), [5, 10, 1], rtol=0, atol=sol.error)
 
 
-@pytest.mark.parametrize("seed", [18, 48, 75, 116, 165])
+def narrow_peak(**given):
+    def terminal(s):
+        return jnp.exp(-(((s[0] - 0.9) / 1e-3) ** 2))
+
+    return problem(terminal=terminal, states=fq.Box([0], [1]), **given)
+
+
+def test_a_narrow_peak_that_moves_into_wide_cells():
+    sol = fq.solve(narrow_peak(drift=0.537, delta=0.25), 0.1, method="grid")
+    assert_allclose(sol.value(0, [0.363, 0.364]), [1, 1 / math.e], rtol=0, atol=sol.error)
+
+
+def test_jumps_of_one_size_copy_a_narrow_peak():
+    given = narrow_peak(jumps=[fq.Jump(1.5, lambda t, s, a: s + 0.237)], delta=0.25)
+    sol, counts = fq.solve(given, 0.05, method="grid"), np.arange(4)
+    wanted = stats.poisson.pmf(counts, 1.5)
+    assert_allclose(sol.value(0, 0.9 - 0.237 * counts), wanted, rtol=0, atol=sol.error)
+
+
+def test_impulses_of_one_size_copy_a_narrow_peak():
+    given = narrow_peak(interventions=[fq.Impulse(lambda t, s: s + 0.237, -0.3)], delta=None)
+    sol, counts = fq.solve(given, 0.05), np.arange(4)
+    assert_allclose(sol.value(0, 0.9 - 0.237 * counts), 1 - 0.3 * counts, rtol=0, atol=sol.error)
+
+
+@pytest.mark.parametrize("seed", range(3))
 def test_seeded_peaks_keep_the_promise(seed):
     assert transport.outcome(seed, patience=None).local_ratio >= 1
