@@ -6,6 +6,7 @@ grid would share, and that a comparison of grids would therefore miss.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -24,6 +25,7 @@ from .step import CONTACT, CORRECTION, PENALTY, Step, open_faces
 
 # The scan over actions is checked against this many times as many actions.
 _AUDIT = 16
+_REDUCTION = 1e-4  # Of the residual of each linear equation.
 
 # The source of a function, and its values at the fixed nodes.
 Terms = tuple[ArrayLike, ArrayLike]
@@ -33,7 +35,7 @@ def carried(step: Step, solved: Iterate, bounded: Any) -> Array:
     """Compute the `fields` of the next state. The error bounds advance only if `bounded`."""
     fields, geometry, decay = step.state.fields, step.geometry, step.decay(solved.generator)
     chain, clock = Chain.of(geometry, solved.generator, decay, solved.fixed), solved.generator.clock
-    solve = step.solver(chain, clock, 1e-12, 1e-4)
+    solve = step.solver(chain, clock, 1e-12, _REDUCTION)
 
     def propagate(later: Field, before: Field, source: Field, on_fixed: Field) -> Field:
         u = jnp.where(solved.fixed, on_fixed, later)
@@ -51,15 +53,41 @@ def carried(step: Step, solved: Iterate, bounded: Any) -> Array:
         for x in (_correction, _contact, _peaks, _search, _marks, _dead_ends)
     ]
 
+    def response(source: Field) -> Field:
+        """Solve to the full reduction, however small the source is beside the tolerance."""
+        scale = _REDUCTION * abs(source / step.tolerance).max() + jnp.finfo(float).tiny
+        return scale * solve(jnp.where(solved.fixed, 0, source / scale))
+
+    if step.model.is_average:
+        signs = jax.lax.cond(bounded, lambda: _slowest_signs(step, response), lambda: 0 * decay)
+
+    def of_an_average(k: Array, source: Field) -> Field:
+        """A source of one sign moves the gain. The relative value moves most if its sign varies."""
+        each = jax.lax.map(response, jnp.stack([source, source * signs * (k >= CONTACT)]))
+        return jnp.where(k < CONTACT, each[0], abs(each).sum(axis=0))
+
     def advance(k: Array, fields: Array) -> Array:
         (later, before), (source, on_fixed) = fields[k], jax.lax.switch(k, each)
         is_zero = ~((jnp.where(solved.fixed, on_fixed, source) != 0) | (later != 0)).any()
-        advanced = jax.lax.cond(
-            is_zero, lambda *x: x[0], propagate, later, before, source, on_fixed
-        )
+        moved = (lambda *x: of_an_average(k, x[2])) if step.model.is_average else propagate
+        advanced = jax.lax.cond(is_zero, lambda *x: x[0], moved, later, before, source, on_fixed)
         return fields.at[k].set(jnp.stack([advanced, later]))
 
     return jax.lax.fori_loop(0, jnp.where(bounded, len(fields), CONTACT), advance, fields)
+
+
+def _slowest_signs(step: Step, response: Callable[[Field], Field]) -> Field:
+    """Part the states into two sets between which the process moves most slowly, as 1 and -1.
+
+    That is one step of inverse iteration, from a function that rises across the box.
+    """
+    (low, high), axes = step.system.states.ends, step.geometry.axes
+    shares = [(x.x - low[i]) / (high[i] - low[i]) for i, x in enumerate(axes)]
+    rises = (jnp.nan_to_num(x).clip(0, 1) / (1 + i) for i, x in enumerate(shares))
+    mode = response(functools.reduce(jnp.add, rises))
+    in_box = step.is_live & functools.reduce(jnp.logical_and, (x == x.clip(0, 1) for x in shares))
+    ends = mode.max(where=in_box, initial=-jnp.inf), mode.min(where=in_box, initial=jnp.inf)
+    return jnp.where(2 * mode > sum(ends), 1.0, -1.0)
 
 
 def _correction(step: Step, solved: Iterate) -> Terms:

@@ -144,6 +144,22 @@ def test_the_long_run_average():
     assert law.weights @ cost == pytest.approx(0.464935, abs=1e-3)
 
 
+@pytest.mark.parametrize("eps", [1, 2000])
+def test_the_relative_value_between_two_wells(eps):
+    """The process takes some thousand units of time to cross. Quadrature gives 8363.82."""
+    given = problem(
+        drift=lambda t, s, a: s - s**3 - 0.0571,
+        diffusion=0.24,
+        reward=lambda t, s, a: s[0],
+        states=fq.Box([-1.58], [1.6]),
+        horizon=math.inf,
+        delta=None,
+        average=True,
+    )
+    sol = fq.solve(given, eps)
+    assert abs(sol.value(0, 1.6) - 8363.82) <= sol.error
+
+
 def test_a_curved_edge_has_order_two():
     given, errors = fq.gallery.disc(warp=2.0), []
     sol, s = fq.solve(given, 1e-2), np.random.default_rng(0).uniform(-1, 1, (4000, 2))
