@@ -29,12 +29,13 @@ class _Constants(NamedTuple):
     next_term: float  # That of the higher difference in Bessel's formula, over `smooth`.
     kink: float  # What a kink in the middle of a cell adds to that.
     kink_ratio: tuple[float, float]  # The range of the higher difference over the lower, there.
+    far_ratio: float  # Its least, wherever the kink lies, at the farther end of the cell.
     mean: float  # The integral of the error around a kink, at worst, over that of the difference.
 
 
 _BY_DEGREE = {
-    1: _Constants(1 / 8, 3 / 16, 3 / 8, (1, 2), 1 / 8),
-    3: _Constants(3 / 128, 5 / 24, 45 / 128, (8 / 3, 3), 1 / 48),
+    1: _Constants(1 / 8, 3 / 16, 3 / 8, (1, 2), 1, 1 / 8),
+    3: _Constants(3 / 128, 5 / 24, 45 / 128, (8 / 3, 3), 9 / 4, 1 / 48),
 }
 # A kink may sit on a curve.
 KINK_MARGIN = 1.5
@@ -77,6 +78,9 @@ def largest_error(
     kink = (abs(own + below).clip(min=abs(own + above)) / 2).clip(max=low)
     # This power just bounds the error at a kink that noise has smoothed, by any amount.
     roughness = (((cells.at_kink * ratio / constants.kink_ratio[0]).clip(max=1) ** 2) ** 2) ** 2
+    roughness = roughness.clip(
+        min=(4 * (cells.at_kink * ratio - constants.far_ratio) + 1).clip(max=1)
+    )
     step = (3 * (cells.at_step * ratio - constants.kink_ratio[1])).clip(0, 1) * low
     smooth = constants.smooth * low * cells.stretch
     largest = smooth + constants.kink * (KINK_MARGIN * roughness * kink + step)

@@ -98,3 +98,9 @@ def test_a_smooth_peak_that_is_a_few_cells_wide(width):
     u = np.exp(-((x / width) ** 2) / 2)
     true = 1 - u[19:23] @ np.array([-1, 9, 9, -1]) / 16
     assert true < Differences.at(x, 3).error(u, 0).largest.max() < 2 * true
+
+
+def test_both_ends_of_a_cell_cover_a_kink_in_it():
+    for place in np.linspace(0.02, 0.98, 49):
+        true, found = errors(abs, np.arange(-20.0, 20) - place)
+        assert (true <= np.minimum(found[:-1], found[1:]) + 1e-12)[true.argmax()]
