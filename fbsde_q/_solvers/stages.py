@@ -16,6 +16,7 @@ from .._options import Options
 from .._problem.model import Model
 from .._problem.problem import Problem
 from .._problem.sampler import Sampler
+from .._survey.features import NEGLIGIBLE
 from .._survey.units import with_action_units
 from .choice import by_halving_delta, first_run, with_a_sketch
 
@@ -36,6 +37,18 @@ class Outcome(NamedTuple):
         """The error of the trained network, or infinity if there is none."""
         best, errors = self.run.best, [x.fit.error if x.fit else math.inf for x in self.trained]
         return float(np.dot(best.plan._weights, errors)) if best and errors else math.inf
+
+    @property
+    def error(self) -> float:
+        of_targets = self.run.best.error if self.run.best else math.inf
+        return of_targets + (self.network_error if self.trained else 0)
+
+    def with_term(self, name: str, error: float) -> "Outcome":
+        """Add an `error` to one term of the best level."""
+        best = self.run.best
+        assert best is not None
+        terms = best.terms | {name: best.terms.get(name, 0) + error}
+        return self.with_run(best=dataclasses.replace(best, terms=terms))
 
     def with_run(self, **changes: Any) -> "Outcome":
         return self._replace(run=self.run._replace(**changes))
@@ -62,7 +75,7 @@ def solved(problem: Problem, model: Model, asked: Options) -> Outcome:
 
     if outcome.failure and (cause := explosion(solver.sampler)):
         outcome = outcome.with_run(failure=Failure(cause))
-    return _with_rounding(outcome, inexact, asked.eps)
+    return _with_ignored(_with_rounding(outcome, inexact, asked.eps), NEGLIGIBLE * asked.eps)
 
 
 def _trained(solver: AbstractSolver[Any, Any], run: Run, options: Options) -> Outcome:
@@ -79,13 +92,16 @@ def _trained(solver: AbstractSolver[Any, Any], run: Run, options: Options) -> Ou
 
 def _with_rounding(outcome: Outcome, rounding: float, eps: float) -> Outcome:
     """Add a `rounding` error that no refinement removes. Fail if the total exceeds `eps`."""
-    best = outcome.run.best
-    if not (rounding and best):
+    if not (rounding and (best := outcome.run.best)):
         return outcome
-    terms = best.terms | {"rounding": best.terms.get("rounding", 0) + rounding}
-    error = sum(terms.values()) + (outcome.network_error if outcome.trained else 0)
-    failure = Failure(f"Rounding alone is {terms['rounding']:.2g}. {more_precision()}")
-    return outcome.with_run(
-        best=dataclasses.replace(best, terms=terms),
-        failure=outcome.failure or (failure if error > eps else None),
+    total, outcome = (
+        best.terms.get("rounding", 0) + rounding,
+        outcome.with_term("rounding", rounding),
     )
+    failure = Failure(f"Rounding alone is {total:.2g}. {more_precision()}")
+    return outcome.with_run(failure=outcome.failure or (failure if outcome.error > eps else None))
+
+
+def _with_ignored(outcome: Outcome, least: float) -> Outcome:
+    """Raise the error to the `least` change in V that the survey and the cut-off look for."""
+    return outcome.with_term("ignored", least - outcome.error) if outcome.error < least else outcome

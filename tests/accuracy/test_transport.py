@@ -74,3 +74,15 @@ def test_impulses_of_one_size_copy_a_narrow_peak():
 @pytest.mark.parametrize("seed", range(3))
 def test_seeded_peaks_keep_the_promise(seed):
     assert transport.outcome(seed, patience=None).local_ratio >= 1
+
+
+def test_a_peak_that_matters_less_than_a_hundredth_of_eps_is_within_the_error():
+    given = problem(
+        drift=1.8,
+        diffusion=0.537,
+        terminal=lambda s: jnp.exp(-(((s[0] + 1.93) / 0.0459) ** 2) / 2),
+        delta=0.5,
+    )
+    sol, variance = fq.solve(given, 0.05, method="grid"), 0.0459**2 + 0.537**2 / 2
+    wanted = 0.0459 / variance**0.5 * math.exp(-(1.83**2) / (2 * variance))
+    assert abs(sol.value(0.5, -1) - wanted) <= sol.error
