@@ -29,8 +29,9 @@ def _bump(x, centre, width, variance=0.0, xp=np):
 
 def carried(rng):
     """A narrow peak of the payoff moves at a constant speed."""
-    speed, centre = rng.uniform(0.1, 0.7), rng.uniform(0.75, 0.95)
-    width, noise = spread_over(rng, 5e-4, 2e-2), rng.choice([0, 1e-3])
+    speed, centre = rng.uniform(0.1, 1.2), rng.uniform(0.05, 0.95)
+    width, noise = spread_over(rng, 5e-4, 2e-2), rng.choice([0, spread_over(rng, 3e-4, 3e-2)])
+    centre += speed  # It is in the box at time 0, and may start outside.
     p = jnp.array([speed, centre, width])
     given = {
         "drift": lambda t, s, a: p[:1],

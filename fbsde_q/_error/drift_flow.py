@@ -1,10 +1,11 @@
 """The flow of the drift on the host, for the few points that the error estimates follow."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._problem.constraint import runge_kutta
 from .._problem.sampler import Columns, Sampler
 from .truncation import Extent
 
@@ -34,25 +35,21 @@ def flowed(sampler: Sampler, points: Columns, durations: np.ndarray, extent: Ext
         s = np.where(wraps, low + (y[1 : 1 + n] - low) % (high - low), y[1 : 1 + n].clip(low, high))
         return np.vstack([y[0].clip(0, sampler.problem.horizon), s, points[1 + n :]])
 
-    def field(y: np.ndarray) -> np.ndarray:
-        x = sampler(placed(y))
+    def field(_: float, change: Any) -> Any:
+        x, discount = sampler(placed(y + change)), np.exp(-(y + change)[-1].clip(0))
         rate = x.discount.sum(axis=0) + float(sampler.model.discount)
-        rows = np.ones(len(h)), x.drift, x.reward * np.exp(-y[-1].clip(0)), rate
+        rows = np.ones(len(h)), x.drift, x.reward * discount, rate
         return np.nan_to_num(np.vstack(rows), posinf=0, neginf=0)
 
     # The time, the states, the reward so far and the integral of the discount rate.
-    y = np.vstack([points[: 1 + n], np.zeros((2, len(h)))])
+    y: Any = np.vstack([points[: 1 + n], np.zeros((2, len(h)))])
     for _ in range(steps):
-        slope, change = np.zeros((2, *y.shape))
-        for node, weight in zip((0, 0.5, 0.5, 1), (1, 2, 2, 1), strict=True):
-            slope = field(y + node * h * slope)
-            change += weight * h / 6 * slope
-        y = y + change
+        y += runge_kutta(field, h, np.zeros_like(y))
         y[: 1 + n] = placed(y)[: 1 + n]
     return Flowed(placed(y), y[-2], np.exp(-y[-1].clip(0)))
 
 
-def spreads(sampler: Sampler, points: Columns, duration: float) -> np.ndarray:
+def blur(sampler: Sampler, points: Columns, duration: float) -> np.ndarray:
     """Return, by state, how far the noise of one decision blurs where each path has started.
 
     Once the drift has drawn two paths apart, further noise counts for less and less.

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool
 
-from .._arrays import floats
+from .._arrays import AnyArray, floats
 from .marks import FEW_CELLS
 from .terms import JumpTerm
 
@@ -17,7 +17,7 @@ Function = Callable[..., Array]
 _FLOW_STEPS = 4  # The number of Runge-Kutta steps between two decisions.
 
 
-def runge_kutta(field: Callable[[float, Array], Array], h: Array, zero: Array) -> Array:
+def runge_kutta(field: Callable[[float, Any], Any], h: AnyArray, zero: AnyArray) -> Any:
     """Return the change over one classical step. `field` takes a share of it, and a change so far.
 
     A constraint is called at many places in a search, where diffrax's step would compile slowly.
@@ -25,7 +25,7 @@ def runge_kutta(field: Callable[[float, Array], Array], h: Array, zero: Array) -
     total, slope = zero, zero
     for node, weight in zip((0, 0.5, 0.5, 1), (1, 2, 2, 1), strict=True):
         slope = field(node, node * h * slope)
-        total += weight * h / 6 * slope
+        total = total + weight * h / 6 * slope
     return total
 
 

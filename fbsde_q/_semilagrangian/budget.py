@@ -81,7 +81,7 @@ def budget_of(
     sizes = profiles.slopes, swept.size_at
     known = earlier.hidden if earlier else None, swept.error
     hidden = probe(sampler, scheme, truncation, *sizes, NEGLIGIBLE * eps, *known)
-    moved = transported(sampler, scheme.mesh, swept.iterates, truncation, NEGLIGIBLE * eps)
+    moved = transported(sampler, swept, truncation, NEGLIGIBLE * eps)
     states = [np.maximum(x, y.errors) for x, y in zip(hidden.states, moved, strict=True)]
     hidden = dataclasses.replace(hidden, states=states)
     peaks = np.asarray(swept.indicators.peaks.max(axis=0), float)

@@ -4,7 +4,6 @@ The test is made where such features land. V after the move from there is compar
 interpolant of V after the moves from the nodes.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -16,6 +15,7 @@ from .._error.interpolation import KINK_MARGIN, Differences
 from .._error.probes import WIDE, cells_of, stencils
 from .._error.truncation import Truncation
 from .._problem.sampler import Columns, Sampler
+from .._spaces.axis import Axis
 from .._spaces.grid import TensorGrid, decode
 from .._spaces.placement import with_samples
 
@@ -117,8 +117,9 @@ class AxisTest:
         points[1 + self.i] = places.ravel()
         exact, u = np.split(after(k, points).reshape(places.shape), [len(tested)])
         shown = Differences.at(x, self.degree).within(near).error(u, 0).largest.max(axis=0)
-        own = stencils(numbers, cells, self.degree + 1)
-        misfit = abs(_lagrange(x[own], np.take_along_axis(u, own - near[0], 0), tested) - exact)
+        first, weights = Axis(x, None, self.degree).locate(tested)
+        each = (np.take_along_axis(u, first + j - near[0], 0) * y for j, y in enumerate(weights))
+        misfit = abs(sum(each) - exact)
         return np.nan_to_num(KINK_MARGIN * misfit.max(axis=0) - shown).clip(0), np.nan_to_num(shown)
 
     def profile(self, starts: Columns, errors: np.ndarray) -> np.ndarray:
@@ -126,11 +127,3 @@ class AxisTest:
         profile, cells = np.zeros(len(self.x)), cells_of(self.x, starts[1 + self.i])
         np.maximum.at(profile, [cells, cells + 1], [errors, errors])
         return profile
-
-
-def _lagrange(nodes: np.ndarray, values: np.ndarray, x: np.ndarray) -> np.ndarray:
-    each = range(len(nodes))
-    weights = (
-        math.prod((x - nodes[k]) / (nodes[j] - nodes[k]) for k in each if k != j) for j in each
-    )
-    return np.sum([weight * y for weight, y in zip(weights, values, strict=True)], axis=0)

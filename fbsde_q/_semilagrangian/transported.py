@@ -8,13 +8,14 @@ import math
 
 import numpy as np
 
+from .._bellman.cost import passes
 from .._bellman.scheme import Mesh
-from .._bellman.sweep import Iterates
 from .._bellman.time_grid import TimeGrid
-from .._error.drift_flow import flowed, spreads
+from .._error.drift_flow import blur, flowed
 from .._error.truncation import Truncation
 from .._problem.sampler import Columns, Sampler
 from .._survey.copies import landing_on, moves
+from .estimate import Estimate
 from .landings import AxisTest, Landings
 
 _SKIP = 3  # A cell whose image spans this many cells may step over a feature that they resolve.
@@ -23,14 +24,13 @@ _MOST_HOPS = 64  # The stops on the way to time 0 at which a feature gets cells 
 
 
 def transported(
-    sampler: Sampler, mesh: Mesh, iterates: Iterates, truncation: Truncation, negligible: float
+    sampler: Sampler, swept: Estimate, truncation: Truncation, negligible: float
 ) -> list[Landings]:
     def along(i: int) -> Landings:
-        test = AxisTest(sampler, mesh.grid, truncation, i)
+        test = AxisTest(sampler, swept.scheme.mesh.grid, truncation, i)
         if not test.degree:
             return Landings(0 * test.x)
-        given = test, mesh.time_grid, iterates, negligible
-        return _by_the_drift(*given).joined(_by_the_jumps(*given))
+        return _by_the_drift(test, swept, negligible).joined(_by_the_jumps(test, swept, negligible))
 
     return [along(i) for i in range(sampler.n)]
 
@@ -44,43 +44,48 @@ def faint_axes(sampler: Sampler, mesh: Mesh) -> list[int]:
     return [i for i, cell in cells.items() if spread[i] < math.sqrt(steps) * cell / 2]
 
 
-def _by_the_drift(
-    test: AxisTest, time_grid: TimeGrid, iterates: Iterates, negligible: float
-) -> Landings:
-    sampler, i, (_, times, durations, _) = test.sampler, test.i, time_grid.rows
+def _by_the_drift(test: AxisTest, swept: Estimate, negligible: float) -> Landings:
+    sampler, i, time_grid = test.sampler, test.i, swept.scheme.mesh.time_grid
     if not len(suspects := _suspects(test, time_grid)):
         return Landings(0 * test.x)
-    later = [iterates.later(time_grid.row(k)) for k in range(time_grid.size)]
-    rows, ends = test.roughest(later, times + durations, suspects, _MOST_TESTED)
-    starts, widths = _back(test, ends, test.width(ends[1 + i]), durations[rows])
+    times, later = (
+        time_grid.rows.t,
+        [*map(swept.iterates.later, map(time_grid.row, time_grid.rows.number))],
+    )
+    rows, ends = test.roughest(later, times + time_grid.rows.duration, suspects, _MOST_TESTED)
+    # Each sub-step lands on the grid. The first, the last and some between them are tested.
+    shares = _stops(passes(sampler.model, swept.scheme.steps.substeps), len(rows))
+    rows, ends = (np.tile(x, len(shares)) for x in (rows, ends))
+    durations = time_grid.rows.duration[rows] * shares.ravel()
+    starts, widths = _back(test, ends, test.width(ends[1 + i]), durations)
     cells = test.width(starts[1 + i])
-    weight = test.chance(starts) * (2 * spreads(sampler, starts, time_grid.shortest)[i] < cells)
+    weight = test.chance(starts) * (2 * blur(sampler, starts, time_grid.shortest)[i] < cells)
     if not weight.any():
         return Landings(0 * test.x)
 
     def after(k: np.ndarray, points: Columns) -> np.ndarray:
-        end = flowed(sampler, points, durations[rows[k]], test.extent)
+        end = flowed(sampler, points, durations[k], test.extent)
         return end.earned + end.discount * test.read(later, rows[k], end.points)
 
     hidden, shown = weight * test.errors(starts, after)
     # An error that is narrower than its cell, or is squeezed until it is, reaches no node.
-    earlier = np.minimum(times[rows], test.truncation.lifetime) / time_grid.longest
+    earlier = np.minimum(times[rows], test.truncation.lifetime) / durations
     squeeze = earlier * np.log(test.width(ends[1 + i]) / widths)
     fading = shown * ((cells > _SKIP * widths) | (squeeze > math.log(_SKIP)))
-    top = hidden + fading > negligible
-    places, widths = _followed(test, starts[:, top], widths[top], time_grid.longest)
-    sources, sizes = (np.resize(x[top], len(places)) for x in (ends[1 + i], hidden + fading))
     errors = test.profile(starts, hidden + fading * ~time_grid.covered[rows])
-    return Landings(errors, places, sources, widths / test.width(sources), sizes)
+    if not len(top := np.flatnonzero(hidden + fading > negligible)):
+        return Landings(errors)
+    owners, places, scales = _track(test, ends[:, top], time_grid.rows.duration[rows[top]])
+    return Landings(
+        errors, places, ends[1 + i, top][owners], scales, (hidden + fading)[top][owners]
+    )
 
 
-def _by_the_jumps(
-    test: AxisTest, time_grid: TimeGrid, iterates: Iterates, negligible: float
-) -> Landings:
-    sampler, i = test.sampler, test.i
+def _by_the_jumps(test: AxisTest, swept: Estimate, negligible: float) -> Landings:
+    sampler, i, time_grid = test.sampler, test.i, swept.scheme.mesh.time_grid
     if not len(moving := np.flatnonzero(sampler.in_box.jump_move[:, i].any(axis=1))):
         return Landings(0 * test.x)
-    values = [*iterates.values, iterates.terminal]
+    values = [*swept.iterates.values, swept.iterates.terminal]
     times = np.append(time_grid.rows.t, (time_grid.rows.t + time_grid.rows.duration).max())
     rows, ends = test.roughest(values, times, np.arange(test.grid.shape[i]), _FOR_EACH_JUMP)
     kinds, rows, ends = moving.repeat(len(rows)), *(np.tile(x, len(moving)) for x in (rows, ends))
@@ -93,7 +98,7 @@ def _by_the_jumps(
         return test.read(values, rows[k], points)
 
     rates = sampler(starts).jump_rate[kinds, np.arange(len(kinds))]
-    blurred = 2 * spreads(sampler, starts, time_grid.shortest)[i] / test.width(starts[1 + i])
+    blurred = 2 * blur(sampler, starts, time_grid.shortest)[i] / test.width(starts[1 + i])
     weight = np.nan_to_num((rates * test.truncation.lifetime).clip(0, 1) / blurred.clip(1))
     weight *= test.chance(starts) * (test.width(starts[1 + i]) > _SKIP * widths)
     sizes = weight * test.errors(starts, after)[0] if weight.any() else weight
@@ -106,19 +111,17 @@ def _suspects(test: AxisTest, time_grid: TimeGrid) -> np.ndarray:
     sampler, i, step = test.sampler, test.i, time_grid.longest
     if i not in sampler.model.drift_part.moves:
         return np.zeros(0, int)
-    x, (low, high) = test.x[: test.grid.shape[i]], test.truncation.box[:, i]
+    x, (first, last) = test.x[: test.grid.shape[i]], test.grid.box[i]
     growth, reach = sampler.expansion[i], abs(sampler.in_box.drift[i]).max() * step
     stretch = math.exp(min(growth * step, 50))
-    starts = (x + reach * np.linspace(-1, 1, 5)[:, None]).clip(low, high)
+    starts = x + reach * np.linspace(-1, 1, 5)[:, None]
     is_skipped = stretch * test.width(starts) > _SKIP * test.width(x)
     is_skipped |= growth * test.truncation.lifetime > math.log(_SKIP)
-    is_skipped &= abs(x - x.clip(low, high)) <= stretch * reach
     if is_skipped.any() and any(i in part.moves for part in sampler.model.noise_parts):
-        blur = (time_grid.shortest / (1 + 2 * growth * step)) ** 0.5
-        blur *= sampler.volatility(i, test.x)
-        is_sharp = 2 * np.minimum(blur[1:], blur[:-1]) < np.diff(test.x)
-        is_sharp &= (low < test.x[1:]) & (test.x[:-1] < high)
-        is_skipped &= is_sharp.any()
+        deviation = (time_grid.shortest / (1 + 2 * growth * step)) ** 0.5
+        deviation *= sampler.volatility(i, test.x)
+        is_sharp = 2 * np.minimum(deviation[1:], deviation[:-1]) < np.diff(test.x)
+        is_skipped &= is_sharp[first:last].any()
     return np.flatnonzero(is_skipped.any(axis=0))
 
 
@@ -130,13 +133,30 @@ def _back(
     return test.cells(pairs.points, widths)
 
 
-def _followed(test: AxisTest, points: Columns, widths: np.ndarray, step: float) -> np.ndarray:
-    """List the places and the widths of features, as far back as no action changes them."""
-    found = [(points[1 + test.i], widths)]
-    span = min(points[0].max(initial=0), test.truncation.lifetime)
-    decisions = round(span / step) if span and not test.sampler.is_steered else 0
-    stride = math.ceil(decisions / _MOST_HOPS) or 1
+def _stops(count: int, points: int) -> np.ndarray:
+    """Choose some of `count` passes for each point, as rows of shares of the decision."""
+    between = np.random.default_rng(0).integers(1, count + 1, points)
+    return np.stack([np.full(points, count), np.ones(points), between][:count]) / count
+
+
+def _track(test: AxisTest, points: Columns, durations: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Follow features back for a decision, or to time 0 if no action changes their way.
+
+    Return, for each place that one must be resolved at, its number, the place and its scale there.
+    """
+    sampler, i, own = test.sampler, test.i, test.width(points[1 + test.i])
+    span, step = min(points[0].max(), test.truncation.lifetime), durations.max()
+    decisions = 1 if sampler.is_steered else max(round(span / step), 1)
+    stride = math.ceil(decisions / _MOST_HOPS)
+    # Sub-steps may stop anywhere on the way, and so may the decisions within a long stride.
+    is_unbroken = stride > 1 or passes(sampler.model, 2) > 1
+    found, widths = [], own
     for _ in range(0, decisions, stride):
-        points, widths = _back(test, points, widths, np.minimum(points[0], stride * step))
-        found.append((points[1 + test.i], widths))
-    return np.hstack(found)
+        before, wider = points[1 + i], widths
+        points, widths = _back(test, points, widths, np.minimum(points[0], stride * durations))
+        found.append((np.arange(len(own)), points[1 + i], widths / own))
+        if is_unbroken:
+            k, node = np.nonzero((test.x - before[:, None]) * (test.x - points[1 + i, :, None]) < 0)
+            share = (test.x[node] - before[k]) / (points[1 + i] - before)[k]
+            found.append((k, test.x[node], (wider[k] + share * (widths - wider)[k]) / own[k]))
+    return tuple(map(np.concatenate, zip(*found, strict=True)))

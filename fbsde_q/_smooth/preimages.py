@@ -9,7 +9,7 @@ import math
 import numpy as np
 
 from .._bellman.time_grid import TimeGrid
-from .._error.drift_flow import flowed, spreads
+from .._error.drift_flow import blur, flowed
 from .._error.probe_points import GridSurvey
 from .._error.truncation import Truncation
 from .._problem.sampler import SMALL_BATCH, Sampler
@@ -23,7 +23,7 @@ def with_preimages(
     """Add visits at the states that lead to the survey's test points in some whole decisions."""
     box, extent, rng = truncation.box, truncation.extent(), np.random.default_rng(0)
     narrow = (_NARROW * np.ptp(box, axis=0) * sampler.in_box.drift.any(axis=1))[:, None]
-    if (spreads(sampler, sampler.draw(SMALL_BATCH, 0.3), time_grid.shortest) >= narrow).all():
+    if (blur(sampler, sampler.draw(SMALL_BATCH, 0.3), time_grid.shortest) >= narrow).all():
         return truncation
     ends = surveyed.points(sampler, list(extent.T))
     ends = ends[:, rng.permutation(ends.shape[1])[: 2 * SMALL_BATCH]]
@@ -33,7 +33,7 @@ def with_preimages(
     ends[0] = horizon if horizon < math.inf else 0
     starts = flowed(sampler, ends, -durations, extent).points
     s = starts[1 : 1 + sampler.n].T
-    is_kept = (spreads(sampler, starts, time_grid.shortest) < narrow).any(axis=0)
+    is_kept = (blur(sampler, starts, time_grid.shortest) < narrow).any(axis=0)
     s = s[is_kept & (s == s.clip(*box)).all(axis=1)]
     known = [] if truncation.visits is None else [truncation.visits]
     rows = np.column_stack([np.zeros(len(s)), np.ones(len(s)), s])

@@ -46,12 +46,8 @@ class ViableHalvingSolver(HalvingSolver):
 
     @functools.cached_property
     def _first(self) -> TimeGrid:
-        usual, sampler, eps = (
-            first_times(self.sampler, self.request.listed),
-            self.sampler,
-            self.request.eps,
-        )
-        horizon = sampler.problem.horizon
+        sampler, eps = self.sampler, self.request.eps
+        usual, horizon = first_times(sampler, self.request.listed), sampler.problem.horizon
         longest = min(usual.decisions.delta, _time_to_cross_a_zone(sampler, eps) / 2)
         if horizon < math.inf:
             in_time = features_in_time(sampler, eps)
@@ -59,10 +55,8 @@ class ViableHalvingSolver(HalvingSolver):
             multiple = _common_denominator(np.append(dates, usual.listed or ()) / horizon)
             # Each window between two dates must have a decision inside it.
             windows = np.diff(np.sort([0, *dates, horizon]))
-            brief = np.append(
-                windows[windows > SLACK * horizon], CELLS_IN_A_FEATURE * in_time.widths
-            )
-            longest = min(longest, brief.min() / 2)
+            brief = *windows[windows > SLACK * horizon], *CELLS_IN_A_FEATURE * in_time.widths
+            longest = min(longest, min(brief) / 2)
             if max(multiple, horizon / longest) > _MOST_STEPS:
                 raise DeadEnd(
                     f"{self.fault} With delta=None, dead ends need at most {_MOST_STEPS} equal "
@@ -86,18 +80,14 @@ class ViableHalvingSolver(HalvingSolver):
         values = np.array(self._compared(levels))
         finite = values[:, np.isfinite(values).all(axis=0)]
         limit = unextrapolated(np.diff(finite, axis=0), sum(x.error for x in levels[-2:]))
-        mesh, kernels = (
-            levels[-1].plan._mesh,
-            [y for x in levels[-4:] if (y := x.plan._mesh.viable)],
-        )
-        times = mesh.time_grid.listed or [0.0]
+        kernels = [y for x in levels[-4:] if (y := x.plan._mesh.viable)]
+        times = self._first.listed or [0.0]
         moves = [[_moved(x, y, t) for t in times] for x, y in pairwise(kernels)]
         distance = unextrapolated(np.array(moves), sum(float(x.slack) for x in kernels[-2:])).term
         if distance > MOST_ERROR:
             return UNKNOWN
-        mesh = dataclasses.replace(
-            mesh, viable=dataclasses.replace(kernels[-1], error=floats(distance))
-        )
+        unsure = dataclasses.replace(kernels[-1], error=floats(distance))
+        mesh = dataclasses.replace(levels[-1].plan._mesh, viable=unsure)
         of_the_edge = edge_error(mesh, levels[-1].sweeps[0].iterates.values, Scope())
         return limit._replace(term=limit.term + of_the_edge)
 
@@ -115,10 +105,8 @@ def _time_to_cross_a_zone(sampler: Sampler, eps: float) -> float:
     # The process can go about this far, and a zone out there counts too.
     reach = (box.high - box.low) / sampler.crossing_time * scales.lifetime
     ends = np.clip([box.low - reach, box.high + reach], *box._bounds)
-    nodes, least = (
-        np.linspace(ends[0], ends[1], _FIRST_NODES).T,
-        np.full(_FIRST_NODES, NEGLIGIBLE * eps),
-    )
+    nodes = np.linspace(ends[0], ends[1], _FIRST_NODES).T
+    least = np.full(_FIRST_NODES, NEGLIGIBLE * eps)
     spans = [Span(1 + i, nodes[i], least) for i in box._moving]
     spans += [time_span(scales.horizon, eps)] if sampler.model.decision_reads_time else []
     parts = [x for x in parts_of(sampler, scales) if x.name == "feasible"]

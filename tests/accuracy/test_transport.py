@@ -46,9 +46,9 @@ def test_a_butterfly_after_thirty_years_of_growth():
     assert_allclose(sol.value(0, starts), [5, 10, 1], rtol=0, atol=sol.error)
 
 
-def narrow_peak(**given):
+def narrow_peak(centre=0.9, **given):
     def terminal(s):
-        return jnp.exp(-(((s[0] - 0.9) / 1e-3) ** 2))
+        return jnp.exp(-(((s[0] - centre) / 1e-3) ** 2))
 
     return problem(terminal=terminal, states=fq.Box([0], [1]), **given)
 
@@ -56,6 +56,13 @@ def narrow_peak(**given):
 def test_a_narrow_peak_that_moves_into_wide_cells():
     sol = fq.solve(narrow_peak(drift=0.537, delta=0.25), 0.1, method="grid")
     assert_allclose(sol.value(0, [0.363, 0.364]), [1, 1 / math.e], rtol=0, atol=sol.error)
+
+
+@pytest.mark.parametrize("noise", [0.0, 1e-3])
+def test_a_narrow_peak_that_comes_in_from_outside_the_box(noise):
+    """With noise, the peak also stops in the wide cells at each sub-step."""
+    sol = fq.solve(narrow_peak(1.9, drift=1.137, diffusion=noise, delta=0.25), 0.05, method="grid")
+    assert abs(sol.value(0, 0.763) - (1 + 2e6 * noise**2) ** -0.5) <= sol.error
 
 
 def test_jumps_of_one_size_copy_a_narrow_peak():
