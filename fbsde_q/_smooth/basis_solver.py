@@ -24,6 +24,7 @@ from .._spaces.hierarchy import Hierarchy
 from .._spaces.kinds import SparseGrid
 from .._spaces.selection import Selection
 from .basis_residual import Residuals, reference_gap, sweep_with_residuals
+from .preimages import with_preimages
 from .residual_points import TestPoints
 from .solver import ResidualSolver, Swept
 
@@ -77,7 +78,8 @@ class BasisSolver(ResidualSolver[BasisSetup, Grown]):
 
     def solve(self, setup: BasisSetup, eps: float) -> Grown | Failure:
         """Sweep and add basis functions in turn, until the goal is met or the rounds run out."""
-        scheme, truncation, goal = setup.scheme, setup.truncation, setup.goal
+        scheme, goal = setup.scheme, setup.goal
+        truncation = with_preimages(setup.truncation, self.sampler, scheme, eps)
         enough = min(_MOST_PAIRS / scheme.mesh.actions.size, _FEW * self.sampler.n**2)
         count, many = _FEW, int(np.clip(enough, _FEW + 6, _MANY))
         selection, rounds, last = setup.selection.covering(truncation.extent()), 0, setup.last

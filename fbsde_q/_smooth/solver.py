@@ -15,7 +15,6 @@ from .._bellman.scheme import Mesh, Scheme
 from .._bellman.time_grid import TimeGrid
 from .._error.pilot_paths import Approximation, PilotPaths
 from .._error.preconditions import survey
-from .._error.probe_points import GridSurvey
 from .._error.probes import Unresolved, probe
 from .._error.scope import Scope
 from .._error.substeps import RICHARDSON, fewest_substeps, richardson_factor, steps_for
@@ -27,7 +26,6 @@ from .._sde.quadrature import LARGEST_RULE, grown_rule
 from .._sde.region import Region
 from .corners import with_corners
 from .exploring import ExploringPaths
-from .preimages import with_preimages
 
 _Setup = TypeVar("_Setup")
 _Result = TypeVar("_Result")
@@ -75,16 +73,7 @@ class ResidualSolver(AbstractSolver[_Setup, _Result]):
                 f"With horizon=inf, {self._name} needs a discount above 0 everywhere. Use Grid()."
             )
         pilots, region, truncation = surveyed
-        if not known:
-            edges = list(truncation.extent().T)
-            features = GridSurvey.of(self.sampler, edges, truncation.bounds, NEGLIGIBLE * eps)
-            truncation = self._with_test_points(truncation, features)
-        return pilots, region, truncation
-
-    def _with_test_points(self, truncation: Truncation, surveyed: GridSurvey) -> Truncation:
-        """Add the states that matter to the residual, and that pilot paths would miss."""
-        truncation = with_corners(truncation, self.sampler)
-        return with_preimages(truncation, self.sampler, self.time_grid, surveyed)
+        return pilots, region, truncation if known else with_corners(truncation, self.sampler)
 
     def _first(self, region: Region, space: Any) -> Scheme | Failure:
         problem = self.sampler.problem
@@ -138,9 +127,7 @@ class ResidualSolver(AbstractSolver[_Setup, _Result]):
             "padding": truncation.shortfall + truncation.unsettled,
             "rounding": hidden.dates,
         }
-        return Checked(
-            terms, self._with_test_points(truncation, hidden.surveyed), hidden, by_action
-        )
+        return Checked(terms, with_corners(truncation, self.sampler), hidden, by_action)
 
     def _refined(
         self, level: Level, history: History, own: float, by_action: np.ndarray, eps: float

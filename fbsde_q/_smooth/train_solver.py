@@ -22,6 +22,7 @@ from .._spaces.spline import DEGREE, Spline
 from .._spaces.train import Train, Trains
 from .cross import NotFinite, RankTooHigh
 from .peaks import distance
+from .preimages import with_preimages
 from .solver import Checked, ResidualSolver, Swept
 from .train_residual import Residuals, sweep_with_residuals
 from .train_sweep import TrainBackups, short_step_gain, sweep
@@ -90,8 +91,9 @@ class TrainSolver(ResidualSolver[TrainSetup, Found]):
     def solve(self, setup: TrainSetup, eps: float) -> Found | Failure:
         """Sweep and refine the space in turn, until the goal is met or the rounds run out."""
         scheme, guess, last = setup.scheme, setup.guess, None
+        tested = with_preimages(setup.truncation, self.sampler, scheme, eps)
         for _ in range(_MOST_ROUNDS):
-            residuals = self._residuals(scheme, setup.truncation, guess)
+            residuals = self._residuals(scheme, tested, guess)
             if isinstance(residuals, Failure):
                 return last or residuals
             rank = residuals.iterates.table.shape[-1]

@@ -58,10 +58,11 @@ def test_a_narrow_peak_that_moves_into_wide_cells():
     assert_allclose(sol.value(0, [0.363, 0.364]), [1, 1 / math.e], rtol=0, atol=sol.error)
 
 
-@pytest.mark.parametrize("noise", [0.0, 1e-3])
-def test_a_narrow_peak_that_comes_in_from_outside_the_box(noise):
+@pytest.mark.parametrize(("noise", "space"), [(0, None), (1e-3, None), (0, fq.SparseGrid())])
+def test_a_narrow_peak_that_comes_in_from_outside_the_box(noise, space):
     """With noise, the peak also stops in the wide cells at each sub-step."""
-    sol = fq.solve(narrow_peak(1.9, drift=1.137, diffusion=noise, delta=0.25), 0.05, method="grid")
+    given = narrow_peak(1.9, drift=1.137, diffusion=noise, delta=0.25)
+    sol = fq.solve(given, 0.05, method="grid", representation=space)
     assert abs(sol.value(0, 0.763) - (1 + 2e6 * noise**2) ** -0.5) <= sol.error
 
 
