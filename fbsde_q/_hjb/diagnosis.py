@@ -111,6 +111,8 @@ def failure_of(sampler: Sampler, mesh: Mesh, solution: BackwardSolution) -> Fail
     advice = "an unbounded action earns without limit. Bound the actions, or give a delta."
     if solution.kinds.max() >= 0:
         advice = "a cycle of interventions earns more than it costs. Check their rewards."
+    elif sampler.model.is_average:
+        advice = "the process does not forget where it began. Try a small discount instead."
     return Failure(
         f"Policy iteration does not converge on {mesh.space}: its residual is "
         f"{solution.residual:.2g} times its tolerance. The value may be infinite, as when {advice}"

@@ -25,7 +25,7 @@ from .._results import queries
 from .._semilagrangian.dead_ends import steered_axes
 from .._spaces.kinds import Grid, MeshFree
 from .._survey.far_field import sides_of
-from .._survey.features import jumps_in_time
+from .._survey.features import NEGLIGIBLE, jumps_in_time
 from .._survey.scales import Scales
 from .halving import HalvingSolver, piecewise_solver
 from .viable_halving import ViableHalvingSolver
@@ -133,8 +133,8 @@ def _lost_ends(sampler: Sampler, options: Request) -> tuple[tuple[int, int], ...
     sampler = Sampler(problem, model, True)
     sides = sides_of(sampler, Scales.of(sampler), eps)
     ends = tuple((x.axis, x.side) for x in sides if x.absorbs)
-    matters = ends and loss_to_infinity(Grids.far(sampler, (), eps), options.scope, eps) > eps
-    return ends if matters else ()
+    loss = loss_to_infinity(Grids.far(sampler, (), eps), options.scope, eps) if ends else 0
+    return ends if loss > NEGLIGIBLE * eps else ()
 
 
 def _surveyed(sampler: Sampler, options: _Request) -> _Request:

@@ -257,7 +257,9 @@ def _growth(sampler: Sampler, scales: Scales, lines: np.ndarray) -> np.ndarray:
     sample = sampler(lines.reshape(len(lines), -1))
     sizes = abs(sampled(sampler, scales, lines)).max(axis=(0, 1))
     rates = sample.discount.sum(axis=0).reshape(lines.shape[1:]).min(axis=0).astype(float)
-    growth = np.log(sizes + scales.value) - scales.lifetime * np.nan_to_num(rates).clip(max=0)
+    growth = np.log(sizes + scales.value) - scales.lifetime * np.nan_to_num(rates).clip(
+        -_LARGEST, 0
+    )
     overflows = (abs(sample.rows) > _LARGEST).any(axis=0).reshape(lines.shape[1:]).any(axis=0)
     return np.maximum.accumulate(np.where(overflows, np.inf, growth - growth[0]))
 
