@@ -117,6 +117,11 @@ def test_with_a_delta_the_chance_of_ruin_counts_those_paths_too(drift):
     assert abs(sol.value(0, [2]) - min(math.exp(-4 * drift), 1)) <= sol.error
 
 
+def test_with_a_delta_those_paths_count_even_if_they_matter_less_than_eps():
+    sol = fq.solve(wandering(0.02, delta=0.25), 0.1, method="grid")
+    assert abs(sol.value(0, [2]) - math.exp(-0.08)) <= sol.error
+
+
 def test_with_a_delta_wide_cells_do_not_hide_an_escape():
     """A Bessel process in three dimensions hits 1 with the chance 1 / s."""
     states = fq.Box([1], [3], [("absorb", "open")])
