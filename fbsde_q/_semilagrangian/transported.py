@@ -71,7 +71,8 @@ def _by_the_drift(test: AxisTest, swept: Estimate, negligible: float) -> Landing
     # An error that is narrower than its cell, or is squeezed until it is, reaches no node.
     earlier = np.minimum(times[rows], test.truncation.lifetime) / durations
     squeeze = earlier * np.log(test.width(ends[1 + i]) / widths)
-    fading = shown * ((cells > _SKIP * widths) | (squeeze > math.log(_SKIP)))
+    is_skipped = (cells > _SKIP * widths) & ~time_grid.covered[rows]
+    fading = shown * (is_skipped | (squeeze > math.log(_SKIP)))
     errors = test.profile(starts, hidden + fading * ~time_grid.covered[rows])
     if not len(top := np.flatnonzero(hidden + fading > negligible)):
         return Landings(errors)
