@@ -35,6 +35,7 @@ _FIRST_NODES = 5  # Of the search for bands.
 _ACROSS = 4.0 ** -np.arange(6)  # Shares of the way from a dead point to the end of the grid.
 _MOST_MOMENTS = 8  # The decisions at which a band that moves is searched for.
 MOST_ERROR = 0.02  # As a share of the extent. Past it, the kernel is not used.
+_CELLS_IN_A_MOVE = 4  # The whole stencil of a cubic.
 _CELLS_ACROSS = 6  # The solver's grid has so many cells across the kernel, however thin that is.
 
 
@@ -154,13 +155,32 @@ def widths_across(viable: ViableSet, axis: int) -> tuple[np.ndarray, np.ndarray]
     own, is_inside = 1 + viable.axes.index(axis), np.asarray(viable.depths)[:-1] >= 0
     is_met = np.max(is_inside, axis=tuple(k for k in range(1, is_inside.ndim) if k != own))
     x = _nodes(viable, axis)
-    ends = np.unique([x[np.flatnonzero(row)[[0, -1]]] for row in is_met], axis=0)
+    tracks = np.array([x[np.flatnonzero(row)[[0, -1]]] for row in is_met])
+    ends = np.unique(tracks, axis=0)
     widths = (np.ptp(ends, axis=1) + x[1] - x[0]) / _CELLS_ACROSS
     # Each earlier decision copies a gap in the kernel into V, as a notch at some other place.
     flips = [x[np.flatnonzero(np.diff(row))[int(not row[0]) :]] for row in is_met]
     gap = min((np.diff(y)[::2].min(initial=np.inf) for y in flips), default=np.inf)
     places = np.append(ends, x[:: 1 if gap < np.inf else len(x)])
-    return places, np.append(widths.repeat(2), np.full(len(places) - ends.size, gap / 2))
+    widths = np.append(widths.repeat(2), np.full(len(places) - ends.size, gap / 2))
+    least = np.ptp(x) * len(viable.axes) ** 4 / _MOST_CELLS
+    found = np.hstack([[places, widths], *(_along_a_track(y, x, least) for y in tracks.T)])
+    return found[0], found[1]
+
+
+def _along_a_track(track: np.ndarray, x: np.ndarray, least: float) -> np.ndarray:
+    """Return places on the way of an edge, and cells so narrow that it passes several in a step.
+
+    Nodes that it passes one by one would each take V from a line through the last two. An error in
+    that slope would never die out.
+    """
+    moves = abs(np.diff(track))
+    if not len(moving := np.flatnonzero(moves)):
+        return np.zeros((2, 0))
+    # On a date the edge may leap, and on the kernel's grid a slow edge often seems to rest.
+    move = np.median(moves[moving]) * len(moving) / (1 + np.ptp(moving))
+    places = x[(track.min() <= x) & (x <= track.max())]
+    return np.stack([places, np.full(len(places), max(move / _CELLS_IN_A_MOVE, least))])
 
 
 def edge_error(mesh: Mesh, values: Float[np.ndarray, "rows *grid"], scope: Scope) -> float:
