@@ -21,6 +21,8 @@ from .workspace import Field
 # A search holds all the actions of a state at once, so its tiles have fewer states.
 _SEARCH_SHARE = 8
 
+_READ_PAST = 2  # The cells past the edge of the feasible states that a cubic inside can read.
+
 
 class _Extension(NamedTuple):
     """How V goes on along one axis, from the nearest node that has a feasible action."""
@@ -92,6 +94,12 @@ class Decider:
             penalty = floats(np.take(penalties, i, mode="clip"))
             v = _extended(self.grid.states, v, extension, floats(is_sloped), penalty)
         return v if self._is_lost is None else _unless(self.grid.states, self._is_lost, v)
+
+    def extended_errors(self, decision: Decision, rows: Field) -> Field:
+        """Fill in the errors there. One that rises toward the edge is extrapolated along with V."""
+        for extension in decision.extensions:
+            rows = _rising(self.grid.states, rows, extension)
+        return rows if self._is_lost is None else _unless(self.grid.states, self._is_lost, rows)
 
     def with_extension_errors(self, decision: Decision, rows: Field) -> Field:
         """Add the error of extrapolating V, which holds up to the edge of the feasible states."""
@@ -258,13 +266,20 @@ def _extension(tile: Tile, v: Flat, axis: FlatAxis) -> _Extension:
     x, source, before = (axis.node(own + k) for k in (0, steps, inner))
     cells = jnp.where(inner == steps, 0, (x - source) / (source - before))
     third = inner + jnp.sign(steps)
-    past, last = (axis.node(own + k) for k in (steps - steps.clip(-2, 2), third))
+    past, last = (axis.node(own + k) for k in (steps - steps.clip(-_READ_PAST, _READ_PAST), third))
     entries = [tile.entries + k * axis.stride for k in (steps, inner, third)]
     u, w, z = (pick(v, k) for k in entries)
     bend = ((u - w) / (source - before) - (w - z) / (before - last)) / (source - last)
     error = abs(bend * (past - source) * (past - before))
     error = jnp.where((inner != steps) & is_live(third), error, 0)
     return _Extension(entries[0], entries[1], cells, abs(x - source), error)
+
+
+@tiled
+def _rising(tile: Tile, rows: Flat, extension: _Extension) -> Array:
+    source, inner, cells = map(tile, extension[:3])
+    end = pick(rows, source)
+    return end + (end - pick(rows, inner)).clip(min=0) * cells.clip(max=_READ_PAST)
 
 
 @tiled

@@ -182,7 +182,7 @@ class _Step:
             defects, error, self.iteration_error = stationary_errors(*step, self.chance)
         passed, action = self.local.decided(q.u, error, decision)
         rows, in_action = self.local.by_source(defects, action)
-        rows = self.decide.extended(decision, self.local.shared_out(passed, rows), is_sloped=False)
+        rows = self.decide.extended_errors(decision, self.local.shared_out(passed, rows))
         rows = self.decide.with_extension_errors(decision, rows)
         is_covered = self.grid.mesh.time_grid.covered[row.number]
         queried = self.query(defects, error, decision) if is_covered else None

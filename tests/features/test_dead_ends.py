@@ -218,6 +218,13 @@ def test_a_deadline_under_continuous_control(tmp_path):
     assert_allclose(sol.simulate(0.1, paths=2).states[:, -1], 0.8, atol=1e-2)
 
 
+def test_an_edge_that_moves_by_less_than_a_first_cell_in_a_decision():
+    given = in_continuous_time(delta=1 / 160)
+    sol = fq.solve(given, 0.1, method="grid", covers="value", times=[0, 0.25, 0.5, 0.75])
+    s = np.array([0.1501, 0.16, 0.3])
+    assert_allclose(sol.value(0.25, s), -((0.8 - s) ** 2) / 0.65, rtol=0, atol=sol.error)
+
+
 def test_an_unstable_plant_under_continuous_control():
     given = problem(
         drift=lambda t, s, a: s + a,
