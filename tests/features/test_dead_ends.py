@@ -91,16 +91,21 @@ def test_a_store_that_must_be_filled_in_time():
     assert_allclose(sol.value(3, [0.099, 0.1, 0.15]), [-np.inf, -0.2, -0.15], atol=sol.error)
 
 
-def test_an_unstable_plant_can_be_held_only_near_zero():
-    """From 0.5, full force brings it to 0 at t = log 2."""
-    given = problem(
+def unstable_plant(delta):
+    return problem(
         drift=lambda t, s, a: s + a,
         reward=lambda t, s, a: -(s[0] ** 2),
         states=fq.Box([-2], [2], "constrain"),
         actions=fq.Box([-1], [1]),
         discount=3.0,
         horizon=math.inf,
+        delta=delta,
     )
+
+
+def test_an_unstable_plant_can_be_held_only_near_zero():
+    """From 0.5, full force brings it to 0 at t = log 2."""
+    given = unstable_plant(0.1)
     sol = fq.solve(given, 1e-2, method="grid")
     wanted = [-np.inf, -1 / 3, -1 / 24, -np.inf]
     assert_allclose(sol.value(0, [-1.001, -1, 0.5, 1.001]), wanted, atol=sol.error)
@@ -226,15 +231,7 @@ def test_an_edge_that_moves_by_less_than_a_first_cell_in_a_decision():
 
 
 def test_an_unstable_plant_under_continuous_control():
-    given = problem(
-        drift=lambda t, s, a: s + a,
-        reward=lambda t, s, a: -(s[0] ** 2),
-        states=fq.Box([-2], [2], "constrain"),
-        actions=fq.Box([-1], [1]),
-        discount=3.0,
-        horizon=math.inf,
-        delta=None,
-    )
+    given = unstable_plant(None)
     sol, s = fq.solve(given, 1e-2), 4 * S - 2
     wanted = np.where(abs(s) <= 1, -(abs(s) ** 3) / 3, -np.inf)
     assert_allclose(sol.value(0, s), wanted, rtol=0, atol=sol.error)
