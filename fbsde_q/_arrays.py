@@ -2,7 +2,8 @@
 
 Each round of a basis has new shapes, and so may each query of a solution. Compiling for them would
 take longer than computing, so they run on the host. A formula that JAX code needs too is written
-once, on `AnyArray`. It calls neither library: only operators, methods and this file.
+once, on `AnyArray`. It calls neither library by name: only operators, methods, the array's own
+namespace and this file.
 """
 
 import functools
@@ -110,6 +111,10 @@ def stack(arrays: Sequence[AnyArray], axis: int = 0) -> Any:
 
 def concatenate(arrays: Sequence[AnyArray], axis: int = 0) -> Any:
     return (np.concatenate if on_host(arrays) else jnp.concatenate)(arrays, axis)
+
+
+def stop_gradient(tree: _R) -> _R:
+    return tree if on_host(tree) else jax.lax.stop_gradient(tree)
 
 
 def add_up(terms: AnyArray) -> Any:

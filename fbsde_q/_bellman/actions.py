@@ -25,6 +25,7 @@ from .._arrays import (
     formula,
     moveaxis,
     on_host,
+    stop_gradient,
     take,
 )
 from .._batching import map_columns
@@ -85,7 +86,8 @@ class ActionGrid(Record):
         """Return the largest interpolated Q over all actions, and an action that attains it."""
         if not self.axes:
             return q.max(axis=0), self.nodes.T[:, q.argmax(axis=0)]
-        if not on_host(self, q):  # Flattening would undo the sharding.
+        # One axis needs no search, and on a device flattening would undo the sharding.
+        if (len(self.axes) == 1 and not self.is_mixed) or not on_host(self, q):
             return _sup(self, q)
         value, action = map_columns(Partial(_sup, self), q.reshape(len(q), -1), batch=_BATCH)
         return value.reshape(q.shape[1:]), action.reshape(len(action), *q.shape[1:])
@@ -148,7 +150,7 @@ def _sup(actions: ActionGrid, q: AnyArray) -> tuple[Array, Array]:
     if actions.is_mixed:
         return by_members(actions, q, lambda inner, q, _: _sup(inner, q))
     if len(actions.axes) == 1:
-        value, x = _line_sup(actions.axes[0].nodes, jnp.asarray(q))
+        value, x = _line_sup(actions.axes[0].nodes, q)
         return value, x[None]
     fixed, nodes = jax.lax.stop_gradient((q, actions))
     action = _polished(nodes, fixed, _start(nodes, fixed))
@@ -212,41 +214,41 @@ def _polished(actions: ActionGrid, q: AnyArray, start: Array) -> Array:
     return jax.lax.fori_loop(0, _NEWTON_STEPS, improve, start)
 
 
-def _line_sup(nodes: AnyArray, f: Array) -> tuple[Array, Array]:
+def _line_sup(nodes: AnyArray, f: Any) -> tuple[Array, Array]:
     """Return the maximum of the piecewise cubic through `f` along axis 0, and its position."""
-    best, place = peaks(nodes, f)
-    return best.max(axis=0), jnp.take_along_axis(place, best.argmax(axis=0)[None], axis=0)[0]
+    (best, place), xp = peaks(nodes, f), f.__array_namespace__()
+    return best.max(axis=0), xp.take_along_axis(place, best.argmax(axis=0)[None], axis=0)[0]
 
 
-def peaks(nodes: AnyArray, f: Array) -> tuple[Array, Array]:
+def peaks(nodes: AnyArray, f: Any) -> tuple[Array, Array]:
     """Return the maximum in each cell of the piecewise cubic through `f`, and its position."""
-    nodes = along(nodes, 0, f.ndim)
+    nodes, xp = along(nodes, 0, f.ndim), f.__array_namespace__()
     h = nodes[1:] - nodes[:-1]
     d1 = (f[1:] - f[:-1]) / h
     d2 = (d1[1:] - d1[:-1]) / (nodes[2:] - nodes[:-2])
     d3 = (d2[1:] - d2[:-1]) / (nodes[3:] - nodes[:-3])
     # Newton's form on a cell's own two nodes, then the node before (or, in the first cell, after).
-    third = jnp.concatenate([nodes[2:3], nodes[:-2]]) - nodes[:-1]
-    d2, d3 = jnp.concatenate([d2[:1], d2]), jnp.concatenate([d3[:1], d3, d3[-1:]])
+    third = xp.concatenate([nodes[2:3], nodes[:-2]]) - nodes[:-1]
+    d2, d3 = xp.concatenate([d2[:1], d2]), xp.concatenate([d3[:1], d3, d3[-1:]])
     cubic = d3 * h**3
     quadratic = (d2 - d3 * (h + third)) * h**2
     height, share = cell_peak(f[:-1], f[1:], quadratic, cubic)
-    return height, jnp.where(share == 1, nodes[1:], nodes[:-1] + share * h)
+    return height, xp.where(share == 1, nodes[1:], nodes[:-1] + share * h)
 
 
-def cell_peak(left: Array, right: Array, quadratic: Array, cubic: Array) -> tuple[Array, Array]:
+def cell_peak(left: Any, right: Any, quadratic: Any, cubic: Any) -> tuple[Array, Array]:
     """Maximise on [0, 1] the cubic with the given end values and two highest coefficients."""
-    linear = (gain := right - left) - quadratic - cubic
+    xp, gain = left.__array_namespace__(), right - left
+    linear = gain - quadratic - cubic
     # By the envelope theorem, the derivative of the maximum needs no derivative of its position.
-    b, c, d = jax.lax.stop_gradient((linear, quadratic, cubic))
-    denominator = jnp.sqrt(jnp.maximum(c * c - 3 * b * d, 0)) - c
+    b, c, d = stop_gradient((linear, quadratic, cubic))
+    denominator = xp.sqrt(xp.maximum(c * c - 3 * b * d, 0)) - c
     flat = denominator == 0
-    theta = jnp.where(flat, -2 * c, b) / jnp.where(flat, jnp.where(d == 0, 1, 3 * d), denominator)
+    theta = xp.where(flat, -2 * c, b) / xp.where(flat, xp.where(d == 0, 1, 3 * d), denominator)
     theta = theta.clip(0, 1)
     rise = theta * (linear + theta * (quadratic + theta * cubic))
     # With no peak, rounding decides theta, and XLA may compute it twice with different results.
-    noise = 16 * jnp.finfo(left.dtype).eps * (abs(b) + abs(c) + abs(d))
-    is_peak = rise - jnp.maximum(gain, 0) > noise
-    return jnp.where(is_peak, left + rise, jnp.maximum(left, right)), jnp.where(
-        is_peak, theta, gain > 0
-    )
+    noise = 16 * xp.finfo(left.dtype).eps * (abs(b) + abs(c) + abs(d))
+    is_peak = rise - xp.maximum(gain, 0) > noise
+    height = xp.where(is_peak, left + rise, xp.maximum(left, right))
+    return height, xp.where(is_peak, theta, gain > 0)

@@ -121,8 +121,14 @@ def actions_of(actions: ActionGrid, policy: Float[np.ndarray, "axes *grid"]) -> 
     """Turn the policy of a `Decision` into actions on the host, in the shape (m, *grid)."""
     if not actions.axes:
         return np.moveaxis(np.asarray(actions.nodes)[policy[0].astype(int)], -1, 0)
-    each = zip(policy, actions.axes, strict=True)
-    return floats([np.interp(k, np.arange(axis.size), axis.nodes) for k, axis in each])
+    return floats([_at_number(x.nodes, k) for k, x in zip(policy, actions.axes, strict=True)])
+
+
+def _at_number(nodes: Any, number: np.ndarray) -> np.ndarray:
+    """Interpolate between the `nodes`, without the search that `np.interp` would make."""
+    cell = np.fmax(number, 0).astype(np.int32)
+    share, widths = number - floats(cell), np.diff(nodes, append=nodes[-1])
+    return nodes.take(cell, mode="clip") + share * widths.take(cell, mode="clip")
 
 
 class _At(NamedTuple):
@@ -171,7 +177,7 @@ def _best_on_a_line(tile: Tile, q: Flat, axis: FlatAxis, cubics: Flat) -> Any:
         first, left = (cell - 1).clip(0, axis.size - 4), at(cell)
         rises = [at(first + j) - left for j in range(4)]
         terms = (sum(pick(cubics, 8 * cell + k + j) * rises[j] for j in range(4)) for k in (0, 4))
-        height, share = cell_peak(left, at(cell + 1), *terms)  # type: ignore[arg-type]
+        height, share = cell_peak(left, at(cell + 1), *terms)
         return first_largest(leader, height, cell + share)
 
     none = jnp.full(tile.length, -jnp.inf), jnp.zeros(tile.length)

@@ -58,10 +58,15 @@ class Estimate:
         both = self.iterates.values, self.iterates.terminal
         return np.array([np.min([x.min() for x in both]), np.max([x.max() for x in both])])
 
+    @functools.cached_property
+    def size(self) -> float:
+        """The largest |Q| in the box."""
+        return float(np.maximum(self.iterates.table.max(), -self.iterates.table.min()))
+
     def size_at(self, s: Float[np.ndarray, "n count"]) -> Float[np.ndarray, " count"]:
         """Bound |V| around each state at all times, but not below the largest in the box."""
         sizes = np.maximum(abs(self.iterates.values).max(axis=0), abs(self.iterates.terminal))
-        near = ndimage.maximum_filter(sizes, 5).clip(min=abs(self.iterates.table).max())
+        near = ndimage.maximum_filter(sizes, 5).clip(min=self.size)
         nodes = map(np.asarray, self.scheme.mesh.space.nodes)
         return near[*map(np.searchsorted, (x[:-1] for x in nodes), s)]
 
@@ -75,12 +80,12 @@ class Estimate:
     @property
     def approximation(self) -> Approximation:
         """V and the policy at the nearest node, for the pilot paths."""
-        mesh, table = self.scheme.mesh, self.iterates.table
+        mesh = self.scheme.mesh
         middles = [(x[1:] + x[:-1]) / 2 for x in map(np.asarray, mesh.space.nodes)]
         # With no horizon only the box counts, or the range and the domain would enlarge each other.
         return Approximation(
             np.array([axis.edges[[0, -1]] for axis in mesh.axes]).T,
-            2 * np.abs(table).max() if mesh.is_stationary else np.ptp(self.extremes),
+            2 * self.size if mesh.is_stationary else np.ptp(self.extremes),
             lambda row, s: np.stack(
                 [a[*map(np.searchsorted, middles, s)] for a in self.policies[row]]
             ),

@@ -122,7 +122,7 @@ class GridScout(Scout):
         The range of V may be vast outside the box, so the error must also be under Q in the box.
         """
         own, swept = self.budget.error - self.budget.padding, self.swept
-        fine = min(_NOTICEABLE * swept.approximation.value_range, abs(swept.iterates.table).max())
+        fine = min(_NOTICEABLE * swept.approximation.value_range, swept.size)
         return not self.sides or bool(own <= max(fine, eps))
 
     def loss(self, eps: float) -> Loss:
@@ -136,10 +136,7 @@ class GridScout(Scout):
     @property
     def _has_true_tails(self) -> bool:
         """A stage goes only as far as its last foot, so the tails need many accurate stages."""
-        (substeps, _, quadrature), size = (
-            self.swept.scheme.steps,
-            abs(self.swept.iterates.table).max(),
-        )
+        (substeps, _, quadrature), size = self.swept.scheme.steps, self.swept.size
         stages = 2 * substeps * steps_that_count(self.sampler.model, self.mesh)
         reach = normal_rule(quadrature)[0].max() * math.sqrt(stages)
         return reach >= _DEVIATIONS and self.budget.peaks[OF_SUBSTEPS] <= _NOTICEABLE * size

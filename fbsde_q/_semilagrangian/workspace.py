@@ -58,6 +58,7 @@ class Workspace:
         self._least = least_capacity(capacity, preferred)
         self.capacity, self.layout, self.tile = capacity, layout, tile_length(capacity, layout)
         self.settings = layout.mesh, floats(0).dtype, jax.default_device.value
+        self._bounds: dict[tuple[int, int], Array] = {}
         self.backlog, self.spare = Backlog(), _spare_arrays(capacity, self.settings)
         # Several devices must run their programs in the same order.
         is_one_cpu = layout.platform == "cpu" and layout.mesh is None
@@ -69,10 +70,10 @@ class Workspace:
         No tile runs on from one `row` of entries into the next.
         """
         needed, usual = size + SPARE_TILES * self.tile, room * self._least
-        bounds = self.put(np.array([size, row or size, 0], np.int32))
-        return Span(
-            self, size, bounds, usual if needed <= usual else self.capacity_for(needed), self.tile
-        )
+        if (key := (size, row or size)) not in self._bounds:
+            self._bounds[key] = self.put(np.array([*key, 0], np.int32))
+        capacity = usual if needed <= usual else self.capacity_for(needed)
+        return Span(self, size, self._bounds[key], capacity, self.tile)
 
     def put(self, tree: Any) -> Any:
         """Send small arrays to every device."""
