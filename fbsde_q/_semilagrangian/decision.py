@@ -152,8 +152,7 @@ def first_largest(leader: tuple[Array, Array], height: Array, place: Array) -> t
     return jnp.maximum(leader[0], height), jnp.where(height > leader[0], place, leader[1])
 
 
-@tiled
-def best_node(tile: Tile, q: Flat, added: Flat, allowed: Flat | None, actions: Actions) -> Any:
+def highest_node(tile: Tile, q: Flat, added: Flat, allowed: Flat | None, actions: Actions) -> Any:
     """Find the largest of `q` + `added` over the feasible nodes, and the number of its action."""
 
     def step(of_action: Tile, leader: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -164,6 +163,9 @@ def best_node(tile: Tile, q: Flat, added: Flat, allowed: Flat | None, actions: A
         )
 
     return actions.fold(tile, step, (jnp.full(tile.length, -jnp.inf), jnp.zeros(tile.length)))
+
+
+best_node = tiled(highest_node)
 
 
 @tiled_stencil

@@ -62,11 +62,12 @@ class _Program(NamedTuple):
     traced: jax.stages.Traced
     compiled: Future[jax.stages.Compiled]
     results: list[jax.ShapeDtypeStruct]
+    kinds: list[Any]  # Their shapes and types.
     tree: Any
 
 
 def _launch(program: _Program, span: Span, leaves: list[Any], results: list[Field]) -> None:
-    work, kinds = span.workspace, [(x.shape, x.dtype) for x in program.results]
+    work, kinds = span.workspace, program.kinds
     if span.earlier is None:
         targets = list(map(work.blank, kinds))
     else:
@@ -116,7 +117,8 @@ def _built(
     options = compiler_options(on_cpu | for_its_size, layout.platform)
     jitted = jax.jit(run, donate_argnums=0, compiler_options=options, **placed)
     loop = jitted.trace(results, span.bounds, *leaves)
-    return _Program(loop, in_background(loop.lower().compile), results, structure), traced.jaxpr
+    compiled, kinds = in_background(loop.lower().compile), [(x.shape, x.dtype) for x in results]
+    return _Program(loop, compiled, results, kinds, structure), traced.jaxpr
 
 
 @tiled

@@ -14,9 +14,9 @@ from .._arrays import floats
 from .._error.interpolation import KINK_MARGIN
 from .._error.substeps import RICHARDSON
 from .channels import FRESH, OF_ACTIONS, OF_ROUNDING, OF_STATES
-from .decision import Decision, best_node, cell_of
+from .decision import Decision, cell_of, highest_node
 from .differences import ActionError, StateError
-from .grid import FlatAxis, FlatGrid, Stencil, Stride, interpolate
+from .grid import Actions, FlatAxis, FlatGrid, Stencil, Stride, interpolate
 from .kernels import tiled
 from .propagation import Tracked, floored, in_rows
 from .tiles import Flat, Tile, pick, stored
@@ -117,9 +117,8 @@ class LocalError:
         That is the chosen action, unless another might truly be better.
         """
         grid = self.grid
-        rival = best_node(grid.states, q, error, decision.allowed, grid.actions)
-        given = decision[:3], grid.action_axes, rival, grid.actions.stride
-        return _of_value(grid.states, error, *given, degrees=grid.action_degrees)
+        given = decision[:3], decision.allowed, grid.action_axes, grid.actions
+        return _of_value(grid.states, q, error, *given, degrees=grid.action_degrees)
 
     def by_source(
         self, defects: Defects, action: Field, decoding: Sequence[Field] = (), noise: Any = None
@@ -186,15 +185,17 @@ def _shared_out(tile: Tile, error: Flat, by_source: Flat) -> Array:
 @tiled
 def _of_value(
     tile: Tile,
+    q: Flat,
     error: Flat,
     choice: tuple[Flat, list[Flat], Flat | None],
+    allowed: Flat | None,
     axes: list[FlatAxis],
-    rival: tuple[Flat, Flat],
-    stride: Array,
+    actions: Actions,
     *,
     degrees: tuple[int, ...],
 ) -> tuple[Array, Array]:
-    (best, policy, payoff), (upper, other) = jax.tree.map(tile, (choice, rival))
+    best, policy, payoff = jax.tree.map(tile, choice)
+    upper, other = highest_node(tile, q, error, allowed, actions)
 
     def read(stencils: list[Stencil]) -> Array:
         return interpolate(error, tile.entries, [Stride(x.stride) for x in axes], stencils)
@@ -210,7 +211,7 @@ def _of_value(
     for j, (first, weights) in enumerate(linear):
         above = [*linear[:j], Stencil(first + 1, ()), *linear[j + 1 :]]
         is_above = bool(weights) and weights[0] * read(above) > chosen / 2
-        source += (first + is_above) * (axes[j].stride / stride)
+        source += (first + is_above) * (axes[j].stride / actions.stride)
     return passed, jnp.where(upper - best > chosen, other, source)
 
 
