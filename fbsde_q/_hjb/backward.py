@@ -22,11 +22,12 @@ from .._spaces.axis import Axis
 from .._spaces.grid import TensorGrid
 from .geometry import StencilGeometry
 from .howard import updates_in_a_call
-from .step import CONTACT, FIELDS, Settings, State, System, TimeStep
+from .step import CONTACT, FIELDS, Settings, State, System, TimeStep, is_split
 from .time_stepping import FiniteDifferences, row_of, stepped
 
 # The steps in one compiled call depend on the grid alone, so their total changes no shape.
 _LONGEST_CHUNK = 16
+_OF_A_PLAIN_STEP = 1 / 8  # The work of an ADI step with no action and no jump.
 _OF_A_PAUSED_STEP = "policy", "moves", "fixed", "paused_at"
 # The sizes to which a continuous axis is padded with unused nodes, by the number of continuous
 # axes. There are few, because each new shape is compiled.
@@ -68,6 +69,13 @@ def padded_shape(states: Box, shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(sizes[i] if i in states._moving else k for i, k in enumerate(shape))
 
 
+def cost_of_a_node(model: Model, mesh: Mesh) -> float:
+    """Estimate the work of a step at one node, where that of a step with iteration is 1."""
+    is_plain = Choices.of(mesh.choices).is_single and not model.jumps
+    is_quick = is_plain and is_split(model, len(mesh.states._moving), mesh.is_stationary)
+    return _OF_A_PLAIN_STEP if is_quick else 1
+
+
 class BackwardStepper:
     def __init__(
         self, model: Model, mesh: Mesh, scheme: FiniteDifferences, shape: tuple[int, ...]
@@ -75,8 +83,8 @@ class BackwardStepper:
         self.mesh, self.steps, self.shape = mesh, scheme.steps(model), shape
         self.floors = None if scheme.floor is None else scheme.floor[: len(self.steps.t)][::-1]
         is_stationary = scheme.guess is not None
-        most = 1 if is_stationary else _LONGEST_CHUNK
-        self.chunk_size = min(max(updates_in_a_call(shape), 1), most)
+        most, cost = 1 if is_stationary else _LONGEST_CHUNK, cost_of_a_node(model, mesh)
+        self.chunk_size = min(max(updates_in_a_call(shape, cost), 1), most)
         sets = Bounds.of(mesh.states), scheme.choices(mesh), is_stationary, rounding()
         with in_float64():
             axes = [

@@ -40,6 +40,7 @@ class Iterate(NamedTuple):
     generator: Generator  # The coefficients of the equation under the policy.
     change: Array  # The change in V over the last round, in units of rounding.
     number: Array
+    force: Field | None = None  # See `State`.
 
 
 def _most_rounds(shape: tuple[int, ...]) -> int:
@@ -47,11 +48,11 @@ def _most_rounds(shape: tuple[int, ...]) -> int:
     return _USUAL_ROUNDS + sum(shape)
 
 
-def updates_in_a_call(shape: tuple[int, ...]) -> int:
-    return _WORK_OF_A_CALL.get(platform(), _WORK_OF_A_CALL["other"]) // math.prod(shape)
+def updates_in_a_call(shape: tuple[int, ...], cost: float = 1) -> int:
+    return int(_WORK_OF_A_CALL.get(platform(), _WORK_OF_A_CALL["other"]) / cost / math.prod(shape))
 
 
-def _rounds_in_a_call(step: Step) -> int:
+def rounds_in_a_call(step: Step) -> int:
     """Return the rounds after which a step pauses, for the host to resume it."""
     marks = sum(len(x.marks.values) for x in step.model.jumps)  # Each costs as much as a node.
     rounds = 2 * updates_in_a_call(step.geometry.shape) // max(marks, 1)
@@ -65,7 +66,7 @@ def solve_step(step: Step, trial: Field | None = None) -> tuple[Iterate, Array, 
     """
     most = _most_rounds(step.geometry.shape)
     if not step.is_differentiable:
-        pause = jnp.minimum(step.state.paused_at + _rounds_in_a_call(step), most)
+        pause = jnp.minimum(step.state.paused_at + rounds_in_a_call(step), most)
         last, size = _iterated(step, trial, pause)
         if step.model.terms:  # The iteration drops the jumps' large arrays, so rebuild them.
             last = last._replace(generator=step.generator(last.policy.actions, last.moves))
@@ -73,12 +74,12 @@ def solve_step(step: Step, trial: Field | None = None) -> tuple[Iterate, Array, 
     frozen = Step(*jax.lax.stop_gradient((step.system, step.state, step.now)))
     last, size = _iterated(frozen, None, most)
     # By the envelope theorem, the derivative is that of the value of the fixed policy.
-    generator = step.generator(_on_constraints(step, last.policy.actions), last.moves)
+    generator = step.generator(on_constraints(step, last.policy.actions), last.moves)
     value = step.evaluated(last.value, generator, last.fixed, 0.0, 1e-4)
     return last._replace(generator=generator, value=value), size, jnp.array(False)
 
 
-def _on_constraints(step: Step, a: Array) -> Array:
+def on_constraints(step: Step, a: Array) -> Array:
     """Return `a`, with a derivative that keeps the drift at 0 where a state constraint binds."""
     faces, choices = np.array(step.system.states.boundary), step.system.choices
     for i, side in np.argwhere(faces == "constrain") if choices.moving else ():
@@ -104,14 +105,7 @@ def _iterated(step: Step, trial: Field | None, last_round: Any) -> tuple[Iterate
     def improve(last: Iterate) -> tuple[Array, Callable[[Any], Iterate]]:
         v, quotients = last.value, geometry.differences(last.value)
         jitter = step.jitter(quotients, last.generator)
-        allowed = jnp.where(step.is_live, step.slack(v, last.generator.reward) + jitter, jnp.inf)
-        policy = step.search((v, quotients))(
-            last.policy,
-            step.settings.blocks,
-            anchor,
-            lambda h: allowed + step.rounding(h),
-            lead=step.rounding(last.generator.reward),
-        )
+        policy, allowed = step.improved((v, quotients), last.policy, last.generator, anchor)
         generator, moves = step.waiting(policy.actions), last.moves
         slack = step.slack(v, generator.reward)
         going_on = generator(v, quotients) + step.slope(v)

@@ -17,7 +17,8 @@ from jaxtyping import Array
 from .._arrays import along
 from .chain import Chain
 from .geometry import Field, StencilGeometry
-from .linear import Solve, block_cyclic_reduction, block_inverse, is_sequential, tridiagonal
+from .linear import Solve, block_cyclic_reduction, block_inverse, is_sequential
+from .lines import bands, factorised
 
 # Limits on the size of a dense block. They count the nodes on a grid line in two continuous states;
 # the values of the discrete states beside one continuous state; and the values of the discrete
@@ -43,18 +44,6 @@ def preconditioner(geometry: StencilGeometry, chain: Chain, is_stationary: bool)
     return _by_lines(geometry, chain, is_stationary)
 
 
-def _bands(geometry: StencilGeometry, chain: Chain, i: int) -> tuple[Field, Field]:
-    """Return the subdiagonal and the superdiagonal of A along axis `i`."""
-    (down, up), axis, n = chain.axial[i], geometry.axes[i], len(geometry.axes)
-    k, (first, last) = along(jnp.arange(down.shape[i]), i, n), axis.faces
-    # At a boundary, the ghost node mirrors the one neighbour. Entries that wrap around a periodic
-    # axis are left to BiCGStab.
-    return (
-        -(down + last * up) * (along(axis.lower, i, n) < k),
-        -(up + first * down) * (along(axis.upper, i, n) > k),
-    )
-
-
 def _by_lines(geometry: StencilGeometry, chain: Chain, is_stationary: bool) -> Solve:
     """Factorise A approximately as in ADI methods, by prod_i (shift + A_i) / shift^(n-1).
 
@@ -73,20 +62,7 @@ def _by_lines(geometry: StencilGeometry, chain: Chain, is_stationary: bool) -> S
         pairs = itertools.combinations(totals.values(), 2)
         second = functools.reduce(jnp.maximum, itertools.starmap(jnp.minimum, pairs))
         shift = jnp.sqrt(least * (least + second / 2)) + sum(one_way.values())
-
-    def along_axis(i: int) -> Solve:
-        lower, upper = _bands(geometry, chain, i)
-        solve = tridiagonal(*(jnp.moveaxis(x, i, 0) for x in (lower, shift + totals[i], upper)))
-        return lambda b: jnp.moveaxis(solve(jnp.moveaxis(b, i, 0)), 0, i)
-
-    solvers = [along_axis(i) for i in totals]
-
-    def solve(b: Field) -> Field:
-        for k, solver in enumerate(solvers):
-            b = solver(shift * b if k else b)
-        return b
-
-    return solve
+    return factorised(geometry, chain, shift, totals)
 
 
 def _by_regimes(geometry: StencilGeometry, chain: Chain) -> Solve:
@@ -110,8 +86,7 @@ def _by_regimes(geometry: StencilGeometry, chain: Chain) -> Solve:
         for index, rate in destinations.links():
             target, column = split(index)
             own = own.at[line, row, column].add(-factor * rate * (target == line))
-    bands = (0 * chain.decay,) * 2 if i is None else _bands(geometry, chain, i)
-    lower, upper = map(by_line, bands)
+    lower, upper = map(by_line, (0 * chain.decay,) * 2 if i is None else bands(geometry, chain, i))
     if is_sequential():
         by_rows = _block_thomas(lower, own, upper)
     else:

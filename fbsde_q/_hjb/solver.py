@@ -19,11 +19,10 @@ from .._limits import Failure, Tick
 from .._plan import Plan
 from .._problem.choices import Choices
 from .._problem.errors import show
-from .._problem.sets import Box
 from .._survey.cutoff import TOO_FAR, Cutoff, cut_off
 from .._survey.scouting import FarSolution
 from .._threads import Beside
-from .backward import BackwardSolution, compared, padded_shape, solve_backward
+from .backward import BackwardSolution, compared, cost_of_a_node, padded_shape, solve_backward
 from .budget import Budget, NestedSolutions
 from .diagnosis import WITHOUT_LIMIT, check_dead_ends, failure_of, past_the_cap, unreachable
 from .estimate import Index, asked_nodes
@@ -92,9 +91,9 @@ class FiniteDifferenceSolver(AbstractSolver[FiniteDifferenceSetup, NestedSolutio
         halvings = [[1 + (j == row) for j in range(len(grids.lines))] for row in rows]
         tick = self.limits.phase(str(whole.space))
         halved, steps = index_of(grids, [1] * len(grids.lines)), len(scheme.times)
-        large = _padded(states, whole.shape, steps, shapes)
-        small = _padded(
-            states, tuple(map(len, halved[1:])), len(halved) * steps // 2, (*shapes, large)
+        large = self._padded(whole, whole.shape, steps, shapes)
+        small = self._padded(
+            whole, tuple(map(len, halved[1:])), len(halved) * steps // 2, (*shapes, large)
         )
 
         def on_the_whole_grid(tick: Tick) -> BackwardSolution:
@@ -194,7 +193,7 @@ class FiniteDifferenceSolver(AbstractSolver[FiniteDifferenceSetup, NestedSolutio
         far = Grids.far(self.sampler, self._listed or (), eps)
         mesh, scheme = mesh_of(grids := far.plain(), is_all=True), first_scheme(grids, eps)
         # The time has usually run out while the step of the far field was compiling.
-        shape = _padded(mesh.states, mesh.shape, len(scheme.times), [far_shape(far)] * far.is_open)
+        shape = self._padded(mesh, mesh.shape, len(scheme.times), [far_shape(far)] * far.is_open)
         solution = self._backward(mesh, scheme, shape, None, self.limits.phase(str(mesh.space)))
         failure = failure_of(self.sampler, mesh, solution)
         return failure or Level.unjudged(*self._tabled(mesh, scheme, solution))
@@ -223,7 +222,7 @@ class FiniteDifferenceSolver(AbstractSolver[FiniteDifferenceSetup, NestedSolutio
         if floor is None:
             return {}
         mesh, part = _coarser(budget.grids, budget.mesh, scheme, index)
-        shape = _padded(mesh.states, mesh.shape, len(part.times), shapes)
+        shape = self._padded(mesh, mesh.shape, len(part.times), shapes)
         tick = self.limits.phase("the far places")
         hope = self._backward(mesh, dataclasses.replace(part, floor=floor), shape, None, tick)
         gain = compared(self.model, mesh.grid, hope) - np.maximum(fine, half)
@@ -257,6 +256,16 @@ class FiniteDifferenceSolver(AbstractSolver[FiniteDifferenceSetup, NestedSolutio
         return BackwardSolution(
             *self.limits.checkpointed((mesh, scheme, bounded), lambda: tuple(compute()))
         )
+
+    def _padded(
+        self, mesh: Mesh, shape: tuple[int, ...], steps: int, known: Sequence[tuple[int, ...]]
+    ) -> tuple[int, ...]:
+        """Choose the padded shape for a grid: a compiled one that wastes little, or a new one."""
+        own = padded_shape(mesh.states, shape)
+        fitting = (x for x in known if min(np.subtract(x, shape)) >= 0)
+        best = min(fitting, key=math.prod, default=own)
+        waste = (math.prod(best) - math.prod(own)) * max(steps, _STEPS_IF_STATIONARY)
+        return best if waste * cost_of_a_node(self.model, mesh) < _WORTH_A_COMPILATION else own
 
     def _kinds(self, solution: BackwardSolution) -> np.ndarray | None:
         return solution.kinds[0] if self.model.interventions else None
@@ -309,13 +318,3 @@ def _coarser(
 def _work(grids: Grids) -> int:
     """Count the node updates of a solve."""
     return math.prod(grids.shape) * max(len(grids.lines[0].x), _STEPS_IF_STATIONARY)
-
-
-def _padded(
-    states: Box, shape: tuple[int, ...], steps: int, known: Sequence[tuple[int, ...]]
-) -> tuple[int, ...]:
-    """Choose the padded shape for a grid: a compiled one that wastes little, or else a new one."""
-    own = padded_shape(states, shape)
-    best = min((x for x in known if min(np.subtract(x, shape)) >= 0), key=math.prod, default=own)
-    waste = (math.prod(best) - math.prod(own)) * max(steps, _STEPS_IF_STATIONARY)
-    return best if waste < _WORTH_A_COMPILATION else own

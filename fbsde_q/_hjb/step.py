@@ -22,6 +22,7 @@ from .._problem.model import Model
 from .._problem.sets import Bounds, Box
 from .._problem.terms import JumpTerm
 from . import edge
+from .alternating import swept
 from .chain import Chain
 from .destinations import Destinations
 from .equations import Equations
@@ -70,6 +71,7 @@ class TimeStep(NamedTuple):
     ratio: Any  # This step's length over the previous step's. A ratio of 0 gives implicit Euler.
     number: Any
     due: tuple[Any, ...]  # For each event, whether it happens within the step.
+    horizon: Any
     floor: Any = None  # A further payoff for stopping, at each node: see `optimism`.
 
 
@@ -80,6 +82,7 @@ class State(NamedTuple):
     moves: Moves | None
     fixed: Bool[Array, "*grid"]  # Where V is a payoff.
     stops: Bool[Array, "*grid"]
+    force: Field | None  # In a split step, the reward rate that holds V up to the payoff.
     # Time integrals under the policy: of the drift's downward and upward parts, and the variance.
     motion: Float[Array, "3 n *grid"]
     residual: Array  # The largest residual of any step so far, as a multiple of the tolerance.
@@ -122,6 +125,10 @@ class System(Record):
         steady = tuple(site.jumps(terms, _any_action(choices, geometry)))
         return System(model, geometry, settings, states, choices, is_stationary, precision, steady)
 
+    @property
+    def is_split(self) -> bool:
+        return is_split(self.model, len(self.geometry.moving), self.is_stationary)
+
     def start(self, guess: AnyArray | None, kinds: AnyArray | None, count: int) -> State:
         """Build the first state, from the terminal payoff or from a `guess` at V.
 
@@ -141,9 +148,8 @@ class System(Record):
         moves = self.interventions(site, zero).start() if self.model.interventions else None
         if moves is not None and kinds is not None:
             moves = moves._replace(kind=jnp.asarray(kinds, moves.kind.dtype))
-        return State(
-            (v, v), fields, policy, moves, stops, stops, none, zero, zero, zero.astype(int)
-        )
+        force, sums = jnp.zeros(shape) if self.is_split else None, (none, zero, zero)
+        return State((v, v), fields, policy, moves, stops, stops, force, *sums, zero.astype(int))
 
     def interventions(self, site: Site, weight: Array) -> Interventions:
         """Set up the interventions, with the rate at which they leave a node.
@@ -224,6 +230,8 @@ class Step:
         chance = math.prod(along(x, i, n) for i, x in enumerate(self.settings.importance))
         # The tolerance is wider where few paths go, but its mean along paths barely grows.
         self.tolerance = jnp.clip(30 * chance, 1e-6, 1) ** -0.5 * self.settings.tolerance
+        # The change in V that so much residual makes over a lifetime.
+        self.allowance = self.tolerance / jnp.maximum(1 / now.horizon, self.model.discount)
         # So short a step only straddles a date. Its tolerance is for V, and not for a rate.
         shortness = now.t * now.inverse_length
         self.is_instant = 64 * system.precision * shortness > 1
@@ -271,10 +279,17 @@ class Step:
 
         Without a discount, a policy that never ends the process would make the matrix singular.
         """
+        if self.system.is_split:
+            return functools.partial(self.swept, chain)
         damping *= self.speed * jnp.where(
             chain.decay > 0, 0, 1 if self.system.is_stationary else clock
         )
         return self.equations.solver(chain._replace(decay=chain.decay + damping), clock, reduction)
+
+    def swept(self, chain: Chain, b: Field) -> Field:
+        """Solve by ADI. V is rough after a restart, so only its Euler steps may sweep on."""
+        allowance = jnp.where(self.now.ratio == 0, self.allowance, jnp.inf)
+        return swept(self.geometry, chain, allowance, b, self.is_differentiable)
 
     def slope(self, v: Field) -> Field:
         """Return BDF2's time derivative if V is `v` now, less the gain of a long-run average."""
@@ -308,6 +323,15 @@ class Step:
 
         parts = objective, is_feasible, self.geometry.shape
         return Search(self.system.choices, *parts, self.system.precision, self.site.retracted)
+
+    def improved(
+        self, at: tuple[Field, Quotients], policy: Incumbent, generator: Generator, anchor: Any
+    ) -> tuple[Incumbent, Field]:
+        """Improve a `policy` that has this `generator`. Also return the gain that it may forgo."""
+        slack = self.slack(at[0], generator.reward) + self.jitter(at[1], generator)
+        slack, lead = jnp.where(self.is_live, slack, jnp.inf), self.rounding(generator.reward)
+        given = policy, self.settings.blocks, anchor, lambda h: slack + self.rounding(h)
+        return self.search(at)(*given, lead=lead), slack
 
     def rounding(self, *terms: Array) -> Field:
         sizes = (jnp.nan_to_num(abs(x), posinf=0) for x in terms)
@@ -376,6 +400,11 @@ class Step:
     def _tries(self) -> Array:
         tries = jnp.asarray(self.system.choices.block(0), float)
         return tries.reshape(*tries.shape, *[1] * len(self.geometry.axes))
+
+
+def is_split(model: Model, moving: int, is_stationary: bool) -> bool:
+    """Tell whether the steps go by ADI. An intervention takes no time, and so cannot be split."""
+    return moving > 1 and not (is_stationary or model.interventions)
 
 
 def giving_up(model: Model, settings: Settings, is_stationary: bool) -> Any:

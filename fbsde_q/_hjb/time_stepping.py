@@ -23,6 +23,7 @@ from .edge import extended
 from .events import before_events
 from .geometry import StencilGeometry
 from .howard import solve_step
+from .split_step import split_step
 from .step import CORRECTION, FAILED, Settings, State, Step, System, TimeStep
 
 # BDF2 restarts where a step is this many times as long as the one before.
@@ -76,7 +77,8 @@ class FiniteDifferences(Record):
     def steps(self, model: Model) -> TimeStep:
         """Return all the time steps as arrays, in order from T back to 0."""
         if len(self.times) == 1:
-            return TimeStep(self.times, 0 * self.times, 0 * self.times, np.zeros(1, int), ())
+            zero = 0 * self.times
+            return TimeStep(self.times, zero, zero, np.zeros(1, int), (), zero + np.inf)
         t, restarts = self.times[::-1], self.restarts[::-1]
         lengths = t[:-1] - t[1:]
         ratio = lengths / concatenate([lengths[:1], lengths[:-1]])
@@ -89,7 +91,7 @@ class FiniteDifferences(Record):
             (floats(x.dates)[:, None] for x in model.events),
         )
         due = tuple(((t[1:] <= x) & ((x < t[:-1]) | is_first)).any(axis=0) for x in dates)
-        return TimeStep(t[1:], 1 / lengths, ratio, np.arange(len(lengths)), due)
+        return TimeStep(t[1:], 1 / lengths, ratio, np.arange(len(lengths)), due, t[0] + 0 * ratio)
 
 
 def differences_of(plan: Plan) -> FiniteDifferences | None:
@@ -151,7 +153,7 @@ def stepped(
     """
     state = before_events(system, state, now.due, now.t)
     step = Step(system, state, now, is_differentiable=bounded is None)
-    solved, residual, is_paused = solve_step(step, trial)
+    solved, residual, is_paused = (split_step if system.is_split else solve_step)(step, trial)
     drift, variance = jnp.stack(solved.generator.drift), jnp.stack(solved.generator.variance)
     rates = jnp.stack([jnp.maximum(-drift, 0), jnp.maximum(drift, 0), variance])
     length = 1 if system.is_stationary else 1 / now.inverse_length
@@ -162,6 +164,7 @@ def stepped(
         solved.moves,
         solved.fixed,
         stops=solved.fixed & (step.stopping >= solved.value),
+        force=solved.force,
         motion=state.motion + jnp.where(solved.fixed, 0, rates) * length,
         residual=jnp.maximum(state.residual, residual),
         excess=state.excess + jnp.maximum(residual - 2, 0) * length,
