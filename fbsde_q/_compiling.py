@@ -50,7 +50,7 @@ FOR_MANY_KERNELS: dict[str, Any] = {
     "xla_backend_optimization_level": 1,
     "xla_cpu_use_fusion_emitters": False,
     # A sum stays one kernel. It adds up its terms one by one, which suits float64 only.
-    "xla_disable_hlo_passes": "tree_reduction_rewriter",
+    "xla_disable_hlo_passes": "tree_reduction_rewriter,cse_barrier_expander",
     # Each part of the code is copied for a thread of its own. The default is 32 parts.
     "xla_cpu_parallel_codegen_split_count": min(2 * (os.cpu_count() or 1), 32),
 }

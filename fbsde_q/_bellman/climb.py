@@ -141,7 +141,7 @@ def best_of(
     """Return the best value and action among `best` and `tries`, and the values of `tries`."""
 
     def compared(best: tuple[Array, Actions], a: Actions) -> tuple[tuple[Array, Actions], Array]:
-        height = objective(a)
+        height = jax.lax.optimization_barrier(objective(a))  # Or XLA computes it for each use.
         return (jnp.maximum(best[0], height), jnp.where(height > best[0], a, best[1])), height
 
     # A loop, so that the program holds the objective once, however many tries there are.
