@@ -10,8 +10,6 @@ shorter step would not show it. Further sweeps remove it, with shifts that doubl
 Rachford's do.
 """
 
-import functools
-import itertools
 from typing import Any, NamedTuple
 
 import jax
@@ -19,7 +17,7 @@ import jax.numpy as jnp
 
 from .chain import Chain
 from .geometry import Field, StencilGeometry
-from .lines import factorised
+from .lines import factorised, second_largest
 
 _FEWEST_SWEEPS, _MOST_SWEEPS = 2, 24
 
@@ -37,8 +35,7 @@ def swept(
     # A jump needs its rate on the diagonal only as far as stability does.
     least = chain.decay + jnp.maximum(chain.jump_rate - chain.decay / 2, 0)
     rates = {i: down + up for i, (down, up) in chain.axial.items()}
-    pairs = itertools.combinations(rates.values(), 2)
-    roughest = functools.reduce(jnp.maximum, itertools.starmap(jnp.minimum, pairs))
+    roughest = second_largest(rates)
 
     def shift(last: _Swept) -> Field:
         return least * jnp.where(last.count < _FEWEST_SWEEPS, 1, 2.0**last.count)

@@ -17,24 +17,18 @@ from .._compiling import FOR_MANY_KERNELS, jit
 from .._limits import Tick, no_tick
 from .._problem.choices import Choices
 from .._problem.model import Model
-from .._problem.sets import Bounds, Box
+from .._problem.sets import Bounds
 from .._spaces.axis import Axis
 from .._spaces.grid import TensorGrid
 from .geometry import StencilGeometry
 from .howard import updates_in_a_call
-from .step import CONTACT, FIELDS, Settings, State, System, TimeStep, is_split
+from .padding import padded_shape, work_at_a_node
+from .step import CONTACT, FIELDS, Settings, State, System, TimeStep
 from .time_stepping import FiniteDifferences, row_of, stepped
 
 # The steps in one compiled call depend on the grid alone, so their total changes no shape.
 _LONGEST_CHUNK = 16
-_OF_A_PLAIN_STEP = 1 / 8  # The work of an ADI step with no action and no jump.
 _OF_A_PAUSED_STEP = "policy", "moves", "fixed", "paused_at"
-# The sizes to which a continuous axis is padded with unused nodes, by the number of continuous
-# axes. There are few, because each new shape is compiled.
-_LADDERS = {
-    1: 1 + 1024 * 4 ** np.arange(10),
-    **dict.fromkeys((2, 3), 1 + np.outer(2 ** np.arange(20), [16, 20, 24]).ravel()),
-}
 
 
 class BackwardSolution(NamedTuple):
@@ -63,17 +57,14 @@ class Chunk(NamedTuple):
     taken: Array  # The number of steps.
 
 
-def padded_shape(states: Box, shape: tuple[int, ...]) -> tuple[int, ...]:
-    ladder = _LADDERS[len(states._moving) or 1]
-    sizes = ladder[np.searchsorted(ladder, shape)].tolist()
-    return tuple(sizes[i] if i in states._moving else k for i, k in enumerate(shape))
+def shape_for(model: Model, mesh: Mesh, scheme: FiniteDifferences) -> tuple[int, ...]:
+    """Return the padded shape that a solve on this mesh has most likely compiled."""
+    return padded_shape(mesh.states, mesh.shape, _least_work(model, mesh, scheme))
 
 
-def cost_of_a_node(model: Model, mesh: Mesh) -> float:
-    """Estimate the work of a step at one node, where that of a step with iteration is 1."""
-    is_plain = Choices.of(mesh.choices).is_single and not model.jumps
-    is_quick = is_plain and is_split(model, len(mesh.states._moving), mesh.is_stationary)
-    return _OF_A_PLAIN_STEP if is_quick else 1
+def _least_work(model: Model, mesh: Mesh, scheme: FiniteDifferences) -> float:
+    """Ignore how many blocks are scanned, which must change no shape."""
+    return work_at_a_node(model, mesh.states, scheme.choices(mesh), 1, mesh.is_stationary)
 
 
 class BackwardStepper:
@@ -83,8 +74,8 @@ class BackwardStepper:
         self.mesh, self.steps, self.shape = mesh, scheme.steps(model), shape
         self.floors = None if scheme.floor is None else scheme.floor[: len(self.steps.t)][::-1]
         is_stationary = scheme.guess is not None
-        most, cost = 1 if is_stationary else _LONGEST_CHUNK, cost_of_a_node(model, mesh)
-        self.chunk_size = min(max(updates_in_a_call(shape, cost), 1), most)
+        most, work = 1 if is_stationary else _LONGEST_CHUNK, _least_work(model, mesh, scheme)
+        self.chunk_size = min(max(updates_in_a_call(shape, work), 1), most)
         sets = Bounds.of(mesh.states), scheme.choices(mesh), is_stationary, rounding()
         with in_float64():
             axes = [

@@ -21,7 +21,7 @@ from .._arrays import floats, in_float64, rounding
 from .._bellman.scheme import Mesh
 from .._compiling import jit
 from .._problem.model import Model
-from .backward import BackwardStepper, padded_shape
+from .backward import BackwardStepper, shape_for
 from .chain import Chain
 from .destinations import Destinations
 from .events import destinations_of
@@ -64,7 +64,7 @@ def evolved(
     model: Model, mesh: Mesh, scheme: FiniteDifferences, start: np.ndarray, t: float
 ) -> Float[np.ndarray, "*grid"]:
     """Evolve the mass `start` from time 0 to time `t`, which may be infinite."""
-    stepper = BackwardStepper(model, mesh, scheme, padded_shape(mesh.states, mesh.shape))
+    stepper = BackwardStepper(model, mesh, scheme, shape_for(model, mesh, scheme))
     # Only the policy of each step is kept.
     unused: dict[str, Any] = {"fields": None, "motion": None}
     states = [jax.device_get(x.state._replace(**unused)) for x in stepper.chunks(1)]

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from .._arrays import floats, rounding
+from .._problem.choices import Choices
 from .._problem.sampler import BATCH, Sampler
 from .._survey.actions import Scan, scan_of
 from .._survey.copies import with_copies
@@ -14,6 +15,7 @@ from .._survey.far_field import Side, far_spans, sides_of
 from .._survey.features import NEGLIGIBLE, NO_FEATURES, Features, features_of, time_span
 from .._survey.lines import Span
 from .._survey.scales import Scales
+from .padding import padded_shape, work_at_a_node
 from .spacing import NEAREST, Nested, nested
 
 # By the number of continuous states: the cells across the box on a first grid, and how fast the
@@ -98,6 +100,16 @@ class Grids:
                     lines[row] = line
                     break
         return dataclasses.replace(self, lines=tuple(lines))
+
+    def padded(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return padded_shape(self.sampler.problem.states, shape, self.work_at_a_node)
+
+    @property
+    def work_at_a_node(self) -> float:
+        problem, scan = self.sampler.problem, self.scan
+        choices = Choices.of(problem.actions).including(None, scan.pieces)
+        given = problem.states, choices, scan.blocks, problem.horizon == math.inf
+        return work_at_a_node(self.sampler.model, *given)
 
     @property
     def is_open(self) -> bool:

@@ -27,7 +27,7 @@ _REDUCTION = 0.05
 _USUAL_ROUNDS = 100
 # The host checks the time limit between compiled calls, so a call takes only about so many nodes
 # times steps, or times the rounds of one step. An accelerator is that much faster.
-_WORK_OF_A_CALL = {"cpu": 2**17, "other": 2**23}
+_WORK_OF_A_CALL = {"cpu": 2**18, "other": 2**24}
 _FEWEST_ROUNDS = 8
 _BINDING = 1e-4  # A drift counts as 0 if it is below this share of the action's contribution to it.
 
@@ -48,14 +48,14 @@ def _most_rounds(shape: tuple[int, ...]) -> int:
     return _USUAL_ROUNDS + sum(shape)
 
 
-def updates_in_a_call(shape: tuple[int, ...], cost: float = 1) -> int:
-    return int(_WORK_OF_A_CALL.get(platform(), _WORK_OF_A_CALL["other"]) / cost / math.prod(shape))
+def updates_in_a_call(shape: tuple[int, ...], work: float = 1) -> int:
+    return int(_WORK_OF_A_CALL.get(platform(), _WORK_OF_A_CALL["other"]) / work / math.prod(shape))
 
 
 def rounds_in_a_call(step: Step) -> int:
     """Return the rounds after which a step pauses, for the host to resume it."""
     marks = sum(len(x.marks.values) for x in step.model.jumps)  # Each costs as much as a node.
-    rounds = 2 * updates_in_a_call(step.geometry.shape) // max(marks, 1)
+    rounds = updates_in_a_call(step.geometry.shape) // max(marks, 1)
     return min(max(rounds, _FEWEST_ROUNDS), _USUAL_ROUNDS)
 
 

@@ -12,7 +12,7 @@ from .._bellman.scheme import Mesh
 from .._problem.choices import MOST_BLOCKS, Choices
 from .._problem.marks import MOST_CELLS
 from .._survey.occupation import occupation
-from .backward import BackwardSolution, padded_shape
+from .backward import BackwardSolution
 from .grids import Grids
 from .indicators import importance_of, truncation_shares
 from .layout import grid_of, index_of, times_of
@@ -46,7 +46,7 @@ class Solved(NamedTuple):
 def refined(last: Solved, errors: Sequence[float], aim: float) -> tuple[Grids, FiniteDifferences]:
     """Choose a grid and settings for an error of about `aim`, given all the `errors` so far."""
     grids, mesh, old, _, terms = last[:5]
-    box, grid = grids.sampler.problem.states, mesh.grid
+    grid = mesh.grid
     weight = occupation(last.fine, grid, grids.scales, grids.sampler)
     # The chain overstates the tails. A place where V is far larger must be as much rarer.
     sizes = np.nan_to_num(abs(last.fine.values)).max(axis=0)
@@ -78,10 +78,10 @@ def refined(last: Solved, errors: Sequence[float], aim: float) -> tuple[Grids, F
             new = np.minimum(new, widths / 2)
         wanted.append((x, new))
     finer = grids.laid(wanted)
-    shapes = grids.shape, padded_shape(box, grids.shape), finer.shape
+    shapes = grids.shape, grids.padded(grids.shape), finer.shape
     before, compiled, after = map(math.prod, shapes)
     if grids.dimension > 1:
-        finer = finer.filled(padded_shape(box, finer.shape))
+        finer = finer.filled(grids.padded(finer.shape))
     elif _WORTH_A_TRY * before < compiled < after < _WORTH_A_TRY * compiled:
         finer = finer.filled(shapes[1])
 

@@ -16,7 +16,7 @@ from .._limits import Failure
 from .._survey.far_field import Side, far_nodes, marks_of
 from .._survey.occupation import occupation
 from .._survey.scouting import FINER, Scout, Scouted
-from .backward import BackwardSolution, compared, padded_shape, solve_backward
+from .backward import BackwardSolution, compared, solve_backward
 from .diagnosis import failure_of
 from .estimate import asked_nodes
 from .grids import Grids
@@ -63,7 +63,8 @@ class DifferenceScout(Scout):
             return finer if self.count == _NODES[1] else None
         times = np.interp(np.arange(FINER * steps + 1) / FINER, range(steps + 1), self.times)
         finer.times = np.unique(floats(times)).astype(float)
-        return finer if len(finer.times) * math.prod(self.shape) <= _MOST_WORK else None
+        work = len(finer.times) * math.prod(self.shape) * self.far.work_at_a_node
+        return finer if work <= _MOST_WORK else None
 
     def nodes(self, sides: Sequence[Side]) -> list[np.ndarray]:
         box = self.sampler.problem.states
@@ -105,7 +106,7 @@ class DifferenceScout(Scout):
 def far_shape(far: Grids, count: int | None = None) -> tuple[int, ...]:
     """Return the padded shape for `count` nodes an axis, or else that of the first far field."""
     box, count = far.sampler.problem.states, count or _NODES[far.dimension]
-    return padded_shape(box, tuple(count if x is None else len(x) for x in box._levels))
+    return far.padded(tuple(count if x is None else len(x) for x in box._levels))
 
 
 def loss_to_infinity(far: Grids, scope: Scope, eps: float) -> float:

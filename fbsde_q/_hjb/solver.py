@@ -22,7 +22,7 @@ from .._problem.errors import show
 from .._survey.cutoff import TOO_FAR, Cutoff, cut_off
 from .._survey.scouting import FarSolution
 from .._threads import Beside
-from .backward import BackwardSolution, compared, cost_of_a_node, padded_shape, solve_backward
+from .backward import BackwardSolution, compared, solve_backward
 from .budget import Budget, NestedSolutions
 from .diagnosis import WITHOUT_LIMIT, check_dead_ends, failure_of, past_the_cap, unreachable
 from .estimate import Index, asked_nodes
@@ -30,6 +30,7 @@ from .grids import Grids
 from .layout import first_scheme, grid_of, index_of, mesh_of
 from .linear import is_sequential
 from .optimism import MISSED, hopeful_payoff
+from .padding import STEPS_IF_STATIONARY, WORTH_A_COMPILATION, reused_shape
 from .refinement import Solved, refined
 from .scout import DifferenceScout, far_shape
 from .step import DEAD_ENDS
@@ -38,9 +39,6 @@ from .time_stepping import FiniteDifferences, table_rows, tabulated
 # The share of eps that a refinement aims for, and the largest factor by which it tries to cut the
 # error. In two or three states the aim is lower, since a near miss costs another compilation.
 _AIM, _STRIDE = {1: 0.75, 2: 0.6, 3: 0.6}, {1: 100, 2: 30, 3: 8}
-# A compiled shape is reused for a smaller grid if that wastes fewer node updates than this.
-_WORTH_A_COMPILATION = 2e6
-_STEPS_IF_STATIONARY = 16  # Its one step costs about as much as so many others.
 _LEAST_STRIDE = 2
 _PER_NODE = 28  # The bytes for each node in the tables of this solve and of the best so far.
 
@@ -91,9 +89,9 @@ class FiniteDifferenceSolver(AbstractSolver[FiniteDifferenceSetup, NestedSolutio
         halvings = [[1 + (j == row) for j in range(len(grids.lines))] for row in rows]
         tick = self.limits.phase(str(whole.space))
         halved, steps = index_of(grids, [1] * len(grids.lines)), len(scheme.times)
-        large = self._padded(whole, whole.shape, steps, shapes)
-        small = self._padded(
-            whole, tuple(map(len, halved[1:])), len(halved) * steps // 2, (*shapes, large)
+        large = _padded(grids, whole.shape, steps, shapes)
+        small = _padded(
+            grids, tuple(map(len, halved[1:])), len(halved) * steps // 2, (*shapes, large)
         )
 
         def on_the_whole_grid(tick: Tick) -> BackwardSolution:
@@ -171,7 +169,7 @@ class FiniteDifferenceSolver(AbstractSolver[FiniteDifferenceSetup, NestedSolutio
             return failure
         n, errors = last.solved.grids.dimension, [x.error for x in history]
         stride, left = float(_STRIDE[n]), self.limits.max_seconds - self.limits.elapsed
-        pace = history[-1].seconds / (_work(last.solved.grids) + _WORTH_A_COMPILATION)
+        pace = history[-1].seconds / (_work(last.solved.grids) + WORTH_A_COMPILATION)
         # No refinement changes the cut-off, so the other terms share what it leaves.
         room, error = eps - last.cutoff_error, level.error - last.cutoff_error
         while True:
@@ -193,7 +191,7 @@ class FiniteDifferenceSolver(AbstractSolver[FiniteDifferenceSetup, NestedSolutio
         far = Grids.far(self.sampler, self._listed or (), eps)
         mesh, scheme = mesh_of(grids := far.plain(), is_all=True), first_scheme(grids, eps)
         # The time has usually run out while the step of the far field was compiling.
-        shape = self._padded(mesh, mesh.shape, len(scheme.times), [far_shape(far)] * far.is_open)
+        shape = _padded(grids, mesh.shape, len(scheme.times), [far_shape(far)] * far.is_open)
         solution = self._backward(mesh, scheme, shape, None, self.limits.phase(str(mesh.space)))
         failure = failure_of(self.sampler, mesh, solution)
         return failure or Level.unjudged(*self._tabled(mesh, scheme, solution))
@@ -222,7 +220,7 @@ class FiniteDifferenceSolver(AbstractSolver[FiniteDifferenceSetup, NestedSolutio
         if floor is None:
             return {}
         mesh, part = _coarser(budget.grids, budget.mesh, scheme, index)
-        shape = self._padded(mesh, mesh.shape, len(part.times), shapes)
+        shape = _padded(budget.grids, mesh.shape, len(part.times), shapes)
         tick = self.limits.phase("the far places")
         hope = self._backward(mesh, dataclasses.replace(part, floor=floor), shape, None, tick)
         gain = compared(self.model, mesh.grid, hope) - np.maximum(fine, half)
@@ -256,16 +254,6 @@ class FiniteDifferenceSolver(AbstractSolver[FiniteDifferenceSetup, NestedSolutio
         return BackwardSolution(
             *self.limits.checkpointed((mesh, scheme, bounded), lambda: tuple(compute()))
         )
-
-    def _padded(
-        self, mesh: Mesh, shape: tuple[int, ...], steps: int, known: Sequence[tuple[int, ...]]
-    ) -> tuple[int, ...]:
-        """Choose the padded shape for a grid: a compiled one that wastes little, or a new one."""
-        own = padded_shape(mesh.states, shape)
-        fitting = (x for x in known if min(np.subtract(x, shape)) >= 0)
-        best = min(fitting, key=math.prod, default=own)
-        waste = (math.prod(best) - math.prod(own)) * max(steps, _STEPS_IF_STATIONARY)
-        return best if waste * cost_of_a_node(self.model, mesh) < _WORTH_A_COMPILATION else own
 
     def _kinds(self, solution: BackwardSolution) -> np.ndarray | None:
         return solution.kinds[0] if self.model.interventions else None
@@ -315,6 +303,12 @@ def _coarser(
     return mesh, part.moved(whole.axes, mesh.axes)
 
 
-def _work(grids: Grids) -> int:
-    """Count the node updates of a solve."""
-    return math.prod(grids.shape) * max(len(grids.lines[0].x), _STEPS_IF_STATIONARY)
+def _work(grids: Grids) -> float:
+    steps = max(len(grids.lines[0].x), STEPS_IF_STATIONARY)
+    return math.prod(grids.shape) * steps * grids.work_at_a_node
+
+
+def _padded(
+    grids: Grids, shape: tuple[int, ...], steps: int, known: Sequence[tuple[int, ...]]
+) -> tuple[int, ...]:
+    return reused_shape(grids.sampler.problem.states, shape, grids.work_at_a_node, steps, known)

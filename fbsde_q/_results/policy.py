@@ -10,7 +10,7 @@ from .._bellman.cost import check_whole
 from .._bellman.scheme import Scheme
 from .._bellman.splitting import Splitting
 from .._bellman.time_grid import TimeGrid
-from .._hjb.backward import padded_shape, solve_backward
+from .._hjb.backward import shape_for, solve_backward
 from .._hjb.time_stepping import table_rows
 from .._network.dqn import DQN
 from .._plan import Plan, scheme_of
@@ -51,7 +51,7 @@ def rule_of(table: ValueFunction, plan: Plan, network: DQN | None) -> Policy:
     if plan._differences is None:
         return whole_table(table.model, plan, network)[1].rule()
     mesh, scheme = jax.device_get((plan._mesh, plan._differences))
-    solution = solve_backward(table.model, mesh, scheme, padded_shape(mesh.states, mesh.shape))
+    solution = solve_backward(table.model, mesh, scheme, shape_for(table.model, mesh, scheme))
     values = table_rows(table.model, solution.values, solution.stops, solution.kinds)
     return ValueTable.of(table.model, mesh.uncropped(), scheme, values).rule()
 
