@@ -35,7 +35,8 @@ def swept(
     # A jump needs its rate on the diagonal only as far as stability does.
     least = chain.decay + jnp.maximum(chain.jump_rate - chain.decay / 2, 0)
     rates = {i: down + up for i, (down, up) in chain.axial.items()}
-    roughest = second_largest(rates)
+    # The roughest mode decays at twice its node's rate, and shifts on both sides of that damp it.
+    largest = 8 * second_largest(rates)
 
     def shift(last: _Swept) -> Field:
         return least * jnp.where(last.count < _FEWEST_SWEEPS, 1, 2.0**last.count)
@@ -46,7 +47,7 @@ def swept(
 
     def goes_on(last: _Swept) -> Any:
         allowed = shift(last) * allowance
-        is_rough = (abs(last.residual) > allowed) & (shift(last) < roughest)
+        is_rough = (abs(last.residual) > allowed) & (shift(last) < largest)
         return (last.count < _FEWEST_SWEEPS) | is_rough.any() & (last.count < _MOST_SWEEPS)
 
     first = _Swept(jnp.zeros((), int), jnp.zeros_like(b), b)

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import Float
+from scipy import ndimage
 
 from .._arrays import along, floats, outer_product
 from .._batching import map_rows
@@ -163,24 +164,22 @@ def widths_across(viable: ViableSet, axis: int) -> tuple[np.ndarray, np.ndarray]
     gap = min((np.diff(y)[::2].min(initial=np.inf) for y in flips), default=np.inf)
     places = np.append(ends, x[:: 1 if gap < np.inf else len(x)])
     widths = np.append(widths.repeat(2), np.full(len(places) - ends.size, gap / 2))
-    least = np.ptp(x) * len(viable.axes) ** 4 / _MOST_CELLS
-    found = np.hstack([[places, widths], *(_along_a_track(y, x, least) for y in tracks.T)])
+    found = np.hstack([[places, widths], *map(_along_a_track, tracks.T)])
     return found[0], found[1]
 
 
-def _along_a_track(track: np.ndarray, x: np.ndarray, least: float) -> np.ndarray:
+def _along_a_track(track: np.ndarray) -> np.ndarray:
     """Return places on the way of an edge, and cells so narrow that it passes several in a step.
 
     Nodes that it passes one by one would each take V from a line through the last two. An error in
-    that slope would never die out.
+    that slope would never die out. However slow the edge, this takes only a few nodes a step.
     """
-    moves = abs(np.diff(track))
-    if not len(moving := np.flatnonzero(moves)):
-        return np.zeros((2, 0))
-    # On a date the edge may leap, and on the kernel's grid a slow edge often seems to rest.
-    move = np.median(moves[moving]) * len(moving) / (1 + np.ptp(moving))
-    places = x[(track.min() <= x) & (x <= track.max())]
-    return np.stack([places, np.full(len(places), max(move / _CELLS_IN_A_MOVE, least))])
+    # On the kernel's grid a slow edge seems to rest, and then to move by a cell.
+    steps = np.flatnonzero(np.diff(track))
+    places = track[steps[1:]]
+    moves = abs(places - track[steps[:-1]]) / np.diff(steps)
+    # It may also truly rest, or leap on a date.
+    return np.stack([places, ndimage.median_filter(moves, 3, mode="mirror") / _CELLS_IN_A_MOVE])
 
 
 def edge_error(mesh: Mesh, values: Float[np.ndarray, "rows *grid"], scope: Scope) -> float:

@@ -19,7 +19,7 @@ def test_steps_that_pause_after_each_round_reach_the_same_value(given, monkeypat
     model, mesh, scheme = first_grid(given)
     grid, ticks = (model, mesh, scheme, mesh.shape, None), []
     whole = backward.solve_backward(*grid, lambda: ticks.append("whole"))
-    monkeypatch.setattr(howard, "_rounds_in_a_call", lambda step: 1)
+    monkeypatch.setattr(howard, "rounds_in_a_call", lambda step: 1)
     monkeypatch.setattr(backward, "_advanced", jit(backward._advanced.__wrapped__))
     paused = backward.solve_backward(*grid, lambda: ticks.append("paused"))
     assert ticks.count("paused") > 2 * ticks.count("whole")

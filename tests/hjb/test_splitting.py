@@ -1,0 +1,103 @@
+"""Time steps by ADI, against dense elimination and against problems in one state."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from scipy import special, stats
+
+import fbsde_q as fq
+from fbsde_q._hjb.alternating import swept
+from fbsde_q._hjb.chain import Chain
+from fbsde_q._hjb.geometry import Spacing, StencilGeometry
+from fbsde_q._hjb.hamiltonian import Generator
+from fbsde_q._hjb.lines import factorised
+from fbsde_q._spaces.axis import Axis
+from tests.hjb.cases import steering, steering_value
+
+SQUARE = fq.Box([-1, -1], [1, 1])
+POINTS = np.random.default_rng(0).uniform(-1, 1, (200, 2))
+SIZE, USED = 20, 17
+
+
+def heat(weight, variances=(1.0, 1.0), covariance=0.0, period=None):
+    """Return the geometry and the chain of a step of length 1 / `weight` on the unit square."""
+    x = jnp.arange(SIZE) / USED
+    axes = tuple(Spacing.of(Axis(x, period, 1), USED, i, 2) for i in (0, 1))
+    geometry, one = StencilGeometry(axes, ((0, 1),), (0, 1)), jnp.ones((SIZE, SIZE))
+    terms = [0.3 * k * one for k in variances], [k * one for k in variances], [0 * one] * 2
+    generator = Generator(0 * one, 0 * one, *terms, {(0, 1): covariance * one}, one)
+    return geometry, Chain.of(geometry, generator, weight * one, ~geometry.is_used)
+
+
+def exactly(geometry, chain, b):
+    matrix = jax.jit(jax.jacobian(lambda u: chain.times(geometry, u)))(b).reshape(b.size, -1)
+    return np.linalg.solve(np.asarray(matrix, float), np.ravel(b)).reshape(b.shape)
+
+
+def error_of_sweeps(weight, x, allowance=np.inf, **more):
+    geometry, chain = heat(weight, **more)
+    b = weight * x * geometry.is_used
+    found = jax.jit(swept, static_argnums=4)(geometry, chain, allowance, b, False)
+    return abs(found - exactly(geometry, chain, b)).max()
+
+
+@pytest.mark.parametrize("variances", [(1.0, 0.0), (0.0, 1.0)])
+def test_a_periodic_line_is_solved_exactly(variances):
+    geometry, chain = heat(1.0, variances, period=1.0)
+    b = np.random.default_rng(0).random((SIZE, SIZE), np.float32) * geometry.is_used
+    rates = {i: sum(x) for i, x in chain.axial.items()}
+    found = jax.jit(lambda b: factorised(geometry, chain, chain.decay, rates)(b))(b)
+    assert_allclose(found, exactly(geometry, chain, b), atol=1e-4)
+
+
+def test_two_sweeps_leave_an_error_of_order_two_under_a_covariance():
+    wave = np.sin(2 * math.pi / USED * np.indices((SIZE, SIZE)).sum(axis=0), dtype=np.float32)
+    long, short = (error_of_sweeps(w, wave, covariance=0.8, period=1.0) for w in (1e3, 2e3))
+    assert 3.5 < long / short < 4.5
+
+
+def test_further_sweeps_remove_what_is_rough_along_both_axes():
+    board = np.float32(100 * (-1) ** np.indices((SIZE, SIZE)).sum(axis=0))
+    assert error_of_sweeps(3.0, board, 1e-3) < error_of_sweeps(3.0, board) / 10
+
+
+def test_a_step_along_a_diagonal():
+    given = {"diffusion": 0.5 * np.eye(2), "states": SQUARE, "horizon": 1.0, "delta": None}
+    sol = fq.solve(fq.Problem(terminal=lambda s: 1.0 * (s[0] + 0.6 * s[1] > 0.1), **given), 2e-2)
+    for t in (0.0, 0.75):
+        spread = 0.5 * math.hypot(1, 0.6) * math.sqrt(1 - t)
+        exact = special.ndtr((POINTS @ [1, 0.6] - 0.1) / spread)
+        assert abs(sol.value(t, POINTS) - exact).max() <= sol.error
+
+
+def test_stopping_on_a_peak_of_the_payoff():
+    """It is best to wait for the ridge, and else to take the payoff at T."""
+
+    def pays(s):
+        return jnp.maximum(0.5 - abs(s[0]), 0)
+
+    given = {"diffusion": 0.5 * np.eye(2), "states": SQUARE, "horizon": 1.0, "delta": None}
+    problem = fq.Problem(terminal=pays, stopping=lambda t, s: pays(s), **given)
+    sol = fq.solve(problem, 2e-3, times=[0.0])
+
+    def call(x):
+        return x * special.ndtr(x / 0.5) + 0.5 * stats.norm.pdf(x / 0.5)
+
+    x = abs(POINTS[:, 0])  # By reflection in the ridge.
+    assert abs(sol.value(0, POINTS) - (0.5 - x + call(x - 0.5) - call(-x - 0.5))).max() <= sol.error
+
+
+def test_the_gradient_of_a_controlled_value_in_two_states():
+    sol = fq.solve(steering(n=2), 2e-3)
+    assert abs(sol.value(0, POINTS) - steering_value(0, POINTS)).max() <= sol.error
+
+    def value(noise):
+        return fq.solve_fixed(steering(noise, n=2), sol.plan).value(0, POINTS[0])
+
+    found, slope = jax.value_and_grad(value)(0.5)
+    assert abs(found - sol.value(0, POINTS[0])) < 1e-4
+    assert float(slope) == pytest.approx(2 / 0.5 * steering_value(0, np.zeros(2)), rel=5e-3)
