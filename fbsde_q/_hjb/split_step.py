@@ -18,6 +18,7 @@ from .howard import Iterate, on_constraints, rounds_in_a_call
 from .step import Step
 
 _MOST_ROUNDS = 100
+_LETS_GO = 1 / 8  # From 1 to 1/30 it matters little. Stiffer, a free boundary would lag.
 
 
 class _Round(NamedTuple):
@@ -52,9 +53,9 @@ class _Held:
     def __init__(self, step: Step) -> None:
         self.step, self.force, (later, before) = step, step.state.force, step.state.values
         # Under a peak of the payoff the force is too great to be known from the step before. So it
-        # is a spring, which lets go once V has risen by about the most that it changes in a step.
+        # is a spring, which lets go once V has risen by a share of the most that it changes.
         change = jnp.where(step.is_live, abs(later - before) / step.allowance, 0).max()
-        self.stiffness = self.force / (step.allowance * (1 + change))
+        self.stiffness = self.force / (_LETS_GO * step.allowance.min() * (1 + change))
 
     def lift(self, v: Field | float) -> Field:
         gap = jnp.where(self.force > 0, self.step.payoff - v, 0)
@@ -73,7 +74,8 @@ class _Held:
     def projected(self, last: _Round) -> Iterate:
         step, generator = self.step, self.step.waiting(last.policy.actions)
         fixed = self._is_fixed(generator.reward)
-        free = last.value - self.lift(last.value) / step.weight
+        # Giving back what a spring has held down would leave a spike, which could then grow.
+        free = last.value - self.lift(last.value).clip(min=0) / step.weight
         stops = ~fixed & (free <= step.payoff)
         value = jnp.where(fixed, last.value, jnp.where(stops, step.payoff, free))
         force = jnp.where(stops, step.weight * (value - free), 0)
