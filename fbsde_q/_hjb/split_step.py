@@ -68,7 +68,7 @@ def _evaluated(step: Step, a: Array) -> _Pass:
 
 
 def _passes(step: Step) -> int:
-    return 1 if step.model.stopping is None else 2
+    return 1 if step.model.stopping is None and not step.geometry.pairs else 2
 
 
 def _first(step: Step) -> _Pass:
