@@ -10,7 +10,8 @@ shorter step would not show it. Further sweeps remove it, with shifts that doubl
 Rachford's do.
 """
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +19,8 @@ import jax.numpy as jnp
 from .chain import Chain
 from .geometry import Field, StencilGeometry
 from .lines import factorised, second_largest
+
+_Carry = TypeVar("_Carry")
 
 _FEWEST_SWEEPS, _MOST_SWEEPS = 2, 24
 
@@ -29,9 +32,17 @@ class _Swept(NamedTuple):
 
 
 def swept(
-    geometry: StencilGeometry, chain: Chain, allowance: Field, b: Field, is_differentiable: bool
+    geometry: StencilGeometry,
+    chain: Chain,
+    b: Field,
+    allowance: Field,
+    is_thorough: Any,
+    is_differentiable: bool,
 ) -> Field:
-    """Solve A x = b but for the splitting error. What is rough may err by its `allowance`."""
+    """Solve A x = b but for the splitting error.
+
+    If it `is_thorough`, go on until the rough part of that error is within the `allowance`.
+    """
     # A jump needs its rate on the diagonal only as far as stability does.
     least = chain.decay + jnp.maximum(chain.jump_rate - chain.decay / 2, 0)
     rates = {i: down + up for i, (down, up) in chain.axial.items()}
@@ -46,16 +57,23 @@ def swept(
         return _Swept(last.count + 1, x, b - chain.times(geometry, x))
 
     def goes_on(last: _Swept) -> Any:
-        allowed = shift(last) * allowance
-        is_rough = (abs(last.residual) > allowed) & (shift(last) < largest)
-        return (last.count < _FEWEST_SWEEPS) | is_rough.any() & (last.count < _MOST_SWEEPS)
+        is_rough = (abs(last.residual) > shift(last) * allowance) & (shift(last) < largest)
+        return (last.count < _FEWEST_SWEEPS) | is_rough.any()
 
+    most = jnp.where(is_thorough, _MOST_SWEEPS, _FEWEST_SWEEPS)
     first = _Swept(jnp.zeros((), int), jnp.zeros_like(b), b)
     if not is_differentiable:
-        return jax.lax.while_loop(goes_on, sweep, first).x
+        return jax.lax.while_loop(lambda x: goes_on(x) & (x.count < most), sweep, first).x
 
     @jax.checkpoint
-    def if_needed(last: _Swept, _: None) -> tuple[_Swept, None]:
-        return jax.lax.cond(goes_on(last), sweep, lambda x: x, last), None
+    def if_needed(last: _Swept) -> _Swept:
+        return jax.lax.cond(goes_on(last), sweep, lambda x: x, last)
 
-    return jax.lax.scan(if_needed, first, length=_MOST_SWEEPS)[0].x
+    return repeated(if_needed, most, _MOST_SWEEPS, first).x
+
+
+def repeated(step: Callable[[_Carry], _Carry], count: Any, most: int, carry: _Carry) -> _Carry:
+    """Apply `step` `count` times, which is at most `most`, in a loop that has a derivative."""
+    return jax.lax.fori_loop(
+        0, most, lambda k, x: jax.lax.cond(k < count, step, lambda x: x, x), carry
+    )

@@ -71,7 +71,7 @@ class BackwardStepper:
     def __init__(
         self, model: Model, mesh: Mesh, scheme: FiniteDifferences, shape: tuple[int, ...]
     ) -> None:
-        self.mesh, self.steps, self.shape = mesh, scheme.steps(model), shape
+        self.mesh, self.steps, self.shape = mesh, scheme.steps(model, mesh), shape
         self.floors = None if scheme.floor is None else scheme.floor[: len(self.steps.t)][::-1]
         is_stationary = scheme.guess is not None
         most, work = 1 if is_stationary else _LONGEST_CHUNK, _least_work(model, mesh, scheme)

@@ -13,12 +13,13 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from .._bellman.climb import Incumbent
+from .alternating import repeated
 from .chain import Chain
 from .geometry import Field
 from .howard import Iterate, on_constraints, rounds_in_a_call
 from .step import Step
 
-_MOST_ROUNDS = 100
+_MOST_ROUNDS, _MOST_PASSES = 100, 4
 # The force is a spring, as in an augmented Lagrangian. It lets go where V rises over the payoff by
 # this share of the last change in V. A weaker spring learns the force slowly, and a stiffer one
 # holds the free boundary back.
@@ -64,11 +65,22 @@ def split_step(step: Step, trial: Field | None = None) -> tuple[Iterate, Array, 
 
 
 def _evaluated(step: Step, a: Array) -> _Pass:
-    return jax.lax.fori_loop(0, _passes(step), lambda _, x: _passed(step, x, a), _first(step))
+    def passed(last: _Pass) -> _Pass:
+        return _passed(step, last, a)
+
+    if step.is_differentiable:
+        return repeated(passed, _passes(step), _MOST_PASSES, _first(step))
+    return jax.lax.fori_loop(0, _passes(step), lambda _, x: passed(x), _first(step))
 
 
-def _passes(step: Step) -> int:
-    return 1 if step.model.stopping is None and not step.geometry.pairs else 2
+def _passes(step: Step) -> Any:
+    """A second pass also cuts the splitting error of a covariance, for less than half the step.
+
+    The projection leaves ripples, which die out but for those of the last step that is read.
+    """
+    if step.model.stopping is None:
+        return 2 if step.geometry.pairs else 1
+    return jnp.where(step.now.is_covered, _MOST_PASSES, 2)
 
 
 def _first(step: Step) -> _Pass:

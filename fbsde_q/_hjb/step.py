@@ -72,6 +72,7 @@ class TimeStep(NamedTuple):
     number: Any
     due: tuple[Any, ...]  # For each event, whether it happens within the step.
     horizon: Any
+    is_covered: Any  # Whether eps must hold at `t`.
     floor: Any = None  # A further payoff for stopping, at each node: see `optimism`.
 
 
@@ -287,9 +288,9 @@ class Step:
         return self.equations.solver(chain._replace(decay=chain.decay + damping), clock, reduction)
 
     def swept(self, chain: Chain, b: Field) -> Field:
-        """Solve by ADI. V is rough after a restart, so only its Euler steps may sweep on."""
-        allowance = jnp.where(self.now.ratio == 0, self.allowance, jnp.inf)
-        return swept(self.geometry, chain, allowance, b, self.is_differentiable)
+        """Solve by ADI. It is thorough after a restart, where V is rough, and where eps holds."""
+        is_thorough = (self.now.ratio == 0) | self.now.is_covered
+        return swept(self.geometry, chain, b, self.allowance, is_thorough, self.is_differentiable)
 
     def slope(self, v: Field) -> Field:
         """Return BDF2's time derivative if V is `v` now, less the gain of a long-run average."""

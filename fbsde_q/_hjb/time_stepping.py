@@ -74,11 +74,11 @@ class FiniteDifferences(Record):
             self, guess=resample(v, [x.linear for x in old], new), kinds=kinds
         )
 
-    def steps(self, model: Model) -> TimeStep:
+    def steps(self, model: Model, mesh: Mesh) -> TimeStep:
         """Return all the time steps as arrays, in order from T back to 0."""
         if len(self.times) == 1:
             zero = 0 * self.times
-            return TimeStep(self.times, zero, zero, np.zeros(1, int), (), zero + np.inf)
+            return TimeStep(self.times, zero, zero, np.zeros(1, int), (), zero + np.inf, zero == 0)
         t, restarts = self.times[::-1], self.restarts[::-1]
         lengths = t[:-1] - t[1:]
         ratio = lengths / concatenate([lengths[:1], lengths[:-1]])
@@ -91,7 +91,10 @@ class FiniteDifferences(Record):
             (floats(x.dates)[:, None] for x in model.events),
         )
         due = tuple(((t[1:] <= x) & ((x < t[:-1]) | is_first)).any(axis=0) for x in dates)
-        return TimeStep(t[1:], 1 / lengths, ratio, np.arange(len(lengths)), due, t[0] + 0 * ratio)
+        listed = floats(mesh.time_grid.listed or ())
+        is_covered = (floats(t[1:, None]) == listed).any(axis=1) | mesh.time_grid.is_whole
+        given = t[1:], 1 / lengths, ratio, np.arange(len(lengths)), due
+        return TimeStep(*given, t[0] + 0 * ratio, is_covered)
 
 
 def differences_of(plan: Plan) -> FiniteDifferences | None:
@@ -139,7 +142,9 @@ def differentiable_solve(model: Model, mesh: Mesh, scheme: FiniteDifferences) ->
         return state, row(state)
 
     first = system.start(scheme.guess, scheme.kinds, CORRECTION + 1)
-    last, rows = jax.lax.scan(jax.checkpoint(step, prevent_cse=False), first, scheme.steps(model))
+    last, rows = jax.lax.scan(
+        jax.checkpoint(step, prevent_cse=False), first, scheme.steps(model, mesh)
+    )
     rows = rows if system.is_stationary else jnp.concatenate([rows[::-1], row(first)[None]])
     return jnp.where(last.residual < FAILED, rows, jnp.nan)
 

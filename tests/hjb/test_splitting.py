@@ -38,10 +38,10 @@ def exactly(geometry, chain, b):
     return np.linalg.solve(np.asarray(matrix, float), np.ravel(b)).reshape(b.shape)
 
 
-def error_of_sweeps(weight, x, allowance=np.inf, **more):
+def error_of_sweeps(weight, x, is_thorough=False, **more):
     geometry, chain = heat(weight, **more)
     b = weight * x * geometry.is_used
-    found = jax.jit(swept, static_argnums=4)(geometry, chain, allowance, b, False)
+    found = jax.jit(swept, static_argnums=5)(geometry, chain, b, 1e-3, is_thorough, False)
     return abs(found - exactly(geometry, chain, b)).max()
 
 
@@ -62,7 +62,7 @@ def test_two_sweeps_leave_an_error_of_order_two_under_a_covariance():
 
 def test_further_sweeps_remove_what_is_rough_along_both_axes():
     board = np.float32(100 * (-1) ** np.indices((SIZE, SIZE)).sum(axis=0))
-    assert error_of_sweeps(3.0, board, 1e-3) < error_of_sweeps(3.0, board) / 10
+    assert error_of_sweeps(3.0, board, True) < error_of_sweeps(3.0, board) / 10
 
 
 def test_a_step_along_a_diagonal():
