@@ -45,7 +45,7 @@ def swept(
     """
     # A jump needs its rate on the diagonal only as far as stability does.
     least = chain.decay + jnp.maximum(chain.jump_rate - chain.decay / 2, 0)
-    rates = {i: down + up for i, (down, up) in chain.axial.items()}
+    rates = chain.axial_totals
     # The roughest mode decays at twice its node's rate, and shifts on both sides of that damp it.
     largest = 8 * second_largest(rates)
 

@@ -55,9 +55,13 @@ class Chain(NamedTuple):
         return sum((factor * destinations.total for factor, destinations in self.jumps), 0.0)
 
     @property
+    def axial_totals(self) -> dict[int, Field]:
+        return {i: down + up for i, (down, up) in self.axial.items()}
+
+    @property
     def total_rate(self) -> Field:
         """Return the diagonal of A, leaving out the terms from correlated noise."""
-        return sum((down + up for down, up in self.axial.values()), self.decay + self.jump_rate)
+        return sum(self.axial_totals.values(), self.decay + self.jump_rate)
 
     def times(self, geometry: StencilGeometry, u: Field) -> Field:
         total = self.decay * u

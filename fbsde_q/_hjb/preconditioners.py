@@ -51,7 +51,7 @@ def _by_lines(geometry: StencilGeometry, chain: Chain, is_stationary: bool) -> S
     rate. That shift suits diffusion only. So in a stationary problem, every factor keeps the whole
     diagonal of the transport terms, which makes the iteration follow the flow.
     """
-    totals, shift = {i: sum(x) for i, x in chain.axial.items()}, chain.decay + chain.jump_rate
+    totals, shift = chain.axial_totals, chain.decay + chain.jump_rate
     if not totals:
         return lambda b: b / shift
     if len(totals) > 1:

@@ -86,6 +86,7 @@ def _passes(step: Step) -> Any:
 def _first(step: Step) -> _Pass:
     """Start from the last step's V. From an extrapolated one the sweeps could be unstable."""
     (later, before), state = step.state.values, step.state
+    assert state.force is not None
     return _Pass(later, later, state.fixed, state.force, _size(step, later - before))
 
 

@@ -1,8 +1,9 @@
 """One step back in time of the HJB equation, max(V_t + max_a H(a), payoff - V, M V - V) = 0.
 
 The payoff is that of stopping or of an exit, and M V is the value of the best intervention. The
-step is implicit, by the backward differentiation formula BDF2. With an infinite horizon there is
-one step, in which V_t is 0, or minus the gain for the long-run average.
+step is implicit, by the backward differentiation formula BDF2, and `split_step` or `howard` solves
+it. With an infinite horizon there is one step, in which V_t is 0, or minus the gain for the
+long-run average.
 """
 
 import functools

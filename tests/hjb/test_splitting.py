@@ -49,7 +49,7 @@ def error_of_sweeps(weight, x, is_thorough=False, **more):
 def test_a_periodic_line_is_solved_exactly(variances):
     geometry, chain = heat(1.0, variances, period=1.0)
     b = np.random.default_rng(0).random((SIZE, SIZE), np.float32) * geometry.is_used
-    rates = {i: sum(x) for i, x in chain.axial.items()}
+    rates = chain.axial_totals
     found = jax.jit(lambda b: factorised(geometry, chain, chain.decay, rates)(b))(b)
     assert_allclose(found, exactly(geometry, chain, b), atol=1e-4)
 
