@@ -68,6 +68,7 @@ class Planner:
     eps: float
     viable: ViableSet | None
     sides: tuple[Side, ...]
+    bands: list[tuple[np.ndarray, np.ndarray]]  # See `FarField`.
 
     def resumed(self, time_grid: TimeGrid, budget: Budget, eps: float) -> Draft:
         """Adapt the grid of a level that had a longer delta, and so interpolated less often."""
@@ -321,6 +322,9 @@ class Planner:
             thin = self.viable and widths_across(self.viable, i)
             wanted = self._continued(truncation, i, *sizes[i])
             wanted = with_samples(*wanted, *thin) if thin else wanted
+            places, widths = self.bands[i]
+            is_near = (extents[i][0] <= places) & (places <= extents[i][1])
+            wanted = with_samples(*wanted, places[is_near], widths[is_near])
             widest = functools.partial(self._widest, i)
             return place_nodes(*wanted, *spans, self._wraps[i], multiples[i], widest)
 

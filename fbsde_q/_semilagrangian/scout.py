@@ -23,6 +23,7 @@ from .._problem.sampler import Sampler
 from .._problem.sets import Box
 from .._sde.quadrature import normal_rule
 from .._spaces.grid import TensorGrid
+from .._survey.actions import feasible_bands
 from .._survey.boundaries import WITH_A_DELTA, Boundary
 from .._survey.cutoff import INFINITE, TOO_FAR, Cutoff, cut_off, past_the_far_field
 from .._survey.far_field import Side, far_spans, marks_of, sides_of
@@ -58,6 +59,8 @@ class FarField(NamedTuple):
     sides: tuple[Side, ...]
     features: tuple[Features, ...]  # Along each state.
     marks: list[np.ndarray]  # The nearest of those.
+    # Along each state, in the box too, the cells that resolve a band with other feasible actions.
+    bands: list[tuple[np.ndarray, np.ndarray]]
     jump_rate: float = 0.0  # The largest total rate of the jumps out there.
 
     @staticmethod
@@ -65,14 +68,16 @@ class FarField(NamedTuple):
         scales, box = Scales.of(sampler), sampler.problem.states
         whole = sides_of(sampler, scales, eps, WITH_A_DELTA)
         sides = [functools.reduce(Side.up_to, boundaries, x) for x in whole]
-        if not (sides := [x for x in sides if len(x.places) > 1]):
-            return FarField((), (), [])
+        sides = [x for x in sides if len(x.places) > 1]
         spans, features = far_spans(box, sides, eps), (NO_FEATURES,) * sampler.n
+        bands = feasible_bands(sampler, spans, eps)
+        if not sides:
+            return FarField((), (), [], bands)
         if may_be_rough(sampler, spans, (x.axis for x in sides)):
             features = features_of(sampler, scales, spans)[1:]
         marks = [marks_of(box, i, sides, x, _cells(box)) for i, x in enumerate(features)]
         rate = max(_jump_rate(sampler, x) for x in sides) if sampler.model.jumps else 0.0
-        return FarField(tuple(sides), features, marks, rate)
+        return FarField(tuple(sides), features, marks, bands, rate)
 
 
 class Loss(NamedTuple):

@@ -228,7 +228,7 @@ class GridSolver(AbstractSolver[GridSetup, Estimate]):
         covers_q = self.request.scope.has_q and not self.time_grid.is_limit
         resources, step = self.limits.resources, self.time_grid.longest
         asked = covers_q, self.request.breaks, self.request.lost, self.request.eps, viable
-        return Planner(self.sampler, region, degree, resources, step, *asked, far.sides)
+        return Planner(self.sampler, region, degree, resources, step, *asked, far.sides, far.bands)
 
     def _swept(self, scheme: Scheme, setup: GridSetup) -> Estimate:
         mesh, earlier = scheme.mesh, setup.budget.estimate if setup.budget else None

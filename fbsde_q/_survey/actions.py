@@ -69,6 +69,22 @@ def feasible_windows(sampler: Sampler, eps: float) -> list[tuple[np.ndarray, np.
     return [x._replace(switches=np.sort(x.jumps)).pieces for x in features[1 + sampler.n :]]
 
 
+def feasible_bands(
+    sampler: Sampler, spans: list[Span], eps: float
+) -> list[tuple[np.ndarray, np.ndarray]]:
+    """Find along each state the `pieces` between the places where the feasible set changes at once.
+
+    A window of actions that moves with the state is no such band, however thin.
+    """
+    scales = Scales.of(sampler)
+    times = [time_span(scales.horizon, eps)] if sampler.model.decision_reads_time else []
+    parts = [
+        x._replace(ignores_others=True) for x in parts_of(sampler, scales) if x.name == "feasible"
+    ]
+    features = survey_of(sampler, scales, [*times, *spans], parts).features[1 : 1 + sampler.n]
+    return [x._replace(switches=np.sort(x.jumps)).pieces for x in features]
+
+
 def moving_windows(sampler: Sampler, eps: float) -> np.ndarray:
     """Find the cells that meet each detached piece of the feasible set, wherever that moves.
 

@@ -51,6 +51,7 @@ class Part(NamedTuple):
     is_listed: bool = False  # Whether `examples` has all of them.
     actions: int = 0  # How many of those arguments are the problem's actions, which come first.
     is_dated: bool = False  # Whether the function is used on its own dates only.
+    ignores_others: bool = False  # Whether what reads those arguments counts as smooth.
 
     @property
     def is_polynomial(self) -> bool:
@@ -67,7 +68,12 @@ class Part(NamedTuple):
             own = slice(start, start := start + like.size)
             fields = *cells[:, own], bits[own, None]
             inputs.append(Interval(*(x.reshape(*like.shape, -1) for x in fields)))
-        enclosure = enclosed(self.function, inputs, is_relevant, **options)
+
+        def counts(reads: Any) -> Any:
+            return is_relevant(reads) & (reads & OTHER == 0)
+
+        relevant = counts if self.ignores_others else is_relevant
+        enclosure = enclosed(self.function, inputs, relevant, **options)
         enclosure = Interval(*(x.reshape(-1, cells.shape[-1]) for x in enclosure))
         if self.name != "domain":
             return enclosure

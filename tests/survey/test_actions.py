@@ -5,11 +5,13 @@ import math
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from scipy import special
 
 import fbsde_q as fq
 from fbsde_q._problem.model import model_of
 from fbsde_q._problem.sampler import Sampler
-from fbsde_q._survey.actions import scan_of
+from fbsde_q._survey.actions import feasible_bands, scan_of
+from fbsde_q._survey.far_field import far_spans
 from fbsde_q._survey.scales import Scales
 from tests.helpers import problem
 
@@ -131,3 +133,26 @@ def test_a_thin_detached_piece_that_moves_with_the_state_is_found(delta):
 def test_a_moving_piece_that_is_too_thin_for_any_scan_is_refused():
     with pytest.raises(fq.ProblemError, match="detached piece"):
         fq.solve(moving_piece(2e-5, 0.5), 1e-2, method="grid")
+
+
+def banded(feasible):
+    """The action moves nothing, and earns 10 wherever it is feasible."""
+    given = {"diffusion": 0.3, "reward": lambda t, s, a: 10 * a[0], "feasible": feasible}
+    sets = {"states": fq.Box([-1], [1]), "actions": fq.Box([0], [1])}
+    return fq.Problem(**given, **sets, horizon=1.0, delta=0.25)
+
+
+def test_a_thin_band_of_states_with_fewer_actions_is_resolved():
+    sol = fq.solve(
+        banded(lambda t, s, a: (abs(s[0] - 0.313) > 0.0015) | (a[0] < 0.5)), 1e-3, method="grid"
+    )
+    s, spreads = np.linspace(-0.99, 0.99, 100), 0.3 * np.sqrt([[0.25], [0.5], [0.75]])
+    chances = np.diff(special.ndtr((np.reshape([0.3115, 0.3145], (2, 1, 1)) - s) / spreads), axis=0)
+    assert abs(sol.value(0, s) - (10 - 1.25 * chances[0].sum(axis=0))).max() <= sol.error
+
+
+def test_a_window_of_actions_that_moves_with_the_state_is_no_band():
+    given = banded(lambda t, s, a: abs(a[0] - 0.5 - 0.4 * s[0]) < 1e-3)
+    spans = far_spans(given.states, (), 1e-3)
+    ((places, _),) = feasible_bands(Sampler(given, model_of(given)), spans, 1e-3)
+    assert not len(places)
