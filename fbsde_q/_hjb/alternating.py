@@ -1,6 +1,6 @@
 """The alternating direction implicit (ADI) method, which takes a time step in several states.
 
-The matrix of a step is A = decay + A_1 + ... + A_n, plus the covariances and the jumps. A sweep
+The matrix of a step is A = decay + A_1 + ... + A_n, plus the covariances. A sweep
 inverts only the product of the tridiagonal factors (shift + A_i), as in Douglas's method, and the
 next sweep corrects the residual. Two sweeps leave a splitting error of order 2 in the length of the
 step. That is part of the error in time, which the comparison of nested grids measures.
@@ -43,14 +43,12 @@ def swept(
 
     If it `is_thorough`, go on until the rough part of that error is within the `allowance`.
     """
-    # A jump needs its rate on the diagonal only as far as stability does.
-    least = chain.decay + jnp.maximum(chain.jump_rate - chain.decay / 2, 0)
     rates = chain.axial_totals
     # The roughest mode decays at twice its node's rate, and shifts on both sides of that damp it.
     largest = 8 * second_largest(rates)
 
     def shift(last: _Swept) -> Field:
-        return least * jnp.where(last.count < _FEWEST_SWEEPS, 1, 2.0**last.count)
+        return chain.decay * jnp.where(last.count < _FEWEST_SWEEPS, 1, 2.0**last.count)
 
     def sweep(last: _Swept) -> _Swept:
         x = last.x + factorised(geometry, chain, shift(last), rates)(last.residual)

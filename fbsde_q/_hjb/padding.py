@@ -17,7 +17,7 @@ _LADDERS = {
 }
 # In two states, cheap steps take at least this size. It holds the far field and a first grid.
 _ROOMY, _CHEAP = 129, 1 / 2
-# The work of an ADI step at a node, and that of each action or mark that it tries there.
+# The work of an ADI step at a node, and that of each action that it tries there.
 _OF_THE_SWEEPS, _OF_A_TRY = 1 / 8, 1 / 24
 WORTH_A_COMPILATION = 2e6  # The work that takes as long as compiling a step.
 STEPS_IF_STATIONARY = 16  # Its one step costs about as much as so many others.
@@ -31,8 +31,7 @@ def work_at_a_node(
         return 1
     scans = blocks * (1 if choices.pieces is None else len(choices.pieces))
     tries = 0 if choices.is_single else scans * choices.block(0).shape[-1]
-    marks = sum(len(x.marks.values) for x in model.jumps)
-    return min(_OF_THE_SWEEPS + _OF_A_TRY * (tries + marks), 1)
+    return min(_OF_THE_SWEEPS + _OF_A_TRY * tries, 1)
 
 
 def padded_shape(states: Box, shape: tuple[int, ...], work: float = 1) -> tuple[int, ...]:

@@ -405,8 +405,8 @@ class Step:
 
 
 def is_split(model: Model, moving: int, is_stationary: bool) -> bool:
-    """Tell whether the steps go by ADI. An intervention takes no time, and so cannot be split."""
-    return moving > 1 and not (is_stationary or model.interventions)
+    """Tell whether the steps go by ADI. A jump or an intervention is stiff along no one axis."""
+    return moving > 1 and not (is_stationary or model.jumps or model.interventions)
 
 
 def giving_up(model: Model, settings: Settings, is_stationary: bool) -> Any:
