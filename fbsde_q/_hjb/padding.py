@@ -27,7 +27,10 @@ def work_at_a_node(
     model: Model, states: Box, choices: Choices, blocks: int, is_stationary: bool
 ) -> float:
     """Estimate the work of a step at one node, where that of a step with iteration is 1."""
-    if not is_split(model, len(states._moving), is_stationary) or model.feasible is not None:
+    if (
+        not is_split(model, len(states._moving), choices, is_stationary)
+        or model.feasible is not None
+    ):
         return 1
     scans = blocks * (1 if choices.pieces is None else len(choices.pieces))
     tries = 0 if choices.is_single else scans * choices.block(0).shape[-1]

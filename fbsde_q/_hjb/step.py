@@ -129,7 +129,7 @@ class System(Record):
 
     @property
     def is_split(self) -> bool:
-        return is_split(self.model, len(self.geometry.moving), self.is_stationary)
+        return is_split(self.model, len(self.geometry.moving), self.choices, self.is_stationary)
 
     def start(self, guess: AnyArray | None, kinds: AnyArray | None, count: int) -> State:
         """Build the first state, from the terminal payoff or from a `guess` at V.
@@ -404,9 +404,14 @@ class Step:
         return tries.reshape(*tries.shape, *[1] * len(self.geometry.axes))
 
 
-def is_split(model: Model, moving: int, is_stationary: bool) -> bool:
-    """Tell whether the steps go by ADI. A jump or an intervention is stiff along no one axis."""
-    return moving > 1 and not (is_stationary or model.jumps or model.interventions)
+def is_split(model: Model, moving: int, choices: Choices, is_stationary: bool) -> bool:
+    """Tell whether the steps go by ADI, in so many `moving` states.
+
+    A jump, an intervention or an unbounded action may cross the grid aslant within a step. Sweeps
+    along the axes cannot follow that.
+    """
+    is_gradual = choices.is_bounded and not (model.jumps or model.interventions)
+    return moving > 1 and is_gradual and not is_stationary
 
 
 def giving_up(model: Model, settings: Settings, is_stationary: bool) -> Any:
