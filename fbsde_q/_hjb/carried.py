@@ -38,7 +38,7 @@ def carried(step: Step, solved: Iterate, bounded: Any) -> Array:
     solve = step.solver(chain, clock, 1e-12, _REDUCTION)
 
     def propagate(later: Field, before: Field, source: Field, on_fixed: Field) -> Field:
-        u = jnp.where(solved.fixed, on_fixed, later)
+        u = jnp.where(solved.fixed, on_fixed, step.extrapolated(later, before))
         known = source + clock * (step.weight * later + step.memory * (later - before))
         return u + solve(jnp.where(solved.fixed, 0, known - step.equations.times(chain, clock, u)))
 

@@ -1,6 +1,7 @@
 """Policy evaluation: the linear system of a Markov chain, and its solver."""
 
 import functools
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -11,6 +12,7 @@ from .._arrays import AnyArray, Record
 from .chain import Chain
 from .geometry import Field, StencilGeometry
 from .linear import Solve, bicgstab
+from .lines import factorised
 from .preconditioners import preconditioner
 
 # With no discount A is singular, so the preconditioner gets a discount of this share of the speed.
@@ -38,7 +40,7 @@ class Equations(Record):
         product = chain.times(self.geometry, u)
         return product if self.origin is None else product + clock * ~chain.fixed * self.gain(u)
 
-    def solver(self, chain: Chain, clock: Field, reduction: float) -> Solve:
+    def solver(self, chain: Chain, clock: Field, reduction: Any) -> Solve:
         """Make a solver that cuts the residual by `reduction`, or to the tolerance."""
         frozen, tolerance = jax.lax.stop_gradient((chain, self.tolerance))
         inverse, axes = self._inverse(frozen, clock * ~chain.fixed), self.geometry.axes
@@ -59,6 +61,21 @@ class Equations(Record):
         if not self.is_differentiable:  # `custom_linear_solve` would trace the transpose even so.
             return functools.partial(solve, times)
         return lambda b: jax.lax.custom_linear_solve(times, b, solve, transposed)
+
+    def swept_solver(self, chain: Chain, reduction: Any) -> Solve:
+        """Make a solver that follows the iteration by one sweep of Douglas's ADI.
+
+        A few iterations damp the residual at all scales. What they leave is mostly smooth, and
+        would add up over the time steps. The sweep removes that.
+        """
+        iterated = self.solver(chain, jnp.ones(()), reduction)
+        swept = factorised(self.geometry, chain, chain.decay, chain.axial_totals)
+
+        def solve(b: Field) -> Field:
+            x = iterated(b)
+            return x + swept(b - chain.times(self.geometry, x))
+
+        return solve
 
     def _inverse(self, chain: Chain, clock: Field) -> Solve:
         geometry, speed = jax.lax.stop_gradient((self.geometry, self.speed))

@@ -97,7 +97,7 @@ def on_constraints(step: Step, a: Array) -> Array:
 def _iterated(step: Step, trial: Field | None, last_round: Any) -> tuple[Iterate, Array]:
     """Run Howard's algorithm. A new step starts from V extrapolated from the last two steps."""
     state, geometry, anchor = step.state, step.geometry, step.search(None).anchor()
-    guess = state.values[0] + step.ratio * (state.values[0] - state.values[1])
+    guess = step.extrapolated(*state.values)
     stops, done = state.stops, state.paused_at
     if trial is not None:
         guess, stops = jnp.where(done, trial, guess), jnp.where(done, state.fixed, stops)

@@ -126,7 +126,7 @@ class _Krylov(NamedTuple):
     size: Array  # The largest absolute entry of `r`.
 
 
-def bicgstab(times: Solve, inverse: Solve, b: Array, tolerance: Array, reduction: float) -> Array:
+def bicgstab(times: Solve, inverse: Solve, b: Array, tolerance: Array, reduction: Any) -> Array:
     """Solve A x = b by preconditioned BiCGStab, where `times` applies A.
 
     The iteration stops when every residual is within its `tolerance`, or when the largest has

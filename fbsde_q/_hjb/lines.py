@@ -1,8 +1,5 @@
 """The tridiagonal parts of a chain's matrix, one along each axis, and their inverses."""
 
-import functools
-import itertools
-
 import jax.numpy as jnp
 
 from .._arrays import along
@@ -23,12 +20,6 @@ def bands(geometry: StencilGeometry, chain: Chain, i: int) -> tuple[Field, Field
         -(down + last * up) * (along(axis.lower, i, n) < k),
         -(up + first * down) * (along(axis.upper, i, n) > k),
     )
-
-
-def second_largest(rates: dict[int, Field]) -> Field:
-    """Return at each node the rate above which at most one axis is stiff."""
-    pairs = itertools.combinations(rates.values(), 2)
-    return functools.reduce(jnp.maximum, itertools.starmap(jnp.minimum, pairs))
 
 
 def factorised(

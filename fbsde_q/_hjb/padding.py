@@ -16,9 +16,9 @@ _LADDERS = {
     **dict.fromkeys((2, 3), 1 + np.outer(2 ** np.arange(20), [16, 20, 24]).ravel()),
 }
 # In two states, cheap steps take at least this size. It holds the far field and a first grid.
-_ROOMY, _CHEAP = 129, 1 / 2
-# The work of an ADI step at a node, and that of each action that it tries there.
-_OF_THE_SWEEPS, _OF_A_TRY = 1 / 8, 1 / 24
+_ROOMY, _CHEAP = 81, 1 / 2
+# The work of a split step at a node, and that of each action that it tries there.
+_OF_THE_PASSES, _OF_A_TRY = 1 / 3, 1 / 24
 WORTH_A_COMPILATION = 2e6  # The work that takes as long as compiling a step.
 STEPS_IF_STATIONARY = 16  # Its one step costs about as much as so many others.
 
@@ -26,7 +26,7 @@ STEPS_IF_STATIONARY = 16  # Its one step costs about as much as so many others.
 def work_at_a_node(
     model: Model, states: Box, choices: Choices, blocks: int, is_stationary: bool
 ) -> float:
-    """Estimate the work of a step at one node, where that of a step with iteration is 1."""
+    """Estimate the work of a step at one node, where that of policy iteration is 1."""
     if (
         not is_split(model, len(states._moving), choices, is_stationary)
         or model.feasible is not None
@@ -34,7 +34,7 @@ def work_at_a_node(
         return 1
     scans = blocks * (1 if choices.pieces is None else len(choices.pieces))
     tries = 0 if choices.is_single else scans * choices.block(0).shape[-1]
-    return min(_OF_THE_SWEEPS + _OF_A_TRY * tries, 1)
+    return min(_OF_THE_PASSES + _OF_A_TRY * tries, 1)
 
 
 def padded_shape(states: Box, shape: tuple[int, ...], work: float = 1) -> tuple[int, ...]:

@@ -5,6 +5,7 @@ A jump that a preconditioner cannot represent contributes only its rate, on the 
 
 import collections
 import functools
+import itertools
 import math
 from typing import Any
 
@@ -17,7 +18,7 @@ from .._arrays import along
 from .chain import Chain
 from .geometry import Field, StencilGeometry
 from .linear import Solve, block_cyclic_reduction, block_inverse, is_sequential
-from .lines import bands, factorised, second_largest
+from .lines import bands, factorised
 
 # Limits on the size of a dense block. They count the nodes on a grid line in two continuous states;
 # the values of the discrete states beside one continuous state; and the values of the discrete
@@ -58,8 +59,14 @@ def _by_lines(geometry: StencilGeometry, chain: Chain, is_stationary: bool) -> S
         least = jnp.maximum(shift, 1e-6 * sum(totals.values()))
         one_way = {i: abs(down - up) * is_stationary for i, (down, up) in chain.axial.items()}
         totals = {i: x - one_way[i] for i, x in totals.items()}
-        shift = jnp.sqrt(least * (least + second_largest(totals) / 2)) + sum(one_way.values())
+        shift = jnp.sqrt(least * (least + _second_largest(totals) / 2)) + sum(one_way.values())
     return factorised(geometry, chain, shift, totals)
+
+
+def _second_largest(rates: dict[int, Field]) -> Field:
+    """Return at each node the rate above which at most one axis is stiff."""
+    pairs = itertools.combinations(rates.values(), 2)
+    return functools.reduce(jnp.maximum, itertools.starmap(jnp.minimum, pairs))
 
 
 def _by_regimes(geometry: StencilGeometry, chain: Chain) -> Solve:

@@ -1,4 +1,6 @@
-"""One time step by ADI: Newton's method for the action, and a multiplier for the right to stop.
+"""One split time step: Newton's method for the action, and a multiplier for the right to stop.
+
+The step starts from V extrapolated in time, and each pass corrects it by one rough linear solve.
 
 Stopping follows Ikonen and Toivanen. The force that held V up to the payoff a step ago is a source
 in this step, and a projection then finds V and the new force. So the free boundary may cross any
@@ -13,7 +15,6 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from .._bellman.climb import Incumbent
-from .alternating import repeated
 from .chain import Chain
 from .geometry import Field
 from .howard import Iterate, on_constraints, rounds_in_a_call
@@ -65,33 +66,33 @@ def split_step(step: Step, trial: Field | None = None) -> tuple[Iterate, Array, 
 
 
 def _evaluated(step: Step, a: Array) -> _Pass:
-    def passed(last: _Pass) -> _Pass:
+    def passed(_: Array, last: _Pass) -> _Pass:
         return _passed(step, last, a)
 
-    if step.is_differentiable:
-        return repeated(passed, _passes(step), _MOST_PASSES, _first(step))
-    return jax.lax.fori_loop(0, _passes(step), lambda _, x: passed(x), _first(step))
+    def if_needed(k: Array, last: _Pass) -> _Pass:
+        return jax.lax.cond(k < _passes(step), passed, lambda _, x: x, k, last)
+
+    if step.is_differentiable and step.model.stopping is not None:  # It needs a fixed count.
+        return jax.lax.fori_loop(0, _MOST_PASSES, if_needed, _first(step))
+    return jax.lax.fori_loop(0, _passes(step), passed, _first(step))
 
 
 def _passes(step: Step) -> Any:
-    """A second pass also cuts the splitting error of a covariance, for less than half the step.
-
-    The projection leaves ripples, which die out but for those of the last step that is read.
-    """
+    """Count the passes. A projection leaves ripples, which matter only in a step that is read."""
     if step.model.stopping is None:
-        return 2 if step.geometry.pairs else 1
+        return 1
     return jnp.where(step.now.is_covered, _MOST_PASSES, 2)
 
 
 def _first(step: Step) -> _Pass:
-    """Start from the last step's V. From an extrapolated one the sweeps could be unstable."""
     (later, before), state = step.state.values, step.state
     assert state.force is not None
-    return _Pass(later, later, state.fixed, state.force, _size(step, later - before))
+    guess, change = step.extrapolated(later, before), _size(step, later - before)
+    return _Pass(guess, later, state.fixed, state.force, change)
 
 
 def _passed(step: Step, last: _Pass, a: Array) -> _Pass:
-    """Sweep toward the value of the actions `a` under the last force, and project the result."""
+    """Move toward the value of the actions `a` under the last force, and project the result."""
     generator, geometry = step.waiting(a), step.geometry
     fixed = ~step.is_live | ~(generator.reward > -jnp.inf)
     is_held = (last.force > 0) & (step.payoff > -jnp.inf)
@@ -101,7 +102,7 @@ def _passed(step: Step, last: _Pass, a: Array) -> _Pass:
     chain = Chain.of(geometry, generator, step.decay(generator) + stiffness, fixed)
     known = generator.reward + force + stiffness * payoff + step.slope(jnp.zeros(()))
     v = jnp.where(fixed, step.on_fixed, last.free)
-    v += step.swept(chain, jnp.where(fixed, 0, known - chain.times(geometry, v)))
+    v += step.split_solver(chain)(jnp.where(fixed, 0, known - chain.times(geometry, v)))
 
     # Giving back what a spring has held down would leave a spike, which could then grow.
     unheld = v - jnp.maximum(force + stiffness * (payoff - v), 0) / step.weight
@@ -121,14 +122,13 @@ def _iterated(step: Step, trial: Field | None, last_round: Any) -> _Round:
     state, anchor, first = step.state, step.search(None).anchor(), _first(step)
     if trial is not None:
         first = first._replace(free=jnp.where(state.paused_at, trial, first.free))
-    guess = state.values[0] + step.ratio * (state.values[0] - state.values[1])
 
     def improved(before: _Round) -> _Round:
-        v, known = jnp.where(before.number, before.last.free, guess), before.policy.actions
+        v, known = before.last.free, before.policy.actions
         at = v, step.geometry.differences(v)
         policy, slack = step.improved(at, before.policy, step.site.generator(known), anchor)
         last = _passed(step, before.last, policy.actions)
-        # Later rounds also cut the splitting error, which is no reason to go on.
+        # Later rounds also cut the error of the linear solve, which is no reason to go on.
         new, old = step.search(at).objective(jnp.stack([policy.actions, known], axis=1))
         gain = jnp.where(before.number, (new - old - slack) / step.weight, jnp.inf)
         moved = jnp.where(step.is_live, jnp.fmin(abs(last.free - v), gain), 0)

@@ -23,7 +23,6 @@ from .._problem.model import Model
 from .._problem.sets import Bounds, Box
 from .._problem.terms import JumpTerm
 from . import edge
-from .alternating import swept
 from .chain import Chain
 from .destinations import Destinations
 from .equations import Equations
@@ -42,6 +41,9 @@ PENALTY = 1e3  # The cost of a state with no feasible action, as a multiple of t
 # Policy iteration has failed if its residual is this many times the tolerance.
 FAILED = 100
 _OF_AN_INSTANT = 1e-3  # The share of all the steps' tolerance that one across a date may use.
+# The shares of the residual that the linear solve of a split step may leave. Extrapolating over a
+# step of twice the length multiplies an error by up to 5, so a fifth keeps it from growing.
+_ROUGH, _CLOSE = 1 / 5, 1e-6
 _SHRUNK = np.array([1, 1 / 8, 1 / 64, 1 / 512, 0])  # The factors that make an action smaller.
 
 
@@ -282,16 +284,23 @@ class Step:
         Without a discount, a policy that never ends the process would make the matrix singular.
         """
         if self.system.is_split:
-            return functools.partial(self.swept, chain)
+            return self.split_solver(chain)
         damping *= self.speed * jnp.where(
             chain.decay > 0, 0, 1 if self.system.is_stationary else clock
         )
         return self.equations.solver(chain._replace(decay=chain.decay + damping), clock, reduction)
 
-    def swept(self, chain: Chain, b: Field) -> Field:
-        """Solve by ADI. It is thorough after a restart, where V is rough, and where eps holds."""
-        is_thorough = (self.now.ratio == 0) | self.now.is_covered
-        return swept(self.geometry, chain, b, self.allowance, is_thorough, self.is_differentiable)
+    def split_solver(self, chain: Chain) -> Solve:
+        """Build the linear solver of a split step, which only has to correct a good guess.
+
+        A derivative has no such guess. The scout's solves must agree far within their own error.
+        """
+        is_close = self.is_differentiable | self.settings.is_scout
+        return self.equations.swept_solver(chain, jnp.where(is_close, _CLOSE, _ROUGH))
+
+    def extrapolated(self, later: Field, before: Field) -> Field:
+        """Guess a function's values now, from those of the last two steps."""
+        return later + self.ratio * (later - before)
 
     def slope(self, v: Field) -> Field:
         """Return BDF2's time derivative if V is `v` now, less the gain of a long-run average."""
@@ -405,10 +414,10 @@ class Step:
 
 
 def is_split(model: Model, moving: int, choices: Choices, is_stationary: bool) -> bool:
-    """Tell whether the steps go by ADI, in so many `moving` states.
+    """Tell whether the steps are split, in so many `moving` states.
 
-    A jump, an intervention or an unbounded action may cross the grid aslant within a step. Sweeps
-    along the axes cannot follow that.
+    A jump, an intervention or an unbounded action may cross the grid within a step, so V of the
+    last steps is no guide to the next.
     """
     is_gradual = choices.is_bounded and not (model.jumps or model.interventions)
     return moving > 1 and is_gradual and not is_stationary

@@ -1,4 +1,4 @@
-"""Time steps by ADI, against dense elimination and against problems in one state."""
+"""Split time steps, against dense elimination and against problems in one state."""
 
 import math
 
@@ -10,8 +10,8 @@ from numpy.testing import assert_allclose
 from scipy import special, stats
 
 import fbsde_q as fq
-from fbsde_q._hjb.alternating import swept
 from fbsde_q._hjb.chain import Chain
+from fbsde_q._hjb.equations import Equations
 from fbsde_q._hjb.geometry import Spacing, StencilGeometry
 from fbsde_q._hjb.hamiltonian import Generator
 from fbsde_q._hjb.lines import factorised
@@ -38,11 +38,13 @@ def exactly(geometry, chain, b):
     return np.linalg.solve(np.asarray(matrix, float), np.ravel(b)).reshape(b.shape)
 
 
-def error_of_sweeps(weight, x, is_thorough=False, **more):
+def error_of_a_rough_solve(weight, x, **more):
+    """Return the share of the solution that is missed, if the residual need only fall by 5."""
     geometry, chain = heat(weight, **more)
     b = weight * x * geometry.is_used
-    found = jax.jit(swept, static_argnums=5)(geometry, chain, b, 1e-3, is_thorough, False)
-    return abs(found - exactly(geometry, chain, b)).max()
+    equations = Equations(geometry, jnp.full(b.shape, 1e-9), 1.0, None, False, False)
+    found = jax.jit(lambda b: equations.swept_solver(chain, 0.2)(b))(b)
+    return abs(found - (exact := exactly(geometry, chain, b))).max() / abs(exact).max()
 
 
 @pytest.mark.parametrize("variances", [(1.0, 0.0), (0.0, 1.0)])
@@ -54,15 +56,32 @@ def test_a_periodic_line_is_solved_exactly(variances):
     assert_allclose(found, exactly(geometry, chain, b), atol=1e-4)
 
 
-def test_two_sweeps_leave_an_error_of_order_two_under_a_covariance():
+def test_a_rough_solve_leaves_almost_nothing_that_is_smooth():
     wave = np.sin(2 * math.pi / USED * np.indices((SIZE, SIZE)).sum(axis=0), dtype=np.float32)
-    long, short = (error_of_sweeps(w, wave, covariance=0.8, period=1.0) for w in (1e3, 2e3))
-    assert 3.5 < long / short < 4.5
+    assert error_of_a_rough_solve(1e3, wave, covariance=0.8, period=1.0) < 1e-3
 
 
-def test_further_sweeps_remove_what_is_rough_along_both_axes():
-    board = np.float32(100 * (-1) ** np.indices((SIZE, SIZE)).sum(axis=0))
-    assert error_of_sweeps(3.0, board, True) < error_of_sweeps(3.0, board) / 10
+@pytest.mark.parametrize("covariance", [0.0, 0.9])
+def test_a_rough_solve_damps_what_is_rough_along_both_axes(covariance):
+    """A sweep alone leaves nine tenths of that."""
+    board = np.float32((-1) ** np.indices((SIZE, SIZE)).sum(axis=0))
+    assert error_of_a_rough_solve(30.0, board, covariance=covariance, period=1.0) < 0.2
+
+
+def test_an_exchange_under_strong_correlation():
+    """The values far outside the box are huge, and must not leak into it. Margrabe's formula."""
+    root = np.linalg.cholesky([[0.09, 0.95 * 0.075], [0.95 * 0.075, 0.0625]])
+    problem = fq.Problem(
+        diffusion=lambda t, s, a: s[:, None] * root,
+        terminal=lambda s: jnp.maximum(s[0] - s[1], 0),
+        states=fq.Box([80, 80], [120, 120]),
+        horizon=1.0,
+        delta=None,
+    )
+    sol, (x, y) = fq.solve(problem, 0.3), (100 + 20 * POINTS).T
+    d = np.log(x / y) / (spread := np.linalg.norm(root[0] - root[1])) + spread / 2
+    exact = x * special.ndtr(d) - y * special.ndtr(d - spread)
+    assert abs(sol.value(0, 100 + 20 * POINTS) - exact).max() <= sol.error
 
 
 def test_a_step_along_a_diagonal():
