@@ -40,9 +40,8 @@ class Chain(NamedTuple):
             axial[i] = generator.axial_rates(geometry, i)
             rates[offset((i, -1))], rates[offset((i, 1))] = axial[i]
         for (i, j), p, q in itertools.product(geometry.pairs, (-1, 1), (-1, 1)):
-            rate = jnp.maximum(p * q * generator.covariance[i, j], 0) * geometry.corner_weight(
-                i, j, p, q
-            )
+            weight = geometry.corner_weight(i, j, p * q)
+            rate = jnp.maximum(p * q * generator.covariance[i, j], 0) * weight
             rates[offset((i, p), (j, q))] = rate
             rates[offset((i, p))] -= rate
             rates[offset((j, q))] -= rate

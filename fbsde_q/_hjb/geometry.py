@@ -103,19 +103,21 @@ class StencilGeometry(Record):
 
         def quadrant(i: int, j: int, p: int, q: int) -> Field:
             rise = self.shifted(u, i, p) - u
-            return (self.shifted(rise, j, q) - rise) * self.corner_weight(i, j, p, q)
+            return self.shifted(rise, j, q) - rise
 
-        mixed = {
-            (i, j): (
-                quadrant(i, j, 1, 1) + quadrant(i, j, -1, -1),
-                -quadrant(i, j, 1, -1) - quadrant(i, j, -1, 1),
-            )
-            for i, j in self.pairs
-        }
+        def diagonal(i: int, j: int, way: int) -> Field:
+            both = quadrant(i, j, 1, way) + quadrant(i, j, -1, -way)
+            return way * both * self.corner_weight(i, j, way)
+
+        mixed = {(i, j): (diagonal(i, j, 1), diagonal(i, j, -1)) for i, j in self.pairs}
         return Quotients(first, second, mixed)
 
-    def corner_weight(self, i: int, j: int, p: int, q: int) -> Array:
-        """Return the weight of the quadrant (p, q) in the mixed difference of axes i and j.
+    def area(self, i: int, j: int, way: int) -> Array:
+        """Add the areas of the two cells on the rising (`way` = 1) or the falling diagonal."""
+        return self.gap(i, 1) * self.gap(j, way) + self.gap(i, -1) * self.gap(j, -way)
+
+    def corner_weight(self, i: int, j: int, way: int) -> Array:
+        """Return the weight of both corners on a diagonal in the mixed difference of axes i and j.
 
         The weight is 0 on a boundary, where reflection cancels the mixed term. It is also 0 beside
         the edge of the domain, in a layer that is too thin to lower the order.
@@ -124,7 +126,7 @@ class StencilGeometry(Record):
         if self.inside is not None:
             for a, b in itertools.product((-1, 0, 1), repeat=2):
                 on_face |= ~self.shifted(self.shifted(self.inside, i, a), j, b)
-        return ~on_face / (2 * self.gap(i, p) * self.gap(j, q))
+        return ~on_face / self.area(i, j, way)
 
 
 def correlated(model: Model) -> tuple[tuple[int, int], ...]:

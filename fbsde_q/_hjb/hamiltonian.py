@@ -8,6 +8,7 @@ search over actions needs.
 """
 
 import functools
+import math
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -159,27 +160,34 @@ class Site(NamedTuple):
             needed = jnp.maximum(drift * axis.above * ~last, -drift * axis.below * ~first)
             added[i] = _added_variance(needed, generator.variance[i], self.is_scout)
         generator = generator._replace(added=added)
-        limited = {pair: self._monotone(generator, pair) for pair in generator.covariance}
+        limited = {pair: self._limited(generator, pair) for pair in generator.covariance}
         generator = generator._replace(covariance=limited)
         for (i, step), offset in (self.offsets or {}).items():
             rate = generator.axial_rates(self.geometry, i)[step > 0]
             generator = generator._replace(reward=generator.reward + rate * offset)
         return generator
 
-    def _monotone(self, generator: Generator, pair: tuple[int, int]) -> Array:
-        """Return a pair's covariance, cut to what leaves no rate negative if `is_monotone`.
+    def _limited(self, generator: Generator, pair: tuple[int, int]) -> Array:
+        """Cut a pair's covariance to what is stable, or if `is_monotone` leaves no rate negative.
 
-        The cells of the far field have very unlike sides, on which policy iteration could diverge.
+        The stencil is that of linear finite elements, with the covariance scaled by the mean of the
+        two diagonals' areas over that of its own. On a graded grid that can lift a correlation near
+        1 above 1, and V would then blow up.
         """
         assert self.geometry is not None
-        geometry, most = self.geometry, jnp.array(jnp.inf)
-        for i, j in (pair, pair[::-1]):
-            across = jnp.minimum(geometry.gap(j, -1), geometry.gap(j, 1))
-            across /= sum(i in x for x in geometry.pairs)
-            for step, rate in zip((-1, 1), generator.axial_rates(geometry, i), strict=True):
-                most = jnp.minimum(most, 2 * rate * geometry.gap(i, step) * across)
-        covariance = generator.covariance[pair]
-        return jnp.where(self.is_monotone, covariance.clip(-most, most), covariance)
+        geometry, covariance = self.geometry, generator.covariance[pair]
+        rising, falling = (geometry.area(*pair, way) for way in (1, -1))
+        area = jnp.where(covariance > 0, rising, falling)
+        spread = math.prod(jnp.sqrt(generator.variance[i] + generator.added[i]) for i in pair)
+        stable = 2 * spread * area / (rising + falling)
+        rates = (
+            rate / sum(i in x for x in geometry.pairs)
+            for i in pair
+            for rate in generator.axial_rates(geometry, i)
+        )
+        most = jnp.where(self.is_monotone, area * functools.reduce(jnp.minimum, rates), stable)
+        share = jnp.where(abs(covariance) > most.clip(0), most / abs(covariance), 1)
+        return covariance * jax.lax.stop_gradient(share)
 
     def jumps(self, terms: Iterable[JumpTerm], a: Array) -> list[Destinations]:
         return [self.destinations(functools.partial(self.model.jumped, x), a) for x in terms]

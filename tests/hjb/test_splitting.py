@@ -13,7 +13,7 @@ import fbsde_q as fq
 from fbsde_q._hjb.chain import Chain
 from fbsde_q._hjb.equations import Equations
 from fbsde_q._hjb.geometry import Spacing, StencilGeometry
-from fbsde_q._hjb.hamiltonian import Generator
+from fbsde_q._hjb.hamiltonian import Generator, Site
 from fbsde_q._hjb.lines import factorised
 from fbsde_q._spaces.axis import Axis
 from tests.hjb.cases import steering, steering_value
@@ -66,6 +66,34 @@ def test_a_rough_solve_damps_what_is_rough_along_both_axes(covariance):
     """A sweep alone leaves nine tenths of that."""
     board = np.float32((-1) ** np.indices((SIZE, SIZE)).sum(axis=0))
     assert error_of_a_rough_solve(30.0, board, covariance=covariance, period=1.0) < 0.2
+
+
+def graded(correlation):
+    """Return the geometry and the chain of unit noise, on cells that double toward each end."""
+    ends = np.cumsum([0.5, *np.ones(3), *2.0 ** np.arange(1, 7)])
+    x = jnp.asarray(np.append(-ends[::-1], ends))
+    axes = tuple(Spacing.of(Axis(x, None, 1), SIZE, i, 2) for i in (0, 1))
+    geometry, one = StencilGeometry(axes, ((0, 1),), (0, 1)), jnp.ones((SIZE, SIZE))
+    terms = [0 * one] * 2, [one] * 2, [0 * one] * 2, {(0, 1): correlation * one}
+    generator = Site(None, 0.0, geometry.points, geometry).upwinded(
+        Generator(0 * one, 0 * one, *terms, one)
+    )
+    return geometry, Chain.of(geometry, generator, 0 * one, ~geometry.is_used)
+
+
+@pytest.mark.parametrize("correlation", [1.0, -1.0])
+def test_perfect_correlation_makes_no_mode_grow_on_a_graded_grid(correlation):
+    geometry, chain = graded(correlation)
+    matrix = jax.jit(jax.jacobian(lambda u: chain.times(geometry, u)))(chain.decay)
+    rates = np.linalg.eigvals(np.asarray(matrix, float).reshape(SIZE**2, -1)).real
+    assert rates.min() > -1e-5
+
+
+@pytest.mark.parametrize("correlation", [0.8, -0.8])
+def test_the_covariance_of_a_product_is_exact_on_a_graded_grid(correlation):
+    geometry, chain = graded(correlation)
+    found = -chain.times(geometry, geometry.points.prod(axis=0))
+    assert_allclose(found[1:-1, 1:-1], correlation, rtol=1e-4)
 
 
 def test_an_exchange_under_strong_correlation():
