@@ -186,8 +186,8 @@ class _Step:
             step = self.plain, self.local, v.u, decision, defects, error
             defects, error, self.iteration_error = stationary_errors(*step, self.chance)
         passed, action = self.local.decided(q.u, error, decision)
-        rows, in_action = self.local.by_source(defects, action)
-        rows = self.decide.extended_errors(decision, self.local.shared_out(passed, rows))
+        rows, in_action = self.local.by_source(passed, action, defects)
+        rows = self.decide.extended_errors(decision, rows)
         rows = self.decide.with_extension_errors(decision, rows)
         is_covered = self.grid.mesh.time_grid.covered[row.number]
         queried = self.query(defects, error, decision) if is_covered else None

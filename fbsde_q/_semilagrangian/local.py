@@ -121,19 +121,21 @@ class LocalError:
         return _of_value(grid.states, q, error, *given, degrees=grid.action_degrees)
 
     def by_source(
-        self, defects: Defects, action: Field, decoding: Sequence[Field] = (), noise: Any = None
+        self,
+        error: Field,
+        action: Field,
+        defects: Defects,
+        decoding: Sequence[Field] = (),
+        noise: Any = None,
     ) -> tuple[Field, Field]:
-        """Return the rows of the errors of Q, and its `in_actions`, at one `action` a state.
+        """Split an `error` into rows, in the proportions of Q's errors at one `action` a state.
 
-        A query adds the errors of `decoding` along each state axis, and a relative `noise`.
+        Also return `in_actions` there. A query adds the errors of `decoding` along each state axis,
+        and a relative `noise`.
         """
         grid = self.grid
         added = list(decoding or [grid.zeros] * len(grid.axes)), noise or floats(0)
-        return _by_source(grid.states, defects, action, grid.actions.stride, *added)
-
-    def shared_out(self, error: Field, by_source: Field) -> Field:
-        """Split the `error` of V into rows, in the proportions of those `by_source`."""
-        return _shared_out(self.grid.states, error, by_source)
+        return _by_source(grid.states, error, action, defects, grid.actions.stride, *added)
 
 
 @tiled
@@ -161,7 +163,13 @@ def _added_up(tile: Tile, defects: Defects, states: Array) -> Array:
 
 @tiled
 def _by_source(
-    tile: Tile, defects: Defects, action: Flat, stride: Array, decoding: list[Flat], noise: Array
+    tile: Tile,
+    error: Flat,
+    action: Flat,
+    defects: Defects,
+    stride: Array,
+    decoding: list[Flat],
+    noise: Array,
 ) -> tuple[Array, Array]:
     entry = tile(action).round().astype(jnp.int32) * stride + tile.entries
 
@@ -172,14 +180,10 @@ def _by_source(
     for i, x in enumerate(decoding):
         terms[i] += at_pair(x)
     terms[OF_ROUNDING] += noise * abs(at_pair(defects.q))
-    rows = in_rows(len(defects.carried), list(enumerate(stored(terms), OF_STATES)))
-    return rows, at_pair(defects.in_actions)
-
-
-@tiled
-def _shared_out(tile: Tile, error: Flat, by_source: Flat) -> Array:
-    total = functools.reduce(jnp.add, map(tile, by_source[OF_STATES:]))
-    return floored(tile(by_source) / stored(floored(total)) * tile(error))
+    terms = stored(terms)
+    total = stored(floored(functools.reduce(jnp.add, terms)))
+    rows = in_rows(len(defects.carried), list(enumerate(terms, OF_STATES)))
+    return floored(rows / total * tile(error)), at_pair(defects.in_actions)
 
 
 @tiled

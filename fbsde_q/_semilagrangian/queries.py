@@ -23,7 +23,7 @@ class Queried(NamedTuple):
 
     error: Any  # The largest.
     action: Any  # The number of its action.
-    by_source: Any  # Its rows, before the weight of that action.
+    by_source: Any  # Its rows.
 
 
 class QueryError:
@@ -43,9 +43,8 @@ class QueryError:
         between = decoding, grid.axes, self.faces
         total = _of_a_query(grid.pairs, q, error, between, self.noise, wanted)
         worst, action = best_node(grid.states, total, grid.zeros, None, grid.actions)
-        return Queried(
-            worst, action, self.local.by_source(defects, action, decoding, self.noise)[0]
-        )
+        rows = self.local.by_source(worst, action, defects, decoding, self.noise)[0]
+        return Queried(worst, action, rows)
 
     def _wanted(self, q: Field, error: Field, decision: Decision) -> Field | None:
         """Return the share of each node's error that counts, spread to the corners of its cells."""

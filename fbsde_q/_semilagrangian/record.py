@@ -128,14 +128,11 @@ def _stacked(tile: Tile, errors: Flat, fields: tuple[Flat, ...]) -> Array:
 def _worst(_: Tile, queried: Queried, asked: Flat, states: Array, *, length: int) -> Array:
     """List the terms at the worst state that is `asked`, their peaks, and its action and number."""
 
-    def terms_of(rows: Array, error: Array) -> Array:
-        return floored(rows) / floored(rows).sum(axis=0) * error
-
     def search(state: tuple[Any, Array, Any]) -> tuple[Any, Array, Any]:
         start, peaks, worst = state
         tile = Tile(start, length)
         error, is_asked = tile(queried.error), tile(asked) > 0
-        terms = jnp.where(is_asked, terms_of(tile(queried.by_source[OF_STATES:]), error), 0)
+        terms = jnp.where(is_asked, tile(queried.by_source[OF_STATES:]), 0)
         worst = first_largest(worst, jnp.where(is_asked, error, -1), tile.entries)
         return start + length, jnp.maximum(peaks, terms), worst
 
@@ -143,5 +140,5 @@ def _worst(_: Tile, queried: Queried, asked: Flat, states: Array, *, length: int
     start = np.int32(0), none, (jnp.full(length, -1.0, none.dtype), jnp.zeros(length, jnp.int32))
     peaks, (errors, places) = jax.lax.while_loop(lambda x: x[0] < states, search, start)[1:]
     place = places[errors.argmax()]
-    terms = terms_of(pick(queried.by_source[OF_STATES:], place), errors.max())
+    terms = pick(queried.by_source[OF_STATES:], place)
     return jnp.hstack([terms, peaks.max(axis=1), pick(queried.action, place), place])

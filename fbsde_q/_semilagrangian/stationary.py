@@ -45,7 +45,7 @@ def stationary_errors(
     grid, decide, mesh, q = backups.grid, backups.decide, backups.mesh, step_defects.q
     box: tuple[Any, ...] = (..., *mesh.grid.in_box)
     v, defect = grid.fetch(later)[0], grid.fetch(step_error)
-    own_rows = local.by_source(step_defects, local.decided(q, step_error, decision)[1])[0]
+    own_rows = local.by_source(*local.decided(q, step_error, decision), step_defects)[0]
     by_source = grid.fetch(own_rows)[OF_STATES:]
     # A place where V is far larger than in the box must be as much rarer. If that is the rarity
     # which `chance` measures, and no further one, the place counts for its `most`.
