@@ -164,17 +164,7 @@ def checked_limits(devices: Any, max_memory: Any, max_seconds: Any, progress: Pr
 
 
 def fits_differences(problem: Problem) -> bool:
-    return problem.delta is None and has_few_axes(problem)
-
-
-def has_few_axes(problem: Problem) -> bool:
-    """Tell whether each set has few enough continuous axes for finite differences."""
-    sets = (
-        problem.states,
-        problem.actions,
-        *(getattr(x, "choices", None) for x in problem.interventions),
-    )
-    return all(len(x._moving) <= 3 for x in sets if isinstance(x, Box))
+    return problem.delta is None and problem._has_few_axes
 
 
 def needs_differences(problem: Problem, is_all: bool, has_kernel: bool = False) -> str | None:

@@ -16,7 +16,7 @@ _Result = TypeVar("_Result")
 
 @dataclasses.dataclass(frozen=True)
 class AbstractSolver(abc.ABC, Generic[_Setup, _Result]):
-    """A scheme, its error estimate and its rule of refinement. It holds no state.
+    """A scheme, its error estimate and its rule of refinement.
 
     A setup is a discretisation, and whatever a solve on it starts from. `eps` is the error that
     the loop aims for.
@@ -45,12 +45,12 @@ class AbstractSolver(abc.ABC, Generic[_Setup, _Result]):
         result = self.solve(setup, eps)
         return result if isinstance(result, Failure) else self.estimate(setup, result, eps)
 
-    def sketch(self, eps: float) -> Level | Failure | None:
-        """Find any answer in little more than the time to compile, or None if this scheme cannot.
+    def sketch(self, eps: float) -> Level | Failure:
+        """Find any answer in little more than the time to compile, if the steps are few.
 
         Its error may be unknown, and is then infinite.
         """
-        return None
+        return self.level(self.start(eps), eps)
 
     @property
     def model(self) -> Model:

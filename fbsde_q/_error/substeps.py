@@ -12,7 +12,6 @@ import numpy as np
 
 from .._arrays import rounding
 from .._bellman.scheme import Scheme, Steps
-from .._bellman.time_grid import TimeGrid
 from .._limits import MOST_STEPS
 from .._problem.sampler import BATCH, SMALL_BATCH, Sampler
 from .._problem.sets import Face
@@ -33,8 +32,6 @@ _LEAST_POWER = 1 / 8
 _RATE_A_STEP = 0.16
 _STABLE = 1.5  # Steps are stable up to 2.8, but a difference understates the largest rate.
 _MOST_FLOW_STEPS = 16
-# The most work of a quick sweep, and that of a sub-step's calls, in nodes.
-_QUICK, _OF_THE_CALLS = 2e5, 1e3
 
 
 def resolving_substeps(sampler: Sampler, step: float) -> int:
@@ -163,11 +160,3 @@ def steps_for(step_stiffness: float, substeps: int, quadrature: int) -> Steps:
         np.clip(math.ceil(step_stiffness / substeps / _RATE_A_STEP), 1, _MOST_FLOW_STEPS)
     )
     return Steps(substeps, flow_steps, quadrature)
-
-
-def is_a_quick_sweep(sampler: Sampler, time_grid: TimeGrid, nodes: int) -> bool:
-    """Tell whether a first sweep over so many `nodes` takes about a second at most."""
-    if time_grid.decisions.is_stationary:  # Policy iteration may take thousands of steps.
-        return False
-    substeps = time_grid.size * (1 + sampler.stiffness * time_grid.longest)
-    return substeps * (_OF_THE_CALLS + nodes) < _QUICK

@@ -208,7 +208,8 @@ def _started(
     """Build what all the steps share, on padded `axes` of which `counts` nodes are in use."""
     geometry = StencilGeometry.of(model, axes, counts)
     system = System.of(model, geometry, settings, states, choices, is_stationary, precision)
-    return system, system.start(guess, kinds, FIELDS)
+    # A step makes a weak type strong, and would then be compiled again for its own result.
+    return system, jax.tree.map(lambda x: jnp.array(x, x.dtype), system.start(guess, kinds, FIELDS))
 
 
 @functools.partial(jit, on_cpu=FOR_MANY_KERNELS)

@@ -53,7 +53,8 @@ class DifferenceScout(Scout):
     @property
     def shape(self) -> tuple[int, ...]:
         """Return the padded shape. One program serves every cut."""
-        return far_shape(self.far, self.count)
+        levels = self.sampler.problem.states._levels
+        return self.far.padded(tuple(self.count if x is None else len(x) for x in levels))
 
     def finer(self) -> "DifferenceScout | None":
         """Cut each time step in four. With no horizon and one state, cut each cell instead."""
@@ -101,12 +102,6 @@ class DifferenceScout(Scout):
             np.isclose(solution.values[0], -settings.penalty, rtol=1e-5),
             functools.partial(occupation, solution, mesh.grid, self.scales, sampler),
         )
-
-
-def far_shape(far: Grids, count: int | None = None) -> tuple[int, ...]:
-    """Return the padded shape for `count` nodes an axis, or else that of the first far field."""
-    box, count = far.sampler.problem.states, count or _NODES[far.dimension]
-    return far.padded(tuple(count if x is None else len(x) for x in box._levels))
 
 
 def loss_to_infinity(far: Grids, scope: Scope, eps: float) -> float:

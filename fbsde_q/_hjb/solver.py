@@ -32,7 +32,7 @@ from .linear import is_sequential
 from .optimism import MISSED, hopeful_payoff
 from .padding import STEPS_IF_STATIONARY, WORTH_A_COMPILATION, reused_shape
 from .refinement import Solved, refined
-from .scout import DifferenceScout, far_shape
+from .scout import DifferenceScout
 from .step import DEAD_ENDS
 from .time_stepping import FiniteDifferences, table_rows, tabulated
 
@@ -58,7 +58,11 @@ class _State(NamedTuple):
     stranded: Failure | None  # If some states that eps must cover cannot reach an exit.
 
 
+@dataclasses.dataclass(frozen=True)
 class FiniteDifferenceSolver(AbstractSolver[FiniteDifferenceSetup, NestedSolutions]):
+    # The padded shape of each pass that has begun. A sketch has no time to compile another.
+    begun: list[tuple[int, ...]] = dataclasses.field(default_factory=list)
+
     def start(self, eps: float) -> FiniteDifferenceSetup | Failure:
         sampler = self.sampler
         if failure := unsolvable(sampler, steps=1):
@@ -188,10 +192,10 @@ class FiniteDifferenceSolver(AbstractSolver[FiniteDifferenceSetup, NestedSolutio
         """Solve once, on a first grid that has no nodes for the features of the functions."""
         if failure := unsolvable(self.sampler, steps=1):
             return failure
-        far = Grids.far(self.sampler, self._listed or (), eps)
-        mesh, scheme = mesh_of(grids := far.plain(), is_all=True), first_scheme(grids, eps)
-        # The time has usually run out while the step of the far field was compiling.
-        shape = _padded(grids, mesh.shape, len(scheme.times), [far_shape(far)] * far.is_open)
+        grids, compiled = Grids.far(self.sampler, self._listed or (), eps).plain(), self.begun[:1]
+        grids = grids.filled(tuple(np.min([grids.shape, *compiled], axis=0)))
+        mesh, scheme = mesh_of(grids, is_all=True), first_scheme(grids, eps)
+        shape = _padded(grids, mesh.shape, len(scheme.times), compiled)
         solution = self._backward(mesh, scheme, shape, None, self.limits.phase(str(mesh.space)))
         failure = failure_of(self.sampler, mesh, solution)
         return failure or Level.unjudged(*self._tabled(mesh, scheme, solution))
@@ -250,6 +254,7 @@ class FiniteDifferenceSolver(AbstractSolver[FiniteDifferenceSetup, NestedSolutio
         bounded: Any,
         tick: Tick,
     ) -> BackwardSolution:
+        self.begun.append(shape)
         compute = functools.partial(solve_backward, self.model, mesh, scheme, shape, bounded, tick)
         return BackwardSolution(
             *self.limits.checkpointed((mesh, scheme, bounded), lambda: tuple(compute()))

@@ -149,6 +149,12 @@ class Problem(eqx.Module):
         return has_choice or is_checked or self.stopping is not None or bool(self.interventions)
 
     @property
+    def _has_few_axes(self) -> bool:
+        """Whether each set has at most three continuous axes, as finite differences need."""
+        sets = self.states, self.actions, *(getattr(x, "choices", None) for x in self.interventions)
+        return all(len(x._moving) <= 3 for x in sets if isinstance(x, Box))
+
+    @property
     def _dates(self) -> list[float]:
         return sorted({t for x in self.jumps if isinstance(x, Event) for t in x.times})
 

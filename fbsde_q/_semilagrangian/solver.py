@@ -12,21 +12,22 @@ from .._adaptive.level import History, Level, Sweep
 from .._adaptive.solver import AbstractSolver
 from .._adaptive.stalling import largest, stalled
 from .._arrays import floats
+from .._bellman.actions import ActionGrid
 from .._bellman.cost import Cost, passes
 from .._bellman.scheme import Mesh, Scheme
+from .._bellman.splitting import Splitting
 from .._bellman.sweep import Iterates
 from .._bellman.time_grid import TimeGrid
 from .._bellman.viable import ViableSet
 from .._error.pilot_paths import PilotPaths
 from .._error.preconditions import survey
-from .._error.substeps import is_a_quick_sweep, richardson_factor, steps_for
+from .._error.substeps import richardson_factor, steps_for
 from .._error.truncation import NEGLIGIBLE, Truncation
 from .._limits import NOT_CONVERGED, Failure, has_stalled
 from .._plan import needs_grid, plan_of
 from .._problem.sampler import BATCH
 from .._sde.region import Region
 from .._spaces.kinds import DEGREES, Grid
-from .._spaces.placement import FEWEST_NODES
 from .budget import Budget, budget_of
 from .channels import OF_ROUNDING
 from .dead_ends import band_fault, dead_bands, dead_end_in_the_box, viable_set
@@ -38,6 +39,7 @@ from .profiles import Profiles
 from .record import Indicators
 from .scout import FarField, GridScout, Loss
 from .short_steps import short_step_gain
+from .sweep import GridBackups, sweep
 from .transported import faint_axes
 
 # The factors by which one level tries to cut a term, until a scheme fits the limits.
@@ -47,6 +49,7 @@ _POOR = 0.6  # A level is poor if it keeps more than this share of the error.
 _MOST_OVERFLOWS = 3
 # Past this share of eps, rounding costs more nodes than float64 costs time.
 _MOST_ROUNDING = 0.2
+_SKETCHY = 1e-2  # The relative residual that a sketch may leave in a stationary V.
 _DEAD_ENDS = Failure(
     "V is minus infinity at some states, and it is too steep beside them for how closely their "
     "edge is known. Raise eps, or ask with where= for states clear of them."
@@ -137,12 +140,12 @@ class GridSolver(AbstractSolver[GridSetup, Estimate]):
             scheme=scheme, truncation=budget.truncation, budget=budget, loss=loss
         )
         iterates = Iterates(*map(floats, result.iterates))
-        sweep = Sweep(scheme, iterates, budget.truncation.importance)
+        kept = Sweep(scheme, iterates, budget.truncation.importance)
         # The feasible actions of a box are found by scans.
         is_scanned = self.model.feasible is not None and bool(scheme.mesh.actions.axes)
         is_bounded = budget.hidden.surveyed.survey.is_bounded and not is_scanned
         facts = {"survey": "bounded" if is_bounded else "sampled"}
-        judged = budget.named_terms, budget.where, state, (sweep,), facts
+        judged = budget.named_terms, budget.where, state, (kept,), facts
         plan, tables = plan_of(scheme), (result.iterates.table,)
         return Level(plan, tables, *judged, local=result.local, is_guessed=loss is None)
 
@@ -214,10 +217,20 @@ class GridSolver(AbstractSolver[GridSetup, Estimate]):
         )
         return unaffordable(1) or self._too_large(cost, "The next grid") or late
 
-    def sketch(self, eps: float) -> Level | Failure | None:
-        nodes = FEWEST_NODES ** len(self.sampler.problem.states._moving)
-        is_quick = is_a_quick_sweep(self.sampler, self.time_grid, nodes)
-        return self.level(self.start(eps), eps) if is_quick else None
+    def sketch(self, eps: float) -> Level | Failure:
+        """Solve the first level. With many axes, make it cheaper, and leave out its estimate."""
+        problem = self.sampler.problem
+        if problem._has_few_axes:
+            return super().sketch(eps)
+        request = dataclasses.replace(self.request, representation=Grid("linear"))
+        if isinstance(setup := dataclasses.replace(self, request=request).start(eps), Failure):
+            return setup
+        actions = ActionGrid.even(problem.actions, 4)  # The fewest for a cubic.
+        scheme = setup.scheme.with_mesh(actions=actions, penalty=setup.truncation.penalty)
+        tick = self.limits.phase(str(scheme.mesh.space))
+        table = sweep(GridBackups(Splitting(), self.model, scheme, tick), tolerance=_SKETCHY)
+        is_finite = np.isfinite(table).all()
+        return Level.unjudged(plan_of(scheme), (table,)) if is_finite else NOT_CONVERGED
 
     def short_step_gain(self, level: Level) -> float:
         return short_step_gain(self.model, level.state.scheme, level.sweeps[0].iterates)
@@ -238,8 +251,8 @@ class GridSolver(AbstractSolver[GridSetup, Estimate]):
         faint = faint_axes(self.sampler, mesh)
 
         def compute() -> tuple[Any, ...]:
-            sweep = precise_estimate if setup.is_precise else estimate
-            x = sweep(self.model, scheme, scope, importance, factor, tick, earlier, faint)
+            swept = precise_estimate if setup.is_precise else estimate
+            x = swept(self.model, scheme, scope, importance, factor, tick, earlier, faint)
             return tuple(x.iterates), x.policies, x.errors, tuple(x.indicators), x.iteration_error
 
         key = mesh, scheme.steps, importance, setup.is_precise, scope.has_q, scope.corners

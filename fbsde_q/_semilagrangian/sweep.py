@@ -121,7 +121,7 @@ def backward(
 
 
 def sweep(
-    backups: GridBackups, guess: np.ndarray | None = None
+    backups: GridBackups, guess: np.ndarray | None = None, tolerance: float = 0.0
 ) -> Float[np.ndarray, "rows *box actions"]:
     """Compute Q at every row, on the user's box."""
     table = KeptQ(backups.grid)
@@ -130,5 +130,5 @@ def sweep(
         table.add(q := backups(v, row))
         return backups.decided(q, row.t)
 
-    backward(step, backups.terminal(guess), backups.grid, backups.tick)
+    backward(step, backups.terminal(guess, tolerance), backups.grid, backups.tick)
     return table.fetch()

@@ -13,7 +13,6 @@ from .._bellman.cost import Cost
 from .._bellman.scheme import Scheme
 from .._bellman.sweep import Iterates
 from .._error.pilot_paths import PilotPaths
-from .._error.substeps import is_a_quick_sweep
 from .._error.truncation import Truncation
 from .._limits import Failure
 from .._plan import plan_of
@@ -132,10 +131,6 @@ class BasisSolver(ResidualSolver[BasisSetup, Grown]):
             selection = selection.adding(tests.wanted(residuals.scores, residuals.basis / goal))
         pilots, truncation = level.state.pilots, level.state.truncation
         return BasisSetup(scheme, pilots, truncation, selection, goal, residuals.basis)
-
-    def sketch(self, eps: float) -> Level | Failure | None:
-        is_quick = is_a_quick_sweep(self.sampler, self.time_grid, _FEW)
-        return self.level(self.start(eps), eps) if is_quick else None
 
     def short_step_gain(self, level: Level) -> float:
         return short_step_gain(self.model, level.state.scheme, level.sweeps[0].iterates)

@@ -6,8 +6,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from .._adaptive.level import Level
-from .._adaptive.loop import Run, attempt, refine_until
+from .._adaptive.loop import Run, refine_until
 from .._adaptive.request import Request
 from .._adaptive.solver import AbstractSolver
 from .._devices import Layout, Resources
@@ -16,7 +15,7 @@ from .._hjb.grids import Grids
 from .._hjb.scout import loss_to_infinity
 from .._hjb.solver import FiniteDifferenceSolver
 from .._meshfree.solver import RegressionSolver
-from .._options import Options, fits_differences, has_few_axes, needs_differences
+from .._options import Options, fits_differences, needs_differences
 from .._problem.errors import DeadEnd, DomainError, ProblemError
 from .._problem.model import Model
 from .._problem.problem import Problem
@@ -90,24 +89,6 @@ def by_halving_delta(
     return (halving, second) if is_better else (solver, run)
 
 
-def with_a_sketch(solver: AbstractSolver[Any, Any], run: Run, eps: float) -> Run:
-    """Give a quick, coarse answer to a run whose time ran out before its first level.
-
-    If the scheme has none, as when its steps are very many or very stiff, continuous control
-    stands in. Finite differences take few steps for that.
-    """
-    problem, began = solver.sampler.problem, solver.limits.elapsed
-    limits = dataclasses.replace(solver.limits, max_seconds=math.inf)
-    request = dataclasses.replace(solver.request, limits=limits)
-    sampler = Sampler(problem, solver.model, solver.sampler.allows_forbidden)
-    level = dataclasses.replace(solver, sampler=sampler, request=request).sketch(eps)
-    if level is None and has_few_axes(problem):
-        level = FiniteDifferenceSolver(Sampler(problem, solver.model, True), request).sketch(eps)
-    if not isinstance(level, Level):
-        return run
-    return run._replace(best=level, history=(attempt(level, began, limits.elapsed),))
-
-
 def _may_have_a_kernel(sampler: Sampler, options: Options) -> bool:
     """Tell whether a grid may find dead ends. Only the drift may move a constrained state."""
     problem, steered = sampler.problem, steered_axes(sampler)
@@ -128,7 +109,7 @@ def _lost_ends(sampler: Sampler, options: Request) -> tuple[tuple[int, int], ...
     """List the faces through which paths may leave for ever, if V depends on those paths."""
     problem, model, eps = sampler.problem, sampler.model, options.eps
     may_last = problem.horizon == math.inf and not model.discount
-    if not (may_last and has_few_axes(problem)):
+    if not (may_last and problem._has_few_axes):
         return ()
     sampler = Sampler(problem, model, True)
     sides = sides_of(sampler, Scales.of(sampler), eps)

@@ -109,7 +109,7 @@ class HalvingSolver(AbstractSolver[HalvingSetup, Any]):
         done = (*last.done, last.best)
         return self._begun(last.halvings + 1, done, limit.share, last.best.state, eps)
 
-    def sketch(self, eps: float) -> Level | Failure | None:
+    def sketch(self, eps: float) -> Level | Failure:
         level = self._inner(0).sketch(eps)
         if not isinstance(level, Level) or not self.sampler.problem._has_decisions:
             return level
@@ -133,11 +133,11 @@ class HalvingSolver(AbstractSolver[HalvingSetup, Any]):
         return limit, is_enough
 
     @functools.cached_property
-    def _first(self) -> TimeGrid:
+    def time_grid(self) -> TimeGrid:
         return first_times(self.sampler, self.request.listed)
 
     def _inner(self, halvings: int) -> PiecewiseSolver:
-        time_grid = halved(self._first, halvings)
+        time_grid = halved(self.time_grid, halvings)
         # The changes under halving are taken all over the box.
         return piecewise_solver(
             self.sampler, dataclasses.replace(self.request, scope=Scope()), time_grid

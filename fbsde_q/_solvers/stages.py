@@ -18,7 +18,8 @@ from .._problem.problem import Problem
 from .._problem.sampler import Sampler
 from .._survey.features import NEGLIGIBLE
 from .._survey.units import with_action_units
-from .choice import by_halving_delta, first_run, with_a_sketch
+from .choice import by_halving_delta, first_run
+from .sketch import with_a_sketch
 
 
 class Outcome(NamedTuple):

@@ -45,7 +45,7 @@ class ViableHalvingSolver(HalvingSolver):
     fault: DeadEnd  # What finite differences met. It is raised if the kernel cannot be found.
 
     @functools.cached_property
-    def _first(self) -> TimeGrid:
+    def time_grid(self) -> TimeGrid:
         sampler, eps = self.sampler, self.request.eps
         usual, horizon = first_times(sampler, self.request.listed), sampler.problem.horizon
         longest = min(usual.decisions.delta, _time_to_cross_a_zone(sampler, eps) / 2)
@@ -81,7 +81,7 @@ class ViableHalvingSolver(HalvingSolver):
         finite = values[:, np.isfinite(values).all(axis=0)]
         limit = unextrapolated(np.diff(finite, axis=0), sum(x.error for x in levels[-2:]))
         kernels = [y for x in levels[-4:] if (y := x.plan._mesh.viable)]
-        times = self._first.listed or [0.0]
+        times = self.time_grid.listed or [0.0]
         moves = [[_moved(x, y, t) for t in times] for x, y in pairwise(kernels)]
         distance = unextrapolated(np.array(moves), sum(float(x.slack) for x in kernels[-2:])).term
         if distance > MOST_ERROR:

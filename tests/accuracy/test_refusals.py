@@ -119,9 +119,36 @@ def test_a_time_limit_is_spent_on_the_best_answer_that_the_memory_holds(float64)
 
 
 def test_running_out_of_time_is_not_called_out_of_reach():
-    given = problem(terminal=jnp.sum, states=fq.Box([-1] * 4, [1] * 4), delta=1e-5)
+    given = problem(terminal=jnp.sum, states=fq.Box([-1] * 12, [1] * 12), delta=1e-5)
     with pytest.raises(fq.ToleranceError, match=r"was not reached\. max_seconds"):
-        fq.solve(given, 1e-3, method="grid", max_seconds=1e-6)
+        fq.solve(given, 1e-3, method="grid", max_seconds=1e-6, max_memory=1e8)
+
+
+@pytest.mark.parametrize(
+    ("horizon", "delta", "options"),
+    [
+        (1.0, 0.1, {}),
+        (1.0, 1e-5, {}),
+        (1.0, None, {}),
+        (np.inf, 0.1, {}),
+        (1.0, 1e-5, {"representation": fq.SparseGrid()}),
+    ],
+)
+def test_four_states_have_a_coarse_answer_too(horizon, delta, options, tmp_path):
+    given = fq.Problem(
+        drift=lambda t, s, a: -s,
+        reward=lambda t, s, a: s.sum(),
+        states=fq.Box([-1] * 4, [1] * 4),
+        discount=1.0,
+        horizon=horizon,
+        delta=delta,
+    )
+    fq.solve(given, 1e-5, max_seconds=1e-6, throw=False, **options).save(tmp_path / "coarse.fbq")
+    sol = fq.load(tmp_path / "coarse.fbq")
+    assert not sol.converged
+    for t in 0.0, 0.5:
+        exact = 1.3 * -np.expm1(-2 * (horizon - t)) / 2
+        assert_allclose(sol.value(t, [0.9, -0.3, 0.2, 0.5]), exact, atol=0.02)
 
 
 @pytest.mark.parametrize(
