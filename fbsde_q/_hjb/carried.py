@@ -37,10 +37,19 @@ def carried(step: Step, solved: Iterate, bounded: Any) -> Array:
     chain, clock = Chain.of(geometry, solved.generator, decay, solved.fixed), solved.generator.clock
     solve = step.solver(chain, clock, 1e-12, _REDUCTION)
 
+    def response(source: Field) -> Field:
+        """Solve to the full reduction, however small the source is beside the tolerance."""
+        scale = _REDUCTION * abs(source / step.tolerance).max() + jnp.finfo(float).tiny
+        return scale * solve(jnp.where(solved.fixed, 0, source / scale))
+
+    # Over a very long life, even a residual within the tolerance adds up.
+    may_last = step.system.is_stationary and bounded is not None
+
     def propagate(later: Field, before: Field, source: Field, on_fixed: Field) -> Field:
         u = jnp.where(solved.fixed, on_fixed, step.extrapolated(later, before))
         known = source + clock * (step.weight * later + step.memory * (later - before))
-        return u + solve(jnp.where(solved.fixed, 0, known - step.equations.times(chain, clock, u)))
+        residual = jnp.where(solved.fixed, 0, known - step.equations.times(chain, clock, u))
+        return u + (response if may_last else solve)(residual)
 
     def full(terms: Any) -> list[Field]:
         return [jnp.full(geometry.shape, x, float) for x in terms(step, solved)]
@@ -52,11 +61,6 @@ def carried(step: Step, solved: Iterate, bounded: Any) -> Array:
         functools.partial(full, x)
         for x in (_correction, _contact, _peaks, _search, _marks, _dead_ends)
     ]
-
-    def response(source: Field) -> Field:
-        """Solve to the full reduction, however small the source is beside the tolerance."""
-        scale = _REDUCTION * abs(source / step.tolerance).max() + jnp.finfo(float).tiny
-        return scale * solve(jnp.where(solved.fixed, 0, source / scale))
 
     if step.model.is_average:
         signs = jax.lax.cond(bounded, lambda: _slowest_signs(step, response), lambda: 0 * decay)
@@ -93,12 +97,17 @@ def _slowest_signs(step: Step, response: Callable[[Field], Field]) -> Field:
 def _correction(step: Step, solved: Iterate) -> Terms:
     """Return the source that cancels artificial diffusion and the jumps' interpolation error.
 
-    The minmod limiter turns the correction off at kinks.
+    The minmod limiter turns the correction off at kinks. With no horizon it also cancels the
+    residual of policy iteration, whose damping barely moves V if the process lasts long.
     """
     geometry, generator, total = step.geometry, solved.generator, jnp.zeros(())
+    quotients = geometry.differences(solved.value)
+    if step.system.is_stationary:
+        total = generator(solved.value, quotients) + generator.clock * step.slope(solved.value)
+        total = jnp.where(step.is_live & jnp.isfinite(total), total, 0)
     for factor, destinations in generator.jumps:
         total -= factor * interpolation_error(geometry, destinations, solved.value)[0]
-    for i, own in geometry.differences(solved.value).second.items():
+    for i, own in quotients.second.items():
         on_face = jnp.logical_or(*geometry.axes[i].faces)
         below, above = (geometry.shifted(own, i, way) for way in (-1, 1))
         ahead = jnp.where(generator.drift[i] > 0, above, below)

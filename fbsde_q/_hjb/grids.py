@@ -222,8 +222,13 @@ class Grids:
             widths = x * math.log(faces[1] / faces[0]) / cells
         else:
             x, widths = np.linspace(faces[0], faces[1], 33), np.full(33, np.ptp(faces) / cells)
-        for face in self.sampler.model.exits:
-            widths[-face.side] /= _AT_A_KINK if face.axis == i else 1
+        finest = widths / _AT_A_KINK
+        for face in (x for x in self.sampler.model.exits if x.axis == i):
+            widths[-face.side] = finest[-face.side]
+            if self.scales.horizon == math.inf and not self.scales.rate:
+                # No move goes against the drift over a cell of two layers. On the quarter grid
+                # the process would then never get out.
+                widths = np.clip(self.sampler.layer(face).width / 2, finest, widths)
         for side in self.sides:
             if side.axis == i:
                 far = side.places[1:]

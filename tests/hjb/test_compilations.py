@@ -1,11 +1,14 @@
 """The numbers in a problem are data: a sweep over them compiles only for its first solve."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import fbsde_q as fq
+from fbsde_q._hjb.backward import BackwardStepper
 from tests.helpers import compilations
+from tests.hjb.cases import first_grid, steering
 
 
 def with_an_exit_and_dates(k):
@@ -62,3 +65,12 @@ def test_other_numbers_compile_nothing_and_change_the_answer(make):
         second = answers(1.25)
     assert compiled == []
     assert first[0] != second[0]
+
+
+def test_a_step_returns_the_types_that_it_takes():
+    """A weak type in the first state would have each step compiled twice."""
+    model, mesh, scheme = first_grid(steering(n=2))
+    stepper = BackwardStepper(model, mesh, scheme, mesh.shape)
+    states = stepper.first, next(stepper.chunks()).state
+    before, after = ([x.aval for x in jax.tree.leaves(state)] for state in states)
+    assert before == after
