@@ -26,6 +26,7 @@ class Failure:
     cause: str
     is_slow: bool = False  # Whether the scheme only converges too slowly, so another may succeed.
     is_late: bool = False  # Whether only the time has run out.
+    is_large: bool = False  # Whether a grid is too large, though a plainer one may fit in memory.
 
 
 NOT_CONVERGED = Failure(

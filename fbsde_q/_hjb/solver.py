@@ -195,6 +195,10 @@ class FiniteDifferenceSolver(AbstractSolver[FiniteDifferenceSetup, NestedSolutio
         grids, compiled = Grids.far(self.sampler, self._listed or (), eps).plain(), self.begun[:1]
         grids = grids.filled(tuple(np.min([grids.shape, *compiled], axis=0)))
         mesh, scheme = mesh_of(grids, is_all=True), first_scheme(grids, eps)
+        if isinstance(
+            setup := self._admitted(FiniteDifferenceSetup(grids, scheme, (), 0)), Failure
+        ):
+            return setup
         shape = _padded(grids, mesh.shape, len(scheme.times), compiled)
         solution = self._backward(mesh, scheme, shape, None, self.limits.phase(str(mesh.space)))
         failure = failure_of(self.sampler, mesh, solution)
@@ -293,7 +297,8 @@ class FiniteDifferenceSolver(AbstractSolver[FiniteDifferenceSetup, NestedSolutio
         if lack := self.limits.lacks(math.prod(sizes[1:]) * each):
             return Failure(
                 f"The next grid ({'x'.join(map(str, sizes[1:]))} states, {sizes[0]} times) needs "
-                f"{lack}. Raise max_memory or eps, or use a smaller box."
+                f"{lack}. Raise max_memory or eps, or use a smaller box.",
+                is_large=True,
             )
         return setup
 

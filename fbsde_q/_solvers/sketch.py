@@ -1,4 +1,4 @@
-"""A quick, coarse answer for a solve whose time has run out before its first level."""
+"""A quick, coarse answer for a solve whose time or memory ran out before its first level."""
 
 import dataclasses
 import math

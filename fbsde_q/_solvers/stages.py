@@ -65,7 +65,7 @@ def solved(problem: Problem, model: Model, asked: Options) -> Outcome:
     (solver, run), eps = first_run(problem, model, options), options.eps
     if run.failure and run.failure.is_slow:
         solver, run = by_halving_delta(solver, run)
-    if run.failure and run.failure.is_late and run.best is None:
+    if run.best is None and run.failure and (run.failure.is_late or run.failure.is_large):
         run = with_a_sketch(solver, run, eps)
 
     outcome = _trained(solver, run, options)

@@ -177,7 +177,8 @@ def test_the_coarse_answer_of_a_basis_has_an_error_estimate():
     assert abs(sol.value(0, 0.3) - np.cos(0.3) * np.exp(-0.045)) <= sol.error < 0.1
 
 
-def test_a_coarse_answer_leaves_out_the_nodes_for_a_slanting_ridge():
+@pytest.mark.parametrize("limit", [{"max_seconds": 1e-6}, {"max_memory": 2e7}])
+def test_a_coarse_answer_leaves_out_the_nodes_for_a_slanting_ridge(limit):
     """The first grid has 400,000 nodes, and was once finished however long it took."""
     given = problem(
         terminal=lambda s: jnp.exp(-(((s[0] + 0.7 * s[1]) / 0.05) ** 2)),
@@ -185,7 +186,7 @@ def test_a_coarse_answer_leaves_out_the_nodes_for_a_slanting_ridge():
         states=fq.Box([-1, -1], [1, 1]),
         delta=None,
     )
-    sol = fq.solve(given, 1e-3, method="grid", max_seconds=1e-6, throw=False)
+    sol = fq.solve(given, 1e-3, method="grid", throw=False, **limit)
     assert np.prod(sol.plan.shape) < 65**2
     assert sol.error == np.inf
     assert_allclose(sol.value(0, [0, 0]), (1 + 2 * 0.09 * 1.49 / 0.05**2) ** -0.5, rtol=0.1)
