@@ -183,10 +183,9 @@ class Planner:
             resolved = indicator.resolving(x, widths, allowed[i], spread)
             sizes.append(budget.landings[i].resolving(*resolved, allowed[i]))
             # Too few quadrature nodes copy a kink where they should smooth it.
-            inside = slice(*scheme.mesh.box[i])
-            kinks = (indicator.rough & (indicator.error > allowed[i] / 2))[inside]
+            kinks = indicator.rough & (indicator.error > allowed[i] / 2)
             if kinks.any() and time_grid.shortest:  # At T, cells are far finer than noise needs.
-                cells = np.median((spread / widths)[inside][kinks])
+                cells = np.median((spread / widths)[kinks])
                 resolving = max(resolving, math.ceil(5 * cells / math.sqrt(substeps)) | 1)
 
         axes = scheme.mesh.actions.axes

@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from scipy import stats
 
 import fbsde_q as fq
 from benchmarks import held, hiding
@@ -98,3 +99,12 @@ def test_one_point_on_a_slanting_kink_that_the_noise_hardly_crosses():
     )
     sol = fq.solve(spread, 3e-2, method="grid", where=[0.3, 0.2], times=[0])
     assert abs(sol.value(0, [0.3, 0.2]) - 0.01 * np.sqrt(2 / np.pi)) <= sol.error
+
+
+def test_a_step_outside_the_box_gets_the_quadrature_that_smooths_it():
+    """Too few feet copy the step, and no cells are then fine enough."""
+    given = problem(drift=1.6, diffusion=0.22, terminal=lambda s: 1.0 * (s[0] > 1.55), delta=0.5)
+    sol, s = fq.solve(given, 1e-2, method="grid"), np.linspace(-1, 1, 301)
+    exact = stats.norm.cdf(s + 0.8, 1.55, 0.22 * 0.5**0.5)
+    assert abs(sol.value(0.5, s[:, None]) - exact).max() <= sol.error
+    assert sol.plan.size < 500
