@@ -89,6 +89,10 @@ class _Bound(Record):
     def __call__(self, *point: Array) -> Array:
         return self.function(jnp.asarray(self.p), *point)
 
+    @property
+    def inputs(self) -> list[Any]:
+        return self.function.inputs[1:]
+
 
 def checked_box(parameters: Any) -> Box:
     if type(parameters) is not Box or not parameters._is_bounded:

@@ -12,7 +12,11 @@ from numpy.testing import assert_allclose
 from scipy import linalg
 
 import fbsde_q as fq
+from fbsde_q._bellman.splitting import Splitting
+from fbsde_q._bellman.sweep import sweep
 from fbsde_q._family import fitting, planner, targets
+from fbsde_q._plan import scheme_of
+from fbsde_q._problem.parametric import ParametricModel
 from tests.helpers import problem
 
 WAVES = fq.Box([0.2, 0.5], [0.8, 2], names=["noise", "cost"])
@@ -211,3 +215,12 @@ def test_a_member_that_cannot_be_solved_is_named():
 def test_bad_arguments(make, box, options, message):
     with pytest.raises(fq.ProblemError, match=message):
         fq.solve_family(make, box, 1e-2, **options)
+
+
+def test_the_model_of_a_family_sweeps_as_its_member_does():
+    p = jnp.array([0.5, 1.0])
+    scheme = scheme_of(fq.Plan.uniform(waves(p), 32))
+    table = jax.jit(lambda model: sweep(Splitting(), model.at(p), scheme))
+    found = table(ParametricModel.of(waves, WAVES))
+    s, a = scheme.mesh.space.nodes[0][:, None], scheme.mesh.actions.nodes[:, 0]
+    assert_allclose(-found[0], waves_q(p, 0, s, a), atol=2e-3)
