@@ -54,6 +54,9 @@ FOR_MANY_KERNELS: dict[str, Any] = {
     # Each part of the code is copied for a thread of its own. The default is 32 parts.
     "xla_cpu_parallel_codegen_split_count": min(2 * (os.cpu_count() or 1), 32),
 }
+# A loop over so few nodes may move under 1 kB too, and so its barriers must be dropped.
+FEW_NODES = 1024 // 8
+FOR_FEW_NODES = FOR_MANY_KERNELS | {"xla_disable_hlo_passes": "tree_reduction_rewriter"}
 # Trying out kernels takes a GPU longer than all of this package's small products do.
 _ON_A_GPU = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from .._arrays import along, floats, in_float64, rounding
 from .._bellman.scheme import Mesh
-from .._compiling import FOR_MANY_KERNELS, jit
+from .._compiling import FEW_NODES, FOR_FEW_NODES, FOR_MANY_KERNELS, jit
 from .._limits import Tick, no_tick
 from .._problem.choices import Choices
 from .._problem.model import Model
@@ -105,10 +106,11 @@ class BackwardStepper:
         state, size, total = self.first, size or self.chunk_size, len(self.steps.t)
         box = np.array(self.mesh.box if bounded is None else bounded)
         k, most, trial = 0, size, state.values[0]
+        advanced = _advanced if math.prod(self.shape) > FEW_NODES else _advanced_on_few_nodes
         while k < total:
             with in_float64():
                 steps = self.steps_from(k), min(most, total - k)
-                chunk = _advanced(self.system, box, state, trial, *steps, bounded is not None)
+                chunk = advanced(self.system, box, state, trial, *steps, bounded is not None)
             taken, is_paused = int(chunk.taken), bool(chunk.state.paused_at)
             tick()
             if not is_paused:
@@ -240,3 +242,6 @@ def _advanced(
     taken, state, rows = jax.lax.while_loop(goes_on, step, (jnp.zeros((), int), state, rows))
     interventions = system.interventions(system.site(steps.t[taken - 1]), jnp.zeros(()))
     return Chunk(state, interventions.destinations(state.moves), rows, taken)
+
+
+_advanced_on_few_nodes = jit(inspect.unwrap(_advanced), on_cpu=FOR_FEW_NODES)
