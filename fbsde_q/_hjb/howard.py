@@ -97,8 +97,9 @@ def on_constraints(step: Step, a: Array) -> Array:
 def _iterated(step: Step, trial: Field | None, last_round: Any) -> tuple[Iterate, Array]:
     """Run Howard's algorithm. A new step starts from V extrapolated from the last two steps."""
     state, geometry, anchor = step.state, step.geometry, step.search(None).anchor()
-    guess = step.extrapolated(*state.values)
-    stops, done = state.stops, state.paused_at
+    # Where the process can rest, a guess that is too high would stay. So V rises from the payoff.
+    guess = jnp.where(step.can_rest, step.payoff, step.extrapolated(*state.values))
+    stops, done = state.stops | step.can_rest, state.paused_at
     if trial is not None:
         guess, stops = jnp.where(done, trial, guess), jnp.where(done, state.fixed, stops)
 
@@ -132,9 +133,10 @@ def _iterated(step: Step, trial: Field | None, last_round: Any) -> tuple[Iterate
             )
             slack = step.slack(v, generator.reward)
         chain = Chain.of(geometry, generator, step.decay(generator), jnp.array(False))
-        stopping = (step.payoff - v) * chain.total_rate
+        stopping = (step.payoff - v) * (chain.total_rate + step.can_rest * step.speed)
         # A tie keeps the last decision, or rounding would stop and free whole regions in turn.
-        margin = jnp.where(last.fixed, slack, -slack)
+        # Where moving is free, a tie stops, or the policy might circle for ever.
+        margin = jnp.where(last.fixed | step.can_rest, slack, -slack)
         fixed = ~(going_on > stopping + margin) | ~step.is_live
         counts = step.is_live & ~(fixed & last.fixed)
         residual = jnp.where(counts, abs(jnp.fmax(going_on, stopping)), 0)

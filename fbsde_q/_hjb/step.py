@@ -212,6 +212,8 @@ class Step:
             self.is_live &= self.geometry.inside
             self.payoff = jnp.where(self.geometry.inside, self.payoff, outer)
             self.stopping = jnp.where(self.geometry.inside, self.stopping, -jnp.inf)
+        self.can_rest = self.is_live & self._can_rest()
+        self.payoff = jnp.where(self.can_rest, self.payoff.clip(0), self.payoff)
         if system.is_stationary:
             is_lost = system.at_ends(self.settings.absorbs) & self.is_live
             self.payoff = jnp.where(
@@ -373,6 +375,26 @@ class Step:
             return -math.inf
         leaves = self.site.exits(self._scanned()).any(axis=0)
         return jnp.where(leaves, self._exit_value_at(self.site.s), -jnp.inf)
+
+    def _can_rest(self) -> Array:
+        """Mark where the process can stay for ever, with no reward and no discount.
+
+        V is at least 0 there, but the equation does not say so: resting leaves any V as it is.
+        Actions that drift both ways along one axis can take turns.
+        """
+        can_end = self.model.stopping is not None or self.model.exit_value is not None
+        if not (self.system.is_stationary and can_end) or self.model.jumps or self.model.is_average:
+            return jnp.array(False)
+        choices, tries = self.system.choices, self._tries()
+        if choices.moving:
+            idle = along(jnp.clip(0, *choices.ends), 0, tries.ndim)
+            tries = jnp.hstack([tries, tries.at[np.array(choices.moving)].set(idle)])
+        generator = self.site.generator(tries)
+        is_free = (generator.reward == 0) & (generator.rate == 0) & (sum(generator.variance) == 0)
+        drift = jnp.stack(generator.drift)
+        is_along = is_free & (abs(drift) == abs(drift).sum(axis=0))
+        down, up = ((is_along & (way * drift >= 0)).any(axis=1) for way in (-1, 1))
+        return (down & up).any(axis=0)
 
     def _limit_outflow(self) -> None:
         """Let no action leave an open end faster than the process does by itself, or than it must.
