@@ -185,7 +185,9 @@ class Planner:
             # Too few quadrature nodes copy a kink where they should smooth it.
             kinks = indicator.rough & (indicator.error > allowed[i] / 2)
             if kinks.any() and time_grid.shortest:  # At T, cells are far finer than noise needs.
-                cells = np.median((spread / widths)[kinks])
+                # The ends of the grid look kinked too, and must not outvote a kink in the box.
+                parts = np.split(np.where(kinks, spread / widths, np.nan), scheme.mesh.box[i])
+                cells = max(np.nanmedian(x) for x in parts if not np.isnan(x).all())
                 resolving = max(resolving, math.ceil(5 * cells / math.sqrt(substeps)) | 1)
 
         axes = scheme.mesh.actions.axes

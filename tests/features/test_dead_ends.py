@@ -241,7 +241,7 @@ def test_an_unstable_plant_under_continuous_control():
 def first_delta(given):
     options = Options.checked(given, 1e-2, "grid", None, None, None, 0, checked_limits(*[None] * 4))
     sampler = Sampler(given, model_of(given))
-    return ViableHalvingSolver(sampler, options, None, DeadEnd("Stuck."))._first.decisions.delta
+    return ViableHalvingSolver(sampler, options, None, DeadEnd("Stuck.")).time_grid.decisions.delta
 
 
 def test_under_continuous_control_each_date_is_a_decision_time():
