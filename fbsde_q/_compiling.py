@@ -37,17 +37,17 @@ _SKIPPED = (
     "cpu-parallel-task-assigner",  # Sharing a tile among threads costs more than its work.
     "while-loop-invariant-code-motion",  # Each scalar that it moves becomes a function to compile.
 )
-FOR_STENCILS: dict[str, Any] = {
-    "xla_backend_optimization_level": 1,
+# The vectors are as wide as the processor allows, up to twice the default.
+_FOR_ALL = {"xla_backend_optimization_level": 1, "xla_cpu_prefer_vector_width": 512}
+FOR_STENCILS: dict[str, Any] = _FOR_ALL | {
     "xla_disable_hlo_passes": ",".join(_SKIPPED),
     "xla_cpu_parallel_codegen_split_count": 1,  # Whole programs compile side by side instead.
 }
 # XLA compiles a loop that moves under 1 kB as one function, in which it cannot place `stored`.
 FOR_TINY_TILES = {"xla_disable_hlo_passes": ",".join((*_SKIPPED, "small-while-loop-hoisting"))}
-# XLA's older code generator is the quicker one, but its code for a gather is half as fast.
+# XLA's older code generator is the quicker one, but it does not vectorise shifted slices.
 FOR_ELEMENTWISE = FOR_STENCILS | {"xla_cpu_use_fusion_emitters": False}
-FOR_MANY_KERNELS: dict[str, Any] = {
-    "xla_backend_optimization_level": 1,
+FOR_MANY_KERNELS: dict[str, Any] = _FOR_ALL | {
     "xla_cpu_use_fusion_emitters": False,
     # A sum stays one kernel. It adds up its terms one by one, which suits float64 only.
     "xla_disable_hlo_passes": "tree_reduction_rewriter,cse_barrier_expander",
@@ -121,18 +121,18 @@ def jit(
 
 
 def compiler_options(on_cpu: Mapping[str, Any] | None, target: str) -> dict[str, Any]:
-    wanted = {"cpu": on_cpu or {}, "gpu": _ON_A_GPU}.get(target, {}).items()
-    return _SAFE_OPTIONS | {name: value for name, value in wanted if _is_known(name, value)}
+    wanted = {"cpu": on_cpu or {}, "gpu": _ON_A_GPU}.get(target, {})
+    return _SAFE_OPTIONS | (_known(*wanted.items()) if wanted else {})
 
 
 @functools.cache
-def _is_known(option: str, value: Any) -> bool:
-    """Try an option on a tiny program, since a later XLA may have dropped it."""
+def _known(*options: tuple[str, Any]) -> dict[str, Any]:
+    """Try options on a tiny program, and leave out any that a later XLA has dropped."""
     try:
-        jax.jit(jax.lax.optimization_barrier).lower(0).compile({option: value})
+        jax.jit(jax.lax.optimization_barrier).lower(0).compile(dict(options))
     except jax.errors.JaxRuntimeError:
-        return False
-    return True
+        return _known(options[0]) | _known(*options[1:]) if options[1:] else {}
+    return dict(options)
 
 
 def filter_jit(

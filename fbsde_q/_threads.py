@@ -88,23 +88,24 @@ def out_of_order() -> AbstractContextManager[None]:
 class Backlog:
     """Calls that must run in their order, each once its program has compiled in the background.
 
-    Meanwhile the caller goes on to trace the next programs, and so they all compile side by side.
+    They wait until a result is needed. Meanwhile the caller goes on to trace the next programs,
+    and so they all compile side by side.
     """
 
     def __init__(self) -> None:
-        self._calls = collections.deque[tuple[Future[Any], Callable[[], None]]]()
+        self._calls = collections.deque[Callable[[], None]]()
 
     def __bool__(self) -> bool:
         return bool(self._calls)
 
-    def add(self, program: Future[Any], call: Callable[[], None]) -> None:
-        self._calls.append((program, call))
+    def add(self, call: Callable[[], None]) -> None:
+        self._calls.append(call)
         self.work_off(left=_LONGEST_BACKLOG)
 
     def work_off(self, left: int = 0) -> None:
-        """Run the calls that are ready, and wait for more until at most so many are `left`."""
-        while self._calls and (len(self._calls) > left or self._calls[0][0].done()):
-            self._calls.popleft()[1]()
+        """Run calls until at most so many are `left`."""
+        while len(self._calls) > left:
+            self._calls.popleft()()
 
 
 def _with_these_settings() -> Callable[..., Any]:

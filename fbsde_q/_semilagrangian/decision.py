@@ -126,7 +126,7 @@ def actions_of(actions: ActionGrid, policy: Float[np.ndarray, "axes *grid"]) -> 
 
 def _at_number(nodes: Any, number: np.ndarray) -> np.ndarray:
     """Interpolate between the `nodes`, without the search that `np.interp` would make."""
-    cell = np.fmax(number, 0).astype(np.int32)
+    cell = np.fmax(number, 0).astype(np.intp)
     share, widths = number - floats(cell), np.diff(nodes, append=nodes[-1])
     return nodes.take(cell, mode="clip") + share * widths.take(cell, mode="clip")
 

@@ -18,7 +18,7 @@ from .._error.interpolation import (
 from .channels import FRESH, OF_STATES, rows_of_errors
 from .expectation import Band, Diagonals
 from .grid import FlatAxis, FlatGrid
-from .kernels import tiled, tiled_stencil
+from .kernels import tiled
 from .tiles import Flat, Tile, pick, stored
 from .workspace import Field
 
@@ -85,7 +85,7 @@ class ActionError:
         return _in_the_action(self.span, total, q, *self.tables)
 
 
-@tiled_stencil
+@tiled
 def _largest(
     tile: Tile,
     u: Flat,
@@ -101,7 +101,7 @@ def _largest(
     return largest_error(degree, *triples, noise * abs(tile(u)), Cells(*map(tile, cells)))  # type: ignore[call-arg, arg-type]
 
 
-@tiled_stencil
+@tiled
 def _with_mean(
     tile: Tile,
     errors: Flat,

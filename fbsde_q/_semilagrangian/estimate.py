@@ -190,8 +190,11 @@ class _Step:
         rows = self.decide.extended_errors(decision, rows)
         rows = self.decide.with_extension_errors(decision, rows)
         is_covered = self.grid.mesh.time_grid.covered[row.number]
-        queried = self.query(defects, error, decision) if is_covered else None
-        self.record.add(q.u, decision, Tracked(value, rows), (action, in_action), queried)
+        # While the step still waits for the compiler, a query's kernels may as well compile too.
+        is_early = bool(self.grid.workspace.backlog)
+        queried = self.query(defects, error, decision) if is_covered or is_early else None
+        kept = Tracked(value, rows), (action, in_action), queried if is_covered else None
+        self.record.add(q.u, decision, *kept)
         return Tracked(value, rows)
 
 

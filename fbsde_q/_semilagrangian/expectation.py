@@ -42,13 +42,14 @@ class _Rows(NamedTuple):
     size: Any
     period: Any
 
-    def added(self, term: Callable[[Array], Array], first: Array) -> Array:
-        """Add to `first` the `term` at the offset of each row."""
 
-        def add(state: tuple[Any, Array]) -> tuple[Any, Array]:
-            return state[0] + self.pitch, state[1] + term(state[0])
+def _added(term: Callable[[Array], Array], step: Any, end: Any, first: Array) -> Array:
+    """Add to `first` the `term` at each multiple of `step` that is below `end`."""
 
-        return jax.lax.while_loop(lambda x: x[0] < self.size, add, (np.int32(0), first))[1]
+    def add(state: tuple[Any, Array]) -> tuple[Any, Array]:
+        return state[0] + step, state[1] + term(state[0])
+
+    return jax.lax.while_loop(lambda x: x[0] < end, add, (np.int32(0), first))[1]
 
 
 class Located(NamedTuple):
@@ -70,7 +71,8 @@ class Located(NamedTuple):
 
         if self.weights is None:
             return at_foot(0)
-        return self.rows.added(at_foot, jnp.zeros(jax.eval_shape(at_foot, 0).shape))
+        none = jnp.zeros(jax.eval_shape(at_foot, 0).shape)
+        return _added(at_foot, self.rows.pitch, self.rows.size, none)
 
 
 class Interpolation:
@@ -156,14 +158,14 @@ class Band:
             self.diagonals: Any = _spread(span, *given), None
         else:
             self.diagonals, pitch = (work.table(matrix), self.lookup), count
-        rows = _Rows(*map(np.int32, (a_pass * pitch, len(steps) * pitch, period)))
         self.shifts = work.table((steps * stride).astype(np.int32))
-        self.rows, self.pitch, self.own = work.put((rows, np.int32(pitch), floats(own)))
+        sizes = np.array([len(steps), pitch, period], np.int32)
+        self.sizes, self.own = work.put((sizes, floats(own)))
 
     def __call__(self, u: Field, finish: Finish = _NOTHING, is_monotone: bool = False) -> Field:
         """Apply the map. If it `is_monotone`, it leaves out the negative weights."""
         u = self.grid.spread(u, self.span)
-        given = self.diagonals, self.shifts, self.rows, self.pitch, self.own, finish.arguments
+        given = self.diagonals, self.shifts, self.sizes, self.own, finish.arguments
         static = {"finish": finish.function, "is_monotone": is_monotone, "gathers": self.gathers}
         return _banded(self.grid.span(u), u, *given, **static)
 
@@ -201,7 +203,7 @@ def _located(
     return Stencil(stencil.first, tuple(weights[1:])), linear
 
 
-@tiled_stencil
+@tiled
 def _interpolated(
     tile: Tile, u: Flat, feet: Located, arguments: tuple[Any, ...], *, finish: Any
 ) -> Array:
@@ -215,8 +217,7 @@ def _banded(
     source: Flat,
     diagonals: tuple[Flat, Flat | None],
     shifts: Flat,
-    rows: _Rows,
-    pitch: Array,
+    sizes: Array,
     own: Array,
     arguments: tuple[Any, ...],
     *,
@@ -224,7 +225,9 @@ def _banded(
     is_monotone: bool,
     gathers: bool,
 ) -> Array:
-    u, (matrix, lookup) = tile(source), diagonals
+    """The `sizes` are the number of diagonals, the entries from one to the next, and a period."""
+    u, (matrix, lookup), (count, pitch, period) = tile(source), diagonals, sizes
+    periodic = tile.wrapped(period)
 
     def term(weight: Array, change: Array) -> Array:
         is_used = weight > 0 if is_monotone else weight != 0  # A margin may hold NaN.
@@ -232,11 +235,11 @@ def _banded(
 
     def weights(offset: Array) -> Array:
         if lookup is None:
-            return tile.wrapped(rows.period).shifted(offset)(matrix)
+            return periodic.shifted(offset)(matrix)
         return pick(matrix, offset + tile(lookup))
 
-    def some_diagonals(offset: Array) -> Array:
-        first, total = jax.lax.div(offset, pitch), jnp.zeros(())
+    def some_diagonals(first: Array) -> Array:
+        total = jnp.zeros(())
         if gathers:
             k = first + jnp.arange(_GATHERED_DIAGONALS, dtype=jnp.int32)[:, None]
             changes = pick(source, tile.entries + pick(shifts, k)) - u[..., None, :]
@@ -245,7 +248,8 @@ def _banded(
             total += term(weights(k * pitch), tile.shifted(pick(shifts, k))(source) - u)
         return total
 
-    mean = own * u + rows.added(some_diagonals, jnp.zeros_like(u))
+    a_pass = _GATHERED_DIAGONALS if gathers else _SLICED_DIAGONALS
+    mean = own * u + _added(some_diagonals, a_pass, count, jnp.zeros_like(u))
     return mean if finish is None else finish(tile, mean, *arguments)
 
 

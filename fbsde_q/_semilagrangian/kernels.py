@@ -46,15 +46,13 @@ def tiled(function: Callable[..., Any], on_cpu: Any = FOR_ELEMENTWISE) -> Callab
             _launch(program, span, leaves, results)
         else:
             fields = jax.tree.leaves(arguments, is_leaf=lambda x: isinstance(x, Field))
-            work.backlog.add(
-                program.compiled, lambda: _launch(program, span, jax.tree.leaves(fields), results)
-            )
+            work.backlog.add(lambda: _launch(program, span, jax.tree.leaves(fields), results))
         return program.tree.unflatten(results)
 
     return kernel
 
 
-# For a kernel that spends its time reading the stencils of a field.
+# For a kernel that spends its time reading shifted tiles of a field, in a loop.
 tiled_stencil = functools.partial(tiled, on_cpu=FOR_STENCILS)
 
 
@@ -86,15 +84,16 @@ def _built(
     """Trace the loop over the tiles, and start to compile it."""
     length, margin, layout = span.tile, span.workspace.tile, span.workspace.layout
 
+    @jax.jit  # The loop reuses its trace.
     def one_tile(start: Array, *leaves: Array) -> Any:
         return function(Tile(start, length), *tree.unflatten(leaves), **static)
 
-    traced, shapes = jax.make_jaxpr(one_tile, return_shape=True)(np.int32(0), *leaves)
+    traced = one_tile.trace(np.int32(0), *leaves)
 
     def run(results: list[Array], bounds: Array, *leaves: Array) -> list[Array]:
         def step(state: tuple[Any, list[Array]]) -> tuple[Any, list[Array]]:
             start, results = state
-            tiles = jax.core.eval_jaxpr(traced.jaxpr, traced.consts, start, *leaves)
+            tiles = jax.tree.leaves(one_tile(start, *leaves))
             # The devices share the work of a tile, and then each has all of it.
             tiles = [layout.split(layout.split(x, -1), None) for x in tiles]
             write = functools.partial(
@@ -107,7 +106,7 @@ def _built(
         return jax.lax.while_loop(lambda x: x[0] < bounds[0], step, (np.int32(0), results))[1]
 
     run.__name__ = function.__name__
-    shapes, structure = jax.tree.flatten(shapes)
+    shapes, structure = jax.tree.flatten(traced.out_info)
     results = [
         jax.ShapeDtypeStruct((*x.shape[:-1], span.capacity), x.dtype, sharding=layout.replicated)
         for x in shapes
@@ -118,7 +117,7 @@ def _built(
     jitted = jax.jit(run, donate_argnums=0, compiler_options=options, **placed)
     loop = jitted.trace(results, span.bounds, *leaves)
     compiled, kinds = in_background(loop.lower().compile), [(x.shape, x.dtype) for x in results]
-    return _Program(loop, compiled, results, kinds, structure), traced.jaxpr
+    return _Program(loop, compiled, results, kinds, structure), traced.jaxpr.jaxpr
 
 
 @tiled

@@ -19,7 +19,7 @@ from .differences import StateError
 from .expectation import Finish, Interpolation, Located
 from .feet import FeetTable
 from .grid import FlatGrid, Stencil, interpolate
-from .kernels import tiled, tiled_stencil
+from .kernels import tiled
 from .stages import BandStage, ExitStage, FlatStep, FlowStage, JumpStage
 from .tiles import Flat, Tile, stored
 from .workspace import Field
@@ -204,7 +204,7 @@ def _reach(
     return jax.lax.while_loop(lambda x: x[0] < last, add, (first, none))[1]
 
 
-@tiled_stencil
+@tiled
 def _met(
     tile: Tile, errors: list[InterpolationError | None], feet: Located, passes: _Passes | None
 ) -> list[Array | None]:
@@ -252,7 +252,7 @@ def _above_zero(_: Tile, mean: Array) -> Array:
     return floored(mean)
 
 
-@tiled_stencil
+@tiled
 def _drifted(
     tile: Tile,
     errors: Flat,

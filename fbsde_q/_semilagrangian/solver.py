@@ -159,9 +159,15 @@ class GridSolver(AbstractSolver[GridSetup, Estimate]):
             return failure
         if (eps := eps - budget.of_dead_ends) <= 0:
             return _DEAD_ENDS
-        can_widen = has_wider_floats() and not last.is_precise
-        if_widened = rounding_left(budget.estimate) if can_widen else math.inf
-        if failure := stalled(level, history, min(budget.peaks[OF_ROUNDING], if_widened), eps):
+
+        def is_cut_by_float64(rounding: float) -> bool:
+            can_widen = has_wider_floats() and not last.is_precise
+            return can_widen and rounding > _MOST_ROUNDING * eps and rounding > if_widened()
+
+        if_widened = functools.cache(functools.partial(rounding_left, budget.estimate))
+        rounding = budget.peaks[OF_ROUNDING]
+        least = if_widened() if is_cut_by_float64(rounding) else rounding
+        if failure := stalled(level, history, least, eps):
             return failure
         if last.loss and last.loss.error > eps / 10 and not last.loss.sides:
             # More is lost than the pilot paths foresaw, and the far field has found no better cut.
@@ -208,7 +214,7 @@ class GridSolver(AbstractSolver[GridSetup, Estimate]):
             is_rash = cost.work > max(12 * work, 1e9) and stride > _STRIDES[-1]
             if not (limits.lacks(memory_of(cost, limits.resources)) or is_late or is_rash):
                 more = passes(self.model, draft.substeps) / passes(self.model, level.plan.substeps)
-                widens = more * budget.peaks[OF_ROUNDING] > max(_MOST_ROUNDING * eps, if_widened)
+                widens = is_cut_by_float64(more * rounding)
                 setup = last._replace(scheme=planner.scheme(draft), truncation=budget.truncation)
                 return setup._replace(is_precise=last.is_precise or bool(widens))
         late = Failure(

@@ -100,7 +100,8 @@ class Workspace:
             return self.spare[kind].popleft()
         except IndexError:
             if self.layout.platform == "cpu":  # This spares it a compilation for each shape.
-                return jax.device_put(np.zeros(*kind), self.layout.replicated, may_alias=False)
+                zeros = np.broadcast_to(np.zeros((), kind[1]), kind[0])
+                return jax.device_put(zeros, self.layout.replicated, may_alias=False)
             return jnp.zeros(*kind, device=self.layout.replicated)
 
 
