@@ -73,7 +73,7 @@ def unsolvable(sampler: Sampler, steps: int) -> Failure | None:
     check_terms(sampler)
     if not (problem._can_end or problem.average) and sampler.rates.max() <= 0:
         raise ProblemError(
-            "horizon=inf has no finite value, as discount is nowhere above 0 and nothing ends "
+            "horizon=inf is not supported, as discount is nowhere above 0 and nothing ends "
             "the process."
         )
     return None

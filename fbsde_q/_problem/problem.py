@@ -176,7 +176,7 @@ def _check_combination(problem: Problem) -> None:
             )
     elif isinstance(problem.discount, float) and problem.discount <= 0 and not problem._can_end:
         raise ProblemError(
-            f"horizon=inf with discount={problem.discount:g} has no finite value, as nothing ends "
+            f"horizon=inf with discount={problem.discount:g} is not supported, as nothing ends "
             "the process. Give a discount above 0, an absorbing face, stopping, or average=True."
         )
     if problem.delta is not None and not problem.actions._is_bounded:

@@ -19,6 +19,7 @@ from .._problem.sampler import Sampler
 from .._survey.features import NEGLIGIBLE
 from .._survey.units import with_action_units
 from .choice import by_halving_delta, first_run
+from .endless import endless
 from .sketch import with_a_sketch
 
 
@@ -74,6 +75,9 @@ def solved(problem: Problem, model: Model, asked: Options) -> Outcome:
         run = refine_until(solver, eps - 1.5 * outcome.network_error, run)
         outcome = _trained(solver, run, options)
 
+    if outcome.run.best and (missed := endless(problem, model, outcome.run.best, options)):
+        outcome = outcome.with_term("never ending", missed.gain)
+        outcome = outcome.with_run(failure=missed.failure) if outcome.error > eps else outcome
     if outcome.failure and (cause := explosion(solver.sampler)):
         outcome = outcome.with_run(failure=Failure(cause))
     return _with_ignored(_with_rounding(outcome, inexact, asked.eps), NEGLIGIBLE * asked.eps)

@@ -275,7 +275,7 @@ SOLVED_OR_ADVISED = r"Solution|ToleranceError: eps=\S+ (was not|is out of) .*\. 
         (5, "ProblemError: An unbounded box of actions"),
         (6, "ProblemError: times must be"),
         (8, "ProblemError: covers must be"),
-        (9, "ProblemError: horizon=inf with discount=0 has no finite value"),
+        (9, "ProblemError: horizon=inf with discount=0 is not supported"),
         (107, "ToleranceError: .* drift or discount is so fast"),
         *((seed, SOLVED_OR_ADVISED) for seed in (11, 189, 197, 342)),
     ],

@@ -57,3 +57,66 @@ def test_moving_for_free_earns_the_best_payoff(actions):
     }
     sol = fq.solve(steered(reward=0.0, actions=actions, minimize=False, **given), 0.1)
     assert abs(sol.value(0, S[:, None]) - 1).max() <= sol.error
+
+
+def regulator(target, **more):
+    given = {
+        "reward": lambda t, s, a: (s[0] - target) ** 2 + a @ a,
+        "actions": fq.Box([-2], [2]),
+        "states": fq.Box([-1], [1], "reflect"),
+    }
+    return steered(**given | more)
+
+
+@pytest.mark.parametrize("discount", [0.1, 0.02, 0.003])
+def test_the_error_covers_a_best_place_to_rest_between_the_nodes(discount):
+    riccati = math.sqrt(1 + discount**2 / 4) - discount / 2
+    for target in np.random.default_rng(0).uniform(-0.6, 0.6, 12).tolist():
+        sol = fq.solve(regulator(target, discount=discount), 1e-3)
+        assert abs(sol.value(0, S[:, None]) - riccati * (S - target) ** 2).max() <= sol.error
+
+
+SINK = {"drift": lambda t, s, a: 0.137 - s, "actions": fq.Discrete([0])}
+SETTLING = {
+    "regulator": ({}, lambda s: s**2),
+    "sink": (SINK, lambda s: s**2 / 2),
+    "sink, with a delta": (
+        SINK | {"delta": 0.1, "reward": lambda t, s, a: abs(s[0] - 0.137)},
+        abs,
+    ),
+    "jumps": (
+        SINK | {"drift": 0.0, "jumps": fq.Jump(1.0, lambda t, s, a: (s + 0.137) / 2)},
+        lambda s: s**2 / 0.75,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SETTLING)
+def test_a_path_that_settles_between_the_nodes_is_not_taken_to_pay_for_ever(name):
+    more, exact = SETTLING[name]
+    with pytest.raises(
+        fq.ToleranceError, match=r"s=\[0\.\d+\] .* for ever at little or no cost"
+    ) as caught:
+        fq.solve(regulator(0.137, stopping=3.0, **more), 1e-2, method="grid")
+    sol = caught.value.solution
+    assert abs(sol.value(0, S[:, None]) - exact(S - 0.137)).max() <= sol.error
+
+
+def test_a_free_state_outside_the_box_counts_too():
+    problem = regulator(-3.0, stopping=30.0, states=fq.Box([-1], [1]), actions=fq.Box([-5], [5]))
+    sol = fq.solve(problem, 1e-2, throw=False)
+    assert abs(sol.value(0, S[:, None]) - (S + 3) ** 2).max() <= sol.error
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        {"reward": lambda t, s, a: s @ s + a @ a + 1e-4},
+        {"diffusion": 0.01},
+        {"drift": lambda t, s, a: a + 3, "states": fq.Box([-1], [1], "periodic")},
+    ],
+    ids=["a small cost", "weak noise", "no way to stay"],
+)
+def test_a_process_that_cannot_go_on_for_free_still_stops(more):
+    sol = fq.solve(regulator(0.0, stopping=0.5, **more), 1e-2)
+    assert abs(sol.value(0, S[:, None]) - 0.5).max() <= sol.error

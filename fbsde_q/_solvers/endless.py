@@ -1,0 +1,96 @@
+"""The error from paths that never end, with no horizon and no discount.
+
+Such a path may cost nothing, as one does that settles on the target of a regulator. A grid cannot
+stay on a point or a curve between its nodes. It pays a little for ever, so it takes any way out,
+and all grids agree on that wrong V. A discount makes that small cost harmless. So going on is free
+wherever a discounted solve finds a value of 0, and V must be at least 0 there.
+"""
+
+import dataclasses
+import math
+from typing import NamedTuple
+
+import equinox as eqx
+import numpy as np
+
+from .._adaptive.level import Level
+from .._adaptive.loop import Run
+from .._error.scope import Scope
+from .._limits import Failure, Limits
+from .._options import Options
+from .._problem.errors import show
+from .._problem.model import Model, model_of
+from .._problem.problem import Problem
+from .._problem.sampler import BATCH, Sampler
+from .._results.queries import Points, answered
+from .._results.table import table_of
+from .._survey.free_states import free_states
+from .._survey.scales import Scales
+from .choice import first_run
+
+# The accuracy of the discounted solve, as a share of the values at stake, and the least multiple
+# of it that tells the two values apart.
+_ACCURACY, _APART = 1 / 64, 8
+
+
+class Endless(NamedTuple):
+    gain: float  # The most that never ending adds to V.
+    failure: Failure
+
+
+def endless(problem: Problem, model: Model, level: Level, options: Options) -> Endless | None:
+    """Look for states at which `level` pays more to end the process than it costs to go on."""
+    if problem.horizon < math.inf or problem.average or model.discount:
+        return None
+    if (cheap := free_states(sampler := Sampler(problem, model))) is None:
+        return None
+    # A checkpoint knows a sweep by its grid, and would mistake these solves for the user's own.
+    limits = dataclasses.replace(options.limits, checkpointed=Limits.checkpointed)
+    options = dataclasses.replace(options, limits=limits, scope=Scope(has_q=False), block=None)
+    box = problem.states
+    hull = box._padded(np.minimum(box.low, cheap[0]), np.maximum(box.high, cheap[0]))
+    if hull._shape != box._shape:  # The level does not reach the free state.
+        problem = eqx.tree_at(lambda x: x.states, problem, hull)
+        run = first_run(problem, model, options)[1]
+        if run.best is None or run.failure:
+            return _unknown(run)
+        level, sampler = run.best, Sampler(problem, model)
+
+    near = cheap.clip(hull.low, hull.high)
+    s = np.vstack([near, sampler.draw(BATCH)[1 : 1 + sampler.n].T])
+    s = s[(sampler(np.vstack([0 * s.T[:1], s.T, _any_action(problem, s).T])).domain > 0).all(0)]
+    gains = -_values(model, level, problem, s)
+    if not (most := gains[: len(near)].max()) > level.error:
+        return None
+
+    rate, x = Scales.of(sampler).speed, sampler.in_box
+    cost = np.mean(abs(x.reward) + abs(x.jump_rate * x.jump_reward).sum(axis=0))
+    eps = _ACCURACY * float(min(most, cost / rate))
+    discounted = eqx.tree_at(lambda x: x.discount, problem, rate)
+    solver, run = first_run(discounted, model_of(discounted), dataclasses.replace(options, eps=eps))
+    if run.best is None:
+        return _unknown(run)
+    is_free = _values(solver.model, run.best, problem, s) >= -max(eps, run.best.error)
+    k = np.where(is_free, gains, 0).argmax()
+    if not (is_free[k] and gains[k] > max(_APART * eps, level.error)):
+        return None
+    cause = (
+        f"From about s={show(s[k])} the process can go on for ever at little or no cost, and a grid "
+        "cannot tell which. Give a small discount, or end the process there with domain=."
+    )
+    return Endless(float(gains[k]), Failure(cause))
+
+
+def _unknown(run: Run) -> Endless:
+    assert run.failure is not None
+    cause = f"The process may go on for ever at no cost, and the check failed. {run.failure.cause}"
+    return Endless(math.inf, dataclasses.replace(run.failure, cause=cause))
+
+
+def _values(model: Model, level: Level, problem: Problem, s: np.ndarray) -> np.ndarray:
+    table = table_of(model, level.plan, level.values)
+    return np.asarray(answered(table, "value", Points.at(0.0, s, _any_action(problem, s))))[:, 0]
+
+
+def _any_action(problem: Problem, s: np.ndarray) -> np.ndarray:
+    return problem.actions._draw(np.random.default_rng(0), len(s))
