@@ -16,6 +16,7 @@ from .estimate import (
     edge_error,
     interpolation_errors,
     local_errors,
+    resting_error,
     richardson,
     rounding_error,
     smearing_step,
@@ -33,6 +34,7 @@ class NestedSolutions(NamedTuple):
     fine: BackwardSolution
     # The first is the half grid, whose solve carries the error bounds.
     coarse: list[tuple[Index, BackwardSolution]]
+    staggered: list[tuple[Index, BackwardSolution]]  # Quarter grids of the other nodes, if any.
     shapes: tuple[tuple[int, ...], ...]
     cutoff_error: float  # From ending the grid, and from capping an infinite action.
 
@@ -56,7 +58,10 @@ class Budget:
         self.fine, (self.half_index, self.half) = nested.fine, nested.coarse[0]
         self.times, self.counted, self.asked = grids.lines[0].x, counted, asked
         self._values = compared(self.model, mesh.grid, self.fine)
-        self._coarse = [(k, compared(self.model, grid_of(grids, k), x)) for k, x in nested.coarse]
+        self._coarse, self._staggered = (
+            [(k, compared(self.model, grid_of(grids, k), x)) for k, x in each]
+            for each in (nested.coarse, nested.staggered)
+        )
         steps = np.diff(self.times, append=self.times[-1])
         self._smears = steps >= smearing_step(mesh, self.fine.motion)
 
@@ -101,6 +106,8 @@ class Budget:
         # The bounds were carried on cells twice as wide.
         by_axis[0] += self.bounds[PEAKS] / 3
         shared = self.bounds[CONTACT] / 3
+        resting = resting_error([self.counted, *self.asked], self._coarse[0], self._staggered)
+        shared += max(resting - self.change.total, 0)
         if self.model.domain is not None:
             index, rows = self.half_index, self.counted[self.half_index[0]]
             fine, half = self.fine.values[index[0][rows]], self.half.values[rows]

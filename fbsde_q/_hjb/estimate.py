@@ -103,6 +103,24 @@ def richardson(
     return Change(float(error), shares(parts), math.log2(np.clip(ratio, 1, 16)), where, slow)
 
 
+def resting_error(
+    wanted: Sequence[np.ndarray],
+    half: tuple[Index, np.ndarray],
+    staggered: Sequence[tuple[Index, np.ndarray]],
+) -> float:
+    """Estimate what a policy loses by coming to rest on a node, and not between two.
+
+    The nested grids may all have that node, and a long life multiplies the loss. The best place
+    is within half a cell of it, and so at least a cell and a half from the `staggered` nodes. A
+    smooth reward loses 9 times as much there.
+    """
+    largest = 0.0
+    for index, values in staggered:
+        change = values - half[1][np.ix_(*map(np.searchsorted, half[0], index))]
+        largest = max(largest, abs(change[np.ix_(*map(np.take, wanted, index))]).max(initial=0))
+    return _SAFETY * float(largest) / (9 - 1)
+
+
 def _beside(changes: np.ndarray, radius: int) -> np.ndarray:
     """Take the largest within so many nodes in each state, as a change may pass through 0."""
     return ndimage.maximum_filter(

@@ -41,6 +41,13 @@ def index_of(grids: Grids, halvings: Sequence[int] | None = None) -> Index:
     return tuple(line.coarse(k)[: -1 if wrap else None] for line, k, wrap in each)
 
 
+def staggered_index(grids: Grids, row: int) -> Index:
+    """Index the half grid, but along one axis swap the nodes of the quarter grid for the rest."""
+    index, line = list(index_of(grids, [1] * len(grids.lines))), grids.lines[row]
+    index[row] = index[row][((line.depth == 1) | line.is_corner)[index[row]]]
+    return tuple(index)
+
+
 def grid_of(grids: Grids, index: Index) -> TensorGrid:
     problem, axes, box = grids.sampler.problem, [], []
     for i, (line, k) in enumerate(zip(grids.lines[1:], index[1:], strict=True)):

@@ -25,9 +25,9 @@ from .._threads import Beside
 from .backward import BackwardSolution, compared, solve_backward
 from .budget import Budget, NestedSolutions
 from .diagnosis import WITHOUT_LIMIT, check_dead_ends, failure_of, past_the_cap, unreachable
-from .estimate import Index, asked_nodes
+from .estimate import Index, asked_nodes, smearing_step
 from .grids import Grids
-from .layout import first_scheme, grid_of, index_of, mesh_of
+from .layout import first_scheme, grid_of, index_of, mesh_of, staggered_index
 from .linear import is_sequential
 from .optimism import MISSED, hopeful_payoff
 from .padding import STEPS_IF_STATIONARY, WORTH_A_COMPILATION, reused_shape
@@ -127,8 +127,12 @@ class FiniteDifferenceSolver(AbstractSolver[FiniteDifferenceSetup, NestedSolutio
         # A discrete axis has no coarser form.
         by_row = dict(zip(rows, quarters, strict=True))
         quarters = [by_row.get(k, half) for k in range(scheme.guess is not None, len(grids.lines))]
-        shapes = tuple(sorted({*shapes, large, small}))
-        return NestedSolutions(fine, [half, *quarters], shapes, cutoff_error)
+        shapes, staggered = tuple(sorted({*shapes, large, small})), []
+        for row in rows if self._may_rest(whole, fine) else ():
+            mesh, part = _coarser(grids, whole, scheme, index := staggered_index(grids, row))
+            solved = self._backward(mesh, part, small, None, tick)
+            staggered += [] if failure_of(self.sampler, mesh, solved) else [(index, solved)]
+        return NestedSolutions(fine, [half, *quarters], staggered, shapes, cutoff_error)
 
     def estimate(self, setup: FiniteDifferenceSetup, result: NestedSolutions, eps: float) -> Level:
         grids, scheme, fine = setup.grids, setup.scheme, result.fine
@@ -213,6 +217,11 @@ class FiniteDifferenceSolver(AbstractSolver[FiniteDifferenceSetup, NestedSolutio
         grid = tabulated(self.model, mesh.grid)
         fields = solution.values, solution.stops, solution.kinds
         return plan, (table_rows(self.model, *(grid.kept(x[..., None])[..., 0] for x in fields)),)
+
+    def _may_rest(self, mesh: Mesh, solution: BackwardSolution) -> bool:
+        """Tell whether a policy may choose to stay on one node for ever, along some state."""
+        has_choices = mesh.is_stationary and not Choices.of(mesh.choices).is_single
+        return has_choices and smearing_step(mesh, solution.motion) == 0
 
     def _missed_gain(
         self,

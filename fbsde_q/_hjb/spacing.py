@@ -21,6 +21,7 @@ class Nested(NamedTuple):
 
     x: np.ndarray
     depth: Int[np.ndarray, " nodes"]
+    is_corner: Any = True  # The nodes that every coarser grid must keep.
 
     def coarse(self, halvings: int) -> Int[np.ndarray, " fewer"]:
         return np.flatnonzero(self.depth >= halvings)
@@ -64,7 +65,7 @@ def nested(
     cells = CellCount.of(x, h)
     counts = 4 * np.ceil(np.diff(cells.up_to(corners)) / 4 - 1e-6).clip(1)
     nodes, k = cells.divided(corners, np.where(is_whole, counts, 1).astype(int))
-    return Nested(floats(nodes).astype(float), (k % 2 == 0) * (1 + (k % 4 == 0)))
+    return Nested(floats(nodes).astype(float), (k % 2 == 0) * (1 + (k % 4 == 0)), k == 0)
 
 
 def equidistributed(widths: np.ndarray, shares: np.ndarray, cut: float, order: float) -> np.ndarray:
