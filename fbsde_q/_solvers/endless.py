@@ -75,8 +75,8 @@ def endless(problem: Problem, model: Model, level: Level, options: Options) -> E
     if not (is_free[k] and gains[k] > max(_APART * eps, level.error)):
         return None
     cause = (
-        f"From about s={show(s[k])} the process can go on for ever at little or no cost, and a grid "
-        "cannot tell which. Give a small discount, or end the process there with domain=."
+        f"From about s={show(s[k])} the process can go on for ever at little or no cost, and a "
+        "grid cannot tell which. Give a small discount, or end the process there with domain=."
     )
     return Endless(float(gains[k]), Failure(cause))
 

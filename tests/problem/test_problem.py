@@ -23,7 +23,7 @@ PLANE = fq.Box([0, 0], [1, 1])
         ({"reward": lambda t, s, a: s, "states": PLANE}, r"reward returned shape \(2,\).*scalar"),
         ({"diffusion": lambda t, s, a: s, "states": PLANE}, r"\(2, d\).*diagonal.*one column"),
         ({"discount": np.nan}, "discount must be"),
-        ({"discount": -1, "horizon": np.inf}, "no finite value"),
+        ({"discount": -1, "horizon": np.inf}, "nothing ends the process"),
         ({"delta": 0}, "delta must be"),
         ({"horizon": math.nan}, "horizon must be"),
         ({"minimize": "yes"}, "minimize must be"),
