@@ -6,7 +6,6 @@ own operator in all states at once, so they know of every coupling, jump and int
 """
 
 import dataclasses
-import functools
 import math
 from typing import NamedTuple
 
@@ -53,15 +52,14 @@ def cut_off(far: FarSolution, eps: float) -> Cutoff | Failure:
     while True:
         plain, hope, tolerance = far.plain, far.hope, far.tolerance
         mass = plain.occupation() if hope is plain else (plain.occupation() + hope.occupation()) / 2
+        if far.noise > tolerance / 2:
+            tolerance = max(min(2 * far.noise, _NOISY * eps), tolerance)
         search = _Search(far, plain, None)
         guess = np.array([x.least or _needed(x, hope.values, mass, eps) for x in far.rays])
         lengths = guess
         if (gain := hope.distance(plain)) > 2 * tolerance:  # The cut must hold what attracts.
             lengths = _Search(far, hope, far.floor).outward(guess, gain / 2, mass).lengths
         cut = search.outward(lengths, tolerance, mass)
-        if cut.error > tolerance and (noise := search.noise) > tolerance / 2:
-            tolerance = max(min(2 * noise, _NOISY * eps), tolerance)
-            cut = search.outward(lengths, tolerance, mass)
         last, rest = search.remainder(cut, tolerance)
         if max(cut.error, rest) <= tolerance:
             break
@@ -115,11 +113,6 @@ class _Search:
             stride *= 2
         return cut
 
-    @functools.cached_property
-    def noise(self) -> float:
-        """Measure what solving again changes with no cut, as an iteration goes on from its end."""
-        return self.cut(self.reaching(1)).error
-
     def remainder(self, known: _Cut, tolerance: float) -> tuple[_Cut, float]:
         """Estimate what lies past the far field. Also return the cut before its last third.
 
@@ -130,9 +123,7 @@ class _Search:
         if SLOWEST * known.error <= tolerance and (known.lengths <= lengths).all():
             return known, 0.0
         last = known if (known.lengths == lengths).all() else self.cut(lengths)
-        if SLOWEST * last.error <= tolerance or last.error <= max(
-            2 * self.noise, self.whole.rounding
-        ):
+        if last.error <= max(tolerance / SLOWEST, 2 * self.far.noise, self.whole.rounding):
             return last, 0.0
         before = self.cut(self.reaching(2 * KEPT - 1)).error - last.error
         return last, rest_of_series(before, last.error, tolerance)

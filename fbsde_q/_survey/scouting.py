@@ -115,6 +115,7 @@ class FarSolution(NamedTuple):
     plain: Scouted
     hope: Scouted  # With each far prize doubled. It is `plain` if there is none.
     floor: Float[np.ndarray, "times *grid"]  # Those doubled prizes, and -inf at the other nodes.
+    noise: float  # What solving again changes with no cut, as an iteration goes on from its end.
 
     @staticmethod
     def first(scout: Scout, eps: float) -> "FarSolution | Failure":
@@ -136,10 +137,16 @@ class FarSolution(NamedTuple):
             return plain
         rays = [Ray.of(x, nodes[x.axis], scout.ends[x.side, x.axis]) for x in sides]
         tolerance = max(TOLERANCE * eps, 4 * plain.rounding)
+        # An iteration that has come a long way may end early, and every cut would be blamed for it.
+        noise, before = math.inf if scout.scales.horizon == math.inf else 0.0, math.inf
+        while tolerance / 2 < noise <= before / 2:
+            if isinstance(again := scout.solve(sides, nodes, plain.values[0]), Failure):
+                break
+            plain, noise, before = again, again.distance(plain), noise
         floor = _doubled_prizes(scout.sampler, rays, nodes, plain.values, tolerance)
         hope = scout.solve(sides, nodes, plain.values[0], floor) if floor.max() > -np.inf else plain
         hope = plain if isinstance(hope, Failure) else hope
-        return FarSolution(scout, reach, rays, nodes, tolerance, plain, hope, floor)
+        return FarSolution(scout, reach, rays, nodes, tolerance, plain, hope, floor, noise)
 
     @property
     def largest(self) -> float:

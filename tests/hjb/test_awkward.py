@@ -86,3 +86,11 @@ def test_forty_years_of_saving():
     problem, eps, true_error = practice.named("pension")
     sol = fq.solve(problem, eps)
     assert true_error(sol) <= sol.error <= eps
+
+
+def test_what_the_far_iteration_leaves_is_not_blamed_on_the_cut():
+    problem, exact = awkward.ramsey_with_shocks()
+    sol, s = fq.solve(problem, 2e-2), np.random.default_rng(0).uniform([1, 0.8], [8, 1.2], (99, 2))
+    assert abs(sol.value(0, s) - exact(0, *s.T)).max() <= sol.error
+    assert sol.report.terms["padding"] < 1e-4
+    assert sol.plan.nodes[0][-1] < 100
