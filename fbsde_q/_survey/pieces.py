@@ -36,9 +36,9 @@ def pieces_of(
         jumps = _discontinuities(sampler, scales, span, own)
         bends = _inflections(sampler, scales, span, scan, np.append(jumps, own.places))
         # An axis has no more pieces than the first scan has points.
-        cuts = _thinned(jumps, len(scan) - 1)
+        cuts = _filled(sampler, scales, span, _thinned(jumps, len(scan) - 1))
         is_new = ~((bends[:, :1] <= cuts[:, 1]) & (cuts[:, 0] <= bends[:, 1:])).any(axis=1)
-        places = _thinned(_one_in_each(bends[is_new]), (len(scan) - 1 - len(cuts)) // 2)
+        places = _thinned(_one_in_each(bends[is_new]), max(len(scan) - 1 - len(cuts), 0) // 2)
         ends = np.concatenate([scan[[0, -1]], cuts, places, places], axis=None)
         by_axis.append(np.sort(ends.clip(*scan[[0, -1]])).reshape(-1, 2))
     pieces = np.array([*itertools.product(*by_axis)]).swapaxes(1, 2)
@@ -53,6 +53,22 @@ def _discontinuities(sampler: Sampler, scales: Scales, span: Span, features: Fea
         return halves
     f = _on_lines(sampler, scales, span.row, halves.ravel())
     return halves[(abs(f[:, 1::2] - f[:, ::2]) > _noise(f[:, ::2], span)).any(0)]
+
+
+def _filled(sampler: Sampler, scales: Scales, span: Span, cuts: Cuts) -> Cuts:
+    """Make a piece of the actions within a cut, if a function varies among them.
+
+    Only a cut that ends at zero holds any. A low power of the action is far from 0 there.
+    """
+    (k,) = np.nonzero((cuts == 0).any(axis=1))
+    if not len(k):
+        return cuts
+    outer = cuts[k].sum(axis=1)
+    inner = np.sign(outer) * np.finfo(floats(0).dtype).tiny ** 0.75
+    f = _on_lines(sampler, scales, span.row, np.column_stack([inner, outer]).ravel())
+    varies = (abs(f[:, 1::2] - f[:, ::2]) > _noise(f[:, ::2], span)).any(axis=0)
+    parts = [np.sort(np.outer(x[varies], y)) for x, y in ((inner, [0, 1]), (outer, [1, 1]))]
+    return np.vstack([np.delete(cuts, k[varies], axis=0), *parts])
 
 
 def _inflections(

@@ -156,3 +156,19 @@ def test_a_window_of_actions_that_moves_with_the_state_is_no_band():
     spans = far_spans(given.states, (), 1e-3)
     ((places, _),) = feasible_bands(Sampler(given, model_of(given)), spans, 1e-3)
     assert not len(places)
+
+
+@pytest.mark.parametrize("most", [1.0, math.inf])
+def test_the_last_crumbs_of_a_cake_are_eaten_ever_more_slowly(most):
+    """The constraint cuts the actions at 0, and the best ones fall within that cut."""
+    cake = fq.Problem(
+        drift=lambda t, s, a: -a,
+        reward=lambda t, s, a: a[0] ** 0.3 / 0.3,
+        states=fq.Box([0], [2], [("constrain", "open")]),
+        actions=fq.Box([0], [most]),
+        discount=0.1,
+        horizon=math.inf,
+        delta=None,
+    )
+    sol, s = fq.solve(cake, 1e-2), np.geomspace(1e-14, 2, 999)
+    assert abs(sol.value(0, s) - 7**0.7 * s**0.3 / 0.3).max() <= sol.error
