@@ -11,7 +11,7 @@ from .._arrays import floats
 from .._bellman.actions import ActionGrid
 from .._bellman.scheme import Mesh, Steps
 from .._hjb.spacing import nested
-from .._hjb.step import Settings
+from .._hjb.system import Settings
 from .._hjb.time_stepping import FiniteDifferences, differences_of
 from .._plan import Plan
 from .._sde.quadrature import LARGEST_RULE

@@ -24,7 +24,7 @@ from .._spaces.grid import TensorGrid
 from .geometry import StencilGeometry
 from .howard import updates_in_a_call
 from .padding import padded_shape, work_at_a_node
-from .step import CONTACT, FIELDS, Settings, State, System, TimeStep
+from .system import CONTACT, FIELDS, Settings, State, System, TimeStep
 from .time_stepping import FiniteDifferences, row_of, stepped
 
 # The steps in one compiled call depend on the grid alone, so their total changes no shape.

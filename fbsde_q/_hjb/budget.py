@@ -23,7 +23,7 @@ from .estimate import (
 )
 from .grids import Grids
 from .layout import grid_of, index_of
-from .step import CONTACT, DEAD_ENDS, MARKS, PEAKS, SEARCH
+from .system import CONTACT, DEAD_ENDS, MARKS, PEAKS, SEARCH
 from .time_stepping import FiniteDifferences
 
 _LIKELY = 0.05  # A node is likely to be reached if its importance is above this.
@@ -93,7 +93,7 @@ class Budget:
 
     @functools.cached_property
     def bounds(self) -> np.ndarray:
-        """Return the largest of each bound that the half grid carried, indexed as in `step`."""
+        """Return the largest of each bound that the half grid carried, indexed as in `system`."""
         rows = self.counted[self.half_index[0]]
         bounds = np.append(np.zeros(CONTACT), self.half.bounds[rows].max(axis=0))
         # A relative value has the error at the origin too.

@@ -21,7 +21,8 @@ from .geometry import Field, StencilGeometry
 from .howard import Iterate
 from .maximise import Search
 from .obstacle import contact_error
-from .step import CONTACT, CORRECTION, PENALTY, Step, open_faces
+from .step import Step
+from .system import CONTACT, CORRECTION, PENALTY, open_faces
 
 # The scan over actions is checked against this many times as many actions.
 _AUDIT = 16

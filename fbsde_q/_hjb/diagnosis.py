@@ -14,7 +14,7 @@ from .._problem.sets import Box
 from .._survey.scouting import rest_of_series
 from .backward import BackwardSolution, solve_backward
 from .grids import Grids
-from .step import DEAD_ENDS, FAILED, PENALTY, giving_up
+from .system import DEAD_ENDS, FAILED, PENALTY, giving_up
 from .time_stepping import FiniteDifferences
 
 WITHOUT_LIMIT = Failure(

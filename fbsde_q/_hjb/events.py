@@ -10,7 +10,7 @@ from .._arrays import add_up
 from .._problem.terms import EventTerm
 from .carried import interpolation_error
 from .destinations import Destinations
-from .step import CONTACT, CORRECTION, State, System
+from .system import CONTACT, CORRECTION, State, System
 
 
 def before_events(system: System, state: State, due: tuple[Array, ...], t: Array) -> State:

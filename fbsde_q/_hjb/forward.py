@@ -25,7 +25,8 @@ from .backward import BackwardStepper, shape_for
 from .chain import Chain
 from .destinations import Destinations
 from .events import destinations_of
-from .step import State, Step, System, TimeStep
+from .step import Step
+from .system import State, System, TimeStep
 from .time_stepping import FiniteDifferences
 
 Mass = Float[np.ndarray, " 2*nodes"]

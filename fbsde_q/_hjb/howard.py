@@ -18,7 +18,8 @@ from .geometry import Field
 from .hamiltonian import Generator
 from .intervention import Moves
 from .obstacle import released
-from .step import FAILED, Step
+from .step import Step
+from .system import FAILED
 
 # Later rounds move a free boundary by Howard's rule alone, which cannot cycle.
 _NEWTON_ROUNDS = 6

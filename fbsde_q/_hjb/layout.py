@@ -16,7 +16,7 @@ from .._spaces.axis import Axis
 from .._spaces.grid import TensorGrid
 from .estimate import Index
 from .grids import Grids
-from .step import PENALTY, Settings
+from .system import PENALTY, Settings
 from .time_stepping import FiniteDifferences
 
 # A simulation makes this many decisions for each jump, but halves its step at most so many times.

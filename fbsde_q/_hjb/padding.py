@@ -8,7 +8,7 @@ import numpy as np
 from .._problem.choices import Choices
 from .._problem.model import Model
 from .._problem.sets import Box
-from .step import is_split
+from .system import is_split
 
 # The sizes of a continuous axis, by the number of continuous axes.
 _LADDERS = {

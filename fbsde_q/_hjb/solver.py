@@ -33,7 +33,7 @@ from .optimism import MISSED, hopeful_payoff
 from .padding import STEPS_IF_STATIONARY, WORTH_A_COMPILATION, reused_shape
 from .refinement import Solved, refined
 from .scout import DifferenceScout
-from .step import DEAD_ENDS
+from .system import DEAD_ENDS
 from .time_stepping import FiniteDifferences, table_rows, tabulated
 
 # The share of eps that a refinement aims for, and the largest factor by which it tries to cut the

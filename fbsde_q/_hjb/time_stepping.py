@@ -24,7 +24,8 @@ from .events import before_events
 from .geometry import StencilGeometry
 from .howard import solve_step
 from .split_step import split_step
-from .step import CORRECTION, FAILED, Settings, State, Step, System, TimeStep
+from .step import Step
+from .system import CORRECTION, FAILED, Settings, State, System, TimeStep
 
 # BDF2 restarts where a step is this many times as long as the one before.
 _LARGEST_RATIO = 6

@@ -22,7 +22,7 @@ from .._bellman.splitting import Splitting, Untied
 from .._bellman.time_grid import TimeGrid
 from .._bellman.viable import ViableSet
 from .._error.scope import ErrorTable
-from .._hjb.step import Settings
+from .._hjb.system import Settings
 from .._hjb.time_stepping import FiniteDifferences
 from .._limits import MOST_STEPS
 from .._meshfree.agent import ActionSearch, Regression, Rule

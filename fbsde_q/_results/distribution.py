@@ -17,7 +17,7 @@ from .._batching import map_rows
 from .._bellman import forward as piecewise
 from .._bellman.scheme import Mesh
 from .._hjb.forward import evolved, halvings
-from .._hjb.step import open_faces
+from .._hjb.system import open_faces
 from .._hjb.time_stepping import FiniteDifferences
 from .._plan import Plan, scheme_of
 from .._problem import tracing

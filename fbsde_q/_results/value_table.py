@@ -30,7 +30,7 @@ from .._bellman.scheme import Mesh
 from .._hjb.geometry import Quotients, correlated
 from .._hjb.hamiltonian import Site
 from .._hjb.maximise import Search
-from .._hjb.step import giving_up
+from .._hjb.system import giving_up
 from .._hjb.time_stepping import FiniteDifferences, tabulated
 from .._problem.choices import Choices
 from .._problem.model import Model
