@@ -103,9 +103,8 @@ class Budget:
     def discretisation(self) -> np.ndarray:
         """Split among the axes the error at the nodes: Richardson's, and what all grids share."""
         by_axis = self.change.error * self.change.shares + self.change.slow
-        # The bounds were carried on cells twice as wide.
-        by_axis[0] += self.bounds[PEAKS] / 3
-        shared = self.bounds[CONTACT] / 3
+        by_axis[0] += self.bounds[PEAKS]
+        shared = self.bounds[CONTACT]
         resting = resting_error([self.counted, *self.asked], self._coarse[0], self._staggered)
         shared += max(resting - self.change.total, 0)
         if self.model.domain is not None:

@@ -27,6 +27,8 @@ from .system import CONTACT, CORRECTION, PENALTY, open_faces
 # The scan over actions is checked against this many times as many actions.
 _AUDIT = 16
 _REDUCTION = 1e-4  # Of the residual of each linear equation.
+# The bounds are carried on cells and steps twice as wide. An error of order 2 falls to this share.
+_WHEN_HALVED = 1 / 3
 
 # The source of a function, and its values at the fixed nodes.
 Terms = tuple[ArrayLike, ArrayLike]
@@ -142,6 +144,7 @@ def _contact(step: Step, solved: Iterate) -> Terms:
     """Bound the error from what lies between the nodes.
 
     A cell may hide a free boundary, a kink on which a jump lands, or a better target of an impulse.
+    A jump's error is in doubt only where the cells do not resolve V, so it is given no order.
     """
     geometry, v, moves = step.geometry, solved.value, solved.moves
     source = sum(k * interpolation_error(geometry, x, v)[1] for k, x in solved.generator.jumps)
@@ -156,11 +159,11 @@ def _contact(step: Step, solved: Iterate) -> Terms:
             for i in geometry.moving if term.choices.moving else ():
                 bends = generator.jumps[0][1].bends(i, quotients.second[i])
                 hidden += pace * jnp.maximum(-jnp.minimum(*bends)[0], 0) / 8
-            source += hidden * (moves.kind == k)
+            source += _WHEN_HALVED * hidden * (moves.kind == k)
     if step.model.stopping is None:
         return source, 0
     gap = jnp.where(solved.fixed, 0, v - step.stopping)
-    return source, contact_error(geometry, gap) * (step.stopping >= v)
+    return source, _WHEN_HALVED * contact_error(geometry, gap) * (step.stopping >= v)
 
 
 def _peaks(step: Step, solved: Iterate) -> Terms:
@@ -170,7 +173,7 @@ def _peaks(step: Step, solved: Iterate) -> Terms:
     t, length = step.site.t, 1 / step.now.inverse_length
     middle, end = (step.site._replace(t=t + k * length).at(step.model.stopping) for k in (0.5, 1))
     sag = jnp.maximum(middle - (step.stopping + end) / 2 - step.rounding(middle), 0)
-    sag = jnp.where((solved.fixed | step.state.stops) & ~step.is_instant, sag, 0)
+    sag = jnp.where((solved.fixed | step.state.stops) & ~step.is_instant, _WHEN_HALVED * sag, 0)
     return step.weight * sag, sag
 
 

@@ -364,3 +364,18 @@ def test_a_hawkes_process_whose_rate_outgrows_the_sub_steps(rise, delta, eps):
     given = {"drift": lambda t, s, a: 2 * (1 - s), "states": fq.Box([1], [5]), "horizon": 4}
     sol, k = fq.solve(problem(jumps=[events], delta=delta, **given), eps, method="grid"), 2 - rise
     assert abs(sol.value(0, 5) - 8 / k + (5 - 2 / k) * math.expm1(-4 * k) / k) <= sol.error
+
+
+@pytest.mark.parametrize("eps", [0.5, 0.2])
+def test_the_busy_period_of_a_queue_in_heavy_traffic(eps):
+    """The far cells are much wider than a jump, and the nested grids agree by chance."""
+    queue = fq.Problem(
+        drift=-1.0,
+        reward=1.0,
+        jumps=[fq.Jump(0.9, lambda t, s, a, z: s + z, marks=stats.expon())],
+        states=fq.Box([0], [5], [("absorb", "open")]),
+        horizon=math.inf,
+        delta=None,
+    )
+    sol, s = fq.solve(queue, eps), np.linspace(0, 5, 101)
+    assert abs(sol.value(0, s) - 10 * s).max() <= sol.error
