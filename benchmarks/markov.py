@@ -16,7 +16,9 @@ class Chain:
     def __init__(self, problem, functions, pad=2.0):
         # A held action takes a dense exponential. Without one, afford the thin layers at exits.
         # A constraint's switch is misplaced by half a cell, which no horizon makes count most.
-        h = 4e-3 if problem.delta else 1e-3 if problem.horizon < np.inf else 1e-4
+        # So does the error in the layer at an exit.
+        of_held, of_continuous = (4e-3, 1e-3) if problem.horizon < np.inf else (2e-3, 1e-4)
+        h = of_held if problem.delta else of_continuous
         self.problem, self.f, box = problem, functions, problem.states
         self.faces, self.actions = box.boundary[0], problem.actions.values[:, 0]
         low, high = (
