@@ -45,7 +45,7 @@ FOR_STENCILS: dict[str, Any] = _FOR_ALL | {
 }
 # XLA compiles a loop that moves under 1 kB as one function, in which it cannot place `stored`.
 FOR_TINY_TILES = {"xla_disable_hlo_passes": ",".join((*_SKIPPED, "small-while-loop-hoisting"))}
-# XLA's older code generator is the quicker one, but it does not vectorise shifted slices.
+# XLA's older code generator is the quicker one, but its code for a band is several times slower.
 FOR_ELEMENTWISE = FOR_STENCILS | {"xla_cpu_use_fusion_emitters": False}
 FOR_MANY_KERNELS: dict[str, Any] = _FOR_ALL | {
     "xla_cpu_use_fusion_emitters": False,

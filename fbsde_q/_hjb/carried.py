@@ -27,7 +27,8 @@ from .system import CONTACT, CORRECTION, PENALTY, open_faces
 # The scan over actions is checked against this many times as many actions.
 _AUDIT = 16
 _REDUCTION = 1e-4  # Of the residual of each linear equation.
-# The bounds are carried on cells and steps twice as wide. An error of order 2 falls to this share.
+# The bounds are carried on cells and steps twice as wide. An error of order 2 falls to a quarter,
+# and the rest is a margin.
 _WHEN_HALVED = 1 / 3
 
 # The source of a function, and its values at the fixed nodes.

@@ -69,6 +69,11 @@ class Coefficients(NamedTuple):
         return np.concatenate([_rows(entry) for entry in self])
 
     @property
+    def gross_reward(self) -> np.ndarray:
+        """Add up the sizes of the running reward and of the jumps' rewards, per unit of time."""
+        return abs(self.reward) + abs(self.jump_rate * self.jump_reward).sum(axis=0)
+
+    @property
     def finite(self) -> np.ndarray:
         return np.isfinite(self.rows).all(axis=0)
 

@@ -11,7 +11,9 @@ import math
 from typing import NamedTuple
 
 import equinox as eqx
+import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import Partial
 
 from .._adaptive.level import Level
 from .._adaptive.loop import Run
@@ -63,10 +65,9 @@ def endless(problem: Problem, model: Model, level: Level, options: Options) -> E
     if not (most := gains[: len(near)].max()) > level.error:
         return None
 
-    rate, x = Scales.of(sampler).speed, sampler.in_box
-    cost = np.mean(abs(x.reward) + abs(x.jump_rate * x.jump_reward).sum(axis=0))
-    eps = _ACCURACY * float(min(most, cost / rate))
-    discounted = eqx.tree_at(lambda x: x.discount, problem, rate)
+    rate = Scales.of(sampler).speed
+    eps = _ACCURACY * float(min(most, sampler.in_box.gross_reward.mean() / rate))
+    discounted = _with_costs(eqx.tree_at(lambda x: x.discount, problem, rate))
     solver, run = first_run(discounted, model_of(discounted), dataclasses.replace(options, eps=eps))
     if run.best is None:
         return _unknown(run)
@@ -79,6 +80,14 @@ def endless(problem: Problem, model: Model, level: Level, options: Options) -> E
         "grid cannot tell which. Give a small discount, or end the process there with domain=."
     )
     return Endless(float(gains[k]), Failure(cause))
+
+
+def _with_costs(problem: Problem) -> Problem:
+    """Make a cost of each running gain, or a discount would let an early gain hide a late cost."""
+    if (reward := problem.reward) is None:
+        return problem
+    cost = Partial(lambda t, s, a: -problem._sign * abs(jnp.asarray(reward(t, s, a))))
+    return eqx.tree_at(lambda x: x.reward, problem, cost)
 
 
 def _unknown(run: Run) -> Endless:

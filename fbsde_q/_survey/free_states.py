@@ -10,14 +10,14 @@ from .._problem.product import Product
 from .._problem.sampler import BATCH, Columns, Sampler
 from .._problem.sets import Box
 
-# A share of the mean cost that is worth a closer search, and one that may be rounding.
+# A share of the mean gross reward that is worth a closer search, and one that may be rounding.
 _LOW, _ZERO = 0.1, 1e-6
 _POPULATION, _GENERATIONS = 128, 200
 _REACH = 4  # How far past an open face the search goes, in widths of the box.
 
 
 def free_states(sampler: Sampler) -> Float[np.ndarray, "count n"] | None:
-    """List some cheap states, if all running rewards are costs and the first state has none.
+    """List some states with small running rewards, if the first of them has none.
 
     Nor may it have a discount, or noise in all directions, which would carry the process away.
     """
@@ -26,10 +26,9 @@ def free_states(sampler: Sampler) -> Float[np.ndarray, "count n"] | None:
     unit = np.random.default_rng(0).random((sampler.n + sampler.problem.actions.dim, BATCH))
     for states in [box, box._padded(*past)][: 1 + np.isinf(box._bounds).any()]:
         obstacles = functools.partial(_obstacles, sampler, states)
-        if ((first := obstacles(unit))[0] < 0).any():
-            return None
-        if not (first[0] > 0).any():
+        if not ((first := obstacles(unit))[0] > 0).any():
             continue
+        # The least variance is measured against the largest.
         means = np.nanmean(abs(first), axis=1)[[0, 1, 3]] if means is None else means
         if (found := _zero_of(obstacles, means, unit)) is not None:
             return _points(sampler, states, found)[1 : 1 + sampler.n].T
@@ -57,13 +56,13 @@ def _zero_of(
 
 @np.errstate(all="ignore")
 def _obstacles(sampler: Sampler, states: Box, unit: np.ndarray) -> Float[np.ndarray, "4 count"]:
-    """Return the cost, the discount, and the least and the largest variance in any direction."""
+    """Return the gross reward, the discount, and the covariance's least and largest eigenvalues."""
     x = sampler(points := _points(sampler, states, unit))
     is_open = x.finite & (x.domain > 0).all(axis=0) & sampler.is_feasible(points)
     sigma = np.where(is_open, x.diffusion, 0).astype(float)[list(states._moving) or [0]]
     variances = np.linalg.eigvalsh(np.einsum("ikp,jkp->pij", sigma, sigma))
-    cost = -x.reward - (x.jump_rate * x.jump_reward).sum(axis=0)
-    return np.where(is_open, [cost, x.discount.sum(axis=0), *variances.T[[0, -1]]], np.nan)
+    rows = [x.gross_reward, x.discount.sum(axis=0), *variances.T[[0, -1]]]
+    return np.where(is_open, rows, np.nan)
 
 
 def _points(sampler: Sampler, states: Box, unit: np.ndarray) -> Columns:

@@ -84,6 +84,10 @@ SETTLING = {
         SINK | {"delta": 0.1, "reward": lambda t, s, a: abs(s[0] - 0.137)},
         abs,
     ),
+    "gains and costs": (
+        SINK | {"reward": lambda t, s, a: (s[0] - 0.137) * (s[0] + 0.863)},
+        lambda s: s + s**2 / 2,
+    ),
     "jumps": (
         SINK | {"drift": 0.0, "jumps": fq.Jump(1.0, lambda t, s, a: (s + 0.137) / 2)},
         lambda s: s**2 / 0.75,
