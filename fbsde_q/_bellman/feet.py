@@ -57,17 +57,18 @@ class Characteristic(Record):
     steps: int
 
     def __call__(self, length: Scalar, a: Array, *s: Array) -> Array:
-        start = Start(self.t, jnp.hstack(s), a, length)
+        return self.ends(length, a, jnp.hstack(s))
+
+    def ends(self, length: Array, a: Array, s: Array) -> Array:
+        """Follow the flow from one point, or from many along the last axis of each array."""
+        start, model = Start(self.t, s, a, length), self.flows.model
         if self.part.column is not None:
             return self.flows.noise(self.part, start, self.duration)
-        end, model = self.flows.drift(start, self.steps), self.flows.model
+        end = self.flows.drift(start, self.steps)
         if model.exits:  # Append the variance that the noise adds meanwhile, which `damped` needs.
-            return jnp.append(end, length * (model.diffusion(self.t, start.s, a) ** 2).sum(axis=1))
+            sigma = start.at_each(lambda x: model.diffusion(x.t, x.s, x.a))
+            return jnp.concatenate([end, length * (sigma**2).sum(axis=1)])
         return end
-
-    def many(self, length: Array, a: Array, s: Array) -> Array:
-        """Follow the flow from many points, which are the last axis of each array."""
-        return jax.vmap(lambda length, a, s: self(length, a, s), -1, -1)(length, a, s)
 
 
 def feet_of(flow: Characteristic, scheme: Scheme, actions: Float[AnyArray, "actions m"]) -> Feet:

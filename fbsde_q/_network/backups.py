@@ -130,7 +130,7 @@ class _Stage:
             return seen[-1]  # type: ignore[return-value]
 
         if self.part.column is None:
-            moved = integrator(flows.field(self.part, start), self.part, start)
+            moved = integrator(flows.field(self.part), self.part, start)
             return *seen, flows.region.clip(start.s + moved[: start.s.size])  # type: ignore[return-value]
         moved = Flows(flows.model, flows.region, integrator).noise(self.part, start, point[-1])
         return *seen, flows.region.fold(start.s + moved)  # type: ignore[return-value]

@@ -5,6 +5,8 @@ quadrature of the operator that it stands in for. Its weights w_k are positive a
 is stable at any depth, and nothing in it knows the size of the grid.
 """
 
+from collections.abc import Callable
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -42,12 +44,12 @@ class Inputs(eqx.Module):
         s = jnp.where(np.isin(np.arange(start.s.size), part.spans), start.s, 0)
         t, a = start.t * part.reads_time, start.a * part.reads_action
         count = reads if part.column is None or part.is_multiplicative else min(reads, 1)
-        fields = _read(field, start.s.size + part.integrals, count)
+        fields = _read(lambda u, y: start.length * field(u, start, y), start.no_move(part), count)
         fields = jnp.pad(fields, [(0, reads - len(fields)), (0, 0)])
         return Inputs(jnp.hstack([t, s, a, start.length, fields[:1].ravel()]), fields)
 
 
-def _read(field: Field, size: int, reads: int) -> Float[Array, "reads n+1"]:
+def _read(field: Callable[..., Move], origin: Move, reads: int) -> Float[Array, "reads n+1"]:
     """Evaluate the field at the stages of a Runge-Kutta step, and return finite differences."""
     ahead, differences = (np.array(x, float)[:reads, :reads] for x in _READS[max(reads, 3)])
 
@@ -55,7 +57,7 @@ def _read(field: Field, size: int, reads: int) -> Float[Array, "reads n+1"]:
         weights = jnp.asarray(ahead)[j]
         return values.at[j].set(field(weights.sum(), add_up(weights[:, None] * values)))
 
-    values = jnp.zeros((reads, size))
+    values = jnp.zeros((reads, len(origin)))
     values = jax.lax.fori_loop(0, reads, read, values) if reads else values
     return add_up(differences.T[..., None] * values[:, None])
 
@@ -90,6 +92,9 @@ class Kernel(eqx.Module):
     parts: tuple[Sparsity, ...] = eqx.field(static=True)
 
     def __call__(self, field: Field, part: Sparsity, start: Start) -> Move:
+        return start.at_each(lambda one: self._move(field, part, one))
+
+    def _move(self, field: Field, part: Sparsity, start: Start) -> Move:
         for known, mlp, frame in zip(self.parts, self.mlps, self.frames, strict=True):
             if known == part:
                 inputs = Inputs.at(field, part, start, len(frame.skip))

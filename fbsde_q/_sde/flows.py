@@ -8,8 +8,9 @@ Ninomiya-Victoir scheme (see docs/methods.md). The correction is not added to th
 there it would push a square-root process through zero.
 """
 
+import functools
 from collections.abc import Callable
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import diffrax
 import equinox as eqx
@@ -26,21 +27,38 @@ Action = Float[Array, " m"]
 # The displacement of the state, then the discounted reward collected on the way and, if the
 # discount rate varies, its integral.
 Move = Float[Array, " n+integrals"]
-Field = Callable[[Scalar, Move], Move]
 
 
-class Start(eqx.Module):
-    """Where a flow starts, and for how long it runs: a time, or a Brownian increment."""
+class Start(NamedTuple):
+    """Where a flow starts, and for how long it runs: a time, or a Brownian increment.
+
+    It may hold many starts, along a last axis of its arrays, and their moves then have that axis
+    too. They share a scalar.
+    """
 
     t: Scalar
     s: State
     a: Action
     length: Scalar
 
+    def at_each(self, function: Callable[..., Array], *arrays: Array) -> Array:
+        """Apply a `function` of one start, and of its part of the `arrays`, to all the starts."""
+        if self.s.ndim == 1:
+            return function(self, *arrays)
+        axes = jax.tree.map(lambda x: -1 if jnp.ndim(x) else None, (self, *arrays))
+        rows = jax.vmap(lambda *one: list(function(*one)), axes, -1)(self, *arrays)
+        return jnp.stack(jax.lax.optimization_barrier(rows))  # XLA vectorises each row by itself.
+
+    def no_move(self, part: Sparsity) -> Move:
+        return jnp.zeros((len(self.s) + part.integrals, *self.s.shape[1:]), self.s.dtype)
+
+
+Field = Callable[[Scalar, Start, Move], Move]  # For one start.
+
 
 class Integrator(Protocol):
     def __call__(self, field: Field, part: Sparsity, start: Start) -> Move:
-        """Return y(1), where y' = field(u, y) and y(0) = 0."""
+        """Return y(1), where y' = start.length field(u, start, y) and y(0) = 0."""
 
 
 class _ClassicalRungeKutta(diffrax.AbstractERK):
@@ -62,16 +80,19 @@ class Diffrax(eqx.Module):
     """The integrator of the exact (not learned) Bellman operator: one RK4 step by diffrax.
 
     It calls `step` directly, because `diffeqsolve` adds a host callback and compiles more slowly.
+    Many starts are one system. Under `vmap`, diffrax would spend most of its time on transposing.
     """
 
     def __call__(self, field: Field, part: Sparsity, start: Start) -> Move:
+        def slopes(u: Any, y: Move, _: None = None) -> Move:
+            return start.length * start.at_each(functools.partial(field, jnp.asarray(u)), y)
+
         zero, one = jnp.zeros((), start.s.dtype), jnp.ones((), start.s.dtype)
-        origin = jnp.zeros(start.s.size + part.integrals, start.s.dtype)
         if not (part.is_multiplicative or part.column is None):
-            return field(zero, origin)  # The field is constant along its own flow.
-        term = diffrax.ODETerm(lambda u, y, _: field(jnp.asarray(u), y))
+            return slopes(zero, start.no_move(part))  # The field is constant along its own flow.
+        term = diffrax.ODETerm(slopes)
         solver = _ClassicalRungeKutta(scan_kind="bounded")  # Allows forward and reverse mode.
-        return solver.step(term, zero, one, origin, None, None, False)[0]
+        return solver.step(term, zero, one, start.no_move(part), None, None, False)[0]
 
 
 class Flows(eqx.Module):
@@ -80,25 +101,27 @@ class Flows(eqx.Module):
     integrator: Integrator = Diffrax()
 
     def drift(self, start: Start, steps: int) -> Move:
-        part, length, n = self.model.drift_part, start.length / steps, start.s.size
+        part, length, n = self.model.drift_part, start.length / steps, len(start.s)
 
         def step(k: Array, total: Move) -> Move:
             s = self.region.clip(start.s + total[:n])
             piece = Start(start.t + k * length, s, start.a, length)
-            move = self.integrator(self.field(part, piece), part, piece)
+            move = self.integrator(self.field(part), part, piece)
             discount = self._discount(k * length, total[n + 1 :])
-            total += jnp.where(np.arange(move.size) == n, discount * move, move)
-            return jnp.append(amended(self.region.carry, start.s, total[:n]), total[n:])
+            moved = amended(self.region.carry, start.s, total[:n] + move[:n])
+            integrals = total[n] + discount * move[n], *(total[n + 1 :] + move[n + 1 :])
+            return jnp.concatenate([moved, jnp.stack(integrals)])
 
-        return jax.lax.fori_loop(0, steps, step, jnp.zeros(n + part.integrals, start.s.dtype))
+        return jax.lax.fori_loop(0, steps, step, start.no_move(part))
 
     def noise(self, part: Sparsity, start: Start, duration: Scalar) -> State:
         """Return the displacement by one column of the noise, before boundary conditions apply."""
 
-        def column(s: State) -> State:
-            return self.model.diffusion(start.t, self.region.fold(s), start.a)[:, part.column]
+        def correction(start: Start) -> State:
+            def column(s: State) -> State:
+                return self.model.diffusion(start.t, self.region.fold(s), start.a)[:, part.column]
 
-        def correction(s: State) -> State:
+            s = start.s
             if not part.is_multiplicative:
                 return jnp.zeros_like(s)
             if not self.model.noise_has_slopes:
@@ -110,20 +133,19 @@ class Flows(eqx.Module):
             derivative = jax.jvp(column, (s,), (column(s),))[1]
             return -duration / 4 * jnp.nan_to_num(derivative, posinf=0, neginf=0)
 
-        move = correction(start.s)
-        middle = Start(start.t, start.s + move, start.a, start.length)
-        move += self.integrator(self.field(part, middle), part, middle)[:-1]
-        return move + correction(start.s + move)
+        move = start.at_each(correction)
+        move += self.integrator(self.field(part), part, start._replace(s=start.s + move))[:-1]
+        return move + start._replace(s=start.s + move).at_each(correction)
 
-    def field(self, part: Sparsity, start: Start) -> Field:
-        """Return the vector field of `part`, scaled so that its flow ends at u = 1."""
+    def field(self, part: Sparsity) -> Field:
+        """Return the vector field of `part`, at the share u of a flow's length."""
 
-        def noise(u: Scalar, move: Move) -> Move:
+        def noise(u: Scalar, start: Start, move: Move) -> Move:
             s = self.region.fold(start.s + move[:-1])
             column = self.model.diffusion(start.t, s, start.a)[:, part.column]
-            return start.length * jnp.append(column, 0)
+            return jnp.append(column, 0)
 
-        def drift(u: Scalar, move: Move) -> Move:
+        def drift(u: Scalar, start: Start, move: Move) -> Move:
             n = start.s.size
             s = self.region.clip(start.s + move[:n])
             # Stay just inside the step, so a discontinuity at a decision time costs no accuracy.
@@ -134,9 +156,9 @@ class Flows(eqx.Module):
             point = t, s, start.a
             reward = self._discount(u * start.length, move[n + 1 :]) * self.model.reward(*point)
             integrals = (reward, self.model.rate(*point))[: part.integrals]
-            return start.length * jnp.hstack([self.model.drift(*point), *integrals])
+            return jnp.hstack([self.model.drift(*point), *integrals])
 
         return drift if part.column is None else noise
 
     def _discount(self, elapsed: Scalar, integral: Float[Array, " integrals-1"]) -> Scalar:
-        return jnp.exp(-integral[0] if integral.size else -self.model.discount * elapsed)
+        return jnp.exp(-integral[0] if len(integral) else -self.model.discount * elapsed)

@@ -78,10 +78,10 @@ def flow_table(flow: Characteristic, starts: Starts, quadrature: int) -> FeetTab
     model, part, region = flow.flows.model, flow.part, flow.flows.region
     is_noise, crosses = part.column is not None, reaches_an_exit(model, part)
     nodes, weights = normal_rule(quadrature) if is_noise else np.ones((2, 1))
-    lengths = starts.by_foot(nodes * float(flow.duration) ** (0.5 if is_noise else 1))
+    increments = starts.by_foot(nodes * float(flow.duration) ** 0.5) if is_noise else None
     feet, halted = len(weights) * (1 + crosses), len(weights) * crosses
     points = starts.actions(len(weights)), starts.states(len(weights))
-    ends = _flowed(starts.span(len(weights)), flow, lengths, *points)
+    ends = _flowed(starts.span(len(weights)), flow, increments, *points)
     signed = starts.by_foot(np.concatenate([2 * weights, -weights]) if crosses else weights)
     moves, pitch = dict(ends.moves), np.int32(starts.pitch)
     for i in part.moves:
@@ -124,14 +124,17 @@ class _Ends(NamedTuple):
 
 
 @tiled
-def _flowed(tile: Tile, flow: Characteristic, length: Flat, a: list[Flat], s: list[Flat]) -> _Ends:
+def _flowed(
+    tile: Tile, flow: Characteristic, dw: Flat | None, a: list[Flat], s: list[Flat]
+) -> _Ends:
     model, n = flow.flows.model, len(s)
     part: Sparsity = flow.part
-    ends = flow.many(tile(length), jnp.stack(list(map(tile, a))), jnp.stack(list(map(tile, s))))
+    length = flow.duration if dw is None else tile(dw)
+    ends = flow.ends(length, jnp.stack(list(map(tile, a))), jnp.stack(list(map(tile, s))))
     moves = {i: ends[i] for i in part.moves}
     if part.column is not None:
         return _Ends(moves, {}, None, None)
-    decay = ends[n + 1] if part.integrals > 1 else model.discount * tile(length)
+    decay = ends[n + 1] if part.integrals > 1 else jnp.full(tile.length, model.discount * length)
     variances = {face.axis: ends[face.axis - n] for face in model.exits}
     return _Ends(moves, variances, ends[n], -jnp.expm1(-decay))
 
