@@ -22,7 +22,7 @@ from .._spaces.axis import Axis, lagrange_weights
 from .archive import Archive, Keep
 from .kernels import counted, gathered, tiled
 from .memory import SHARE_OF_AN_ARCHIVE, capacity_of
-from .tiles import Flat, Tile, pick, pick_run, stored
+from .tiles import Flat, Tile, loads_vectors, pick, pick_run, stored
 from .workspace import Field, Span, Workspace
 
 _Carry = TypeVar("_Carry")
@@ -130,10 +130,12 @@ def interpolate(
     (stride, *others), (stencil, *rest) = strides, stencils
     count = len(weights := stencil.weights)
     if stride.entries is None:
-        near = pick_run(values, stored(corner + stencil.first), count)
+        near = pick_run(values, corner + stencil.first, count)
     else:
         starts = (corner + stride.offset(stencil.first + j) for j in range(count))
         near = [interpolate(values, x, others, rest, join) for x in starts]
+        # One loop over all the nodes of a large stencil would spill its registers.
+        near = stored(near) if len(others) > 1 and loads_vectors(count) else near
     return join(weights, near)
 
 

@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from .._platform import platform
+
 _Tree = TypeVar("_Tree")
 
 
@@ -34,16 +36,26 @@ class Flat:
 
 def pick(field: Flat, index: Any) -> Array:
     """Read the entries `index` of `field`, in each of its rows if it has several."""
-    return pick_run(field, index, 1)[0]
+    places = field.array.at[..., index + field.margin]
+    return places.get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-def pick_run(field: Flat, first: Any, count: int) -> list[Array]:
+def loads_vectors(count: int) -> bool:
+    """A CPU is quickest if it copies a cubic's run of entries whole, in a loop of its own."""
+    return count > 2 and platform() == "cpu"
+
+
+def pick_run(field: Flat, first: Array, count: int) -> list[Array]:
     """Read `count` consecutive entries from each `first`. XLA then checks only one index."""
-    room, index = field.array.shape[-1] - count + 1, first + field.margin
-    runs = (jax.lax.slice_in_dim(field.array, j, j + room, axis=-1) for j in range(count))
-    return [
-        x.at[..., index].get(mode="promise_in_bounds", wrap_negative_indices=False) for x in runs
-    ]
+    if loads_vectors(count):
+        (*rows, _), last = field.array.shape, field.array.ndim - 1
+        layout = jax.lax.GatherDimensionNumbers((*range(last), last + 1), (), (last,))
+        places = (first + field.margin)[:, None]
+        runs = jax.lax.gather(field.array, places, layout, (*rows, count), mode="promise_in_bounds")
+        return list(jnp.unstack(stored(runs), axis=-1))
+    room, first = field.array.shape[-1] - count + 1, stored(first)
+    shifted = (jax.lax.slice_in_dim(field.array, j, j + room, axis=-1) for j in range(count))
+    return [pick(Flat(x, field.margin), first) for x in shifted]
 
 
 def stored(tiles: _Tree) -> _Tree:
