@@ -193,7 +193,7 @@ class _Step:
         # While the step still waits for the compiler, a query's kernels may as well compile too.
         is_early = bool(self.grid.workspace.backlog)
         queried = self.query(defects, error, decision) if is_covered or is_early else None
-        kept = Tracked(value, rows), (action, in_action), queried if is_covered else None
+        kept = Tracked(value, rows), (action, in_action), queried, is_covered
         self.record.add(q.u, decision, *kept)
         return Tracked(value, rows)
 

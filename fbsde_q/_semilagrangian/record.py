@@ -89,15 +89,18 @@ class Record:
         passed: Tracked,
         source: tuple[Field, Field],
         queried: Queried | None,
+        is_covered: bool,
     ) -> None:
         """Keep a step. `source` has the action behind V's errors, and `in_actions` there."""
-        grid, of_queries = self.grid, queried.error if queried else self.grid.zeros
+        of_queries = queried.error if queried and is_covered else self.grid.zeros
         self.table.add(q)
         fields = passed.u, decision.value, of_queries, *source, *decision.policy
         self._of_states.add(_stacked, passed.errors, fields)
-        if queried:
-            given = queried, self._asked, grid.actions.stride
-            self._of_worst.add(_worst, *given, length=grid.states.tile)
+        given = queried, self._asked, self.grid.actions.stride
+        if is_covered:
+            self._of_worst.add(_worst, *given, length=self.grid.states.tile)
+        elif queried:  # It is only compiled.
+            _worst(self._of_worst.span, *given, length=self.grid.states.tile)
 
     def unload(self) -> Indicators:
         """Fill `states`, and return the errors of the queries."""

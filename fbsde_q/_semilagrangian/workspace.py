@@ -9,9 +9,11 @@ from typing import Any, NamedTuple, cast
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.buffer_callback import buffer_callback
 from jaxtyping import Array
 
 from .._arrays import floats
+from .._compiling import jit
 from .._devices import Layout, fetch
 from .._threads import Backlog, out_of_order
 from .tiles import Flat
@@ -61,8 +63,8 @@ class Workspace:
         self._bounds: dict[tuple[int, int], Array] = {}
         self.backlog, self.spare = Backlog(), _spare_arrays(capacity, self.settings)
         # Several devices must run their programs in the same order.
-        is_one_cpu = layout.platform == "cpu" and layout.mesh is None
-        self.ordering = out_of_order if is_one_cpu else contextlib.nullcontext
+        self._is_one_cpu = layout.platform == "cpu" and layout.mesh is None
+        self.ordering = out_of_order if self._is_one_cpu else contextlib.nullcontext
 
     def span(self, size: int, *, row: int = 0, room: int = 1) -> "Span":
         """Describe results of `size` entries, with `room` for as many of the usual arrays.
@@ -99,10 +101,15 @@ class Workspace:
         try:
             return self.spare[kind].popleft()
         except IndexError:
-            if self.layout.platform == "cpu":  # This spares it a compilation for each shape.
-                zeros = np.broadcast_to(np.zeros((), kind[1]), kind[0])
-                return jax.device_put(zeros, self.layout.replicated, may_alias=False)
+            if self._is_one_cpu:
+                return _untouched(*kind)
             return jnp.zeros(*kind, device=self.layout.replicated)
+
+
+@functools.partial(jit, static_argnums=(0, 1))
+def _untouched(shape: tuple[int, ...], dtype: Any) -> Array:
+    """Allocate an array without writing to it, so that only the pages in use are ever mapped."""
+    return buffer_callback(lambda context, out: None, jax.ShapeDtypeStruct(shape, dtype))()
 
 
 def _spare_arrays(capacity: int, settings: Any) -> dict[Any, Spare]:

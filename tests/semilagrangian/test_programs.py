@@ -135,6 +135,18 @@ def test_an_accelerator_sweeps_millions_of_nodes_with_few_programs(max_memory, c
     assert all(workspace.least_capacity(*x) == x[0] for x in chosen)
 
 
+@pytest.mark.parametrize("junk", [np.nan, -3e38])
+def test_a_sweep_reads_nothing_that_it_has_not_written(junk, monkeypatch):
+    def filled(work, kind):
+        return jax.device_put(np.full(kind[0], junk if kind[1].kind == "f" else -(2**31), kind[1]))
+
+    clean = fq.solve(EVERYTHING, 10, method="grid")
+    monkeypatch.setattr(workspace.Workspace, "blank", filled)
+    sol, s = fq.solve(EVERYTHING, 10, method="grid"), EVERYTHING.states.high
+    assert sol.report.terms == clean.report.terms
+    assert sol.value(0, s) == clean.value(0, s)
+
+
 def test_a_sweep_stays_within_the_memory_that_it_claims(monkeypatch):
     held, blank = collections.defaultdict(dict), workspace.Workspace.blank
 
