@@ -78,6 +78,7 @@ def rounding_left(swept: Estimate) -> float:
     return float(rounding() * np.max(map_over_parts(sizes, swept.iterates.table, 0), axis=0).sum())
 
 
+@np.errstate(over="ignore")  # As in JAX, an overflow shows in the result.
 def cast(tree: _Tree) -> _Tree:
     """Cast the floats of `tree` to JAX's working precision."""
 

@@ -3,7 +3,8 @@
 Such a path may cost nothing, as one does that settles on the target of a regulator. A grid cannot
 stay on a point or a curve between its nodes. It pays a little for ever, so it takes any way out,
 and all grids agree on that wrong V. A discount makes that small cost harmless. So going on is free
-wherever a discounted solve finds a value of 0, and V must be at least 0 there.
+wherever a discounted solve finds a value of 0, and V must be at least 0 there. `transversality`
+checks the converse: that a V which is not 0 is ever paid.
 """
 
 import dataclasses
@@ -18,17 +19,17 @@ from jax.tree_util import Partial
 from .._adaptive.level import Level
 from .._adaptive.loop import Run
 from .._error.scope import Scope
-from .._limits import Failure, Limits
+from .._limits import Failure, Limits, OutOfTime
 from .._options import Options
 from .._problem.errors import show
 from .._problem.model import Model, model_of
 from .._problem.problem import Problem
 from .._problem.sampler import BATCH, Sampler
-from .._results.queries import Points, answered
 from .._results.table import table_of
 from .._survey.free_states import free_states
 from .._survey.scales import Scales
 from .choice import first_run
+from .transversality import unearned, values_at
 
 # The accuracy of the discounted solve, as a share of the values at stake, and the least multiple
 # of it that tells the two values apart.
@@ -41,11 +42,28 @@ class Endless(NamedTuple):
 
 
 def endless(problem: Problem, model: Model, level: Level, options: Options) -> Endless | None:
-    """Look for states at which `level` pays more to end the process than it costs to go on."""
+    """Look for states at which `level` is wrong because the process can go on for ever."""
     if problem.horizon < math.inf or problem.average or model.discount:
         return None
-    if (cheap := free_states(sampler := Sampler(problem, model))) is None:
+    sampler = Sampler(problem, model, check_time=options.limits.check)
+    if (cheap := free_states(sampler)) is None:
         return None
+    try:
+        found = unearned(sampler, level) if level.error <= options.eps else None
+    except OutOfTime as late:
+        return _unknown(Run(failure=Failure(str(late), is_late=True)))
+    if found is not None:
+        cause = (
+            f"Simulated paths from about s={show(found[1])} do not end, though on a grid they do. "
+            "Give a small discount, or end the process there with domain=."
+        )
+        return Endless(found[0], Failure(cause))
+    return _forgone(sampler, cheap, level, options) if sampler.in_box.gross_reward.any() else None
+
+
+def _forgone(sampler: Sampler, cheap: np.ndarray, level: Level, options: Options) -> Endless | None:
+    """Look for states at which `level` pays more to end the process than it costs to go on."""
+    problem, model = sampler.problem, sampler.model
     # A checkpoint knows a sweep by its grid, and would mistake these solves for the user's own.
     limits = dataclasses.replace(options.limits, checkpointed=Limits.checkpointed)
     options = dataclasses.replace(options, limits=limits, scope=Scope(has_q=False), block=None)
@@ -60,8 +78,9 @@ def endless(problem: Problem, model: Model, level: Level, options: Options) -> E
 
     near = cheap.clip(hull.low, hull.high)
     s = np.vstack([near, sampler.draw(BATCH)[1 : 1 + sampler.n].T])
-    s = s[(sampler(np.vstack([0 * s.T[:1], s.T, _any_action(problem, s).T])).domain > 0).all(0)]
-    gains = -_values(model, level, problem, s)
+    a = problem.actions._draw(np.random.default_rng(0), len(s))
+    s = s[(sampler(np.vstack([0 * s.T[:1], s.T, a.T])).domain > 0).all(0)]
+    gains = -_values(sampler, level, s)
     if not (most := gains[: len(near)].max()) > level.error:
         return None
 
@@ -71,7 +90,7 @@ def endless(problem: Problem, model: Model, level: Level, options: Options) -> E
     solver, run = first_run(discounted, model_of(discounted), dataclasses.replace(options, eps=eps))
     if run.best is None:
         return _unknown(run)
-    is_free = _values(solver.model, run.best, problem, s) >= -max(eps, run.best.error)
+    is_free = _values(solver.sampler, run.best, s) >= -max(eps, run.best.error)
     k = np.where(is_free, gains, 0).argmax()
     if not (is_free[k] and gains[k] > max(_APART * eps, level.error)):
         return None
@@ -96,10 +115,5 @@ def _unknown(run: Run) -> Endless:
     return Endless(math.inf, dataclasses.replace(run.failure, cause=cause))
 
 
-def _values(model: Model, level: Level, problem: Problem, s: np.ndarray) -> np.ndarray:
-    table = table_of(model, level.plan, level.values)
-    return np.asarray(answered(table, "value", Points.at(0.0, s, _any_action(problem, s))))[:, 0]
-
-
-def _any_action(problem: Problem, s: np.ndarray) -> np.ndarray:
-    return problem.actions._draw(np.random.default_rng(0), len(s))
+def _values(sampler: Sampler, level: Level, s: np.ndarray) -> np.ndarray:
+    return values_at(table_of(sampler.model, level.plan, level.values), sampler, s)

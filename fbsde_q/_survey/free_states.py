@@ -13,7 +13,7 @@ from .._problem.sets import Box
 # A share of the mean gross reward that is worth a closer search, and one that may be rounding.
 _LOW, _ZERO = 0.1, 1e-6
 _POPULATION, _GENERATIONS = 128, 200
-_REACH = 4  # How far past an open face the search goes, in widths of the box.
+REACH = 4  # How far past an open face the search goes, in widths of the box.
 
 
 def free_states(sampler: Sampler) -> Float[np.ndarray, "count n"] | None:
@@ -22,14 +22,12 @@ def free_states(sampler: Sampler) -> Float[np.ndarray, "count n"] | None:
     Nor may it have a discount, or noise in all directions, which would carry the process away.
     """
     box, means = sampler.problem.states, None
-    past = [box.low, box.high] + _REACH * (box.high - box.low) * np.array([[-1], [1]])
+    past = [box.low, box.high] + REACH * (box.high - box.low) * np.array([[-1], [1]])
     unit = np.random.default_rng(0).random((sampler.n + sampler.problem.actions.dim, BATCH))
     for states in [box, box._padded(*past)][: 1 + np.isinf(box._bounds).any()]:
         obstacles = functools.partial(_obstacles, sampler, states)
-        if not ((first := obstacles(unit))[0] > 0).any():
-            continue
         # The least variance is measured against the largest.
-        means = np.nanmean(abs(first), axis=1)[[0, 1, 3]] if means is None else means
+        means = np.nanmean(abs(obstacles(unit)), axis=1)[[0, 1, 3]] if means is None else means
         if (found := _zero_of(obstacles, means, unit)) is not None:
             return _points(sampler, states, found)[1 : 1 + sampler.n].T
     return None

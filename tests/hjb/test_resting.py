@@ -124,3 +124,52 @@ def test_a_free_state_outside_the_box_counts_too():
 def test_a_process_that_cannot_go_on_for_free_still_stops(more):
     sol = fq.solve(regulator(0.0, stopping=0.5, **more), 1e-2)
     assert abs(sol.value(0, S[:, None]) - 0.5).max() <= sol.error
+
+
+def endless(**given):
+    return fq.Problem(horizon=math.inf, delta=None, **given)
+
+
+DISC = np.random.default_rng(0).uniform(-0.5, 0.5, (200, 2))
+CIRCLING = {"drift": lambda t, s, a: jnp.array([s[1], -s[0]])}
+NEVER_PAID = {
+    "a root of the noise": (
+        {"diffusion": lambda t, s, a: (s - 0.137) * (1 - s), "states": fq.Box([-1], [1], "absorb")}
+        | {"exit_value": lambda t, s: 1.0 * (s[0] < 0)},
+        S[S > 0.137, None],
+        lambda s: 0,
+    ),
+    "circles and exits": (
+        CIRCLING | {"exit_value": 1.0, "states": fq.Box([-1, -1], [1, 1], "absorb")},
+        DISC,
+        lambda s: 0,
+    ),
+    "circles and stopping": (
+        CIRCLING | {"stopping": lambda t, s: s @ s, "states": fq.Box([-1, -1], [1, 1], "reflect")},
+        DISC,
+        lambda s: (s**2).sum(axis=1),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", NEVER_PAID)
+def test_an_end_that_only_a_grid_reaches_is_in_the_error(name):
+    given, s, exact = NEVER_PAID[name]
+    with pytest.raises(fq.ToleranceError, match="do not end, though on a grid they do") as caught:
+        fq.solve(endless(**given), 3e-2)
+    sol = caught.value.solution
+    assert abs(sol.value(0, s) - exact(s)).max() <= sol.error
+
+
+@pytest.mark.parametrize(
+    ("given", "exact"),
+    [
+        ({"diffusion": lambda t, s, a: s * (1 - s)}, lambda s: s),
+        ({"drift": lambda t, s, a: a, "actions": fq.Box([-1], [1])}, np.ones_like),
+    ],
+    ids=["tends to a face", "all actions tie"],
+)
+def test_a_process_that_can_end_for_free_is_paid(given, exact):
+    ends = {"exit_value": lambda t, s: s[0], "states": fq.Box([0], [1], "absorb")}
+    sol, s = fq.solve(endless(**given, **ends), 1e-2), np.linspace(0.05, 0.95, 50)
+    assert abs(sol.value(0, s[:, None]) - exact(s)).max() <= sol.error
