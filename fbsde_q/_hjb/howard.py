@@ -119,7 +119,9 @@ def _iterated(step: Step, trial: Field | None, last_round: Any) -> tuple[Iterate
                 (v, quotients), moves, step.settings.blocks, allowed
             )
             # A new intervention must bring a strict gain, so that no cycle of them forms.
-            least = jnp.where(moves.kind >= 0, going_on - slack, jnp.maximum(going_on, 0) + slack)
+            # An old one ends only if waiting gains: its own loss is what the linear solve left.
+            to_stay = jnp.where(going_on > slack, going_on - slack, -jnp.inf)
+            least = jnp.where(moves.kind >= 0, to_stay, jnp.maximum(going_on, 0) + slack)
             least = jnp.where(is_kept, jnp.where(moves.kind < 0, jnp.inf, -jnp.inf), least)
             acts = gain > jnp.where(going_on > -jnp.inf, least, -jnp.inf)
             excess = jnp.where(

@@ -139,9 +139,9 @@ class Step:
         """
         if self.system.is_split:
             return self.split_solver(chain)
-        damping *= self.speed * jnp.where(
-            chain.decay > 0, 0, 1 if self.system.is_stationary else clock
-        )
+        # If damped as much, an intervention's V would lag, and its target would move back to it.
+        share = jnp.maximum(clock, self.system.precision * self.system.is_stationary)
+        damping *= self.speed * jnp.where(chain.decay > 0, 0, share)
         return self.equations.solver(chain._replace(decay=chain.decay + damping), clock, reduction)
 
     def split_solver(self, chain: Chain) -> Solve:
