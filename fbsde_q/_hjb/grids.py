@@ -28,6 +28,7 @@ _FIRST_STEPS, _TIME_GRADATION = 24, 0.4
 _AT_A_KINK, _AT_A_JUMP = 4, 32
 _AT_A_PRIZE = {1: 16, 2: 4, 3: 2}  # The first cells in one far-field cell beside a prize.
 _AFTER_A_JUMP = 1e-5  # The first step, as a share of the horizon.
+_TRIES = 16  # The actions that are sampled at one state.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -205,11 +206,16 @@ class Grids:
 
     @property
     def _longest_step(self) -> float:
-        """Keep a negative discount from outweighing an implicit step, on the quarter grid too."""
+        """Keep a negative discount from outweighing an implicit step, on the quarter grid too.
+
+        Only the growth that no action avoids counts. Refinement finds any that the policy chooses.
+        """
         points, box = self.sampler.draw(BATCH, on_faces=0.5), self.sampler.problem.states
+        points[: 1 + box.dim] = points[: 1 + box.dim, ::_TRIES].repeat(_TRIES, axis=1)
         for i in box._moving:
             points[1 + i] = np.interp(points[1 + i], [box.low[i], box.high[i]], self.extent(i))
         rates = self.sampler(points).discount.sum(axis=0) + float(self.sampler.model.discount)
+        rates = np.fmax.reduce(rates.reshape(-1, _TRIES), axis=1)
         growth = -float(rates.min(where=np.isfinite(rates), initial=0))
         return 1 / (4 * growth) if growth else math.inf
 

@@ -10,6 +10,7 @@ import functools
 import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
@@ -206,16 +207,19 @@ class Step:
         terms = (x for x in self.model.jumps if x.reads_action)
         generator = self.site.generator(a)
         if self.model.varying_discount is not None and not self.system.is_stationary:
-            generator = generator._replace(rate=self._fitted(generator.rate))
+            generator = self._fitted(generator)
         return generator.jumping(*self.site.jumps(terms, a))
 
-    def _fitted(self, rate: Array) -> Array:
+    def _fitted(self, generator: Generator) -> Generator:
         """Replace a discount rate below -1 / (2 step) by one whose step grows about as much.
 
         Far from the box a rate may be below -1 / step, which would make the matrix indefinite.
+        The motion shrinks with the diagonal, or such a step would carry the process anywhere.
         """
-        excess = jnp.minimum(rate / self.weight + 1 / 2, 0)
-        return jnp.where(excess < 0, self.weight * (jnp.exp(excess) / 2 - 1), rate)
+        share = jnp.exp(jnp.minimum(generator.rate / self.weight + 1 / 2, 0))
+        rate = jnp.where(share < 1, self.weight * (share / 2 - 1), generator.rate)
+        slowed = jax.tree.map(lambda x: jnp.where(jnp.isinf(x), x, share * x), generator)
+        return slowed._replace(rate=rate, clock=generator.clock)
 
     def _exit_value_at(self, s: Array) -> Field:
         assert self.model.exit_value is not None

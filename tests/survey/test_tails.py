@@ -235,3 +235,31 @@ def test_the_far_field_of_two_long_steps_is_measured_again_with_more_sub_steps()
     given = {"terminal": lambda s: jnp.maximum(s[0] - 1, 0), "horizon": 10, "delta": 5.0}
     right = math.erf(0.8 * 10**0.5 / 8**0.5)  # Black and Scholes, at the money.
     assert checked(price(0, 0.8, states=fq.Box([0.5], [1]), **given), 1e-3, 1, right).converged
+
+
+def test_an_unbounded_action_cannot_hide_behind_a_negative_discount():
+    """Kim and Omberg's portfolio, with wealth factored out. Its logarithm is quadratic."""
+    aversion, speed, mean, sigma, rho, horizon = 3.7, 0.27, 0.33, 0.19, -0.83, 4.1
+    hedge, q = rho * sigma, (1 - aversion) / aversion
+
+    def riccati(_, y):
+        (b, c), u, w = y[1:], hedge * y[1], 1 + hedge * y[2]
+        return [
+            speed * mean * b + sigma**2 / 2 * (b * b + c) + q / 2 * u * u,
+            speed * (mean * c - b) + sigma**2 * b * c + q * u * w,
+            -2 * speed * c + sigma**2 * c * c + q * w * w,
+        ]
+
+    investor = problem(
+        drift=lambda t, s, a: speed * (mean - s) + (1 - aversion) * hedge * a,
+        diffusion=sigma,
+        discount=lambda t, s, a: (aversion - 1) * (a[0] * s[0] - aversion / 2 * a[0] ** 2),
+        terminal=-1.0,
+        states=fq.Box([-0.3], [0.9]),
+        actions=fq.Box([-math.inf], [math.inf]),
+        horizon=horizon,
+        delta=None,
+    )
+    a, b, c = integrate.solve_ivp(riccati, (0, horizon), [0, 0, 0], rtol=1e-9).y[:, -1]
+    sol, s = fq.solve(investor, 1e-2), np.linspace(-0.3, 0.9, 50)
+    assert abs(sol.value(0, s[:, None]) + np.exp(a + b * s + c * s**2 / 2)).max() <= sol.error
