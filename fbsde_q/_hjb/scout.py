@@ -115,4 +115,4 @@ def loss_to_infinity(far: Grids, scope: Scope, eps: float) -> float:
     free, charged = (x.solve(sides, x.nodes(sides), None) for x in scouts)
     if isinstance(free, Failure) or isinstance(charged, Failure):
         return math.inf
-    return free.distance(charged)
+    return free.distance(charged) + free.rounding

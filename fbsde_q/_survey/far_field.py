@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from .._arrays import floats
+from .._arrays import floats, rounding
 from .._problem.sampler import BATCH, Columns, Sampler
 from .._problem.sets import Box
 from .._sde.region import Region
@@ -30,6 +30,7 @@ _LARGEST = 1e36  # Float32 overflows not much later.
 _NARROW = 0.05
 # A function dies away if its last decade of distance still takes it below this share of itself.
 _DYING = 0.9
+_DIGITS = 8  # The least mean size of a jump, in units of the last digit of its start.
 _IN_A_DECADE, _LINES = 11, 16  # The places at which the functions are sampled.
 _SURVEYED_NODES = 48  # The first nodes of an axis in the search for features.
 
@@ -213,8 +214,11 @@ def _side(
     if edge is not None and places[-1] == floats(edge.place):
         places[-1] = edge.place
 
-    growth = _growth(sampler, scales, _along(sampler, axis, places))
-    count = max(int((growth <= math.log(most.growth)).sum()), 2)
+    growth = _growth(sampler, scales, lines := _along(sampler, axis, places))
+    count = int((growth <= math.log(most.growth)).sum())
+    if scales.horizon == math.inf and not scales.rate and sampler.model.jumps:
+        count = min(count, _places_with_jumps(sampler, lines, axis))
+    count = max(count, 2)
     places, growth = places[:count], growth[:count].clip(max=math.log(most.growth))
     remoteness = remoteness[:count] + growth / 2
     at_edge = edge is not None and places[-1] == edge.place
@@ -262,6 +266,27 @@ def _growth(sampler: Sampler, scales: Scales, lines: np.ndarray) -> np.ndarray:
     )
     overflows = (abs(sample.rows) > _LARGEST).any(axis=0).reshape(lines.shape[1:]).any(axis=0)
     return np.maximum.accumulate(np.where(overflows, np.inf, growth - growth[0]))
+
+
+def _places_with_jumps(sampler: Sampler, lines: np.ndarray, axis: int) -> int:
+    """Count the places of the `lines` before rounding swallows jumps that still matter there.
+
+    Past them the drift would rule alone, and could trap for ever the paths that should escape.
+    """
+    sample, places = sampler(lines.reshape(len(lines), -1)), lines[1 + axis, 0]
+
+    def by_place(x: np.ndarray) -> np.ndarray:
+        return np.nan_to_num(x.astype(float)).sum(axis=0).reshape(lines.shape[1:]).mean(axis=0)
+
+    rates, moves = sample.jump_rate.astype(float), abs(sample.jump_move[:, axis])
+    flow, rate = by_place(rates * moves), by_place(rates * (moves > 0))[0]
+    variance, distance = (
+        by_place(sample.diffusion[axis].astype(float) ** 2),
+        abs(places - places[0]),
+    )
+    others = by_place(abs(sample.drift[axis, None])) + variance / distance.clip(1 / _LARGEST)
+    is_rounded = np.maximum(flow, flow[0]) < rate * _DIGITS * rounding() * abs(places)
+    return int(np.append(is_rounded & (flow[0] > NEGLIGIBLE * others), True).argmax())
 
 
 def _along(sampler: Sampler, axis: int, places: np.ndarray) -> np.ndarray:

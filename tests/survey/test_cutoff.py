@@ -122,6 +122,18 @@ def test_with_a_delta_those_paths_count_even_if_they_matter_less_than_eps():
     assert abs(sol.value(0, [2]) - math.exp(-0.08)) <= sol.error
 
 
+def test_with_a_delta_jumps_that_rounding_swallows_far_out_still_carry_paths_away():
+    """An overloaded M/D/1 queue empties with the chance exp(-R s), for R = 1.4 (1 - e^-R)."""
+    work = {"drift": -1.0, "jumps": [fq.Jump(1.4, lambda t, s, a: s + 1)]}
+    states, rate = (
+        fq.Box([0], [5], [("absorb", "open")]),
+        1.4 + special.lambertw(-1.4 / math.e**1.4),
+    )
+    stated = problem(**work, states=states, **HALF_LINE | {"delta": 0.4})
+    sol, s = fq.solve(stated, 1e-2, method="grid"), np.linspace(0.01, 5, 100)
+    assert abs(sol.value(0, s[:, None]) - np.exp(-rate.real * s)).max() <= sol.error
+
+
 def test_with_a_delta_wide_cells_do_not_hide_an_escape():
     """A Bessel process in three dimensions hits 1 with the chance 1 / s."""
     states = fq.Box([1], [3], [("absorb", "open")])
