@@ -39,6 +39,7 @@ class Approach(Record):
         drift, variance = model.drift(*point)[axis], (model.diffusion(*point)[axis] ** 2).sum()
         distance = inward * (state[axis] - place)
         odds = first_passage(distance, inward * drift * self.duration, variance * self.duration)
+        odds = odds if model.can_flow(axis) else (0 * distance, 0 * distance)
         return jnp.stack(
             [*odds, *(model.exit_value(t, s) for t in (self.t, self.t + self.duration))]
         )

@@ -219,7 +219,7 @@ class Site(NamedTuple):
         ends = jnp.array(False)
         for i, side, _ in self.model.exits:
             escapes = (generator.variance[i] == 0) & ((1 - 2 * side) * generator.drift[i] > 0)
-            ends |= self.geometry.axes[i].faces[side] & ~escapes
+            ends |= self.geometry.axes[i].faces[side] & ~escapes & self.model.can_flow(i)
         return ends
 
 

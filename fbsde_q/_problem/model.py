@@ -123,6 +123,10 @@ class Model(Record):
     def parts(self) -> tuple[Sparsity, ...]:
         return (self.drift_part, *self.noise_parts)
 
+    def can_flow(self, axis: int) -> bool:
+        """Tell whether the drift or the noise moves a state. If not, only a jump can exit there."""
+        return any(axis in part.moves for part in self.parts)
+
     @property
     def step_reads_time(self) -> bool:
         """Whether anything that happens between two decisions may depend on the time."""

@@ -191,7 +191,8 @@ class PathStep(Record):
         variance *= np.array([(x.axis, x.side) not in faded for x in model.exits] + [True])[
             : len(before)
         ]
-        shares = _bridge_passage(before, after, variance, *draws.T)
+        is_met = np.array([model.can_flow(x.axis) for x in model.exits] + [True])[: len(before)]
+        shares = jnp.where(is_met, _bridge_passage(before, after, variance, *draws.T), jnp.inf)
         first, has_left = shares.argmin(), shares.min() <= 1
         share = jnp.minimum(shares.min(), 1)
         wraps = np.array(["periodic" in interval.faces for interval in region.intervals])

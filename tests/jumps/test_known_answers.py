@@ -379,3 +379,14 @@ def test_the_busy_period_of_a_queue_in_heavy_traffic(eps):
     )
     sol, s = fq.solve(queue, eps), np.linspace(0, 5, 101)
     assert abs(sol.value(0, s) - 10 * s).max() <= sol.error
+
+
+@pytest.mark.parametrize("delta", [None, 0.4])
+def test_the_mean_count_of_uniform_draws_that_pass_one(delta):
+    """Only a jump can exit, so on the face it still takes one draw."""
+    draw = fq.Jump(1.0, lambda t, s, a, z: s + z, 1.0, marks=stats.uniform())
+    total = fq.Box([0], [1], [("reflect", "absorb")])
+    stated = fq.Problem(jumps=[draw], states=total, horizon=math.inf, delta=delta)
+    sol, s = fq.solve(stated, 1e-2, method="grid"), np.linspace(0, 1, 101)
+    assert abs(sol.value(0, s[:, None]) - np.exp(1 - s)).max() <= sol.error
+    assert sol.simulate([1.0], 100).mean == 1
