@@ -15,6 +15,7 @@ from .._survey.far_field import Side, far_spans, sides_of
 from .._survey.features import NEGLIGIBLE, NO_FEATURES, Features, features_of, time_span
 from .._survey.lines import Span
 from .._survey.scales import Scales
+from .._survey.thresholds import with_thresholds
 from .padding import padded_shape, work_at_a_node
 from .spacing import NEAREST, Nested, nested
 
@@ -66,6 +67,8 @@ class Grids:
             x = line.x[line.coarse(2)]
             spans.append(Span(1 + i, x, NEGLIGIBLE * eps / grids.importance(i, x)))
         in_time, *features = features_of(self.sampler, self.scales, spans)
+        for row, x in ((x.row, x.nodes) for x in spans if x.row):
+            features[row - 1] = with_thresholds(self.sampler, row - 1, features[row - 1], x)
         extent = np.transpose([grids.extent(i) for i in range(n)])
         copied = with_copies(self.sampler, features, extent, NEGLIGIBLE * eps)
         grids = dataclasses.replace(grids, features=(in_time, *copied))

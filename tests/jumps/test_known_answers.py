@@ -390,3 +390,19 @@ def test_the_mean_count_of_uniform_draws_that_pass_one(delta):
     sol, s = fq.solve(stated, 1e-2, method="grid"), np.linspace(0, 1, 101)
     assert abs(sol.value(0, s[:, None]) - np.exp(1 - s)).max() <= sol.error
     assert sol.simulate([1.0], 100).mean == 1
+
+
+@pytest.mark.parametrize(("rate", "eps"), [(0.402, 2e-2), (0.2, 1e-2)])
+def test_ruin_by_claims_of_one_size_has_a_node_where_a_claim_starts_to_ruin(rate, eps):
+    """Erlang's formula, for a premium of 1."""
+    claims, reserve = (
+        fq.Jump(rate, lambda t, s, a: s - 1),
+        fq.Box([0], [3.925], [("absorb", "open")]),
+    )
+    given = {"exit_value": 1.0, "states": reserve, "horizon": math.inf, "delta": None}
+    sol, s = fq.solve(fq.Problem(drift=1.0, jumps=[claims], **given), eps), np.arange(3926) / 1000
+    terms = (
+        (s >= k) * (rate * (k - s)) ** k / math.factorial(k) * np.exp(rate * (s - k))
+        for k in range(4)
+    )
+    assert abs(sol.value(0, s[:, None]) - 1 + (1 - rate) * sum(terms)).max() <= sol.error
