@@ -50,7 +50,7 @@ def pick_run(field: Flat, first: Array, count: int) -> list[Array]:
     if loads_vectors(count):
         (*rows, _), last = field.array.shape, field.array.ndim - 1
         layout = jax.lax.GatherDimensionNumbers((*range(last), last + 1), (), (last,))
-        places = (first + field.margin)[:, None]
+        places = stored(first + field.margin)[:, None]
         runs = jax.lax.gather(field.array, places, layout, (*rows, count), mode="promise_in_bounds")
         return list(jnp.unstack(stored(runs), axis=-1))
     room, first = field.array.shape[-1] - count + 1, stored(first)
