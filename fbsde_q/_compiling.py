@@ -113,8 +113,9 @@ def jit(
         if static:
             args = tuple(_Static(x) if k in static else x for k, x in enumerate(args))
         (leaves, tree), is_nested = jax.tree.flatten((args, kwargs)), is_tracing()
-        settings = is_nested, jax.default_device.value  # The compiler's options depend on both.
-        program = programs.get(tree, leaves, settings, lambda: built(tree, leaves, is_nested))
+        # The compiler's options depend on the first two.
+        key = is_nested, jax.default_device.value, *map(kind_of, leaves)
+        program = programs.get(tree, key, lambda: built(tree, leaves, is_nested))
         return program(*leaves)
 
     return functools.wraps(function)(call)
@@ -171,6 +172,12 @@ def _joined(arrays: list[Any], rest: Any) -> Any:
     return structure.unflatten([next(remaining) if x is None else x for x in others])
 
 
+def kind_of(leaf: Any) -> tuple[Any, Any]:
+    """Return the shape and the type of an argument. Those of an array's `aval` are read fastest."""
+    kind = getattr(leaf, "aval", leaf)
+    return getattr(kind, "shape", None), getattr(kind, "dtype", None)
+
+
 @dataclasses.dataclass
 class _Entry:
     program: Any
@@ -186,12 +193,9 @@ class Programs:
         self.programs: dict[Any, _Entry] = {}
         _caches.add(self)
 
-    def get(self, tree: Any, leaves: list[Any], settings: Any, build: Callable[[], Any]) -> Any:
-        """Return the program for those arguments. `build` returns a new one, and its jaxpr."""
-        # An array's `aval` has its shape and type as plain attributes, which are quicker to read.
-        kinds = [getattr(x, "aval", x) for x in leaves]
-        key = tree, settings, *[getattr(x, y, None) for x in kinds for y in ("shape", "dtype")]
-        if (entry := self.programs.get(key)) is None:
+    def get(self, tree: Any, kinds: Any, build: Callable[[], Any]) -> Any:
+        """Return the program for such arguments. `build` returns a new one, and its jaxpr."""
+        if (entry := self.programs.get(key := (tree, kinds))) is None:
             program, jaxpr = build()
             entry = _Entry(program, _LEAST_SIZE + _size(jaxpr), _has_users_code(tree), 0)
             if _forget_beyond(_ROOM - entry.size):

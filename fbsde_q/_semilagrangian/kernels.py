@@ -6,20 +6,27 @@ the first entries are in use. A kernel is written for one tile of consecutive en
 loop whose length is an argument, and so its work follows the size of the grid, not the capacity.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
-from concurrent.futures import Future
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from .._compiling import FOR_ELEMENTWISE, FOR_STENCILS, FOR_TINY_TILES, Programs, compiler_options
+from .._compiling import (
+    FOR_ELEMENTWISE,
+    FOR_STENCILS,
+    FOR_TINY_TILES,
+    Programs,
+    compiler_options,
+    kind_of,
+)
 from .._threads import in_background
 from .tiles import Flat, Tile, pick
-from .workspace import Field, Span
+from .workspace import Field, Kind, Span
 
 
 def tiled(function: Callable[..., Any], on_cpu: Any = FOR_ELEMENTWISE) -> Callable[..., Any]:
@@ -34,19 +41,16 @@ def tiled(function: Callable[..., Any], on_cpu: Any = FOR_ELEMENTWISE) -> Callab
     def kernel(span: Span, *arguments: Any, **static: Any) -> Any:
         work = span.workspace
         is_in_turn, (leaves, tree) = not work.backlog, jax.tree.flatten(arguments)
-        settings = span.capacity, span.tile, work.settings, *static.items()
-
-        def build() -> tuple[_Program, Any]:
-            return _built(function, span, tree, leaves, static, on_cpu)
-
-        program = programs.get(tree, leaves, settings, build)
-        results = [Field(x, span.size, work.tile, work.backlog) for x in program.results]
+        kinds = [x.kind if type(x) is Field else kind_of(x) for x in leaves]
+        key = span.capacity, span.tile, work.settings, *static.items(), *kinds
+        build = functools.partial(_built, function, span, tree, leaves, static, on_cpu)
+        program = programs.get(tree, key, build)
+        results = [Field(x, kind, span.size, work.backlog) for x, kind in program.results]
         # Processes must send arrays and launch programs in one order, whichever compiles first.
-        if is_in_turn and (program.compiled.done() or work.layout.spans_processes):
+        if is_in_turn and (program.is_compiled() or work.layout.spans_processes):
             _launch(program, span, leaves, results)
         else:
-            fields = jax.tree.leaves(arguments, is_leaf=lambda x: isinstance(x, Field))
-            work.backlog.add(lambda: _launch(program, span, jax.tree.leaves(fields), results))
+            work.backlog.add(functools.partial(_launch, program, span, leaves, results))
         return program.tree.unflatten(results)
 
     return kernel
@@ -56,26 +60,41 @@ def tiled(function: Callable[..., Any], on_cpu: Any = FOR_ELEMENTWISE) -> Callab
 tiled_stencil = functools.partial(tiled, on_cpu=FOR_STENCILS)
 
 
-class _Program(NamedTuple):
+@dataclasses.dataclass
+class _Program:
+    """A kernel for one kind of arguments. It starts to compile when it is made."""
+
     traced: jax.stages.Traced
-    compiled: Future[jax.stages.Compiled]
-    results: list[jax.ShapeDtypeStruct]
-    kinds: list[Any]  # Their shapes and types.
-    tree: Any
+    results: list[tuple[jax.ShapeDtypeStruct, Kind]]
+    tree: Any  # Of the results.
+
+    def __post_init__(self) -> None:
+        self._compiling = in_background(self.traced.lower().compile)
+
+    def is_compiled(self) -> bool:
+        return "compiled" in vars(self) or self._compiling.done()  # The first is far quicker.
+
+    @functools.cached_property
+    def compiled(self) -> jax.stages.Compiled:
+        return self._compiling.result()
+
+
+def _arrays(leaves: list[Any]) -> list[Any]:
+    return [x.array if type(x) is Field else x for x in leaves]
 
 
 def _launch(program: _Program, span: Span, leaves: list[Any], results: list[Field]) -> None:
-    work, kinds = span.workspace, program.kinds
+    work = span.workspace
     if span.earlier is None:
-        targets = list(map(work.blank, kinds))
+        targets = [work.blank(x.kind) for x in results]
     else:
         targets, span.earlier.spare = [span.earlier.array], None
     with work.ordering():
-        arrays = program.compiled.result()(targets, span.bounds, *leaves)
+        arrays = program.compiled(targets, span.bounds, *_arrays(leaves))
     # A table much larger than the fields is rare, and would hold on to its memory.
     is_reused = span.capacity <= 2 * work.capacity
-    for field, array, kind in zip(results, arrays, kinds, strict=True):
-        field.array, field.spare = array, work.spare[kind] if is_reused else None
+    for field, array in zip(results, arrays, strict=True):
+        field.array, field.spare = array, work.spare[field.kind] if is_reused else None
 
 
 def _built(
@@ -83,12 +102,15 @@ def _built(
 ) -> tuple[_Program, Any]:
     """Trace the loop over the tiles, and start to compile it."""
     length, margin, layout = span.tile, span.workspace.tile, span.workspace.layout
+    margins = [x.kind.margin if type(x) is Field else None for x in leaves]
 
     @jax.jit  # The loop reuses its trace.
-    def one_tile(start: Array, *leaves: Array) -> Any:
-        return function(Tile(start, length), *tree.unflatten(leaves), **static)
+    def one_tile(start: Array, *arrays: Array) -> Any:
+        each = zip(arrays, margins, strict=True)
+        given = tree.unflatten(x if margin is None else Flat(x, margin) for x, margin in each)
+        return function(Tile(start, length), *given, **static)
 
-    traced = one_tile.trace(np.int32(0), *leaves)
+    traced = one_tile.trace(np.int32(0), *_arrays(leaves))
 
     def run(results: list[Array], bounds: Array, *leaves: Array) -> list[Array]:
         def step(state: tuple[Any, list[Array]]) -> tuple[Any, list[Array]]:
@@ -115,9 +137,9 @@ def _built(
     for_its_size = FOR_TINY_TILES if span.tile < 64 else {}
     options = compiler_options(on_cpu | for_its_size, layout.platform)
     jitted = jax.jit(run, donate_argnums=0, compiler_options=options, **placed)
-    loop = jitted.trace(results, span.bounds, *leaves)
-    compiled, kinds = in_background(loop.lower().compile), [(x.shape, x.dtype) for x in results]
-    return _Program(loop, compiled, results, kinds, structure), traced.jaxpr.jaxpr
+    loop = jitted.trace(results, span.bounds, *_arrays(leaves))
+    fields = [(x, Kind(x.shape, x.dtype, margin)) for x in results]
+    return _Program(loop, fields, structure), traced.jaxpr.jaxpr
 
 
 @tiled

@@ -115,7 +115,7 @@ def backward(
     later, time_grid = terminal, grid.mesh.time_grid
     for row in map(time_grid.row, reversed(range(time_grid.size))):
         queued, later = later, step(later if row.depth else terminal, row)
-        for field in jax.tree.leaves(queued, is_leaf=lambda x: isinstance(x, Field)):
+        for field in jax.tree.leaves(queued):
             field.wait()
         tick()
 

@@ -4,7 +4,7 @@ import collections
 import contextlib
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,6 @@ from .._arrays import floats
 from .._compiling import jit
 from .._devices import Layout, fetch
 from .._threads import Backlog, out_of_order
-from .tiles import Flat
 
 # A kernel is compiled again for each capacity, so a small array takes one of only these.
 CAPACITIES = (2**12, 2**16, 2**19)
@@ -94,16 +93,16 @@ class Workspace:
         capacity, margin = (span.capacity, self.tile) if span else (small, 0)
         padded = np.zeros((*values.shape[:-1], capacity), values.dtype)
         padded[..., margin : margin + size] = values
-        return Field(padded, size, margin, self.backlog)
+        return Field(padded, Kind(padded.shape, padded.dtype, margin), size, self.backlog)
 
-    def blank(self, kind: tuple[tuple[int, ...], Any]) -> Array:
+    def blank(self, kind: "Kind") -> Array:
         """Return an array of that shape and type, whose entries may be anything."""
         try:
             return self.spare[kind].popleft()
         except IndexError:
             if self._is_one_cpu:
-                return _untouched(*kind)
-            return jnp.zeros(*kind, device=self.layout.replicated)
+                return _untouched(kind.shape, kind.dtype)
+            return jnp.zeros(kind.shape, kind.dtype, device=self.layout.replicated)
 
 
 @functools.partial(jit, static_argnums=(0, 1))
@@ -139,6 +138,14 @@ class Span(NamedTuple):
         return self._replace(size=origin + self.size, bounds=bounds, earlier=earlier)
 
 
+class Kind(NamedTuple):
+    """All that the code of a kernel knows of a field."""
+
+    shape: tuple[int, ...]
+    dtype: Any
+    margin: int  # The place of the first entry.
+
+
 class Field:
     """A flat array on the device whose first `size` entries are in use.
 
@@ -146,10 +153,10 @@ class Field:
     While its own kernel is in the `backlog`, the array is only a shape and a type.
     """
 
-    __slots__ = "array", "backlog", "margin", "size", "spare"
+    __slots__ = "array", "backlog", "kind", "size", "spare"
 
-    def __init__(self, array: Any, size: int, margin: int, backlog: Backlog) -> None:
-        self.array, self.size, self.margin, self.backlog = array, size, margin, backlog
+    def __init__(self, array: Any, kind: Kind, size: int, backlog: Backlog) -> None:
+        self.array, self.kind, self.size, self.backlog = array, kind, size, backlog
         self.spare: Spare | None = None
 
     def __del__(self) -> None:
@@ -172,12 +179,7 @@ class Field:
     def viewed(self) -> np.ndarray:
         """Return the entries in use, which may be overwritten once this field is dropped."""
         self.wait()
-        array, start = self.array, self.margin
+        array, start = self.array, self.kind.margin
         if next(iter(array.devices())).platform != "cpu":  # A CPU shares the array, for nothing.
             array, start = array[..., start : start + capacity_for(self.size)], 0
         return fetch(array)[..., start : start + self.size]
-
-
-jax.tree_util.register_pytree_node(
-    Field, lambda x: ((x.array,), x.margin), lambda margin, x: cast(Field, Flat(x[0], margin))
-)
