@@ -11,7 +11,7 @@ import sys
 
 import jax.numpy as jnp
 import numpy as np
-from scipy import special
+from scipy import special, stats
 
 import fbsde_q as fq
 
@@ -87,7 +87,49 @@ def drained(rng):
     return Case(given, exact, spread_over(rng, 0.25, 2))
 
 
-KINDS = queue, power_at_zero, drained
+def first_passage(rng):
+    """The chance of an exit before T. The drift may outrun the noise toward the face."""
+    drift, noise, horizon = rng.uniform(-2, 0.5), spread_over(rng, 0.1, 1), spread_over(rng, 1, 5)
+    p = jnp.array([drift, noise])
+
+    def exact(t, s):
+        x, mean, spread = s[:, 0], drift * (horizon - t), noise * math.sqrt(horizon - t)
+        back = special.log_ndtr((mean - x) / spread) - 2 * drift * x / noise**2
+        return special.ndtr(-(x + mean) / spread) + np.exp(back)
+
+    given = {
+        "drift": lambda t, s, a: p[:1],
+        "diffusion": lambda t, s, a: p[1],
+        "exit_value": 1.0,
+        "states": _from_zero("absorb"),
+        "horizon": horizon,
+    }
+    return Case(given, exact, horizon / rng.choice([1, 2, 4, 10]))
+
+
+def variance_call(rng):
+    """A call on a square-root process, which may reach zero. Its law is a noncentral chi-square."""
+    pull, mean, noise = spread_over(rng, 0.5, 5), rng.uniform(0.3, 0.8), rng.uniform(0.7, 2.5)
+    strike, degrees = mean * rng.uniform(0.5, 2), 4 * pull * mean / noise**2
+    p = jnp.array([pull, mean, noise, strike])
+
+    def exact(t, s):
+        unit = -(noise**2) * math.expm1(-pull * (1 - t)) / (4 * pull)
+        centre = np.maximum(s[:, 0], 1e-12) * math.exp(-pull * (1 - t)) / unit
+        above = [stats.ncx2.sf(strike / unit, degrees + k, centre) for k in (0, 2, 4)]
+        return unit * (degrees * above[1] + centre * above[2]) - strike * above[0]
+
+    given = {
+        "drift": lambda t, s, a: p[0] * (p[1] - s),
+        "diffusion": lambda t, s, a: p[2] * jnp.sqrt(s),
+        "terminal": lambda s: jnp.maximum(s[0] - p[3], 0),
+        "states": fq.Box([0], [2]),
+        "horizon": 1,
+    }
+    return Case(given, exact, 1 / rng.choice([1, 2, 4]))
+
+
+KINDS = queue, power_at_zero, drained, first_passage, variance_call
 
 
 def _outcome(kinds, seed, patience=judging.PATIENCE):

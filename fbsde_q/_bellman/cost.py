@@ -41,11 +41,12 @@ class Cost:
     substeps: int
     quadrature: int
     is_stationary: bool
+    has_ends: bool  # Whether the region has an end, at which the estimate takes one more reference.
 
     @staticmethod
     def of(model: Model, scheme: Scheme) -> "Cost":
         mesh, (substeps, _, quadrature) = scheme.mesh, scheme.steps
-        counts = mesh.actions.size, substeps, quadrature, mesh.is_stationary
+        counts = mesh.actions.size, substeps, quadrature, mesh.is_stationary, mesh.region.has_ends
         if isinstance(basis := mesh.space, Basis):
             sizes = mesh.time_grid.size, basis.shape, (basis.size,), *counts
             is_factored = on_host(basis) and basis.is_factored

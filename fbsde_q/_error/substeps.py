@@ -3,6 +3,10 @@
 At order p, an error is 1 / (1 - 2^-p) times its change under doubling (Richardson). Strang
 splitting has order 2 only on functions that are smooth over the distance of one sub-step. A rough
 payoff also blurs the change itself, as the two steps interpolate it in different cells.
+
+One doubling may change nothing by chance, where two terms cancel or where the error peaks. That
+seldom happens at all states at once. But the error that arises at an end of the region is a single
+number, which the process carries everywhere. So with such an end the sub-steps are doubled twice.
 """
 
 import functools
@@ -65,12 +69,9 @@ def richardson_factor(sampler: Sampler, scheme: Scheme) -> float:
     return _IF_ROUGH if _is_rough(sampler, length) else RICHARDSON
 
 
-def slow_decay(factor: float) -> float | None:
-    """Return the share of its error that a doubling leaves, if that `factor` is of a low order.
-
-    The term of order 1 can then cancel that of the low order, so that one doubling shows nothing.
-    """
-    return 1 - KINK_MARGIN / factor if factor > _IF_ROUGH else None
+def slow_decay(factor: float) -> float:
+    """Return the share of its error that a doubling leaves, at the order that gave `factor`."""
+    return 1 - KINK_MARGIN / factor
 
 
 @np.errstate(all="ignore")  # An end may be where a function overflows.

@@ -163,7 +163,7 @@ class _Step:
         tracking = functools.partial(TrackedStep, self.local.in_states, faint)
         self.tracked = plain.like(scheme, tracking)
         self.fuller = plain.like(scheme.with_steps(quadrature=2 * scheme.steps.quadrature - 1))
-        self.decay = slow_decay(factor)
+        self.decay = slow_decay(factor) if mesh.region.has_ends else None
         if self.decay is not None:
             self.finest = plain.like(scheme.with_steps(substeps=4 * scheme.steps.substeps))
         self.has_marks = any(x.marks.is_continuous for x in model.jumps)

@@ -17,8 +17,6 @@ from .workspace import (
     tile_length,
 )
 
-# The step itself, one with twice the sub-steps, and one with twice the quadrature nodes.
-_FEET_OF_NOISE, _FEET_OF_DRIFT = (1, 1, 2), (1, 1)
 # The most that the diagonals of a band may take, in arrays of the usual capacity.
 ROOM_OF_A_BAND = 2
 # The share of `max_memory` past which an `Archive` sends its pages to the host.
@@ -61,9 +59,13 @@ def memory_of(cost: Cost, resources: Resources) -> int:
     of_pairs, of_states = _fields(n)
     numbers = of_pairs * allocated(cost.size) + of_states * allocated(states)
     crossing = 1 + bool(model.exits)
+    # The step has tables, and so has each reference with more sub-steps. That with twice the
+    # quadrature nodes shares the drift's.
+    of_drift = [1] * (2 + cost.has_ends)
+    rules = [*of_drift, 2]
     for part in model.parts:
-        of_noise = [k * cost.quadrature for k in _FEET_OF_NOISE]
-        for feet in _FEET_OF_DRIFT if part.column is None else of_noise:
+        of_noise = [k * cost.quadrature for k in rules]
+        for feet in of_drift if part.column is None else of_noise:
             if is_banded(part, cost.shape, cost.quadrature):  # At worst its matrix is full.
                 size, lines = cost.shape[part.moves[0]], cost.actions if part.reads_action else 1
                 numbers += ROOM_OF_A_BAND * capacity + allocated(
@@ -73,7 +75,7 @@ def memory_of(cost: Cost, resources: Resources) -> int:
                 numbers += table(crossing * feet, part.reads_action, len(part.moves))
     if model.jumps:
         reads_action = any(x.reads_action for x in model.jumps)
-        numbers += sum(table(k * cost.marks, reads_action, n) for k in _FEET_OF_NOISE)
+        numbers += sum(table(k * cost.marks, reads_action, n) for k in rules)
     # A step adds to the archives Q in the box, and a few rows with an entry for each state.
     of_q, of_state = math.prod(size + 2 for size in cost.box_shape) * cost.actions, n + 8
     room = SHARE_OF_AN_ARCHIVE * resources.max_memory / cost.itemsize

@@ -259,6 +259,7 @@ class Planner:
             draft.substeps,
             draft.quadrature,
             draft.time_grid.decisions.is_stationary,
+            self.region.has_ends,
         )
 
     def scheme(self, draft: Draft) -> Scheme:

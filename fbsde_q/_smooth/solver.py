@@ -118,7 +118,9 @@ class ResidualSolver(AbstractSolver[_Setup, _Result]):
         scales = slopes, lambda s: np.full(s.shape[1], size)
         hidden = probe(self.sampler, scheme, truncation, *scales, NEGLIGIBLE * eps)
         by_action = by_action + [x.max() for x in hidden.actions]
-        splitting = richardson_factor(self.sampler, scheme) * gap(substeps=2 * substeps)
+        finer = (2, 4) if mesh.region.has_ends else (2,)  # `_error/substeps` says why.
+        change = max(gap(substeps=k * substeps) for k in finer)
+        splitting = richardson_factor(self.sampler, scheme) * change
         fuller = min(2 * quadrature - 1, LARGEST_RULE)
         terms = {
             "actions": float(by_action.sum()),
