@@ -103,6 +103,9 @@ def _iterated(step: Step, trial: Field | None, last_round: Any) -> tuple[Iterate
     stops, done = state.stops | step.can_rest, state.paused_at
     if trial is not None:
         guess, stops = jnp.where(done, trial, guess), jnp.where(done, state.fixed, stops)
+    # Interventions cannot form a cycle that takes no time if each gains on a policy's true value.
+    # A stationary step has no diagonal that would keep a rough value near the true one.
+    reduction = 0.0 if state.moves is not None and step.system.is_stationary else _REDUCTION
 
     def improve(last: Iterate) -> tuple[Array, Callable[[Any], Iterate]]:
         v, quotients = last.value, geometry.differences(last.value)
@@ -136,7 +139,9 @@ def _iterated(step: Step, trial: Field | None, last_round: Any) -> tuple[Iterate
             )
             slack = step.slack(v, generator.reward)
         chain = Chain.of(geometry, generator, step.decay(generator), jnp.array(False))
-        stopping = (step.payoff - v) * (chain.total_rate + step.can_rest * step.speed)
+        # A node that is never left must stop, unless staying there for ever has a finite value.
+        may_stay = step.can_rest | step.model.is_average
+        stopping = (step.payoff - v) * (chain.total_rate + may_stay * step.speed)
         # A tie keeps the last decision, or rounding would stop and free whole regions in turn.
         # Where moving is free, a tie stops, or the policy might circle for ever.
         margin = jnp.where(last.fixed | step.can_rest, slack, -slack)
@@ -159,7 +164,7 @@ def _iterated(step: Step, trial: Field | None, last_round: Any) -> tuple[Iterate
                 stops = fixed & step.is_live & (step.stopping >= step.payoff)
                 excess = jnp.where(is_new, going_on, 0)
                 still_fixed &= ~released(geometry, stops, excess, going_on, v - step.payoff)
-            new = step.evaluated(v, generator, still_fixed, damping, _REDUCTION)
+            new = step.evaluated(v, generator, still_fixed, damping, reduction)
             scale = 4 * rounding() * (abs(new) + abs(new).min(where=counts, initial=jnp.inf))
             change = jnp.where(geometry.is_used & (new != v), abs(new - v) / scale, 0).max()
             # A round that kept its policy says nothing about convergence.
