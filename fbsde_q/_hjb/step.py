@@ -95,8 +95,10 @@ class Step:
         shortness = now.t * now.inverse_length
         self.is_instant = 64 * system.precision * shortness > 1
         self.tolerance *= jnp.where(self.is_instant, _OF_AN_INSTANT * shortness, 1)
-        # On the far field, a process that is far away moves slowly for its distance.
-        self.speed = self.settings.speed * jnp.where(self.settings.is_scout, chance, 1)
+        # On the far field, a process that is far away moves slowly for its distance. But a path
+        # that strays there sets the gain of a long-run average, unless it is damped as in the box.
+        is_slow = self.settings.is_scout & (not self.model.is_average)
+        self.speed = self.settings.speed * jnp.where(is_slow, chance, 1)
         solved = self.tolerance, self.settings.speed, system.origin(), system.is_stationary
         self.equations = Equations(self.geometry, *solved, is_differentiable)
         self.interventions = system.interventions(self.site, now.inverse_length)

@@ -71,3 +71,51 @@ def test_dividends_with_a_fixed_cost_keep_their_only_impulse_at_the_end_of_the_g
     )
     sol, s = fq.solve(firm, 0.03), np.linspace(0, best.x[1], 200)
     assert abs(sol.value(0, s[:, None]) + best.fun * scale(s)).max() <= sol.error
+
+
+AVERAGE_COST = ENDLESS | {"minimize": True, "average": True}
+
+
+@pytest.mark.parametrize(("cost", "oldest"), [(3.0, 5.0), (5.0, 10.0)])
+def test_the_mean_cost_of_a_machine_that_ages_with_no_noise(cost, oldest):
+    """A policy that never replaces it stays on the last node for ever."""
+    machine = fq.Problem(
+        drift=1.0,
+        reward=lambda t, s, a: s[0],
+        interventions=[fq.Impulse(lambda t, s: 0 * s, cost)],
+        states=fq.Box([0], [oldest]),
+        **AVERAGE_COST,
+    )
+    sol, gain, age = fq.solve(machine, 1e-2), math.sqrt(2 * cost), np.linspace(0, oldest, 301)
+    relative = np.where(age < gain, gain * age - age**2 / 2, cost)
+    assert abs(sol.gain - gain) <= sol.error
+    assert abs(sol.value(0, age[:, None]) - relative).max() <= sol.error
+
+
+@pytest.mark.parametrize("to", [lambda t, s, c: c, lambda t, s, c: s + c], ids=["level", "amount"])
+def test_the_economic_order_quantity_with_backorders(to):
+    demand, order, holding, backlog = 3, 8, 0.5, 4
+    store = fq.Problem(
+        drift=-demand,
+        reward=lambda t, s, a: jnp.maximum(holding * s[0], -backlog * s[0]),
+        interventions=[fq.Impulse(to, order, fq.Box([0], [20]))],
+        states=fq.Box([-3], [14]),
+        **AVERAGE_COST,
+    )
+    sol = fq.solve(store, 3e-2)
+    gain = math.sqrt(2 * order * demand * holding * backlog / (holding + backlog))
+    assert abs(sol.gain - gain) <= sol.error
+
+
+def test_the_mean_cost_of_a_price_that_is_costly_to_reset():
+    """Dixit (1991): the price is reset when its gap reaches (6 cost variance)^(1/4)."""
+    cost, noise = 0.1, 0.3
+    firm = fq.Problem(
+        diffusion=noise,
+        reward=lambda t, s, a: s[0] ** 2,
+        interventions=[fq.Impulse(lambda t, s, c: c, cost, fq.Box([-1], [1]))],
+        states=fq.Box([-1], [1]),
+        **AVERAGE_COST,
+    )
+    sol = fq.solve(firm, 1e-3)
+    assert abs(sol.gain - noise * math.sqrt(2 * cost / 3)) <= sol.error
