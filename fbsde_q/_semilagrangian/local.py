@@ -171,7 +171,7 @@ def _by_source(
     decoding: list[Flat],
     noise: Array,
 ) -> tuple[Array, Array]:
-    entry = tile(action).round().astype(jnp.int32) * stride + tile.entries
+    entry = stored(tile(action).round().astype(jnp.int32) * stride + tile.entries)
 
     def at_pair(field: Flat) -> Array:
         return stored(pick(field, entry))

@@ -53,9 +53,9 @@ def pick_run(field: Flat, first: Array, count: int) -> list[Array]:
         places = stored(first + field.margin)[:, None]
         runs = jax.lax.gather(field.array, places, layout, (*rows, count), mode="promise_in_bounds")
         return list(jnp.unstack(stored(runs), axis=-1))
-    room, first = field.array.shape[-1] - count + 1, stored(first)
+    room, first = field.array.shape[-1] - count + 1, stored(first + field.margin)
     shifted = (jax.lax.slice_in_dim(field.array, j, j + room, axis=-1) for j in range(count))
-    return [pick(Flat(x, field.margin), first) for x in shifted]
+    return [pick(Flat(x, 0), first) for x in shifted]
 
 
 def stored(tiles: _Tree) -> _Tree:
