@@ -80,5 +80,6 @@ def far_sweep(
 
 @tiled
 def _limited(tile: Tile, v: Flat, stand_in: Flat, floor: Flat) -> Array:
-    largest: Any = np.finfo(np.float32).max ** 0.5
+    """V counts as undefined if its square overflows, or if float32 could not store it."""
+    largest = min(float(np.finfo(v.array.dtype).max) ** 0.5, float(np.finfo(np.float32).max))
     return jnp.maximum(jnp.where(abs(tile(v)) < largest, tile(v), tile(stand_in)), tile(floor))
