@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from .._adaptive.level import Level
 from .._adaptive.loop import Run, refine_until
 from .._adaptive.request import Request
 from .._adaptive.solver import AbstractSolver
@@ -26,6 +27,7 @@ from .._spaces.kinds import Grid, MeshFree
 from .._survey.far_field import sides_of
 from .._survey.features import NEGLIGIBLE, jumps_in_time
 from .._survey.scales import Scales
+from .extrapolation import first_times
 from .halving import HalvingSolver, piecewise_solver
 from .viable_halving import ViableHalvingSolver
 
@@ -55,7 +57,7 @@ def solver_for(problem: Problem, model: Model, options: Options) -> AbstractSolv
     """Choose the scheme, and find the dates on which the user's functions are discontinuous."""
     direct = FiniteDifferenceSolver(Sampler(problem, model, True), options)
     sampler = Sampler(problem, model, check_time=options.limits.check)
-    if options.uses_differences:
+    if options.uses_differences and not _is_mostly_transport(problem, model, options):
         return direct
     if isinstance(options.representation, MeshFree):
         start = _checked_start(problem, options.representation)
@@ -63,8 +65,8 @@ def solver_for(problem: Problem, model: Model, options: Options) -> AbstractSolv
     options = _surveyed(sampler, options)
     if options.time_grid is not None:
         return piecewise_solver(sampler, options, options.time_grid)
-    if not fits_differences(problem):
-        return HalvingSolver(sampler, options, None)
+    if not (problem._has_decisions and fits_differences(problem)):
+        return _in_the_limit(sampler, options, None)
     resources = Resources(min(options.limits.resources.max_memory, _REFERENCE_MEMORY), Layout.of())
     limits = dataclasses.replace(options.limits, resources=resources)
     whole = dataclasses.replace(options, limits=limits, scope=Scope())
@@ -83,10 +85,33 @@ def by_halving_delta(
     if needs_differences(problem, options.is_all):
         return solver, run
     sampler = Sampler(problem, solver.model, check_time=options.limits.check)
-    halving = HalvingSolver(sampler, _surveyed(sampler, options), run.best)
+    halving = _in_the_limit(sampler, _surveyed(sampler, options), run.best)
     second = refine_until(halving, options.eps, Run())
     is_better = second.best and run.best and second.best.error < run.best.error
     return (halving, second) if is_better else (solver, run)
+
+
+def _in_the_limit(
+    sampler: Sampler, request: Request, reference: Level | None
+) -> AbstractSolver[Any, Any]:
+    """Solve for continuous control with a delta. If nothing is decided, one delta is enough."""
+    if sampler.problem._has_decisions:
+        return HalvingSolver(sampler, request, reference)
+    return piecewise_solver(sampler, request, first_times(sampler, request.listed))
+
+
+def _is_mostly_transport(problem: Problem, model: Model, options: Options) -> bool:
+    """Tell whether nothing is decided, and one of several states moves with no noise.
+
+    Any delta then gives the same value, and its steps follow that drift exactly. Differences would
+    smear it, and on the far field's wide cells they can even make a damped oscillation grow.
+    With no horizon and no discount, though, a path may last for too many steps.
+    """
+    if problem._has_decisions or needs_differences(problem, options.is_all):
+        return False
+    noisy = {i for part in model.noise_parts for i in part.moves}
+    is_quiet = len(problem.states._moving) > 1 and not {*model.drift_part.moves} <= noisy
+    return is_quiet and bool(problem.horizon < math.inf or model.discount > 0)
 
 
 def _may_have_a_kernel(sampler: Sampler, options: Options) -> bool:

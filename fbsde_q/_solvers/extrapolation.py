@@ -49,9 +49,6 @@ class Limit(NamedTuple):
 
 
 UNKNOWN = Limit(0, math.inf, math.nan)
-# With nothing to decide, every delta gives the limit. The rest of eps is for the check against
-# finite differences, whose own error of eps / 5 may count twice.
-EXACT = Limit(0, 0.0, math.nan, share=0.6)
 
 
 def first_times(sampler: Sampler, listed: tuple[float, ...] | None) -> TimeGrid:

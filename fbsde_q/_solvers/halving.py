@@ -28,7 +28,7 @@ from .._smooth.basis_solver import BasisSolver
 from .._smooth.train_solver import TrainSolver
 from .._spaces.grid import TensorGrid
 from .._spaces.kinds import Grid, TensorTrain
-from .extrapolation import EXACT, UNKNOWN, Limit, first_times, halved, limit_of
+from .extrapolation import UNKNOWN, Limit, first_times, halved, limit_of
 
 PiecewiseSolver = GridSolver | BasisSolver | TrainSolver
 
@@ -58,8 +58,7 @@ class HalvingSolver(AbstractSolver[HalvingSetup, Any]):
     reference: Level | None
 
     def start(self, eps: float) -> HalvingSetup | Failure:
-        limit = UNKNOWN if self.sampler.problem._has_decisions else EXACT
-        return self._begun(0, (), limit.share, None, eps)
+        return self._begun(0, (), UNKNOWN.share, None, eps)
 
     def solve(self, setup: HalvingSetup, eps: float) -> Any:
         return self._inner(setup.halvings).solve(setup.inner, setup.share * eps)
@@ -111,7 +110,7 @@ class HalvingSolver(AbstractSolver[HalvingSetup, Any]):
 
     def sketch(self, eps: float) -> Level | Failure:
         level = self._inner(0).sketch(eps)
-        if not isinstance(level, Level) or not self.sampler.problem._has_decisions:
+        if not isinstance(level, Level):
             return level
         return dataclasses.replace(level, terms=level.terms | {"delta": math.inf}, local=None)
 
@@ -121,8 +120,6 @@ class HalvingSolver(AbstractSolver[HalvingSetup, Any]):
         """Estimate the limit, and tell whether the last of the `levels` is accurate enough."""
         best = levels[-1]
         is_enough = best.error <= setup.share * eps
-        if not self.sampler.problem._has_decisions:
-            return EXACT, is_enough
         gain = self._inner(setup.halvings).short_step_gain(best)
         is_enough |= gain > _FAR * best.error
         limit = self._limit(levels) if is_enough or best.error <= eps / 2 else UNKNOWN
