@@ -177,7 +177,9 @@ class FiniteDifferenceSolver(AbstractSolver[FiniteDifferenceSetup, NestedSolutio
             return failure
         n, errors = last.solved.grids.dimension, [x.error for x in history]
         stride, left = float(_STRIDE[n]), self.limits.max_seconds - self.limits.elapsed
-        pace = history[-1].seconds / (_work(last.solved.grids) + WORTH_A_COMPILATION)
+        # The time so far went to one compilation for each shape, and mostly to the last level.
+        done = _work(last.solved.grids) + len(level.shapes) * WORTH_A_COMPILATION
+        affordable = left * done / self.limits.elapsed
         # No refinement changes the cut-off, so the other terms share what it leaves.
         room, error = eps - last.cutoff_error, level.error - last.cutoff_error
         while True:
@@ -187,7 +189,7 @@ class FiniteDifferenceSolver(AbstractSolver[FiniteDifferenceSetup, NestedSolutio
                     *refined(last.solved, errors, aim), level.shapes, last.cutoff_error
                 )
             )
-            fits = not isinstance(setup, Failure) and pace * _work(setup.grids) < left
+            fits = not isinstance(setup, Failure) and _work_with_compiling(setup) < affordable
             if fits or stride <= _LEAST_STRIDE:
                 return setup
             stride **= 0.5  # A smaller step may fit the limits, and still improve the answer.
@@ -325,6 +327,13 @@ def _coarser(
 def _work(grids: Grids) -> float:
     steps = max(len(grids.lines[0].x), STEPS_IF_STATIONARY)
     return math.prod(grids.shape) * steps * grids.work_at_a_node
+
+
+def _work_with_compiling(setup: FiniteDifferenceSetup) -> float:
+    """Add the compilation of a new shape, which the coarser grids of the estimate may need too."""
+    grids = setup.grids
+    shape = _padded(grids, grids.shape, len(setup.scheme.times), setup.shapes)
+    return _work(grids) + 2 * WORTH_A_COMPILATION * (shape not in setup.shapes)
 
 
 def _padded(
