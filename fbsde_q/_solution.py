@@ -172,7 +172,7 @@ class Solution:
     ) -> Simulation:
         """Simulate the policy from `s0` at the decision time `t`. The mean return checks V.
 
-        With finite differences any `t` will do, and each action is held for `plan.delta`.
+        With `delta=None` any `t` will do, and each action is held for `plan.delta`.
 
         Args:
             s0: one state, or many, of shape (..., n).
@@ -194,7 +194,7 @@ class Solution:
         if not start.size:
             raise ProblemError(f"s0 must hold one state or more; got shape {start.shape}.")
         start = np.ravel(start) if start.size == mesh.states.dim else np.asarray(start)
-        if self.plan._differences is not None:
+        if mesh.time_grid.is_limit and not isinstance(self._table, Fitted):
             schedule = simulation.starting_at(schedule, t)
         first = simulation.first_decision(schedule, t)
         paths = whole_number("paths", paths, 1, _MOST_PATHS * mesh.states.dim // start.size)
@@ -220,19 +220,25 @@ class Solution:
 
     @names_its_keywords
     def distribution(
-        self, t: float | None = None, start: "ArrayLike | Distribution | None" = None
+        self,
+        t: float | None = None,
+        start: "ArrayLike | Distribution | None" = None,
+        *,
+        rtol: float = 0.02,
     ) -> Distribution:
         """Compute the law of the state under the policy, by the transpose of the solver's step.
 
-        eps does not bound its error, but its means converge as eps falls.
+        The grid is refined until the means and the variances settle. eps does not bound its error.
 
         Args:
             t: a time. With `horizon=inf`, leave it out for the stationary law.
             start: the state at time 0, or a distribution. The stationary law needs no start, unless
                 there are several such laws. By default it starts evenly from the nodes of the box.
+            rtol: the relative error allowed in each mean and variance. A warning says if no
+                affordable grid meets it.
         """
         functions.require(model := self._table.model)
-        return distribution_of(model, self.plan, t, start, lambda: self._rule)
+        return distribution_of(model, self.plan, t, start, rtol, lambda: self._rule)
 
     @names_its_keywords
     def fbsde(

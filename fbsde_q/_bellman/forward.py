@@ -29,29 +29,36 @@ from .splitting import Splitting
 from .stationary import policy_evaluation
 from .surrogate import Surrogate
 
-# Each axis is refined by up to this factor, within this many (state, action) nodes.
-_MOST_FINER, _MOST_NODES = 16, 2**19
+_SKIPPED, _MOST_HALVINGS = 2, 10
+# A grid with more (state, action) nodes, or more `Cost.work`, takes more than some seconds.
+_MOST_NODES, _MOST_WORK = 2**19, 2e10
 # Shares of the first step's change in the mass: the aim of GMRES, and the most that it may leave.
 _SETTLED, _UNSETTLED = 1e-5, 1e-3
 
 
-def finer_for_mass(model: Model, scheme: Scheme) -> Scheme:
-    def refined(factor: int) -> Scheme:
-        grid, actions = scheme.mesh.grid.refined(factor), scheme.mesh.actions
-        lines = TensorGrid(actions.axes, ((0, 0),) * len(actions.axes)).refined(factor).nodes
-        actions = ActionGrid.product(scheme.mesh.choices, map(np.asarray, lines))
-        actions = ActionGrid(actions.nodes, tuple(x.linear for x in actions.axes))
-        return scheme.with_mesh(
-            space=TensorGrid(tuple(x.linear for x in grid.axes), grid.box), actions=actions
-        )
+def halvings(model: Model, scheme: Scheme) -> list[Scheme]:
+    """List linear schemes, each with half the cells of the last, for as long as they are cheap.
 
-    factor = 1
-    while factor < _MOST_FINER:
-        cost = dataclasses.replace(Cost.of(model, refined(2 * factor)), steps=1)
-        if cost.size > _MOST_NODES or cost.pass_memory > scheme.resources.max_memory / 4:
+    The sub-steps grow like the root of the nodes, so that the splitting's error halves too.
+    """
+    mesh, schemes, substeps = scheme.mesh, list[Scheme](), scheme.steps.substeps - 1
+    lines = TensorGrid(mesh.actions.axes, ((0, 0),) * len(mesh.actions.axes))
+    for factor in (2**k for k in range(_MOST_HALVINGS + 1)):
+        grid = mesh.grid.refined(factor)
+        actions = ActionGrid.product(mesh.choices, map(np.asarray, lines.refined(factor).nodes))
+        substeps = max(substeps + 1, round(scheme.steps.substeps * factor**0.5))
+        finer = scheme.with_steps(substeps=substeps).with_mesh(
+            space=TensorGrid(tuple(x.linear for x in grid.axes), grid.box),
+            actions=ActionGrid(actions.nodes, tuple(x.linear for x in actions.axes)),
+        )
+        cost = Cost.of(model, finer)
+        fits = dataclasses.replace(cost, steps=1).pass_memory <= scheme.resources.max_memory / 4
+        is_cheap = fits and cost.size <= _MOST_NODES and cost.work <= _MOST_WORK
+        if schemes and not (is_cheap and all((np.diff(x) > 0).all() for x in grid.nodes)):
             break
-        factor *= 2
-    return refined(factor)
+        schemes.append(finer)
+    # Each is compiled, and linear cells as wide as the solver's cubic ones are seldom enough.
+    return schemes[np.clip(len(schemes) - 2, 0, _SKIPPED) :]
 
 
 def evolved(

@@ -5,7 +5,7 @@ import functools
 import itertools
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -16,9 +16,8 @@ from .._arrays import floats
 from .._batching import map_rows
 from .._bellman import forward as piecewise
 from .._bellman.scheme import Mesh
-from .._hjb.forward import evolved, halvings
+from .._hjb import forward as differences
 from .._hjb.system import open_faces
-from .._hjb.time_stepping import FiniteDifferences
 from .._plan import Plan, scheme_of
 from .._problem import tracing
 from .._problem.errors import ProblemError, names_its_keywords, number
@@ -31,8 +30,10 @@ from . import queries
 
 # Warn if more than this probability mass is held back at an end of the extended domain.
 _CUT_OFF = 1e-3
-_TOLERANCE = 0.02  # The relative error of the means and the variances.
 _POINTLIKE = 5e-3  # A share of the box's width.
+
+Law = tuple[Mesh, np.ndarray]  # A grid, and the mass at each of its nodes.
+Evolve = Callable[[np.ndarray, float], np.ndarray]  # Takes the mass at time 0 to a later time.
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -73,9 +74,9 @@ class Distribution:
 
 
 def distribution_of(
-    model: Model, plan: Plan, t: Any, start: Any, rule: Callable[[], Policy]
+    model: Model, plan: Plan, t: Any, start: Any, rtol: Any, rule: Callable[[], Policy]
 ) -> Distribution:
-    mesh, scheme = jax.device_get((plan._mesh, plan._differences))
+    mesh, rtol = jax.device_get(plan._mesh), number("rtol", rtol)
     if not isinstance(mesh.space, TensorGrid):
         raise ProblemError("distribution is supported only on Grid(). Use simulate.")
     if t is None and not mesh.is_stationary:
@@ -84,14 +85,12 @@ def distribution_of(
     queries.times(t, mesh.time_grid, warns=False)
     if start is None and t < math.inf:
         raise ProblemError("The law at a time t needs a start: a state, or a distribution.")
-    if scheme is None:
-        finer = piecewise.finer_for_mass(model, jax.device_get(scheme_of(plan)))
-        mesh = finer.mesh
-        mass = piecewise.evolved(
-            model, finer, rule().decide, _deposited(mesh, *_start(mesh, start)), t
-        )
-    else:
-        mesh, mass = _settled(model, mesh, scheme, start, t)
+    least = tuple(map(len, start._nodes)) if isinstance(start, Distribution) else ()
+    first, grids = _start(mesh, start), _forward_grids(model, plan, rule)
+    # A law that was refined stays so.
+    coarsest = min(sum(x.shape < least for x, _ in grids), max(len(grids) - 2, 0))
+    laws = ((x, evolve(_deposited(x, *first), t)) for x, evolve in grids[coarsest:])
+    mesh, mass = _settled(laws, rtol)
     mass = mass.clip(0) / mass.clip(0).sum()  # Extrapolation in time leaves small negative masses.
     _warn_if_cut_off(mesh, mass)
     points = mesh.states._snapped(np.asarray(mesh.grid.points, float))
@@ -99,39 +98,36 @@ def distribution_of(
     return Distribution(points[kept], mass.ravel()[kept], mesh.states, mesh.space.nodes)
 
 
-def _settled(
-    model: Model, mesh: Mesh, scheme: FiniteDifferences, start: Any, t: float
-) -> tuple[Mesh, np.ndarray]:
-    """Halve the cells and the steps until that no longer changes the means and the variances.
+def _forward_grids(
+    model: Model, plan: Plan, rule: Callable[[], Policy]
+) -> list[tuple[Mesh, Evolve]]:
+    """List ever finer grids. The solver's own was fitted to V, which says little of the law."""
+    if plan._differences is not None:
+        pairs = differences.halvings(*jax.device_get((plan._mesh, plan._differences)))
+        return [(x[0], functools.partial(differences.evolved, model, *x)) for x in pairs]
+    schemes, decide = piecewise.halvings(model, jax.device_get(scheme_of(plan))), rule().decide
+    return [(x.mesh, functools.partial(piecewise.evolved, model, x, decide)) for x in schemes]
 
-    The grid was fitted to V, which may be nearly linear where the law is narrow.
-    """
-    first, grids = _start(mesh, start), itertools.pairwise(halvings(mesh, scheme))
-    least = tuple(map(len, start._nodes)) if isinstance(start, Distribution) else ()
 
-    def law(mesh: Mesh, scheme: FiniteDifferences) -> np.ndarray:
-        return evolved(model, mesh, scheme, _deposited(mesh, *first), t)
-
-    mass, change = None, 0.0
-    for (mesh, scheme), finer in grids:
-        if finer[0].shape <= least:  # A law that was refined stays so.
-            mesh, scheme = finer
-            continue
-        mass, further = law(mesh, scheme) if mass is None else mass, law(*finer)
+def _settled(laws: Iterator[Law], rtol: float) -> Law:
+    """Return the first law whose means and variances are within `rtol`, or else the last."""
+    law, change = next(laws), math.inf
+    for finer in laws:
         # At order 1, the error is twice the change.
-        if (change := _change((mesh, mass), (finer[0], further))) <= _TOLERANCE / 2:
-            return mesh, mass
-        mesh, mass = finer[0], further
-    if change > _TOLERANCE:
+        if (change := _change(law, finer)) <= rtol / 2:
+            return law
+        law = finer
+    if change > rtol:
+        doubt = f"still changed by {change:.2%}" if change < math.inf else "are unchecked"
         warnings.warn(
-            f"The means or variances of the law still changed by {change:.0%} on the finest grid "
-            "that is affordable. Use simulate, or a smaller box.",
-            stacklevel=4,
+            f"The means and variances of the law {doubt} on the finest grid that is affordable. "
+            "Use simulate, or a smaller box.",
+            stacklevel=5,
         )
-    return mesh, law(mesh, scheme) if mass is None else mass
+    return law
 
 
-def _change(*laws: tuple[Mesh, np.ndarray]) -> float:
+def _change(*laws: Law) -> float:
     """Find the largest relative change of a mean or a variance, from one law to another."""
     means, variances = [], []
     for mesh, mass in laws:

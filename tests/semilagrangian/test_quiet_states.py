@@ -44,3 +44,15 @@ def test_a_call_on_an_integral_of_noise_is_bacheliers(where):
         miss = abs(sol.value(t, S) - spread * (z * stats.norm.cdf(z) + stats.norm.pdf(z)))
         assert (miss <= sol.error_at(t, S)).all()
         assert miss[(S >= 0.5).all(axis=1) | (where is None)].max() <= sol.error
+
+
+def test_paths_and_the_law_may_start_and_end_at_any_time():
+    given = problem(
+        drift=lambda t, s, a: jnp.array([s[1], 0]), terminal=lambda s: s[0] ** 2, **PLANE
+    )
+    sol = fq.solve(given, 1e-2)
+    paths = sol.simulate([0.2, 0.5], 4000, t=0.3)
+    assert abs(paths.mean - (0.55**2 + 0.25 * 0.7**3 / 3)) <= 4 * paths.stderr
+    law = sol.distribution(0.8, [0.2, 0.5], rtol=0.05)
+    assert law.expect(lambda s: s[0]) == pytest.approx(0.6, rel=0.05)
+    assert law.expect(lambda s: (s[0] - 0.6) ** 2) == pytest.approx(0.25 * 0.8**3 / 3, rel=0.05)
