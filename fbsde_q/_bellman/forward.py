@@ -34,6 +34,10 @@ _SKIPPED, _MOST_HALVINGS = 2, 10
 _MOST_NODES, _MOST_WORK = 2**19, 2e10
 # Shares of the first step's change in the mass: the aim of GMRES, and the most that it may leave.
 _SETTLED, _UNSETTLED = 1e-5, 1e-3
+DOES_NOT_SETTLE = (
+    "The law of the state does not settle. There may be no stationary law, or the process may mix "
+    "too slowly. Give t and start."
+)
 
 
 def halvings(model: Model, scheme: Scheme) -> list[Scheme]:
@@ -90,10 +94,7 @@ def evolved(
         given = step, change, np.ones_like(mass), Surrogate()
         rest, left = policy_evaluation(*given, _SETTLED, restarts=16)
         if not left <= _UNSETTLED * abs(change).max() + 16 * rounding() * (mass + rest).max():
-            raise ToleranceError(
-                "The law of the state does not settle. There may be no stationary law, or the "
-                "process may mix too slowly. Give t and start."
-            )
+            raise ToleranceError(DOES_NOT_SETTLE)
         return (mass + rest).sum(axis=0)
     for now, duration in decisions.intervals():
         if t - now < 1e-6 * duration:

@@ -18,8 +18,10 @@ from scipy import sparse
 from scipy.sparse import linalg
 
 from .._arrays import floats, in_float64, rounding
+from .._bellman.forward import DOES_NOT_SETTLE
 from .._bellman.scheme import Mesh
 from .._compiling import jit
+from .._problem.errors import ToleranceError
 from .._problem.model import Model
 from .backward import BackwardStepper, shape_for
 from .chain import Chain
@@ -91,6 +93,8 @@ def evolved(
             before, mass = mass, step(mass)
             if abs((mass := mass / mass.sum()) - before).sum() < 1e-10:
                 break
+        else:
+            raise ToleranceError(DOES_NOT_SETTLE)
     elif t > 0:
         mass = at(0).advanced(
             mass, t, max(_STEPS, round(_STEPS_FOR_A_ROOT * max(mesh.shape) ** 0.5))

@@ -65,3 +65,18 @@ def test_a_narrow_law_is_resolved_although_the_value_needs_few_nodes(delta):
     assert law.expect(lambda s: (s[0] - mean) ** 2) == pytest.approx(
         0.005 * (1 - math.e**-2), rel=0.02
     )
+
+
+def test_a_law_that_takes_ages_to_leave_its_well_is_refused():
+    """By symmetry half of the stationary law lies in each well, which a start in one must find."""
+    given = problem(
+        drift=lambda t, s, a: s - s**3,
+        diffusion=0.16,
+        reward=lambda t, s, a: s[0],
+        states=fq.Box([-2], [2], "reflect"),
+        horizon=math.inf,
+        delta=None,
+        discount=1.0,
+    )
+    with pytest.raises(fq.ToleranceError, match="does not settle"):
+        fq.solve(given, 1e-2).distribution(start=[1.0])
