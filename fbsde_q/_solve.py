@@ -61,7 +61,7 @@ def solve(
         eps: the largest absolute error, in the units of the reward.
         method: `"dqn"` answers from a trained network. `"grid"` answers from the value-iteration
             targets, with no training. By default it is the network, except with `delta=None` on the
-            default grid: there, as with `"grid"`, finite differences solve the HJB equation.
+            default grid: there, as with `"grid"`, the HJB equation is solved without one.
         block: the network's layer: `KernelBlock()`, which is the default, `DenseBlock()`,
             `FourierBlock()` or `DeepONetBlock()`.
         representation: `Grid()`, which is the default, `Chebyshev()`, `SparseGrid()`,
