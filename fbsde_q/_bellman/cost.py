@@ -9,6 +9,7 @@ from .._arrays import on_host
 from .._platform import platform
 from .._problem.errors import ProblemError
 from .._problem.model import Model, Sparsity
+from .._sde.region import Region
 from .._spaces.basis import Basis
 from .expectation import is_banded
 from .jumps import cells_for
@@ -29,6 +30,18 @@ def passes(model: Model, substeps: int) -> int:
     return substeps if model.noise_parts or model.exits or model.jumps else 1
 
 
+def doublings(model: Model, region: Region) -> int:
+    """Count how many times the error estimate doubles the sub-steps.
+
+    One doubling may change nothing by chance, where two terms cancel or where the error peaks. That
+    seldom happens at all states at once. But the error that arises at a boundary can be one number,
+    which the noise or the jumps carry everywhere.
+    """
+    noisy = {i for part in model.noise_parts for i in part.moves}
+    ends = {i for i, x in enumerate(region.intervals) if x.has_ends}
+    return 2 if ends & noisy or (ends and model.jumps) else 1
+
+
 @dataclasses.dataclass(frozen=True)
 class Cost:
     """The sizes of a scheme. Its bytes are those of a sweep on arrays in the shape of the space."""
@@ -41,12 +54,18 @@ class Cost:
     substeps: int
     quadrature: int
     is_stationary: bool
-    has_ends: bool  # Whether the region has an end, at which the estimate takes one more reference.
+    doublings: int
 
     @staticmethod
     def of(model: Model, scheme: Scheme) -> "Cost":
         mesh, (substeps, _, quadrature) = scheme.mesh, scheme.steps
-        counts = mesh.actions.size, substeps, quadrature, mesh.is_stationary, mesh.region.has_ends
+        counts = (
+            mesh.actions.size,
+            substeps,
+            quadrature,
+            mesh.is_stationary,
+            doublings(model, mesh.region),
+        )
         if isinstance(basis := mesh.space, Basis):
             sizes = mesh.time_grid.size, basis.shape, (basis.size,), *counts
             is_factored = on_host(basis) and basis.is_factored

@@ -3,10 +3,6 @@
 At order p, an error is 1 / (1 - 2^-p) times its change under doubling (Richardson). Strang
 splitting has order 2 only on functions that are smooth over the distance of one sub-step. A rough
 payoff also blurs the change itself, as the two steps interpolate it in different cells.
-
-One doubling may change nothing by chance, where two terms cancel or where the error peaks. That
-seldom happens at all states at once. But the error that arises at an end of the region is a single
-number, which the process carries everywhere. So with such an end the sub-steps are doubled twice.
 """
 
 import functools

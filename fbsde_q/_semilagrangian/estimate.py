@@ -15,7 +15,7 @@ from jaxtyping import Bool, Float
 from scipy import ndimage
 
 from .._arrays import floats, outer_product
-from .._bellman.cost import passes
+from .._bellman.cost import doublings, passes
 from .._bellman.decision import feasible_nodes
 from .._bellman.scheme import Mesh, Scheme
 from .._bellman.splitting import Splitting
@@ -163,7 +163,7 @@ class _Step:
         tracking = functools.partial(TrackedStep, self.local.in_states, faint)
         self.tracked = plain.like(scheme, tracking)
         self.fuller = plain.like(scheme.with_steps(quadrature=2 * scheme.steps.quadrature - 1))
-        self.decay = slow_decay(factor) if mesh.region.has_ends else None
+        self.decay = slow_decay(factor) if doublings(model, mesh.region) > 1 else None
         if self.decay is not None:
             self.finest = plain.like(scheme.with_steps(substeps=4 * scheme.steps.substeps))
         self.has_marks = any(x.marks.is_continuous for x in model.jumps)

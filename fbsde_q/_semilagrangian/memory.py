@@ -61,7 +61,7 @@ def memory_of(cost: Cost, resources: Resources) -> int:
     crossing = 1 + bool(model.exits)
     # The step has tables, and so has each reference with more sub-steps. That with twice the
     # quadrature nodes shares the drift's.
-    of_drift = [1] * (2 + cost.has_ends)
+    of_drift = [1] * (1 + cost.doublings)
     rules = [*of_drift, 2]
     for part in model.parts:
         of_noise = [k * cost.quadrature for k in rules]

@@ -9,7 +9,7 @@ import numpy as np
 from .._bellman import phases
 from .._bellman.actions import ActionGrid
 from .._bellman.constraints import FEWEST_SCANNED, density_for
-from .._bellman.cost import Cost, passes
+from .._bellman.cost import Cost, doublings, passes
 from .._bellman.scheme import Mesh, Scheme
 from .._bellman.time_grid import TimeGrid
 from .._bellman.viable import ViableSet
@@ -259,7 +259,7 @@ class Planner:
             draft.substeps,
             draft.quadrature,
             draft.time_grid.decisions.is_stationary,
-            self.region.has_ends,
+            doublings(self.sampler.model, self.region),
         )
 
     def scheme(self, draft: Draft) -> Scheme:

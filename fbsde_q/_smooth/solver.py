@@ -11,6 +11,7 @@ from .._adaptive.level import History, Level
 from .._adaptive.solver import AbstractSolver
 from .._adaptive.stalling import stalled
 from .._bellman.actions import ActionGrid
+from .._bellman.cost import doublings
 from .._bellman.scheme import Mesh, Scheme
 from .._bellman.time_grid import TimeGrid
 from .._error.pilot_paths import Approximation, PilotPaths
@@ -118,7 +119,7 @@ class ResidualSolver(AbstractSolver[_Setup, _Result]):
         scales = slopes, lambda s: np.full(s.shape[1], size)
         hidden = probe(self.sampler, scheme, truncation, *scales, NEGLIGIBLE * eps)
         by_action = by_action + [x.max() for x in hidden.actions]
-        finer = (2, 4) if mesh.region.has_ends else (2,)  # `_error/substeps` says why.
+        finer = (2, 4)[: doublings(self.model, mesh.region)]
         change = max(gap(substeps=k * substeps) for k in finer)
         splitting = richardson_factor(self.sampler, scheme) * change
         fuller = min(2 * quadrature - 1, LARGEST_RULE)

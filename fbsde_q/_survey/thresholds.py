@@ -5,8 +5,11 @@ grids that have no node there can all misplace it by the same distance.
 """
 
 import numpy as np
+from jax.tree_util import Partial
 
 from .._arrays import floats
+from .._batching import map_rows
+from .._problem.model import Model
 from .._problem.sampler import Columns, Sampler
 from .features import Features
 
@@ -43,11 +46,6 @@ def with_thresholds(sampler: Sampler, i: int, features: Features, x: np.ndarray)
 def _exits(sampler: Sampler, points: Columns) -> np.ndarray:
     """Tell for each sampled jump and event whether it ends the process from each of the points."""
     moves = np.nan_to_num(sampler(points).jump_move)
-    landed = np.repeat(floats(points)[:, None], len(moves), axis=1)
-    landed[1 : 1 + sampler.n] += moves.swapaxes(0, 1)
-    exits = np.zeros(landed.shape[1:], bool)
-    for axis, side, place in sampler.model.exits:
-        exits |= (1 - 2 * side) * (landed[1 + axis] - place) <= 0
-    if sampler.model.domain is not None:
-        exits |= sampler(landed.reshape(len(landed), -1)).domain.reshape(exits.shape) <= 0
-    return exits
+    landed = (floats(points[1 : 1 + sampler.n]) + moves).swapaxes(1, 2)
+    levels = map_rows(Partial(Model.levels, sampler.model), landed.reshape(-1, sampler.n))
+    return (levels <= 0).any(axis=1).reshape(landed.shape[:2])
