@@ -29,7 +29,7 @@ from .splitting import Splitting
 from .stationary import policy_evaluation
 from .surrogate import Surrogate
 
-_SKIPPED, _MOST_HALVINGS = 2, 10
+_SKIPPED, MOST_HALVINGS = 2, 10
 # A grid with more (state, action) nodes, or more `Cost.work`, takes more than some seconds.
 _MOST_NODES, _MOST_WORK = 2**19, 2e10
 # Shares of the first step's change in the mass: the aim of GMRES, and the most that it may leave.
@@ -47,7 +47,7 @@ def halvings(model: Model, scheme: Scheme) -> list[Scheme]:
     """
     mesh, schemes, substeps = scheme.mesh, list[Scheme](), scheme.steps.substeps - 1
     lines = TensorGrid(mesh.actions.axes, ((0, 0),) * len(mesh.actions.axes))
-    for factor in (2**k for k in range(_MOST_HALVINGS + 1)):
+    for factor in (2**k for k in range(MOST_HALVINGS + 1)):
         grid = mesh.grid.refined(factor)
         actions = ActionGrid.product(mesh.choices, map(np.asarray, lines.refined(factor).nodes))
         substeps = max(substeps + 1, round(scheme.steps.substeps * factor**0.5))

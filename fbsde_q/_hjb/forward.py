@@ -18,7 +18,7 @@ from scipy import sparse
 from scipy.sparse import linalg
 
 from .._arrays import floats, in_float64, rounding
-from .._bellman.forward import DOES_NOT_SETTLE
+from .._bellman.forward import DOES_NOT_SETTLE, MOST_HALVINGS
 from .._bellman.scheme import Mesh
 from .._compiling import jit
 from .._problem.errors import ToleranceError
@@ -104,13 +104,13 @@ def evolved(
 
 def halvings(mesh: Mesh, scheme: FiniteDifferences) -> Iterator[tuple[Mesh, FiniteDifferences]]:
     """Yield this grid, and then halve its cells and steps for as long as that is affordable."""
-    while True:
+    for _ in range(1 + MOST_HALVINGS):
         yield mesh, scheme
         grid, t = mesh.grid.refined(2), np.asarray(scheme.times)
         times = np.union1d(t, floats((t[1:] + t[:-1]) / 2)[np.diff(t) > 256 * rounding() * t[1:]])
         # A sparse factorisation costs about this power of the nodes.
         work = len(times) * math.prod(grid.shape) ** ((1 + len(mesh.states._moving)) / 2)
-        if grid.shape == mesh.shape or work > _MOST_WORK or math.prod(grid.shape) > _MOST_NODES:
+        if work > _MOST_WORK or math.prod(grid.shape) > _MOST_NODES:
             return
         if not all((np.diff(x) > 0).all() for x in grid.nodes):
             return
