@@ -22,7 +22,9 @@ from .._spaces.axis import Axis
 from .._spaces.placement import FEWEST_NODES
 from .interpolation import Differences, masked_step
 from .probe_points import GridSurvey
+from .substeps import is_rough
 from .truncation import Truncation
+from .washout import washed_out
 
 _WHY = "The grid has to cover that point."
 # The nodes around a test point that show how much of its error the sweep's differences detect.
@@ -30,6 +32,8 @@ WIDE = FEWEST_NODES + 5
 _THROUGH_A_JUMP = 64  # The lines on which a discontinuity is measured.
 _ROUNDINGS = 16  # A change over so many roundings of the time outweighs the function's own.
 _PAYOFFS = "terminal", "stopping", "exit_value"  # The other functions are rates.
+_OF_THE_FLOW = "reward", "drift", "discount"
+_CENTRES = 8
 _WIDE_IN_TIME = 4  # A sub-step and its reference may misplace a discontinuity by this many cells.
 
 
@@ -37,7 +41,9 @@ _WIDE_IN_TIME = 4  # A sub-step and its reference may misplace a discontinuity b
 class Unresolved:
     """The change in Q that features between the nodes could cause, at each node of each axis."""
 
-    time: np.ndarray  # From features that the sub-steps skip, in time or along the drift.
+    time: (
+        np.ndarray
+    )  # From features that the sub-steps skip: in time, along the drift or the noise.
     states: list[np.ndarray]
     actions: list[np.ndarray]
     dates: float  # From rounding the times, and above all the dates of discontinuities.
@@ -203,6 +209,13 @@ def probe(
         k = np.flatnonzero(abs(stride[i]) > widths.min())
         is_fast[k] |= abs(stride[i, k]) > widths[cells_of(x, points[1 + i, k])]
     time = [hidden(_along_the_drift(points, np.flatnonzero(is_fast), stride, edges))]
+    length = mesh.time_grid.longest / steps.substeps
+    if sampler.model.noise_parts and is_rough(sampler, length):
+        # The first points are scattered over the box, and the last are the survey's.
+        centres = np.hstack([points[:, :_CENTRES], points[:, -_CENTRES:]])
+        weights = np.concatenate([x * (k in _OF_THE_FLOW) for k, x in by_function.items()])
+        given = centres, weights / lifetime, truncation.extent(), length
+        time[0] += washed_out(sampler, *given)
     if sampler.model.step_reads_time:
         for nodes in _times_read(scheme):
             (tested,) = np.nonzero((nodes[0] < points[0]) & (points[0] < nodes[-1]))
@@ -299,7 +312,7 @@ def _along_the_drift(
         return shifted
 
     at, nodes = np.full(len(tested), WIDE // 2 - 0.5), np.arange(WIDE, dtype=float)
-    return _Lines(tested, at, nodes, 3, moved, lambda x: x in ("reward", "drift", "discount"))
+    return _Lines(tested, at, nodes, 3, moved, lambda x: x in _OF_THE_FLOW)
 
 
 def sensitivities_of(

@@ -23,7 +23,7 @@ from .interpolation import KINK_MARGIN
 # For order 1, which leaves a margin for a smooth problem.
 RICHARDSON = 2.0
 # For order 1/2. The noise of half a sub-step smears a boundary, a step or a kink by sqrt(h).
-_IF_ROUGH = 1 / (1 - 2**-0.5)
+IF_ROUGH = 1 / (1 - 2**-0.5)
 # The roundings of a function that its sixth difference may hold: 64 for its weights, times a few.
 _ROUNDINGS = 256
 _LINES, _BESIDE = 16, 1e-4  # The samples of an end, and their distance in widths of the box.
@@ -41,10 +41,13 @@ def resolving_substeps(sampler: Sampler, step: float) -> int:
     drift's relaxation spreads too far, so that both steps can wash out the same feature. So can
     a drift that carries both past the boundary layer at an exit. And the noise empties the layer
     at a reflecting face in both steps, which matters if a function is rough within its reach.
+    A strong discount leaves only the reward at the start of a step, which neither step reads.
     """
     layers = [sampler.layer(face).rate for face in sampler.model.exits]
     layers.append(_rough_layer_rate(sampler, step))
-    return max(1, math.ceil(step * max(sampler.jump_rate, sampler.relaxation_rate, *layers)))
+    fading = sampler.rates.max() * bool(sampler.in_box.gross_reward.any())
+    rate = max(sampler.jump_rate, sampler.relaxation_rate, fading, *layers)
+    return max(1, math.ceil(step * rate))
 
 
 def _rough_layer_rate(sampler: Sampler, step: float) -> float:
@@ -52,7 +55,7 @@ def _rough_layer_rate(sampler: Sampler, step: float) -> float:
     box, rates = sampler.problem.states, [0.0]
     for axis, side in np.argwhere(np.array(box.boundary) == "reflect").tolist():
         rates.append(sampler.layer(Face(axis, side, (box.low, box.high)[side][axis])).rate)
-    return max(rates) if any(rates) and _is_rough(sampler, step) else 0.0
+    return max(rates) if any(rates) and is_rough(sampler, step) else 0.0
 
 
 def richardson_factor(sampler: Sampler, scheme: Scheme) -> float:
@@ -60,9 +63,9 @@ def richardson_factor(sampler: Sampler, scheme: Scheme) -> float:
     if (region := scheme.mesh.region).has_ends:
         in_a_layer = _rough_layer_rate(sampler, scheme.mesh.time_grid.longest) > 0
         order = min(_holder_exponent(sampler, region), 1 / 2 if in_a_layer else 1)
-        return max(_IF_ROUGH, KINK_MARGIN / (1 - 2**-order))
+        return max(IF_ROUGH, KINK_MARGIN / (1 - 2**-order))
     length = scheme.mesh.time_grid.longest / scheme.steps.substeps
-    return _IF_ROUGH if _is_rough(sampler, length) else RICHARDSON
+    return IF_ROUGH if is_rough(sampler, length) else RICHARDSON
 
 
 def slow_decay(factor: float) -> float:
@@ -97,10 +100,11 @@ def _holder_exponent(sampler: Sampler, region: Region) -> float:
 
 
 @functools.lru_cache(maxsize=1)  # Most levels have the sub-steps of the one before.
-def _is_rough(sampler: Sampler, length: float) -> bool:
+def is_rough(sampler: Sampler, length: float) -> bool:
     """Tell whether a function's differences over a sub-step's moves grow with their order."""
     points, here, box = sampler.draw(BATCH), sampler.in_box, sampler.problem.states
-    signs = np.random.default_rng(0).choice([-1, 1], here.diffusion.shape[1:])
+    rng, shape = np.random.default_rng(0), here.diffusion.shape[1:]
+    signs = rng.choice([-1, 1], shape) * rng.uniform(0.5, 1, shape)  # One size could match a wave.
     move = length * here.drift + math.sqrt(length) * (here.diffusion * signs).sum(axis=1)
     wraps = np.array(["periodic" in faces for faces in box.boundary])[:, None]
     low, width = box.low[:, None], (box.high - box.low)[:, None]

@@ -104,3 +104,49 @@ def test_a_fast_state_needs_sub_steps_only_if_noise_reaches_it(coupling, substep
         states=fq.Box([-1, -1], [1, 1]),
     )
     assert resolving_substeps(Sampler(given, model_of(given)), 0.1) == substeps
+
+
+WAVES = {
+    "washed out at once": {"noise": 2.0, "rate": 0.01, "delta": 4},
+    "and discounted": {"noise": 1.0, "rate": 5.0, "delta": 4},
+    "discounted at once": {"noise": 0.3, "rate": 3.0, "delta": 2},
+}
+
+
+@pytest.mark.parametrize("case", WAVES.values(), ids=WAVES)
+def test_a_reward_that_fades_before_the_middle_of_a_sub_step(case):
+    noise, rate = case["noise"], case["rate"]
+    given = problem(
+        diffusion=noise,
+        reward=lambda t, s, a: jnp.cos(3 * s[0]),
+        discount=rate,
+        horizon=4,
+        delta=case["delta"],
+    )
+    sol, fading = fq.solve(given, 0.03, method="grid"), rate + (3 * noise) ** 2 / 2
+    exact = np.cos(3 * S) * -np.expm1(-4 * fading) / fading
+    assert abs(sol.value(0, S) - exact).max() <= sol.error
+
+
+def test_a_wave_on_a_circle_that_the_noise_goes_round_within_a_sub_step():
+    given = problem(
+        diffusion=1.0,
+        reward=lambda t, s, a: jnp.sin(3 * jnp.pi * s[0]),
+        states=fq.Box([-1], [1], "periodic"),
+        delta=0.5,
+    )
+    sol = fq.solve(given, 0.03, method="grid")
+    assert abs(sol.value(0, S) - np.sin(3 * np.pi * S) / (4.5 * np.pi**2)).max() <= sol.error
+
+
+def test_a_ripple_in_the_drift_that_the_noise_washes_out():
+    """To first order in its height, it adds height sin(k s) / kappa to the mean."""
+    height, k = 0.05, 6
+    given = problem(
+        drift=lambda t, s, a: height * jnp.sin(k * s),
+        diffusion=1.5,
+        terminal=lambda s: s[0],
+        delta=1,
+    )
+    sol, kappa = fq.solve(given, 1e-3, method="grid"), (1.5 * k) ** 2 / 2
+    assert abs(sol.value(0, S) - S - height * np.sin(k * S) / kappa).max() <= sol.error
