@@ -3,6 +3,7 @@
 import itertools
 import math
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -170,6 +171,8 @@ def test_a_long_wait_in_float32():
 @pytest.mark.usefixtures("halving")
 def test_long_decisions_that_need_many_substeps_are_skipped():
     given, eps, true_error = textbook.named("storage")
+    # Two actions that do the same leave V as it is. With only one, delta would not be halved.
+    given = eqx.tree_at(lambda x: x.actions, given, fq.Discrete([0, 1]))
     sol = fq.solve(given, eps, method="grid")
     assert true_error(sol) <= sol.error <= eps
     deltas = np.array([attempt.plan.delta for attempt in sol.report.history])
